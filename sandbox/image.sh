@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Builds the sandbox's image, unless it is up to date, on BASE_IMAGE (Debian 13 by default).
+# Where that cannot be pulled, debootstrap makes a base.
+set -euo pipefail
+cd "$(dirname "$0")"
+
+base=${BASE_IMAGE:-debian:13-slim}
+image=ovn-nb-agent-sandbox
+recipe=$({ echo "$base"; cat Dockerfile; } | sha256sum | cut -c1-16)
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+present() { docker image inspect "$1" &>/dev/null; }
+
+if ! present "$base" && ! present ovn-nb-agent-base && ! timeout 120 docker pull "$base"; then
+  [[ -z ${BASE_IMAGE:-} ]] || exit 1
+  echo "Building a base image with debootstrap instead." >&2
+  root=$(mktemp -d)
+  trap 'as_root rm -rf --one-file-system "$root"' EXIT
+  chmod 755 "$root"
+  as_root debootstrap --variant=minbase trixie "$root" >/dev/null
+  as_root tar -C "$root" --exclude='./var/cache/apt/archives/*.deb' -c . | docker import - ovn-nb-agent-base
+fi
+present "$base" || base=ovn-nb-agent-base
+
+if [[ $(docker image inspect -f '{{.Config.Labels.recipe}}' "$image" 2>/dev/null) != "$recipe" ]]; then
+  DOCKER_BUILDKIT=0 docker build --network host --label "recipe=$recipe" --build-arg "BASE_IMAGE=$base" -t "$image" - <Dockerfile
+fi

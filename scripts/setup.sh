@@ -1,0 +1,91 @@
+#!/usr/bin/env bash
+# Installs what is missing on Debian or Ubuntu.
+#   setup.sh            what the demo and the tests need
+#   setup.sh NAME...    also these extras: docker, lint
+set -euo pipefail
+# shellcheck source=scripts/env.sh
+source "$(dirname "$0")/env.sh"
+
+kubernetes_version=1.34.3
+helm_version=3.19.0
+
+has() { command -v "$1" >/dev/null; }
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
+# The packages' own services must not start: the tests run theirs in scratch folders.
+install_packages() {
+  has apt-get || { echo "Install these, then try again: $*" >&2; exit 1; }
+  local policy=/usr/sbin/policy-rc.d
+  if [[ ! -e $policy ]]; then
+    printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
+    trap 'as_root rm -f /usr/sbin/policy-rc.d' EXIT
+  fi
+  as_root apt-get update -qq || echo "Some package lists could not be updated; going on." >&2
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
+  local package
+  for package in "$@"; do
+    case $package in
+      ovn-central) as_root systemctl disable ovn-central &>/dev/null || true ;;
+      etcd-server) as_root systemctl disable etcd &>/dev/null || true ;;
+    esac
+  done
+}
+
+from_conda_forge() {
+  local manager
+  for manager in micromamba mamba conda; do
+    has "$manager" || continue
+    "$manager" create -q -y -p "$tools/conda" --override-channels -c conda-forge \
+      "kubernetes-server=$kubernetes_version" "kubernetes-client=$kubernetes_version" kubernetes-helm && return
+  done
+  return 1
+}
+
+download() { # URL FILE CHECKSUM_URL
+  curl -fsSL --retry 3 -o "$2.part" "$1"
+  echo "$(curl -fsSL --retry 3 "$3" | cut -d' ' -f1)  $2.part" | sha256sum --check --quiet
+  mv "$2.part" "$2"
+}
+
+from_official_releases() {
+  local arch program url
+  arch=$(dpkg --print-architecture)
+  mkdir -p "$tools/bin"
+  for program in kube-apiserver kube-controller-manager kubectl; do
+    has "$program" && continue
+    url=https://dl.k8s.io/release/v$kubernetes_version/bin/linux/$arch/$program
+    download "$url" "$tools/bin/$program" "$url.sha256"
+    chmod +x "$tools/bin/$program"
+  done
+  has helm && return
+  url=https://get.helm.sh/helm-v$helm_version-linux-$arch.tar.gz
+  download "$url" "$tools/helm.tar.gz" "$url.sha256sum"
+  tar -xzf "$tools/helm.tar.gz" -C "$tools/bin" --strip-components=1 "linux-$arch/helm"
+}
+
+missing=()
+need() { has "$1" || missing+=("${@:2}"); }
+need cc build-essential
+need curl curl ca-certificates
+need openssl openssl
+need ovn-northd ovn-central
+need ovn-nbctl ovn-common
+need ovs-pki openvswitch-common
+need etcd etcd-server
+for extra in "$@"; do
+  case $extra in
+    lint) need shellcheck shellcheck ;;
+    docker)
+      need docker docker.io
+      need debootstrap debootstrap debian-archive-keyring
+      docker compose version &>/dev/null || need docker-compose docker-compose
+      ;;
+    *) echo "Unknown extra: $extra" >&2; exit 2 ;;
+  esac
+done
+((${#missing[@]} == 0)) || install_packages "${missing[@]}"
+
+has cargo || curl -fsSL https://sh.rustup.rs | sh -s -- -y --no-modify-path
+if ! { has kube-apiserver && has kube-controller-manager && has kubectl && has helm; }; then
+  from_conda_forge || from_official_releases
+fi

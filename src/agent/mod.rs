@@ -1,0 +1,13 @@
+//! Joins the sources, the deciders and the sinks.
+
+mod controller;
+mod hand_back;
+pub mod metrics;
+pub mod once;
+mod queue;
+pub mod run;
+mod said;
+mod view;
+mod writer;
+
+pub use view::{View, Work};

@@ -1,0 +1,91 @@
+//! The loop of `run`: one task owns the state and feeds both roles from it.
+
+use std::future::pending;
+
+use tracing::{info, warn};
+
+use super::controller::Controller;
+pub use super::controller::Options as ClusterRole;
+use super::metrics::Metrics;
+use super::writer::{Remit, Writer};
+use crate::cluster::{Changed, Client, State, Watches};
+use crate::nbdb::{self, Replica};
+use crate::settings::Settings;
+use crate::timing::sleep_until_some;
+use crate::topology::Census;
+
+pub struct NbRole {
+    pub database: nbdb::Options,
+    pub hand_back_timeout: std::time::Duration,
+}
+
+/// Runs until dropped, or until it finds that it must not go on.
+pub async fn run(
+    client: Client,
+    settings: &Settings,
+    nb: Option<NbRole>,
+    cluster: Option<ClusterRole>,
+    metrics: Metrics,
+) -> anyhow::Result<()> {
+    let mut writer = nb.map(|NbRole { database, hand_back_timeout }| {
+        let remit = Remit { census: Census::Complete, prune: true, hand_back_timeout };
+        Writer::new(Replica::connect(database), remit, metrics.clone())
+    });
+    let mut controller =
+        cluster.map(|options| Controller::new(client.clone(), options, metrics.clone()));
+    let mut watches = Watches::for_services(client);
+    let mut state = State::default();
+    let (mut news, mut notice, mut synced) = (None, None, false);
+    loop {
+        let mut changed = Changed::default();
+        while let Some(next) = news.take().or_else(|| watches.waiting()) {
+            match next {
+                Ok(update) => state.apply(update, &mut changed),
+                Err(error) => warn!("{error}"),
+            }
+        }
+        changed.complaints.iter().for_each(|complaint| warn!("{complaint}"));
+
+        let loaded = watches.are_loaded();
+        let (mut busy, mut ready) = (false, loaded);
+        if let Some(controller) = &mut controller {
+            controller.advance(&changed, &state, settings, &mut watches);
+        }
+        if let Some(writer) = &mut writer {
+            writer.cluster_changed(&changed, &state);
+            drop(changed);
+            writer.listen(notice.take(), &state, settings)?;
+            busy = loaded && writer.advance(&state, settings).await;
+            if !synced && loaded && writer.is_caught_up() {
+                info!(operations = writer.operations, "in sync");
+                synced = true;
+            }
+            synced &= writer.replica.may_write();
+            ready &= synced || (writer.replica.is_live() && !writer.replica.may_write());
+            metrics.writer.set(writer.replica.may_write().into());
+            metrics.queue_depth.set(writer.backlog() as i64);
+            metrics.failing.set(writer.failing() as i64);
+        }
+        metrics.ready.set(ready.into());
+
+        if busy {
+            tokio::task::yield_now().await;
+            continue;
+        }
+        let alarm = writer.as_ref().and_then(Writer::alarm).filter(|_| loaded);
+        tokio::select! {
+            next = watches.next() => news = Some(next),
+            next = or_never(writer.as_mut().map(|writer| writer.replica.notice())) => notice = Some(next),
+            () = or_never(controller.as_mut().map(Controller::wake)) => {}
+            () = sleep_until_some(alarm) => {}
+        }
+    }
+}
+
+/// Waits for what a role has to say, or for ever if the agent does not play that role.
+async fn or_never<T>(news: Option<impl Future<Output = T>>) -> T {
+    match news {
+        Some(news) => news.await,
+        None => pending().await,
+    }
+}

@@ -1,0 +1,322 @@
+//! The `nb` role: drains the dirty set into bounded transactions.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use anyhow::bail;
+use itertools::{Itertools, chain};
+use k8s_openapi::jiff::Timestamp;
+use tokio::time::Instant;
+use tracing::{debug, error, info, warn};
+
+use super::hand_back::HandBack;
+use super::metrics::Metrics;
+use super::queue::{Lane, Queue, Turn};
+use super::said::Said;
+use super::{View, Work};
+use crate::cluster::{Changed, Name, State};
+use crate::nbdb::{Changes, Notice, Outcome, Replica, Touched};
+use crate::ovnkube;
+use crate::settings::{Served, Settings};
+use crate::topology::{Census, Topology};
+
+/// A batch closes at this many operations, or after this much work has been looked at.
+const BATCH_OPERATIONS: usize = 1000;
+const BATCH_WORK: usize = 500;
+
+/// How far a writer may go.
+#[derive(Debug, Clone, Copy)]
+pub struct Remit {
+    pub census: Census,
+    /// Whether to delete the rows of Services that the state does not have.
+    pub prune: bool,
+    pub hand_back_timeout: Duration,
+}
+
+pub struct Writer {
+    pub replica: Replica,
+    remit: Remit,
+    metrics: Metrics,
+    topology: Topology,
+    survey_due: bool,
+    full_sync_due: bool,
+    queue: Queue,
+    hand_back: HandBack,
+    notes: Said<Work, String>,
+    refusals: Said<Work, String>,
+    connection_errors: Said<(), String>,
+    /// The last batch, whose echo from the server is no drift.
+    written: HashSet<Work>,
+    drifted: HashSet<Work>,
+    triggers: HashMap<Name, Timestamp>,
+    /// How many operations have been committed.
+    pub operations: usize,
+}
+
+impl Writer {
+    pub fn new(replica: Replica, remit: Remit, metrics: Metrics) -> Self {
+        Self {
+            replica,
+            remit,
+            metrics,
+            topology: Topology::default(),
+            survey_due: true,
+            full_sync_due: true,
+            queue: Queue::default(),
+            hand_back: HandBack::new(remit.hand_back_timeout),
+            notes: Said::default(),
+            refusals: Said::default(),
+            connection_errors: Said::default(),
+            written: HashSet::new(),
+            drifted: HashSet::new(),
+            triggers: HashMap::new(),
+            operations: 0,
+        }
+    }
+
+    /// How much work waits.
+    pub fn backlog(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// How much work the server keeps refusing.
+    pub fn failing(&self) -> usize {
+        self.queue.failing()
+    }
+
+    /// Whether everything has been looked at, and written where needed.
+    pub fn is_caught_up(&self) -> bool {
+        self.replica.may_write() && !self.full_sync_due && !self.queue.has_unwritten()
+    }
+
+    pub fn is_handing_back(&self) -> bool {
+        self.hand_back.alarm().is_some()
+    }
+
+    /// When there will be work even if nothing happens.
+    pub fn alarm(&self) -> Option<Instant> {
+        chain(self.queue.next_retry(), self.hand_back.alarm())
+            .min()
+            .filter(|_| self.replica.may_write())
+    }
+
+    pub fn cluster_changed(&mut self, changed: &Changed, state: &State) {
+        self.survey_due |= changed.nodes;
+        self.full_sync_due |= !self.replica.may_write();
+        if self.full_sync_due {
+            return;
+        }
+        if changed.node_addresses {
+            let exposed = state.services.iter().filter(|(_, service)| service.is_exposed());
+            exposed.for_each(|(name, _)| self.queue.mark(Work::Service(name.clone()), Lane::Bulk));
+        }
+        let lane = if changed.services.len() > BATCH_WORK { Lane::Bulk } else { Lane::Urgent };
+        for name in &changed.services {
+            self.queue.mark(Work::Service(name.clone()), lane);
+        }
+        for (name, triggered) in &changed.endpoints {
+            self.queue.mark(Work::Service(name.clone()), Lane::Urgent);
+            if let Some(at) = triggered {
+                self.triggers.entry(name.clone()).or_insert(*at);
+            }
+        }
+    }
+
+    /// Takes in a notice and all that wait behind it. Fails if the agent must not go on.
+    pub fn listen(
+        &mut self,
+        mut first: Option<Notice>,
+        state: &State,
+        settings: &Settings,
+    ) -> anyhow::Result<()> {
+        while let Some(notice) = first.take().or_else(|| self.replica.waiting_notice()) {
+            match notice {
+                Notice::Changed(touched) => self.database_changed(touched, state),
+                Notice::Connected { remote, resumed, notes } => {
+                    if self.metrics.connections.inc() == 0 && settings.services == Served::All {
+                        ovnkube::refuse_its_services(self.replica.cache())?;
+                    }
+                    info!(resumed, "connected to {remote}");
+                    let notes = notes
+                        .iter()
+                        .map(|note| format!("the schema at {remote} is older or trimmed; {note}"));
+                    self.connection_errors
+                        .news(&(), notes.collect())
+                        .iter()
+                        .for_each(|note| warn!("{note}"));
+                    self.full_sync_due = true;
+                }
+                Notice::Writer(true) => info!("this agent is now the writer"),
+                Notice::Writer(false) => warn!("another agent has taken over as the writer"),
+                Notice::Lost(remote, error) => warn!("lost the connection to {remote}: {error}"),
+                Notice::Unreachable(failures) => {
+                    let messages = failures
+                        .iter()
+                        .map(|(remote, error)| format!("cannot use {remote}: {error}"));
+                    if self.metrics.connections.get() == 0
+                        && failures.iter().all(|(_, error)| error.is_misconfiguration())
+                    {
+                        bail!(messages.into_iter().join("\n"));
+                    }
+                    self.connection_errors
+                        .news(&(), messages.collect())
+                        .iter()
+                        .for_each(|m| warn!("{m}"));
+                }
+            }
+            self.full_sync_due |= !self.replica.may_write();
+        }
+        self.written.clear();
+        Ok(())
+    }
+
+    fn database_changed(&mut self, touched: Touched, state: &State) {
+        self.survey_due |= touched.layout;
+        if self.full_sync_due {
+            return;
+        }
+        let rivals = touched.foreign_vips.iter().flat_map(|&address| state.services_at(address));
+        rivals.for_each(|(name, _)| self.queue.mark(Work::Service(name.clone()), Lane::Urgent));
+        for work in touched.owners.iter().map(Work::of) {
+            if self.written.contains(&work) {
+                self.queue.mark(work, Lane::Verify);
+            } else if self.remit.census == Census::Complete {
+                self.drifted.insert(work.clone());
+                self.queue.mark(work, Lane::Urgent);
+            }
+        }
+    }
+
+    /// Commits at most one batch, and says whether there may be more. Call [`Self::listen`] first.
+    pub async fn advance(&mut self, state: &State, settings: &Settings) -> bool {
+        if !self.replica.may_write() {
+            return false;
+        }
+        self.survey(state, settings);
+        let released = self.hand_back.poll(&self.replica).await;
+        released.into_iter().for_each(|name| self.queue.mark(Work::Service(name), Lane::Urgent));
+        let Some(turn) =
+            self.queue.turn(Instant::now(), self.topology.is_built(self.replica.cache()))
+        else {
+            return false;
+        };
+        let (batch, changes) = self.gather(turn, state, settings);
+        if batch.is_empty() {
+            return true;
+        }
+        if self.replica.has_token() {
+            self.commit(batch, changes).await;
+        } else if let Outcome::Refused(why) = self.replica.take_token().await {
+            batch.into_iter().for_each(|work| self.refused(vec![work], &why));
+        } else {
+            self.queue.again(batch);
+        }
+        true
+    }
+
+    /// Brings the topology up to date, and marks what depends on it.
+    fn survey(&mut self, state: &State, settings: &Settings) {
+        let full = std::mem::take(&mut self.full_sync_due);
+        if !std::mem::take(&mut self.survey_due) && !full {
+            return;
+        }
+        let cache = self.replica.cache();
+        let topology = Topology::survey(state, self.remit.census, cache, settings);
+        let view = View { state, cache, topology: &topology, settings };
+        let mut mark = |work| self.queue.mark(work, Lane::Bulk);
+        match (full, self.remit.prune) {
+            (true, true) => view.all_work().into_iter().for_each(mark),
+            _ if full || !topology.gives_same_rows(&self.topology) => {
+                view.given_work().for_each(mark)
+            }
+            _ => Work::SHARED.into_iter().for_each(&mut mark),
+        }
+        self.topology = topology;
+    }
+
+    /// The work of this turn that needs a write, with its changes.
+    fn gather(
+        &mut self,
+        mut turn: Turn,
+        state: &State,
+        settings: &Settings,
+    ) -> (Vec<Work>, Changes) {
+        let view = View { state, cache: self.replica.cache(), topology: &self.topology, settings };
+        let (mut batch, mut changes) = (Vec::new(), Changes::default());
+        for looked_at in 0.. {
+            let next = match &mut turn {
+                Turn::Lane(_)
+                    if looked_at == BATCH_WORK
+                        || changes.operations().len() >= BATCH_OPERATIONS =>
+                {
+                    None
+                }
+                Turn::Lane(lane) => self.queue.pop(*lane),
+                Turn::Suspects(suspects) => suspects.pop(),
+            };
+            let Some(work) = next else { break };
+            let step = view.step(&work);
+            self.metrics.decisions.inc();
+            self.notes.news(&work, step.notes).iter().for_each(|note| warn!("{work}: {note}"));
+            let held = matches!(&work, Work::Service(name) if self.hand_back.holds(name, !step.changes.is_empty(), state, settings));
+            if step.changes.is_empty() || held {
+                self.queue.succeeded(&work);
+                self.refusals.news(&work, Vec::new());
+                self.drifted.remove(&work);
+                work.service().map(|name| self.triggers.remove(name));
+            } else {
+                changes.append(step.changes);
+                batch.push(work);
+            }
+        }
+        (batch, changes)
+    }
+
+    async fn commit(&mut self, batch: Vec<Work>, changes: Changes) {
+        let (operations, started, sent) =
+            (changes.operations().len(), Instant::now(), self.replica.bytes_sent());
+        let outcome = self.replica.commit(changes).await;
+        debug!(owners = batch.len(), operations, ?outcome, "transaction");
+        self.metrics.transaction(
+            &outcome,
+            operations,
+            self.replica.bytes_sent() - sent,
+            started.elapsed(),
+        );
+        match outcome {
+            Outcome::Committed => {
+                self.operations += operations;
+                batch.into_iter().for_each(|work| self.committed(work));
+            }
+            Outcome::Refused(why) => self.refused(batch, &why),
+            Outcome::Fenced | Outcome::Unknown(_) => self.queue.again(batch),
+        }
+    }
+
+    fn committed(&mut self, work: Work) {
+        if self.queue.succeeded(&work) {
+            info!("{work}: written at last");
+        }
+        if self.drifted.remove(&work) {
+            info!("{work}: repaired rows that something else had changed");
+            self.metrics.drift_repairs.inc();
+        }
+        if let Some(at) = work.service().and_then(|name| self.triggers.remove(name)) {
+            self.metrics
+                .programming
+                .observe(Timestamp::now().duration_since(at).as_secs_f64().max(0.0));
+        }
+        if self.topology.has_unused_groups {
+            self.queue.mark(Work::Sweep, Lane::Last);
+        }
+        self.written.insert(work);
+    }
+
+    fn refused(&mut self, batch: Vec<Work>, why: &crate::nbdb::OperationError) {
+        if let Some(culprit) = self.queue.refused(batch, Instant::now())
+            && !self.refusals.news(&culprit, vec![why.error.clone()]).is_empty()
+        {
+            error!("{culprit}: the database refused its rows: {why}");
+        }
+    }
+}

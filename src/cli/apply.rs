@@ -1,0 +1,79 @@
+//! `apply`
+
+use std::fmt;
+use std::path::PathBuf;
+
+use clap::Args;
+use serde::Serialize;
+
+use super::flags::Programming;
+use super::output::{Output, spinner};
+use super::run::HandBack;
+use super::source::Input;
+use crate::agent::once::{self, Applied};
+use crate::text::count;
+
+/// Programs NB once from manifests
+#[derive(Args)]
+#[command(after_help = "Example:
+  kubectl get services,endpointslices,nodes -A -o yaml | ovn-nb-agent apply -f - --prune
+
+Exit status: 0 done, 1 something was skipped or refused, 2 failed.")]
+pub struct Apply {
+    /// Manifests: a file, a folder or -
+    #[arg(short = 'f', long = "filename", value_name = "PATH", num_args = 1.., required = true)]
+    files: Vec<PathBuf>,
+    /// Also delete the rows of Services that are not given
+    #[arg(long)]
+    prune: bool,
+    #[command(flatten)]
+    hand_back: HandBack,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    programming: Programming,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    services: usize,
+    changes: usize,
+    refused: usize,
+}
+
+impl Apply {
+    pub async fn execute(self) -> anyhow::Result<bool> {
+        let input = Input::from_files(&self.files)?;
+        let prune = self.prune && input.allows_pruning();
+        let progress = spinner("Loading the database");
+        let replica = once::connect(self.programming.database_options()?).await?;
+        let (settings, timeout) = (self.programming.settings(), self.hand_back.hand_back_timeout);
+        let report = |left| progress.set_message(format!("Writing, {left} to go"));
+        let Applied { operations, refused } =
+            once::apply(replica, &input.state, &settings, prune, timeout, report).await?;
+        drop(progress);
+        self.output.show(&Summary {
+            services: input.state.services.iter().count(),
+            changes: operations,
+            refused,
+        })?;
+        Ok(input.whole && refused == 0 && prune == self.prune)
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            f,
+            "Read {} and made {}",
+            count(self.services, "Service"),
+            count(self.changes, "change")
+        )?;
+        match self.refused {
+            0 => writeln!(f, "."),
+            refused => {
+                writeln!(f, "; the database refused the rows of {}.", count(refused, "owner"))
+            }
+        }
+    }
+}

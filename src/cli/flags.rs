@@ -1,0 +1,213 @@
+//! The flags that several commands share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use clap::Args;
+use ipnet::IpNet;
+use itertools::Itertools;
+use k8s_openapi::jiff::SignedDuration;
+
+use crate::cluster::Client;
+use crate::nbdb::models::{Acl, AddressSet, LoadBalancer, LogicalSwitchPort, PortGroup};
+use crate::nbdb::{self, Condition, KIND_KEY, Model, Remote, TlsFiles};
+use crate::settings::{FeatureGates, Names, Pattern, Served, Settings};
+use crate::topology::{GUARD_GROUP, shared};
+use crate::{ovnkube, services};
+
+const USUAL_SOCKET: &str = "unix:/var/run/ovn/ovnnb_db.sock";
+
+#[derive(Args)]
+#[command(next_help_heading = "Database")]
+pub struct Database {
+    /// unix:PATH, tcp:IP:PORT or ssl:IP:PORT, comma-separated [default: $OVN_NB_DB, then OVN's usual socket]
+    #[arg(long, value_name = "REMOTE", value_delimiter = ',')]
+    nb: Vec<Remote>,
+    /// The private key for ssl: remotes
+    #[arg(short = 'p', long, value_name = "FILE")]
+    private_key: Option<PathBuf>,
+    /// The certificate for ssl: remotes
+    #[arg(short = 'c', long, value_name = "FILE")]
+    certificate: Option<PathBuf>,
+    /// The CA certificate for ssl: remotes
+    #[arg(short = 'C', long, value_name = "FILE")]
+    ca_cert: Option<PathBuf>,
+    /// A DNS name that the server's certificate must carry
+    #[arg(long, value_name = "NAME")]
+    nb_cert_common_name: Option<String>,
+    /// The silence after which the server is probed; after as much again it is given up
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = positive_duration)]
+    nb_probe_interval: Duration,
+}
+
+/// Whether ovnkube's own load balancers, which can be very many, are wanted in the cache.
+#[derive(PartialEq)]
+pub enum OvnkubeRows {
+    Load,
+    Skip,
+}
+
+impl Database {
+    pub fn options(&self, ovnkube_rows: OvnkubeRows) -> anyhow::Result<nbdb::Options> {
+        let mut options = nbdb::Options::new(self.remotes()?);
+        options.probe_interval = self.nb_probe_interval;
+        if let (Some(key), Some(certificate), Some(ca)) =
+            (&self.private_key, &self.certificate, &self.ca_cert)
+        {
+            options.tls = Some(TlsFiles {
+                private_key: key.clone(),
+                certificate: certificate.clone(),
+                ca_certificate: ca.clone(),
+                server_name: self.nb_cert_common_name.clone(),
+            });
+        }
+        let secure = options.remotes.iter().any(|remote| matches!(remote, Remote::Ssl(..)));
+        ensure!(!secure || options.tls.is_some(), "an ssl: remote needs -p, -c and -C");
+
+        let ours = |kind: &str| Condition::Marked(KIND_KEY, kind.into());
+        options.conditions = vec![
+            (Acl::TABLE, ours(services::KIND)),
+            (AddressSet::TABLE, ours(&shared::owner().kind)),
+            (PortGroup::TABLE, Condition::Named(GUARD_GROUP.into())),
+            (LogicalSwitchPort::TABLE, ovnkube::not_a_pod_port()),
+        ];
+        if ovnkube_rows == OvnkubeRows::Skip {
+            options.conditions.push((LoadBalancer::TABLE, ovnkube::not_a_service_row()));
+        }
+        Ok(options)
+    }
+
+    fn remotes(&self) -> anyhow::Result<Vec<Remote>> {
+        if !self.nb.is_empty() {
+            return Ok(self.nb.clone());
+        }
+        let given = std::env::var("OVN_NB_DB").ok().filter(|text| !text.is_empty());
+        let given = given.unwrap_or(USUAL_SOCKET.into());
+        given
+            .split(',')
+            .map(str::parse)
+            .try_collect()
+            .map_err(|why: String| anyhow!("OVN_NB_DB={given}: {why}"))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct Kubernetes {
+    /// As in kubectl [default: $KUBECONFIG, ~/.kube/config, then the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// As in kubectl
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+impl Kubernetes {
+    pub async fn client(&self) -> anyhow::Result<Client> {
+        Client::new(self.kubeconfig.as_deref(), self.context.as_deref()).await
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "What to serve")]
+pub struct Serving {
+    /// Which Services get load balancers
+    #[arg(long, value_enum, default_value_t)]
+    services: Served,
+    /// Name=bool,… for ServiceTrafficDistribution and TopologyAwareHints, which are both on
+    #[arg(long, value_name = "GATES")]
+    feature_gates: Option<FeatureGates>,
+    /// Serve external IPs only within these ranges, comma-separated; with no value, none
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', num_args = 0..=1, value_parser = subnet)]
+    allowed_external_ips: Option<Vec<IpNet>>,
+    /// The pods' subnets as in ovnkube, such as 10.244.0.0/16/24 [default: the nodes' own]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = subnet)]
+    cluster_subnets: Vec<IpNet>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Names in NB")]
+pub struct Naming {
+    /// The distributed router
+    #[arg(long, value_name = "NAME", default_value_t = Names::default().cluster_router)]
+    cluster_router: String,
+    /// A node's switch
+    #[arg(long, value_name = "PATTERN", default_value_t = Names::default().switch)]
+    switch_name: Pattern,
+    /// A node's gateway router
+    #[arg(long, value_name = "PATTERN", default_value_t = Names::default().gateway_router)]
+    gateway_router_name: Pattern,
+    /// The switch between a gateway router and the outside
+    #[arg(long, value_name = "PATTERN", default_value_t = Names::default().external_switch)]
+    external_switch_name: Pattern,
+    /// A node's own port on its switch
+    #[arg(long, value_name = "PATTERN", default_value_t = Names::default().management_port)]
+    management_port_name: Pattern,
+}
+
+/// The flags of every command that works out rows.
+#[derive(Args)]
+pub struct Programming {
+    #[command(flatten)]
+    pub database: Database,
+    #[command(flatten)]
+    serving: Serving,
+    #[command(flatten)]
+    naming: Naming,
+}
+
+impl Serving {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            services: self.services,
+            gates: self.feature_gates.unwrap_or_default(),
+            allowed_external_ips: self.allowed_external_ips.clone(),
+            cluster_subnets: self.cluster_subnets.clone(),
+            names: Names::default(),
+        }
+    }
+}
+
+impl Programming {
+    pub fn settings(&self) -> Settings {
+        let names = Names {
+            cluster_router: self.naming.cluster_router.clone(),
+            switch: self.naming.switch_name.clone(),
+            gateway_router: self.naming.gateway_router_name.clone(),
+            external_switch: self.naming.external_switch_name.clone(),
+            management_port: self.naming.management_port_name.clone(),
+        };
+        Settings { names, ..self.serving.settings() }
+    }
+
+    /// Alone, the agent must see ovnkube's rows in order to refuse to run beside them.
+    pub fn database_options(&self) -> anyhow::Result<nbdb::Options> {
+        self.database.options(match self.serving.services {
+            Served::All => OvnkubeRows::Load,
+            Served::Labelled => OvnkubeRows::Skip,
+        })
+    }
+}
+
+/// A CIDR, which may end in ovnkube's length for each node's share.
+pub fn subnet(text: &str) -> Result<IpNet, &'static str> {
+    let cidr = text.split('/').take(2).join("/");
+    crate::net::parse_cidr(&cidr)
+        .map(|subnet| subnet.trunc())
+        .ok_or("write a CIDR, such as 10.244.0.0/16")
+}
+
+/// A time of up to a day, such as `250ms` or `1m30s`. A bare number is in seconds.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = text.parse::<SignedDuration>().or_else(|_| format!("{text}s").parse()).ok();
+    let time = parsed
+        .and_then(|time| Duration::try_from(time).ok())
+        .filter(|time| time.as_secs() <= 86_400);
+    time.ok_or("write a time of up to a day, such as 250ms or 5s")
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, &'static str> {
+    duration(text)
+        .and_then(|time| if time.is_zero() { Err("it must be more than zero") } else { Ok(time) })
+}

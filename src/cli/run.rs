@@ -1,0 +1,90 @@
+//! `run`
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use futures::future::OptionFuture;
+
+use super::flags::{Kubernetes, Programming, duration, positive_duration};
+use crate::agent::metrics::Metrics;
+use crate::agent::run::{self, ClusterRole, NbRole};
+use crate::cluster::{Held, LeaseOptions};
+
+/// Watches the cluster and programs NB until stopped
+#[derive(Args)]
+#[command(after_help = "Examples:
+  ovn-nb-agent run --nb tcp:127.0.0.1:6641 --kubeconfig ~/.kube/config
+  ovn-nb-agent run --role nb --services labelled      # as a sidecar of ovnkube")]
+pub struct Run {
+    /// Which half of the work to do
+    #[arg(long, value_enum, default_value = "all")]
+    role: Role,
+    /// Serve /healthz, /readyz and /metrics here, such as 0.0.0.0:9480
+    #[arg(long, value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+    #[command(flatten)]
+    hand_back: HandBack,
+    /// The namespace of the cluster role's Lease [default: the pod's or the context's]
+    #[arg(long, value_name = "NAME")]
+    lease_namespace: Option<String>,
+    /// The name of that Lease
+    #[arg(long, value_name = "NAME", default_value = crate::NAME)]
+    lease_name: String,
+    /// How long standbys of the cluster role wait for a silent leader
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = positive_duration)]
+    lease_duration: Duration,
+    #[command(flatten)]
+    kubernetes: Kubernetes,
+    #[command(flatten)]
+    programming: Programming,
+}
+
+#[derive(Args)]
+pub struct HandBack {
+    /// How long a Service that is given back keeps its rows while ovnkube's do not appear
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
+    pub hand_back_timeout: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Role {
+    /// Both
+    All,
+    /// Program NB, and only read Kubernetes
+    Nb,
+    /// Write elections, addresses and Events to Kubernetes; needs no NB
+    Cluster,
+}
+
+impl Run {
+    pub async fn execute(self) -> anyhow::Result<()> {
+        let held = Arc::new(Held::default());
+        let outcome = super::until_stopped(self.serve(held.clone())).await;
+        held.resign().await;
+        outcome
+    }
+
+    async fn serve(self, held: Arc<Held>) -> anyhow::Result<()> {
+        let (client, metrics) = (self.kubernetes.client().await?, Metrics::default());
+        let _server = OptionFuture::from(self.listen.map(|address| metrics.serve(address)))
+            .await
+            .transpose()?;
+        let nb = (self.role != Role::Cluster).then(|| self.nb_role()).transpose()?;
+        let lease = LeaseOptions {
+            namespace: self.lease_namespace.clone().unwrap_or(client.namespace.clone()),
+            name: self.lease_name.clone(),
+            duration: self.lease_duration,
+            held,
+        };
+        let cluster = (self.role != Role::Nb).then_some(ClusterRole { lease });
+        run::run(client, &self.programming.settings(), nb, cluster, metrics).await
+    }
+
+    fn nb_role(&self) -> anyhow::Result<NbRole> {
+        let mut database = self.programming.database_options()?;
+        database.elect_writer = true;
+        Ok(NbRole { database, hand_back_timeout: self.hand_back.hand_back_timeout })
+    }
+}

@@ -1,0 +1,80 @@
+//! The connection to the API server.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+/// A client that can say in its errors which server it talks to.
+#[derive(Clone)]
+pub struct Client {
+    pub(super) inner: kube::Client,
+    server: String,
+    /// The namespace of the kubeconfig's context, or of the pod.
+    pub namespace: String,
+}
+
+/// A request that the API server refused or never answered.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct RequestError {
+    /// The HTTP status, if there was an answer.
+    pub code: Option<u16>,
+    message: String,
+}
+
+impl Client {
+    /// Finds the cluster as `kubectl` does, or from inside a pod.
+    pub async fn new(kubeconfig: Option<&Path>, context: Option<&str>) -> anyhow::Result<Self> {
+        let options =
+            KubeConfigOptions { context: context.map(String::from), ..Default::default() };
+        let mut config = match (kubeconfig, context) {
+            (Some(path), _) => {
+                let unusable = || format!("cannot use the kubeconfig {}", path.display());
+                let file = Kubeconfig::read_from(path).map_err(plain).with_context(unusable)?;
+                kube::Config::from_custom_kubeconfig(file, &options)
+                    .await
+                    .map_err(plain)
+                    .with_context(unusable)?
+            }
+            (None, Some(name)) => (kube::Config::from_kubeconfig(&options).await.map_err(plain))
+                .with_context(|| format!("cannot use the kubeconfig's context {name}"))?,
+            (None, None) => (kube::Config::infer().await.map_err(plain))
+                .context("found no cluster; give --kubeconfig, or manifests with -f")?,
+        };
+        config.connect_timeout = Some(Duration::from_secs(5));
+        let (server, namespace) =
+            (config.cluster_url.to_string(), config.default_namespace.clone());
+        let inner = config
+            .try_into()
+            .map_err(plain)
+            .with_context(|| format!("cannot make a client for {server}"))?;
+        Ok(Self { inner, server, namespace })
+    }
+
+    /// Describes the failure of `action`, with what to do about it.
+    pub(super) fn explain(&self, action: &str, error: &kube::Error) -> RequestError {
+        let server = &self.server;
+        let kube::Error::Api(status) = error else {
+            let cause =
+                std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
+            let cause = cause.last().map(ToString::to_string).unwrap_or_default();
+            let message =
+                format!("cannot {action} at {server}: {cause}; check the address and the server");
+            return RequestError { code: None, message };
+        };
+        let advice = match status.code {
+            401 => "; check the credentials",
+            403 => "; grant it through RBAC",
+            _ => "",
+        };
+        let message = format!("{server} refused to {action}: {}{advice}", status.message);
+        RequestError { code: Some(status.code), message }
+    }
+}
+
+/// `kube`'s errors repeat their causes in their own text.
+fn plain(error: impl std::fmt::Display) -> anyhow::Error {
+    anyhow::anyhow!("{error}")
+}

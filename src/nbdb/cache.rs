@@ -1,0 +1,131 @@
+//! The replica of the database, fed only by the server's monitor.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+
+use itertools::{Itertools, chain};
+
+use super::models::*;
+use super::table::{Index, Indexed};
+use super::{Owner, Table, Uuid, Vip};
+
+/// The monitored rows as the server last told them.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Cache {
+    /// `Logical_Switch`.
+    pub switches: Table<LogicalSwitch>,
+    /// `Logical_Switch_Port`.
+    pub ports: Table<LogicalSwitchPort>,
+    /// `Logical_Router`.
+    pub routers: Table<LogicalRouter>,
+    /// `Logical_Router_Policy`.
+    pub policies: Table<LogicalRouterPolicy>,
+    /// `Load_Balancer`.
+    pub load_balancers: Table<LoadBalancer>,
+    /// `Load_Balancer_Group`.
+    pub groups: Table<LoadBalancerGroup>,
+    /// `Chassis_Template_Var`.
+    pub template_vars: Table<ChassisTemplateVar>,
+    /// `Address_Set`.
+    pub address_sets: Table<AddressSet>,
+    /// `Port_Group`.
+    pub port_groups: Table<PortGroup>,
+    /// `ACL`.
+    pub acls: Table<Acl>,
+    /// Whether the server's schema has `Chassis_Template_Var`.
+    pub has_templates: bool,
+    parents: Index<Uuid>,
+    foreign_vips: Index<IpAddr>,
+}
+
+/// What an update concerned.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Touched {
+    /// The owners whose rows, or references to them, changed.
+    pub owners: HashSet<Owner>,
+    /// Whether switches, routers, ports, groups or template variables changed.
+    pub layout: bool,
+    /// Whether a policy that is not the agent's changed.
+    pub foreign_policies: bool,
+    /// The addresses of changed load balancers that are not the agent's.
+    pub foreign_vips: HashSet<IpAddr>,
+}
+
+impl Cache {
+    /// The switches, routers, groups or port groups that refer to a row.
+    pub fn parents(&self, row: Uuid) -> &[Uuid] {
+        self.parents.get(&row)
+    }
+
+    /// The load balancers of others that have a VIP on `address`.
+    pub fn foreign_load_balancers(&self, address: IpAddr) -> impl Iterator<Item = &LoadBalancer> {
+        self.foreign_vips.get(&address).iter().filter_map(|&uuid| self.load_balancers.get(uuid))
+    }
+
+    /// Everyone who owns a row of any table.
+    pub fn owners(&self) -> BTreeSet<&Owner> {
+        chain!(
+            self.load_balancers.owners(),
+            self.acls.owners(),
+            self.policies.owners(),
+            self.address_sets.owners(),
+            self.port_groups.owners(),
+            self.ports.owners(),
+            self.template_vars.owners(),
+        )
+        .collect()
+    }
+
+    pub(super) fn apply(&mut self, updates: Updates) -> Touched {
+        let layout = updates.switches.go_beyond(&["load_balancer"])
+            || updates.routers.go_beyond(&["load_balancer", "policies"])
+            || updates.groups.go_beyond(&["load_balancer"])
+            || updates.port_groups.go_beyond(&["acls"])
+            || updates.ports.go_beyond(&[])
+            || updates.template_vars.go_beyond(&[]);
+        let mut touched = Touched { layout, ..Touched::default() };
+
+        let mut moved = Vec::new();
+        let mut toggle = |child, parent| {
+            self.parents.toggle(child, parent);
+            moved.push(child);
+        };
+        self.switches.apply(updates.switches, &mut toggle, |_, _| ());
+        self.routers.apply(updates.routers, &mut toggle, |_, _| ());
+        self.groups.apply(updates.groups, &mut toggle, |_, _| ());
+
+        let owners = &mut touched.owners;
+        self.port_groups.apply(updates.port_groups, &mut toggle, |_, r| owners.extend(r.owner()));
+        self.ports.apply(updates.ports, &mut toggle, |_, r| owners.extend(r.owner()));
+        self.template_vars
+            .apply(updates.template_vars, &mut toggle, |_, r| owners.extend(r.owner()));
+        self.address_sets.apply(updates.address_sets, &mut toggle, |_, r| owners.extend(r.owner()));
+        self.acls.apply(updates.acls, &mut toggle, |_, r| owners.extend(r.owner()));
+        self.policies.apply(updates.policies, &mut toggle, |_, row| match row.owner() {
+            Some(owner) => drop(owners.insert(owner)),
+            None => touched.foreign_policies = true,
+        });
+        self.load_balancers.apply(updates.load_balancers, &mut toggle, |uuid, row| {
+            if let Some(owner) = row.owner() {
+                owners.insert(owner);
+                return;
+            }
+            let vips = row.vips.iter().filter_map(|(key, _)| Vip::parse(key));
+            for address in vips.map(|vip| vip.address).unique() {
+                self.foreign_vips.toggle(address, uuid);
+                touched.foreign_vips.insert(address);
+            }
+        });
+
+        owners.extend(moved.into_iter().filter_map(|child| self.owner_of(child)));
+        touched
+    }
+
+    fn owner_of(&self, row: Uuid) -> Option<Owner> {
+        (self.load_balancers.get(row).and_then(Indexed::owner))
+            .or_else(|| self.policies.get(row)?.owner())
+            .or_else(|| self.acls.get(row)?.owner())
+    }
+}

@@ -1,0 +1,114 @@
+//! Cuts the server's byte stream into JSON messages, which have no delimiter between them.
+
+use bytes::{Buf, BytesMut};
+use tokio_util::codec::Decoder;
+
+use super::Error;
+
+/// The largest message accepted.
+pub const MESSAGE_LIMIT: usize = 1 << 30;
+
+/// Past this size, the buffer is given back once its message has been cut out.
+const KEPT_CAPACITY: usize = 1 << 20;
+
+/// Finds where a message ends, looking at each byte once however the stream is split.
+#[derive(Debug)]
+pub struct Frames {
+    limit: usize,
+    scanned: usize,
+    depth: usize,
+    in_string: bool,
+}
+
+impl Frames {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, scanned: 0, depth: 0, in_string: false }
+    }
+
+    fn find_end(&mut self, bytes: &[u8]) -> Option<usize> {
+        while let Some(&byte) = bytes.get(self.scanned) {
+            self.scanned += 1;
+            match (self.in_string, byte) {
+                (_, b'"') => self.in_string = !self.in_string,
+                (true, b'\\') => self.scanned += 1,
+                (true, _) => {
+                    let rest = &bytes[self.scanned..];
+                    self.scanned += memchr::memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
+                }
+                (false, b'{') => self.depth += 1,
+                (false, b'}') => {
+                    self.depth -= 1;
+                    if self.depth == 0 {
+                        return Some(std::mem::take(&mut self.scanned));
+                    }
+                }
+                (false, _) => {}
+            }
+        }
+        None
+    }
+}
+
+impl Decoder for Frames {
+    type Item = BytesMut;
+    type Error = Error;
+
+    fn decode(&mut self, buffer: &mut BytesMut) -> Result<Option<BytesMut>, Error> {
+        if self.scanned == 0 {
+            buffer.advance(buffer.len() - buffer.trim_ascii_start().len());
+            if buffer.first().is_some_and(|&byte| byte != b'{') {
+                return Err(Error::Protocol("the server does not speak JSON-RPC".into()));
+            }
+        }
+        let end = self.find_end(buffer);
+        if end.unwrap_or(self.scanned) > self.limit {
+            return Err(Error::TooLarge(self.limit));
+        }
+        let frame = end.map(|end| buffer.split_to(end));
+        if end > Some(KEPT_CAPACITY) {
+            *buffer = BytesMut::from(&buffer[..]);
+        }
+        Ok(frame)
+    }
+
+    fn decode_eof(&mut self, buffer: &mut BytesMut) -> Result<Option<BytesMut>, Error> {
+        self.decode(buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn cut(stream: &[u8], step: usize, limit: usize) -> Result<Vec<BytesMut>, Error> {
+        let (mut frames, mut buffer, mut found) = (Frames::new(limit), BytesMut::new(), Vec::new());
+        for chunk in stream.chunks(step) {
+            buffer.extend_from_slice(chunk);
+            while let Some(frame) = frames.decode(&mut buffer)? {
+                found.push(frame);
+            }
+        }
+        Ok(found)
+    }
+
+    #[test]
+    fn a_message_past_the_limit_is_refused_before_it_ends() {
+        assert!(matches!(cut(br#"{"a":"0123456789"#, 4, 10), Err(Error::TooLarge(10))));
+        assert_eq!(cut(br#"{"a":"01"}{"a":"01"}"#, 20, 10).unwrap().len(), 2);
+    }
+
+    proptest! {
+        #[test]
+        fn messages_come_out_whole_however_they_are_split(
+            texts in prop::collection::vec(r#"[{}"\\a é]{0,8}"#, 1..5),
+            step in 1..20_usize,
+        ) {
+            let sent: Vec<_> =
+                texts.iter().map(|text| serde_json::json!({text: {"k": text}}).to_string()).collect();
+            let found = cut(sent.join("\n").as_bytes(), step, MESSAGE_LIMIT).unwrap();
+            prop_assert_eq!(found, sent);
+        }
+    }
+}

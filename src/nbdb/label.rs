@@ -1,0 +1,71 @@
+//! Rows in the words that `ovn-nbctl` uses for them.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use serde_json::Value;
+
+use super::model::Partial;
+use super::models::*;
+
+pub trait Label {
+    fn label(&self) -> String;
+}
+
+macro_rules! labelled_by {
+    ($($field:ident: $($model:ty),+;)*) => {$($(
+        impl Label for $model {
+            fn label(&self) -> String {
+                self.$field.to_string()
+            }
+        }
+    )+)*};
+}
+
+labelled_by! {
+    name: LogicalSwitch, LogicalSwitchPort, LogicalRouter, LoadBalancer, LoadBalancerGroup, AddressSet, PortGroup;
+    chassis: ChassisTemplateVar;
+}
+
+impl Label for LogicalRouterPolicy {
+    fn label(&self) -> String {
+        format!("{} {} ({})", self.priority, self.action, self.condition)
+    }
+}
+
+impl Label for Acl {
+    fn label(&self) -> String {
+        format!("{} {} ({})", self.priority, self.action, self.condition)
+    }
+}
+
+impl Row {
+    /// The values that are set, by `column` or, in a map, by `column:key`.
+    pub(crate) fn fields(&self) -> BTreeMap<String, String> {
+        let Ok(Value::Object(columns)) =
+            serde_json::to_value(Partial { row: self, columns: self.filled() })
+        else {
+            return BTreeMap::new();
+        };
+        let mut fields = BTreeMap::new();
+        for (column, value) in columns {
+            match value[1].as_array().filter(|_| value[0] == "map") {
+                Some(pairs) => fields.extend(
+                    pairs
+                        .iter()
+                        .map(|pair| (format!("{column}:{}", text(&pair[0])), text(&pair[1]))),
+                ),
+                None => drop(fields.insert(column, text(&value))),
+            }
+        }
+        fields
+    }
+}
+
+fn text(value: &Value) -> String {
+    match (value, &value[1]) {
+        (Value::String(text), _) | (_, Value::String(text)) => text.clone(),
+        (_, Value::Array(members)) => members.iter().map(text).join(" "),
+        _ => value.to_string(),
+    }
+}

@@ -1,0 +1,218 @@
+//! The northbound tables and columns that the agent uses.
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::label::Label;
+use super::model::{Columns, Model, Partial, column_name, model};
+use super::table::{Indexed, Rows};
+use super::value::{Map, Set, Shape, Text, Uuid};
+use super::{Cache, GROUP_PREFIX, Owner};
+
+model!(LogicalSwitch = "Logical_Switch" {
+    name: Text,
+    load_balancer: Set<Uuid>,
+    load_balancer_group: Set<Uuid>,
+});
+
+model!(LogicalSwitchPort = "Logical_Switch_Port" {
+    name: Text,
+    external_ids: Map,
+});
+
+model!(LogicalRouter = "Logical_Router" {
+    name: Text,
+    load_balancer: Set<Uuid>,
+    load_balancer_group: Set<Uuid>,
+    policies: Set<Uuid>,
+    options: Map,
+});
+
+model!(LogicalRouterPolicy = "Logical_Router_Policy" {
+    priority: i64,
+    condition as "match": Text,
+    action: Text,
+    nexthops: Set<Text>,
+    options: Map,
+    external_ids: Map,
+});
+
+model!(LoadBalancer = "Load_Balancer" {
+    name: Text,
+    protocol: Option<Text>,
+    vips: Map,
+    options: Map,
+    selection_fields: Set<Text>,
+    external_ids: Map,
+});
+
+model!(LoadBalancerGroup = "Load_Balancer_Group" {
+    name: Text,
+    load_balancer: Set<Uuid>,
+});
+
+model!(ChassisTemplateVar = "Chassis_Template_Var" {
+    chassis: Text,
+    variables: Map,
+    external_ids: Map,
+});
+
+model!(AddressSet = "Address_Set" {
+    name: Text,
+    addresses: Set<Text>,
+    external_ids: Map,
+});
+
+model!(PortGroup = "Port_Group" {
+    name: Text,
+    ports: Set<Uuid>,
+    acls: Set<Uuid>,
+    external_ids: Map,
+});
+
+model!(Acl = "ACL" {
+    priority: i64,
+    direction: Text,
+    condition as "match": Text,
+    action: Text,
+    options: Map,
+    external_ids: Map,
+});
+
+macro_rules! tables {
+    ($($field:ident: $model:ident),* $(,)?) => {
+        /// A row of any table.
+        #[derive(Debug, Clone, PartialEq)]
+        #[non_exhaustive]
+        pub enum Row {$(
+            #[doc = concat!("A [`", stringify!($model), "`].")]
+            $model($model),
+        )*}
+
+        $(impl From<$model> for Row {
+            fn from(row: $model) -> Self {
+                Self::$model(row)
+            }
+        })*
+
+        impl Row {
+            /// The name of the row's table.
+            pub fn table(&self) -> &'static str {
+                match self {$(Self::$model(_) => $model::TABLE,)*}
+            }
+
+            /// What a person would call the row.
+            pub(crate) fn label(&self) -> String {
+                match self {$(Self::$model(row) => row.label(),)*}
+            }
+
+            /// The columns that do not hold their default.
+            pub fn filled(&self) -> Columns {
+                match self {$(Self::$model(row) => row.differences(&Default::default()),)*}
+            }
+        }
+
+        impl Serialize for Partial<&Row> {
+            fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                let columns = self.columns;
+                match self.row {$(Row::$model(row) => Partial { row, columns }.serialize(to),)*}
+            }
+        }
+
+        impl Cache {
+            /// A copy of the row with this UUID, whatever its table.
+            pub(crate) fn row(&self, uuid: Uuid) -> Option<Row> {
+                None$(.or_else(|| self.$field.get(uuid).cloned().map(Row::from)))*
+            }
+
+            /// The table of the row with this UUID, and what a person would call it.
+            pub(crate) fn label(&self, uuid: Uuid) -> Option<(&'static str, String)> {
+                None$(.or_else(|| Some(($model::TABLE, self.$field.get(uuid)?.label()))))*
+            }
+        }
+
+        /// Each table with its columns.
+        pub(super) const TABLES: &[(&str, &[(&str, Shape)])] =
+            &[$(($model::TABLE, $model::COLUMNS)),*];
+
+        /// What one message of the monitor says of each table.
+        #[derive(Debug, Default)]
+        pub(super) struct Updates {$(pub $field: Rows<$model>,)*}
+
+        impl<'de> Deserialize<'de> for Updates {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                from.deserialize_map(Self::default())
+            }
+        }
+
+        impl<'de> serde::de::Visitor<'de> for Updates {
+            type Value = Self;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.write_str("updates by table")
+            }
+
+            fn visit_map<A>(mut self, mut from: A) -> Result<Self, A::Error>
+            where
+                A: serde::de::MapAccess<'de>,
+            {
+                while let Some(table) = from.next_key::<Text>()? {
+                    match table.as_str() {
+                        $($model::TABLE => self.$field = from.next_value()?,)*
+                        _ => drop(from.next_value::<serde::de::IgnoredAny>()?),
+                    }
+                }
+                Ok(self)
+            }
+        }
+    };
+}
+
+tables! {
+    switches: LogicalSwitch,
+    ports: LogicalSwitchPort,
+    routers: LogicalRouter,
+    policies: LogicalRouterPolicy,
+    load_balancers: LoadBalancer,
+    groups: LoadBalancerGroup,
+    template_vars: ChassisTemplateVar,
+    address_sets: AddressSet,
+    port_groups: PortGroup,
+    acls: Acl,
+}
+
+/// Says how the cache finds a table's rows: by a name, by the owner in `external_ids`, or both.
+macro_rules! indexed {
+    ($model:ident $(, name: $name:ident)? $(, owner: $ids:ident)? $(, refers: $($set:ident)+)?) => {
+        impl Indexed for $model {
+            $(fn name(&self) -> Option<&Text> {
+                Some(&self.$name)
+            })?
+
+            $(fn owner(&self) -> Option<Owner> {
+                Owner::of(&self.$ids)
+            })?
+
+            $(fn references(&self) -> impl Iterator<Item = Uuid> {
+                [$(&self.$set),+].into_iter().flatten().copied()
+            })?
+        }
+    };
+}
+
+indexed!(LogicalSwitch, name: name, refers: load_balancer load_balancer_group);
+indexed!(LogicalSwitchPort, name: name, owner: external_ids);
+indexed!(LogicalRouter, name: name, refers: load_balancer load_balancer_group policies);
+indexed!(LogicalRouterPolicy, owner: external_ids);
+indexed!(LoadBalancer, owner: external_ids);
+indexed!(LoadBalancerGroup, name: name, refers: load_balancer);
+indexed!(ChassisTemplateVar, name: chassis, owner: external_ids);
+indexed!(AddressSet, owner: external_ids);
+indexed!(PortGroup, name: name, owner: external_ids, refers: acls);
+indexed!(Acl, owner: external_ids);
+
+impl LoadBalancerGroup {
+    /// Whether the agent made this group. The table has no `external_ids`, so the name tells.
+    pub fn is_ours(&self) -> bool {
+        self.name.starts_with(GROUP_PREFIX)
+    }
+}

@@ -1,0 +1,131 @@
+//! Transactions on the wire: the writer token that guards them, and how they end.
+//!
+//! OVSDB's locks do not fence a clustered database, so a writer proves that it is the latest with a
+//! token: the UUID of an empty group, which each new writer replaces.
+
+use itertools::chain;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
+
+use super::models::LoadBalancerGroup;
+use super::{Changes, Condition, DATABASE, Error, Model, Operation, OperationError, Uuid, lock};
+
+/// The name of the group whose UUID is the token.
+pub const TOKEN_GROUP: &str = "ovn-nb-agent_writer";
+
+/// How a transaction ended.
+#[derive(Debug)]
+#[must_use]
+pub enum Outcome {
+    /// It committed, and the cache will show it once its waiting notices have been read.
+    Committed,
+    /// The server refused it, and nothing changed.
+    Refused(OperationError),
+    /// Another writer has taken over, and nothing changed.
+    Fenced,
+    /// The connection broke, and it may or may not have committed.
+    Unknown(Error),
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Parameter<'a> {
+    Other(&'a Value),
+    Operation(&'a Operation),
+}
+
+/// The parameters of `transact`, and how many of its operations are guards or the caller's own.
+pub struct Transaction {
+    pub parameters: Box<RawValue>,
+    pub reader: ReplyReader,
+}
+
+impl Transaction {
+    /// `changes`, if `token` is still the latest.
+    pub fn fenced(token: Uuid, changes: Changes) -> Result<Self, Error> {
+        let guard = json!({
+            "op": "wait", "table": LoadBalancerGroup::TABLE, "where": [Condition::Is(token)],
+            "columns": ["_uuid"], "until": "!=", "rows": [], "timeout": 0,
+        });
+        Self::new(guard, None, &changes.merged())
+    }
+
+    /// Makes `token` the latest; under `locked`, only if this session holds the writer's lock.
+    pub fn replacing_token(token: Uuid, locked: bool) -> Result<Self, Error> {
+        let guard = match locked {
+            true => json!({"op": "assert", "lock": lock::WRITER}),
+            false => json!({"op": "comment", "comment": "ovn-nb-agent takes the writer token"}),
+        };
+        let old = [Condition::Named(TOKEN_GROUP.into())];
+        let delete = json!({"op": "delete", "table": LoadBalancerGroup::TABLE, "where": old});
+        let group = LoadBalancerGroup { name: TOKEN_GROUP.into(), ..Default::default() };
+        Self::new(guard, Some(delete), &[Operation::Insert(token, group.into())])
+    }
+
+    fn new(guard: Value, first: Option<Value>, operations: &[Operation]) -> Result<Self, Error> {
+        let database = json!(DATABASE);
+        let head = chain!([&database, &guard], &first).map(Parameter::Other);
+        let all: Vec<_> = head.chain(operations.iter().map(Parameter::Operation)).collect();
+        let reader = ReplyReader { operations: all.len() - 2 };
+        Ok(Self { parameters: to_raw_value(&all)?, reader })
+    }
+}
+
+/// One element of the reply to `transact`.
+#[derive(Deserialize)]
+pub struct OperationResult {
+    error: Option<String>,
+    details: Option<String>,
+    #[serde(default)]
+    pub rows: Vec<serde::de::IgnoredAny>,
+}
+
+/// Turns the reply to a guarded transaction into its outcome.
+pub struct ReplyReader {
+    operations: usize,
+}
+
+impl ReplyReader {
+    pub fn read(&self, results: Vec<Option<OperationResult>>) -> Outcome {
+        let answered = results.len();
+        let failure = results.into_iter().enumerate().find_map(|(at, result)| {
+            let OperationResult { error, details, .. } = result?;
+            Some((at, error?, details.unwrap_or_default()))
+        });
+        match failure {
+            None if answered > self.operations => Outcome::Committed,
+            None => Outcome::Unknown(Error::Protocol("a reply lacks results".into())),
+            Some((0, error, _)) if error == "timed out" || error == "not owner" => Outcome::Fenced,
+            Some((_, error, details)) if error == "cluster error" => {
+                Outcome::Unknown(Error::Protocol(format!("{error}: {details}")))
+            }
+            Some((at, error, details)) => {
+                let operation = at.checked_sub(1).filter(|&at| at < self.operations);
+                Outcome::Refused(OperationError { error, details, operation })
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcome(reply: &str) -> Outcome {
+        ReplyReader { operations: 2 }.read(serde_json::from_str(reply).unwrap())
+    }
+
+    #[test]
+    fn a_reply_says_which_operation_failed() {
+        assert!(matches!(outcome(r#"[{},{"count":0},{}]"#), Outcome::Committed));
+        assert!(matches!(outcome(r#"[{"error":"timed out"},null,null]"#), Outcome::Fenced));
+        assert!(matches!(outcome("[{}]"), Outcome::Unknown(_)));
+        for (reply, culprit) in [
+            (r#"[{},{},{"error":"syntax error"}]"#, Some(1)),
+            (r#"[{},{},{},{"error":"constraint violation"}]"#, None),
+        ] {
+            assert!(matches!(outcome(reply), Outcome::Refused(e) if e.operation == culprit));
+        }
+    }
+}

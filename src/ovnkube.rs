@@ -1,0 +1,42 @@
+//! How to recognise the rows that ovn-kubernetes makes.
+
+use crate::cluster::Name;
+use crate::nbdb::models::LoadBalancer;
+use crate::nbdb::{Cache, Condition};
+
+const KIND_KEY: &str = "k8s.ovn.org/kind";
+const OWNER_KEY: &str = "k8s.ovn.org/owner";
+
+/// The `<namespace>/<name>` of the Service for which ovnkube made a load balancer.
+pub fn service_of(row: &LoadBalancer) -> Option<&str> {
+    row.external_ids.get(OWNER_KEY).filter(|_| row.external_ids.get(KIND_KEY) == Some("Service"))
+}
+
+/// Matches the load balancers that are not ovnkube's for a Service.
+pub fn not_a_service_row() -> Condition {
+    Condition::Unmarked(KIND_KEY, "Service".into())
+}
+
+/// Matches the switch ports that are not pods'.
+pub fn not_a_pod_port() -> Condition {
+    Condition::Unmarked("pod", "true".into())
+}
+
+/// Matches ovnkube's load balancers for one Service.
+pub fn rows_of_service(name: &Name) -> Vec<Condition> {
+    vec![
+        Condition::Marked(OWNER_KEY, name.to_string().into()),
+        Condition::Marked(KIND_KEY, "Service".into()),
+    ]
+}
+
+/// Fails if ovnkube serves Services in this database, since both would then serve each VIP.
+pub fn refuse_its_services(cache: &Cache) -> anyhow::Result<()> {
+    match cache.load_balancers.iter().filter_map(|(_, row)| service_of(row)).min() {
+        Some(service) => anyhow::bail!(
+            "NB has ovnkube's own load balancers, such as those of {service}, so --services all would \
+             serve them twice; run with --services labelled, and label the Services to hand over"
+        ),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,125 @@
+//! Sets of sites, and of their switches and routers.
+
+use std::ops::{BitAnd, BitOr, Sub};
+
+use fixedbitset::FixedBitSet;
+
+/// Some sites, each by its position in the topology.
+#[derive(Debug, Clone, Default)]
+pub struct Sites(FixedBitSet);
+
+impl Sites {
+    pub fn only(site: usize) -> Self {
+        Self(FixedBitSet::from_iter([site]))
+    }
+
+    pub fn matching(flags: impl Iterator<Item = bool>) -> Self {
+        Self(flags.enumerate().filter(|(_, flag)| *flag).map(|(site, _)| site).collect())
+    }
+
+    pub fn has(&self, site: usize) -> bool {
+        self.0.contains(site)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_clear()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
+        self.0.ones()
+    }
+}
+
+impl PartialEq for Sites {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.symmetric_difference_count(&other.0) == 0
+    }
+}
+
+impl BitAnd for &Sites {
+    type Output = Sites;
+
+    fn bitand(self, other: Self) -> Sites {
+        Sites(&self.0 & &other.0)
+    }
+}
+
+impl BitOr for &Sites {
+    type Output = Sites;
+
+    fn bitor(self, other: Self) -> Sites {
+        Sites(&self.0 | &other.0)
+    }
+}
+
+impl Sub for &Sites {
+    type Output = Sites;
+
+    fn sub(self, other: Self) -> Sites {
+        let mut rest = self.clone();
+        rest.0.difference_with(&other.0);
+        rest
+    }
+}
+
+/// Pods and the node meet load balancers on its switch; outside clients on its gateway router.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Side {
+    Switch,
+    Router,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Datapaths {
+    pub switches: Sites,
+    pub routers: Sites,
+}
+
+impl Datapaths {
+    pub fn is_empty(&self) -> bool {
+        self.switches.is_empty() && self.routers.is_empty()
+    }
+
+    pub fn has(&self, site: usize, side: Side) -> bool {
+        match side {
+            Side::Switch => self.switches.has(site),
+            Side::Router => self.routers.has(site),
+        }
+    }
+
+    pub fn contains(&self, other: &Self) -> bool {
+        other.switches.0.is_subset(&self.switches.0) && other.routers.0.is_subset(&self.routers.0)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (usize, Side)> {
+        let switches = self.switches.iter().map(|site| (site, Side::Switch));
+        switches.chain(self.routers.iter().map(|site| (site, Side::Router)))
+    }
+
+    /// Those that belong to these sites.
+    pub fn of(&self, sites: &Sites) -> Self {
+        Self { switches: &self.switches & sites, routers: &self.routers & sites }
+    }
+
+    pub fn on(&self, side: Side) -> Self {
+        match side {
+            Side::Switch => Self { switches: self.switches.clone(), routers: Sites::default() },
+            Side::Router => Self { switches: Sites::default(), routers: self.routers.clone() },
+        }
+    }
+
+    pub fn remove(&mut self, other: &Self) {
+        self.switches.0.difference_with(&other.switches.0);
+        self.routers.0.difference_with(&other.routers.0);
+    }
+
+    /// Takes out those that are also in `other`, and returns them.
+    pub fn take(&mut self, other: &Self) -> Self {
+        let taken = Self {
+            switches: &self.switches & &other.switches,
+            routers: &self.routers & &other.routers,
+        };
+        self.remove(other);
+        taken
+    }
+}

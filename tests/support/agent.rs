@@ -1,0 +1,86 @@
+//! The built program.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::{Daemon, Kube, Ran, loopback, run, until};
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_ovn-nb-agent");
+
+/// The program, shielded from the settings of whoever runs the tests.
+pub fn program() -> Command {
+    let mut command = Command::new(PROGRAM);
+    command.env_clear();
+    command
+}
+
+pub fn cli(arguments: &[&str], input: &str) -> Ran {
+    run(program().args(arguments), input.as_bytes())
+}
+
+/// A running `ovn-nb-agent run`.
+pub struct Agent {
+    pub process: Daemon,
+    address: SocketAddr,
+    _folder: TempDir,
+}
+
+impl Agent {
+    pub fn start(kube: &Kube, nb: &str, flags: &[&str]) -> Self {
+        Self::with_kubeconfig(&kube.kubeconfig("admin"), nb, flags)
+    }
+
+    pub fn with_kubeconfig(kubeconfig: &str, nb: &str, flags: &[&str]) -> Self {
+        let (folder, address) = (TempDir::new().unwrap(), SocketAddr::from((loopback(), 9480)));
+        let mut command = program();
+        command
+            .args(["run", "--nb", nb, "--kubeconfig", kubeconfig, "--listen", &address.to_string()])
+            .args(flags);
+        Self { process: Daemon::start(command, folder.path(), "agent"), address, _folder: folder }
+    }
+
+    #[track_caller]
+    pub fn ready(self) -> Self {
+        until("the agent to be ready", || self.is_ready());
+        self
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.get("/readyz").is_some()
+    }
+
+    /// The body of a successful answer.
+    pub fn get(&self, path: &str) -> Option<String> {
+        let (mut stream, mut reply) = (TcpStream::connect(self.address).ok()?, String::new());
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+        stream.read_to_string(&mut reply).ok()?;
+        let (head, body) = reply.split_once("\r\n\r\n")?;
+        head.contains(" 200 ").then(|| body.to_owned())
+    }
+
+    /// The sum of the samples that start with `name`, less the program's prefix.
+    pub fn metric(&self, name: &str) -> u64 {
+        let (text, name) =
+            (self.get("/metrics").unwrap_or_default(), format!("ovn_nb_agent_{name}"));
+        let samples = text.lines().filter(|line| line.starts_with(&name));
+        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    }
+
+    /// Waits until nothing is left to look at.
+    pub fn settle(&self) {
+        until("the queue to empty", || self.is_ready() && self.metric("queue_depth") == 0);
+    }
+
+    /// How many lines of the log have these words.
+    pub fn said(&self, words: &str) -> usize {
+        self.process.log().lines().filter(|line| line.contains(words)).count()
+    }
+
+    #[track_caller]
+    pub fn says(&self, words: &str) {
+        until(words, || self.said(words) > 0);
+    }
+}

@@ -1,0 +1,213 @@
+//! A real kube-apiserver with its etcd.
+
+use std::fs;
+use std::net::Ipv4Addr;
+
+use futures::StreamExt;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{Daemon, Ran, command, loopback, run, until};
+
+/// The users that have a token, which is their name. Only the first has rights of its own.
+const USERS: [(&str, &str); 5] = [
+    ("admin", "admin,admin,system:masters"),
+    ("nobody", "nobody,nobody"),
+    ("nb", "system:serviceaccount:ovn-kubernetes:ovnkube-master,nb"),
+    ("cluster", "system:serviceaccount:default:ovn-nb-agent-cluster,cluster"),
+    ("node", "system:serviceaccount:default:ovn-nb-agent-node,node"),
+];
+
+pub struct Kube {
+    pub server: Daemon,
+    pub etcd: Daemon,
+    pub host: Ipv4Addr,
+    pub client: kube::Client,
+    pub runtime: tokio::runtime::Runtime,
+    folder: TempDir,
+}
+
+impl Kube {
+    pub fn start() -> Self {
+        let (folder, host) = (TempDir::new().unwrap(), loopback());
+        let dir = folder.path().display();
+        let etcd = command(&format!(
+            "etcd --data-dir {dir}/etcd --unsafe-no-fsync --listen-client-urls http://{host}:2379 \
+             --advertise-client-urls http://{host}:2379 --listen-peer-urls http://{host}:2380"
+        ));
+        let etcd = Daemon::start(etcd, folder.path(), "etcd");
+        let keys = format!(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout {dir}/key -out {dir}/cert"
+        );
+        run(&mut command(&keys), b"").ok();
+        fs::write(
+            folder.path().join("tokens"),
+            USERS.map(|(token, user)| format!("{token},{user}\n")).concat(),
+        )
+        .unwrap();
+        let server = command(&format!(
+            "kube-apiserver --etcd-servers http://{host}:2379 --bind-address {host} --advertise-address 192.0.2.1 \
+             --endpoint-reconciler-type none --tls-cert-file {dir}/cert --tls-private-key-file {dir}/key \
+             --token-auth-file {dir}/tokens --authorization-mode RBAC --service-account-issuer test \
+             --service-account-key-file {dir}/cert --service-account-signing-key-file {dir}/key \
+             --service-cluster-ip-range 10.96.0.0/16,fd96::/112 --service-node-port-range 20000-39999 \
+             --disable-admission-plugins ServiceAccount --allow-privileged --enable-priority-and-fairness=false"
+        ));
+        let server = Daemon::start(server, folder.path(), "kube-apiserver");
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let file = Kubeconfig::from_yaml(&kubeconfig(&format!("{host}:6443"), "admin")).unwrap();
+        let client = runtime.block_on(async {
+            kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                .await
+                .unwrap()
+                .try_into()
+                .unwrap()
+        });
+        let kube = Self { server, etcd, host, client, runtime, folder };
+        let elsewhere =
+            json!({"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": "none"}}});
+        until("the API server", || {
+            kube.request("PATCH", "/api/v1/namespaces/default/services/kubernetes", &elsewhere)
+                .is_ok()
+        });
+        kube.wait_until_ready();
+        kube
+    }
+
+    pub fn wait_until_ready(&self) {
+        until("the API server to be ready", || {
+            self.request("GET", "/readyz", &Value::Null).is_ok()
+        });
+    }
+
+    /// The path of a kubeconfig for one of the users.
+    pub fn kubeconfig(&self, user: &str) -> String {
+        self.kubeconfig_through(&format!("{}:6443", self.host), user)
+    }
+
+    pub fn kubeconfig_through(&self, address: &str, user: &str) -> String {
+        let path = self.folder.path().join(format!("{user}@{}", address.replace(':', "_")));
+        if !path.exists() {
+            fs::write(&path, kubeconfig(address, user)).unwrap();
+        }
+        path.display().to_string()
+    }
+
+    pub fn kubectl(&self, arguments: &str, input: &str) -> Ran {
+        let (config, cache) = (self.kubeconfig("admin"), self.folder.path().display());
+        run(
+            &mut command(&format!(
+                "kubectl --kubeconfig {config} --cache-dir {cache}/cache {arguments}"
+            )),
+            input.as_bytes(),
+        )
+    }
+
+    pub async fn send(&self, method: &str, path: &str, body: &Value) -> kube::Result<Value> {
+        let kind =
+            if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
+        let request =
+            axum::http::Request::builder().method(method).uri(path).header("content-type", kind);
+        Ok(serde_json::from_str(&self.client.request_text(request.body(body).unwrap()).await?)
+            .unwrap_or_default())
+    }
+
+    pub fn request(&self, method: &str, path: &str, body: &Value) -> kube::Result<Value> {
+        self.runtime.block_on(self.send(method, path, body))
+    }
+
+    /// Creates an object or replaces it, with its status if it has one.
+    pub async fn write(&self, object: Value) -> kube::Result<()> {
+        let (collection, path) = paths(&object);
+        match self.send("POST", &collection, &object).await {
+            Err(kube::Error::Api(status))
+                if status.code == 409 || status.message.contains("already allocated") =>
+            {
+                self.send("PUT", &path, &object).await?
+            }
+            other => other?,
+        };
+        if let Some(status) = object.get("status") {
+            self.send("PATCH", &format!("{path}/status"), &json!({"status": status})).await?;
+        }
+        Ok(())
+    }
+
+    pub fn put(&self, object: impl Into<Value>) {
+        self.put_all([object]);
+    }
+
+    pub fn put_all(&self, objects: impl IntoIterator<Item: Into<Value>>) {
+        let write = async |object: Value| {
+            self.write(object.clone()).await.unwrap_or_else(|error| panic!("{error}: {object}"))
+        };
+        self.runtime.block_on(
+            futures::stream::iter(objects).map(Into::into).for_each_concurrent(16, write),
+        );
+    }
+
+    pub fn get(&self, object: impl Into<Value>) -> Value {
+        self.request("GET", &paths(&object.into()).1, &Value::Null).unwrap_or_default()
+    }
+
+    pub fn patch(&self, object: impl Into<Value>, patch: Value) {
+        self.request("PATCH", &paths(&object.into()).1, &patch).unwrap();
+    }
+
+    /// Deletes an object, if it exists.
+    pub fn delete(&self, object: impl Into<Value>) {
+        match self.request("DELETE", &paths(&object.into()).1, &json!({"gracePeriodSeconds": 0})) {
+            Err(kube::Error::Api(status)) if status.code == 404 => {}
+            other => drop(other.unwrap()),
+        }
+    }
+
+    /// The Events on an object of the default namespace, each as `count reason: message`.
+    pub fn events(&self, name: &str) -> Vec<String> {
+        let path =
+            format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{name}");
+        let list = self.request("GET", &path, &Value::Null).unwrap();
+        let line = |e: &Value| {
+            format!(
+                "{} {}: {}",
+                e["count"],
+                e["reason"].as_str().unwrap(),
+                e["message"].as_str().unwrap()
+            )
+        };
+        list["items"].as_array().unwrap().iter().map(line).collect()
+    }
+
+    #[track_caller]
+    pub fn expect_event(&self, name: &str, words: &str) {
+        super::becomes(Ok(words), || {
+            let events = self.events(name);
+            if events.iter().any(|event| event.contains(words)) { Ok(words) } else { Err(events) }
+        });
+    }
+}
+
+fn kubeconfig(address: &str, token: &str) -> String {
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "test",
+        "clusters": [{"name": "test", "cluster": {"server": format!("https://{address}"), "insecure-skip-tls-verify": true}}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+    });
+    config.to_string()
+}
+
+/// The paths of an object's collection and of the object.
+pub fn paths(object: &Value) -> (String, String) {
+    let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
+    let version = text("/apiVersion").unwrap();
+    let root = if version == "v1" { "api" } else { "apis" };
+    let namespace =
+        text("/metadata/namespace").map(|name| format!("/namespaces/{name}")).unwrap_or_default();
+    let collection =
+        format!("/{root}/{version}{namespace}/{}s", text("/kind").unwrap().to_lowercase());
+    let path = format!("{collection}/{}", text("/metadata/name").unwrap());
+    (collection, path)
+}

@@ -1,0 +1,195 @@
+//! Kubernetes objects, built so that a case reads like a sentence.
+
+use serde_json::{Value, json};
+
+pub const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
+#[derive(Debug, Clone)]
+pub struct Object(pub Value);
+
+impl From<Object> for Value {
+    fn from(object: Object) -> Self {
+        object.0
+    }
+}
+
+impl From<&Object> for Value {
+    fn from(object: &Object) -> Self {
+        object.0.clone()
+    }
+}
+
+/// Collects objects, and collections of them.
+#[macro_export]
+macro_rules! all {
+    ($($objects:expr),* $(,)?) => {
+        std::iter::empty::<serde_json::Value>()$(.chain($objects.clone()))*.collect::<Vec<_>>()
+    };
+}
+
+impl IntoIterator for Object {
+    type Item = Value;
+    type IntoIter = std::iter::Once<Value>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        std::iter::once(self.0)
+    }
+}
+
+/// `name` may be `namespace/name`.
+pub fn namespaced(api: &str, kind: &str, name: &str) -> Object {
+    let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
+    Object(
+        json!({"apiVersion": api, "kind": kind, "metadata": {"namespace": namespace, "name": name}}),
+    )
+}
+
+pub fn global(api: &str, kind: &str, name: &str) -> Object {
+    Object(json!({"apiVersion": api, "kind": kind, "metadata": {"name": name}}))
+}
+
+/// The starts of node `n`'s pod addresses.
+pub fn subnet(n: usize) -> (String, String) {
+    (format!("10.244.{n}."), format!("fd00:{n}::"))
+}
+
+/// Node `n` is Ready, in zone a, b or c by turns, and has the addresses 172.18.0.n and fc00::n.
+pub fn node(n: usize) -> Object {
+    let (v4, v6) = subnet(n);
+    global("v1", "Node", &format!("n{n}"))
+        .label(ZONE_LABEL, ["c", "a", "b"][n % 3])
+        .label("kubernetes.io/hostname", &format!("n{n}"))
+        .annotate("k8s.ovn.org/node-chassis-id", &format!("chassis-{n}"))
+        .annotate("k8s.ovn.org/node-subnets", &format!(r#"{{"default":["{v4}0/24","{v6}/64"]}}"#))
+        .annotate(
+            "k8s.ovn.org/l3-gateway-config",
+            &format!(r#"{{"default":{{"mode":"shared","interface-id":"breth0_n{n}"}}}}"#),
+        )
+        .addresses(&[&format!("172.18.0.{n}/16"), &format!("fc00::{n}/64")])
+        .ready(true)
+}
+
+pub fn nodes(count: usize) -> Vec<Value> {
+    (1..=count).map(|n| node(n).into()).collect()
+}
+
+/// A Service with TCP port 80, and one or two cluster IPs separated by a space.
+pub fn service(name: &str, cluster_ips: &str) -> Object {
+    let ips: Vec<_> = cluster_ips.split(' ').collect();
+    let policy = if ips.len() == 2 { "RequireDualStack" } else { "SingleStack" };
+    let spec = json!({"clusterIP": ips[0], "clusterIPs": ips, "ipFamilyPolicy": policy, "ports": [{"port": 80}]});
+    namespaced("v1", "Service", name).set("spec", spec)
+}
+
+/// A slice with port 8080. An endpoint is its address and then any of: a node, `draining`,
+/// `unready`, `zone=HINT` and `node=HINT`.
+pub fn slice(service: &str, endpoints: &[impl AsRef<str>]) -> Object {
+    let family = if endpoints.iter().any(|e| e.as_ref().contains(':')) { "IPv6" } else { "IPv4" };
+    namespaced(
+        "discovery.k8s.io/v1",
+        "EndpointSlice",
+        &format!("{service}-{}", family.to_lowercase()),
+    )
+    .label("kubernetes.io/service-name", service.rsplit('/').next().unwrap())
+    .set("addressType", family)
+    .set("ports", json!([{"name": "", "port": 8080}]))
+    .set("endpoints", endpoints.iter().map(|e| endpoint(e.as_ref())).collect::<Value>())
+}
+
+fn endpoint(text: &str) -> Value {
+    let mut words = text.split_whitespace();
+    let mut endpoint = json!({"addresses": [words.next()], "conditions": {}});
+    for word in words {
+        match word.split_once('=') {
+            Some(("zone", name)) => endpoint["hints"]["forZones"] = json!([{"name": name}]),
+            Some((_, name)) => endpoint["hints"]["forNodes"] = json!([{"name": name}]),
+            None if word == "draining" => {
+                endpoint["conditions"] =
+                    json!({"ready": false, "serving": true, "terminating": true})
+            }
+            None if word == "unready" => {
+                endpoint["conditions"] = json!({"ready": false, "serving": false})
+            }
+            None => endpoint["nodeName"] = word.into(),
+        }
+    }
+    endpoint
+}
+
+pub fn manifests(objects: &[Value]) -> String {
+    objects.iter().map(|object| format!("---\n{object}\n")).collect()
+}
+
+impl Object {
+    /// Sets the field at a dotted path.
+    pub fn set(mut self, path: &str, value: impl Into<Value>) -> Self {
+        let step = |at, key: &str| match key.parse::<usize>() {
+            Ok(index) => std::ops::IndexMut::index_mut(at, index),
+            Err(_) => std::ops::IndexMut::index_mut(at, key),
+        };
+        *path.split('.').fold(&mut self.0, step) = value.into();
+        self
+    }
+
+    pub fn label(mut self, key: &str, value: &str) -> Self {
+        self.0["metadata"]["labels"][key] = value.into();
+        self
+    }
+
+    pub fn annotate(mut self, key: &str, value: &str) -> Self {
+        self.0["metadata"]["annotations"][key] = value.into();
+        self
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        self.set("metadata.name", name)
+    }
+
+    pub fn created(self, year: u32) -> Self {
+        self.set("metadata.creationTimestamp", format!("{year}-01-01T00:00:00Z"))
+    }
+
+    pub fn addresses(self, cidrs: &[&str]) -> Self {
+        self.annotate("k8s.ovn.org/host-cidrs", &json!(cidrs).to_string())
+    }
+
+    pub fn ready(self, ready: bool) -> Self {
+        self.set(
+            "status.conditions",
+            json!([{"type": "Ready", "status": if ready { "True" } else { "False" }}]),
+        )
+    }
+
+    pub fn node_port(self, port: u16) -> Self {
+        let kind = self.0["spec"]["type"].as_str().unwrap_or("NodePort").to_owned();
+        self.set("spec.type", kind).set("spec.ports.0.nodePort", port)
+    }
+
+    pub fn load_balancer(self) -> Self {
+        self.set("spec.type", "LoadBalancer").set("spec.allocateLoadBalancerNodePorts", false)
+    }
+
+    /// Makes it a LoadBalancer with these ingress IPs, separated by spaces.
+    pub fn ingress(self, ips: &str) -> Self {
+        let entries: Value = ips.split(' ').map(|ip| json!({"ip": ip})).collect();
+        self.load_balancer().set("status.loadBalancer.ingress", entries)
+    }
+
+    pub fn external(self, ip: &str) -> Self {
+        self.set("spec.externalIPs", json!([ip]))
+    }
+
+    pub fn local(self) -> Self {
+        self.set("spec.externalTrafficPolicy", "Local")
+    }
+
+    pub fn internally_local(self) -> Self {
+        self.set("spec.internalTrafficPolicy", "Local")
+    }
+
+    pub fn affinity(self, seconds: u32) -> Self {
+        self.set("spec.sessionAffinity", "ClientIP")
+            .set("spec.sessionAffinityConfig.clientIP.timeoutSeconds", seconds)
+    }
+}
