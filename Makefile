@@ -1,7 +1,7 @@
 ENV := bash scripts/env.sh
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build demo test lint
+.PHONY: build demo test lint sandbox sandbox-down test-sandbox
 
 build:
 	scripts/setup.sh
@@ -16,5 +16,15 @@ test: build
 lint:
 	scripts/setup.sh lint
 	$(ENV) cargo fmt --check
-	$(ENV) cargo clippy --locked --all-targets -- -D warnings
+	$(ENV) cargo clippy --locked --all-targets --test '*' -- -D warnings
 	shellcheck -x .ci/run scripts/*.sh sandbox/*.sh
+
+sandbox: build
+	scripts/setup.sh docker
+	sandbox/sandbox.sh up
+
+sandbox-down:
+	sandbox/sandbox.sh down
+
+test-sandbox: sandbox
+	$(ENV) cargo test --locked --test sandbox -- --test-threads 1; status=$$?; sandbox/sandbox.sh down; exit $$status

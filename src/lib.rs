@@ -5,8 +5,12 @@
 mod agent;
 mod cli;
 mod cluster;
+mod egress;
+mod election;
+mod ipam;
 pub mod nbdb;
 mod net;
+mod node;
 mod ovnkube;
 mod report;
 mod services;

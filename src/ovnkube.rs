@@ -1,7 +1,7 @@
 //! How to recognise the rows that ovn-kubernetes makes.
 
 use crate::cluster::Name;
-use crate::nbdb::models::LoadBalancer;
+use crate::nbdb::models::{LoadBalancer, LogicalRouterPolicy};
 use crate::nbdb::{Cache, Condition};
 
 const KIND_KEY: &str = "k8s.ovn.org/kind";
@@ -39,4 +39,9 @@ pub fn refuse_its_services(cache: &Cache) -> anyhow::Result<()> {
         ),
         None => Ok(()),
     }
+}
+
+/// The Service for which ovnkube made a reroute policy.
+pub fn egress_service_of(row: &LogicalRouterPolicy) -> Option<&str> {
+    row.external_ids.get("EgressSVC").map(|service| service.trim_end_matches(":ic"))
 }

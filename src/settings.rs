@@ -1,11 +1,12 @@
 //! The operator's choices that decisions depend on.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::str::FromStr;
 
 use ipnet::IpNet;
 
-use crate::cluster::{Proxy, Service};
+use crate::cluster::{Proxy, Service, State};
 
 #[derive(Debug, Clone, Default)]
 pub struct Settings {
@@ -16,6 +17,17 @@ pub struct Settings {
     /// The pods' subnets, beyond those that the nodes declare.
     pub cluster_subnets: Vec<IpNet>,
     pub names: Names,
+    /// Present if egress services are served.
+    pub egress: Option<EgressSettings>,
+    /// Whether pools also serve Services that name no `loadBalancerClass`.
+    pub claim_classless: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct EgressSettings {
+    pub join_subnets: Vec<IpNet>,
+    /// The networks that tenants may name, each with its routing table.
+    pub networks: BTreeMap<String, u32>,
 }
 
 impl Settings {
@@ -25,6 +37,25 @@ impl Settings {
             Proxy::Default => self.services == Served::All,
             Proxy::Other => false,
         }
+    }
+
+    pub fn pod_subnets(&self, state: &State) -> Vec<IpNet> {
+        let declared = state.nodes.iter().flat_map(|(_, node)| &node.pod_subnets);
+        IpNet::aggregate(&declared.chain(&self.cluster_subnets).copied().collect())
+    }
+
+    /// The subnets between the cluster's routers: the join subnets, and the transit switch's.
+    pub fn router_subnets(&self, state: &State) -> Vec<IpNet> {
+        let transit = state.nodes.iter().flat_map(|(_, node)| &node.transit);
+        IpNet::aggregate(
+            &self
+                .egress
+                .iter()
+                .flat_map(|egress| &egress.join_subnets)
+                .chain(transit)
+                .map(IpNet::trunc)
+                .collect(),
+        )
     }
 
     pub fn allows_external_ip(&self, address: IpAddr) -> bool {

@@ -1,5 +1,6 @@
 //! What the agent counts, and the HTTP port that tells it along with its health.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::cluster::Name;
 use crate::nbdb::Outcome;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -59,6 +61,10 @@ metrics! {
     queue_depth: Gauge, "queue_depth", "Owners that wait to be looked at";
     failing: Gauge, "failing_owners", "Owners whose rows NB keeps refusing";
     drift_repairs: Counter, "drift_repairs", "Repairs of rows that something else had changed";
+    failovers: Counter, "failovers", "Times that an egress host or an announcer lost its duty";
+    vacancies: Gauge, "vacancies", "Egress services and addresses that no node can take";
+    pool_size: Labelled<Gauge>, "pool_addresses", "A pool's addresses";
+    pool_used: Labelled<Gauge>, "pool_used_addresses", "A pool's addresses that are held";
 }
 
 fn seconds() -> Histogram {
@@ -83,6 +89,22 @@ impl Metrics {
         self.transaction_time.observe(took.as_secs_f64());
         self.operations.inc_by(operations as u64);
         self.sent.inc_by(bytes);
+    }
+
+    pub(super) fn set_pools(&self, usage: &BTreeMap<&Name, (i64, i64)>) {
+        self.pool_size.clear();
+        self.pool_used.clear();
+        for (pool, &(total, used)) in usage {
+            let labels = [("pool", pool.to_string())];
+            self.pool_size.get_or_create(&labels).set(total);
+            self.pool_used.get_or_create(&labels).set(used);
+        }
+    }
+
+    /// Drops what only the leader of the cluster role can know.
+    pub(super) fn forget_cluster(&self) {
+        self.set_pools(&BTreeMap::new());
+        self.vacancies.set(0);
     }
 
     /// Serves `/metrics`, `/healthz` and `/readyz` for as long as the handle lives. They share the

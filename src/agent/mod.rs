@@ -10,4 +10,6 @@ mod said;
 mod view;
 mod writer;
 
+pub use said::Said;
 pub use view::{View, Work};
+pub use writer::Remit;

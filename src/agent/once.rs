@@ -7,24 +7,32 @@ use itertools::Itertools;
 
 use super::metrics::Metrics;
 use super::writer::{Remit, Writer};
-use crate::cluster::{Changed, Client, State, Watches};
+use crate::cluster::{Changed, Client, Pool, State, Watches};
 use crate::nbdb::diff::{self, Wanted};
 use crate::nbdb::{self, Changes, Notice, Outcome, Replica};
 use crate::ovnkube;
 use crate::settings::{Served, Settings};
 use crate::timing::sleep_until_some;
-use crate::topology::{Census, shared};
+use crate::topology::shared;
 
 /// How long a command waits for a server that it has lost, or for another writer to let it be.
 const PATIENCE: Duration = Duration::from_secs(30);
 const REMOVAL_BATCH: usize = 1000;
 
 /// Lists the live cluster, and returns it with the complaints about malformed objects.
-pub async fn list(client: Client) -> anyhow::Result<(State, Vec<String>)> {
-    let mut watches = Watches::for_services(client);
+pub async fn list(
+    client: Client,
+    settings: &Settings,
+    with_pools: bool,
+) -> anyhow::Result<(State, Vec<String>)> {
+    let mut watches = Watches::for_services(client, settings);
+    if with_pools {
+        watches.watch::<Pool>();
+    }
     let (mut state, mut changed) = (State::default(), Changed::default());
-    while !watches.are_loaded() {
+    while !watches.are_all_loaded() {
         state.apply(watches.next().await?, &mut changed);
+        watches.follow_pods(&mut state);
     }
     Ok((state, changed.complaints))
 }
@@ -64,19 +72,14 @@ pub async fn apply(
     replica: Replica,
     state: &State,
     settings: &Settings,
-    prune: bool,
-    hand_back_timeout: Duration,
+    remit: Remit,
     progress: impl Fn(usize),
 ) -> anyhow::Result<Applied> {
     if settings.services == Served::All {
         ovnkube::refuse_its_services(replica.cache())?;
     }
     let metrics = Metrics::default();
-    let mut writer = Writer::new(
-        replica,
-        Remit { census: Census::Partial, prune, hand_back_timeout },
-        metrics.clone(),
-    );
+    let mut writer = Writer::new(replica, remit, metrics.clone());
     let mut notice = None;
     loop {
         writer.listen(notice.take(), state, settings)?;

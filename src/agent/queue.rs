@@ -46,7 +46,8 @@ pub struct Queue {
 impl Queue {
     pub fn mark(&mut self, work: Work, lane: Lane) {
         let lane = match work {
-            Work::Groups | Work::Nodes => Lane::First,
+            Work::Groups | Work::Nodes | Work::NoReroute => Lane::First,
+            Work::Egress(_) => Lane::Urgent,
             Work::Sweep => Lane::Last,
             _ => lane,
         };

@@ -2,13 +2,13 @@
 
 use std::future::pending;
 
-use tracing::{info, warn};
+use tracing::info;
 
 use super::controller::Controller;
 pub use super::controller::Options as ClusterRole;
 use super::metrics::Metrics;
 use super::writer::{Remit, Writer};
-use crate::cluster::{Changed, Client, State, Watches};
+use crate::cluster::{Client, Pod, Pool, State, Watches};
 use crate::nbdb::{self, Replica};
 use crate::settings::Settings;
 use crate::timing::sleep_until_some;
@@ -17,6 +17,7 @@ use crate::topology::Census;
 pub struct NbRole {
     pub database: nbdb::Options,
     pub hand_back_timeout: std::time::Duration,
+    pub adopt: bool,
 }
 
 /// Runs until dropped, or until it finds that it must not go on.
@@ -27,25 +28,20 @@ pub async fn run(
     cluster: Option<ClusterRole>,
     metrics: Metrics,
 ) -> anyhow::Result<()> {
-    let mut writer = nb.map(|NbRole { database, hand_back_timeout }| {
-        let remit = Remit { census: Census::Complete, prune: true, hand_back_timeout };
+    let mut writer = nb.map(|NbRole { database, hand_back_timeout, adopt }| {
+        let remit = Remit { census: Census::Complete, prune: true, hand_back_timeout, adopt };
         Writer::new(Replica::connect(database), remit, metrics.clone())
     });
     let mut controller =
         cluster.map(|options| Controller::new(client.clone(), options, metrics.clone()));
-    let mut watches = Watches::for_services(client);
+    let mut watches = Watches::for_services(client, settings);
+    if controller.is_some() {
+        watches.watch::<Pool>();
+    }
     let mut state = State::default();
     let (mut news, mut notice, mut synced) = (None, None, false);
     loop {
-        let mut changed = Changed::default();
-        while let Some(next) = news.take().or_else(|| watches.waiting()) {
-            match next {
-                Ok(update) => state.apply(update, &mut changed),
-                Err(error) => warn!("{error}"),
-            }
-        }
-        changed.complaints.iter().for_each(|complaint| warn!("{complaint}"));
-
+        let changed = watches.drain(news.take(), &mut state);
         let loaded = watches.are_loaded();
         let (mut busy, mut ready) = (false, loaded);
         if let Some(controller) = &mut controller {
@@ -56,12 +52,12 @@ pub async fn run(
             drop(changed);
             writer.listen(notice.take(), &state, settings)?;
             busy = loaded && writer.advance(&state, settings).await;
-            if !synced && loaded && writer.is_caught_up() {
+            if !synced && loaded && watches.have_loaded::<Pod>() && writer.is_caught_up() {
                 info!(operations = writer.operations, "in sync");
                 synced = true;
             }
             synced &= writer.replica.may_write();
-            ready &= synced || (writer.replica.is_live() && !writer.replica.may_write());
+            ready &= synced || writer.replica.is_standby();
             metrics.writer.set(writer.replica.may_write().into());
             metrics.queue_depth.set(writer.backlog() as i64);
             metrics.failing.set(writer.failing() as i64);

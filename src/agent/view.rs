@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use itertools::chain;
+use itertools::{Itertools, chain};
 
 use crate::cluster::{Name, State};
+use crate::egress::{self, Egress, legacy, policies};
 use crate::nbdb::diff::{self, Wanted};
 use crate::nbdb::{Cache, Changes, Owner};
 use crate::services::{self, Subject};
@@ -17,6 +18,8 @@ use crate::topology::{Topology, shared};
 pub enum Work {
     Groups,
     Nodes,
+    NoReroute,
+    Egress(Name),
     Service(Name),
     /// Rows that are marked as the agent's, for an owner that cannot exist.
     Stray(Box<Owner>),
@@ -24,12 +27,14 @@ pub enum Work {
 }
 
 impl Work {
-    pub const SHARED: [Self; 3] = [Self::Groups, Self::Nodes, Self::Sweep];
+    pub const SHARED: [Self; 4] = [Self::Groups, Self::Nodes, Self::NoReroute, Self::Sweep];
 
     /// The work that keeps this owner's rows.
     pub fn of(owner: &Owner) -> Self {
         match (owner.kind.as_str(), owner.name.parse()) {
             (services::KIND, Ok(name)) => Self::Service(name),
+            (egress::KIND, Ok(name)) => Self::Egress(name),
+            _ if *owner == policies::shared_owner() => Self::NoReroute,
             _ if *owner == shared::owner() => Self::Nodes,
             _ => Self::Stray(Box::new(owner.clone())),
         }
@@ -38,7 +43,7 @@ impl Work {
     /// The Service that it is for.
     pub fn service(&self) -> Option<&Name> {
         match self {
-            Self::Service(name) => Some(name),
+            Self::Service(name) | Self::Egress(name) => Some(name),
             _ => None,
         }
     }
@@ -50,6 +55,8 @@ impl fmt::Display for Work {
             Self::Groups => f.write_str("Shared groups"),
             Self::Nodes => f.write_str("Rows of nodes"),
             Self::Service(name) => write!(f, "Service {name}"),
+            Self::NoReroute => f.write_str("Shared egress policies"),
+            Self::Egress(name) => write!(f, "Egress service {name}"),
             Self::Stray(owner) => write!(f, "Rows marked {:?}", owner.to_string()),
             Self::Sweep => f.write_str("Unused groups"),
         }
@@ -77,12 +84,20 @@ pub struct View<'a> {
     pub cache: &'a Cache,
     pub topology: &'a Topology,
     pub settings: &'a Settings,
+    /// Whether to replace ovnkube's egress service policies with the agent's.
+    pub adopt: bool,
 }
 
 impl View<'_> {
     /// The work for the Services in the state and for the shared rows.
     pub fn given_work(self) -> impl Iterator<Item = Work> {
-        chain(Work::SHARED, self.state.services.names().cloned().map(Work::Service))
+        let egress = self.state.egress_names().filter(move |_| self.settings.egress.is_some());
+        let former = self.cache.address_sets.owners().map(Work::of).filter(move |work| {
+            self.settings.egress.is_some()
+                && work.service().is_some_and(|name| self.state.services.object(name).is_some())
+        });
+        let services = self.state.services.names().cloned().map(Work::Service);
+        chain!(Work::SHARED, egress.cloned().map(Work::Egress), former, services)
     }
 
     /// That, and the work for whatever else has rows.
@@ -95,14 +110,86 @@ impl View<'_> {
         match work {
             Work::Groups => shared::groups(topology, cache).into(),
             Work::Nodes => shared::nodes(topology, cache).into(),
+            Work::NoReroute => self.no_reroute(),
+            Work::Egress(_) if !self.adoption().is_empty() => Step::default(),
+            Work::Egress(name) => self.egress(name),
             Work::Service(name) => self.service(name),
             Work::Stray(owner) => diff::owned(cache, owner, Wanted::default()).into(),
             Work::Sweep => shared::sweep(topology, cache).into(),
         }
     }
 
+    /// The removal of ovnkube's policies, if they are being adopted.
+    pub fn adoption(self) -> Changes {
+        match self.adopt {
+            true => legacy::removal(self.state, self.cache, self.topology, self.settings),
+            false => Changes::default(),
+        }
+    }
+
+    /// An adoption brings every egress service's rows along, so that all is one transaction.
+    fn no_reroute(self) -> Step {
+        let Self { state, cache, topology, settings, .. } = self;
+        let in_use = cache.address_sets.owners().any(|owner| owner.kind == egress::KIND);
+        if settings.egress.is_none() && in_use {
+            return Step::default();
+        }
+        let mut step = Step::from(diff::owned(
+            cache,
+            &policies::shared_owner(),
+            policies::shared(state, cache, topology, settings),
+        ));
+        if settings.egress.is_some() && topology.cluster_router.is_none() {
+            step.notes.push(format!(
+                "NB has no router {}; check --cluster-router",
+                settings.names.cluster_router
+            ));
+        }
+        let removal = self.adoption();
+        if !removal.is_empty()
+            && state.egress_names().all(|name| state.knows_pods_of(&name.namespace))
+        {
+            step.changes.append(removal);
+            state.egress_names().for_each(|name| step.changes.append(self.egress(name).changes));
+        }
+        step
+    }
+
+    fn egress(self, name: &Name) -> Step {
+        let Self { state, cache, topology, settings, adopt } = self;
+        let (egress, mut notes) = (Egress::of(name, state, settings), Vec::new());
+        let host_is_malformed = |egress: &Egress| {
+            egress.host.is_some_and(|host| state.nodes.is_malformed(&Name::global(host)))
+        };
+        let wanted = match &egress {
+            None if state.services.is_malformed(name) => return Step::default(),
+            Some(egress) if egress.is_in_doubt(state) || host_is_malformed(egress) => {
+                return Step {
+                    notes: egress
+                        .error
+                        .iter()
+                        .map(|why| format!("its rows are left as they are: {why}"))
+                        .collect(),
+                    ..Step::default()
+                };
+            }
+            Some(_)
+                if !adopt
+                    && legacy::rerouted(cache, topology).contains(name.to_string().as_str()) =>
+            {
+                notes.push("ovnkube reroutes it, so the agent does not; run ovnkube without --enable-egress-service, then the agent with --adopt".into());
+                Wanted::default()
+            }
+            Some(egress @ Egress { request: Some(request), .. }) => {
+                policies::of(egress, request, state, topology, settings)
+            }
+            _ => Wanted::default(),
+        };
+        Step { changes: diff::owned(cache, &egress::owner(name), wanted), notes }
+    }
+
     fn service(self, name: &Name) -> Step {
-        let Self { state, cache, topology, settings } = self;
+        let Self { state, cache, topology, settings, .. } = self;
         if state.doubt(name).is_some() {
             return Step::default();
         }
@@ -114,7 +201,13 @@ impl View<'_> {
                     decision.warnings.iter().map(ToString::to_string).collect(),
                 )
             }
-            None => Default::default(),
+            None => (
+                Wanted::default(),
+                Subject::warnings_of(name, state, settings)
+                    .iter()
+                    .map(ToString::to_string)
+                    .collect(),
+            ),
         };
         Step { changes: diff::owned(cache, &services::owner(name), wanted), notes }
     }

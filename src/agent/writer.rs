@@ -15,6 +15,7 @@ use super::queue::{Lane, Queue, Turn};
 use super::said::Said;
 use super::{View, Work};
 use crate::cluster::{Changed, Name, State};
+use crate::egress::{legacy, policies};
 use crate::nbdb::{Changes, Notice, Outcome, Replica, Touched};
 use crate::ovnkube;
 use crate::settings::{Served, Settings};
@@ -31,6 +32,8 @@ pub struct Remit {
     /// Whether to delete the rows of Services that the state does not have.
     pub prune: bool,
     pub hand_back_timeout: Duration,
+    /// Whether to adopt ovnkube's egress policies. That is done once, so that two controllers never fight.
+    pub adopt: bool,
 }
 
 pub struct Writer {
@@ -40,6 +43,7 @@ pub struct Writer {
     topology: Topology,
     survey_due: bool,
     full_sync_due: bool,
+    egress_due: bool,
     queue: Queue,
     hand_back: HandBack,
     notes: Said<Work, String>,
@@ -62,6 +66,7 @@ impl Writer {
             topology: Topology::default(),
             survey_due: true,
             full_sync_due: true,
+            egress_due: false,
             queue: Queue::default(),
             hand_back: HandBack::new(remit.hand_back_timeout),
             notes: Said::default(),
@@ -86,7 +91,10 @@ impl Writer {
 
     /// Whether everything has been looked at, and written where needed.
     pub fn is_caught_up(&self) -> bool {
-        self.replica.may_write() && !self.full_sync_due && !self.queue.has_unwritten()
+        self.replica.may_write()
+            && !self.full_sync_due
+            && !self.egress_due
+            && !self.queue.has_unwritten()
     }
 
     pub fn is_handing_back(&self) -> bool {
@@ -102,13 +110,15 @@ impl Writer {
 
     pub fn cluster_changed(&mut self, changed: &Changed, state: &State) {
         self.survey_due |= changed.nodes;
+        self.egress_due |= changed.nodes || !changed.egress.is_empty();
         self.full_sync_due |= !self.replica.may_write();
         if self.full_sync_due {
             return;
         }
         if changed.node_addresses {
-            let exposed = state.services.iter().filter(|(_, service)| service.is_exposed());
-            exposed.for_each(|(name, _)| self.queue.mark(Work::Service(name.clone()), Lane::Bulk));
+            state
+                .exposed()
+                .for_each(|(name, _)| self.queue.mark(Work::Service(name.clone()), Lane::Bulk));
         }
         let lane = if changed.services.len() > BATCH_WORK { Lane::Bulk } else { Lane::Urgent };
         for name in &changed.services {
@@ -147,7 +157,7 @@ impl Writer {
                     self.full_sync_due = true;
                 }
                 Notice::Writer(true) => info!("this agent is now the writer"),
-                Notice::Writer(false) => warn!("another agent has taken over as the writer"),
+                Notice::Writer(false) => info!("another agent is the writer; standing by"),
                 Notice::Lost(remote, error) => warn!("lost the connection to {remote}: {error}"),
                 Notice::Unreachable(failures) => {
                     let messages = failures
@@ -172,6 +182,7 @@ impl Writer {
 
     fn database_changed(&mut self, touched: Touched, state: &State) {
         self.survey_due |= touched.layout;
+        self.egress_due |= touched.layout || touched.foreign_policies;
         if self.full_sync_due {
             return;
         }
@@ -193,6 +204,7 @@ impl Writer {
             return false;
         }
         self.survey(state, settings);
+        self.mark_egress(state, settings);
         let released = self.hand_back.poll(&self.replica).await;
         released.into_iter().for_each(|name| self.queue.mark(Work::Service(name), Lane::Urgent));
         let Some(turn) =
@@ -222,7 +234,7 @@ impl Writer {
         }
         let cache = self.replica.cache();
         let topology = Topology::survey(state, self.remit.census, cache, settings);
-        let view = View { state, cache, topology: &topology, settings };
+        let view = View { state, cache, topology: &topology, settings, adopt: self.remit.adopt };
         let mut mark = |work| self.queue.mark(work, Lane::Bulk);
         match (full, self.remit.prune) {
             (true, true) => view.all_work().into_iter().for_each(mark),
@@ -234,6 +246,21 @@ impl Writer {
         self.topology = topology;
     }
 
+    /// Egress services are few and depend on one another, so any change marks them all.
+    fn mark_egress(&mut self, state: &State, settings: &Settings) {
+        if !std::mem::take(&mut self.egress_due) {
+            return;
+        }
+        let cache = self.replica.cache();
+        self.remit.adopt &= !legacy::removal(state, cache, &self.topology, settings).is_empty();
+        let with_rows = cache.address_sets.owners().filter(|_| self.remit.prune).map(Work::of);
+        let asking =
+            state.egress_names().filter(|_| settings.egress.is_some()).cloned().map(Work::Egress);
+        for work in chain!(self.remit.adopt.then_some(Work::NoReroute), with_rows, asking) {
+            self.queue.mark(work, Lane::Urgent);
+        }
+    }
+
     /// The work of this turn that needs a write, with its changes.
     fn gather(
         &mut self,
@@ -241,7 +268,13 @@ impl Writer {
         state: &State,
         settings: &Settings,
     ) -> (Vec<Work>, Changes) {
-        let view = View { state, cache: self.replica.cache(), topology: &self.topology, settings };
+        let view = View {
+            state,
+            cache: self.replica.cache(),
+            topology: &self.topology,
+            settings,
+            adopt: self.remit.adopt,
+        };
         let (mut batch, mut changes) = (Vec::new(), Changes::default());
         for looked_at in 0.. {
             let next = match &mut turn {
@@ -258,7 +291,17 @@ impl Writer {
             let step = view.step(&work);
             self.metrics.decisions.inc();
             self.notes.news(&work, step.notes).iter().for_each(|note| warn!("{work}: {note}"));
-            let held = matches!(&work, Work::Service(name) if self.hand_back.holds(name, !step.changes.is_empty(), state, settings));
+            let held = match &work {
+                Work::Service(name) => {
+                    self.hand_back.holds(name, !step.changes.is_empty(), state, settings)
+                }
+                Work::Egress(_) => {
+                    settings.egress.is_some()
+                        && view.topology.cluster_router.is_some()
+                        && !policies::are_shared_in_place(view.cache)
+                }
+                _ => false,
+            };
             if step.changes.is_empty() || held {
                 self.queue.succeeded(&work);
                 self.refusals.news(&work, Vec::new());
@@ -309,6 +352,7 @@ impl Writer {
         if self.topology.has_unused_groups {
             self.queue.mark(Work::Sweep, Lane::Last);
         }
+        self.egress_due |= work == Work::NoReroute || matches!(work, Work::Egress(_));
         self.written.insert(work);
     }
 

@@ -8,8 +8,9 @@ use serde::Serialize;
 
 use super::flags::Programming;
 use super::output::{Output, spinner};
-use super::run::HandBack;
+use super::run::Succession;
 use super::source::Input;
+use crate::agent::Remit;
 use crate::agent::once::{self, Applied};
 use crate::text::count;
 
@@ -27,7 +28,7 @@ pub struct Apply {
     #[arg(long)]
     prune: bool,
     #[command(flatten)]
-    hand_back: HandBack,
+    succession: Succession,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -47,10 +48,12 @@ impl Apply {
         let prune = self.prune && input.allows_pruning();
         let progress = spinner("Loading the database");
         let replica = once::connect(self.programming.database_options()?).await?;
-        let (settings, timeout) = (self.programming.settings(), self.hand_back.hand_back_timeout);
+        let (settings, Succession { hand_back_timeout, adopt }) =
+            (self.programming.settings(), self.succession);
+        let remit = Remit { census: input.census, prune, hand_back_timeout, adopt };
         let report = |left| progress.set_message(format!("Writing, {left} to go"));
         let Applied { operations, refused } =
-            once::apply(replica, &input.state, &settings, prune, timeout, report).await?;
+            once::apply(replica, &input.state, &settings, remit, report).await?;
         drop(progress);
         self.output.show(&Summary {
             services: input.state.services.iter().count(),

@@ -12,9 +12,9 @@ use k8s_openapi::jiff::SignedDuration;
 use crate::cluster::Client;
 use crate::nbdb::models::{Acl, AddressSet, LoadBalancer, LogicalSwitchPort, PortGroup};
 use crate::nbdb::{self, Condition, KIND_KEY, Model, Remote, TlsFiles};
-use crate::settings::{FeatureGates, Names, Pattern, Served, Settings};
+use crate::settings::{EgressSettings, FeatureGates, Names, Pattern, Served, Settings};
 use crate::topology::{GUARD_GROUP, shared};
-use crate::{ovnkube, services};
+use crate::{egress, ovnkube, services};
 
 const USUAL_SOCKET: &str = "unix:/var/run/ovn/ovnnb_db.sock";
 
@@ -69,6 +69,7 @@ impl Database {
         options.conditions = vec![
             (Acl::TABLE, ours(services::KIND)),
             (AddressSet::TABLE, ours(&shared::owner().kind)),
+            (AddressSet::TABLE, ours(egress::KIND)),
             (PortGroup::TABLE, Condition::Named(GUARD_GROUP.into())),
             (LogicalSwitchPort::TABLE, ovnkube::not_a_pod_port()),
         ];
@@ -124,6 +125,18 @@ pub struct Serving {
     /// The pods' subnets as in ovnkube, such as 10.244.0.0/16/24 [default: the nodes' own]
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = subnet)]
     cluster_subnets: Vec<IpNet>,
+    /// Serve egress services; ovnkube's own must be off
+    #[arg(long)]
+    egress: bool,
+    /// The networks that egress services may name, each as NAME=TABLE or a table's number
+    #[arg(long, value_name = "NETWORK", value_delimiter = ',', value_parser = network)]
+    egress_networks: Vec<(String, u32)>,
+    /// The subnets between the cluster router and the gateway routers
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = subnet, default_value = "100.64.0.0/16,fd98::/64")]
+    join_subnets: Vec<IpNet>,
+    /// Let pools that assign unasked also serve Services with no loadBalancerClass
+    #[arg(long)]
+    claim_classless: bool,
 }
 
 #[derive(Args)]
@@ -165,6 +178,11 @@ impl Serving {
             allowed_external_ips: self.allowed_external_ips.clone(),
             cluster_subnets: self.cluster_subnets.clone(),
             names: Names::default(),
+            egress: self.egress.then(|| EgressSettings {
+                join_subnets: self.join_subnets.clone(),
+                networks: self.egress_networks.iter().cloned().collect(),
+            }),
+            claim_classless: self.claim_classless,
         }
     }
 }
@@ -210,4 +228,14 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
 pub fn positive_duration(text: &str) -> Result<Duration, &'static str> {
     duration(text)
         .and_then(|time| if time.is_zero() { Err("it must be more than zero") } else { Ok(time) })
+}
+
+fn network(text: &str) -> Result<(String, u32), &'static str> {
+    let (name, table) = text.split_once('=').unwrap_or((text, text));
+    table
+        .parse()
+        .ok()
+        .filter(|&table| table > 0)
+        .map(|table| (name.into(), table))
+        .ok_or("write NAME=NUMBER, or a table's number")
 }

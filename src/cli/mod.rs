@@ -2,7 +2,9 @@
 
 mod apply;
 mod cleanup;
+mod crds;
 mod flags;
+mod node;
 mod output;
 mod plan;
 mod run;
@@ -35,6 +37,8 @@ enum Command {
     Apply(apply::Apply),
     Plan(plan::Plan),
     Cleanup(cleanup::Cleanup),
+    Node(node::Node),
+    Crds(crds::Crds),
     /// Prints a shell's completion script
     #[command(after_help = "Example:\n  source <(ovn-nb-agent completions bash)")]
     Completions {
@@ -45,7 +49,7 @@ enum Command {
 /// Runs the program with the process's arguments.
 pub fn main() -> ExitCode {
     let cli = Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
-    cli.logging.start(matches!(cli.command, Command::Run(_)));
+    cli.logging.start(matches!(cli.command, Command::Run(_) | Command::Node(_)));
     let outcome =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into);
     outcome.and_then(|runtime| runtime.block_on(cli.command.execute())).unwrap_or_else(|error| {
@@ -75,6 +79,8 @@ impl Command {
             Self::Apply(apply) => apply.execute().await,
             Self::Plan(plan) => plan.execute().await,
             Self::Cleanup(cleanup) => cleanup.execute().await.map(|()| true),
+            Self::Node(node) => node.execute().await.map(|()| true),
+            Self::Crds(crds) => crds.execute().map(|()| true),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut command(), crate::NAME, &mut script);

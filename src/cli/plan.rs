@@ -6,6 +6,7 @@ use itertools::Itertools;
 use super::flags::Programming;
 use super::output::Output;
 use super::source::Source;
+use crate::agent::View;
 use crate::report;
 
 /// Prints what would change in NB, and writes nothing
@@ -19,6 +20,9 @@ pub struct Plan {
     /// With -f, also plan to delete the rows of Services that are not given
     #[arg(long)]
     prune: bool,
+    /// Also plan to replace the policies that ovnkube's egress services left
+    #[arg(long, requires = "egress")]
+    adopt: bool,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -31,13 +35,13 @@ impl Plan {
     pub async fn execute(self) -> anyhow::Result<bool> {
         let snapshot = self
             .source
-            .snapshot(self.programming.database_options()?, self.programming.settings())
+            .snapshot(self.programming.database_options()?, self.programming.settings(), false)
             .await?;
-        let view = snapshot.view();
+        let view = View { adopt: self.adopt, ..snapshot.view() };
         let plan =
             match self.source.files.is_empty() || (self.prune && snapshot.input.allows_pruning()) {
                 true => report::plan::Plan::of(view, view.all_work()),
-                false => report::plan::Plan::of(view, view.given_work().sorted()),
+                false => report::plan::Plan::of(view, view.given_work().sorted().dedup()),
             };
         plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.output.show(&plan)?;

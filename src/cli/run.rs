@@ -11,6 +11,7 @@ use super::flags::{Kubernetes, Programming, duration, positive_duration};
 use crate::agent::metrics::Metrics;
 use crate::agent::run::{self, ClusterRole, NbRole};
 use crate::cluster::{Held, LeaseOptions};
+use crate::egress::probe::{Method, Probing};
 
 /// Watches the cluster and programs NB until stopped
 #[derive(Args)]
@@ -25,7 +26,7 @@ pub struct Run {
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
     #[command(flatten)]
-    hand_back: HandBack,
+    succession: Succession,
     /// The namespace of the cluster role's Lease [default: the pod's or the context's]
     #[arg(long, value_name = "NAME")]
     lease_namespace: Option<String>,
@@ -39,13 +40,50 @@ pub struct Run {
     kubernetes: Kubernetes,
     #[command(flatten)]
     programming: Programming,
+    #[command(flatten)]
+    probes: Probes,
 }
 
 #[derive(Args)]
-pub struct HandBack {
+pub struct Succession {
     /// How long a Service that is given back keeps its rows while ovnkube's do not appear
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
     pub hand_back_timeout: Duration,
+    /// Replace the policies that ovnkube's egress services left, keeping their hosts
+    #[arg(long, requires = "egress")]
+    pub adopt: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Probing egress hosts and announcers")]
+struct Probes {
+    /// How to probe a node's management address
+    #[arg(long, value_enum, value_name = "METHOD", default_value = "grpc")]
+    egress_probe_method: Method,
+    /// The port to probe [default: 9481 for grpc, 9 for tcp]
+    #[arg(long, value_name = "PORT")]
+    egress_probe_port: Option<u16>,
+    /// The time between probes
+    #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = positive_duration)]
+    egress_probe_interval: Duration,
+    /// How long a probe may take; 0 turns probing off, and every Ready node counts as reachable
+    #[arg(long, value_name = "TIME", default_value = "300ms", value_parser = duration)]
+    egress_probe_timeout: Duration,
+    /// The misses in a row after which a node counts as dead
+    #[arg(long, value_name = "COUNT", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    egress_probe_misses: u32,
+}
+
+impl Probes {
+    fn probing(&self) -> Option<Probing> {
+        (!self.egress_probe_timeout.is_zero()).then_some(Probing {
+            method: self.egress_probe_method,
+            port: self.egress_probe_port,
+            interval: self.egress_probe_interval,
+            timeout: self.egress_probe_timeout,
+            misses: self.egress_probe_misses,
+        })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -78,13 +116,18 @@ impl Run {
             duration: self.lease_duration,
             held,
         };
-        let cluster = (self.role != Role::Nb).then_some(ClusterRole { lease });
+        let cluster = (self.role != Role::Nb)
+            .then_some(ClusterRole { lease, probing: self.probes.probing() });
         run::run(client, &self.programming.settings(), nb, cluster, metrics).await
     }
 
     fn nb_role(&self) -> anyhow::Result<NbRole> {
         let mut database = self.programming.database_options()?;
         database.elect_writer = true;
-        Ok(NbRole { database, hand_back_timeout: self.hand_back.hand_back_timeout })
+        Ok(NbRole {
+            database,
+            hand_back_timeout: self.succession.hand_back_timeout,
+            adopt: self.succession.adopt,
+        })
     }
 }

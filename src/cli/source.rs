@@ -66,10 +66,12 @@ impl Source {
         &self,
         database: nbdb::Options,
         settings: Settings,
+        with_pools: bool,
     ) -> anyhow::Result<Snapshot> {
         let input = if self.files.is_empty() {
             let _progress = spinner("Listing the cluster");
-            let (state, problems) = once::list(self.kubernetes.client().await?).await?;
+            let (state, problems) =
+                once::list(self.kubernetes.client().await?, &settings, with_pools).await?;
             Input::new(state, Census::Complete, &problems)
         } else {
             Input::from_files(&self.files)?
@@ -88,6 +90,7 @@ impl Snapshot {
             cache: self.replica.cache(),
             topology: &self.topology,
             settings: &self.settings,
+            adopt: false,
         }
     }
 }

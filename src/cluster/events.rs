@@ -19,14 +19,14 @@ use crate::timing::Backoff;
 const MESSAGE_LIMIT: usize = 1024;
 
 /// Something that an object's owner should hear of.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Remark {
     kind: &'static str,
     api_version: String,
-    pub name: Name,
+    name: Name,
     uid: Text,
     reason: &'static str,
-    pub message: String,
+    message: String,
 }
 
 impl Remark {
@@ -36,7 +36,7 @@ impl Remark {
         Self::on::<Service>(name, uid.unwrap_or_default(), reason, message)
     }
 
-    pub(super) fn on<K: Kind>(
+    pub fn on<K: Kind>(
         name: &Name,
         uid: Text,
         reason: &'static str,
@@ -51,6 +51,12 @@ impl Remark {
             reason,
             message: message.to_string(),
         }
+    }
+}
+
+impl Display for Remark {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} {}: {}", self.kind, self.name, self.message)
     }
 }
 

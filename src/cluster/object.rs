@@ -92,6 +92,8 @@ pub trait Kind: Clone + Debug + PartialEq + Send + Sync + 'static {
     const NAMESPACED: bool = true;
     /// Whether the kind comes from a CRD, which may be absent.
     const CUSTOM: bool = false;
+    /// A label without which an object is of no interest.
+    const LABELLED: Option<&'static str> = None;
 
     /// The fields that are read, as the API spells them.
     type Raw: DeserializeOwned + AsRef<Metadata>;
@@ -120,6 +122,28 @@ impl Metadata {
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
         Some(self.annotations.as_ref()?.get(key)?)
+    }
+
+    /// In seconds since 1970. An object of unknown age counts as the youngest.
+    pub fn created(&self) -> i64 {
+        self.creation_timestamp.map_or(i64::MAX, |time| time.as_second())
+    }
+
+    /// Reads an annotation that is true or false, and false if absent.
+    pub fn flag(&self, key: &str) -> Result<bool, Invalid> {
+        let text = self.annotation(key).unwrap_or("false");
+        parse_bool(text.trim()).ok_or_else(|| {
+            Invalid::annotation(key, format_args!("{text:?} is neither true nor false"))
+        })
+    }
+
+    /// Reads an annotation that is a list, with commas or spaces between, or in JSON.
+    pub fn list(&self, key: &str) -> impl Iterator<Item = &str> {
+        let is_separator = |c: char| c.is_whitespace() || "[],\"".contains(c);
+        self.annotation(key)
+            .unwrap_or_default()
+            .split(is_separator)
+            .filter(|entry| !entry.is_empty())
     }
 
     /// Reads an annotation that holds JSON.
@@ -228,4 +252,10 @@ pub fn each<T, U, C: FromIterator<U>>(
     parse: impl FnMut(T) -> Result<U, Invalid>,
 ) -> Result<C, Invalid> {
     list.into_iter().flatten().map(parse).collect()
+}
+
+/// Reads the `spec` of a custom resource, which its CRD may not have checked.
+pub fn spec<T: DeserializeOwned>(value: serde_json::Value) -> Result<T, Invalid> {
+    serde_path_to_error::deserialize(value)
+        .map_err(|error| Invalid::new(format_args!("spec.{}", error.path()), error.inner()))
 }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::object::Kind;
 use super::store::{Event, Store};
-use super::{Name, Node, Object, Service, Slice};
+use super::{EgressService, Name, Namespace, Node, Object, Pod, Pool, Service, Slice};
 use crate::nbdb::Text;
 use crate::net::Protocol;
 
@@ -26,7 +26,7 @@ macro_rules! updates {
         })*
     };
 }
-updates!(Service, Slice, Node);
+updates!(Service, Slice, Node, EgressService, Pod, Pool, Namespace);
 
 /// What some updates really changed.
 #[derive(Debug, Default)]
@@ -38,6 +38,10 @@ pub struct Changed {
     pub nodes: bool,
     /// Whether a node's addresses or pod subnets changed.
     pub node_addresses: bool,
+    /// The namespaces in which an egress service, or a Pod that one may steer, changed.
+    pub egress: HashSet<Text>,
+    /// Whether a pool changed, or a Service that may use one.
+    pub pools: bool,
     /// Objects that have become malformed, each with the cause.
     pub complaints: Vec<String>,
 }
@@ -46,7 +50,20 @@ pub struct Changed {
 pub struct State {
     pub services: Store<Service>,
     pub nodes: Store<Node>,
+    pub egress_services: Store<EgressService>,
+    pub pools: Store<Pool>,
     slices: Store<Slice>,
+    pods: Store<Pod>,
+    namespaces: Store<Namespace>,
+    /// The Services that have egress annotations or an `EgressService`.
+    egress_names: BTreeSet<Name>,
+    pool_users: BTreeSet<Name>,
+    pods_by_address: Index<IpAddr, Name>,
+    /// The namespaces whose Pods have been listed.
+    pod_namespaces: HashSet<Text>,
+    pools_listed: bool,
+    /// Whether the state came from files, and so will not grow.
+    pub(super) is_final: bool,
     slices_by_service: Index<Name, Text>,
     services_by_address: Index<IpAddr, Name>,
     services_by_node_port: Index<(Protocol, u16), Name>,
@@ -100,6 +117,59 @@ impl State {
         self.nodes.get(&Name::global(name))
     }
 
+    pub fn exposed(&self) -> impl Iterator<Item = (&Name, &Service)> {
+        self.services.iter().filter(|(_, service)| service.is_exposed())
+    }
+
+    pub fn egress_names(&self) -> impl Iterator<Item = &Name> {
+        self.egress_names.iter()
+    }
+
+    pub fn egress_names_in(&self, namespace: &str) -> impl Iterator<Item = &Name> {
+        self.egress_names
+            .range(Name::new(namespace, "")..)
+            .take_while(move |name| name.namespace == namespace)
+    }
+
+    /// The Services that have [`Service::pool`].
+    pub fn pool_users(&self) -> impl Iterator<Item = (&Name, &Service)> {
+        self.pool_users.iter().filter_map(|name| Some((name, self.services.get(name)?)))
+    }
+
+    /// The Pod of this namespace that holds an address.
+    pub fn pod_at(&self, namespace: &str, address: IpAddr) -> Option<&Pod> {
+        self.pods.get(
+            self.pods_by_address
+                .get(&address)
+                .iter()
+                .filter(|name| name.namespace == namespace)
+                .min()?,
+        )
+    }
+
+    pub fn knows_pods_of(&self, namespace: &str) -> bool {
+        self.is_final || self.pod_namespaces.contains(namespace)
+    }
+
+    pub fn knows_pools(&self) -> bool {
+        self.is_final || self.pools_listed
+    }
+
+    /// Whether the object's namespace is on a user-defined network, with switches of its own.
+    pub fn has_own_network(&self, name: &Name) -> bool {
+        self.namespaces
+            .get(&Name::global(&name.namespace))
+            .is_some_and(|namespace| namespace.has_own_network)
+    }
+
+    pub(super) fn forget_pods_of(&mut self, namespace: &str) {
+        self.apply_pods(
+            Event::Listed { namespace: Some(namespace.into()), objects: Vec::new() },
+            &mut Changed::default(),
+        );
+        self.pod_namespaces.remove(namespace);
+    }
+
     pub fn apply(&mut self, update: Update, changed: &mut Changed) {
         match update {
             Update::Service(event) => self.apply_services(event, changed),
@@ -108,10 +178,64 @@ impl State {
                 if let Some(service) = &slice.service {
                     let service = Name::new(&slice.name.namespace, service);
                     self.slices_by_service.set(service.clone(), &slice.name.name, is_new);
+                    if self.egress_names.contains(&service) {
+                        changed.egress.insert(service.namespace.clone());
+                    }
                     changed.endpoints.insert(service, slice.triggered.filter(|_| is_new));
                 }
             }),
             Update::Node(event) => self.apply_nodes(event, changed),
+            Update::Pod(event) => self.apply_pods(event, changed),
+            Update::EgressService(event) => {
+                let mut names = Vec::new();
+                self.egress_services.apply(event, |object, is_new| {
+                    changed.note(object, is_new);
+                    names.push(object.name.clone());
+                });
+                self.index_egress(names, changed);
+            }
+            Update::Pool(event) => {
+                changed.pools |= !std::mem::replace(&mut self.pools_listed, true);
+                self.pools.apply(event, |object, is_new| {
+                    changed.note(object, is_new);
+                    changed.pools = true;
+                });
+            }
+            Update::Namespace(event) => self.namespaces.apply(event, |object, _| {
+                changed.services.extend(
+                    self.services
+                        .names()
+                        .filter(|name| name.namespace == object.name.name)
+                        .cloned(),
+                );
+                changed.egress.insert(object.name.name.clone());
+            }),
+        }
+    }
+
+    fn apply_pods(&mut self, event: Event<Pod>, changed: &mut Changed) {
+        if let Event::Listed { namespace: Some(namespace), .. } = &event {
+            self.pod_namespaces.insert(namespace.into());
+            changed.egress.insert(namespace.into());
+        }
+        self.pods.apply(event, |object, is_new| {
+            changed.note(object, is_new);
+            changed.egress.insert(object.name.namespace.clone());
+            for &address in object.value.iter().flat_map(|pod| &pod.addresses) {
+                self.pods_by_address.set(address, &object.name, is_new);
+            }
+        });
+    }
+
+    fn index_egress(&mut self, names: Vec<Name>, changed: &mut Changed) {
+        for name in names {
+            let is_marked =
+                self.services.get(&name).is_some_and(|service| service.egress.is_some());
+            match is_marked || self.egress_services.object(&name).is_some() {
+                true => self.egress_names.insert(name.clone()),
+                false => self.egress_names.remove(&name),
+            };
+            changed.egress.insert(name.namespace);
         }
     }
 
@@ -131,11 +255,22 @@ impl State {
     }
 
     fn apply_services(&mut self, event: Event<Service>, changed: &mut Changed) {
-        let (mut addresses, mut node_ports) = (HashSet::new(), HashSet::new());
+        let (mut addresses, mut node_ports, mut egress) =
+            (HashSet::new(), HashSet::new(), Vec::new());
         self.services.apply(event, |object, is_new| {
             changed.note(object, is_new);
             changed.services.insert(object.name.clone());
             let Ok(service) = &object.value else { return };
+            if service.egress.is_some() || self.egress_names.contains(&object.name) {
+                egress.push(object.name.clone());
+            }
+            if service.pool.is_some() {
+                changed.pools = true;
+                match is_new {
+                    true => self.pool_users.insert(object.name.clone()),
+                    false => self.pool_users.remove(&object.name),
+                };
+            }
             for address in service.addresses() {
                 self.services_by_address.set(address, &object.name, is_new);
                 addresses.insert(address);
@@ -145,6 +280,7 @@ impl State {
                 node_ports.insert(port);
             }
         });
+        self.index_egress(egress, changed);
         if !node_ports.is_empty() {
             addresses.extend(self.nodes_by_address.0.keys());
         }
@@ -164,6 +300,21 @@ impl State {
 }
 
 impl Changed {
+    /// Whether elections or allocations may come out differently.
+    pub fn bears_on_hosts(&self, state: &State) -> bool {
+        let is_announced = |name| {
+            state
+                .services
+                .get(name)
+                .and_then(|service| service.pool.as_ref())
+                .is_some_and(|marks| marks.assigned)
+        };
+        self.nodes
+            || self.pools
+            || !self.egress.is_empty()
+            || self.endpoints.keys().any(is_announced)
+    }
+
     fn note<K: Kind>(&mut self, object: &Object<K>, is_new: bool) {
         if let (Err(why), true) = (&object.value, is_new) {
             self.complaints.push(format!("{} {} is skipped: {why}", K::KIND, object.name));

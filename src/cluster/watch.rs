@@ -15,7 +15,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::object::Kind;
 use super::store::Event;
-use super::{Client, Node, Object, RequestError, Service, Slice, Update};
+use super::{
+    Changed, Client, EgressService, Namespace, Node, Object, Pod, RequestError, Service, Slice,
+    State, Update,
+};
+use crate::settings::{Served, Settings};
 use crate::timing::Backoff;
 
 const PAGE_SIZE: u32 = 500;
@@ -28,29 +32,59 @@ const CRD_POLL: Duration = Duration::from_secs(3);
 type Subject = (&'static str, Option<String>);
 
 enum Report {
-    Listed(Subject, Update),
-    Update(Subject, Update),
+    Listed(Update),
+    Update(Update),
     Failed(RequestError),
+}
+
+/// A report, with the subject and the serial number of the watch that made it.
+type Signed = (Subject, u64, Report);
+
+struct Watch {
+    serial: u64,
+    has_listed: bool,
+    _task: AbortOnDropHandle<()>,
 }
 
 /// The running watches, whose news come out in one stream.
 pub struct Watches {
     client: Client,
-    sender: UnboundedSender<Report>,
-    reports: UnboundedReceiver<Report>,
-    tasks: HashMap<Subject, AbortOnDropHandle<()>>,
-    loading: HashSet<Subject>,
+    follows_pods: bool,
+    sender: UnboundedSender<Signed>,
+    reports: UnboundedReceiver<Signed>,
+    running: HashMap<Subject, Watch>,
+    started: u64,
+    /// The kinds without which nothing may be written, until their first list has come out.
+    awaited: HashSet<&'static str>,
 }
 
+/// An update, or a failure that differs from its watch's last.
+pub type News = Result<Update, RequestError>;
+
 impl Watches {
-    /// Watches Services, EndpointSlices and Nodes.
-    pub fn for_services(client: Client) -> Self {
+    /// Watches all that decides rows. Pods are watched only in namespaces with an egress service.
+    pub fn for_services(client: Client, settings: &Settings) -> Self {
         let (sender, reports) = unbounded_channel();
-        let mut watches =
-            Self { client, sender, reports, tasks: HashMap::new(), loading: HashSet::new() };
-        watches.watch::<Service>();
+        let follows_pods = settings.egress.is_some();
+        let mut watches = Self {
+            client,
+            follows_pods,
+            sender,
+            reports,
+            running: HashMap::new(),
+            started: 0,
+            awaited: HashSet::new(),
+        };
         watches.watch::<Slice>();
+        watches.watch::<Service>();
         watches.watch::<Node>();
+        if settings.services == Served::Labelled {
+            watches.watch::<Namespace>();
+        }
+        if follows_pods {
+            watches.watch::<EgressService>();
+        }
+        watches.awaited = watches.running.keys().map(|(kind, _)| *kind).collect();
         watches
     }
 
@@ -66,20 +100,35 @@ impl Watches {
     where
         Update: From<Event<K>>,
     {
-        let subject = (K::KIND, namespace);
-        let task =
-            tokio::spawn(follow::<K>(self.client.clone(), subject.clone(), self.sender.clone()));
-        self.tasks.insert(subject.clone(), AbortOnDropHandle::new(task));
-        self.loading.insert(subject);
+        self.started += 1;
+        let (subject, serial, sender) =
+            ((K::KIND, namespace.clone()), self.started, self.sender.clone());
+        let signature = subject.clone();
+        let report = move |report| drop(sender.send((signature.clone(), serial, report)));
+        let task = AbortOnDropHandle::new(tokio::spawn(follow::<K>(
+            self.client.clone(),
+            namespace,
+            report,
+        )));
+        self.running.insert(subject, Watch { serial, has_listed: false, _task: task });
     }
 
-    /// Whether the first list of every watch has come out.
+    /// Whether every kind that all rows depend on has been listed.
     pub fn are_loaded(&self) -> bool {
-        self.loading.is_empty()
+        self.awaited.is_empty()
     }
 
-    /// The next update, or a failure that differs from its watch's last. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Update, RequestError> {
+    pub fn are_all_loaded(&self) -> bool {
+        self.running.values().all(|watch| watch.has_listed)
+    }
+
+    /// Whether each present watch of this kind has had its list.
+    pub fn have_loaded<K: Kind>(&self) -> bool {
+        self.running.iter().all(|((kind, _), watch)| *kind != K::KIND || watch.has_listed)
+    }
+
+    /// Waits for news. Safe to cancel.
+    pub async fn next(&mut self) -> News {
         loop {
             // `self.sender` keeps the channel open.
             if let Some(news) = self.reports.recv().await.and_then(|report| self.absorb(report)) {
@@ -88,51 +137,67 @@ impl Watches {
         }
     }
 
-    /// News that is already waiting.
-    pub fn waiting(&mut self) -> Option<Result<Update, RequestError>> {
-        loop {
-            let report = self.reports.try_recv().ok()?;
-            if let Some(news) = self.absorb(report) {
-                return Some(news);
+    /// Applies `first` and all news that waits behind it, and logs what is amiss.
+    pub fn drain(&mut self, first: Option<News>, state: &mut State) -> Changed {
+        let mut changed = Changed::default();
+        let waiting: Vec<_> = std::iter::from_fn(|| self.reports.try_recv().ok()).collect();
+        for news in
+            first.into_iter().chain(waiting.into_iter().filter_map(|report| self.absorb(report)))
+        {
+            match news {
+                Ok(update) => state.apply(update, &mut changed),
+                Err(error) => tracing::warn!("{error}"),
             }
         }
+        changed.complaints.iter().for_each(|complaint| tracing::warn!("{complaint}"));
+        if !changed.egress.is_empty() {
+            self.follow_pods(state);
+        }
+        changed
     }
 
-    fn absorb(&mut self, report: Report) -> Option<Result<Update, RequestError>> {
-        match report {
-            Report::Listed(subject, update) => {
-                self.loading.remove(&subject);
-                self.tasks.contains_key(&subject).then_some(Ok(update))
+    /// Watches the Pods of exactly those namespaces that have an egress service.
+    pub fn follow_pods(&mut self, state: &mut State) {
+        let names = state.egress_names().filter(|_| self.follows_pods);
+        let mut wanted: HashSet<_> = names.map(|name| name.namespace.to_string()).collect();
+        self.running.retain(|(_, namespace), _| {
+            let unwanted = namespace.as_ref().filter(|&namespace| !wanted.remove(namespace));
+            unwanted.inspect(|namespace| state.forget_pods_of(namespace)).is_none()
+        });
+        wanted.into_iter().for_each(|namespace| self.start::<Pod>(Some(namespace)));
+    }
+
+    fn absorb(&mut self, (subject, serial, report): Signed) -> Option<News> {
+        let watch = self.running.get_mut(&subject).filter(|watch| watch.serial == serial)?;
+        Some(match report {
+            Report::Listed(update) => {
+                watch.has_listed = true;
+                self.awaited.remove(subject.0);
+                Ok(update)
             }
-            Report::Update(subject, update) => {
-                self.tasks.contains_key(&subject).then_some(Ok(update))
-            }
-            Report::Failed(error) => Some(Err(error)),
-        }
+            Report::Update(update) => Ok(update),
+            Report::Failed(error) => Err(error),
+        })
     }
 }
 
 /// Reports each list whole, so that the state is never that of half a list.
-async fn follow<K: Kind>(client: Client, subject: Subject, reports: UnboundedSender<Report>)
+async fn follow<K: Kind>(client: Client, namespace: Option<String>, report: impl Fn(Report) + Sync)
 where
     Update: From<Event<K>>,
 {
-    let report = |report| drop(reports.send(report));
-    let namespace = subject.1.clone();
     let listed = |objects| {
-        report(Report::Listed(
-            subject.clone(),
-            Event::Listed { namespace: namespace.clone(), objects }.into(),
-        ));
+        report(Report::Listed(Event::Listed { namespace: namespace.clone(), objects }.into()))
     };
-    let changed = |event: Event<K>| report(Report::Update(subject.clone(), event.into()));
+    let changed = |event: Event<K>| report(Report::Update(event.into()));
     let api = match &namespace {
         Some(namespace) => {
             kube::Api::<Watched<K>>::namespaced_with(client.inner.clone(), namespace, &())
         }
         None => kube::Api::all(client.inner.clone()),
     };
-    let config = watcher::Config::default().page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
+    let mut config = watcher::Config::default().page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
+    config.label_selector = K::LABELLED.map(String::from);
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
     let (mut objects, mut last_failure, mut absent) = (Vec::new(), None, false);
     loop {

@@ -41,6 +41,8 @@ pub enum News {
     },
     Member(MemberUpdates),
     Locked(Text),
+    /// Another session holds the lock that was asked for.
+    Queued(Text),
     Stolen(Text),
 }
 
@@ -103,9 +105,10 @@ impl Message {
                 News::Snapshot { resumed, transaction, rows }
             }
             (MEMBER_ID, _) => News::Member(serde_json::from_str(body)?),
-            (_, Some(lock)) if serde_json::from_str::<LockReply>(body)?.locked => {
-                News::Locked(lock.into())
-            }
+            (_, Some(lock)) => match serde_json::from_str::<LockReply>(body)?.locked {
+                true => News::Locked(lock.into()),
+                false => News::Queued(lock.into()),
+            },
             _ => return Ok(Self::Other),
         }))
     }

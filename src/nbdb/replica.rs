@@ -25,7 +25,7 @@ pub enum Notice {
     },
     /// The cache changed.
     Changed(Touched),
-    /// This replica became the elected writer, or ceased to be.
+    /// This replica became the elected writer, or found that another is.
     Writer(bool),
     /// The connection broke. The cache is stale until the next `Connected`.
     Lost(Remote, Error),
@@ -39,7 +39,7 @@ pub struct Replica {
     events: UnboundedReceiver<Event>,
     caller: Option<Caller>,
     needs_lock: bool,
-    has_lock: bool,
+    has_lock: Option<bool>,
     token: Option<Uuid>,
     bytes_sent: u64,
     _session: AbortOnDropHandle<()>,
@@ -54,7 +54,7 @@ impl Replica {
             events,
             caller: None,
             needs_lock: options.elect_writer,
-            has_lock: false,
+            has_lock: None,
             token: None,
             bytes_sent: 0,
             _session: AbortOnDropHandle::new(tokio::spawn(Session::new(options, sender).run())),
@@ -73,7 +73,12 @@ impl Replica {
 
     /// Whether the cache is live and, if there is an election, this replica has won it.
     pub fn may_write(&self) -> bool {
-        self.is_live() && (self.has_lock || !self.needs_lock)
+        self.is_live() && (self.has_lock == Some(true) || !self.needs_lock)
+    }
+
+    /// Whether the cache is live and another replica is the writer.
+    pub fn is_standby(&self) -> bool {
+        self.is_live() && self.has_lock == Some(false)
     }
 
     /// Whether this replica has taken the token on this connection, and not yet been fenced.
@@ -146,7 +151,7 @@ impl Replica {
 
     fn disconnect(&mut self) {
         self.caller.take().inspect(Caller::hang_up);
-        (self.has_lock, self.token) = (false, None);
+        (self.has_lock, self.token) = (None, None);
     }
 
     fn absorb(&mut self, event: Event) -> Notice {
@@ -162,7 +167,7 @@ impl Replica {
             }
             Event::Update(rows) => Notice::Changed(self.cache.apply(*rows)),
             Event::Writer(elected) => {
-                (self.has_lock, self.token) = (elected, None);
+                (self.has_lock, self.token) = (Some(elected), None);
                 Notice::Writer(elected)
             }
             Event::Lost(remote, error) => {

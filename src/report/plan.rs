@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{BAD, GOOD, HEADING, NOTABLE};
 use crate::agent::{View, Work};
 use crate::nbdb::models::Row;
-use crate::nbdb::{Cache, Changes, Members, Operation, Slot, Uuid};
+use crate::nbdb::{Cache, Changes, Members, Operation, Owner, Slot, Uuid};
 use crate::text::{count, some_of};
 
 #[derive(Debug, Default, Serialize)]
@@ -103,7 +103,13 @@ impl Rows<'_> {
             }
         }
         // The server collects a policy, an ACL or a port once nothing refers to it.
-        for plan in plans.values_mut().filter(|plan| !plan.table.starts_with("Load_Balancer")) {
+        let is_others_port = |uuid| {
+            self.cache.ports.get(uuid).is_some_and(|port| Owner::of(&port.external_ids).is_none())
+        };
+        for plan in plans
+            .values_mut()
+            .filter(|plan| !plan.table.starts_with("Load_Balancer") && !is_others_port(plan.uuid))
+        {
             if plan.attach.is_empty()
                 && !plan.detach.is_empty()
                 && plan.detach.len() >= self.cache.parents(plan.uuid).len()

@@ -57,15 +57,9 @@ fn forbidden(Subject { state, settings, .. }: Subject, address: IpAddr) -> Optio
 /// Lower wins. Of two sharers of an ingress IP, the one whose status accepts the port keeps it,
 /// so that editing one never disturbs the other.
 fn rank<'a>(name: &'a Name, service: &Service, frontend: &Frontend) -> (Kind, bool, i64, &'a Name) {
-    let accepted = (frontend.service_port.protocol, frontend.port, true);
-    let mut entries =
-        service.ingress.iter().filter(|ingress| Some(ingress.address) == frontend.address);
-    (
-        frontend.kind,
-        !entries.any(|ingress| ingress.ports.contains(&accepted)),
-        service.created,
-        name,
-    )
+    let accepted =
+        |address| service.has_accepted(address, frontend.service_port.protocol, frontend.port);
+    (frontend.kind, !frontend.address.is_some_and(accepted), service.created, name)
 }
 
 fn best_rival(

@@ -39,21 +39,26 @@ pub struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
-    /// Gives nothing for a Service that is absent, has no cluster IP, or is another proxy's.
+    /// Gives nothing for a Service that is absent, has no cluster IP, or is not the agent's to serve.
     pub fn served(name: &'a Name, state: &'a State, settings: &'a Settings) -> Option<Self> {
         let service = state.services.get(name)?;
-        (settings.serves(service) && !service.cluster_ips.is_empty()).then_some(Self {
-            name,
-            service,
-            state,
-            settings,
-        })
+        (settings.serves(service)
+            && !service.cluster_ips.is_empty()
+            && !state.has_own_network(name))
+        .then_some(Self { name, service, state, settings })
     }
 
     /// What the Service's owner should hear of, as far as Kubernetes alone can tell.
-    pub fn warnings(self) -> Vec<Warning> {
-        let Frontends { mut warnings, .. } = Frontends::of(self, None);
-        warnings.extend(warning::general(self));
+    pub fn warnings_of(name: &Name, state: &State, settings: &Settings) -> Vec<Warning> {
+        let Some(subject) = Subject::served(name, state, settings) else {
+            let refused = state
+                .services
+                .get(name)
+                .is_some_and(|service| settings.serves(service) && state.has_own_network(name));
+            return refused.then_some(Warning::OwnNetwork).into_iter().collect();
+        };
+        let Frontends { mut warnings, .. } = Frontends::of(subject, None);
+        warnings.extend(warning::general(subject));
         warnings
     }
 

@@ -10,6 +10,7 @@ use super::routes::Route;
 use super::rows::LONGEST_AFFINITY;
 use crate::nbdb::Text;
 use crate::net::Family;
+use crate::settings::Served;
 use crate::topology::Topology;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -36,6 +37,12 @@ pub enum Warning {
         "its ingress IPs refuse everyone on nodes whose management or external port is not in NB, because source ranges cannot be enforced there"
     )]
     Unguarded,
+    #[error(
+        "it is not served, because its namespace is on a user-defined network; remove its service-proxy-name label"
+    )]
+    OwnNetwork,
+    #[error("handing it over is unsafe: {0}")]
+    UnsafeHandOver(&'static str),
 }
 
 impl Warning {
@@ -46,6 +53,8 @@ impl Warning {
             Self::ExternalIpRefused { .. } => "ExternalIPRefused",
             Self::WrongFamily(_) => "AddressFamilyMismatch",
             Self::InvalidSourceRange(_) | Self::Unguarded => "SourceRangeIgnored",
+            Self::OwnNetwork => "HandOverRefused",
+            Self::UnsafeHandOver(_) => "HandOverUnsafe",
             Self::AffinityClamped(_) => "AffinityTimeoutClamped",
             Self::HintsIncomplete | Self::HintsOff | Self::NoHintForZone(_) => "HintsIgnored",
         }
@@ -55,6 +64,13 @@ impl Warning {
 /// The warnings that depend neither on rivals nor on the topology.
 pub fn general(subject: Subject) -> impl Iterator<Item = Warning> {
     let service = subject.service;
+    let hazard = match (subject.name.namespace.as_str(), subject.name.name.as_str()) {
+        ("default", "kubernetes") => Some("the agent can lock itself out of the API server"),
+        ("kube-system", "kube-dns") | ("openshift-dns", "dns-default") => {
+            Some("KubeVirt and user-defined networks need ovnkube's rows for it")
+        }
+        _ => None,
+    };
     let foreign = service.addresses().filter(|&address| !service.has_family(Family::of(address)));
     let ports = service.ports.iter().cartesian_product(service.cluster_ips.iter());
     let hints = ports.into_iter().find_map(|(port, &address)| {
@@ -73,6 +89,11 @@ pub fn general(subject: Subject) -> impl Iterator<Item = Warning> {
                 .map(Warning::AffinityClamped),
         )
         .chain(hints)
+        .chain(
+            hazard
+                .filter(|_| subject.settings.services == Served::Labelled)
+                .map(Warning::UnsafeHandOver),
+        )
 }
 
 pub fn of_routes(routes: &[Route], topology: &Topology) -> impl Iterator<Item = Warning> {

@@ -14,7 +14,7 @@ use itertools::Itertools;
 
 pub use self::datapaths::{Datapaths, Side, Sites};
 use self::groups::Group;
-pub use self::site::{Site, address_variable};
+pub use self::site::{Site, address_variable, door_port};
 use crate::cluster::State;
 use crate::nbdb::models::{LogicalRouter, LogicalSwitch, PortGroup};
 use crate::nbdb::{Cache, Slot, Text, Uuid};
@@ -48,6 +48,8 @@ pub struct Topology {
     pub cluster_router: Option<Uuid>,
     /// Whether groups of the agent's wait to be emptied and deleted.
     pub has_unused_groups: bool,
+    /// Whether some nodes are known only from NB.
+    pub has_unknown_nodes: bool,
     guard_group: Uuid,
     groups: Vec<Group>,
     masquerade_subnets: Vec<IpNet>,
@@ -70,6 +72,8 @@ impl Topology {
             state.nodes.iter().flat_map(|(_, node)| node.masquerade_subnets.iter().copied());
         topology.masquerade_subnets =
             annotated.chain(topology.masquerade_subnets).unique().collect();
+        topology.has_unknown_nodes =
+            !recalled.is_empty() || state.nodes.names().any(|name| state.nodes.is_malformed(name));
         topology.cluster_router = cache.routers.named(&names.cluster_router).map(|(uuid, _)| uuid);
         topology.guard_group =
             cache.port_groups.named(GUARD_GROUP).map_or_else(Uuid::new_v4, |(uuid, _)| uuid);

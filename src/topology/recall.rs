@@ -43,6 +43,7 @@ pub fn unknown_nodes(
             labels: zone.map(|zone| (ZONE_LABEL.into(), zone.into())).into_iter().collect(),
             addresses: Family::BOTH.into_iter().flat_map(addresses).collect(),
             chassis: chassis.map(Text::from),
+            gateway: super::shared::recalled_gateway(name, cache),
             ..Node::default()
         };
         Some((name.into(), node))

@@ -1,4 +1,4 @@
-//! The rows that all Services share: groups, the guard's port group, and node addresses.
+//! The rows that all Services share: groups, the guard's port group, node addresses and doors.
 //!
 //! Groups gain datapaths before any Service is written, and lose them only after all have been, so
 //! that a node which changes zone is never without rows.
@@ -8,14 +8,20 @@ use std::collections::BTreeMap;
 use itertools::chain;
 
 use super::site::is_address_variable;
-use super::{GUARD_GROUP, Site, Topology, address_variable};
-use crate::nbdb::models::{ChassisTemplateVar, LoadBalancerGroup, PortGroup};
+use super::{GUARD_GROUP, Site, Topology, address_variable, door_port};
+use crate::cluster::{Gateway, GatewayMode};
+use crate::nbdb::models::{
+    ChassisTemplateVar, LoadBalancerGroup, LogicalSwitch, LogicalSwitchPort, PortGroup,
+};
 use crate::nbdb::{
     Cache, Changes, Map, Members, Model, Operation, Owner, Set, Slot, Text, Uuid, diff,
 };
 use crate::net::Family;
 
 const COLUMN: &str = "load_balancer_group";
+
+/// The key that names a door's switch, whose own list of ports is too busy to monitor.
+const SWITCH_KEY: &str = "ovn-nb-agent/switch";
 
 /// A template variable that no row uses. It ties a chassis to its node while the Node is unknown.
 const NODE_VARIABLE: &str = "NODEIP_IPv4_agent_node";
@@ -75,9 +81,10 @@ pub fn sweep(topology: &Topology, cache: &Cache) -> Changes {
     changes
 }
 
-/// Keeps each chassis' address variables, and leaves the other variables in its row alone.
+/// Keeps each node's door and address variables, and leaves the other variables in its row alone.
 pub fn nodes(topology: &Topology, cache: &Cache) -> Changes {
     let mut changes = Changes::default();
+    doors(topology, cache, &mut changes);
     let mut wanted: BTreeMap<_, _> = topology
         .sites
         .iter()
@@ -132,6 +139,52 @@ pub(super) fn chassis_of<'a>(node: &str, cache: &'a Cache) -> Option<&'a str> {
         .iter()
         .filter(|(_, row)| row.variables.get(NODE_VARIABLE) == Some(node));
     rows.map(|(_, row)| row.chassis.as_str()).min()
+}
+
+/// A node's gateway, as far as the shared rows show it.
+pub(super) fn recalled_gateway(node: &str, cache: &Cache) -> Option<Gateway> {
+    let guarded = cache
+        .port_groups
+        .named(GUARD_GROUP)?
+        .1
+        .ports
+        .iter()
+        .filter_map(|&uuid| cache.ports.get(uuid));
+    let is_localnet =
+        |name: &&Text| name.rsplit_once('_').is_some_and(|(_, suffix)| suffix == node);
+    let localnet_port = guarded.map(|port| &port.name).find(is_localnet).cloned();
+    let mode = if cache.ports.named(&door_port(node)).is_some() {
+        GatewayMode::Shared
+    } else {
+        GatewayMode::Local
+    };
+    Some(Gateway { mode, bridge: None, localnet_port, node_ports: true })
+}
+
+/// Keeps a port on each external switch, through which the node helper hands in outside traffic.
+fn doors(topology: &Topology, cache: &Cache, changes: &mut Changes) {
+    let mut wanted: BTreeMap<_, _> = topology
+        .sites
+        .iter()
+        .filter_map(|site| Some((door_port(&site.name), site.door_switch?)))
+        .collect();
+    for (uuid, port) in cache.ports.owned_by(&owner()) {
+        let switch = port.external_ids.get(SWITCH_KEY).and_then(|name| cache.switches.named(name));
+        if let (None, Some((switch, _))) = (wanted.remove(&port.name), switch) {
+            changes.detach(Slot::of::<LogicalSwitch>(switch, "ports"), uuid);
+        }
+    }
+    for (name, uuid) in wanted {
+        let Some(switch) = cache.switches.get(uuid).filter(|_| cache.ports.named(&name).is_none())
+        else {
+            continue;
+        };
+        let port = changes.insert(LogicalSwitchPort {
+            name,
+            external_ids: owner().external_ids().with(SWITCH_KEY, &switch.name),
+        });
+        changes.attach(Slot::of::<LogicalSwitch>(uuid, "ports"), port);
+    }
 }
 
 fn variables(site: &Site) -> Map {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use compact_str::format_compact;
 
-use crate::cluster::Node;
+use crate::cluster::{GatewayMode, Node};
 use crate::nbdb::{Cache, Text, Uuid};
 use crate::net::Family;
 use crate::settings::Names;
@@ -23,6 +23,8 @@ pub struct Site {
     /// switch that has one of its ports.
     pub(super) management_port: Option<Uuid>,
     pub(super) external_port: Option<Uuid>,
+    /// Its external switch, in shared gateway mode.
+    pub(super) door_switch: Option<Uuid>,
 }
 
 impl Site {
@@ -34,6 +36,8 @@ impl Site {
         let port = |name: &str| cache.ports.named(name).map(|(uuid, _)| uuid);
         let localnet =
             node.gateway.as_ref().and_then(|gateway| port(gateway.localnet_port.as_ref()?));
+        let shared =
+            node.gateway.as_ref().is_some_and(|gateway| gateway.mode == GatewayMode::Shared);
         let chassis = node.chassis.as_deref().or_else(|| router?.1.options.get("chassis"));
         (switch.is_some() || router.is_some()).then(|| Self {
             name: name.into(),
@@ -43,6 +47,11 @@ impl Site {
             chassis: chassis.filter(|_| cache.has_templates).map(Text::from),
             switch,
             router: router.map(|(uuid, _)| uuid),
+            door_switch: cache
+                .switches
+                .named(&names.external_switch.of(name))
+                .filter(|_| shared)
+                .map(|(uuid, _)| uuid),
             management_port: port(&names.management_port.of(name)),
             external_port: localnet.or_else(|| port(&format!("etor-{router_name}"))),
         })
@@ -64,4 +73,9 @@ pub fn address_variable(family: Family, index: usize) -> Text {
 
 pub(super) fn is_address_variable(name: &str) -> bool {
     name.starts_with("NODEIP_IPv4_agent_") || name.starts_with("NODEIP_IPv6_agent_")
+}
+
+/// The port through which a node's helper hands outside traffic to its gateway router.
+pub fn door_port(node: &str) -> Text {
+    format_compact!("ovn-nb-agent-door_{node}")
 }

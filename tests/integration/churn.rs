@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
+use serde_json::json;
 
 use crate::support::*;
 
@@ -21,22 +22,30 @@ impl Churn {
         Self { random: Rng::with_seed(seed), in_nb: (1..=NODES).collect() }
     }
 
-    /// Creates, changes or deletes one Service, slice or node.
-    pub fn change_cluster(&mut self, kube: &Kube) {
+    /// Creates, changes or deletes one object. With `keep_nodes`, no node is deleted.
+    pub fn try_to_change_cluster(&mut self, kube: &Kube, keep_nodes: bool) -> kube::Result<()> {
         let (s, n) = (self.random.usize(1..=SERVICES), self.random.usize(1..=NODES));
-        let object = match self.random.u8(..10) {
+        let Object(object) = match self.random.u8(..13) {
             0..4 => self.service(s),
             4..8 => self.slice(s),
+            8..11 => {
+                let host = self.random.u8(3..8);
+                pod(&format!("p{n}-{host}"), n, host)
+            }
             _ => self.node(n),
         };
-        if self.random.u8(..6) == 0 {
-            return kube.delete(object);
+        let delete =
+            || drop(kube.request("DELETE", &paths(&object).1, &json!({"gracePeriodSeconds": 0})));
+        let write = || kube.runtime.block_on(kube.write(object.clone()));
+        if self.random.u8(..6) == 0 && !(keep_nodes && object["kind"] == "Node") {
+            delete();
+            return Ok(());
         }
         // Kubernetes refuses some edits in place.
-        if kube.runtime.block_on(kube.write(object.0.clone())).is_err() {
-            kube.delete(&object);
-            kube.put(object);
-        }
+        write().or_else(|_| {
+            delete();
+            write()
+        })
     }
 
     /// Adds or removes a node's datapaths, or damages a row.
@@ -71,6 +80,11 @@ impl Churn {
         if self.random.bool() {
             service = service.ingress(&ingress).node_port(30000 + s as u16);
             service = self.maybe(service, Object::local);
+            if self.random.bool() {
+                service = service
+                    .egress(&[])
+                    .annotate("ovn-nb-agent/egress-fail-closed", &self.random.bool().to_string());
+            }
             service = self.maybe(service, |service| {
                 service.set("spec.loadBalancerSourceRanges", vec!["192.0.2.0/24"])
             });

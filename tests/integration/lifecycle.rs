@@ -99,7 +99,7 @@ fn heartbeats_recompute_nothing() {
     );
     until("the shared rows to be looked at", || agent.metric("decisions") > before);
     agent.settle();
-    assert_eq!(agent.metric("decisions") - before, 3);
+    assert_eq!(agent.metric("decisions") - before, 4);
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn only_labelled_services_are_served_in_the_sidecars_mode() {
 
 #[test]
 fn a_service_recreated_while_the_watch_is_down_is_new() {
-    let mut world = World::new(1);
+    let world = World::new(1);
     world.kube.put(service("web", "10.96.0.10").node_port(30080));
     let relay = Relay::to(&format!("{}:6443", world.kube.host));
     let _agent = Agent::with_kubeconfig(
@@ -134,8 +134,7 @@ fn a_service_recreated_while_the_watch_is_down_is_new() {
         service("web", "10.96.0.20").set("spec.ports", json!([{"port": 53, "protocol": "UDP"}])),
     );
     // A restart empties the server's history, so the watch cannot resume.
-    world.kube.server.restart();
-    world.kube.wait_until_ready();
+    world.kube.restart();
     relay.release();
     world.expect("n1", "10.96.0.20:53/udp", "");
     assert_eq!(world.nb.rows().ours(), world.fresh_sync([1], &[]));

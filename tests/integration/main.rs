@@ -5,14 +5,23 @@
 mod support;
 
 mod bad_input;
+mod chart;
 mod churn;
 mod convergence;
 mod database;
 mod drift;
+mod egress;
 mod events;
+mod faults;
+mod fuzz;
 mod lifecycle;
 mod manifests;
 mod model;
 mod one_shot;
+mod pool_history;
+mod pools;
+mod replicas;
 mod scale;
 mod services;
+mod sidecar;
+mod tls;

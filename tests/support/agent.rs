@@ -39,6 +39,8 @@ impl Agent {
         command
             .args(["run", "--nb", nb, "--kubeconfig", kubeconfig, "--listen", &address.to_string()])
             .args(flags);
+        // A probe would leave this machine's loopback; the sandbox tests probing.
+        command.env("OVN_NB_AGENT_EGRESS_PROBE_TIMEOUT", "0");
         Self { process: Daemon::start(command, folder.path(), "agent"), address, _folder: folder }
     }
 

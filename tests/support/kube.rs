@@ -20,7 +20,7 @@ const USERS: [(&str, &str); 5] = [
 ];
 
 pub struct Kube {
-    pub server: Daemon,
+    pub server: std::sync::Mutex<Daemon>,
     pub etcd: Daemon,
     pub host: Ipv4Addr,
     pub client: kube::Client,
@@ -64,7 +64,7 @@ impl Kube {
                 .try_into()
                 .unwrap()
         });
-        let kube = Self { server, etcd, host, client, runtime, folder };
+        let kube = Self { server: server.into(), etcd, host, client, runtime, folder };
         let elsewhere =
             json!({"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": "none"}}});
         until("the API server", || {
@@ -75,7 +75,18 @@ impl Kube {
         kube
     }
 
-    pub fn wait_until_ready(&self) {
+    /// Kills the server and starts it again, which also makes all watches expire.
+    pub fn restart(&self) {
+        self.server.lock().unwrap().restart();
+        self.wait_until_ready();
+    }
+
+    pub fn install_crds(&self) {
+        self.kubectl("apply -f -", &super::cli(&["crds"], "").ok()).ok();
+        until("the CRDs", || self.kubectl("get eip,egressservices", "").code == Some(0));
+    }
+
+    fn wait_until_ready(&self) {
         until("the API server to be ready", || {
             self.request("GET", "/readyz", &Value::Null).is_ok()
         });
@@ -122,6 +133,9 @@ impl Kube {
     pub async fn write(&self, object: Value) -> kube::Result<()> {
         let (collection, path) = paths(&object);
         match self.send("POST", &collection, &object).await {
+            Err(kube::Error::Api(status)) if status.code == 409 && object["kind"] == "Pod" => {
+                Value::Null
+            }
             Err(kube::Error::Api(status))
                 if status.code == 409 || status.message.contains("already allocated") =>
             {
@@ -164,10 +178,9 @@ impl Kube {
         }
     }
 
-    /// The Events on an object of the default namespace, each as `count reason: message`.
+    /// The Events on the objects of this name, each as `count reason: message`.
     pub fn events(&self, name: &str) -> Vec<String> {
-        let path =
-            format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{name}");
+        let path = format!("/api/v1/events?fieldSelector=involvedObject.name%3D{name}");
         let list = self.request("GET", &path, &Value::Null).unwrap();
         let line = |e: &Value| {
             format!(

@@ -4,8 +4,10 @@
 mod agent;
 mod kube;
 mod nb;
+#[macro_use]
 mod objects;
 mod process;
+mod raft;
 mod relay;
 mod rows;
 
@@ -14,6 +16,7 @@ pub use self::kube::*;
 pub use self::nb::*;
 pub use self::objects::*;
 pub use self::process::*;
+pub use self::raft::*;
 pub use self::relay::*;
 pub use self::rows::*;
 
@@ -41,16 +44,23 @@ impl World {
         becomes(Some(backends.to_owned()), || self.nb.rows().pod(node, vip));
     }
 
-    /// What a new agent makes of the cluster in a new database with these nodes.
     pub fn fresh_sync(
         &self,
         nodes: impl IntoIterator<Item = usize>,
         flags: &[&str],
     ) -> Vec<String> {
-        let fresh = Nb::with_nodes(0);
-        fresh.add_nodes(nodes);
-        let _agent =
-            Agent::start(&self.kube, &fresh.remote(), &[&["--role", "nb"], flags].concat()).ready();
-        fresh.rows().ours()
+        fresh_sync(&self.kube, nodes, flags)
     }
+}
+
+/// What a new agent makes of the cluster in a new database with these nodes.
+pub fn fresh_sync(
+    kube: &Kube,
+    nodes: impl IntoIterator<Item = usize>,
+    flags: &[&str],
+) -> Vec<String> {
+    let fresh = Nb::with_nodes(0);
+    fresh.add_nodes(nodes);
+    let _agent = Agent::start(kube, &fresh.remote(), &[&["--role", "nb"], flags].concat()).ready();
+    fresh.rows().ours()
 }

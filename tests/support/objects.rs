@@ -21,7 +21,6 @@ impl From<&Object> for Value {
 }
 
 /// Collects objects, and collections of them.
-#[macro_export]
 macro_rules! all {
     ($($objects:expr),* $(,)?) => {
         std::iter::empty::<serde_json::Value>()$(.chain($objects.clone()))*.collect::<Vec<_>>()
@@ -191,5 +190,50 @@ impl Object {
     pub fn affinity(self, seconds: u32) -> Self {
         self.set("spec.sessionAffinity", "ClientIP")
             .set("spec.sessionAffinityConfig.clientIP.timeoutSeconds", seconds)
+    }
+}
+
+pub const EGRESS: &str = "k8s.ovn.org/egress-service";
+pub const EGRESS_HOST: &str = "k8s.ovn.org/egress-service-host";
+pub const ANNOUNCER: &str = "ovn-nb-agent/announcer";
+
+/// A running, ready Pod with the addresses numbered `host` on node `n`.
+pub fn pod(name: &str, n: usize, host: u8) -> Object {
+    let (v4, v6) = subnet(n);
+    let (v4, v6) = (format!("{v4}{host}"), format!("{v6}{host}"));
+    namespaced("v1", "Pod", name)
+        .set(
+            "spec",
+            json!({"nodeName": format!("n{n}"), "containers": [{"name": "main", "image": "none"}]}),
+        )
+        .set("status", json!({"phase": "Running", "podIP": v4, "podIPs": [{"ip": v4}, {"ip": v6}]}))
+        .ready(true)
+}
+
+/// A pool whose ranges are each a CIDR or `START-END`.
+pub fn pool(name: &str, ranges: &[&str]) -> Object {
+    let range = |text: &&str| {
+        text.split_once('-')
+            .map_or(json!({"cidr": text}), |(start, end)| json!({"start": start, "end": end}))
+    };
+    global("crd.antrea.io/v1beta1", "ExternalIPPool", name)
+        .set("spec.ipRanges", ranges.iter().map(range).collect::<Value>())
+        .set("spec.nodeSelector", json!({}))
+}
+
+impl Object {
+    /// Asks for an egress service on the nodes with these names, or on any.
+    pub fn egress(self, nodes: &[&str]) -> Self {
+        let among = json!({"nodeSelector": {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": nodes}]}});
+        self.annotate(EGRESS, &if nodes.is_empty() { "{}".into() } else { among.to_string() })
+    }
+
+    pub fn in_pool(self, pool: &str) -> Self {
+        self.load_balancer().annotate("service.antrea.io/external-ip-pool", pool)
+    }
+
+    pub fn sharing(self, address: &str) -> Self {
+        self.set("spec.loadBalancerIP", address)
+            .annotate("service.antrea.io/allow-shared-load-balancer-ip", "true")
     }
 }

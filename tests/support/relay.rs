@@ -14,6 +14,8 @@ pub enum Fault {
     HoldReply(&'static str),
     /// Passes on the request that has these words, and hangs up when the server answers.
     LoseReply(&'static str),
+    /// Holds back what the server says on the connections that are open now, until released.
+    StallOpen,
     /// Hangs up on everyone, until released.
     Down,
 }
@@ -22,6 +24,8 @@ pub enum Fault {
 struct Shared {
     fault: Option<Fault>,
     struck: bool,
+    /// How many faults have been caused.
+    faults: u32,
     from_clients: u64,
     from_server: u64,
     requests: Vec<u8>,
@@ -73,6 +77,7 @@ impl Relay {
     pub fn cause(&self, fault: Fault) {
         let mut shared = self.control.0.lock().unwrap();
         (shared.fault, shared.struck) = (Some(fault), false);
+        shared.faults += 1;
         if fault == Fault::Down {
             shared.open.drain(..).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
         }
@@ -112,6 +117,7 @@ fn pump(
     armed: &Mutex<bool>,
 ) {
     let mut buffer = vec![0; 1 << 18];
+    let born = shared.lock().unwrap().faults;
     to.set_nodelay(true).ok();
     while let Ok(size @ 1..) = from.read(&mut buffer) {
         let has = |words: &str| {
@@ -121,6 +127,7 @@ fn pump(
         let answering = !upstream && std::mem::take(&mut *armed.lock().unwrap());
         let hold = match state.fault {
             Some(Fault::HoldRequest(words)) => has(words),
+            Some(Fault::StallOpen) => !upstream && born < state.faults,
             Some(Fault::HoldReply(_)) if answering => true,
             Some(Fault::LoseReply(_)) if answering => {
                 (state.fault, state.struck) = (None, true);

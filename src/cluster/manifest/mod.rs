@@ -12,7 +12,10 @@ use serde_json::Value;
 
 use super::object::{Kind, Metadata, is_name};
 use super::store::Event;
-use super::{Changed, Invalid, Node, Object, Service, Slice, State, Update};
+use super::{
+    Changed, EgressService, Invalid, Namespace, Node, Object, Pod, Pool, Service, Slice, State,
+    Update,
+};
 
 /// The state that some manifests describe.
 #[derive(Debug, Default)]
@@ -61,6 +64,7 @@ impl Manifests {
             .names()
             .filter(|name| self.stray_words.contains(name.name.as_str()));
         self.state.doubtful = named.cloned().collect();
+        self.state.is_final = true;
     }
 
     /// Adds an object or a list. The items of a typed list, such as `ServiceList`, name no kind.
@@ -83,6 +87,10 @@ impl Manifests {
             self.add::<Service>(place, &kind, &value);
             self.add::<Slice>(place, &kind, &value);
             self.add::<Node>(place, &kind, &value);
+            self.add::<EgressService>(place, &kind, &value);
+            self.add::<Pod>(place, &kind, &value);
+            self.add::<Pool>(place, &kind, &value);
+            self.add::<Namespace>(place, &kind, &value);
         }
     }
 

@@ -26,6 +26,8 @@ pub struct Node {
     pub cordoned: bool,
     /// The gateway's addresses first.
     pub addresses: Vec<IpAddr>,
+    /// The addresses that its status reports, which it need not have on an interface.
+    pub reported: Vec<IpAddr>,
     pub pod_subnets: Vec<IpNet>,
     pub chassis: Option<Text>,
     pub gateway: Option<Gateway>,
@@ -57,6 +59,10 @@ impl Node {
     /// The node's own address on its switch.
     pub fn management_address(&self, family: Family) -> Option<IpAddr> {
         net::host_in(&self.pod_subnets, family, 2)
+    }
+
+    pub fn every_address(&self) -> impl Iterator<Item = IpAddr> {
+        chain(&self.addresses, &self.reported).copied()
     }
 
     /// The addresses on which it serves NodePorts.
@@ -147,6 +153,12 @@ impl Kind for Node {
         Ok(Self {
             ready: status.conditions.iter().flatten().any(is_ready),
             cordoned: spec.unschedulable == Some(true),
+            reported: status
+                .addresses
+                .iter()
+                .flatten()
+                .filter_map(|entry| net::parse_address(&entry.address))
+                .collect(),
             addresses: addresses(&metadata, gateway.ip_addresses.clone(), status.addresses)?,
             pod_subnets: pod_subnets(&metadata, spec)?,
             chassis: chassis.map(Text::from),

@@ -1,11 +1,14 @@
 //! Services.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use itertools::Itertools;
 use serde::Deserialize;
 
+use super::egress::EgressMarks;
+use super::pool::{ASSIGNED_CONDITION, PoolMarks};
 use crate::cluster::object::{self, Invalid, Kind, Metadata, each, raw_object, word};
 use crate::nbdb::Text;
 use crate::net::{self, Family, Protocol};
@@ -33,6 +36,9 @@ pub struct Service {
     pub asks_for_hints: bool,
     pub source_ranges: SourceRanges,
     pub health_check_node_port: Option<u16>,
+    pub egress: Option<Box<EgressMarks>>,
+    /// Present on every `LoadBalancer`, and on a former one that still bears the agent's notes.
+    pub pool: Option<Box<PoolMarks>>,
 }
 
 /// Whom the `service-proxy-name` label gives the Service to.
@@ -108,6 +114,13 @@ impl Service {
             || self.node_ports().next().is_some()
     }
 
+    /// Whether its status says that it has this port on this ingress IP.
+    pub fn has_accepted(&self, address: IpAddr, protocol: Protocol, port: u16) -> bool {
+        self.ingress.iter().any(|ingress| {
+            ingress.address == address && ingress.ports.contains(&(protocol, port, true))
+        })
+    }
+
     pub fn node_ports(&self) -> impl Iterator<Item = (Protocol, u16)> {
         self.ports.iter().filter_map(|port| Some((port.protocol, port.node_port?)))
     }
@@ -132,6 +145,11 @@ struct Spec {
     session_affinity_config: Option<AffinityConfig>,
     load_balancer_source_ranges: Option<Vec<Text>>,
     health_check_node_port: Option<i64>,
+    #[serde(rename = "loadBalancerIP")]
+    load_balancer_ip: Option<Text>,
+    load_balancer_class: Option<Text>,
+    ip_family_policy: Option<Text>,
+    selector: Option<BTreeMap<Text, Text>>,
 }
 
 #[derive(Deserialize)]
@@ -159,6 +177,12 @@ struct ClientIpConfig {
 #[serde(rename_all = "camelCase")]
 struct Status {
     load_balancer: Option<LoadBalancerStatus>,
+    conditions: Option<Vec<Condition>>,
+}
+
+#[derive(Deserialize)]
+struct Condition {
+    r#type: Text,
 }
 
 #[derive(Deserialize)]
@@ -192,11 +216,24 @@ impl Kind for Service {
         let balanced = kind == ServiceType::LoadBalancer;
         let status = status.unwrap_or_default();
         let entries = status.load_balancer.and_then(|status| status.ingress).filter(|_| balanced);
+        let pool = PoolMarks {
+            class: spec.load_balancer_class,
+            needs_both_families: spec.ip_family_policy.as_deref() == Some("RequireDualStack"),
+            selector: spec.selector.unwrap_or_default(),
+            assigned: status
+                .conditions
+                .iter()
+                .flatten()
+                .any(|condition| condition.r#type == ASSIGNED_CONDITION),
+            ..PoolMarks::of(&metadata, spec.load_balancer_ip.as_deref())
+        };
         let hints = HINT_ANNOTATIONS
             .iter()
             .find_map(|key| metadata.annotation(key).filter(|v| !v.is_empty()));
         Ok(Self {
-            created: metadata.creation_timestamp.map_or(i64::MAX, |time| time.as_second()),
+            created: metadata.created(),
+            egress: EgressMarks::of(&metadata),
+            pool: (balanced || pool.assigned || pool.announcer.is_some()).then(|| Box::new(pool)),
             proxy: match metadata.label(PROXY_LABEL) {
                 None => Proxy::Default,
                 Some(crate::NAME) => Proxy::Ours,

@@ -1,0 +1,24 @@
+{{- if .Values.alerts.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}}
+spec:
+  groups:
+    - name: ovn-nb-agent
+      rules:
+        {{- range list
+          (list "NotReady" "ovn_nb_agent_ready == 0" "critical" "An agent has lost NB or has not synced.")
+          (list "NoWriter" "sum(ovn_nb_agent_writer) == 0" "critical" "No agent writes to NB.")
+          (list "NoLeader" "sum(ovn_nb_agent_leader) == 0" "critical" "No agent elects hosts or gives out addresses.")
+          (list "Vacancy" "ovn_nb_agent_vacancies > 0" "warning" "No node can take an egress service or an address.")
+          (list "RowsRefused" "ovn_nb_agent_failing_owners > 0" "warning" "NB keeps refusing a Service's rows.")
+          (list "Drift" "rate(ovn_nb_agent_drift_repairs_total[5m]) > 0.05" "warning" "Something keeps changing the agent's rows.")
+          (list "Slow" "histogram_quantile(0.99, rate(ovn_nb_agent_programming_duration_seconds_bucket[5m])) > 5" "warning" "Endpoint changes take over 5 s to reach NB.")
+          (list "PoolNearlyFull" "ovn_nb_agent_pool_used_addresses / ovn_nb_agent_pool_addresses > 0.9" "warning" "A pool is over 90% used.") }}
+        - alert: OvnNbAgent{{ index . 0 }}
+          expr: {{ index . 1 | quote }}
+          for: 5m
+          labels: {severity: {{ index . 2 }}}
+          annotations: {summary: {{ index . 3 | quote }}}
+        {{- end }}
+{{- end }}

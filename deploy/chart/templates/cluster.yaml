@@ -1,0 +1,37 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: {{ .Release.Name }}-cluster, namespace: {{ .Release.Namespace }}}
+spec:
+  replicas: {{ .Values.cluster.replicas }}
+  # Replicas use the host's ports, so a new one cannot start beside an old one.
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  selector:
+    matchLabels: &labels {app.kubernetes.io/name: ovn-nb-agent, app.kubernetes.io/component: cluster}
+  template:
+    metadata: {labels: *labels}
+    spec:
+      serviceAccountName: {{ .Release.Name }}-cluster
+      priorityClassName: system-cluster-critical
+      # Its probes must not depend on the egress policies that it steers.
+      hostNetwork: true
+      nodeSelector: {{ toJson .Values.cluster.nodeSelector }}
+      tolerations: [{key: node-role.kubernetes.io/control-plane, effect: NoSchedule}]
+      containers:
+        - name: agent
+          image: {{ .Values.image }}
+          args:
+            - run
+            - --role=cluster
+            - --listen=0.0.0.0:{{ .Values.cluster.port }}
+            {{- include "sharedArgs" . | nindent 12 }}
+            {{- range .Values.cluster.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          {{- include "health" .Values.cluster.port | nindent 10 }}
+          resources: {{ toJson .Values.cluster.resources }}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}

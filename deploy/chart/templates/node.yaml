@@ -1,0 +1,32 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: {{ .Release.Name }}-node, namespace: {{ .Release.Namespace }}}
+spec:
+  selector:
+    matchLabels: &labels {app.kubernetes.io/name: ovn-nb-agent, app.kubernetes.io/component: node}
+  template:
+    metadata: {labels: *labels}
+    spec:
+      serviceAccountName: {{ .Release.Name }}-node
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations: [{operator: Exists}]
+      containers:
+        - name: helper
+          image: {{ .Values.image }}
+          args:
+            - node
+            - --listen=0.0.0.0:{{ .Values.node.port }}
+            {{- include "sharedArgs" . | nindent 12 }}
+            {{- range .Values.node.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env: [{name: OVN_NB_AGENT_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}]
+          {{- include "health" .Values.node.port | nindent 10 }}
+          resources: {{ toJson .Values.node.resources }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, DAC_OVERRIDE]}
+          volumeMounts: [{name: ovs, mountPath: /var/run/openvswitch}]
+      volumes: [{name: ovs, hostPath: {path: /var/run/openvswitch}}]

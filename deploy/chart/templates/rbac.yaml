@@ -1,0 +1,62 @@
+{{- $name := .Release.Name }}
+{{- $namespace := .Release.Namespace }}
+{{- range list "cluster" "node" }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: {{ $name }}-{{ . }}, namespace: {{ $namespace }}}
+---
+{{- end }}
+# All that the nb sidecar and the node helper may do.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: {{ $name }}-read}
+rules:
+  - {apiGroups: [""], resources: [services, nodes, namespaces], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [crd.antrea.io], resources: [externalippools], verbs: [list, watch]}
+  {{- if .Values.egress.enabled }}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [k8s.ovn.org], resources: [egressservices], verbs: [list, watch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: {{ $name }}-read}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-read}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ $namespace }}}
+  - {kind: ServiceAccount, name: {{ $name }}-node, namespace: {{ $namespace }}}
+  {{- range .Values.sidecarAccounts }}
+  - {kind: ServiceAccount, name: {{ .name }}, namespace: {{ .namespace }}}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: {{ $name }}-write}
+rules:
+  - {apiGroups: [""], resources: [services, services/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, get, patch]}
+  - {apiGroups: [crd.antrea.io], resources: [externalippools, externalippools/status], verbs: [patch]}
+  {{- if .Values.egress.enabled }}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  - {apiGroups: [k8s.ovn.org], resources: [egressservices/status], verbs: [patch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: {{ $name }}-write}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-write}
+subjects: [{kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ $namespace }}}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: {{ $name }}-lease, namespace: {{ $namespace }}}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ovn-nb-agent], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: {{ $name }}-lease, namespace: {{ $namespace }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-lease}
+subjects: [{kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ $namespace }}}]

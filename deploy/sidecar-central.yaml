@@ -1,0 +1,17 @@
+# Set the image and the address of NB, and then:
+#   kubectl -n ovn-kubernetes patch deployment ovnkube-master --patch-file sidecar-central.yaml
+# It has no readiness probe, so that it can never hold up ovnkube's own pod.
+spec:
+  template:
+    spec:
+      containers:
+        - name: ovn-nb-agent
+          image: ovn-nb-agent:0.1.0
+          args: [run, --role=nb, --services=labelled, "--listen=0.0.0.0:9480"]
+          env:
+            # Every member of NB. For ssl:, mount the certificates and add -p, -c and -C.
+            - {name: OVN_NB_AGENT_NB, value: "tcp:192.0.2.10:6641"}
+            - {name: OVN_NB_AGENT_EGRESS, value: "false"}
+          livenessProbe: {httpGet: {path: /healthz, port: 9480}, timeoutSeconds: 5}
+          resources: {requests: {cpu: 20m, memory: 96Mi}}
+          securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}

@@ -1,0 +1,85 @@
+# The sandbox: start it with `make sandbox`. docs/sandbox.md describes it.
+version: "2.4"
+
+x-lab: &lab
+  image: ovn-nb-agent-sandbox
+  build:
+    context: sandbox
+    args:
+      BASE_IMAGE: ${BASE_IMAGE:-debian:13-slim}
+  init: true
+  stop_grace_period: 1s
+  cap_add: [NET_ADMIN]
+  sysctls:
+    net.ipv6.conf.all.disable_ipv6: 0
+    net.ipv6.conf.default.disable_ipv6: 0
+    net.ipv6.conf.default.accept_dad: 0
+  environment:
+    KUBECONFIG: /shared/kubeconfig
+    OVN_NB_DB: tcp:198.18.0.3:6641
+    OVN_SB_DB: tcp:198.18.0.3:6642
+    OVN_NB_AGENT_EGRESS: "true"
+    OVN_NB_AGENT_EGRESS_NETWORKS: blue=100
+  volumes:
+    - shared:/shared
+    - ./sandbox:/sandbox:ro
+    - ./target/sandbox:/opt/bin:ro
+
+# A node makes network namespaces for its pods, and tap devices for its bridges.
+x-node: &node
+  <<: *lab
+  cap_add: [NET_ADMIN, SYS_ADMIN]
+  devices: [/dev/net/tun]
+  security_opt: [apparmor=unconfined]
+
+services:
+  outside:
+    <<: *lab
+    command: /sandbox/start.sh outside
+    networks: {lab: {ipv4_address: 198.18.0.2}}
+  central:
+    <<: *lab
+    command: /sandbox/start.sh central
+    networks: {lab: {ipv4_address: 198.18.0.3}}
+  etcd:
+    <<: *lab
+    command: /sandbox/start.sh etcd
+    networks: {lab: {ipv4_address: 198.18.0.4}}
+  apiserver:
+    <<: *lab
+    command: /sandbox/start.sh apiserver
+    networks: {lab: {ipv4_address: 198.18.0.5}}
+  controller-manager:
+    <<: *lab
+    command: /sandbox/start.sh controller_manager
+    networks: {lab: {ipv4_address: 198.18.0.6}}
+  agent:
+    <<: *lab
+    command: /sandbox/start.sh agent 7
+    networks: {lab: {ipv4_address: 198.18.0.7}}
+  agent2:
+    <<: *lab
+    command: /sandbox/start.sh agent 8
+    networks: {lab: {ipv4_address: 198.18.0.8}}
+  n1:
+    <<: *node
+    command: /sandbox/start.sh node 1
+    networks: {lab: {ipv4_address: 198.18.0.11}}
+  n2:
+    <<: *node
+    command: /sandbox/start.sh node 2
+    networks: {lab: {ipv4_address: 198.18.0.12}}
+  n3:
+    <<: *node
+    command: /sandbox/start.sh node 3
+    networks: {lab: {ipv4_address: 198.18.0.13}}
+
+volumes:
+  shared:
+
+networks:
+  lab:
+    internal: true
+    driver_opts: {com.docker.network.driver.mtu: 1600}
+    ipam:
+      config: [{subnet: 198.18.0.0/24}]

@@ -1,0 +1,246 @@
+//! Holds elections, and records their outcome on Services, `EgressService`s and Nodes.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use itertools::{Itertools, chain};
+use serde_json::{Map, Value, json};
+use tokio::time::Instant;
+use tracing::info;
+
+use crate::agent::metrics::Metrics;
+use crate::cluster::{
+    ANNOUNCER_ANNOTATION, HOST_ANNOTATION, LAST_GOOD_ANNOTATION, Name, Outbox, Remark, Service,
+    State, Target, Write,
+};
+use crate::egress::reachability::Reachability;
+use crate::egress::{EVERY_NODE, Egress, LABEL_PREFIX, node_labels};
+use crate::election::{Demand, Duty, Objection, Outcome, elect};
+use crate::nbdb::Text;
+use crate::settings::Settings;
+
+/// A host that has had to be written this often within the window is being overwritten by another
+/// controller, and is left alone until the window has passed.
+const CORRECTIONS: usize = 6;
+const WINDOW: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Hosts {
+    /// The last outcome, which the watch may not show yet, for the Service with each UID.
+    elected: HashMap<(Name, Duty), (Text, Option<Text>)>,
+    corrections: HashMap<Name, Vec<Instant>>,
+}
+
+impl Hosts {
+    pub fn are_needed(&self) -> bool {
+        !self.elected.is_empty()
+    }
+
+    pub fn elected(&self) -> impl Iterator<Item = &str> {
+        self.elected.values().filter_map(|(_, host)| host.as_deref())
+    }
+
+    pub fn is_pausing(&self) -> bool {
+        self.corrections.values().any(|times| times.len() >= CORRECTIONS)
+    }
+
+    pub fn settle(
+        &mut self,
+        state: &State,
+        settings: &Settings,
+        reachability: &Reachability,
+        outbox: &mut Outbox,
+        metrics: &Metrics,
+    ) -> Vec<Remark> {
+        let mut remarks = self.elect(state, settings, reachability, metrics);
+        self.corrections.retain(|_, times| {
+            times.retain(|time| time.elapsed() < WINDOW);
+            !times.is_empty()
+        });
+        for name in chain(state.egress_names(), state.pool_users().map(|(name, _)| name))
+            .collect::<BTreeSet<_>>()
+        {
+            let egress = Egress::of(name, state, settings);
+            if let Some(Egress { error: Some(why), request, .. }) = &egress {
+                let consequence = if request.is_some() {
+                    "its last good request stays in force"
+                } else {
+                    "nothing is changed"
+                };
+                remarks.push(Remark::new(
+                    name,
+                    state,
+                    "InvalidEgressRequest",
+                    format_args!("{why}; {consequence}"),
+                ));
+            }
+            if self.corrections.get(name).is_some_and(|times| times.len() >= CORRECTIONS) {
+                let message = "something keeps overwriting its host; if that is ovnkube, run it without --enable-egress-service";
+                remarks.push(Remark::new(name, state, "EgressHostContested", message));
+            } else if state.doubt(name).is_none() {
+                self.record(name, egress.as_ref(), state, settings, outbox);
+            }
+        }
+        if settings.egress.is_some() {
+            for write in self.label_writes(state, settings) {
+                outbox.send(write, state);
+            }
+        }
+        remarks
+    }
+
+    fn elect(
+        &mut self,
+        state: &State,
+        settings: &Settings,
+        reachability: &Reachability,
+        metrics: &Metrics,
+    ) -> Vec<Remark> {
+        let uid = |name: &Name| {
+            state.services.object(name).map(|object| object.uid.clone()).unwrap_or_default()
+        };
+        let mut before = std::mem::take(&mut self.elected);
+        before.retain(|(name, _), (known, _)| *known == uid(name));
+        let mut demands = Demand::all(state, settings);
+        for demand in &mut demands {
+            if let Some((_, host)) = before.get(&(demand.name.clone(), demand.duty)) {
+                demand.current = host.as_deref();
+            }
+        }
+        let (mut remarks, mut vacancies) = (Vec::new(), 0);
+        for outcome in elect(demands, state, reachability) {
+            let Outcome { demand: Demand { name, duty, current, .. }, host } = outcome;
+            let (role, reason) = match duty {
+                Duty::Egress => ("egress host", "NoEgressHost"),
+                Duty::Announce => ("announcer", "NoAnnouncer"),
+            };
+            if host != current {
+                info!("Service {name}: the {role} is now {}", host.unwrap_or("nobody"));
+                self.corrections.remove(name);
+                metrics.failovers.inc_by(current.is_some().into());
+            }
+            vacancies += i64::from(host.is_none());
+            let ruled_out = host.is_none().then(|| outcome.ruled_out(state, reachability));
+            if let Some(ruled_out) = ruled_out.filter(|why| {
+                reachability.has_settled() || !why.0.contains_key(&Objection::Unprobed)
+            }) {
+                remarks.push(Remark::new(
+                    name,
+                    state,
+                    reason,
+                    format_args!("no node can be its {role}: {ruled_out}"),
+                ));
+            }
+            self.elected.insert((name.clone(), duty), (uid(name), host.map(Text::from)));
+        }
+        metrics.vacancies.set(vacancies);
+        remarks
+    }
+
+    fn host(&self, name: &Name, duty: Duty) -> Option<&str> {
+        self.elected.get(&(name.clone(), duty))?.1.as_deref()
+    }
+
+    fn egress_host<'a>(&'a self, egress: &Egress<'a>, state: &State) -> Option<&'a str> {
+        match egress {
+            _ if egress.is_in_doubt(state) => egress.host,
+            _ if egress.leaves_from_every_node() => Some(EVERY_NODE),
+            _ => self.host(egress.name, Duty::Egress),
+        }
+    }
+
+    fn record(
+        &mut self,
+        name: &Name,
+        egress: Option<&Egress>,
+        state: &State,
+        settings: &Settings,
+        outbox: &mut Outbox,
+    ) {
+        let host = egress.and_then(|egress| self.egress_host(egress, state));
+        let resource =
+            state.egress_services.get(name).filter(|resource| resource.host.as_deref() != host);
+        let status = resource.map(|_| {
+            Write::new(
+                Target::EgressService(name.clone()),
+                json!({"status": {"host": host.unwrap_or_default()}}),
+            )
+        });
+        let annotations = state
+            .services
+            .get(name)
+            .map(|service| self.annotations(name, service, egress, state, settings));
+        let annotations = annotations.filter(|changes| !changes.is_empty());
+        let annotations = annotations.map(|changes| {
+            Write::new(Target::Service(name.clone()), json!({"metadata": {"annotations": changes}}))
+        });
+        let is_correction = egress.is_some_and(|egress| egress.host != host);
+        if chain(status, annotations).map(|write| outbox.send(write, state)).max() == Some(true)
+            && is_correction
+        {
+            self.corrections.entry(name.clone()).or_default().push(Instant::now());
+        }
+    }
+
+    /// The annotations of a Service that must change.
+    fn annotations(
+        &self,
+        name: &Name,
+        service: &Service,
+        egress: Option<&Egress>,
+        state: &State,
+        settings: &Settings,
+    ) -> Map<String, Value> {
+        let mut changes = Map::new();
+        let announcer = self.host(name, Duty::Announce);
+        if state.knows_pools()
+            && service.pool.as_ref().and_then(|marks| marks.announcer.as_deref()) != announcer
+        {
+            changes.insert(ANNOUNCER_ANNOTATION.into(), json!(announcer));
+        }
+        let marks = service.egress.as_deref();
+        let host = egress
+            .filter(|egress| !egress.by_resource)
+            .and_then(|egress| self.egress_host(egress, state));
+        if settings.egress.is_some() && marks.and_then(|marks| marks.host.as_deref()) != host {
+            changes.insert(HOST_ANNOTATION.into(), json!(host));
+        }
+        let request = egress.and_then(|egress| egress.request.as_ref());
+        if settings.egress.is_some() && marks.and_then(|marks| marks.last_good.as_ref()) != request
+        {
+            changes.insert(
+                LAST_GOOD_ANNOTATION.into(),
+                json!(request.map(|request| json!(request).to_string())),
+            );
+        }
+        changes
+    }
+
+    fn label_writes(&self, state: &State, settings: &Settings) -> Vec<Write> {
+        let all = Egress::all(state, settings)
+            .sorted_by_key(|egress| (egress.service.created, egress.name))
+            .collect_vec();
+        let labels = node_labels(all.iter().map(|egress| egress.name));
+        let wanted = all
+            .iter()
+            .filter_map(|egress| {
+                Some((self.egress_host(egress, state)?, labels[egress.name].as_str()))
+            })
+            .into_group_map();
+        let write = |(name, node): (&Name, &crate::cluster::Node)| {
+            let wanted = wanted.get(name.name.as_str()).map_or(&[][..], Vec::as_slice);
+            let stale = node
+                .labels
+                .keys()
+                .map(Text::as_str)
+                .filter(|key| key.starts_with(LABEL_PREFIX) && !wanted.contains(key));
+            let missing = wanted.iter().filter(|&&key| !node.labels.contains_key(key));
+            let changes: BTreeMap<_, _> =
+                chain(stale.map(|key| (key, None)), missing.map(|&key| (key, Some("")))).collect();
+            (!changes.is_empty()).then(|| {
+                Write::new(Target::Node(name.clone()), json!({"metadata": {"labels": changes}}))
+            })
+        };
+        state.nodes.iter().filter_map(write).collect()
+    }
+}

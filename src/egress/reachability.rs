@@ -1,0 +1,124 @@
+//! Judges from rounds of probes which nodes are alive.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::nbdb::Text;
+
+/// How many nodes that host nothing are probed in each round, by turns.
+const BYSTANDERS: usize = 16;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Unknown,
+    Alive,
+    Dead,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Record {
+    has_answered: bool,
+    misses: u32,
+    last_round: u64,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Reachability {
+    /// The misses in a row after which a node is dead. Without it, nodes are not probed.
+    limit: Option<u32>,
+    records: BTreeMap<Text, Record>,
+    round: u64,
+}
+
+impl Reachability {
+    pub fn probed(limit: u32) -> Self {
+        Self { limit: Some(limit), ..Self::default() }
+    }
+
+    pub fn verdict(&self, node: &str) -> Verdict {
+        match (self.limit, self.records.get(node)) {
+            (None, _) => Verdict::Alive,
+            (Some(limit), Some(record)) if record.misses >= limit => Verdict::Dead,
+            (_, Some(record)) if record.has_answered => Verdict::Alive,
+            _ => Verdict::Unknown,
+        }
+    }
+
+    /// Whether enough rounds have passed for a node that has never answered to be worth reporting.
+    pub fn has_settled(&self) -> bool {
+        self.limit.is_none_or(|limit| self.round > limit.into())
+    }
+
+    /// Whom to probe next: the hosts, nodes in doubt, and the bystanders that have waited longest.
+    pub fn due<'a>(&mut self, nodes: &BTreeSet<&'a str>, hosts: &BTreeSet<&str>) -> Vec<&'a str> {
+        self.records.retain(|node, _| nodes.contains(node.as_str()));
+        let in_doubt = |node| {
+            self.records.get(node).is_none_or(|record| record.misses > 0)
+                && self.verdict(node) != Verdict::Dead
+        };
+        let (mut due, mut rest): (Vec<_>, Vec<_>) =
+            nodes.iter().partition(|&&node| hosts.contains(node) || in_doubt(node));
+        rest.sort_by_key(|&node| self.records.get(node).map(|record| record.last_round));
+        due.extend(rest.into_iter().take(BYSTANDERS));
+        due
+    }
+
+    /// Takes in a round, and returns the verdicts that changed. If nobody answered, the fault is
+    /// more likely the prober's, and no miss is counted.
+    pub fn record(&mut self, results: &[(Text, bool)]) -> Vec<(Text, Verdict)> {
+        let witnessed = results.iter().any(|(_, answered)| *answered);
+        self.round += 1;
+        let mut changed = Vec::new();
+        for (node, answered) in results {
+            let before = self.verdict(node);
+            let record = self.records.entry(node.clone()).or_default();
+            record.last_round = self.round;
+            record.has_answered |= answered;
+            record.misses =
+                if *answered { 0 } else { record.misses.saturating_add(witnessed.into()) };
+            changed.extend(
+                Some((node.clone(), self.verdict(node))).filter(|(_, after)| *after != before),
+            );
+        }
+        changed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Verdict::*;
+    use super::*;
+
+    #[test]
+    fn a_node_is_dead_only_after_misses_that_another_node_witnessed() {
+        for (case, rounds, verdict) in [
+            ("never probed", "", Unknown),
+            ("one lost probe", "ab b ab b b", Alive),
+            ("three in a row", "ab b b b", Dead),
+            ("dead from the start", "b b b", Dead),
+            ("it returns", "ab b b b ab", Alive),
+            ("everyone is silent", "ab - - - - - b", Alive),
+        ] {
+            let mut reachability = Reachability::probed(3);
+            for answered in rounds.split_whitespace() {
+                reachability.record(&["a", "b"].map(|node| (node.into(), answered.contains(node))));
+            }
+            assert_eq!(reachability.verdict("a"), verdict, "{case}");
+        }
+    }
+
+    #[test]
+    fn hosts_are_probed_in_every_round_and_the_others_by_turns() {
+        let names: Vec<_> = (0..40).map(|n| format!("n{n}")).collect();
+        let (nodes, mut reachability) =
+            (names.iter().map(String::as_str).collect(), Reachability::probed(3));
+        let mut round = || {
+            let due = reachability.due(&nodes, &["n7"].into());
+            reachability.record(&due.iter().map(|&node| (node.into(), true)).collect::<Vec<_>>());
+            due
+        };
+        assert_eq!(round().len(), 40);
+        let later = [round(), round(), round()];
+        assert!(later.iter().all(|due| due.len() == 17 && due.contains(&"n7")));
+        assert_eq!(BTreeSet::from_iter(later.concat()), nodes);
+    }
+}

@@ -1,0 +1,50 @@
+//! Why a Service does not get what it asks of a pool.
+
+use std::net::IpAddr;
+
+use crate::cluster::{Invalid, Name};
+use crate::nbdb::Text;
+use crate::net::Family;
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    Invalid(Invalid),
+    #[error("it names a pool, but its loadBalancerClass {0} gives it to another implementation")]
+    OtherClass(Text),
+    #[error("there is no ExternalIPPool {0}")]
+    UnknownPool(Text),
+    #[error("it names no pool, and none that assigns unasked has an {0} address for it")]
+    NoPool(Family),
+    #[error("pool {0} gives it no address: {1}")]
+    Closed(Name, String),
+    #[error("pool {0} has no {1} range")]
+    NoRange(Name, Family),
+    #[error("pool {0} has no free {1} address")]
+    Full(Name, Family),
+    #[error("{0} is outside pool {1}")]
+    Outside(IpAddr, Name),
+    #[error("it asks for {0}, but has no cluster IP of that family")]
+    WrongFamily(IpAddr),
+    #[error("{address} is held by {holder} and cannot be shared: {why}")]
+    Taken { address: IpAddr, holder: Name, why: String },
+    #[error("port {port} on {address} is not served, because {holder} had it first")]
+    PortInUse { address: IpAddr, port: String, holder: Name },
+}
+
+impl Refusal {
+    /// The `reason` of its Event.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Invalid(_) | Self::OtherClass(_) | Self::WrongFamily(_) => {
+                "InvalidAddressRequest"
+            }
+            Self::UnknownPool(_) | Self::NoPool(_) | Self::Closed(..) | Self::NoRange(..) => {
+                "PoolUnavailable"
+            }
+            Self::Full(..) => "PoolFull",
+            Self::Outside(..) => "AddressOutsidePool",
+            Self::Taken { .. } | Self::PortInUse { .. } => "SharingRefused",
+        }
+    }
+}

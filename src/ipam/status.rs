@@ -1,0 +1,71 @@
+//! An allocation as patches.
+
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::Verdict;
+use crate::cluster::{ASSIGNED_CONDITION, Ingress, Name, Pool, Target, Write};
+
+const FINALIZER: &str = "ovn-nb-agent/pool-in-use";
+
+/// The patch that makes a Service's status agree with its verdict, if it does not.
+pub fn service_write(Verdict { name, service, ingress, .. }: &Verdict) -> Option<Write> {
+    let ingress = ingress.as_ref()?;
+    let assigned = service.pool.as_ref().is_some_and(|marks| marks.assigned);
+    if *service.ingress == **ingress && assigned != ingress.is_empty() {
+        return None;
+    }
+    let (entries, condition) = match ingress.is_empty() {
+        true => (Value::Null, json!({"type": ASSIGNED_CONDITION, "$patch": "delete"})),
+        false => {
+            let now = format!("{:.0}", Timestamp::now());
+            let condition = json!({
+                "type": ASSIGNED_CONDITION, "status": "True", "reason": "Assigned",
+                "message": "The ingress IPs are from an ExternalIPPool", "lastTransitionTime": now,
+            });
+            (ingress.iter().map(entry).collect(), condition)
+        }
+    };
+    let patch =
+        json!({"status": {"loadBalancer": {"ingress": entries}, "conditions": [condition]}});
+    Some(Write {
+        target: Target::Service((*name).clone()),
+        patch,
+        grants: ingress.iter().map(|entry| entry.address).collect(),
+    })
+}
+
+fn entry(ingress: &Ingress) -> Value {
+    let port = |&(protocol, port, accepted): &(_, u16, bool)| match accepted {
+        true => json!({"port": port, "protocol": protocol}),
+        false => json!({"port": port, "protocol": protocol, "error": "PortInUse"}),
+    };
+    json!({"ip": ingress.address, "ipMode": "VIP", "ports": ingress.ports.iter().map(port).collect::<Value>()})
+}
+
+/// A patch that only moves a Service to a new version, so that an earlier leader's patch for it,
+/// should one still be on its way, is refused.
+pub fn fence(name: &Name, term: i32) -> Write {
+    let mark = format!("{term}-{:08x}", fastrand::u32(..));
+    Write::new(
+        Target::Service(name.clone()),
+        json!({"metadata": {"annotations": {"ovn-nb-agent/fence": mark}}}),
+    )
+}
+
+/// The patches that keep a pool's finalizer, which holds it while it is in use, and its usage.
+pub fn pool_writes(
+    name: &Name,
+    pool: &Pool,
+    (total, used): (i64, i64),
+) -> impl Iterator<Item = Write> {
+    let mut finalizers: Vec<_> =
+        pool.finalizers.iter().map(String::as_str).filter(|&other| other != FINALIZER).collect();
+    let had = finalizers.len() < pool.finalizers.len();
+    let needs = used > 0 && (had || !pool.deleting);
+    finalizers.extend(needs.then_some(FINALIZER));
+    let hold = (needs != had).then(|| json!({"metadata": {"finalizers": finalizers}}));
+    let usage = (pool.usage != Some((total, used)))
+        .then(|| json!({"status": {"usage": {"total": total, "used": used}}}));
+    hold.into_iter().chain(usage).map(|patch| Write::new(Target::Pool(name.clone()), patch))
+}

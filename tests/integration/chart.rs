@@ -1,0 +1,93 @@
+//! The chart is accepted by a real API server, and its RBAC is enough for each role.
+
+use serde_json::json;
+
+use crate::egress::{reroutes, served};
+use crate::support::*;
+
+const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
+
+#[test]
+fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
+    let world = World::new(2);
+    let (kube, helm) = (&world.kube, |line: &str| {
+        run(
+            &mut command(&format!("helm --kubeconfig {} {line}", world.kube.kubeconfig("admin"))),
+            b"",
+        )
+    });
+    helm(&format!("install ovn-nb-agent {DEPLOY}/chart --set egress.enabled=true")).ok();
+    assert!(
+        helm(&format!("template {DEPLOY}/chart --set alerts.enabled=true"))
+            .ok()
+            .contains("kind: PrometheusRule")
+    );
+    let flags = |role| ["--role", role, "--services", "labelled", "--egress"];
+    let agents = ["nb", "cluster"].map(|role| {
+        Agent::with_kubeconfig(&kube.kubeconfig(role), &world.nb.remote(), &flags(role)).ready()
+    });
+
+    let web = service("web", "10.96.0.11")
+        .label(PROXY_LABEL, "ovn-nb-agent")
+        .in_pool("p")
+        .affinity(86_400);
+    kube.put_all(all![
+        pool("p", &["192.0.2.0/24"]),
+        web,
+        served("web", 11, &[2]).1,
+        namespaced("k8s.ovn.org/v1", "EgressService", "web")
+    ]);
+    becomes(vec!["10.244.2.11 reroute 10.244.1.2".to_owned()], || reroutes(&world.nb.rows()));
+    world.expect("n1", "192.0.2.1:80", "");
+    kube.expect_event("web", "AffinityTimeoutClamped");
+    becomes(json!(1), || kube.get(pool("p", &[]))["status"]["usage"]["used"].clone());
+    until("the node label", || kube.get(node(1)).to_string().contains("default-web"));
+    assert_eq!(agents.each_ref().map(|agent| agent.said("refused to")), [0, 0]);
+
+    // The helper changes its host, so it runs only in the sandbox. It reads what `plan` reads.
+    cli(
+        &[
+            "plan",
+            "--nb",
+            &world.nb.remote(),
+            "--kubeconfig",
+            &kube.kubeconfig("node"),
+            "--services",
+            "labelled",
+            "--egress",
+        ],
+        "",
+    )
+    .ok();
+    for (user, action) in [
+        ("nb", "patch services"),
+        ("node", "patch nodes"),
+        ("cluster", "delete services"),
+        ("cluster", "get secrets"),
+    ] {
+        run(
+            &mut command(&format!(
+                "kubectl --kubeconfig {} --cache-dir= auth can-i {action}",
+                kube.kubeconfig(user)
+            )),
+            b"",
+        )
+        .fails(1, &["no"]);
+    }
+    helm("uninstall ovn-nb-agent").ok();
+    kube.kubectl("get externalippool p", "").ok();
+}
+
+#[test]
+fn the_sidecar_patch_applies_to_ovnkubes_pod() {
+    let kube = Kube::start();
+    for (kind, name, volume) in
+        [("Deployment", "ovnkube-master", "central"), ("DaemonSet", "ovnkube-node", "interconnect")]
+    {
+        let pod = json!({"containers": [{"name": name, "image": "none"}]});
+        let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": pod}});
+        kube.put(namespaced("apps/v1", kind, name).set("spec", spec));
+        let patched = kube.kubectl(&format!("patch {kind} {name} --patch-file {DEPLOY}/sidecar-{volume}.yaml -o jsonpath={{..containers[*].name}}"), "").ok();
+        assert_eq!(patched, format!("{name} ovn-nb-agent"));
+    }
+}

@@ -1,0 +1,304 @@
+//! Egress services: elections, and the policies that follow.
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const FLAGS: &[&str] = &["--egress", "--egress-networks", "blue=100"];
+
+/// An egress service with a pod on each of these nodes, which has the host number `id`.
+pub fn served(name: &str, id: u8, on: &[usize]) -> (Object, Vec<Value>) {
+    let (namespace, short) = name.split_once('/').unwrap_or(("default", name));
+    let service =
+        service(name, &format!("10.96.0.{id}")).ingress(&format!("198.51.100.{id}")).egress(&[]);
+    let pods = on.iter().map(|&n| pod(&format!("{namespace}/{short}-{n}"), n, id).0);
+    let endpoints = on.iter().map(|n| format!("10.244.{n}.{id} n{n} unready")).collect_vec();
+    (service, pods.chain(slice(name, &endpoints)).collect())
+}
+
+/// The priority-101 policies, each with its set's members in place of its match.
+pub fn reroutes(rows: &Rows) -> Vec<String> {
+    let describe = |row: &Row| {
+        let members = row
+            .text("match")
+            .split_once('$')
+            .and_then(|(_, set)| rows.named(set))
+            .map(|set| set.text("addresses"));
+        format!(
+            "{} {} {}",
+            members.unwrap_or(row.text("match")),
+            row.text("action"),
+            row.text("nexthops")
+        )
+        .trim()
+        .to_owned()
+    };
+    rows.table("Logical_Router_Policy")
+        .into_iter()
+        .filter(|row| row.text("priority") == "101")
+        .map(describe)
+        .sorted()
+        .collect()
+}
+
+#[track_caller]
+fn expect(nb: &Nb, wanted: &[&str]) {
+    becomes(wanted.iter().map(ToString::to_string).collect(), || reroutes(&nb.rows()));
+}
+
+fn labels(kube: &Kube, n: usize) -> Vec<String> {
+    let labels = kube.get(node(n))["metadata"]["labels"].as_object().unwrap().clone();
+    labels
+        .keys()
+        .filter_map(|key| key.strip_prefix("egress-service.k8s.ovn.org/"))
+        .map(String::from)
+        .collect()
+}
+
+#[test]
+fn hosts_are_balanced_sticky_restored_and_replaced_in_one_row() {
+    let world = World::new(3);
+    let (World { kube, nb }, (a, a_pods), (b, b_pods)) =
+        (&world, served("a", 11, &[3]), served("b", 12, &[3]));
+    kube.put_all(all![a, a_pods, b, b_pods]);
+    let flags = [FLAGS, &["--lease-duration", "1s"]].concat();
+    let agent = world.agent(&flags);
+    expect(nb, &["10.244.3.11 reroute 10.244.1.2", "10.244.3.12 reroute 10.244.2.2"]);
+    becomes(vec!["default-a".to_owned()], || labels(kube, 1));
+    assert_eq!(kube.get(&a)["metadata"]["annotations"][EGRESS_HOST], "n1");
+    let uuids = || {
+        nb.rows().table("Logical_Router_Policy").iter().map(|row| row.uuid.clone()).collect_vec()
+    };
+    let before = uuids();
+
+    kube.put(node(1).ready(false));
+    expect(nb, &["10.244.3.11 reroute 10.244.3.2", "10.244.3.12 reroute 10.244.2.2"]);
+    kube.put_all(served("a", 11, &[2, 3]).1);
+    expect(nb, &["10.244.2.11,10.244.3.11 reroute 10.244.3.2", "10.244.3.12 reroute 10.244.2.2"]);
+    assert_eq!(uuids(), before);
+
+    drop(agent);
+    kube.put(node(1));
+    kube.patch(node(2), json!({"spec": {"unschedulable": true}}));
+    let agent = world.agent(&flags);
+    expect(nb, &["10.244.2.11,10.244.3.11 reroute 10.244.3.2", "10.244.3.12 reroute 10.244.1.2"]);
+
+    drop(agent);
+    [a, b].into_iter().for_each(|service| kube.delete(service));
+    let _agent = world.agent(&flags);
+    expect(nb, &[]);
+    becomes(0, || (1..=3).flat_map(|n| labels(kube, n)).count());
+    assert!(nb.rows().table("Address_Set").iter().all(|set| set.owner() == Some("egress")));
+}
+
+#[test]
+fn a_bad_request_gets_an_event_keeps_its_last_good_state_and_stops_no_other() {
+    let world = World::new(3);
+    let (World { kube, nb }, (a, a_pods), (b, b_pods)) =
+        (&world, served("a", 11, &[3]), served("b", 12, &[3]));
+    kube.put_all(all![
+        a.clone().egress(&["n2", "n3"]),
+        a_pods,
+        b.clone().annotate(EGRESS, ""),
+        b_pods
+    ]);
+    let flags = [FLAGS, &["--lease-duration", "1s"]].concat();
+    let agent = world.agent(&flags);
+    expect(nb, &["10.244.3.11 reroute 10.244.2.2"]);
+    kube.expect_event("b", "annotation k8s.ovn.org/egress-service: not JSON");
+    let annotate =
+        |key: &str, value: &str| kube.patch(&a, json!({"metadata": {"annotations": {key: value}}}));
+    annotate("ovn-nb-agent/egress-except", "10.0.0.0/33");
+    kube.expect_event("a", "annotation ovn-nb-agent/egress-except: \"10.0.0.0/33\" is not a CIDR");
+    annotate("ovn-nb-agent/egress-except", "");
+    annotate(EGRESS, r#"{"nodeSelector":{"matchExpressions":[{"key":"a","operator":"Near"}]}}"#);
+    kube.expect_event("a", "nodeSelector.matchExpressions[0].operator");
+
+    drop(agent);
+    kube.put(node(2).ready(false));
+    let _agent = world.agent(&flags);
+    expect(nb, &["10.244.3.11 reroute 10.244.3.2"]);
+    annotate(EGRESS_HOST, "n1");
+    becomes(json!("n3"), || kube.get(&a)["metadata"]["annotations"][EGRESS_HOST].clone());
+    kube.put(node(3).annotate("k8s.ovn.org/node-subnets", r#"{"default":"fd00:3::/64"}"#));
+    kube.expect_event("a", "no node can be its egress host: n2: not Ready; n1: not matched by the node selector; n3: no IPv4 management address");
+    expect(nb, &[]);
+
+    for _ in 0..8 {
+        kube.patch(&a, json!({"metadata": {"annotations": {EGRESS_HOST: "n1"}}}));
+        let contested =
+            || kube.events("a").iter().any(|event| event.contains("--enable-egress-service"));
+        until("a correction or a complaint", || {
+            kube.get(&a)["metadata"]["annotations"][EGRESS_HOST].is_null() || contested()
+        });
+    }
+    kube.expect_event("a", "EgressHostContested");
+}
+
+#[test]
+fn the_resource_wins_even_if_its_crd_comes_late_and_awkward_names_work() {
+    let world = World::new(3);
+    let (World { kube, nb }, agent) = (&world, world.agent(FLAGS));
+    let long = format!("a/{}", "x".repeat(62));
+    kube.put_all(["a", "a-b"].map(|name| global("v1", "Namespace", name)));
+    for (name, id) in [("a-b/c", 11), ("a/b-c", 12), (&long, 13)] {
+        let (service, pods) = served(name, id, &[3]);
+        kube.put_all(all![service.egress(&["n1"]), pods]);
+    }
+    becomes(3, || labels(kube, 1).len());
+
+    kube.install_crds();
+    let resource = namespaced("k8s.ovn.org/v1", "EgressService", "a-b/c");
+    kube.put(
+        resource
+            .clone()
+            .set("spec.nodeSelector.matchLabels", json!({"kubernetes.io/hostname": "n2"})),
+    );
+    expect(
+        nb,
+        &[
+            "10.244.3.11 reroute 10.244.2.2",
+            "10.244.3.12 reroute 10.244.1.2",
+            "10.244.3.13 reroute 10.244.1.2",
+        ],
+    );
+    kube.patch(&resource, json!({"spec": {"network": "main"}}));
+    agent.says("spec.network: \"main\" is not in --egress-networks");
+    kube.patch(&resource, json!({"spec": {"network": "blue", "sourceIPBy": "Network"}}));
+    becomes(json!("ALL"), || kube.get(&resource)["status"]["host"].clone());
+    expect(nb, &["10.244.3.12 reroute 10.244.1.2", "10.244.3.13 reroute 10.244.1.2"]);
+}
+
+#[test]
+fn only_what_a_tenant_really_has_is_steered() {
+    let ((web, pods), (rival, _)) = (served("web", 11, &[1]), served("rival", 12, &[]));
+    let (web, rival) = (
+        web.annotate(EGRESS_HOST, "n2").created(2020),
+        rival.annotate(EGRESS_HOST, "n1").created(2024),
+    );
+    let closed =
+        |service: &Object| service.clone().annotate("ovn-nb-agent/egress-fail-closed", "true");
+    let steered = vec!["10.244.1.11 reroute 10.244.2.2"];
+    for (case, objects, wanted) in [
+        ("an unready pod", all![web], steered.clone()),
+        (
+            "another namespace's pod",
+            all![web, pod("other/victim", 2, 5), slice("web", &["10.244.1.11", "10.244.2.5"])],
+            steered.clone(),
+        ),
+        ("a pod behind two", all![web, rival, slice("rival", &["10.244.1.11"])], steered.clone()),
+        (
+            "a host-network pod",
+            all![web, pod("web-1", 1, 11).set("spec.hostNetwork", true)],
+            vec![],
+        ),
+        (
+            "a Proxy address",
+            all![web.clone().set("status.loadBalancer.ingress.0.ipMode", "Proxy")],
+            vec![],
+        ),
+        ("no host", all![web.clone().annotate(EGRESS_HOST, "n9")], vec![]),
+        (
+            "no host, failing closed",
+            all![closed(&web).annotate(EGRESS_HOST, "")],
+            vec!["10.244.1.11 drop"],
+        ),
+    ] {
+        let nb = Nb::with_nodes(2);
+        nb.cli("apply --egress", &all![nodes(2), pods, objects]).ok();
+        assert_eq!(reroutes(&nb.rows()), wanted, "{case}");
+    }
+    let nb = Nb::with_nodes(2);
+    nb.cli(
+        "apply --egress",
+        &all![node(1), node(2).addresses(&["172.18.0.2/16", "172.19.0.2/16"]), pods, web],
+    )
+    .ok();
+    assert!(
+        nb.rows()
+            .named("ovn_nb_agent_nodes_v4")
+            .unwrap()
+            .set("addresses")
+            .contains(&"172.19.0.2".into())
+    );
+    insta::assert_snapshot!(
+        nb.ctl("lr-policy-list ovn_cluster_router")
+            .lines()
+            .map(|line| line.split_whitespace().join(" "))
+            .join("\n")
+    );
+    nb.cli("apply --prune", &all![nodes(2), web]).ok();
+    assert_eq!(
+        nb.rows().table("Logical_Router_Policy").len(),
+        0,
+        "without --egress, the policies go"
+    );
+}
+
+#[test]
+fn each_interconnect_zone_gets_its_own_policies() {
+    let (kube, (web, pods)) = (Kube::start(), served("web", 11, &[1, 2]));
+    let transit = |n| {
+        node(n).annotate(
+            "k8s.ovn.org/node-transit-switch-port-ifaddr",
+            &format!(r#"{{"ipv4":"100.88.0.{n}/16","ipv6":"fd97::{n}/64"}}"#),
+        )
+    };
+    let dual = web
+        .egress(&["n2"])
+        .set("spec.clusterIPs", vec!["10.96.0.11", "fd96::11"])
+        .set("spec.ipFamilyPolicy", "RequireDualStack");
+    kube.put_all(all![
+        [1, 2, 3].map(|n| transit(n).0),
+        dual.ingress("198.51.100.1 2001:db8:f::1"),
+        pods,
+        slice("web", &["fd00:1::11"])
+    ]);
+    let _leader = Agent::start(&kube, "unix:/unused", &["--egress", "--role", "cluster"]);
+    for (n, wanted) in [
+        (1, &["10.244.1.11 reroute 100.88.0.2", "fd00:1::11 reroute fd97::2"][..]),
+        (2, &["10.244.1.11,10.244.2.11 reroute 10.244.2.2", "fd00:1::11 reroute fd00:2::2"]),
+        (3, &[]),
+    ] {
+        let zone = Nb::with_nodes(0);
+        zone.add_nodes([n]);
+        let _agent = Agent::start(&kube, &zone.remote(), &["--egress", "--role", "nb"]).ready();
+        expect(&zone, wanted);
+        assert_eq!(
+            zone.rows().named("ovn_nb_agent_routers_v4").unwrap().text("addresses"),
+            "100.64.0.0/16,100.88.0.0/16"
+        );
+    }
+}
+
+#[test]
+fn ovnkubes_policies_are_left_alone_until_they_are_adopted_in_one_transaction() {
+    let (nb, (web, pods)) = (Nb::with_nodes(2), served("web", 11, &[1]));
+    let add = "-- add Logical_Router ovn_cluster_router policies @p";
+    nb.ctl(&format!("--id=@p create Logical_Router_Policy priority=101 match=\"ip4.src~==~10.244.1.11\" action=reroute nexthops=10.244.2.2 external_ids:EgressSVC=default/web {add}"));
+    nb.ctl("lr-policy-add ovn_cluster_router 101 ip4.src~==~10.244.0.0/16~&&~ip4.dst~==~100.64.0.0/16 allow");
+    nb.ctl("lr-policy-add ovn_cluster_router 101 ip4.src~==~10.244.0.0/16~&&~ip4.dst~==~203.0.113.0/24 allow");
+    let (theirs, objects) =
+        (reroutes(&nb.rows()), all![nodes(2), web.annotate(EGRESS_HOST, "n2"), pods]);
+    nb.cli("apply --egress", &objects).fails(0, &["ovnkube reroutes it", "--adopt"]);
+    assert_eq!(reroutes(&nb.rows()), theirs);
+
+    let transactions = || {
+        std::fs::read_to_string(nb.database.file())
+            .unwrap()
+            .lines()
+            .filter(|line| line.contains("\"Logical_Router_Policy\""))
+            .count()
+    };
+    let before = transactions();
+    nb.cli("apply --egress --adopt", &objects).ok();
+    assert_eq!(
+        reroutes(&nb.rows()),
+        [
+            "10.244.1.11 reroute 10.244.2.2",
+            "ip4.src == 10.244.0.0/16 && ip4.dst == 203.0.113.0/24 allow"
+        ]
+    );
+    assert_eq!(transactions() - before, 1);
+}

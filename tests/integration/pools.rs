@@ -1,0 +1,235 @@
+//! Address pools, case by case.
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const FLAGS: &[&str] = &["--lease-duration", "1s"];
+
+fn world_with(pools: impl IntoIterator<Item = Object>) -> World {
+    let world = World::new(2);
+    world.kube.install_crds();
+    world.kube.put_all(pools);
+    world
+}
+
+fn asking(name: &str, id: u8, pool: &str) -> Object {
+    service(name, &format!("10.96.0.{id}")).in_pool(pool)
+}
+
+pub fn addresses(service: &Value) -> String {
+    service["status"]["loadBalancer"]["ingress"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry["ip"].as_str())
+        .join(" ")
+}
+
+#[track_caller]
+fn expect(kube: &Kube, service: &Object, wanted: &str) {
+    becomes(wanted.to_owned(), || addresses(&kube.get(service)));
+}
+
+#[test]
+fn addresses_are_given_kept_and_freed() {
+    let small = pool("p", &["192.0.2.8/30"]);
+    let world = world_with([small.clone()]);
+    let (kube, [old, a, b]) = (
+        &world.kube,
+        [("old", 10, "missing"), ("a", 11, "p"), ("b", 12, "p")]
+            .map(|(name, id, pool)| asking(name, id, pool)),
+    );
+    let agent = world.agent(FLAGS);
+    kube.put(&old);
+    kube.expect_event("old", "there is no ExternalIPPool missing");
+    for (service, address) in [(&a, "192.0.2.9"), (&b, "192.0.2.10")] {
+        kube.put(service);
+        expect(kube, service, address);
+    }
+    world.expect("GR_n1", "192.0.2.9:80", "");
+    becomes(json!({"total": 2, "used": 2}), || kube.get(&small)["status"]["usage"].clone());
+    assert_eq!(
+        (
+            agent.metric("pool_used_addresses"),
+            &kube.get(&a)["status"]["loadBalancer"]["ingress"][0]["ipMode"]
+        ),
+        (2, &json!("VIP"))
+    );
+
+    drop(agent);
+    kube.patch(
+        &old,
+        json!({"metadata": {"annotations": {"service.antrea.io/external-ip-pool": "p"}}}),
+    );
+    let _agent = world.agent(FLAGS);
+    kube.expect_event("old", "pool p has no free IPv4 address");
+    kube.delete(&a);
+    expect(kube, &old, "192.0.2.9");
+
+    kube.patch(
+        &small,
+        json!({"spec": pool("p", &["192.0.2.1-192.0.2.2", "192.0.2.8/30"]).0["spec"]}),
+    );
+    kube.put(&a);
+    expect(kube, &a, "192.0.2.1");
+    assert_eq!(
+        [&old, &b].map(|service| addresses(&kube.get(service))),
+        ["192.0.2.9", "192.0.2.10"]
+    );
+
+    kube.patch(&small, json!({"spec": pool("p", &["192.0.2.2-192.0.2.1"]).0["spec"]}));
+    kube.expect_event("p", "192.0.2.2-192.0.2.1 is reversed");
+    kube.patch(&small, json!({"spec": pool("p", &["192.0.2.0/24"]).0["spec"]}));
+    kube.delete(&small);
+    kube.patch(
+        &a,
+        json!({"metadata": {"annotations": {"service.antrea.io/external-ip-pool": null}}}),
+    );
+    expect(kube, &a, "");
+    assert_eq!(addresses(&kube.get(&b)), "192.0.2.10", "the finalizer holds a pool that is in use");
+    kube.patch(&b, json!({"spec": {"type": "ClusterIP"}}));
+    kube.delete(&old);
+    becomes((Value::Null, Value::Null), || {
+        (kube.get(&small), kube.get(&b)["status"]["conditions"].clone())
+    });
+}
+
+#[test]
+fn sharing_is_checked_and_an_edit_never_disturbs_the_other_sharer() {
+    const SHARED: &str = "192.0.2.5";
+    let world = world_with([pool("p", &["192.0.2.0/24"])]);
+    let (kube, _agent) = (&world.kube, world.agent(FLAGS));
+    let sharer =
+        |name, id, port: u16| asking(name, id, "p").sharing(SHARED).set("spec.ports.0.port", port);
+    let (first, second) =
+        (sharer("first", 10, 80).local().set("spec.selector.app", "a"), sharer("second", 11, 81));
+    for service in [&first, &second] {
+        kube.put(service);
+        expect(kube, service, SHARED);
+    }
+    kube.put(global("v1", "Namespace", "other"));
+    for (name, newcomer, cause) in [
+        (
+            "clash",
+            sharer("clash", 12, 81),
+            "held by default/second and cannot be shared: both have port 81/TCP",
+        ),
+        (
+            "unwilling",
+            asking("unwilling", 13, "p").set("spec.loadBalancerIP", SHARED),
+            "default/unwilling does not allow sharing",
+        ),
+        (
+            "local",
+            sharer("local", 14, 82).local().set("spec.selector.app", "b"),
+            "select different pods",
+        ),
+        (
+            "outside",
+            sharer("outside", 15, 83).sharing("203.0.113.1"),
+            "203.0.113.1 is outside pool p",
+        ),
+        (
+            "stranger",
+            sharer("other/stranger", 16, 84),
+            "needs ovn-nb-agent/share-across-namespaces",
+        ),
+    ] {
+        kube.put(&newcomer);
+        kube.expect_event(name, cause);
+        assert_eq!(addresses(&kube.get(&newcomer)), "");
+    }
+    kube.patch(
+        pool("p", &[]),
+        json!({"metadata": {"annotations": {"ovn-nb-agent/share-across-namespaces": "true"}}}),
+    );
+    expect(kube, &sharer("other/stranger", 16, 84), SHARED);
+
+    kube.put(slice("second", &["10.244.1.3"]));
+    kube.patch(&first, json!({"spec": {"ports": [{"port": 81}]}, "metadata": {"annotations": {"service.antrea.io/allow-shared-load-balancer-ip": null}}}));
+    kube.expect_event(
+        "first",
+        "port 81/TCP on 192.0.2.5 is not served, because default/second had it first",
+    );
+    world.expect("n1", "192.0.2.5:81", "10.244.1.3:8080");
+    assert_eq!((addresses(&kube.get(&first)), kube.events("second")), (SHARED.into(), vec![]));
+}
+
+#[test]
+fn families_classes_and_kept_pools() {
+    let auto = pool("auto", &["198.51.100.0/24", "fd11::/64"])
+        .annotate("ovn-nb-agent/auto-assign", "true");
+    let world = world_with([
+        auto.clone(),
+        pool("four", &["192.0.2.0/24"]),
+        pool("kept", &["203.0.113.0/24"]).annotate("ovn-nb-agent/namespaces", "a, b"),
+    ]);
+    let (kube, agent) = (&world.kube, world.agent(FLAGS));
+    let classless = service("classless", "10.96.0.10").load_balancer();
+    let foreign = service("foreign", "10.96.0.11")
+        .ingress("198.51.100.1")
+        .set("spec.loadBalancerClass", "example.com/other");
+    kube.put_all([&classless, &foreign]);
+    let untouched = [&classless, &foreign].map(|service| kube.get(service));
+    for (service, wanted) in [
+        (
+            service("ours", "10.96.0.12 fd96::12")
+                .load_balancer()
+                .set("spec.loadBalancerClass", "ovn-nb-agent"),
+            "198.51.100.2 fd11::1",
+        ),
+        (service("single", "10.96.0.13").in_pool("auto"), "198.51.100.3"),
+        (
+            service("prefers", "10.96.0.14 fd96::14")
+                .in_pool("four")
+                .set("spec.ipFamilyPolicy", "PreferDualStack"),
+            "192.0.2.1",
+        ),
+        (
+            service("picks", "10.96.0.15 fd96::15")
+                .in_pool("auto")
+                .annotate("ovn-nb-agent/load-balancer-ips", "198.51.100.9,fd11::9"),
+            "198.51.100.9 fd11::9",
+        ),
+    ] {
+        kube.put(&service);
+        expect(kube, &service, wanted);
+    }
+    kube.put_all([
+        service("requires", "10.96.0.16 fd96::16").in_pool("four"),
+        asking("barred", 17, "kept"),
+        pool("late", &["192.0.2.128/25"]),
+    ]);
+    kube.expect_event("requires", "pool four has no IPv6 range");
+    kube.expect_event("barred", "kept for other namespaces");
+    kube.expect_event("late", "of the older pool four");
+    assert_eq!(
+        (
+            kube.get(&auto)["status"]["usage"]["total"].as_i64(),
+            [&classless, &foreign].map(|service| kube.get(service))
+        ),
+        (Some(i64::MAX), untouched)
+    );
+
+    drop(agent);
+    let _agent = world.agent(&[FLAGS, &["--claim-classless"]].concat());
+    expect(kube, &classless, "198.51.100.4");
+}
+
+#[test]
+fn sharers_that_are_egress_services_have_one_host_which_also_announces() {
+    let world = world_with([pool("p", &["192.0.2.0/24"])]);
+    let sharers = [("a", 11, &[][..]), ("b", 12, &["n2"][..])].map(|(name, id, nodes)| {
+        world.kube.put_all(crate::egress::served(name, id, &[1]).1);
+        asking(name, id, "p").sharing("192.0.2.5").set("spec.ports.0.port", id).egress(nodes)
+    });
+    world.kube.put_all(&sharers);
+    let _agent = world.agent(&["--egress"]);
+    let hosts = |service| {
+        [EGRESS_HOST, ANNOUNCER]
+            .map(|key| world.kube.get(service)["metadata"]["annotations"][key].clone())
+    };
+    becomes(json!([["n2", "n2"], ["n2", "n2"]]), || json!(sharers.each_ref().map(hosts)));
+}

@@ -1,0 +1,64 @@
+//! Pool addresses are reached with no route set by hand.
+
+use crate::egress::leaves_as;
+use crate::lab::*;
+use crate::support::*;
+
+pub const FIRST: &str = "192.0.2.100 2001:db8::100";
+
+pub fn on_link() -> Object {
+    pool("lan", &["192.0.2.100-192.0.2.110", "2001:db8::100-2001:db8::110"])
+}
+
+/// Waits until the pod answers, whatever source it sees.
+fn reaches(kind: &str, target: &str, pod: &str) {
+    until(&format!("{pod} at {target}"), || {
+        answers("outside", &format!("{kind} {target} 1"))
+            .iter()
+            .all(|answer| answer.starts_with(pod))
+    });
+}
+
+#[test]
+fn two_services_share_an_address_through_a_failover_and_a_deletion() {
+    let lab = Lab::new();
+    let sharer = |name, ip, protocol| {
+        let ports = serde_json::json!([{"port": 80, "targetPort": 8080, "protocol": protocol}]);
+        service(name, ip)
+            .in_pool("lan")
+            .sharing("192.0.2.100")
+            .set("spec.ports", ports)
+            .set("spec.selector.app", "web")
+    };
+    lab.apply(all![
+        on_link(),
+        sharer("tcp", "10.96.0.10", "TCP"),
+        sharer("udp", "10.96.0.11", "UDP"),
+        pods(&["p3a"])
+    ]);
+    ["tcp", "udp"].into_iter().for_each(|kind| reaches(kind, "192.0.2.100:80", "p3a"));
+    assert_eq!(["tcp", "udp"].map(|name| lab.annotation(name, ANNOUNCER)), ["n1", "n1"]);
+    lab.cut_off("n1");
+    ["tcp", "udp"].into_iter().for_each(|kind| reaches(kind, "192.0.2.100:80", "p3a"));
+    lab.kubectl("delete service tcp");
+    until("the TCP port to close", || {
+        !answers("outside", "tcp 192.0.2.100:80 1").iter().any(|answer| answer.starts_with("p3a"))
+    });
+    sh("outside", "ip neigh flush dev lan");
+    reaches("udp", "192.0.2.100:80", "p3a");
+}
+
+#[test]
+fn one_address_serves_ingress_and_egress_through_a_failover() {
+    let lab = Lab::new();
+    lab.apply(all![on_link(), web().in_pool("lan").egress(&["n1", "n2"]), pods(&["p3a"])]);
+    let both_ways = || {
+        leaves_as("p3a", FIRST);
+        sh("outside", "ip neigh flush dev lan");
+        FAMILIES.into_iter().for_each(|family| reaches("tcp", &family.at(FIRST, 80), "p3a"));
+        [ANNOUNCER, EGRESS_HOST].map(|key| lab.annotation("web", key))
+    };
+    assert_eq!(both_ways(), ["n1", "n1"]);
+    lab.cut_off("n1");
+    assert_eq!(both_ways(), ["n2", "n2"]);
+}

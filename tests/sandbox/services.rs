@@ -1,0 +1,235 @@
+//! Service semantics, by which backend answers and which source it sees.
+
+use crate::lab::*;
+use crate::support::*;
+
+const EXTERNAL: &str = "203.0.113.1 2001:db8:e::1";
+const JOIN_1: &str = "100.64.0.11 fd98::11";
+const BOTH: [&str; 2] = ["p1a", "p2a"];
+
+fn exposed() -> Object {
+    web()
+        .ingress(INGRESS)
+        .node_port(30080)
+        .set("spec.externalIPs", EXTERNAL.split(' ').collect::<Vec<_>>())
+}
+
+/// The ingress IP, the external IP and a node's NodePort.
+fn entrances(family: Family, node: &str) -> [String; 3] {
+    [family.at(INGRESS, 80), family.at(EXTERNAL, 80), family.at(&addresses(node), 30080)]
+}
+
+#[test]
+fn a_cluster_ip_follows_the_internal_policy() {
+    let lab = Lab::new();
+    lab.apply(all![web(), pods(&BOTH)]);
+    FAMILIES.into_iter().for_each(|family| {
+        expect("p3b", &family.at(CLUSTER_IPS, 80), &from(&family.of("p3b"), &BOTH))
+    });
+    lab.apply(all![web().internally_local()]);
+    for family in FAMILIES {
+        expect("p1b", &family.at(CLUSTER_IPS, 80), &from(&family.of("p1b"), &["p1a"]));
+        expect("p3b", &family.at(CLUSTER_IPS, 80), &["refused".into()]);
+    }
+}
+
+#[test]
+fn external_policy_cluster_masquerades_outside_clients_only() {
+    let lab = Lab::new();
+    lab.apply(all![exposed(), pods(&BOTH)]);
+    [INGRESS, EXTERNAL].into_iter().for_each(|both| lab.route(both, "n1"));
+    for family in FAMILIES {
+        entrances(family, "n1")
+            .into_iter()
+            .for_each(|target| expect("outside", &target, &from(family.pick(JOIN_1), &BOTH)));
+        entrances(family, "n3")
+            .into_iter()
+            .for_each(|target| expect("p3b", &target, &from(&family.of("p3b"), &BOTH)));
+    }
+}
+
+#[test]
+fn external_policy_local_keeps_the_source_and_short_circuits_pods_and_nodes() {
+    let lab = Lab::new();
+    lab.apply(all![
+        exposed().local().internally_local().set("spec.healthCheckNodePort", 30999),
+        pods(&BOTH)
+    ]);
+    [INGRESS, EXTERNAL].into_iter().for_each(|both| lab.route(both, "n1"));
+    for family in FAMILIES {
+        entrances(family, "n1")
+            .into_iter()
+            .for_each(|target| expect("outside", &target, &from(&family.of("outside"), &["p1a"])));
+        for target in entrances(family, "n3") {
+            expect("p3b", &target, &from(&family.of("p3b"), &BOTH));
+            expect("n3", &target, &from(family.pick("10.244.3.2 fd00:3::2"), &BOTH));
+        }
+        expect("p3b", &family.at(&addresses("n1"), 30080), &from(&family.of("n3"), &["p1a"]));
+    }
+    [INGRESS, EXTERNAL].into_iter().for_each(|both| lab.route(both, "n3"));
+    FAMILIES.into_iter().for_each(|family| {
+        entrances(family, "n3")
+            .into_iter()
+            .for_each(|target| expect("outside", &target, &["refused".into()]))
+    });
+
+    let health = |node| sh("outside", &format!("curl -si {}:30999", Family(false).of(node)));
+    let (with, without) = (health("n1"), health("n3"));
+    assert!(
+        with.contains("200 OK")
+            && with.contains("weight: 1")
+            && with.contains(r#""localEndpoints":1"#),
+        "{with}"
+    );
+    assert!(without.contains(" 503 "), "{without}");
+}
+
+#[test]
+fn a_zone_prefers_its_own_endpoints_and_falls_back_to_all() {
+    let lab = Lab::new();
+    lab.apply(all![
+        web().set("spec.trafficDistribution", "PreferClose"),
+        pods(&["p1a", "p2a", "p3a"])
+    ]);
+    for family in FAMILIES {
+        expect("p1b", &family.at(CLUSTER_IPS, 80), &from(&family.of("p1b"), &BOTH));
+        expect("p3b", &family.at(CLUSTER_IPS, 80), &from(&family.of("p3b"), &["p3a"]));
+    }
+    lab.kubectl("delete pod web-p3a --grace-period 0 --force");
+    FAMILIES.into_iter().for_each(|family| {
+        expect("p3b", &family.at(CLUSTER_IPS, 80), &from(&family.of("p3b"), &BOTH))
+    });
+}
+
+#[test]
+fn a_proxy_address_really_goes_out() {
+    let (lab, outside) = (Lab::new(), addresses("outside"));
+    let with_mode = |mode| {
+        let service = web().set("spec.ports.0.port", 8080).ingress(&outside);
+        service
+            .set("status.loadBalancer.ingress.0.ipMode", mode)
+            .set("status.loadBalancer.ingress.1.ipMode", mode)
+    };
+    lab.apply(all![with_mode("VIP"), pods(&["p1a"])]);
+    FAMILIES.into_iter().for_each(|family| {
+        expect("p3b", &family.at(&outside, 8080), &from(&family.of("p3b"), &["p1a"]))
+    });
+    lab.apply(all![with_mode("Proxy")]);
+    FAMILIES.into_iter().for_each(|family| {
+        expect("p3b", &family.at(&outside, 8080), &from(&family.of("n3"), &["outside"]))
+    });
+}
+
+#[test]
+fn affinity_keeps_a_client_on_one_backend() {
+    let lab = Lab::new();
+    lab.apply(all![web(), pods(&BOTH)]);
+    FAMILIES.into_iter().for_each(|family| {
+        expect("p3b", &family.at(CLUSTER_IPS, 80), &from(&family.of("p3b"), &BOTH))
+    });
+    lab.apply(all![web().affinity(600)]);
+    for family in FAMILIES {
+        let seen = || answers("p3b", &format!("tcp {} 30", family.at(CLUSTER_IPS, 80)));
+        until("one backend", || seen().len() == 1);
+        assert!(
+            BOTH.iter().any(|pod| seen() == from(&family.of("p3b"), &[pod]).into_iter().collect())
+        );
+    }
+}
+
+#[test]
+fn source_ranges_let_in_only_the_listed_clients() {
+    let lab = Lab::new();
+    let ranges = vec!["192.0.2.1/32", "2001:db8::1/128", "10.244.3.4/32", "fd00:3::4/128"];
+    lab.apply(all![exposed().set("spec.loadBalancerSourceRanges", ranges), pods(&["p2a"])]);
+    lab.route(INGRESS, "n1");
+    for family in FAMILIES {
+        let (target, second) = (family.at(INGRESS, 80), family.at("192.0.2.2 2001:db8::2", 0));
+        expect("outside", &target, &from(family.pick(JOIN_1), &["p2a"]));
+        expect("p3b", &target, &from(&family.of("p3b"), &["p2a"]));
+        for (place, source) in [("outside", &*second), ("p3a", ""), ("n3", "")] {
+            assert_eq!(
+                answers(place, &format!("tcp {target} 1 {source}")),
+                ["timeout".into()].into(),
+                "{place}"
+            );
+        }
+        let node_port = format!("tcp {} 1 {second}", family.at(&addresses("n1"), 30080));
+        assert_eq!(
+            Vec::from_iter(answers("outside", &node_port)),
+            from(family.pick(JOIN_1), &["p2a"])
+        );
+    }
+}
+
+#[test]
+fn no_backend_means_a_refusal_and_a_pod_can_reach_itself() {
+    let lab = Lab::new();
+    lab.apply(all![exposed()]);
+    lab.route(INGRESS, "n1");
+    for family in FAMILIES {
+        expect("p1a", &family.at(CLUSTER_IPS, 80), &["refused".into()]);
+        expect("outside", &family.at(INGRESS, 80), &["refused".into()]);
+        expect("outside", &family.at(&addresses("n2"), 30080), &["refused".into()]);
+        assert_eq!(
+            answers("p1a", &format!("udp {} 1", family.at(CLUSTER_IPS, 80))),
+            ["refused".into()].into()
+        );
+    }
+    lab.apply(pods(&["p1a"]));
+    FAMILIES.into_iter().for_each(|family| {
+        expect(
+            "p1a",
+            &family.at(CLUSTER_IPS, 80),
+            &from(family.pick("169.254.169.5 fd69::5"), &["p1a"]),
+        )
+    });
+}
+
+#[test]
+fn a_udp_client_that_keeps_its_port_follows_a_backend_swap() {
+    let lab = Lab::new();
+    let reaches = |pod| {
+        for family in FAMILIES {
+            let question = format!(
+                "udp {} 1 {}",
+                family.at(CLUSTER_IPS, 80),
+                family.at(&addresses("p3b"), 5000)
+            );
+            becomes(from(&family.of("p3b"), &[pod]), || Vec::from_iter(answers("p3b", &question)));
+        }
+    };
+    lab.apply(all![web(), pods(&["p1a"])]);
+    reaches("p1a");
+    lab.apply(pods(&["p2a"]));
+    lab.kubectl("delete pod web-p1a --grace-period 0 --force");
+    reaches("p2a");
+}
+
+#[test]
+fn a_rolling_replacement_fails_no_connection_and_spares_an_open_one() {
+    let (lab, family) = (Lab::new(), Family(false));
+    let (target, client) = (family.at(CLUSTER_IPS, 80), family.of("p3b"));
+    lab.apply(all![web(), pods(&BOTH)]);
+    expect("p3b", &target, &from(&client, &BOTH));
+    let (mut held, stream) = (
+        Background::start("p3b", &format!("peer hold {target}")),
+        Background::start("p3b", &format!("peer stream {target}")),
+    );
+    assert_eq!(held.line(), "open");
+    for (new, old, serving) in [("p1b", "p1a", ["p1b", "p2a"]), ("p2b", "p2a", ["p1b", "p2b"])] {
+        lab.apply(pods(&[new]));
+        // With no kubelet, the Pod stays terminating and ready.
+        lab.kubectl(&format!("delete pod web-{old} --wait=false"));
+        expect("p3b", &target, &from(&client, &serving));
+    }
+    assert!(from(&client, &BOTH).contains(&held.finish()[0]));
+    lab.kubectl("delete pod web-p1a web-p2a --grace-period 0 --force");
+    lab.sync();
+    let answers = stream.finish();
+    println!("{} connections", answers.len());
+    assert!(
+        answers.len() > 20 && answers.iter().all(|answer| answer.ends_with(&client)),
+        "{answers:?}"
+    );
+}
