@@ -41,7 +41,7 @@ start_pod() { # N LETTER HOST_NUMBER
 # the host, and only replies to the gateway router's own connections go to that.
 program_bridge() { # N
   local router=patch-breth0_n$1-to-br-int family
-  ovs-vsctl --timeout=120 wait-until Interface "$router" 'ofport>0'
+  router=$(ovs-vsctl --timeout=120 wait-until Interface "$router" 'ofport>0' -- get Interface "$router" ofport)
   {
     echo "priority=30,in_port=wire,udp,tp_dst=6081,actions=LOCAL"
     echo "priority=30,in_port=LOCAL,udp,tp_dst=6081,actions=wire"
@@ -89,6 +89,8 @@ END
   # The first packet to a tunnel peer whose MAC is unknown would be lost.
   ovs-appctl tnl/neigh/aging 3600
   for peer in 1 2 3; do ovs-appctl tnl/neigh/set breth0 "192.0.2.1$peer" "02:00:00:00:00:1$peer"; done
+  # ovn-controller 25.03.0 crashes on a southbound database that northd has not filled yet.
+  wait_for "northd" ovn-sbctl get SB_Global . options:mac_prefix
   ovn-controller --detach --pidfile --log-file=/var/log/ovn-controller.log
   start_pod "$1" a 3
   start_pod "$1" b 4

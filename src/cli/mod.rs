@@ -1,8 +1,10 @@
 //! The command line.
 
 mod apply;
+mod check;
 mod cleanup;
 mod crds;
+mod explain;
 mod flags;
 mod node;
 mod output;
@@ -36,6 +38,8 @@ enum Command {
     Run(run::Run),
     Apply(apply::Apply),
     Plan(plan::Plan),
+    Check(check::Check),
+    Explain(explain::Explain),
     Cleanup(cleanup::Cleanup),
     Node(node::Node),
     Crds(crds::Crds),
@@ -78,6 +82,8 @@ impl Command {
             Self::Run(run) => run.execute().await.map(|()| true),
             Self::Apply(apply) => apply.execute().await,
             Self::Plan(plan) => plan.execute().await,
+            Self::Check(check) => check.execute().await,
+            Self::Explain(explain) => explain.execute().await.map(|()| true),
             Self::Cleanup(cleanup) => cleanup.execute().await.map(|()| true),
             Self::Node(node) => node.execute().await.map(|()| true),
             Self::Crds(crds) => crds.execute().map(|()| true),

@@ -174,7 +174,7 @@ impl Outbox {
                 let Some(flight) = self.flights.get_mut(&target).filter(|flight| flight.version == version) else { return };
                 // After a success or a conflict the watch brings a new version; the retry is a safeguard.
                 let pause = match outcome {
-                    Err(error) if error.code != Some(409) => {
+                    Err(error) if !matches!(error.code, Some(404 | 409)) => {
                         if flight.refusal.as_ref() != Some(&error) {
                             tracing::warn!("{error}");
                         }

@@ -3,8 +3,8 @@
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::Verdict;
-use crate::cluster::{ASSIGNED_CONDITION, Ingress, Name, Pool, Target, Write};
+use super::{Allocation, Verdict};
+use crate::cluster::{ASSIGNED_CONDITION, Ingress, Name, Pool, PoolMarks, Target, Write};
 
 const FINALIZER: &str = "ovn-nb-agent/pool-in-use";
 
@@ -57,15 +57,18 @@ pub fn fence(name: &Name, term: i32) -> Write {
 pub fn pool_writes(
     name: &Name,
     pool: &Pool,
-    (total, used): (i64, i64),
-) -> impl Iterator<Item = Write> {
+    allocation: &Allocation) -> impl Iterator<Item = Write> + use<> {
     let mut finalizers: Vec<_> =
         pool.finalizers.iter().map(String::as_str).filter(|&other| other != FINALIZER).collect();
     let had = finalizers.len() < pool.finalizers.len();
-    let needs = used > 0 && (had || !pool.deleting);
+    let (total, used) = allocation.usage[name];
+    // A mistake in its ranges may hide its holders from the count.
+    let names_it = |marks: &PoolMarks| marks.assigned && marks.pool.as_ref() == Some(&name.name);
+    let in_use = used > 0 || allocation.verdicts.iter().any(|verdict| verdict.service.pool.as_deref().is_some_and(names_it));
+    let needs = in_use && (had || !pool.deleting);
     finalizers.extend(needs.then_some(FINALIZER));
     let hold = (needs != had).then(|| json!({"metadata": {"finalizers": finalizers}}));
     let usage = (pool.usage != Some((total, used)))
         .then(|| json!({"status": {"usage": {"total": total, "used": used}}}));
-    hold.into_iter().chain(usage).map(|patch| Write::new(Target::Pool(name.clone()), patch))
+    [hold, usage].map(|patch| Some(Write::new(Target::Pool(name.clone()), patch?))).into_iter().flatten()
 }

@@ -131,8 +131,13 @@ impl Host {
     }
 }
 
+/// One table at a time, because some releases of `nft` find only the last of several.
 async fn listing() -> anyhow::Result<String> {
-    run("nft", &[&TABLES.map(|table| format!("list table {table}")).join("; ")], "").await
+    let mut listing = String::new();
+    for table in TABLES {
+        listing += &run("nft", &[&format!("list table {table}")], "").await?;
+    }
+    Ok(listing)
 }
 
 async fn keep_rules(wanted: &BTreeSet<(IpAddr, u32)>) -> anyhow::Result<()> {

@@ -36,7 +36,7 @@ pub struct RowPlan {
     pub attach: BTreeSet<String>,
     pub detach: BTreeSet<String>,
     #[serde(skip)]
-    pub uuid: Uuid,
+    uuid: Uuid,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -1,7 +1,8 @@
 //! Kubernetes' rules for which endpoints a node uses.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::Subject;
@@ -9,27 +10,50 @@ use crate::cluster::{Condition, Endpoint, ServicePort};
 use crate::net::Family;
 
 /// The rule that chose some backends.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, thiserror::Error)]
 #[serde(rename_all = "camelCase")]
 pub enum Rule {
+    #[error("their hints name this node")]
     NodeHint,
+    #[error("their hints name this zone")]
     ZoneHint,
-    /// All ready endpoints; none has a hint.
+    #[error("all ready endpoints")]
     AllReady,
-    /// All ready endpoints, because the feature gates say not to follow hints.
+    #[error("all ready endpoints; the feature gates say not to follow hints")]
     HintsOff,
-    /// All ready endpoints, because some of them have no hint.
-    HintsIncomplete,
-    /// All ready endpoints, because no hint names the node or its zone.
+    #[error("all ready endpoints; hints are ignored because {0} has none")]
+    HintsIncomplete(IpAddr),
+    #[error("all ready endpoints; no hint names this node or its zone")]
     NoHintHere,
-    /// None is ready, so those that serve while they terminate.
+    #[error("none is ready, so those that still serve while terminating")]
     Draining,
+    #[error("there is no ready endpoint for this port")]
     NoEndpoint,
+    #[error("the policy is Local, so this node's own ready endpoints")]
     LocalReady,
+    #[error("the policy is Local and none here is ready, so this node's terminating endpoints")]
     LocalDraining,
+    #[error("the policy is Local, and there is no endpoint on this node")]
     NoLocalEndpoint,
-    /// Source ranges cannot be enforced here, so nobody is served.
+    #[error("source ranges cannot be enforced here, so nobody is served")]
     Unguarded,
+}
+
+/// Why an endpoint is not a backend.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Omission {
+    #[error("not ready")]
+    Unready,
+    #[error("terminating")]
+    Terminating,
+    #[error("on another node")]
+    Elsewhere,
+    #[error("hinted for elsewhere")]
+    Hinted,
+    #[error("nobody is served here")]
+    Unguarded,
+    #[error("the Service's port is {wanted}, but its slice has {offered}")]
+    NoSuchPort { wanted: String, offered: String },
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -48,14 +72,11 @@ impl<'a> Candidates<'a> {
     pub fn of(subject: Subject<'a>, port: &ServicePort, family: Family) -> Self {
         let mut all = Vec::new();
         for slice in subject.state.slices_of(subject.name) {
-            for target in
-                slice.ports.iter().filter(|p| p.name == port.name && p.protocol == port.protocol)
-            {
+            for target in slice.targets(port) {
                 let endpoints =
                     slice.endpoints.iter().filter(|endpoint| family.has(endpoint.address));
                 all.extend(
-                    endpoints
-                        .map(|endpoint| (SocketAddr::new(endpoint.address, target.port), endpoint)),
+                    endpoints.map(|endpoint| (SocketAddr::new(endpoint.address, target), endpoint)),
                 );
             }
         }
@@ -94,8 +115,58 @@ impl<'a> Candidates<'a> {
         } else if self.all_have(Endpoint::for_zones) || self.all_have(Endpoint::for_nodes) {
             Rule::NoHintHere
         } else {
-            Rule::HintsIncomplete
+            let lacking = self
+                .ready()
+                .find(|endpoint| unhinted(endpoint))
+                .or_else(|| self.ready().find(|endpoint| endpoint.for_zones().is_empty()));
+            lacking.map_or(Rule::AllReady, |endpoint| Rule::HintsIncomplete(endpoint.address))
         }
+    }
+
+    /// The candidates that a selection does not have.
+    pub fn left_out(&self, selection: &Selection) -> Vec<(SocketAddr, Omission)> {
+        let why = |endpoint: &Endpoint| match (endpoint.condition, selection.rule) {
+            (Condition::Unready, _) => Omission::Unready,
+            (_, Rule::Unguarded) => Omission::Unguarded,
+            (_, Rule::LocalDraining | Rule::NoLocalEndpoint)
+            | (Condition::Ready, Rule::LocalReady) => Omission::Elsewhere,
+            (Condition::Draining, _) => Omission::Terminating,
+            (Condition::Ready, _) => Omission::Hinted,
+        };
+        let others =
+            self.all.iter().filter(|(socket, _)| selection.backends.binary_search(socket).is_err());
+        others.map(|(socket, endpoint)| (*socket, why(endpoint))).collect()
+    }
+
+    /// The endpoints that are no candidates, because their slices do not have the port.
+    pub fn unmatched(
+        subject: Subject,
+        port: &ServicePort,
+        family: Family,
+    ) -> Vec<(IpAddr, Omission)> {
+        let describe = |name: &str, protocol| format!("{name:?} ({protocol})");
+        let mut unmatched = Vec::new();
+        for slice in subject
+            .state
+            .slices_of(subject.name)
+            .filter(|slice| slice.targets(port).next().is_none())
+        {
+            let offered = slice
+                .ports
+                .iter()
+                .map(|port| describe(&port.name, port.protocol))
+                .pad_using(1, |_| "none".into())
+                .join(", ");
+            let why = Omission::NoSuchPort { wanted: describe(&port.name, port.protocol), offered };
+            unmatched.extend(
+                slice
+                    .endpoints
+                    .iter()
+                    .filter(|endpoint| family.has(endpoint.address))
+                    .map(|endpoint| (endpoint.address, why.clone())),
+            );
+        }
+        unmatched
     }
 
     pub fn ready(&self) -> impl Iterator<Item = &'a Endpoint> {

@@ -1,8 +1,10 @@
 //! Says for each frontend which backends it has on which datapaths, in as few pieces as can be.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::rc::Rc;
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::Subject;
@@ -42,6 +44,43 @@ pub struct Route<'a> {
 }
 
 impl Route<'_> {
+    /// Where it is reached on one site.
+    pub fn sockets_at(&self, topology: &Topology, site: usize) -> impl Iterator<Item = SocketAddr> {
+        let own = topology.sites[site]
+            .node_port_addresses(self.frontend.family)
+            .filter(|_| self.frontend.address.is_none());
+        self.frontend
+            .address
+            .into_iter()
+            .chain(own)
+            .map(|address| SocketAddr::new(address, self.frontend.port))
+    }
+
+    /// Its backends as one datapath must name them. A gateway router shares its node's address,
+    /// and reaches the node only under another.
+    pub fn backends_at(&self, topology: &Topology, site: usize, side: Side) -> Vec<SocketAddr> {
+        let host =
+            topology.host_masquerade_address(self.frontend.family).filter(|_| side == Side::Router);
+        let rename = |backend: &SocketAddr| match host
+            .filter(|_| topology.site_at(backend.ip()) == Some(site))
+        {
+            Some(host) => SocketAddr::new(host, backend.port()),
+            None => *backend,
+        };
+        self.selection.backends.iter().map(rename).unique().collect()
+    }
+
+    /// Whether a site's router leaves the client's address alone. It cannot when its own node is a
+    /// backend, because the node would answer past it.
+    pub fn keeps_source(&self, topology: &Topology, site: usize) -> bool {
+        self.clients == Clients::Outside
+            && !self
+                .selection
+                .backends
+                .iter()
+                .any(|backend| topology.site_at(backend.ip()) == Some(site))
+    }
+
     /// Moves some of the datapaths to a route of their own.
     pub(super) fn split_off(&mut self, datapaths: &Datapaths) -> Option<Self> {
         let on = self.on.take(datapaths);

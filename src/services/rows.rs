@@ -1,7 +1,6 @@
 //! Writes routes as load balancers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 
 use compact_str::{ToCompactString, format_compact};
@@ -70,25 +69,23 @@ pub fn load_balancers(
 }
 
 impl Drafts<'_> {
-    /// A gateway router shares its node's address, and reaches the node only under another.
+    /// The router of a node that is itself a backend gets a row of its own.
     fn serve(&mut self, mut route: Route) {
         let (topology, selection) = (self.topology, route.selection.clone());
-        let host_of = |backend: &SocketAddr| topology.site_at(backend.ip());
-        for site in selection.backends.iter().filter_map(host_of).collect::<BTreeSet<_>>() {
-            let router = topology.all.of(&Sites::only(site)).on(Side::Router);
-            let (Some(own), Some(host)) =
-                (route.split_off(&router), topology.host_masquerade_address(route.frontend.family))
-            else {
-                continue;
-            };
-            let renamed = |backend: &SocketAddr| match host_of(backend) == Some(site) {
-                true => SocketAddr::new(host, backend.port()),
-                false => *backend,
-            };
-            let backends = list(selection.backends.iter().map(renamed).unique());
-            self.place(Route { scope: Scope::Node(site), ..own }, Form::Host, backends);
+        let hosts: BTreeSet<_> = selection
+            .backends
+            .iter()
+            .filter_map(|backend| topology.site_at(backend.ip()))
+            .collect();
+        for site in hosts {
+            if let Some(own) =
+                route.split_off(&topology.all.of(&Sites::only(site)).on(Side::Router))
+            {
+                let backends = list(&own.backends_at(topology, site, Side::Router));
+                self.place(Route { scope: Scope::Node(site), ..own }, Form::Host, backends);
+            }
         }
-        self.place(route, Form::Plain, list(selection.backends.iter().copied()));
+        self.place(route, Form::Plain, list(&selection.backends));
     }
 
     /// Gives a route its VIPs. Templates would silently lose affinity.
@@ -105,9 +102,8 @@ impl Drafts<'_> {
         };
         for site in literal.iter() {
             if let Some(own) = route.split_off(&topology.all.of(&Sites::only(site))) {
-                let addresses = topology.sites[site].node_port_addresses(frontend.family);
-                let vips = addresses
-                    .map(|address| SocketAddr::new(address, frontend.port).to_compact_string());
+                let vips =
+                    route.sockets_at(topology, site).map(|socket| socket.to_compact_string());
                 self.add(
                     Key { scope: Scope::Node(site), ..key(&own, form) },
                     own.on,
@@ -283,11 +279,6 @@ fn key(route: &Route, form: Form) -> Key {
     }
 }
 
-fn list(backends: impl Iterator<Item = SocketAddr>) -> Text {
-    let mut text = String::new();
-    for backend in backends {
-        let comma = if text.is_empty() { "" } else { "," };
-        write!(text, "{comma}{backend}").ok();
-    }
-    text.as_str().into()
+fn list(backends: &[SocketAddr]) -> Text {
+    backends.iter().format(",").to_string().as_str().into()
 }

@@ -75,7 +75,7 @@ pub fn general(subject: Subject) -> impl Iterator<Item = Warning> {
     let ports = service.ports.iter().cartesian_product(service.cluster_ips.iter());
     let hints = ports.into_iter().find_map(|(port, &address)| {
         match Candidates::of(subject, port, Family::of(address)).fallback() {
-            Rule::HintsIncomplete => Some(Warning::HintsIncomplete),
+            Rule::HintsIncomplete(_) => Some(Warning::HintsIncomplete),
             Rule::HintsOff => Some(Warning::HintsOff),
             _ => None,
         }

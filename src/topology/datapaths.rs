@@ -108,6 +108,12 @@ impl Datapaths {
         }
     }
 
+    pub fn with(mut self, other: &Self) -> Self {
+        self.switches.0.union_with(&other.switches.0);
+        self.routers.0.union_with(&other.routers.0);
+        self
+    }
+
     pub fn remove(&mut self, other: &Self) {
         self.switches.0.difference_with(&other.switches.0);
         self.routers.0.difference_with(&other.routers.0);

@@ -5,6 +5,7 @@ use compact_str::format_compact;
 use super::{Datapaths, Side, Sites, Topology};
 use crate::nbdb::models::LoadBalancerGroup;
 use crate::nbdb::{Cache, GROUP_PREFIX, Slot, TOKEN_GROUP, Text, Uuid};
+use crate::ovnkube;
 use crate::settings::Served;
 
 /// ovnkube detaches any other group from its switches and routers.
@@ -34,7 +35,9 @@ impl Group {
 pub fn choose(topology: &Topology, cache: &Cache, served: Served) -> Vec<Group> {
     let borrowed: Vec<_> =
         OVNKUBE_GROUPS.iter().filter_map(|name| borrow(name, topology, cache)).collect();
-    if served == Served::Labelled && !borrowed.is_empty() {
+    let ovnkube_serves =
+        || cache.load_balancers.iter().any(|(_, row)| ovnkube::service_of(row).is_some());
+    if !borrowed.is_empty() && (served == Served::Labelled || ovnkube_serves()) {
         return borrowed;
     }
     let zones = topology.zones.iter().map(|(zone, sites)| (format!("zone_{zone}_"), sites.clone()));

@@ -88,6 +88,6 @@ fn the_sidecar_patch_applies_to_ovnkubes_pod() {
         let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": pod}});
         kube.put(namespaced("apps/v1", kind, name).set("spec", spec));
         let patched = kube.kubectl(&format!("patch {kind} {name} --patch-file {DEPLOY}/sidecar-{volume}.yaml -o jsonpath={{..containers[*].name}}"), "").ok();
-        assert_eq!(patched, format!("{name} ovn-nb-agent"));
+        assert_eq!(patched, format!("ovn-nb-agent {name}"));
     }
 }

@@ -6,12 +6,14 @@ mod support;
 
 mod bad_input;
 mod chart;
+mod check;
 mod churn;
 mod convergence;
 mod database;
 mod drift;
 mod egress;
 mod events;
+mod explain;
 mod faults;
 mod fuzz;
 mod lifecycle;

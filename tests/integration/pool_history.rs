@@ -108,7 +108,7 @@ fn no_address_is_given_twice_leaked_or_moved_without_cause() {
         }
         relays.iter().for_each(Relay::release);
         agents.iter().for_each(|agent| agent.process.signal(Signal::SIGCONT));
-        until("nothing to be leaked or withheld", || {
+        becomes(Ok(()), || {
             history.catch_up(&kube);
             let held = history
                 .now
@@ -122,9 +122,11 @@ fn no_address_is_given_twice_leaked_or_moved_without_cause() {
                     && service["spec"]["loadBalancerIP"].is_null()
                     && addresses(service).is_empty()
             };
-            history.now.values().all(|service| asks(service) || addresses(service).is_empty())
+            let settled = history.now.values().all(|service| asks(service) || addresses(service).is_empty())
                 && (held == 4 || !history.now.values().any(is_waiting))
-                && kube.get(&four)["status"]["usage"]["used"] == held
+                && kube.get(&four)["status"]["usage"]["used"] == held;
+let summary = |service: &Value| format!("{} {} {} {}", service["metadata"]["name"], asks(service), service["spec"]["loadBalancerIP"], addresses(service));
+if settled { Ok(()) } else { Err(history.now.values().map(summary).collect_vec()) }
         });
     }
     assert!(history.grants > 8, "only {} addresses were given", history.grants);

@@ -10,10 +10,9 @@ use std::time::{Duration, Instant};
 
 pub use nix::sys::signal::Signal;
 
-const PATIENCE: Duration = Duration::from_secs(90);
 const ADVICE: &str = "run the tests through make, which installs what they need";
 
-/// Polls until `probe` gives `wanted`.
+/// Polls until `probe` gives `wanted`, for up to `PATIENCE` seconds.
 #[track_caller]
 pub fn becomes<T: PartialEq + Debug>(wanted: T, mut probe: impl FnMut() -> T) {
     let start = Instant::now();
@@ -22,10 +21,12 @@ pub fn becomes<T: PartialEq + Debug>(wanted: T, mut probe: impl FnMut() -> T) {
         if seen == wanted {
             return;
         }
-        assert!(
-            start.elapsed() < PATIENCE,
-            "waited in vain for {wanted:#?}\nand last saw {seen:#?}"
-        );
+        if start.elapsed().as_secs() >= setting("PATIENCE", 90) {
+            let (wanted, seen) = (format!("{wanted:#?}"), format!("{seen:#?}"));
+            let only = |one: &str, other: &str| one.lines().filter(|line| !other.lines().any(|its| its == *line)).collect::<Vec<_>>().join("\n");
+            let (wanted, seen) = if wanted.len() + seen.len() < 2000 { (wanted, seen) } else { (only(&wanted, &seen), only(&seen, &wanted)) };
+            panic!("waited in vain for {wanted}\nand last saw {seen}");
+        }
         std::thread::sleep(
             (start.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(200)),
         );

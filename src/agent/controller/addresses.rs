@@ -59,7 +59,7 @@ impl Addresses {
         let pools = state
             .pools
             .iter()
-            .flat_map(|(name, pool)| ipam::pool_writes(name, pool, allocation.usage[name]));
+            .flat_map(|(name, pool)| ipam::pool_writes(name, pool, &allocation));
         for write in pools.chain(allocation.verdicts.iter().filter_map(ipam::service_write)) {
             outbox.send(write, state);
         }

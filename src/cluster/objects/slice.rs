@@ -49,6 +49,16 @@ pub enum Condition {
     Unready,
 }
 
+impl Slice {
+    /// The numbers that it gives to a Service's port, which it knows by name and protocol.
+    pub fn targets(&self, port: &super::ServicePort) -> impl Iterator<Item = u16> {
+        self.ports
+            .iter()
+            .filter(|own| own.name == port.name && own.protocol == port.protocol)
+            .map(|own| own.port)
+    }
+}
+
 impl Endpoint {
     pub fn for_zones(&self) -> &[Text] {
         self.hints.as_ref().map_or(&[], |hints| &hints.zones)

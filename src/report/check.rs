@@ -1,0 +1,183 @@
+//! An audit of NB against the cluster, by rows and by their effect on traffic.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+
+use itertools::Itertools;
+use serde::Serialize;
+
+use super::effect::{Difference, Effects};
+use super::plan::{Action, OwnerPlan, Plan, RowPlan};
+use super::{BAD, GOOD, HEADING, node_list};
+use crate::agent::{View, Work};
+use crate::cluster::Name;
+use crate::nbdb::Vip;
+use crate::nbdb::models::LoadBalancer;
+use crate::ovnkube;
+use crate::services::{self, Subject};
+use crate::text::{count, some_of};
+
+#[derive(Debug, Serialize)]
+pub struct Audit {
+    services: usize,
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Finding {
+    owner: String,
+    kind: Kind,
+    detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    Missing,
+    Stale,
+    Duplicate,
+    Detached,
+    Orphaned,
+    Contested,
+    Traffic,
+}
+
+impl Audit {
+    /// A Service that ovnkube serves is judged by effect alone, since its rows have other shapes.
+    pub fn of(view: View) -> Self {
+        let theirs: HashMap<&str, Vec<&LoadBalancer>> = view
+            .cache
+            .load_balancers
+            .iter()
+            .filter_map(|(_, row)| Some((ovnkube::service_of(row)?, row)))
+            .into_group_map();
+        let rows_of_ovnkube = |name: &Name| {
+            let has_ours =
+                view.cache.load_balancers.owned_by(&services::owner(name)).next().is_some();
+            theirs.get(name.to_string().as_str()).filter(|_| !has_ours)
+        };
+        let never_ran = !theirs.is_empty() && view.cache.owners().is_empty();
+        let by_rows = view.all_work().into_iter().filter(|work| match work {
+            Work::Service(name) => rows_of_ovnkube(name).is_none(),
+            _ => !never_ran,
+        });
+        let plan = Plan::of(view, by_rows);
+        let mut findings = plan
+            .owners
+            .iter()
+            .flat_map(|owner| owner.rows.iter().map(move |row| of_row(view, owner, row)))
+            .collect_vec();
+
+        let effects = Effects::of(view);
+        let subjects = view.state.services.names().filter(|name| view.state.doubt(name).is_none());
+        let subjects = subjects
+            .filter_map(|name| Subject::served(name, view.state, view.settings))
+            .collect_vec();
+        for &subject in &subjects {
+            let found = of_traffic(
+                view,
+                &effects,
+                subject,
+                rows_of_ovnkube(subject.name).map_or(&[], |rows| rows),
+            );
+            findings.extend(found.into_iter().map(|(kind, detail)| Finding {
+                owner: Work::Service(subject.name.clone()).to_string(),
+                kind,
+                detail,
+            }));
+        }
+        Self { services: subjects.len(), findings: findings.into_iter().sorted().dedup().collect() }
+    }
+}
+
+fn of_row(view: View, OwnerPlan { owner, work, .. }: &OwnerPlan, plan: &RowPlan) -> Finding {
+    let row = format!("{} {}", plan.table, plan.name);
+    let twins = || {
+        let rows = work
+            .service()
+            .into_iter()
+            .flat_map(|name| view.cache.load_balancers.owned_by(&services::owner(name)));
+        rows.filter(|(_, other)| other.name == plan.name).count()
+    };
+    let owner_is_gone = matches!(work, Work::Stray(_))
+        || work.service().is_some_and(|name| view.state.services.object(name).is_none());
+    let (kind, detail) = match plan.action {
+        Action::Create => (Kind::Missing, row),
+        Action::Delete if owner_is_gone => (Kind::Orphaned, row),
+        Action::Delete if twins() > 1 => (Kind::Duplicate, row),
+        Action::Delete => (Kind::Stale, format!("{row} is not needed")),
+        Action::Update if !plan.attach.is_empty() => {
+            (Kind::Detached, format!("{row} is not on {}", some_of(&plan.attach, 5)))
+        }
+        Action::Update if !plan.detach.is_empty() => {
+            (Kind::Stale, format!("{row} should not be on {}", some_of(&plan.detach, 5)))
+        }
+        Action::Update => {
+            (Kind::Stale, format!("{row} is wrong in {}", some_of(plan.values.keys(), 5)))
+        }
+    };
+    Finding { owner: owner.clone(), kind, detail }
+}
+
+fn of_traffic(
+    view: View,
+    effects: &Effects,
+    subject: Subject,
+    theirs: &[&LoadBalancer],
+) -> Vec<(Kind, String)> {
+    let routes = subject.decide(view.topology, view.cache).routes;
+    let mut found = Vec::new();
+    for route in &routes {
+        for (difference, sites) in effects.differences(route) {
+            let kind = if matches!(difference, Difference::Contested(_)) {
+                Kind::Contested
+            } else {
+                Kind::Traffic
+            };
+            found.push((
+                kind,
+                format!("{} on {}: {difference}", route.frontend, node_list(view.topology, &sites)),
+            ));
+        }
+        if !theirs.is_empty() && route.frontend.allowed_sources(subject.service).is_some() {
+            found.push((
+                Kind::Traffic,
+                format!(
+                    "{} is open to all, and should be only to its source ranges",
+                    route.frontend
+                ),
+            ));
+        }
+    }
+    let served: BTreeSet<_> = routes.iter().filter_map(|route| route.frontend.address).collect();
+    let addresses = theirs
+        .iter()
+        .flat_map(|row| row.vips.iter())
+        .filter_map(|(key, _)| Some(Vip::parse(key)?.address));
+    let dropped = addresses.filter(|address| {
+        !served.contains(address) && subject.service.addresses().contains(address)
+    });
+    found.extend(
+        dropped.map(|address| (Kind::Traffic, format!("{address} is served, and should not be"))),
+    );
+    found
+}
+
+impl fmt::Display for Audit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (owner, findings) in &self.findings.iter().chunk_by(|finding| &finding.owner) {
+            writeln!(f, "{HEADING}{owner}{HEADING:#}")?;
+            for Finding { kind, detail, .. } in findings {
+                writeln!(f, "  {BAD}{:<9}{BAD:#}  {detail}", format!("{kind:?}").to_lowercase())?;
+            }
+        }
+        match self.findings.len() {
+            0 => {
+                writeln!(f, "{GOOD}NB is in sync with {}.{GOOD:#}", count(self.services, "Service"))
+            }
+            many => {
+                writeln!(f, "\n{} in {}.", count(many, "finding"), count(self.services, "Service"))
+            }
+        }
+    }
+}

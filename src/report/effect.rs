@@ -1,0 +1,194 @@
+//! What the load balancers in NB do to traffic, whoever made them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
+
+use itertools::Itertools;
+
+use crate::agent::View;
+use crate::nbdb::models::LoadBalancer;
+use crate::nbdb::{Map, Uuid, Vip};
+use crate::net::Protocol;
+use crate::services::backends::Rule;
+use crate::services::routes::Route;
+use crate::text::some_of;
+use crate::topology::{Datapaths, Side, Sites};
+
+pub struct Effects<'a> {
+    view: View<'a>,
+    literal: HashMap<Vip, Vec<Entry<'a>>>,
+    /// By port, each with the name of its variable.
+    templated: HashMap<u16, Vec<(&'a str, Entry<'a>)>>,
+    /// Each site's template variables.
+    variables: Vec<Option<&'a Map>>,
+}
+
+struct Entry<'a> {
+    uuid: Uuid,
+    row: &'a LoadBalancer,
+    on: Datapaths,
+    backends: &'a str,
+}
+
+/// A row that serves a VIP on one datapath.
+pub struct Hit<'a> {
+    pub uuid: Uuid,
+    pub row: &'a LoadBalancer,
+    backends: &'a str,
+}
+
+/// How NB differs from a route on one datapath.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Difference {
+    /// The names of several rows that all serve it.
+    Contested(Vec<String>),
+    Other(String),
+}
+
+impl<'a> Effects<'a> {
+    pub fn of(view: View<'a>) -> Self {
+        let View { cache, topology, .. } = view;
+        let mut places = HashMap::new();
+        for (at, site) in topology.sites.iter().enumerate() {
+            let own = topology.all.of(&Sites::only(at));
+            places.extend(
+                [(site.switch, Side::Switch), (site.router, Side::Router)]
+                    .into_iter()
+                    .filter_map(|(uuid, side)| Some((uuid?, own.on(side)))),
+            );
+        }
+        let reach = |places: &HashMap<Uuid, Datapaths>, row| {
+            cache
+                .parents(row)
+                .iter()
+                .filter_map(|parent| places.get(parent))
+                .fold(Datapaths::default(), Datapaths::with)
+        };
+        let groups =
+            cache.groups.iter().map(|(uuid, _)| (uuid, reach(&places, uuid))).collect_vec();
+        places.extend(groups);
+
+        let variables = topology
+            .sites
+            .iter()
+            .map(|site| Some(&cache.template_vars.named(site.chassis.as_ref()?)?.1.variables))
+            .collect();
+        let mut effects =
+            Self { view, literal: HashMap::new(), templated: HashMap::new(), variables };
+        for (uuid, row) in cache.load_balancers.iter() {
+            for (key, backends) in row.vips.iter() {
+                let entry = Entry { uuid, row, on: reach(&places, uuid), backends };
+                let template = key
+                    .strip_prefix('^')
+                    .and_then(|key| key.rsplit_once(':'))
+                    .and_then(|(name, port)| Some((name, port.parse().ok()?)));
+                match (Vip::parse(key), template) {
+                    (Some(vip), _) => effects.literal.entry(vip).or_default().push(entry),
+                    (_, Some((name, port))) => {
+                        effects.templated.entry(port).or_default().push((name, entry))
+                    }
+                    _ => {}
+                }
+            }
+        }
+        effects
+    }
+
+    /// A VIP without a port counts only where none with the port does.
+    pub fn serving(
+        &self,
+        socket: SocketAddr,
+        protocol: Protocol,
+        site: usize,
+        side: Side,
+    ) -> Vec<Hit<'a>> {
+        let value = |name| self.variables[site]?.get(name);
+        let literal =
+            |port| self.literal.get(&Vip { address: socket.ip(), port }).into_iter().flatten();
+        let templated = self.templated.get(&socket.port()).into_iter().flatten();
+        let templated = templated.filter(|(name, _)| {
+            value(name).and_then(Vip::parse).is_some_and(|vip| vip.address == socket.ip())
+        });
+        let exact = literal(Some(socket.port())).chain(templated.map(|(_, entry)| entry));
+        let exact = exact
+            .filter(|entry| entry.row.protocol.as_deref().unwrap_or("tcp") == protocol.keyword());
+        let hit = |&Entry { uuid, row, ref on, backends }: &Entry<'a>| {
+            let backends =
+                backends.strip_prefix('^').map_or(backends, |name| value(name).unwrap_or_default());
+            on.has(site, side).then_some(Hit { uuid, row, backends })
+        };
+        let hits = exact.filter_map(hit).collect_vec();
+        if hits.is_empty() { literal(None).filter_map(hit).collect() } else { hits }
+    }
+
+    /// Where NB does something else than the route says, by what it does.
+    pub fn differences(&self, route: &Route) -> HashMap<Difference, BTreeSet<usize>> {
+        let mut differences = HashMap::<_, BTreeSet<_>>::new();
+        for (site, side) in route.on.iter() {
+            for socket in route.sockets_at(self.view.topology, site) {
+                let hits = self.serving(socket, route.frontend.service_port.protocol, site, side);
+                if let Some(difference) = self.difference(route, &hits, site, side) {
+                    differences.entry(difference).or_default().insert(site);
+                }
+            }
+        }
+        differences
+    }
+
+    fn difference(
+        &self,
+        route: &Route,
+        hits: &[Hit],
+        site: usize,
+        side: Side,
+    ) -> Option<Difference> {
+        let wanted: BTreeSet<_> =
+            route.backends_at(self.view.topology, site, side).into_iter().collect();
+        let text = |backends: &BTreeSet<SocketAddr>| {
+            if backends.is_empty() { "a refusal".into() } else { some_of(backends, 5) }
+        };
+        let clients = if side == Side::Switch { "pods" } else { "outside clients" };
+        let hit = match hits {
+            [] if route.frontend.address.is_none()
+                && route.selection.rule == Rule::NoLocalEndpoint =>
+            {
+                return None;
+            }
+            [] => {
+                return Some(Difference::Other(format!(
+                    "no row serves {clients}, who should get {}",
+                    text(&wanted)
+                )));
+            }
+            [hit] => hit,
+            _ => {
+                return Some(Difference::Contested(
+                    hits.iter().map(|hit| hit.row.name.to_string()).sorted().collect(),
+                ));
+            }
+        };
+        let found =
+            hit.backends.split(',').filter_map(|backend| backend.trim().parse().ok()).collect();
+        let is_set = |option| hit.row.options.get(option) == Some("true");
+        let keeps_source = route.keeps_source(self.view.topology, site);
+        Some(Difference::Other(if found != wanted {
+            format!("{clients} get {}, and should get {}", text(&found), text(&wanted))
+        } else if wanted.is_empty() && !is_set("reject") {
+            format!("{clients} are not refused, though there is no backend")
+        } else if side == Side::Router && !wanted.is_empty() && keeps_source && !is_set("skip_snat")
+        {
+            "outside clients are masqueraded, and should keep their address".into()
+        } else {
+            return None;
+        }))
+    }
+}
+
+impl std::fmt::Display for Difference {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Contested(rows) => write!(f, "several rows serve it: {}", rows.join(", ")),
+            Self::Other(text) => f.write_str(text),
+        }
+    }
+}
