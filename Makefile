@@ -1,7 +1,7 @@
 ENV := bash scripts/env.sh
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build demo test lint sandbox sandbox-down test-sandbox
+.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-ovnkube bench bench-failover
 
 build:
 	scripts/setup.sh
@@ -28,3 +28,13 @@ sandbox-down:
 
 test-sandbox: sandbox
 	$(ENV) cargo test --locked --test sandbox -- --test-threads 1; status=$$?; sandbox/sandbox.sh down; exit $$status
+
+test-ovnkube: build
+	$(ENV) cargo test --locked --test ovnkube -- --nocapture
+
+bench:
+	scripts/setup.sh
+	PATIENCE=1800 $(ENV) cargo bench --locked --bench scale
+
+bench-failover: sandbox
+	$(ENV) cargo test --locked --test sandbox -- --ignored --nocapture; status=$$?; sandbox/sandbox.sh down; exit $$status

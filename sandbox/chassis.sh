@@ -5,7 +5,8 @@
 # Docker's firewall neither sees nor filters its addresses.
 wire() { # NAME ID REMOTE
   ip link add "$1" mtu 1500 up type vxlan id "$2" remote "$3" dstport 4789
-  ethtool -K "$1" tx off >/dev/null # The userspace datapath never completes an offloaded checksum.
+  # The userspace datapath never completes an offloaded checksum, and drops merged segments.
+  ethtool -K "$1" tx off gro off >/dev/null
 }
 
 # The kernel still sees the packets of a port that the userspace datapath has, and must ignore them.

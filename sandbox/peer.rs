@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! peer serve NAME
-//! peer ask tcp|udp|big|bigudp TARGET COUNT [SOURCE]   one line for each attempt
+//! peer ask tcp|udp|big TARGET COUNT [SOURCE]          one line for each attempt
 //! peer stream TARGET                                  new connections until stdin closes
 //! peer hold TARGET                                    one connection, used when stdin closes
 //! ```
@@ -20,7 +20,6 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// The time between the connections of a stream.
 const STREAM_PACE: Duration = Duration::from_millis(20);
 const BIG: usize = 1 << 20;
-const BIG_DATAGRAM: usize = 4000;
 
 fn main() -> anyhow::Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -79,14 +78,14 @@ fn open(kind: Type, target: SocketAddr, source: Option<SocketAddr>) -> io::Resul
 }
 
 fn ask(kind: &str, target: SocketAddr, source: Option<SocketAddr>) -> io::Result<String> {
-    if !kind.ends_with("udp") {
+    if kind != "udp" {
         return converse(
             open(Type::STREAM, target, source)?.into(),
             if kind == "big" { BIG } else { 0 },
         );
     }
     let (socket, mut answer) = (UdpSocket::from(open(Type::DGRAM, target, source)?), [0; 100]);
-    socket.send(&vec![0; if kind == "udp" { 1 } else { BIG_DATAGRAM }])?;
+    socket.send(b"?")?;
     let size = socket.recv(&mut answer)?;
     Ok(String::from_utf8_lossy(&answer[..size]).into())
 }
@@ -125,7 +124,7 @@ fn serve(name: &str) -> io::Result<()> {
     };
     thread::scope(|scope| {
         scope.spawn(|| {
-            while let Ok((_, client)) = udp.recv_from(&mut [0; BIG_DATAGRAM]) {
+            while let Ok((_, client)) = udp.recv_from(&mut [0; 1]) {
                 udp.send_to(who(client).as_bytes(), client).ok();
             }
         });

@@ -57,18 +57,26 @@ pub fn fence(name: &Name, term: i32) -> Write {
 pub fn pool_writes(
     name: &Name,
     pool: &Pool,
-    allocation: &Allocation) -> impl Iterator<Item = Write> + use<> {
+    allocation: &Allocation,
+) -> impl Iterator<Item = Write> + use<> {
     let mut finalizers: Vec<_> =
         pool.finalizers.iter().map(String::as_str).filter(|&other| other != FINALIZER).collect();
     let had = finalizers.len() < pool.finalizers.len();
     let (total, used) = allocation.usage[name];
     // A mistake in its ranges may hide its holders from the count.
     let names_it = |marks: &PoolMarks| marks.assigned && marks.pool.as_ref() == Some(&name.name);
-    let in_use = used > 0 || allocation.verdicts.iter().any(|verdict| verdict.service.pool.as_deref().is_some_and(names_it));
+    let in_use = used > 0
+        || allocation
+            .verdicts
+            .iter()
+            .any(|verdict| verdict.service.pool.as_deref().is_some_and(names_it));
     let needs = in_use && (had || !pool.deleting);
     finalizers.extend(needs.then_some(FINALIZER));
     let hold = (needs != had).then(|| json!({"metadata": {"finalizers": finalizers}}));
     let usage = (pool.usage != Some((total, used)))
         .then(|| json!({"status": {"usage": {"total": total, "used": used}}}));
-    [hold, usage].map(|patch| Some(Write::new(Target::Pool(name.clone()), patch?))).into_iter().flatten()
+    [hold, usage]
+        .map(|patch| Some(Write::new(Target::Pool(name.clone()), patch?)))
+        .into_iter()
+        .flatten()
 }

@@ -133,7 +133,11 @@ fn after_every_fault_nb_equals_a_fresh_sync_and_a_steady_service_kept_its_rows()
             churn.random.shuffle(&mut kinds);
         }
         let (kind, steady) = (kinds[round % KINDS.len()], |raft: &Raft| {
-            raft.rows().of("steady").into_iter().cloned().collect_vec()
+            let rows = raft.rows();
+            (
+                rows.of("steady").iter().map(|row| row.uuid.clone()).collect_vec(),
+                rows.pod("n1", "10.96.1.1:80"),
+            )
         });
         let (before, churning) = (steady(&rig.raft), AtomicBool::new(true));
         println!("fault {round}: {kind}");

@@ -84,6 +84,7 @@ fn no_address_is_given_twice_leaked_or_moved_without_cause() {
         )
     };
     let (mut agents, mut history) = (relays.each_ref().map(start), History::default());
+    history.version = "0".into();
     history.catch_up(&kube);
     for _ in 0..setting("ROUNDS", 8) {
         for _ in 0..25 {
@@ -122,11 +123,20 @@ fn no_address_is_given_twice_leaked_or_moved_without_cause() {
                     && service["spec"]["loadBalancerIP"].is_null()
                     && addresses(service).is_empty()
             };
-            let settled = history.now.values().all(|service| asks(service) || addresses(service).is_empty())
-                && (held == 4 || !history.now.values().any(is_waiting))
-                && kube.get(&four)["status"]["usage"]["used"] == held;
-let summary = |service: &Value| format!("{} {} {} {}", service["metadata"]["name"], asks(service), service["spec"]["loadBalancerIP"], addresses(service));
-if settled { Ok(()) } else { Err(history.now.values().map(summary).collect_vec()) }
+            let settled =
+                history.now.values().all(|service| asks(service) || addresses(service).is_empty())
+                    && (held == 4 || !history.now.values().any(is_waiting))
+                    && kube.get(&four)["status"]["usage"]["used"] == held;
+            let summary = |service: &Value| {
+                format!(
+                    "{} {} {} {}",
+                    service["metadata"]["name"],
+                    asks(service),
+                    service["spec"]["loadBalancerIP"],
+                    addresses(service)
+                )
+            };
+            if settled { Ok(()) } else { Err(history.now.values().map(summary).collect_vec()) }
         });
     }
     assert!(history.grants > 8, "only {} addresses were given", history.grants);

@@ -6,6 +6,8 @@ mod kube;
 mod nb;
 #[macro_use]
 mod objects;
+mod monitor;
+mod ovnkube;
 mod process;
 mod raft;
 mod relay;
@@ -13,8 +15,10 @@ mod rows;
 
 pub use self::agent::*;
 pub use self::kube::*;
+pub use self::monitor::*;
 pub use self::nb::*;
 pub use self::objects::*;
+pub use self::ovnkube::*;
 pub use self::process::*;
 pub use self::raft::*;
 pub use self::relay::*;

@@ -23,8 +23,17 @@ pub fn becomes<T: PartialEq + Debug>(wanted: T, mut probe: impl FnMut() -> T) {
         }
         if start.elapsed().as_secs() >= setting("PATIENCE", 90) {
             let (wanted, seen) = (format!("{wanted:#?}"), format!("{seen:#?}"));
-            let only = |one: &str, other: &str| one.lines().filter(|line| !other.lines().any(|its| its == *line)).collect::<Vec<_>>().join("\n");
-            let (wanted, seen) = if wanted.len() + seen.len() < 2000 { (wanted, seen) } else { (only(&wanted, &seen), only(&seen, &wanted)) };
+            let only = |one: &str, other: &str| {
+                one.lines()
+                    .filter(|line| !other.lines().any(|its| its == *line))
+                    .collect::<Vec<_>>()
+                    .join("\n")
+            };
+            let (wanted, seen) = if wanted.len() + seen.len() < 2000 {
+                (wanted, seen)
+            } else {
+                (only(&wanted, &seen), only(&seen, &wanted))
+            };
             panic!("waited in vain for {wanted}\nand last saw {seen}");
         }
         std::thread::sleep(

@@ -124,7 +124,7 @@ impl Rows {
         let parents = self.parents();
         let describe = |row: &Row| {
             let plain = row.columns.iter().filter(|(_, value)| {
-                !value.to_string().contains("\"uuid\"") && value[1] != json!([])
+                !value.to_string().contains("\"uuid\"") && value[1] != json!([]) && *value != ""
             });
             let members =
                 row.set("ports").iter().map(|port| self.0[port].label()).sorted().join(" ");

@@ -56,10 +56,8 @@ impl Addresses {
             return Vec::new();
         }
         metrics.set_pools(&allocation.usage);
-        let pools = state
-            .pools
-            .iter()
-            .flat_map(|(name, pool)| ipam::pool_writes(name, pool, &allocation));
+        let pools =
+            state.pools.iter().flat_map(|(name, pool)| ipam::pool_writes(name, pool, &allocation));
         for write in pools.chain(allocation.verdicts.iter().filter_map(ipam::service_write)) {
             outbox.send(write, state);
         }
