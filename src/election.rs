@@ -48,7 +48,7 @@ pub enum Objection {
     NoEndpoint,
     #[error("not answering probes")]
     Unreachable,
-    #[error("has not answered a probe yet")]
+    #[error("its helper has not answered a probe yet")]
     Unprobed,
     #[error("not usable by all that share the address")]
     Sharing,

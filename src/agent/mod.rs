@@ -10,6 +10,7 @@ mod said;
 mod view;
 mod writer;
 
+pub use controller::probe;
 pub use said::Said;
 pub use view::{View, Work};
 pub use writer::Remit;

@@ -109,7 +109,7 @@ async fn reconnected(replica: &mut Replica) -> Notice {
 
 /// Removes every row and reference of the agent's, and returns how many changes that took.
 pub async fn remove_all(replica: &mut Replica) -> anyhow::Result<usize> {
-    let mut total = 0;
+    let (mut total, mut last) = (0, Changes::default());
     loop {
         while replica.waiting_notice().is_some() {}
         let (cache, mut changes) = (replica.cache(), Changes::default());
@@ -126,7 +126,12 @@ pub async fn remove_all(replica: &mut Replica) -> anyhow::Result<usize> {
             (0, _) => return Ok(total),
             (_, false) => replica.take_token().await,
             (_, true) => {
-                total += count;
+                ensure!(
+                    changes != last,
+                    "some rows cannot be removed: {:?}",
+                    changes.operations().first()
+                );
+                (total, last) = (total + count, changes.clone());
                 replica.commit(changes).await
             }
         };

@@ -6,7 +6,7 @@ use std::fmt;
 use itertools::{Itertools, chain};
 
 use crate::cluster::{Name, State};
-use crate::egress::{self, Egress, legacy, policies};
+use crate::egress::{self, EVERY_NODE, Egress, legacy, policies};
 use crate::nbdb::diff::{self, Wanted};
 use crate::nbdb::{Cache, Changes, Owner};
 use crate::services::{self, Subject};
@@ -158,12 +158,14 @@ impl View<'_> {
     fn egress(self, name: &Name) -> Step {
         let Self { state, cache, topology, settings, adopt } = self;
         let (egress, mut notes) = (Egress::of(name, state, settings), Vec::new());
-        let host_is_malformed = |egress: &Egress| {
-            egress.host.is_some_and(|host| state.nodes.is_malformed(&Name::global(host)))
+        let is_unknown = |host: &str| {
+            let omitted = state.is_excerpt || topology.site(host).is_some();
+            state.nodes.is_malformed(&Name::global(host))
+                || (omitted && state.node(host).is_none() && !["", EVERY_NODE].contains(&host))
         };
         let wanted = match &egress {
             None if state.services.is_malformed(name) => return Step::default(),
-            Some(egress) if egress.is_in_doubt(state) || host_is_malformed(egress) => {
+            Some(egress) if egress.is_in_doubt(state) || egress.host.is_some_and(is_unknown) => {
                 return Step {
                     notes: egress
                         .error
@@ -190,10 +192,11 @@ impl View<'_> {
 
     fn service(self, name: &Name) -> Step {
         let Self { state, cache, topology, settings, .. } = self;
-        if state.doubt(name).is_some() {
+        let subject = Subject::served(name, state, settings);
+        if state.services.is_malformed(name) || (subject.is_some() && state.doubt(name).is_some()) {
             return Step::default();
         }
-        let (wanted, notes) = match Subject::served(name, state, settings) {
+        let (wanted, notes) = match subject {
             Some(subject) => {
                 let decision = subject.decide(topology, cache);
                 (

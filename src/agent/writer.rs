@@ -141,9 +141,15 @@ impl Writer {
     ) -> anyhow::Result<()> {
         while let Some(notice) = first.take().or_else(|| self.replica.waiting_notice()) {
             match notice {
-                Notice::Changed(touched) => self.database_changed(touched, state),
+                Notice::Changed(touched) => {
+                    if !touched.foreign_vips.is_empty() && settings.services == Served::All {
+                        ovnkube::refuse_its_services(self.replica.cache())?;
+                    }
+                    self.database_changed(touched, state);
+                }
                 Notice::Connected { remote, resumed, notes } => {
-                    if self.metrics.connections.inc() == 0 && settings.services == Served::All {
+                    self.metrics.connections.inc();
+                    if settings.services == Served::All {
                         ovnkube::refuse_its_services(self.replica.cache())?;
                     }
                     info!(resumed, "connected to {remote}");
@@ -253,10 +259,16 @@ impl Writer {
         }
         let cache = self.replica.cache();
         self.remit.adopt &= !legacy::removal(state, cache, &self.topology, settings).is_empty();
+        let is_off_with_rows =
+            settings.egress.is_none() && cache.address_sets.owners().next().is_some();
         let with_rows = cache.address_sets.owners().filter(|_| self.remit.prune).map(Work::of);
         let asking =
             state.egress_names().filter(|_| settings.egress.is_some()).cloned().map(Work::Egress);
-        for work in chain!(self.remit.adopt.then_some(Work::NoReroute), with_rows, asking) {
+        for work in chain!(
+            (self.remit.adopt || is_off_with_rows).then_some(Work::NoReroute),
+            with_rows,
+            asking
+        ) {
             self.queue.mark(work, Lane::Urgent);
         }
     }

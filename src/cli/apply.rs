@@ -44,8 +44,9 @@ struct Summary {
 
 impl Apply {
     pub async fn execute(self) -> anyhow::Result<bool> {
-        let input = Input::from_files(&self.files)?;
+        let mut input = Input::from_files(&self.files)?;
         let prune = self.prune && input.allows_pruning();
+        input.state.is_excerpt = !prune;
         let progress = spinner("Loading the database");
         let replica = once::connect(self.programming.database_options()?).await?;
         let (settings, Succession { hand_back_timeout, adopt }) =

@@ -25,7 +25,7 @@ pub struct Check {
 
 impl Check {
     pub async fn execute(self) -> anyhow::Result<bool> {
-        let snapshot = self
+        let mut snapshot = self
             .source
             .snapshot(
                 self.programming.database.options(OvnkubeRows::Load)?,
@@ -33,6 +33,7 @@ impl Check {
                 false,
             )
             .await?;
+        snapshot.input.state.is_excerpt = false;
         let progress = spinner("Comparing");
         let audit = Audit::of(snapshot.view());
         drop(progress);

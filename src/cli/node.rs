@@ -7,7 +7,7 @@ use futures::future::OptionFuture;
 
 use super::flags::{Kubernetes, Serving};
 use crate::agent::metrics::Metrics;
-use crate::egress::probe::HELPER_PORT;
+use crate::agent::probe::HELPER_PORT;
 use crate::node::{self, HostOptions};
 
 /// The helper on each node: steers outside traffic into OVN, does source NAT, announces addresses

@@ -33,16 +33,17 @@ pub struct Plan {
 
 impl Plan {
     pub async fn execute(self) -> anyhow::Result<bool> {
-        let snapshot = self
+        let mut snapshot = self
             .source
             .snapshot(self.programming.database_options()?, self.programming.settings(), false)
             .await?;
+        let prune = self.source.files.is_empty() || (self.prune && snapshot.input.allows_pruning());
+        snapshot.input.state.is_excerpt = !prune;
         let view = View { adopt: self.adopt, ..snapshot.view() };
-        let plan =
-            match self.source.files.is_empty() || (self.prune && snapshot.input.allows_pruning()) {
-                true => report::plan::Plan::of(view, view.all_work()),
-                false => report::plan::Plan::of(view, view.given_work().sorted().dedup()),
-            };
+        let plan = match prune {
+            true => report::plan::Plan::of(view, view.all_work()),
+            false => report::plan::Plan::of(view, view.given_work().sorted().dedup()),
+        };
         plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.output.show(&plan)?;
         Ok(snapshot.input.whole)

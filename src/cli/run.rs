@@ -9,9 +9,9 @@ use futures::future::OptionFuture;
 
 use super::flags::{Kubernetes, Programming, duration, positive_duration};
 use crate::agent::metrics::Metrics;
+use crate::agent::probe::{Method, Probing};
 use crate::agent::run::{self, ClusterRole, NbRole};
 use crate::cluster::{Held, LeaseOptions};
-use crate::egress::probe::{Method, Probing};
 
 /// Watches the cluster and programs NB until stopped
 #[derive(Args)]

@@ -51,6 +51,12 @@ impl TryFrom<Expression> for Checked {
 }
 
 impl Selector {
+    pub fn keys(&self) -> impl Iterator<Item = &Text> {
+        let tested =
+            self.match_expressions.iter().flatten().map(|Checked(expression)| &expression.key);
+        self.match_labels.iter().flat_map(BTreeMap::keys).chain(tested)
+    }
+
     pub fn matches(&self, labels: &BTreeMap<Text, Text>) -> bool {
         let holds = |Checked(Expression { key, operator, values }): &Checked| {
             let listed = values.iter().flatten().any(|value| labels.get(key) == Some(value));

@@ -62,8 +62,11 @@ pub struct State {
     /// The namespaces whose Pods have been listed.
     pod_namespaces: HashSet<Text>,
     pools_listed: bool,
+    malformed_services: isize,
     /// Whether the state came from files, and so will not grow.
     pub(super) is_final: bool,
+    /// Whether the cluster may have objects that the files do not give.
+    pub is_excerpt: bool,
     slices_by_service: Index<Name, Text>,
     services_by_address: Index<IpAddr, Name>,
     services_by_node_port: Index<(Protocol, u16), Name>,
@@ -117,6 +120,11 @@ impl State {
         self.nodes.get(&Name::global(name))
     }
 
+    /// Whether some Services may have rows although their addresses are not known.
+    pub fn may_omit_services(&self) -> bool {
+        self.is_excerpt || self.malformed_services > 0
+    }
+
     pub fn exposed(&self) -> impl Iterator<Item = (&Name, &Service)> {
         self.services.iter().filter(|(_, service)| service.is_exposed())
     }
@@ -148,7 +156,9 @@ impl State {
     }
 
     pub fn knows_pods_of(&self, namespace: &str) -> bool {
-        self.is_final || self.pod_namespaces.contains(namespace)
+        let has_some = || self.pods.names().any(|pod| pod.namespace == namespace);
+        self.pod_namespaces.contains(namespace)
+            || (self.is_final && (!self.is_excerpt || has_some()))
     }
 
     pub fn knows_pools(&self) -> bool {
@@ -260,7 +270,10 @@ impl State {
         self.services.apply(event, |object, is_new| {
             changed.note(object, is_new);
             changed.services.insert(object.name.clone());
-            let Ok(service) = &object.value else { return };
+            let Ok(service) = &object.value else {
+                self.malformed_services += if is_new { 1 } else { -1 };
+                return;
+            };
             if service.egress.is_some() || self.egress_names.contains(&object.name) {
                 egress.push(object.name.clone());
             }

@@ -208,7 +208,10 @@ where
                     objects.clear();
                     continue;
                 }
-                Ok(watcher::Event::InitApply(watched)) => objects.push(watched.object),
+                Ok(watcher::Event::InitApply(watched)) => {
+                    objects.push(watched.object);
+                    continue;
+                }
                 Ok(watcher::Event::InitDone) => listed(std::mem::take(&mut objects)),
                 Ok(watcher::Event::Apply(watched)) => changed(Event::Put(watched.object)),
                 Ok(watcher::Event::Delete(watched)) => changed(Event::Deleted(watched.object.name)),

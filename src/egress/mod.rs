@@ -3,7 +3,6 @@
 mod label;
 pub mod legacy;
 pub mod policies;
-pub mod probe;
 pub mod reachability;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,13 +14,16 @@ pub use self::label::{LABEL_PREFIX, node_labels};
 use crate::cluster::{EgressRequest, Invalid, Name, Service, ServiceType, SourceIpBy, State};
 use crate::nbdb::Owner;
 use crate::net::Family;
-use crate::settings::Settings;
+use crate::settings::{EgressSettings, Settings};
 
 /// The `ovn-nb-agent/kind` of an egress service's rows.
 pub const KIND: &str = "EgressService";
 
 /// The host of an egress service whose pods each leave through their own node.
 pub const EVERY_NODE: &str = "ALL";
+
+/// The gRPC health service on which the node helper reports.
+pub const HEALTH_SERVICE: &str = "Service_Egress_IP";
 
 pub fn owner(name: &Name) -> Owner {
     Owner { kind: KIND.into(), name: name.to_compact_string() }
@@ -52,15 +54,7 @@ impl<'a> Egress<'a> {
             Some(resource) => (&resource.request, &resource.host),
             None => (marks?.request.as_ref()?, &marks?.host),
         };
-        let permitted = |request: EgressRequest| match request.network.is_empty()
-            || settings.networks.contains_key(request.network.as_str())
-        {
-            true => Ok(request),
-            false => Err(Invalid::new(
-                "spec.network",
-                format_args!("{:?} is not in --egress-networks", request.network),
-            )),
-        };
+        let permitted = |request| permit(request, settings);
         let current = || {
             let (except, fail_closed) =
                 marks.map_or(Ok(Default::default()), |marks| marks.options.clone())?;
@@ -133,4 +127,21 @@ impl<'a> Egress<'a> {
 
 fn endpoints<'a>(name: &'a Name, state: &'a State) -> impl Iterator<Item = IpAddr> {
     state.slices_of(name).flat_map(|slice| &slice.endpoints).map(|endpoint| endpoint.address)
+}
+
+fn permit(request: EgressRequest, settings: &EgressSettings) -> Result<EgressRequest, Invalid> {
+    if !request.network.is_empty() && !settings.networks.contains_key(request.network.as_str()) {
+        return Err(Invalid::new(
+            "spec.network",
+            format_args!("{:?} is not in --egress-networks", request.network),
+        ));
+    }
+    // A selector on the outcome of elections could move the host for ever.
+    if let Some(key) = request.node_selector.keys().find(|key| key.starts_with(LABEL_PREFIX)) {
+        return Err(Invalid::new(
+            "nodeSelector",
+            format_args!("{key} is set by the election itself"),
+        ));
+    }
+    Ok(request)
 }

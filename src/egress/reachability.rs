@@ -7,6 +7,20 @@ use crate::nbdb::Text;
 /// How many nodes that host nothing are probed in each round, by turns.
 const BYSTANDERS: usize = 16;
 
+/// A helper that restarts leaves its rules in place, so this many of its refusals count as one miss.
+const RESTART_GRACE: u32 = 25;
+
+/// What one probe found.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Alive,
+    /// Alive, and the node that the prober runs on.
+    Own,
+    /// The node is there, but its helper is not serving.
+    Unready,
+    Silent,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     Unknown,
@@ -16,8 +30,9 @@ pub enum Verdict {
 
 #[derive(Debug, Clone, Copy, Default)]
 struct Record {
-    has_answered: bool,
+    is_serving: bool,
     misses: u32,
+    unready: u32,
     last_round: u64,
 }
 
@@ -37,8 +52,12 @@ impl Reachability {
     pub fn verdict(&self, node: &str) -> Verdict {
         match (self.limit, self.records.get(node)) {
             (None, _) => Verdict::Alive,
-            (Some(limit), Some(record)) if record.misses >= limit => Verdict::Dead,
-            (_, Some(record)) if record.has_answered => Verdict::Alive,
+            (Some(limit), Some(record))
+                if record.misses.max(record.unready / RESTART_GRACE) >= limit =>
+            {
+                Verdict::Dead
+            }
+            (_, Some(record)) if record.is_serving => Verdict::Alive,
             _ => Verdict::Unknown,
         }
     }
@@ -52,7 +71,7 @@ impl Reachability {
     pub fn due<'a>(&mut self, nodes: &BTreeSet<&'a str>, hosts: &BTreeSet<&str>) -> Vec<&'a str> {
         self.records.retain(|node, _| nodes.contains(node.as_str()));
         let in_doubt = |node| {
-            self.records.get(node).is_none_or(|record| record.misses > 0)
+            self.records.get(node).is_none_or(|record| record.misses > 0 || record.unready > 0)
                 && self.verdict(node) != Verdict::Dead
         };
         let (mut due, mut rest): (Vec<_>, Vec<_>) =
@@ -63,18 +82,28 @@ impl Reachability {
     }
 
     /// Takes in a round, and returns the verdicts that changed. If nobody answered, the fault is
-    /// more likely the prober's, and no miss is counted.
-    pub fn record(&mut self, results: &[(Text, bool)]) -> Vec<(Text, Verdict)> {
-        let witnessed = results.iter().any(|(_, answered)| *answered);
+    /// more likely the prober's, and no miss is counted. Its own node always answers, so that is a
+    /// witness only where there can be no other.
+    pub fn record(&mut self, results: &[(Text, Answer)]) -> Vec<(Text, Verdict)> {
+        let witnessed = results.iter().any(|(_, answer)| {
+            *answer == Answer::Alive || (*answer == Answer::Own && results.len() <= 2)
+        });
         self.round += 1;
         let mut changed = Vec::new();
-        for (node, answered) in results {
+        for (node, answer) in results {
             let before = self.verdict(node);
             let record = self.records.entry(node.clone()).or_default();
             record.last_round = self.round;
-            record.has_answered |= answered;
-            record.misses =
-                if *answered { 0 } else { record.misses.saturating_add(witnessed.into()) };
+            match answer {
+                Answer::Alive | Answer::Own => {
+                    (record.is_serving, record.misses, record.unready) = (true, 0, 0)
+                }
+                Answer::Unready => {
+                    (record.is_serving, record.unready) =
+                        (false, record.unready.saturating_add(witnessed.into()))
+                }
+                Answer::Silent => record.misses = record.misses.saturating_add(witnessed.into()),
+            }
             changed.extend(
                 Some((node.clone(), self.verdict(node))).filter(|(_, after)| *after != before),
             );
@@ -97,10 +126,19 @@ mod tests {
             ("dead from the start", "b b b", Dead),
             ("it returns", "ab b b b ab", Alive),
             ("everyone is silent", "ab - - - - - b", Alive),
+            ("only the prober's own node answers", "ab c c c c", Alive),
+            ("its helper restarts", "ab Ab Ab Ab Ab", Unknown),
+            ("its helper stays away", &"Ab ".repeat(75), Dead),
         ] {
             let mut reachability = Reachability::probed(3);
             for answered in rounds.split_whitespace() {
-                reachability.record(&["a", "b"].map(|node| (node.into(), answered.contains(node))));
+                let answer = |node: &str| match node {
+                    "a" if answered.contains('A') => Answer::Unready,
+                    _ if !answered.contains(node) => Answer::Silent,
+                    "c" => Answer::Own,
+                    _ => Answer::Alive,
+                };
+                reachability.record(&["a", "b", "c"].map(|node| (node.into(), answer(node))));
             }
             assert_eq!(reachability.verdict("a"), verdict, "{case}");
         }
@@ -113,7 +151,8 @@ mod tests {
             (names.iter().map(String::as_str).collect(), Reachability::probed(3));
         let mut round = || {
             let due = reachability.due(&nodes, &["n7"].into());
-            reachability.record(&due.iter().map(|&node| (node.into(), true)).collect::<Vec<_>>());
+            reachability
+                .record(&due.iter().map(|&node| (node.into(), Answer::Alive)).collect::<Vec<_>>());
             due
         };
         assert_eq!(round().len(), 40);

@@ -3,7 +3,6 @@
 mod ledger;
 mod refusal;
 mod sharing;
-mod status;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -12,7 +11,6 @@ use itertools::Itertools;
 
 use self::ledger::Ledger;
 pub use self::refusal::Refusal;
-pub use self::status::{fence, pool_writes, service_write};
 use crate::cluster::{Ingress, Name, Pool, PoolMarks, Service, ServiceType, State};
 use crate::net::Family;
 use crate::settings::Settings;
@@ -197,6 +195,18 @@ impl<'a> Allocator<'a, '_> {
         {
             return Ok(held);
         }
+        // Its range was edited away. Moving it would break its clients for someone else's doing.
+        let stranded = held.filter(|&held| {
+            marks.assigned
+                && wanted.is_none_or(|wanted| wanted == held)
+                && pool_of(held, self.state).is_none()
+        });
+        let former = pools
+            .iter()
+            .find(|(_, pool)| marks.pool.is_some() || pool.auto_assign || pool.flaw.is_some());
+        if let (Some(held), Some(&(name, _))) = (stranded, former) {
+            return Err(Refusal::Outside(held, name.clone()));
+        }
         let Some(named) = &marks.pool else {
             let offering = pools.iter().filter(|(_, pool)| {
                 pool.auto_assign && wanted.is_none_or(|wanted| pool.contains(wanted))
@@ -208,13 +218,7 @@ impl<'a> Allocator<'a, '_> {
         };
         let &(pool_name, pool) =
             pools.first().ok_or_else(|| Refusal::UnknownPool(named.clone()))?;
-        match held.filter(|&held| {
-            marks.assigned && wanted.is_none() && pool_of(held, self.state).is_none()
-        }) {
-            // Its range was edited away. Moving it would break its clients for someone else's doing.
-            Some(held) => Err(Refusal::Outside(held, pool_name.clone())),
-            None => self.take(applicant, pool_name, pool, family, wanted),
-        }
+        self.take(applicant, pool_name, pool, family, wanted)
     }
 
     fn take(
@@ -234,6 +238,11 @@ impl<'a> Allocator<'a, '_> {
             && !pool.namespaces.contains(&applicant.name.namespace)
         {
             return closed("it is kept for other namespaces");
+        }
+        if let Some((address, node)) =
+            wanted.and_then(|address| Some((address, self.state.node_at(address)?)))
+        {
+            return Err(Refusal::OfNode(address, node.into()));
         }
         match wanted {
             Some(address) if !pool.contains(address) => {

@@ -24,6 +24,8 @@ pub enum Refusal {
     Full(Name, Family),
     #[error("{0} is outside pool {1}")]
     Outside(IpAddr, Name),
+    #[error("{0} is an address of node {1}")]
+    OfNode(IpAddr, Text),
     #[error("it asks for {0}, but has no cluster IP of that family")]
     WrongFamily(IpAddr),
     #[error("{address} is held by {holder} and cannot be shared: {why}")]
@@ -36,7 +38,7 @@ impl Refusal {
     /// The `reason` of its Event.
     pub fn reason(&self) -> &'static str {
         match self {
-            Self::Invalid(_) | Self::OtherClass(_) | Self::WrongFamily(_) => {
+            Self::Invalid(_) | Self::OfNode(..) | Self::OtherClass(_) | Self::WrongFamily(_) => {
                 "InvalidAddressRequest"
             }
             Self::UnknownPool(_) | Self::NoPool(_) | Self::Closed(..) | Self::NoRange(..) => {

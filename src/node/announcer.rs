@@ -55,7 +55,12 @@ impl Announcer {
                     .with_context(|| format!("cannot announce addresses on {interface}"))?,
             ),
         };
-        if *running.addresses.borrow() != *addresses {
+        let changed = running
+            .addresses
+            .send_if_modified(|old| std::mem::replace(old, addresses.clone()) != *addresses);
+        if changed
+            || running.groups.len() != addresses.iter().filter(|address| address.is_ipv6()).count()
+        {
             let groups = addresses.iter().filter_map(|address| match address {
                 IpAddr::V6(address) => Some(join(frames::solicited_node(*address), link)),
                 IpAddr::V4(_) => None,
@@ -63,7 +68,6 @@ impl Announcer {
             running.groups = groups
                 .collect::<Result<_, _>>()
                 .context("cannot listen for neighbour solicitations")?;
-            running.addresses.send_replace(addresses.clone());
         }
         Ok(())
     }

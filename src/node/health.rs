@@ -15,7 +15,7 @@ use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 
 use crate::cluster::Name;
-use crate::egress::probe::HEALTH_SERVICE;
+use crate::egress::HEALTH_SERVICE;
 
 /// Listens in both families, or in IPv4 alone on a host without IPv6.
 fn listen(port: u16) -> std::io::Result<TcpListener> {

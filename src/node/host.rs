@@ -119,8 +119,8 @@ impl Host {
             &mtu,
         ];
         self.vsctl(&add).await?;
-        // The switch floods broadcasts here, and the host must not act on them. IPv6 may be absent.
-        std::fs::write(format!("/proc/sys/net/ipv6/conf/{DOOR}/disable_ipv6"), "1").ok();
+        // This fails, harmlessly, on a host without IPv6.
+        run("ip", &["link", "set", DOOR, "addrgenmode", "none"], "").await.ok();
         run("ip", &["link", "set", DOOR, "arp", "off", "up"], "").await.map(drop)
     }
 

@@ -64,6 +64,8 @@ pub async fn run(
         let mut problems = Vec::new();
         if let Some(duties) = &duties {
             problems.extend(host.keep(duties, is_repair).await.err());
+            let interface = options.announce_interface.as_deref().unwrap_or(&duties.bridge);
+            problems.extend(announcer.keep(interface, &duties.announced).err());
         } else {
             problems.push(anyhow::anyhow!(
                 "there is no well-formed Node {:?}; check --node-name",
@@ -74,8 +76,6 @@ pub async fn run(
         probe.report(works).await;
         metrics.ready.set(works.into());
         if let Some(duties) = &duties {
-            let interface = options.announce_interface.as_deref().unwrap_or(&duties.bridge);
-            problems.extend(announcer.keep(interface, &duties.announced).err());
             problems.extend(health_ports.keep(&duties.health_ports, works));
         }
         errors

@@ -40,7 +40,12 @@ pub fn script(duties: &Duties, management: &str, door: Option<&str>) -> String {
     );
     host.rule("guard", "ct direction reply accept".into());
     let mut bridge = Table::default();
-    if door.is_some() {
+    if let Some(door) = door {
+        // The switch floods broadcasts to the door, and the host must not act on them.
+        bridge.chain(
+            "shut",
+            &format!("type filter hook ingress device \"{door}\" priority 0; policy drop"),
+        );
         bridge.chain(
             "steer",
             &format!("type filter hook ingress device \"{}\" priority 0", duties.bridge),

@@ -28,7 +28,7 @@ pub fn objection(subject: Subject, frontend: &Frontend, cache: Option<&Cache>) -
     {
         return Some(Warning::ExternalIpRefused { address, why });
     }
-    let foreign = || foreign_rival(frontend, external?, cache?);
+    let foreign = || foreign_rival(subject.state, frontend, external?, cache?);
     let winner = best_rival(subject, frontend).or_else(foreign)?;
     Some(Warning::Conflict { frontend: frontend.to_string(), winner })
 }
@@ -98,8 +98,14 @@ fn claims_on(service: &Service, address: IpAddr) -> impl Iterator<Item = Fronten
     best.into_iter().flat_map(move |(kind, _)| frontends::at(service, kind, address))
 }
 
-/// ovnkube's rows are left out here: their Services are rivals in their own right.
-fn foreign_rival(frontend: &Frontend, address: IpAddr, cache: &Cache) -> Option<String> {
+/// ovnkube's rows are left out here: their Services are rivals in their own right. The agent's
+/// own rows count if their Service is malformed or was not given.
+fn foreign_rival(
+    state: &State,
+    frontend: &Frontend,
+    address: IpAddr,
+    cache: &Cache,
+) -> Option<String> {
     let covers = |row: &&LoadBalancer| {
         let same_protocol =
             row.protocol.as_deref().unwrap_or("tcp") == frontend.service_port.protocol.keyword();
@@ -111,7 +117,16 @@ fn foreign_rival(frontend: &Frontend, address: IpAddr, cache: &Cache) -> Option<
     };
     let rows =
         cache.foreign_load_balancers(address).filter(|row| ovnkube::service_of(row).is_none());
-    rows.filter(covers)
+    let is_omitted = |name: Name| {
+        state.services.is_malformed(&name)
+            || (state.is_excerpt && state.services.object(&name).is_none())
+    };
+    let owners = cache.load_balancers.owners().take_while(|_| state.may_omit_services());
+    let frozen = owners
+        .filter(|owner| owner.name.parse().is_ok_and(is_omitted))
+        .flat_map(|owner| cache.load_balancers.owned_by(owner));
+    rows.chain(frozen.map(|(_, row)| row))
+        .filter(covers)
         .map(|row| format!("the load balancer {:?} of another owner", row.name))
         .min()
 }

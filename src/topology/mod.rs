@@ -68,10 +68,15 @@ impl Topology {
         let sites = nodes.filter_map(|(name, node)| Site::find(name, node, cache, names));
 
         let mut topology = Self::of(sites.sorted_by(|a, b| a.name.cmp(&b.name)).collect());
+        let remembered = if state.nodes.iter().next().is_none() {
+            recall::masquerade_subnets(cache)
+        } else {
+            Vec::new()
+        };
         let annotated =
             state.nodes.iter().flat_map(|(_, node)| node.masquerade_subnets.iter().copied());
         topology.masquerade_subnets =
-            annotated.chain(topology.masquerade_subnets).unique().collect();
+            annotated.chain(remembered).chain(topology.masquerade_subnets).unique().collect();
         topology.has_unknown_nodes =
             !recalled.is_empty() || state.nodes.names().any(|name| state.nodes.is_malformed(name));
         topology.cluster_router = cache.routers.named(&names.cluster_router).map(|(uuid, _)| uuid);

@@ -2,11 +2,15 @@
 //! its rows.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use itertools::Itertools;
 
 use super::{Census, address_variable, groups};
 use crate::cluster::{Name, Node, State, ZONE_LABEL};
 use crate::nbdb::models::LogicalSwitch;
-use crate::nbdb::{Cache, Text};
+use crate::nbdb::{Cache, Owner, Text};
 use crate::net::Family;
 use crate::settings::Names;
 
@@ -49,4 +53,15 @@ pub fn unknown_nodes(
         Some((name.into(), node))
     };
     cache.switches.iter().filter_map(|(_, switch)| recall(switch)).collect()
+}
+
+/// The masquerade subnets that the agent's rows were written with.
+pub fn masquerade_subnets(cache: &Cache) -> Vec<IpNet> {
+    let ours =
+        cache.load_balancers.iter().filter(|(_, row)| Owner::of(&row.external_ids).is_some());
+    let hairpins =
+        ours.filter_map(|(_, row)| row.options.get("hairpin_snat_ip")?.parse::<IpAddr>().ok());
+    let subnets = hairpins
+        .filter_map(|address| IpNet::new(address, IpNet::from(address).max_prefix_len() - 3).ok());
+    subnets.map(|subnet| subnet.trunc()).unique().sorted().collect()
 }

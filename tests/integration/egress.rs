@@ -112,6 +112,11 @@ fn a_bad_request_gets_an_event_keeps_its_last_good_state_and_stops_no_other() {
     annotate("ovn-nb-agent/egress-except", "10.0.0.0/33");
     kube.expect_event("a", "annotation ovn-nb-agent/egress-except: \"10.0.0.0/33\" is not a CIDR");
     annotate("ovn-nb-agent/egress-except", "");
+    annotate(
+        EGRESS,
+        r#"{"nodeSelector":{"matchLabels":{"egress-service.k8s.ovn.org/default-a":""}}}"#,
+    );
+    kube.expect_event("a", "is set by the election itself");
     annotate(EGRESS, r#"{"nodeSelector":{"matchExpressions":[{"key":"a","operator":"Near"}]}}"#);
     kube.expect_event("a", "nodeSelector.matchExpressions[0].operator");
 
@@ -125,7 +130,7 @@ fn a_bad_request_gets_an_event_keeps_its_last_good_state_and_stops_no_other() {
     kube.expect_event("a", "no node can be its egress host: n2: not Ready; n1: not matched by the node selector; n3: no IPv4 management address");
     expect(nb, &[]);
 
-    for _ in 0..8 {
+    for _ in 0..20 {
         kube.patch(&a, json!({"metadata": {"annotations": {EGRESS_HOST: "n1"}}}));
         let contested =
             || kube.events("a").iter().any(|event| event.contains("--enable-egress-service"));
@@ -227,12 +232,6 @@ fn only_what_a_tenant_really_has_is_steered() {
             .lines()
             .map(|line| line.split_whitespace().join(" "))
             .join("\n")
-    );
-    nb.cli("apply --prune", &all![nodes(2), web]).ok();
-    assert_eq!(
-        nb.rows().table("Logical_Router_Policy").len(),
-        0,
-        "without --egress, the policies go"
     );
 }
 

@@ -30,20 +30,14 @@ struct Rig {
     api_relay: Relay,
     agents: [Agent; 2],
     /// Backups of the bare topology, and from early in the run.
-    backups: [String; 2],
+    backups: [tempfile::NamedTempFile; 2],
 }
 
 impl Rig {
-    fn client(&self, arguments: &str, input: &str) -> String {
-        let (verb, rest) = arguments.split_once(' ').unwrap_or((arguments, ""));
-        run(
-            &mut command(&format!(
-                "ovsdb-client {verb} {} {rest}",
-                self.raft.members[self.raft.leader()].remote()
-            )),
-            input.as_bytes(),
-        )
-        .ok()
+    /// Runs `ovsdb-client` on the leader. A backup on its input must be a file, not a pipe.
+    fn client(&self, verb: &str, rest: &str) {
+        let leader = self.raft.members[self.raft.leader()].remote();
+        run(command("sh -c").arg(format!("ovsdb-client {verb} {leader} {rest}")), b"").ok();
     }
 
     fn writer(&self) -> usize {
@@ -76,15 +70,19 @@ impl Rig {
                 until("a reply to be lost", || self.nb_relays.iter().any(Relay::has_struck));
                 self.nb_relays.iter().for_each(Relay::release);
             }
-            "wipe" | "restore" => {
-                drop(self.client("restore", &self.backups[usize::from(kind == "restore")]))
-            }
+            "wipe" | "restore" => self.client(
+                "restore",
+                &format!(
+                    "--force < {}",
+                    self.backups[usize::from(kind == "restore")].path().display()
+                ),
+            ),
             "convert" => {
                 let schema = edited_schema(|schema| {
                     schema["tables"]["Load_Balancer"]["columns"][format!("extra{round}")] =
                         json!({"type": "string"})
                 });
-                self.client(&format!("convert {}", schema.path().display()), "");
+                self.client("convert", &schema.path().display().to_string());
             }
             "restart API" => kube.restart(),
             "expire watch" => {
@@ -116,7 +114,10 @@ fn after_every_fault_nb_equals_a_fresh_sync_and_a_steady_service_kept_its_rows()
         Relay::to(&format!("{}:6443", kube.host)),
     );
     let backup = |raft: &Raft| {
-        run(command("ovsdb-client backup").arg(raft.members[raft.leader()].remote()), b"").ok()
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let dump =
+            run(command("ovsdb-client backup").arg(raft.members[raft.leader()].remote()), b"").ok();
+        std::fs::write(&file, dump).map(|()| file).unwrap()
     };
     let (bare, config, remotes) = (
         backup(&raft),

@@ -32,6 +32,11 @@ fn prune_deletes_nothing_on_doubtful_input() {
     let nb = Nb::with_nodes(2);
     let before = nb.apply(&two()).ours();
     nb.cli("apply --prune", &nodes(2)).fails(1, &["no Service was given"]);
+    nb.cli(
+        "apply --prune",
+        &all![service("db", "10.96.0.11"), service("web", "10.96.0.10").set("kind", "service")],
+    )
+    .fails(1, &["write the kind as Service"]);
     nb.cli("apply --prune", &[]).fails(1, &["no Service was given"]);
     nb.cli("apply --prune", &all![service("db", "10.96.0.11"), service("bad", "nonsense")])
         .fails(1, &["could not be read"]);
@@ -103,5 +108,27 @@ fn other_set_ups_give_their_names_in_flags_or_the_environment() {
     assert_eq!(
         ["sw-a", "a-gw"].map(|datapath| nb.rows().serving(datapath, "172.18.0.7:30080").len()),
         [1, 1]
+    );
+}
+
+#[test]
+fn what_the_files_leave_out_is_taken_from_nb() {
+    let (nb, (web, pods)) = (Nb::with_nodes(2), crate::egress::served("web", 11, &[1]));
+    let masquerading =
+        |n| node(n).annotate("k8s.ovn.org/node-masquerade-subnet", r#"{"ipv4":"169.254.0.0/17"}"#);
+    let (web, endpoints) = (web.annotate(EGRESS_HOST, "n2"), pods.last().cloned());
+    nb.cli("apply --egress", &all![masquerading(1), masquerading(2), web, pods]).ok();
+    let before = nb.rows().ours();
+    for excerpt in [all![web, pods], all![masquerading(1), masquerading(2), web, endpoints]] {
+        nb.cli("apply --egress", &excerpt).ok();
+        assert_eq!(nb.rows().ours(), before);
+    }
+    nb.cli("apply --egress", &all![service("thief", "10.96.0.12").external("10.96.0.11")])
+        .fails(0, &["is not served"]);
+    nb.apply(&all![nodes(2), service("other", "10.96.0.13")]);
+    assert_eq!(
+        nb.rows().table("Logical_Router_Policy").len(),
+        0,
+        "without --egress, the policies go"
     );
 }

@@ -216,6 +216,15 @@ fn families_classes_and_kept_pools() {
     drop(agent);
     let _agent = world.agent(&[FLAGS, &["--claim-classless"]].concat());
     expect(kube, &classless, "198.51.100.4");
+
+    kube.patch(&auto, json!({"spec": pool("auto", &["198.51.100.128/25"]).0["spec"]}));
+    kube.expect_event("classless", "198.51.100.4 is outside pool auto");
+    assert_eq!(addresses(&kube.get(&classless)), "198.51.100.4");
+    kube.put_all([
+        pool("nodes", &["172.18.0.0/24"]),
+        asking("thief", 18, "nodes").set("spec.loadBalancerIP", "172.18.0.1"),
+    ]);
+    kube.expect_event("thief", "172.18.0.1 is an address of node n1");
 }
 
 #[test]

@@ -12,7 +12,7 @@ fn fail_over(lab: &Lab, with_the_leader: bool) -> Duration {
     leaves_as("p3a", FIRST);
     let old = lab.annotation("web", EGRESS_HOST);
     let is_leader = |agent: &&str| {
-        try_in(agent, "curl -s 127.0.0.1:9480/metrics").out.contains("ovn_nb_agent_leader 1")
+        try_in(agent, "curl -s 127.0.0.1:9480/metrics").out.contains("\novn_nb_agent_leader 1")
     };
     let leader = container(["agent", "agent2"].into_iter().find(is_leader).unwrap());
     let inbound = FAMILIES.map(|family| ("outside", family.at(FIRST, 80)));

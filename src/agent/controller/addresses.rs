@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
+use super::patches;
 use crate::agent::metrics::Metrics;
 use crate::cluster::{Name, Outbox, Pool, Remark, Service, State, Target, Watches};
 use crate::ipam::{self, Allocation};
@@ -56,9 +57,11 @@ impl Addresses {
             return Vec::new();
         }
         metrics.set_pools(&allocation.usage);
-        let pools =
-            state.pools.iter().flat_map(|(name, pool)| ipam::pool_writes(name, pool, &allocation));
-        for write in pools.chain(allocation.verdicts.iter().filter_map(ipam::service_write)) {
+        let pools = state
+            .pools
+            .iter()
+            .flat_map(|(name, pool)| patches::pool_writes(name, pool, &allocation));
+        for write in pools.chain(allocation.verdicts.iter().filter_map(patches::service_write)) {
             outbox.send(write, state);
         }
         let refusals = allocation.verdicts.iter().flat_map(|verdict| {
@@ -94,7 +97,7 @@ impl Addresses {
                 Stage::Listing if !watches.have_loaded::<Service>() => return false,
                 Stage::Listing => {
                     let unsettled = allocation.verdicts.iter().filter(|verdict| {
-                        !verdict.refusals.is_empty() || ipam::service_write(verdict).is_some()
+                        !verdict.refusals.is_empty() || patches::service_write(verdict).is_some()
                     });
                     Stage::Fencing(
                         unsettled
@@ -110,7 +113,7 @@ impl Addresses {
                             && !outbox.is_refused(&Target::Service(name.clone()))
                     });
                     for name in open.keys() {
-                        outbox.send(ipam::fence(name, self.term), state);
+                        outbox.send(patches::fence(name, self.term), state);
                     }
                     if !open.is_empty() {
                         return false;

@@ -1,9 +1,9 @@
 //! Holds elections, and records their outcome on Services, `EgressService`s and Nodes.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
-use itertools::{Itertools, chain};
+use itertools::chain;
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 use tracing::info;
@@ -14,7 +14,7 @@ use crate::cluster::{
     State, Target, Write,
 };
 use crate::egress::reachability::Reachability;
-use crate::egress::{EVERY_NODE, Egress, LABEL_PREFIX, node_labels};
+use crate::egress::{EVERY_NODE, Egress};
 use crate::election::{Demand, Duty, Objection, Outcome, elect};
 use crate::nbdb::Text;
 use crate::settings::Settings;
@@ -28,6 +28,8 @@ const WINDOW: Duration = Duration::from_secs(60);
 pub struct Hosts {
     /// The last outcome, which the watch may not show yet, for the Service with each UID.
     elected: HashMap<(Name, Duty), (Text, Option<Text>)>,
+    /// The Services on which the watch last showed the right host.
+    confirmed: HashSet<Name>,
     corrections: HashMap<Name, Vec<Instant>>,
 }
 
@@ -53,6 +55,7 @@ impl Hosts {
         metrics: &Metrics,
     ) -> Vec<Remark> {
         let mut remarks = self.elect(state, settings, reachability, metrics);
+        self.confirmed.retain(|name| state.services.object(name).is_some());
         self.corrections.retain(|_, times| {
             times.retain(|time| time.elapsed() < WINDOW);
             !times.is_empty()
@@ -82,7 +85,9 @@ impl Hosts {
             }
         }
         if settings.egress.is_some() {
-            for write in self.label_writes(state, settings) {
+            for write in
+                super::labels::writes(state, settings, |egress| self.egress_host(egress, state))
+            {
                 outbox.send(write, state);
             }
         }
@@ -174,10 +179,12 @@ impl Hosts {
         let annotations = annotations.map(|changes| {
             Write::new(Target::Service(name.clone()), json!({"metadata": {"annotations": changes}}))
         });
-        let is_correction = egress.is_some_and(|egress| egress.host != host);
-        if chain(status, annotations).map(|write| outbox.send(write, state)).max() == Some(true)
-            && is_correction
-        {
+        for write in chain(status, annotations) {
+            outbox.send(write, state);
+        }
+        if egress.is_some_and(|egress| egress.host == host) {
+            self.confirmed.insert(name.clone());
+        } else if self.confirmed.remove(name) && egress.is_some() {
             self.corrections.entry(name.clone()).or_default().push(Instant::now());
         }
     }
@@ -214,33 +221,5 @@ impl Hosts {
             );
         }
         changes
-    }
-
-    fn label_writes(&self, state: &State, settings: &Settings) -> Vec<Write> {
-        let all = Egress::all(state, settings)
-            .sorted_by_key(|egress| (egress.service.created, egress.name))
-            .collect_vec();
-        let labels = node_labels(all.iter().map(|egress| egress.name));
-        let wanted = all
-            .iter()
-            .filter_map(|egress| {
-                Some((self.egress_host(egress, state)?, labels[egress.name].as_str()))
-            })
-            .into_group_map();
-        let write = |(name, node): (&Name, &crate::cluster::Node)| {
-            let wanted = wanted.get(name.name.as_str()).map_or(&[][..], Vec::as_slice);
-            let stale = node
-                .labels
-                .keys()
-                .map(Text::as_str)
-                .filter(|key| key.starts_with(LABEL_PREFIX) && !wanted.contains(key));
-            let missing = wanted.iter().filter(|&&key| !node.labels.contains_key(key));
-            let changes: BTreeMap<_, _> =
-                chain(stale.map(|key| (key, None)), missing.map(|&key| (key, Some("")))).collect();
-            (!changes.is_empty()).then(|| {
-                Write::new(Target::Node(name.clone()), json!({"metadata": {"labels": changes}}))
-            })
-        };
-        state.nodes.iter().filter_map(write).collect()
     }
 }

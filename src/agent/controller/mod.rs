@@ -2,19 +2,22 @@
 
 mod addresses;
 mod hosts;
+mod labels;
+mod patches;
+pub mod probe;
 mod prober;
 
 use std::collections::{BTreeSet, HashSet};
 
 use self::addresses::Addresses;
 use self::hosts::Hosts;
+use self::probe::Probing;
 use self::prober::Prober;
 use super::metrics::Metrics;
 use super::said::Said;
 use crate::cluster::{
     Changed, Client, Leadership, LeaseOptions, Name, Outbox, Recorder, Remark, State, Watches,
 };
-use crate::egress::probe::Probing;
 use crate::services::Subject;
 use crate::settings::Settings;
 

@@ -8,14 +8,14 @@ use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
 use super::hosts::Hosts;
+use super::probe::Probing;
 use crate::cluster::State;
-use crate::egress::probe::Probing;
-use crate::egress::reachability::{Reachability, Verdict};
+use crate::egress::reachability::{Answer, Reachability, Verdict};
 use crate::nbdb::Text;
 use crate::net::Family;
 
 /// When the next round is due, and who answered in this one.
-type Round = (Instant, Vec<(Text, bool)>);
+type Round = (Instant, Vec<(Text, Answer)>);
 
 pub struct Prober {
     probing: Option<Probing>,
@@ -63,7 +63,8 @@ impl Prober {
         let Some(round) = &mut self.round else { return std::future::pending().await };
         let (next_round, results) = round.await;
         (self.round, self.next_round) = (None, next_round);
-        let is_blind = !results.is_empty() && results.iter().all(|(_, answered)| !answered);
+        let is_blind = !results.is_empty()
+            && results.iter().all(|(_, answer)| matches!(answer, Answer::Silent | Answer::Unready));
         if !std::mem::replace(&mut self.is_blind, is_blind) && is_blind {
             warn!(
                 "no node answers probes, so none is taken for dead; check the node helpers, and the way to their management addresses"
@@ -74,7 +75,8 @@ impl Prober {
         for (node, verdict) in &changes {
             match verdict {
                 Verdict::Dead => warn!("node {node} does not answer probes"),
-                _ => info!("node {node} answers probes"),
+                Verdict::Unknown => info!("the helper on node {node} is not serving"),
+                Verdict::Alive => info!("node {node} answers probes"),
             }
         }
         !changes.is_empty() || had_settled != self.reachability.has_settled()

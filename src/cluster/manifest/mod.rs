@@ -64,7 +64,7 @@ impl Manifests {
             .names()
             .filter(|name| self.stray_words.contains(name.name.as_str()));
         self.state.doubtful = named.cloned().collect();
-        self.state.is_final = true;
+        (self.state.is_final, self.state.is_excerpt) = (true, true);
     }
 
     /// Adds an object or a list. The items of a typed list, such as `ServiceList`, name no kind.
@@ -102,8 +102,16 @@ impl Manifests {
         let group = value["apiVersion"]
             .as_str()
             .map(|api| api.split_once('/').map_or("", |(group, _)| group));
-        if kind != K::KIND || group.is_some_and(|group| group != K::GROUP && !group.is_empty()) {
+        // A real API group has a dot in its name, unless it is one of a few without such kinds.
+        let is_foreign = group.is_some_and(|group| group != K::GROUP && group.contains('.'));
+        if !kind.eq_ignore_ascii_case(K::KIND) || is_foreign {
             return;
+        } else if kind != K::KIND {
+            return self.give_up(
+                place,
+                &format!("write the kind as {}", K::KIND),
+                &value.to_string(),
+            );
         }
         match parse::<K>(value) {
             Ok(object) => {

@@ -200,7 +200,7 @@ struct RawIngress {
 
 #[derive(Deserialize)]
 struct PortStatus {
-    port: u16,
+    port: i64,
     protocol: Option<Text>,
     error: Option<Text>,
 }
@@ -313,7 +313,7 @@ fn ingress(raw: RawIngress) -> Option<Result<Ingress, Invalid>> {
             proxied: word(FIELD, raw.ip_mode.as_deref(), &[("VIP", false), ("Proxy", true)])?,
             ports: each(raw.ports, |status| {
                 let protocol = object::protocol(FIELD, status.protocol.as_deref())?;
-                Ok((protocol, status.port, status.error.is_none()))
+                Ok((protocol, u16::try_from(status.port).unwrap_or(0), status.error.is_none()))
             })?,
         })
     };

@@ -3,8 +3,9 @@
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Allocation, Verdict};
 use crate::cluster::{ASSIGNED_CONDITION, Ingress, Name, Pool, PoolMarks, Target, Write};
+
+use crate::ipam::{Allocation, Verdict};
 
 const FINALIZER: &str = "ovn-nb-agent/pool-in-use";
 
@@ -64,12 +65,15 @@ pub fn pool_writes(
     let had = finalizers.len() < pool.finalizers.len();
     let (total, used) = allocation.usage[name];
     // A mistake in its ranges may hide its holders from the count.
-    let names_it = |marks: &PoolMarks| marks.assigned && marks.pool.as_ref() == Some(&name.name);
+    let may_be_its = |marks: &PoolMarks| {
+        marks.assigned
+            && marks.pool.as_ref().map_or(pool.flaw.is_some(), |named| *named == name.name)
+    };
     let in_use = used > 0
         || allocation
             .verdicts
             .iter()
-            .any(|verdict| verdict.service.pool.as_deref().is_some_and(names_it));
+            .any(|verdict| verdict.service.pool.as_deref().is_some_and(may_be_its));
     let needs = in_use && (had || !pool.deleting);
     finalizers.extend(needs.then_some(FINALIZER));
     let hold = (needs != had).then(|| json!({"metadata": {"finalizers": finalizers}}));

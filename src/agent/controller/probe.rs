@@ -11,10 +11,10 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
+use crate::egress::HEALTH_SERVICE;
+use crate::egress::reachability::Answer;
 use crate::nbdb::Text;
 
-/// The service that the node helper reports on.
-pub const HEALTH_SERVICE: &str = "Service_Egress_IP";
 /// The node helper's port. ovnkube-node has 9107.
 pub const HELPER_PORT: u16 = 9481;
 const DISCARD_PORT: u16 = 9;
@@ -37,25 +37,26 @@ pub struct Probing {
 }
 
 impl Probing {
-    /// Probes the nodes all at once, and says of each whether it answered.
-    pub async fn round(self, nodes: Vec<(Text, IpAddr)>) -> Vec<(Text, bool)> {
+    /// Probes the nodes all at once.
+    pub async fn round(self, nodes: Vec<(Text, IpAddr)>) -> Vec<(Text, Answer)> {
         let probe = async |(node, address)| {
-            (node, timeout(self.timeout, self.answers(address)).await == Ok(true))
+            let answer = timeout(self.timeout, self.ask(address)).await.unwrap_or(Answer::Silent);
+            let is_own = || std::net::UdpSocket::bind((address, 0)).is_ok();
+            (node, if answer == Answer::Alive && is_own() { Answer::Own } else { answer })
         };
         futures::future::join_all(nodes.into_iter().map(probe)).await
     }
 
-    async fn answers(self, address: IpAddr) -> bool {
-        match self.method {
-            Method::Grpc => {
-                serves(SocketAddr::new(address, self.port.unwrap_or(HELPER_PORT))).await
-                    == Some(true)
-            }
-            Method::Tcp => {
-                let attempt =
-                    TcpStream::connect((address, self.port.unwrap_or(DISCARD_PORT))).await;
-                attempt.err().is_none_or(|error| error.kind() == ErrorKind::ConnectionRefused)
-            }
+    async fn ask(self, address: IpAddr) -> Answer {
+        let usual = if self.method == Method::Grpc { HELPER_PORT } else { DISCARD_PORT };
+        let socket = SocketAddr::new(address, self.port.unwrap_or(usual));
+        if self.method == Method::Grpc && serves(socket).await == Some(true) {
+            return Answer::Alive;
+        }
+        match TcpStream::connect(socket).await {
+            Err(error) if error.kind() != ErrorKind::ConnectionRefused => Answer::Silent,
+            _ if self.method == Method::Grpc => Answer::Unready,
+            _ => Answer::Alive,
         }
     }
 }
