@@ -35,7 +35,8 @@ fn what_ovnkube_overwrites_at_its_start_is_none_of_ours() {
         .label(PROXY_LABEL, "ovn-nb-agent")
         .node_port(30080)
         .set("spec.loadBalancerSourceRanges", vec!["192.0.2.0/24"]);
-    world.kube.put_all(all![web, pods, slice("web", &["10.244.1.11 zone=a", "10.244.2.3 zone=b"])]);
+    world.kube.put_all(all![web, pods]);
+    world.kube.put(slice("web", &["10.244.1.11 zone=a", "10.244.2.3 zone=b"]));
     let agent = world.agent(FLAGS);
     becomes(1, || reroutes(&world.nb.rows()).len());
     drop(agent);
