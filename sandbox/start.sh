@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # What each container of the sandbox runs: start.sh ROLE [NUMBER]
 set -euo pipefail
-cd /sandbox
-source ./cluster.sh
-source ./chassis.sh
+cd /
+source sandbox/cluster.sh
+source sandbox/chassis.sh
 
 outside() {
   local peer

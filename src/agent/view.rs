@@ -179,7 +179,11 @@ impl View<'_> {
                 if !adopt
                     && legacy::rerouted(cache, topology).contains(name.to_string().as_str()) =>
             {
-                notes.push("ovnkube reroutes it, so the agent does not; run ovnkube without --enable-egress-service, then the agent with --adopt".into());
+                notes.push(
+                    "ovnkube reroutes it, so the agent does not; \
+                 run ovnkube without --enable-egress-service, then the agent with --adopt"
+                        .into(),
+                );
                 Wanted::default()
             }
             Some(egress @ Egress { request: Some(request), .. }) => {

@@ -48,10 +48,13 @@ struct Flight {
     refusal: Option<RequestError>,
 }
 
+/// A request's target, the version that it named, and how it went.
+type Ended = (Target, Text, Result<(), RequestError>);
+
 pub struct Outbox {
     client: Client,
     flights: HashMap<Target, Flight>,
-    requests: JoinSet<(Target, Text, Result<(), RequestError>)>,
+    requests: JoinSet<Ended>,
     /// Whether writes may be due that no change in the cluster will call for.
     stirred: bool,
     was_full: bool,
@@ -168,30 +171,40 @@ impl Outbox {
     /// Waits until a request ends or a retry is due. Safe to cancel.
     pub async fn wake(&mut self) {
         let waiting = |flight: &Flight| flight.retry.filter(|_| !flight.retry_noticed);
+        let alarm = self.flights.values().filter_map(waiting).min();
         tokio::select! {
-            Some(Ok((target, version, outcome))) = self.requests.join_next() => {
-                self.stirred |= std::mem::take(&mut self.was_full);
-                let Some(flight) = self.flights.get_mut(&target).filter(|flight| flight.version == version) else { return };
-                // After a success or a conflict the watch brings a new version; the retry is a safeguard.
-                let pause = match outcome {
-                    Err(error) if !matches!(error.code, Some(404 | 409)) => {
-                        if flight.refusal.as_ref() != Some(&error) {
-                            tracing::warn!("{error}");
-                        }
-                        flight.refusal = Some(error);
-                        self.stirred = true;
-                        flight.backoff.next()
-                    }
-                    _ => REQUEST_TIMEOUT,
-                };
-                (flight.retry, flight.retry_noticed) = (Some(Instant::now() + pause), false);
-            }
-            () = sleep_until_some(self.flights.values().filter_map(waiting).min()) => {
-                let now = Instant::now();
-                self.flights.values_mut().for_each(|flight| flight.retry_noticed = flight.retry.is_some_and(|at| at <= now));
-                self.stirred = true;
-            }
+            Some(Ok(ended)) = self.requests.join_next() => self.ended(ended),
+            () = sleep_until_some(alarm) => self.notice_retries(),
         }
+    }
+
+    fn ended(&mut self, (target, version, outcome): Ended) {
+        self.stirred |= std::mem::take(&mut self.was_full);
+        let Some(flight) = self.flights.get_mut(&target).filter(|flight| flight.version == version)
+        else {
+            return;
+        };
+        // After a success or a conflict the watch brings a new version; the retry is a safeguard.
+        let pause = match outcome {
+            Err(error) if !matches!(error.code, Some(404 | 409)) => {
+                if flight.refusal.as_ref() != Some(&error) {
+                    tracing::warn!("{error}");
+                }
+                flight.refusal = Some(error);
+                self.stirred = true;
+                flight.backoff.next()
+            }
+            _ => REQUEST_TIMEOUT,
+        };
+        (flight.retry, flight.retry_noticed) = (Some(Instant::now() + pause), false);
+    }
+
+    fn notice_retries(&mut self) {
+        let now = Instant::now();
+        for flight in self.flights.values_mut() {
+            flight.retry_noticed = flight.retry.is_some_and(|at| at <= now);
+        }
+        self.stirred = true;
     }
 }
 

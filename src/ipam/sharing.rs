@@ -39,7 +39,9 @@ fn objection(
     } else if let Some(ServicePort { port, protocol, .. }) = clash {
         format!("both have port {port}/{protocol}")
     } else if both_local && (strangers || newcomer.marks.selector != holder.marks.selector) {
-        "both have externalTrafficPolicy: Local but select different pods, so one node could not serve both".into()
+        "both have externalTrafficPolicy: Local but select different pods, \
+                 so one node could not serve both"
+            .into()
     } else {
         return None;
     })

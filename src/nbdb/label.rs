@@ -23,7 +23,8 @@ macro_rules! labelled_by {
 }
 
 labelled_by! {
-    name: LogicalSwitch, LogicalSwitchPort, LogicalRouter, LoadBalancer, LoadBalancerGroup, AddressSet, PortGroup;
+    name: LogicalSwitch, LogicalSwitchPort, LogicalRouter, LoadBalancer, LoadBalancerGroup;
+    name: AddressSet, PortGroup;
     chassis: ChassisTemplateVar;
 }
 

@@ -150,7 +150,9 @@ impl Session {
                 biased;
                 news = connection.news(), if !overdue => match news? {
                     News::Locked(lock) => requests = candidate.locked(&lock, Instant::now()),
-                    News::Queued(lock) if lock == lock::WRITER && !was_writer => self.tell(Event::Writer(false)),
+                    News::Queued(lock) if lock == lock::WRITER && !was_writer => {
+                        self.tell(Event::Writer(false));
+                    }
                     News::Queued(_) => {}
                     News::Stolen(lock) => requests = candidate.stolen(&lock),
                     other => self.hear(other)?,

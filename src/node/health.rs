@@ -99,6 +99,10 @@ fn respond(
         ("content-type", "application/json".into()),
         ("x-load-balancing-endpoint-weight", endpoints.to_string()),
     ];
-    let body = serde_json::json!({"service": {"namespace": namespace, "name": name}, "localEndpoints": endpoints, "serviceProxyHealthy": works});
+    let body = serde_json::json!({
+        "service": {"namespace": namespace, "name": name},
+        "localEndpoints": endpoints,
+        "serviceProxyHealthy": works,
+    });
     (status, headers, body.to_string())
 }

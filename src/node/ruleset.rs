@@ -56,7 +56,10 @@ pub fn script(duties: &Duties, management: &str, door: Option<&str>) -> String {
         let entrances = duties.entrances.iter().filter(|entrance| family.has(entrance.socket.ip()));
         let entrances =
             entrances.unique_by(|entrance| (entrance.socket, entrance.protocol)).collect_vec();
-        host.rule("source", format!("meta mark & {KEEP_SOURCE:#x} != 0 meta nfproto ipv{} meta mark set meta mark ^ {KEEP_SOURCE:#x} snat {ip} to {ip} saddr", family.version()));
+        let marked =
+            format!("meta mark & {KEEP_SOURCE:#x} != 0 meta nfproto ipv{}", family.version());
+        let keep = format!("meta mark set meta mark ^ {KEEP_SOURCE:#x} snat {ip} to {ip} saddr");
+        host.rule("source", format!("{marked} {keep}"));
         translate(
             &mut host,
             family,
@@ -168,7 +171,8 @@ fn translate<'a>(
     // The common case is one lookup, however many Services there are.
     let kind = format!("type ipv{v}_addr . inet_proto . inet_service : ipv{v}_addr . inet_service");
     let map = table.collection("map", &format!("from_{side}{v}"), &kind, single);
-    table.rule(&chain, format!("meta mark set meta mark | {MASQUERADE:#x} dnat {ip} addr . port to {ip} daddr . meta l4proto . th dport map {map}"));
+    let dnat = format!("dnat {ip} addr . port to {ip} daddr . meta l4proto . th dport map {map}");
+    table.rule(&chain, format!("meta mark set meta mark | {MASQUERADE:#x} {dnat}"));
     table.rule(&chain, format!("meta mark set meta mark & {:#x}", !MASQUERADE));
 }
 

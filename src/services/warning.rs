@@ -34,11 +34,13 @@ pub enum Warning {
     #[error("no hint names zone {0}, so its nodes use all ready endpoints")]
     NoHintForZone(Text),
     #[error(
-        "its ingress IPs refuse everyone on nodes whose management or external port is not in NB, because source ranges cannot be enforced there"
+        "its ingress IPs refuse everyone on nodes whose management or external port is not in NB, \
+                 because source ranges cannot be enforced there"
     )]
     Unguarded,
     #[error(
-        "it is not served, because its namespace is on a user-defined network; remove its service-proxy-name label"
+        "it is not served, because its namespace is on a user-defined network; \
+                 remove its service-proxy-name label"
     )]
     OwnNetwork,
     #[error("handing it over is unsafe: {0}")]

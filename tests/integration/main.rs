@@ -26,4 +26,5 @@ mod replicas;
 mod scale;
 mod services;
 mod sidecar;
+mod stored;
 mod tls;

@@ -94,6 +94,17 @@ fn a_broken_slice_is_named_by_its_line_and_does_not_empty_its_service() {
 }
 
 #[test]
+fn a_kind_or_name_that_kubernetes_would_refuse_is_not_passed_over() {
+    let nb = Nb::with_nodes(1);
+    for (right, wrong, complaint) in [
+        ("kind: ConfigMap", "kind: Service.", "cannot be a kind"),
+        ("name: web\n", "name: Web\n", "not a valid name"),
+    ] {
+        apply(&nb, TYPED.replace(right, wrong).as_bytes()).fails(1, &[complaint]);
+    }
+}
+
+#[test]
 fn what_passes_a_limit_is_refused() {
     let nb = Nb::with_nodes(1);
     apply(&nb, "[".repeat(100_000).as_bytes()).fails(1, &["limit of 128 levels"]);

@@ -67,7 +67,8 @@ impl Prober {
             && results.iter().all(|(_, answer)| matches!(answer, Answer::Silent | Answer::Unready));
         if !std::mem::replace(&mut self.is_blind, is_blind) && is_blind {
             warn!(
-                "no node answers probes, so none is taken for dead; check the node helpers, and the way to their management addresses"
+                "no node answers probes, so none is taken for dead; \
+                 check the node helpers, and the way to their management addresses"
             );
         }
         let had_settled = self.reachability.has_settled();

@@ -82,6 +82,8 @@ impl Manifests {
             }
         } else if kind.is_empty() {
             self.give_up(place, "not a Kubernetes object: it has no kind", &value.to_string());
+        } else if !kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+            self.give_up(place, &format!("{kind:?} cannot be a kind"), &value.to_string());
         } else {
             stringify_labels(&mut value);
             self.add::<Service>(place, &kind, &value);
@@ -121,7 +123,7 @@ impl Manifests {
                     .extend(changed.complaints.iter().map(|why| format!("{place}: {why}")));
             }
             Err(why) => {
-                self.give_up(place, &format!("a {kind} is skipped: {why}"), &value.to_string())
+                self.give_up(place, &format!("the {kind} is skipped: {why}"), &value.to_string())
             }
         }
     }
@@ -142,7 +144,9 @@ fn parse<K: Kind>(value: &Value) -> Result<Object<K>, Invalid> {
         Ok(raw) => Object::parse(raw),
         Err(error) => Object::malformed(&metadata, Invalid::new(error.path(), error.inner())),
     };
-    match is_name(&object.name.name) && (!K::NAMESPACED || is_name(&object.name.namespace)) {
+    let is_valid =
+        |name: &str| is_name(name) && !name.ends_with('.') && name == name.to_lowercase();
+    match is_valid(&object.name.name) && (!K::NAMESPACED || is_valid(&object.name.namespace)) {
         true => Ok(object),
         false => Err(Invalid::new(
             "metadata",
