@@ -44,21 +44,15 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
     until("the node label", || kube.get(node(1)).to_string().contains("default-web"));
     assert_eq!(agents.each_ref().map(|agent| agent.said("refused to")), [0, 0]);
 
-    // The helper changes its host, so it runs only in the sandbox. It reads what `plan` reads.
-    cli(
-        &[
-            "plan",
-            "--nb",
-            &world.nb.remote(),
-            "--kubeconfig",
-            &kube.kubeconfig("node"),
-            "--services",
-            "labelled",
-            "--egress",
-        ],
-        "",
-    )
-    .ok();
+    // For a node that does not exist, the helper loads all its lists and then touches nothing.
+    let (mut helper, folder) = (program(), tempfile::tempdir().unwrap());
+    helper.args(
+        "node --node-name absent --egress-probe-port 0 --services labelled --egress".split(' '),
+    );
+    helper.args(["--kubeconfig", &kube.kubeconfig("node")]);
+    let helper = Daemon::start(helper, folder.path(), "agent");
+    until("the helper's lists", || helper.log().contains("there is no well-formed Node"));
+    assert!(!helper.log().contains("refused to"));
     for (user, action) in [
         ("nb", "patch services"),
         ("node", "patch nodes"),

@@ -6,7 +6,7 @@ kind: ServiceAccount
 metadata: {name: {{ $name }}-{{ . }}, namespace: {{ $namespace }}}
 ---
 {{- end }}
-# All that the nb sidecar and the node helper may do.
+# All that the nb sidecar and the node helper may do. Pools are for explain.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: {{ $name }}-read}
