@@ -30,10 +30,11 @@ test-sandbox: sandbox
 	$(ENV) cargo test --locked --test sandbox -- --test-threads 1; status=$$?; sandbox/sandbox.sh down; exit $$status
 
 test-ovnkube: build
+	scripts/setup.sh ovnkube
 	$(ENV) cargo test --locked --test ovnkube -- --nocapture
 
 bench:
-	scripts/setup.sh
+	scripts/setup.sh $(if $(OVNKUBE),ovnkube)
 	PATIENCE=1800 $(ENV) cargo bench --locked --bench scale
 
 bench-failover: sandbox

@@ -7,6 +7,8 @@ use crate::support::*;
 
 /// One Service in this many has 1,000 endpoints.
 const GIANT_EVERY: usize = 2500;
+/// How many Services the changes go round.
+pub const CHANGING: usize = 100;
 
 /// 70% ClusterIP, 10% with zone hints, 10% NodePort, and 10% LoadBalancer with `Local`.
 pub fn objects(services: usize, nodes: usize) -> Vec<Value> {
@@ -35,9 +37,9 @@ pub fn objects(services: usize, nodes: usize) -> Vec<Value> {
     (0..services).flat_map(pair).collect()
 }
 
-/// The change numbered `at`, to one of a hundred plain Services, with the address that marks it.
+/// The change numbered `at`, to a plain Service, with the address that marks it.
 pub fn change(at: usize) -> (Object, String) {
     let marker = format!("10.{}.{}.{}", 128 + at / 62_500, at / 250 % 250, 1 + at % 250);
     let endpoints = [&marker, "10.244.1.3", "10.244.1.4", "10.244.2.3", "10.244.2.4"];
-    (slice(&format!("s{}", at % 100 * 10), &endpoints), marker)
+    (slice(&format!("s{}", at % CHANGING * 10), &endpoints), marker)
 }

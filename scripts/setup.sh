@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian or Ubuntu.
 #   setup.sh            what the demo and the tests need
-#   setup.sh NAME...    also these extras: docker, lint
+#   setup.sh NAME...    also these extras: docker, lint, ovnkube
 set -euo pipefail
 # shellcheck source=scripts/env.sh
 source "$(dirname "$0")/env.sh"
@@ -26,6 +26,7 @@ install_packages() {
   for package in "$@"; do
     case $package in
       ovn-central) as_root systemctl disable ovn-central &>/dev/null || true ;;
+      openvswitch-switch) as_root systemctl disable openvswitch-switch &>/dev/null || true ;;
       etcd-server) as_root systemctl disable etcd &>/dev/null || true ;;
     esac
   done
@@ -75,6 +76,11 @@ need etcd etcd-server
 for extra in "$@"; do
   case $extra in
     lint) need shellcheck shellcheck ;;
+    ovnkube) # It does not start without these programs.
+      need ip iproute2
+      need sysctl procps
+      need ovs-vsctl openvswitch-switch
+      ;;
     docker)
       need docker docker.io
       need debootstrap debootstrap debian-archive-keyring

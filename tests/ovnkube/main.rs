@@ -43,7 +43,7 @@ fn a_service_is_handed_over_and_back_and_survives_ovnkubes_restart() {
         service("other", "10.96.0.11").node_port(30081),
         slice("other", &["10.244.2.3 n2"])
     ]);
-    let ovnkube = Ovnkube::start(kube, &nb.remote());
+    let mut ovnkube = Ovnkube::start(kube, &nb.remote());
     ovnkube.wait_for_workers();
     world.expect("GR_n3", "172.18.0.3:30081", "10.244.2.3:8080");
     world.expect("GR_n3", "198.51.100.1:80", "");
@@ -81,7 +81,7 @@ fn a_service_is_handed_over_and_back_and_survives_ovnkubes_restart() {
     drop((agent, ovnkube));
     let ours = nb.rows().ours();
     kube.put_all([ovnkube_node(4), service("later", "10.96.0.12")]);
-    let ovnkube = Ovnkube::start(kube, &nb.remote());
+    let mut ovnkube = Ovnkube::start(kube, &nb.remote());
     ovnkube.wait_for_workers();
     world.expect("GR_n4", "10.96.0.12:80", "");
     assert_eq!(nb.rows().ours(), ours);

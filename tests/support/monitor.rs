@@ -5,30 +5,29 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{Nb, setting};
 
 pub struct Monitor {
     stream: UnixStream,
-    pub updates: Receiver<(Instant, String)>,
+    updates: Receiver<(Instant, String)>,
 }
 
 impl Monitor {
     /// Follows the load balancers that meet any of the conditions, from now on.
-    pub fn start(nb: &Nb, conditions: Value) -> Self {
+    fn start(nb: &Nb, conditions: Value) -> Self {
         let mut stream = UnixStream::connect(nb.database.folder.path().join("sock")).unwrap();
-        let request = json!({"Load_Balancer": [{"columns": ["name", "vips"], "where": conditions, "select": {"initial": false}}]});
-        write!(
-            stream,
-            "{}",
-            json!({"id": 1, "method": "monitor_cond", "params": ["OVN_Northbound", null, request]})
-        )
-        .unwrap();
+        let select = json!({"initial": false});
+        let rows = json!([{"columns": ["name", "vips"], "where": conditions, "select": select}]);
+        let parameters = json!(["OVN_Northbound", null, {"Load_Balancer": rows}]);
+        let request = json!({"id": 1, "method": "monitor_cond", "params": parameters});
+        stream.write_all(request.to_string().as_bytes()).unwrap();
         let (reader, (sender, updates)) = (BufReader::new(stream.try_clone().unwrap()), channel());
         std::thread::spawn(move || {
             let messages = serde_json::Deserializer::from_reader(reader)
-                .into_iter::<Value>()
+                .into_iter::<Box<RawValue>>()
                 .map_while(Result::ok);
             messages
                 .map(|message| sender.send((Instant::now(), message.to_string())))
@@ -39,19 +38,25 @@ impl Monitor {
         Self { stream, updates }
     }
 
+    pub fn of_all(nb: &Nb) -> Self {
+        Self::start(nb, json!([true]))
+    }
+
     /// Follows the rows with this key and value in `external_ids`.
     pub fn marked(nb: &Nb, key: &str, value: &str) -> Self {
         Self::start(nb, json!([["external_ids", "includes", ["map", [[key, value]]]]]))
     }
 
+    /// Each update with when it came, until none has come for `PATIENCE` seconds.
+    pub fn updates(&self) -> impl Iterator<Item = (Instant, String)> {
+        let patience = Duration::from_secs(setting("PATIENCE", 90));
+        std::iter::from_fn(move || self.updates.recv_timeout(patience).ok())
+    }
+
     /// When the next update with these words came.
     pub fn next(&self, words: &str) -> Instant {
-        let patience = Duration::from_secs(setting("PATIENCE", 90));
-        let mut updates = std::iter::from_fn(|| self.updates.recv_timeout(patience).ok());
-        updates
-            .find(|(_, update)| update.contains(words))
-            .unwrap_or_else(|| panic!("no update had {words}"))
-            .0
+        let found = self.updates().find(|(_, update)| update.contains(words));
+        found.unwrap_or_else(|| panic!("no update had {words}")).0
     }
 }
 

@@ -55,7 +55,7 @@ impl Database {
     pub fn appctl(&self, line: &str) -> Ran {
         run(
             &mut command(&format!(
-                "ovs-appctl --timeout 10 -t {}/ctl {line}",
+                "ovs-appctl --timeout 90 -t {}/ctl {line}",
                 self.folder.path().display()
             )),
             b"",

@@ -59,8 +59,9 @@ impl Ovnkube {
     }
 
     /// Waits until every existing Service is in its queue.
-    pub fn wait_for_workers(&self) {
+    pub fn wait_for_workers(&mut self) {
         until("ovnkube's Service workers", || {
+            assert!(self.process.is_running(), "ovnkube has ended");
             self.process.log().contains("Starting workers for network=default")
         });
     }

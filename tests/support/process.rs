@@ -141,8 +141,12 @@ impl Daemon {
         nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.pid() as i32), signal).unwrap();
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
     pub fn exit_status(&mut self) -> ExitStatus {
-        until("the process to end", || self.child.try_wait().unwrap().is_some());
+        until("the process to end", || !self.is_running());
         self.child.wait().unwrap()
     }
 

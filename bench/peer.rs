@@ -1,0 +1,69 @@
+//! What ovnkube costs.
+
+use crate::churn::Churn;
+use crate::measure::{Cost, compacted_megabytes, copy};
+use crate::report::{report, report_costs};
+use crate::support::*;
+use crate::{Bench, CHANGES};
+
+/// ovnkube ignores hints, so its rows are checked as if they were off.
+const NO_HINTS: &[&str] =
+    &["--feature-gates", "ServiceTrafficDistribution=false,TopologyAwareHints=false"];
+
+/// The database that ovnkube builds for the nodes.
+pub fn topology(kube: &Kube, nodes: usize) -> Nb {
+    let nb = Ovnkube::empty_nb();
+    let _builder = start(kube, &nb, &nb.remote());
+    becomes(nodes, || nb.ctl("lr-list").matches("GR_").count());
+    nb
+}
+
+/// The costs that are subtracted from those with Services.
+pub fn without_services(bench: &Bench) {
+    let nb = copy(&bench.topology);
+    let cost = timed_start(bench, &nb).0;
+    report_costs("peer with no Services: start", &[cost]);
+    if bench.is_middle() {
+        report("peer with no Services: sent for a new node, kB", [new_node_cost(bench, &nb)]);
+    }
+}
+
+pub fn with_services(bench: &Bench) {
+    let nb = copy(&bench.topology);
+    let (cost, peer) = timed_start(bench, &nb);
+    report_costs("peer: cold sync", &[cost]);
+    let churn = Churn::run(&bench.kube, &Monitor::of_all(&nb), 5000..5000 + CHANGES);
+    report("peer: p99 to the commit, ms", [churn.p99_to_commit()]);
+    drop(peer);
+    report("peer: NB, MB", [compacted_megabytes(&nb)]);
+    let findings = bench.check(&nb, NO_HINTS);
+    println!("  peer: {}", findings.out.lines().last().unwrap_or(&findings.err));
+    let cost = timed_start(bench, &nb).0;
+    report_costs("peer: restart", &[cost]);
+    if bench.is_middle() {
+        bench.report_northd("peer", &nb);
+        report("peer: sent for a new node, kB", [new_node_cost(bench, &nb)]);
+    }
+}
+
+/// Its queue is first in, first out, so it has synced once it serves a Service that was made last.
+fn start(kube: &Kube, nb: &Nb, remote: &str) -> Ovnkube {
+    let canary = service("canary", "10.96.0.10");
+    let rows = Monitor::marked(nb, "k8s.ovn.org/owner", "default/canary");
+    let mut peer = Ovnkube::start(kube, remote);
+    peer.wait_for_workers();
+    kube.put(&canary);
+    rows.next("insert");
+    kube.delete(&canary);
+    rows.next("delete");
+    peer
+}
+
+fn timed_start(bench: &Bench, nb: &Nb) -> (Cost, Ovnkube) {
+    let (seconds, peer) = crate::measure::seconds_of(|| start(&bench.kube, nb, &nb.remote()));
+    (Cost::of(&peer.process, seconds), peer)
+}
+
+fn new_node_cost(bench: &Bench, nb: &Nb) -> f64 {
+    bench.new_node_cost(nb, |remote| start(&bench.kube, nb, remote), |_| ())
+}
