@@ -10,7 +10,7 @@ RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/
     && ldd /usr/bin/ovs-vsctl | awk '/=> \// && !/lib(c|m|ssl|crypto|z|zstd)\.so/ {print $3}' | xargs -r cp -L -t /out/lib
 
 FROM $BASE_IMAGE
-RUN apt-get update && apt-get install -y --no-install-recommends nftables iproute2 \
+RUN apt-get update && apt-get install -y --no-install-recommends nftables iproute2 conntrack \
     && apt-get clean && rm -rf /var/lib/apt/lists/*
 COPY --from=ovs /out /usr/local
 COPY ovn-nb-agent /usr/local/bin/

@@ -7,10 +7,10 @@ spec:
       containers:
         - name: ovn-nb-agent
           image: ovn-nb-agent:0.1.0
-          args: [run, --role=nb, --services=labelled, "--listen=0.0.0.0:9480"]
+          args: [run, --role=nb, --services=labelled, --listen=9480]
           env:
             - {name: OVN_NB_AGENT_NB, value: "unix:/var/run/ovn/ovnnb_db.sock"}
-            # This, and any --egress-networks or --cluster-subnets, must be as in the chart.
+            # This, and all other flags under "What to serve" in --help, must be as in the chart.
             - {name: OVN_NB_AGENT_EGRESS, value: "false"}
           livenessProbe: {httpGet: {path: /healthz, port: 9480}, timeoutSeconds: 5}
           resources: {requests: {cpu: 20m, memory: 96Mi}}

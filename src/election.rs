@@ -64,8 +64,7 @@ impl<'a> Demand<'a> {
     /// An egress service needs a host once it has a source address and a pod.
     pub fn of_egress(egress: &Egress<'a>, state: &'a State, settings: &Settings) -> Option<Self> {
         let (pods, request) = (egress.pods(state, settings), egress.request.as_ref()?);
-        let addresses =
-            Family::BOTH.into_iter().filter_map(|family| egress.source(family)).collect_vec();
+        let addresses = egress.sources().collect_vec();
         (!pods.is_empty() && !addresses.is_empty() && !egress.leaves_from_every_node()).then(|| {
             Self {
                 name: egress.name,
@@ -80,8 +79,9 @@ impl<'a> Demand<'a> {
     }
 
     pub fn of_holder(name: &'a Name, service: &'a Service, state: &'a State) -> Option<Self> {
-        let marks =
-            service.pool.as_ref().filter(|marks| marks.assigned && !service.ingress.is_empty())?;
+        if !service.is_assigned() || service.ingress.is_empty() {
+            return None;
+        }
         let addresses = service.ingress.iter().map(|ingress| ingress.address).collect_vec();
         let pools = addresses.iter().filter_map(|&address| crate::ipam::pool_of(address, state));
         let endpoints = || state.slices_of(name).flat_map(|slice| &slice.endpoints);
@@ -93,7 +93,7 @@ impl<'a> Demand<'a> {
         Some(Self {
             name,
             duty: Duty::Announce,
-            current: marks.announcer.as_deref(),
+            current: service.announcer(),
             created: service.created,
             selectors: pools.map(|(_, pool)| pool.node_selector.clone()).collect(),
             endpoints: is_local(service)
@@ -179,7 +179,7 @@ impl<'a> Race<'a> {
     fn new(group: Vec<Demand<'a>>, state: &'a State, reachability: &Reachability) -> Self {
         let mut candidates =
             state.nodes.iter().map(|(name, node)| (name.name.as_str(), node)).collect_vec();
-        let (met, unmet): (Vec<_>, Vec<_>) = group.into_iter().partition(|demand| {
+        let (mut met, mut unmet): (Vec<_>, Vec<_>) = group.into_iter().partition(|demand| {
             let fit = candidates
                 .iter()
                 .copied()
@@ -191,6 +191,10 @@ impl<'a> Race<'a> {
             }
             any
         });
+        // Replies to an egress service need its address announced, even with no pod ready.
+        let hosted = met.iter().filter(|demand| demand.duty == Duty::Egress);
+        let hosted: BTreeSet<_> = hosted.map(|demand| demand.name).collect();
+        met.extend(unmet.extract_if(.., |demand| hosted.contains(demand.name)));
         candidates.retain(|_| !met.is_empty());
         let has_relief = candidates
             .iter()
@@ -214,6 +218,7 @@ fn groups(mut demands: Vec<Demand>) -> Vec<Vec<Demand>> {
         .enumerate()
         .flat_map(|(at, demand)| demand.addresses.iter().map(move |&a| (a, at)))
         .into_group_map();
+    let count = demands.len();
     let mut waiting = demands.into_iter().map(Some).collect_vec();
     let gather = |first: usize| {
         let (mut group, mut next) = (BTreeMap::new(), vec![first]);
@@ -225,7 +230,7 @@ fn groups(mut demands: Vec<Demand>) -> Vec<Vec<Demand>> {
         }
         (!group.is_empty()).then(|| group.into_values().collect())
     };
-    (0..sharing.values().flatten().max().map_or(0, |last| last + 1)).filter_map(gather).collect()
+    (0..count).filter_map(gather).collect()
 }
 
 /// The nodes that could not take a duty, by the reason.

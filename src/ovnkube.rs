@@ -3,6 +3,7 @@
 use crate::cluster::Name;
 use crate::nbdb::models::{LoadBalancer, LogicalRouterPolicy};
 use crate::nbdb::{Cache, Condition};
+use crate::settings::{Served, Settings};
 
 const KIND_KEY: &str = "k8s.ovn.org/kind";
 const OWNER_KEY: &str = "k8s.ovn.org/owner";
@@ -30,12 +31,16 @@ pub fn rows_of_service(name: &Name) -> Vec<Condition> {
     ]
 }
 
-/// Fails if ovnkube serves Services in this database, since both would then serve each VIP.
-pub fn refuse_its_services(cache: &Cache) -> anyhow::Result<()> {
+/// Fails if the agent serves all Services and ovnkube serves some, since both would serve each VIP.
+pub fn refuse_its_services(cache: &Cache, settings: &Settings) -> anyhow::Result<()> {
+    if settings.services == Served::Labelled {
+        return Ok(());
+    }
     match cache.load_balancers.iter().filter_map(|(_, row)| service_of(row)).min() {
         Some(service) => anyhow::bail!(
-            "NB has ovnkube's own load balancers, such as those of {service}, so --services all would \
-             serve them twice; run with --services labelled, and label the Services to hand over"
+            "NB has ovnkube's own load balancers, such as those of {service}, so --services all \
+             would serve them twice; run with --services labelled, and label the Services to hand \
+             over"
         ),
         None => Ok(()),
     }

@@ -5,28 +5,35 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
 
-use super::metrics::Metrics;
-use super::writer::{Remit, Writer};
+use super::writer::{Remit, Writer, complaints, schema_notes};
 use crate::cluster::{Changed, Client, Pool, State, Watches};
-use crate::nbdb::diff::{self, Wanted};
-use crate::nbdb::{self, Changes, Notice, Outcome, Replica};
+use crate::metrics::Metrics;
+
+use crate::nbdb::{self, Notice, Replica};
 use crate::ovnkube;
-use crate::settings::{Served, Settings};
+use crate::settings::Settings;
 use crate::timing::sleep_until_some;
-use crate::topology::shared;
 
 /// How long a command waits for a server that it has lost, or for another writer to let it be.
 const PATIENCE: Duration = Duration::from_secs(30);
-const REMOVAL_BATCH: usize = 1000;
+/// How often another writer may take the token before a command gives up.
+const MOST_FENCINGS: usize = 10;
+
+/// Whether to list the pools too, which the `nb` role has no right to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pools {
+    List,
+    Skip,
+}
 
 /// Lists the live cluster, and returns it with the complaints about malformed objects.
 pub async fn list(
     client: Client,
     settings: &Settings,
-    with_pools: bool,
+    pools: Pools,
 ) -> anyhow::Result<(State, Vec<String>)> {
     let mut watches = Watches::for_services(client, settings);
-    if with_pools {
+    if pools == Pools::List {
         watches.watch::<Pool>();
     }
     let (mut state, mut changed) = (State::default(), Changed::default());
@@ -43,19 +50,10 @@ pub async fn connect(options: nbdb::Options) -> anyhow::Result<Replica> {
     loop {
         match replica.notice().await {
             Notice::Connected { remote, notes, .. } => {
-                notes.iter().for_each(|note| {
-                    tracing::warn!("the schema at {remote} is older or trimmed; {note}")
-                });
+                schema_notes(&remote, &notes).for_each(|note| tracing::warn!("{note}"));
                 return Ok(replica);
             }
-            Notice::Unreachable(failures) => {
-                bail!(
-                    failures
-                        .iter()
-                        .map(|(remote, error)| format!("cannot use {remote}: {error}"))
-                        .join("\n")
-                )
-            }
+            Notice::Unreachable(failures) => bail!(complaints(&failures).join("\n")),
             _ => {}
         }
     }
@@ -75,16 +73,15 @@ pub async fn apply(
     remit: Remit,
     progress: impl Fn(usize),
 ) -> anyhow::Result<Applied> {
-    if settings.services == Served::All {
-        ovnkube::refuse_its_services(replica.cache())?;
-    }
-    let metrics = Metrics::default();
-    let mut writer = Writer::new(replica, remit, metrics.clone());
+    ovnkube::refuse_its_services(replica.cache(), settings)?;
+    let mut writer = Writer::new(replica, remit, Metrics::default());
     let mut notice = None;
     loop {
         writer.listen(notice.take(), state, settings)?;
-        let fenced = metrics.transactions.get_or_create(&[("outcome", "fenced".into())]).get();
-        ensure!(fenced < 10, "another agent keeps writing to this database; stop it first");
+        ensure!(
+            writer.fencings < MOST_FENCINGS,
+            "another agent keeps writing to this database; stop it first"
+        );
         if writer.advance(state, settings).await {
             progress(writer.backlog());
         } else if !writer.replica.is_live() {
@@ -103,43 +100,6 @@ async fn reconnected(replica: &mut Replica) -> Notice {
     loop {
         if let notice @ Notice::Connected { .. } = replica.notice().await {
             return notice;
-        }
-    }
-}
-
-/// Removes every row and reference of the agent's, and returns how many changes that took.
-pub async fn remove_all(replica: &mut Replica) -> anyhow::Result<usize> {
-    let (mut total, mut last) = (0, Changes::default());
-    loop {
-        while replica.waiting_notice().is_some() {}
-        let (cache, mut changes) = (replica.cache(), Changes::default());
-        for owner in cache.owners() {
-            if changes.operations().len() < REMOVAL_BATCH {
-                changes.append(diff::owned(cache, owner, Wanted::default()));
-            }
-        }
-        if changes.is_empty() {
-            changes = shared::removal(cache);
-        }
-        let count = changes.operations().len();
-        let outcome = match (count, replica.has_token()) {
-            (0, _) => return Ok(total),
-            (_, false) => replica.take_token().await,
-            (_, true) => {
-                ensure!(
-                    changes != last,
-                    "some rows cannot be removed: {:?}",
-                    changes.operations().first()
-                );
-                (total, last) = (total + count, changes.clone());
-                replica.commit(changes).await
-            }
-        };
-        match outcome {
-            Outcome::Committed => {}
-            Outcome::Refused(why) => bail!("the database refused the removal: {why}"),
-            Outcome::Fenced => bail!("an agent is still writing to this database; stop it first"),
-            Outcome::Unknown(why) => bail!("lost the database ({why}); run cleanup again"),
         }
     }
 }

@@ -6,9 +6,9 @@ use tracing::info;
 
 use super::controller::Controller;
 pub use super::controller::Options as ClusterRole;
-use super::metrics::Metrics;
 use super::writer::{Remit, Writer};
 use crate::cluster::{Client, Pod, Pool, State, Watches};
+use crate::metrics::Metrics;
 use crate::nbdb::{self, Replica};
 use crate::settings::Settings;
 use crate::timing::sleep_until_some;

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::Serialize;
 
-use super::flags::Programming;
+use super::flags::{Programming, Succession};
 use super::output::{Output, spinner};
-use super::run::Succession;
+
 use super::source::Input;
 use crate::agent::Remit;
 use crate::agent::once::{self, Applied};
@@ -44,13 +44,14 @@ struct Summary {
 
 impl Apply {
     pub async fn execute(self) -> anyhow::Result<bool> {
+        let settings = self.programming.settings();
+        let Succession { hand_back_timeout, adoption } = self.succession;
+        let adopt = adoption.is_asked(&settings)?;
         let mut input = Input::from_files(&self.files)?;
-        let prune = self.prune && input.allows_pruning();
-        input.state.is_excerpt = !prune;
+        let prune = self.prune && input.take_for_pruning();
         let progress = spinner("Loading the database");
         let replica = once::connect(self.programming.database_options()?).await?;
-        let (settings, Succession { hand_back_timeout, adopt }) =
-            (self.programming.settings(), self.succession);
+
         let remit = Remit { census: input.census, prune, hand_back_timeout, adopt };
         let report = |left| progress.set_message(format!("Writing, {left} to go"));
         let Applied { operations, refused } =

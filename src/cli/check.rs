@@ -2,9 +2,10 @@
 
 use clap::Args;
 
-use super::flags::{OvnkubeRows, Programming};
+use super::flags::OvnkubeRows;
 use super::output::{Output, spinner};
 use super::source::Source;
+use crate::agent::once::Pools;
 use crate::report::check::Audit;
 
 /// Audits NB against the cluster, and writes nothing
@@ -19,24 +20,16 @@ pub struct Check {
     output: Output,
     #[command(flatten)]
     source: Source,
-    #[command(flatten)]
-    programming: Programming,
 }
 
 impl Check {
     pub async fn execute(self) -> anyhow::Result<bool> {
-        let mut snapshot = self
-            .source
-            .snapshot(
-                self.programming.database.options(OvnkubeRows::Load)?,
-                self.programming.settings(),
-                false,
-            )
-            .await?;
-        snapshot.input.state.is_excerpt = false;
+        let mut snapshot = self.source.snapshot(OvnkubeRows::Load, Pools::Skip).await?;
+        snapshot.input.take_for_all();
         let progress = spinner("Comparing");
         let audit = Audit::of(snapshot.view());
         drop(progress);
+        audit.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.output.show(&audit)?;
         anyhow::ensure!(
             snapshot.input.whole,

@@ -1,20 +1,17 @@
 //! `cleanup`
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, ensure};
 use clap::Args;
-use itertools::Itertools;
 
-use super::flags::{Database, Kubernetes, OvnkubeRows, Serving};
-use super::node::HostFlags;
+use super::flags::{Database, HostFlags, Kubernetes, OvnkubeRows};
 use super::output::{print, spinner};
-use crate::agent::{Work, once};
-use crate::cluster::{Name, Proxy, State};
-use crate::nbdb::Model;
-use crate::nbdb::Replica;
-use crate::nbdb::models::LoadBalancer;
+use crate::agent::cleanup;
+use crate::agent::once::{self, Pools};
+use crate::cluster::{Name, State};
 use crate::node::Host;
-use crate::ovnkube;
-use crate::settings::Settings;
+use crate::settings::{Served, Settings};
 use crate::text::{count, some_of};
 
 /// Removes everything that the agent owns
@@ -23,97 +20,62 @@ use crate::text::{count, some_of};
 
 Examples:
   ovn-nb-agent cleanup --nb tcp:127.0.0.1:6641
-  ovn-nb-agent cleanup --node          # on each node")]
+  ovn-nb-agent cleanup --this-node --services labelled")]
 pub struct Cleanup {
     /// Go ahead even if that cuts off Services, and without asking Kubernetes
     #[arg(long)]
     force: bool,
     /// Clean this node of what the node helper made, in place of NB
     #[arg(long)]
-    node: bool,
+    this_node: bool,
+    /// With --this-node, the Services that its helper was serving
+    #[arg(long, value_enum, default_value_t)]
+    services: Served,
     #[command(flatten)]
     kubernetes: Kubernetes,
     #[command(flatten)]
     database: Database,
     #[command(flatten)]
     host: HostFlags,
-    #[command(flatten)]
-    serving: Serving,
 }
 
 impl Cleanup {
     pub async fn execute(self) -> anyhow::Result<()> {
-        if self.node {
-            if !self.force {
-                let (settings, state) = (self.serving.settings(), self.list().await?);
-                let steered = state.exposed().filter(|(_, service)| {
-                    settings.serves(service)
-                        || service.pool.as_ref().is_some_and(|marks| marks.assigned)
-                });
-                let hosted = state.egress_names().filter(|name| {
-                    state.services.get(name).is_some_and(|service| {
-                        service.egress.as_ref().is_some_and(|marks| marks.last_good.is_some())
-                    })
-                });
-                spare(
-                    &steered.map(|(name, _)| name).chain(hosted).unique().cloned().collect_vec(),
-                )?;
-            }
-            Host::new(self.host.into()).clear().await?;
-            return print("Nothing of the agent's is left on this node.\n");
+        if self.this_node { self.clean_node().await } else { self.clean_database().await }
+    }
+
+    async fn clean_node(self) -> anyhow::Result<()> {
+        if !self.force {
+            let settings = Settings { services: self.services, ..Settings::default() };
+            spare(cleanup::dependants_of_nodes(&self.list().await?, &settings))?;
         }
+        Host::new(self.host.into()).clear().await?;
+        print("Nothing of the agent's is left on this node.\n")
+    }
+
+    async fn clean_database(self) -> anyhow::Result<()> {
         let progress = spinner("Removing");
         let mut replica = once::connect(self.database.options(OvnkubeRows::Skip)?).await?;
-        let in_use =
-            replica.cache().owners().into_iter().any(|owner| Work::of(owner).service().is_some());
-        if in_use && !self.force {
-            spare(&dependants(&replica, &self.list().await?).await?)?;
+        if !self.force && cleanup::has_rows_of_services(replica.cache()) {
+            spare(cleanup::dependants_of_rows(&replica, &self.list().await?).await?)?;
         }
-        let changes = once::remove_all(&mut replica).await?;
+        let changes = count(cleanup::remove_all(&mut replica).await?, "change");
         drop(progress);
-        print(format_args!(
-            "Made {}; nothing of the agent's is left in NB.\n",
-            count(changes, "change")
-        ))
+        print(format_args!("Made {changes}; nothing of the agent's is left in NB.\n"))
     }
 
     async fn list(&self) -> anyhow::Result<State> {
-        let listed = async {
-            once::list(self.kubernetes.client().await?, &Settings::default(), false).await
-        }
-        .await;
-        Ok(listed
-            .context("cannot tell whether Services would be cut off; --force goes ahead anyway")?
-            .0)
+        let unknown = "cannot tell whether Services would be cut off; --force goes ahead anyway";
+        let client = self.kubernetes.client().await.context(unknown)?;
+        Ok(once::list(client, &Settings::default(), Pools::Skip).await.context(unknown)?.0)
     }
 }
 
-fn spare(services: &[Name]) -> anyhow::Result<()> {
-    let (many, names) = (count(services.len(), "Service"), some_of(services, 5));
+fn spare(services: BTreeSet<Name>) -> anyhow::Result<()> {
+    let (many, names) = (count(services.len(), "Service"), some_of(&services, 5));
     ensure!(
         services.is_empty(),
         "this would cut off {many}: {names}; delete them or hand them back first, or use --force"
     );
     Ok(())
-}
-
-/// The Services that exist, have rows of the agent's, and are not served by ovnkube as well.
-async fn dependants(replica: &Replica, state: &State) -> anyhow::Result<Vec<Name>> {
-    let mut dependants = Vec::new();
-    for work in replica.cache().owners().into_iter().map(Work::of) {
-        let Some(name) = work.service().filter(|name| state.services.object(name).is_some()) else {
-            continue;
-        };
-        let returned = matches!(work, Work::Service(_))
-            && state.services.get(name).is_some_and(|service| service.proxy == Proxy::Default);
-        if !returned
-            || replica.exist(LoadBalancer::TABLE, &[ovnkube::rows_of_service(name)]).await?
-                != [true]
-        {
-            dependants.push(name.clone());
-        }
-    }
-    dependants.sort();
-    dependants.dedup();
-    Ok(dependants)
 }

@@ -3,9 +3,10 @@
 use anyhow::{Context, ensure};
 use clap::Args;
 
-use super::flags::{OvnkubeRows, Programming};
+use super::flags::OvnkubeRows;
 use super::output::Output;
 use super::source::Source;
+use crate::agent::once::Pools;
 use crate::report::explain::{Explanation, Question};
 
 /// Says where a Service's traffic goes, from where, and why
@@ -25,20 +26,11 @@ pub struct Explain {
     output: Output,
     #[command(flatten)]
     source: Source,
-    #[command(flatten)]
-    programming: Programming,
 }
 
 impl Explain {
     pub async fn execute(self) -> anyhow::Result<()> {
-        let snapshot = self
-            .source
-            .snapshot(
-                self.programming.database.options(OvnkubeRows::Load)?,
-                self.programming.settings(),
-                true,
-            )
-            .await?;
+        let snapshot = self.source.snapshot(OvnkubeRows::Load, Pools::List).await?;
         let view = snapshot.view();
         ensure!(
             !self.question.services(view.state).is_empty(),

@@ -7,11 +7,14 @@ use anyhow::{anyhow, ensure};
 use clap::Args;
 use ipnet::IpNet;
 use itertools::Itertools;
-use k8s_openapi::jiff::SignedDuration;
 
+use super::values::{duration, interface, network, positive_duration, subnet};
 use crate::cluster::Client;
+use crate::listen::Listen;
+use crate::metrics::{self, Metrics};
 use crate::nbdb::models::{Acl, AddressSet, LoadBalancer, LogicalSwitchPort, PortGroup};
 use crate::nbdb::{self, Condition, KIND_KEY, Model, Remote, TlsFiles};
+use crate::node::HostOptions;
 use crate::settings::{EgressSettings, FeatureGates, Names, Pattern, Served, Settings};
 use crate::topology::{GUARD_GROUP, shared};
 use crate::{egress, ovnkube, services};
@@ -134,9 +137,6 @@ pub struct Serving {
     /// The subnets between the cluster router and the gateway routers
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = subnet, default_value = "100.64.0.0/16,fd98::/64")]
     join_subnets: Vec<IpNet>,
-    /// Let pools that assign unasked also serve Services with no loadBalancerClass
-    #[arg(long)]
-    claim_classless: bool,
 }
 
 #[derive(Args)]
@@ -166,6 +166,9 @@ pub struct Programming {
     pub database: Database,
     #[command(flatten)]
     serving: Serving,
+    /// Let pools that assign unasked also serve Services with no loadBalancerClass
+    #[arg(long)]
+    claim_classless: bool,
     #[command(flatten)]
     naming: Naming,
 }
@@ -177,12 +180,12 @@ impl Serving {
             gates: self.feature_gates.unwrap_or_default(),
             allowed_external_ips: self.allowed_external_ips.clone(),
             cluster_subnets: self.cluster_subnets.clone(),
-            names: Names::default(),
+
             egress: self.egress.then(|| EgressSettings {
                 join_subnets: self.join_subnets.clone(),
                 networks: self.egress_networks.iter().cloned().collect(),
             }),
-            claim_classless: self.claim_classless,
+            ..Settings::default()
         }
     }
 }
@@ -196,46 +199,75 @@ impl Programming {
             external_switch: self.naming.external_switch_name.clone(),
             management_port: self.naming.management_port_name.clone(),
         };
-        Settings { names, ..self.serving.settings() }
+        Settings { names, claim_classless: self.claim_classless, ..self.serving.settings() }
     }
 
     /// Alone, the agent must see ovnkube's rows in order to refuse to run beside them.
-    pub fn database_options(&self) -> anyhow::Result<nbdb::Options> {
-        self.database.options(match self.serving.services {
+    pub fn ovnkube_rows(&self) -> OvnkubeRows {
+        match self.serving.services {
             Served::All => OvnkubeRows::Load,
             Served::Labelled => OvnkubeRows::Skip,
-        })
+        }
+    }
+
+    pub fn database_options(&self) -> anyhow::Result<nbdb::Options> {
+        self.database.options(self.ovnkube_rows())
     }
 }
 
-/// A CIDR, which may end in ovnkube's length for each node's share.
-pub fn subnet(text: &str) -> Result<IpNet, &'static str> {
-    let cidr = text.split('/').take(2).join("/");
-    crate::net::parse_cidr(&cidr)
-        .map(|subnet| subnet.trunc())
-        .ok_or("write a CIDR, such as 10.244.0.0/16")
+#[derive(Args)]
+pub struct Adoption {
+    /// Replace the policies that ovnkube's egress services left, keeping their hosts
+    #[arg(long)]
+    adopt: bool,
 }
 
-/// A time of up to a day, such as `250ms` or `1m30s`. A bare number is in seconds.
-pub fn duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text.parse::<SignedDuration>().or_else(|_| format!("{text}s").parse()).ok();
-    let time = parsed
-        .and_then(|time| Duration::try_from(time).ok())
-        .filter(|time| time.as_secs() <= 86_400);
-    time.ok_or("write a time of up to a day, such as 250ms or 5s")
+impl Adoption {
+    /// clap's own `requires` would be content with `OVN_NB_AGENT_EGRESS=false`.
+    pub fn is_asked(&self, settings: &Settings) -> anyhow::Result<bool> {
+        ensure!(!self.adopt || settings.egress.is_some(), "--adopt needs --egress");
+        Ok(self.adopt)
+    }
 }
 
-pub fn positive_duration(text: &str) -> Result<Duration, &'static str> {
-    duration(text)
-        .and_then(|time| if time.is_zero() { Err("it must be more than zero") } else { Ok(time) })
+#[derive(Args)]
+pub struct Succession {
+    /// How long a Service that is given back keeps its rows while ovnkube's do not appear
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
+    pub hand_back_timeout: Duration,
+    #[command(flatten)]
+    pub adoption: Adoption,
 }
 
-fn network(text: &str) -> Result<(String, u32), &'static str> {
-    let (name, table) = text.split_once('=').unwrap_or((text, text));
-    table
-        .parse()
-        .ok()
-        .filter(|&table| table > 0)
-        .map(|table| (name.into(), table))
-        .ok_or("write NAME=NUMBER, or a table's number")
+#[derive(Args)]
+pub struct Monitoring {
+    /// Serve /healthz, /readyz and /metrics here; a port alone means every address
+    #[arg(long, value_name = "[IP:]PORT")]
+    listen: Option<Listen>,
+}
+
+impl Monitoring {
+    pub fn serve(&self, metrics: &Metrics) -> anyhow::Result<Option<metrics::Server>> {
+        self.listen.map(|address| metrics.serve(address)).transpose()
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "The node")]
+pub struct HostFlags {
+    /// The host's interface on the node's switch
+    #[arg(long, value_name = "NAME", default_value = "ovn-k8s-mp0", value_parser = interface)]
+    management_interface: String,
+    /// OVN's bridge
+    #[arg(long, value_name = "NAME", default_value = "br-int", value_parser = interface)]
+    integration_bridge: String,
+    /// Open vSwitch's database, as for ovs-vsctl --db
+    #[arg(long, value_name = "REMOTE")]
+    ovs_db: Option<String>,
+}
+
+impl From<HostFlags> for HostOptions {
+    fn from(HostFlags { management_interface, integration_bridge, ovs_db }: HostFlags) -> Self {
+        Self { management_interface, integration_bridge, ovs_db }
+    }
 }

@@ -11,6 +11,7 @@ mod output;
 mod plan;
 mod run;
 mod source;
+mod values;
 
 use std::process::ExitCode;
 

@@ -1,17 +1,16 @@
 //! `run`
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use futures::future::OptionFuture;
 
-use super::flags::{Kubernetes, Programming, duration, positive_duration};
-use crate::agent::metrics::Metrics;
+use super::flags::{Kubernetes, Monitoring, Programming, Succession};
+use super::values::{duration, positive_duration};
 use crate::agent::probe::{Method, Probing};
 use crate::agent::run::{self, ClusterRole, NbRole};
 use crate::cluster::{Held, LeaseOptions};
+use crate::metrics::Metrics;
 
 /// Watches the cluster and programs NB until stopped
 #[derive(Args)]
@@ -22,9 +21,8 @@ pub struct Run {
     /// Which half of the work to do
     #[arg(long, value_enum, default_value = "all")]
     role: Role,
-    /// Serve /healthz, /readyz and /metrics here, such as 0.0.0.0:9480
-    #[arg(long, value_name = "IP:PORT")]
-    listen: Option<SocketAddr>,
+    #[command(flatten)]
+    monitoring: Monitoring,
     #[command(flatten)]
     succession: Succession,
     /// The namespace of the cluster role's Lease [default: the pod's or the context's]
@@ -42,16 +40,6 @@ pub struct Run {
     programming: Programming,
     #[command(flatten)]
     probes: Probes,
-}
-
-#[derive(Args)]
-pub struct Succession {
-    /// How long a Service that is given back keeps its rows while ovnkube's do not appear
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
-    pub hand_back_timeout: Duration,
-    /// Replace the policies that ovnkube's egress services left, keeping their hosts
-    #[arg(long, requires = "egress")]
-    pub adopt: bool,
 }
 
 #[derive(Args)]
@@ -105,11 +93,10 @@ impl Run {
     }
 
     async fn serve(self, held: Arc<Held>) -> anyhow::Result<()> {
-        let (client, metrics) = (self.kubernetes.client().await?, Metrics::default());
-        let _server = OptionFuture::from(self.listen.map(|address| metrics.serve(address)))
-            .await
-            .transpose()?;
         let nb = (self.role != Role::Cluster).then(|| self.nb_role()).transpose()?;
+        let (client, metrics) = (self.kubernetes.client().await?, Metrics::default());
+        let _server = self.monitoring.serve(&metrics)?;
+
         let lease = LeaseOptions {
             namespace: self.lease_namespace.clone().unwrap_or(client.namespace.clone()),
             name: self.lease_name.clone(),
@@ -127,7 +114,7 @@ impl Run {
         Ok(NbRole {
             database,
             hand_back_timeout: self.succession.hand_back_timeout,
-            adopt: self.succession.adopt,
+            adopt: self.succession.adoption.is_asked(&self.programming.settings())?,
         })
     }
 }

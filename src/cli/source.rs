@@ -1,15 +1,16 @@
-//! Where a one-shot command gets the cluster's state from.
+//! Where a one-shot command gets the cluster and the database from.
 
 use std::path::PathBuf;
 
 use clap::Args;
 
-use super::flags::Kubernetes;
+use super::flags::{Kubernetes, OvnkubeRows, Programming};
 use super::output::spinner;
-use crate::agent::{View, once};
+use crate::agent::View;
+use crate::agent::once::{self, Pools};
 use crate::cluster::State;
 use crate::cluster::manifest::Manifests;
-use crate::nbdb::{self, Replica};
+use crate::nbdb::Replica;
 use crate::settings::Settings;
 use crate::topology::{Census, Topology};
 
@@ -20,6 +21,8 @@ pub struct Source {
     pub files: Vec<PathBuf>,
     #[command(flatten)]
     kubernetes: Kubernetes,
+    #[command(flatten)]
+    pub programming: Programming,
 }
 
 pub struct Input {
@@ -41,12 +44,20 @@ impl Input {
         Self { state, census, whole: problems.is_empty() }
     }
 
-    /// Whether `--prune` may go ahead. If not, it says why.
-    pub fn allows_pruning(&self) -> bool {
-        let obstacle = match self.state.services.names().next() {
-            _ if !self.whole => "some of the input could not be read",
-            None => "no Service was given; to remove everything, use cleanup",
-            Some(_) => return true,
+    /// Takes the input for all that the cluster has.
+    pub fn take_for_all(&mut self) {
+        self.state.is_excerpt = false;
+    }
+
+    /// Does that if `--prune` may go ahead, and says whether it may.
+    pub fn take_for_pruning(&mut self) -> bool {
+        let obstacle = if !self.whole {
+            "some of the input could not be read"
+        } else if self.state.services.names().next().is_none() {
+            "no Service was given; to remove everything, use cleanup"
+        } else {
+            self.take_for_all();
+            return true;
         };
         tracing::warn!("--prune deletes nothing, because {obstacle}");
         false
@@ -64,14 +75,15 @@ pub struct Snapshot {
 impl Source {
     pub async fn snapshot(
         &self,
-        database: nbdb::Options,
-        settings: Settings,
-        with_pools: bool,
+        ovnkube_rows: OvnkubeRows,
+        pools: Pools,
     ) -> anyhow::Result<Snapshot> {
+        let (database, settings) =
+            (self.programming.database.options(ovnkube_rows)?, self.programming.settings());
         let input = if self.files.is_empty() {
             let _progress = spinner("Listing the cluster");
             let (state, problems) =
-                once::list(self.kubernetes.client().await?, &settings, with_pools).await?;
+                once::list(self.kubernetes.client().await?, &settings, pools).await?;
             Input::new(state, Census::Complete, &problems)
         } else {
             Input::from_files(&self.files)?

@@ -127,16 +127,16 @@ impl Outbox {
         matches!(code, Some(400 | 403 | 422))
     }
 
-    /// Sends a write unless an earlier one must be waited for, and says whether it did.
-    pub fn send(&mut self, Write { target, mut patch, grants }: Write, state: &State) -> bool {
-        let Some((version, name, resource)) = target.locate(state) else { return false };
+    /// Sends a write unless an earlier one must be waited for.
+    pub fn send(&mut self, Write { target, mut patch, grants }: Write, state: &State) {
+        let Some((version, name, resource)) = target.locate(state) else { return };
         let waits = self
             .flights
             .get(&target)
             .is_some_and(|flight| flight.retry.is_none_or(|at| at > Instant::now()));
         self.was_full |= self.requests.len() >= AT_ONCE;
         if waits || self.requests.len() >= AT_ONCE {
-            return false;
+            return;
         }
         let (version, name, resource) = (version.clone(), name.clone(), resource());
         let first = || Flight {
@@ -165,7 +165,6 @@ impl Outbox {
                 }),
             )
         });
-        true
     }
 
     /// Waits until a request ends or a retry is due. Safe to cancel.

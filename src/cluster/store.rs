@@ -51,6 +51,13 @@ impl<K: Kind> Store<K> {
         self.0.iter().filter_map(|(name, object)| Some((name, object.value.as_ref().ok()?)))
     }
 
+    /// Those of one namespace.
+    pub fn iter_in(&self, namespace: &str) -> impl Iterator<Item = (&Name, &K)> {
+        let from = self.0.range(Name::new(namespace, "")..);
+        let within = from.take_while(move |(name, _)| name.namespace == namespace);
+        within.filter_map(|(name, object)| Some((name, object.value.as_ref().ok()?)))
+    }
+
     /// Takes in an event. `differs` is shown the old and the new form of each object whose value
     /// really changed, each with whether it is the new one.
     pub(super) fn apply(&mut self, event: Event<K>, mut differs: impl FnMut(&Object<K>, bool)) {

@@ -24,6 +24,8 @@ pub const EVERY_NODE: &str = "ALL";
 
 /// The gRPC health service on which the node helper reports.
 pub const HEALTH_SERVICE: &str = "Service_Egress_IP";
+/// The usual port of that service. ovnkube-node has 9107.
+pub const HELPER_PORT: u16 = 9481;
 
 pub fn owner(name: &Name) -> Owner {
     Owner { kind: KIND.into(), name: name.to_compact_string() }
@@ -101,6 +103,10 @@ impl<'a> Egress<'a> {
         usable.map(|ingress| ingress.address).find(|&address| family.has(address))
     }
 
+    pub fn sources(&self) -> impl Iterator<Item = IpAddr> {
+        Family::BOTH.into_iter().filter_map(|family| self.source(family))
+    }
+
     /// The pods that it steers, ready or not, each with its node. Tenants write slices, so an
     /// address counts only if a Pod of the same namespace holds it. A pod behind several egress
     /// services belongs to the oldest.
@@ -120,7 +126,8 @@ impl<'a> Egress<'a> {
         .collect()
     }
 
-    fn rank(&self) -> (i64, &'a Name) {
+    /// Lower is older.
+    pub fn rank(&self) -> (i64, &'a Name) {
         (self.service.created, self.name)
     }
 }

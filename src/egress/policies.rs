@@ -95,6 +95,7 @@ pub fn of(
     let is_here =
         |node: &str| topology.site(node).is_some_and(|site| topology.all.switches.has(site));
     let (pods, id) = (egress.pods(state, settings), digest(&egress.name.to_string()));
+    let replies = replies(egress, |address| pods.contains_key(&address), state);
     for family in Family::BOTH {
         let next_hop =
             egress.source(family).and_then(|_| next_hop(egress.host?, family, state, is_here));
@@ -115,7 +116,7 @@ pub fn of(
             family,
             format_compact!("{from} && ip{ip}.dst == ${}", shared_set("nodes", family)),
         );
-        if let Some(replies) = replies(egress, state) {
+        if let Some(replies) = &replies {
             rows.allow("replies", family, format_compact!("{from} && ({replies})"));
         }
         let except = request
@@ -154,9 +155,15 @@ fn next_hop(
 }
 
 /// A policy cannot see conntrack, so replies to inbound connections are known by their source port.
-fn replies(egress: &Egress, state: &State) -> Option<String> {
+/// A pod's other Services count if it answers their outside clients under those clients' addresses.
+fn replies(egress: &Egress, is_steered: impl Fn(IpAddr) -> bool, state: &State) -> Option<String> {
+    let neighbours = state.services.iter_in(&egress.name.namespace);
+    let shared = neighbours
+        .filter(|(_, service)| service.shows_outside_clients())
+        .flat_map(|(name, _)| state.slices_of(name))
+        .filter(|slice| slice.endpoints.iter().any(|endpoint| is_steered(endpoint.address)));
     let mut ports = BTreeMap::<_, BTreeSet<u16>>::new();
-    for port in state.slices_of(egress.name).flat_map(|slice| &slice.ports) {
+    for port in chain(state.slices_of(egress.name), shared).flat_map(|slice| &slice.ports) {
         ports.entry(port.protocol.keyword()).or_default().insert(port.port);
     }
     let mut tests = ports

@@ -32,6 +32,7 @@ pub struct Duties {
 /// An address and port at which a Service's traffic reaches the host.
 #[derive(Debug)]
 pub struct Entrance {
+    service: Name,
     pub socket: SocketAddr,
     pub protocol: Protocol,
     pub from_outside: Way,
@@ -57,25 +58,71 @@ pub struct EgressDuties {
     pub own_subnets: Vec<IpNet>,
     /// Destinations within the cluster.
     pub internal: Vec<IpNet>,
-    /// Pods with the address that they leave with, and the destinations left alone.
-    pub sources: Vec<(Vec<IpAddr>, IpAddr, Vec<IpNet>)>,
+    pub snats: Vec<Snat>,
     /// Pods that leave with whatever address their network gives them.
     pub untouched: Vec<IpAddr>,
     /// Pods with the routing table that they use.
     pub tables: BTreeSet<(IpAddr, u32)>,
 }
 
+/// Pods with the address that they leave with.
+#[derive(Debug)]
+pub struct Snat {
+    service: Name,
+    pub pods: Vec<IpAddr>,
+    pub source: IpAddr,
+    /// The destinations left alone.
+    pub except: Vec<IpNet>,
+}
+
 impl Duties {
-    /// Gives nothing if the node is unknown or malformed.
-    pub fn of(name: &str, state: &State, settings: &Settings) -> Option<Self> {
-        let node = state.node(name)?;
+    /// What is in doubt stays as it was `before`, as its rows in NB do: a Service with a malformed
+    /// slice, or all but announcing if the Node is gone or malformed.
+    pub fn of(
+        name: &str,
+        state: &State,
+        settings: &Settings,
+        before: Option<Self>,
+    ) -> Option<Self> {
+        let mut duties = match (state.node(name), before) {
+            (Some(node), Some(before)) => {
+                Self::afresh(name, node, state, settings).keeping(before, state)
+            }
+            (Some(node), None) => Self::afresh(name, node, state, settings),
+            (None, before) => before?,
+        };
+        let announced = (state.pool_users().map(|(_, service)| service))
+            .filter(|service| service.is_assigned() && service.announcer() == Some(name));
+        duties.announced = announced.flat_map(|it| &it.ingress).map(|it| it.address).collect();
+        Some(duties)
+    }
+
+    /// Each UDP address and port that the host itself translates, with each of its targets.
+    pub fn udp_translations(&self) -> BTreeSet<(SocketAddr, SocketAddr)> {
+        let mut translations = BTreeSet::new();
+        for entrance in self.entrances.iter().filter(|it| it.protocol == Protocol::Udp) {
+            for way in [&entrance.from_outside, &entrance.from_host] {
+                if let Way::Masqueraded(targets) | Way::Kept(targets) = way {
+                    translations.extend(targets.iter().map(|&target| (entrance.socket, target)));
+                }
+            }
+        }
+        translations
+    }
+
+    fn keeping(mut self, before: Self, state: &State) -> Self {
+        let in_doubt = |service: &Name| state.doubt(service).is_some();
+        self.entrances.retain(|new| !in_doubt(&new.service));
+        self.entrances.extend(before.entrances.into_iter().filter(|old| in_doubt(&old.service)));
+        if let (Some(egress), Some(before)) = (&mut self.egress, before.egress) {
+            egress.snats.retain(|new| !in_doubt(&new.service));
+            egress.snats.extend(before.snats.into_iter().filter(|old| in_doubt(&old.service)));
+        }
+        self
+    }
+
+    fn afresh(name: &str, node: &Node, state: &State, settings: &Settings) -> Self {
         let gateway = node.gateway.as_ref();
-        let announced = state.pool_users().filter(|(_, service)| {
-            service
-                .pool
-                .as_ref()
-                .is_some_and(|marks| marks.assigned && marks.announcer.as_deref() == Some(name))
-        });
         let mut duties = Self {
             node: name.into(),
             bridge: gateway
@@ -85,37 +132,19 @@ impl Duties {
                 .into(),
             has_door: gateway.is_some_and(|gateway| gateway.mode == GatewayMode::Shared),
             egress: settings.egress.as_ref().map(|_| EgressDuties::of(name, node, state, settings)),
-            announced: announced
-                .flat_map(|(_, service)| &service.ingress)
-                .map(|ingress| ingress.address)
-                .collect(),
+
             ..Self::default()
         };
-        for subject in
-            state.exposed().filter_map(|(service, _)| Subject::served(service, state, settings))
-        {
-            for frontend in Frontends::of(subject, None)
-                .granted
-                .iter()
-                .filter(|frontend| frontend.kind != Kind::ClusterIp)
-            {
+        for subject in state.exposed().filter_map(|(it, _)| Subject::served(it, state, settings)) {
+            let frontends = Frontends::of(subject, None).granted;
+            for frontend in frontends.iter().filter(|frontend| frontend.kind != Kind::ClusterIp) {
                 duties.add_entrances(subject, frontend, node);
             }
             if let Some(port) = subject.service.health_check_node_port {
-                let endpoints = state.slices_of(subject.name).flat_map(|slice| &slice.endpoints);
-                let ready = endpoints.filter(|endpoint| {
-                    endpoint.condition == Condition::Ready && endpoint.node.as_deref() == Some(name)
-                });
-                // A dual-stack pod is one endpoint, though it is in a slice of each family.
-                let by_family =
-                    ready.map(|endpoint| endpoint.address).unique().counts_by(Family::of);
-                duties.health_ports.insert(
-                    port,
-                    (subject.name.clone(), by_family.into_values().max().unwrap_or(0)),
-                );
+                duties.health_ports.insert(port, (subject.name.clone(), ready_on(name, subject)));
             }
         }
-        Some(duties)
+        duties
     }
 
     fn add_entrances(&mut self, subject: Subject, frontend: &Frontend, node: &Node) {
@@ -140,26 +169,30 @@ impl Duties {
                 if self.has_door && has_pod { Way::Door } else { Way::Kept(local) }
             }
         };
-        let own = node
-            .node_port_addresses()
-            .iter()
-            .copied()
-            .filter(|&address| frontend.family.has(address));
-        self.entrances.extend(
-            frontend
-                .address
-                .map_or_else(|| own.collect(), |address| vec![address])
-                .into_iter()
-                .map(|address| Entrance {
-                    socket: SocketAddr::new(address, frontend.port),
-                    protocol: frontend.service_port.protocol,
-                    from_outside: from_outside.clone(),
-                    from_host: cluster.clone(),
-                    sources: frontend.allowed_sources(service),
-                    affinity: service.affinity.is_some(),
-                }),
-        );
+        let addresses = match &frontend.address {
+            Some(address) => std::slice::from_ref(address),
+            None => node.node_port_addresses(),
+        };
+        for &address in addresses.iter().filter(|&&address| frontend.family.has(address)) {
+            self.entrances.push(Entrance {
+                service: subject.name.clone(),
+                socket: SocketAddr::new(address, frontend.port),
+                protocol: frontend.service_port.protocol,
+                from_outside: from_outside.clone(),
+                from_host: cluster.clone(),
+                sources: frontend.allowed_sources(service),
+                affinity: service.affinity.is_some(),
+            });
+        }
     }
+}
+
+/// A dual-stack pod is one endpoint, though it is in a slice of each family.
+fn ready_on(node: &str, subject: Subject) -> usize {
+    let ready = (subject.state.slices_of(subject.name).flat_map(|slice| &slice.endpoints))
+        .filter(|it| it.condition == Condition::Ready && it.node.as_deref() == Some(node));
+    let by_family = ready.map(|endpoint| endpoint.address).unique().counts_by(Family::of);
+    by_family.into_values().max().unwrap_or(0)
 }
 
 impl EgressDuties {
@@ -200,10 +233,60 @@ impl EgressDuties {
                 duties.untouched.extend(pods);
                 continue;
             }
-            for source in Family::BOTH.into_iter().filter_map(|family| egress.source(family)) {
-                duties.sources.push((pods.clone(), source, request.except.clone()));
-            }
+            duties.snats.extend(egress.sources().map(|source| Snat {
+                service: egress.name.clone(),
+                pods: pods.clone(),
+                source,
+                except: request.except.clone(),
+            }));
         }
         duties
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::manifest::Manifests;
+
+    const NODE: &str = "{kind: Node, metadata: {name: n1}}";
+
+    fn service(announcer: &str) -> String {
+        format!(
+            "{{kind: Service, metadata: {{name: web, annotations: {{ovn-nb-agent/announcer: {announcer}}}}},
+              spec: {{type: LoadBalancer, clusterIP: 10.96.0.10, externalTrafficPolicy: Local,
+                ports: [{{port: 80}}]}},
+              status: {{loadBalancer: {{ingress: [{{ip: 192.0.2.1}}]}},
+                conditions: [{{type: ovn-nb-agent/AddressAssigned}}]}}}}"
+        )
+    }
+
+    fn slice(port: i32) -> String {
+        format!(
+            "{{kind: EndpointSlice, metadata: {{name: web, labels: {{kubernetes.io/service-name: web}}}},
+              ports: [{{port: {port}}}], endpoints: [{{addresses: [10.244.1.3], nodeName: n1}}]}}"
+        )
+    }
+
+    fn duties(objects: &[&str], before: Option<Duties>) -> Option<Duties> {
+        let mut manifests = Manifests::default();
+        manifests.add_text("test", &objects.join("\n---\n"));
+        Duties::of("n1", &manifests.state, &Settings::default(), before)
+    }
+
+    #[test]
+    fn a_service_with_a_malformed_slice_keeps_its_way_in() {
+        let before = duties(&[NODE, &service("n1"), &slice(8080)], None);
+        let after = duties(&[NODE, &service("n1"), &slice(70_000)], before).unwrap();
+        let ways = after.entrances.into_iter().map(|entrance| entrance.from_outside).collect_vec();
+        assert_eq!(ways, [Way::Kept(vec!["10.244.1.3:8080".parse().unwrap()])]);
+    }
+
+    #[test]
+    fn a_deleted_node_keeps_its_rules_but_stops_announcing_once_replaced() {
+        let before = duties(&[NODE, &service("n1")], None).unwrap();
+        assert_eq!(before.announced.len(), 1);
+        let after = duties(&[&service("n2")], Some(before)).unwrap();
+        assert_eq!((after.entrances.len(), after.announced.len()), (1, 0));
     }
 }

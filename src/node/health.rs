@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Context;
 use axum::http::StatusCode;
-use tokio::net::TcpListener;
+
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Server;
@@ -16,15 +15,7 @@ use tonic_health::server::{HealthReporter, health_reporter};
 
 use crate::cluster::Name;
 use crate::egress::HEALTH_SERVICE;
-
-/// Listens in both families, or in IPv4 alone on a host without IPv6.
-fn listen(port: u16) -> std::io::Result<TcpListener> {
-    let addresses: [SocketAddr; 2] =
-        [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
-    let listener = std::net::TcpListener::bind(&addresses[..])?;
-    listener.set_nonblocking(true)?;
-    TcpListener::from_std(listener)
-}
+use crate::listen::Listen;
 
 pub struct Probe {
     reporter: HealthReporter,
@@ -33,7 +24,8 @@ pub struct Probe {
 
 impl Probe {
     pub async fn serve(port: u16) -> anyhow::Result<Self> {
-        let listener = listen(port)
+        let listener = Listen::Port(port)
+            .open()
             .with_context(|| format!("cannot listen on port {port}; change --egress-probe-port"))?;
         let (reporter, service) = health_reporter();
         let server = Server::builder()
@@ -70,7 +62,7 @@ impl HealthPorts {
             match self.0.entry(port) {
                 Entry::Occupied(open) => drop(open.get().0.send_replace(answer)),
                 Entry::Vacant(closed) => {
-                    let listener = listen(port).with_context(|| {
+                    let listener = Listen::Port(port).open().with_context(|| {
                         format!("Service {name}: cannot open healthCheckNodePort {port}")
                     })?;
                     let (sender, current) = watch::channel(answer);

@@ -1,7 +1,7 @@
 //! Puts a node's duties into its kernel and its Open vSwitch, and takes them out again.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::process::Stdio;
 
 use anyhow::{Context, ensure};
@@ -29,6 +29,7 @@ pub struct Host {
     /// The script last applied, and how the kernel listed its result.
     applied: Option<(String, String)>,
     tables: Option<BTreeSet<(IpAddr, u32)>>,
+    udp_translations: BTreeSet<(SocketAddr, SocketAddr)>,
 }
 
 #[derive(Deserialize)]
@@ -40,7 +41,7 @@ struct Rule {
 
 impl Host {
     pub fn new(options: HostOptions) -> Self {
-        Self { options, applied: None, tables: None }
+        Self { options, applied: None, tables: None, udp_translations: BTreeSet::new() }
     }
 
     /// Applies what has changed and, to `repair`, also what someone else has undone. A door that
@@ -67,6 +68,10 @@ impl Host {
             self.applied = None;
             run("nft", &["-f", "-"], &script).await?;
             self.applied = Some((script, listing().await?));
+            let before = std::mem::replace(&mut self.udp_translations, duties.udp_translations());
+            for &(entrance, target) in before.difference(&self.udp_translations) {
+                forget_udp_flows(entrance, target).await;
+            }
         }
         let tables = duties.egress.as_ref().map(|egress| egress.tables.clone()).unwrap_or_default();
         if self.tables.as_ref() != Some(&tables) || (repair && !tables.is_empty()) {
@@ -140,15 +145,30 @@ async fn listing() -> anyhow::Result<String> {
     Ok(listing)
 }
 
+/// A UDP client that keeps its port would otherwise stay with a target that is gone.
+async fn forget_udp_flows(entrance: SocketAddr, target: SocketAddr) {
+    let line = format!(
+        "-D -p udp --orig-dst {} --orig-port-dst {} --reply-src {} --reply-port-src {}",
+        entrance.ip(),
+        entrance.port(),
+        target.ip(),
+        target.port(),
+    );
+    // It also fails when there was no such flow.
+    if let Err(error) = run("conntrack", &words(&line), "").await
+        && !error.to_string().contains(" 0 flow entries")
+    {
+        tracing::warn!("cannot move the UDP clients of {entrance} off {target}: {error:#}");
+    }
+}
+
 async fn keep_rules(wanted: &BTreeSet<(IpAddr, u32)>) -> anyhow::Result<()> {
     let version = |address: &IpAddr| if address.is_ipv4() { "-4" } else { "-6" };
     let mut present = BTreeSet::new();
     for family in ["-4", "-6"] {
         // A kernel without policy routing for a family has no rule of ours either.
-        let listed =
-            run("ip", &[family, "-N", "-d", "-j", "rule", "show", "priority", RULE_PRIORITY], "")
-                .await
-                .unwrap_or_default();
+        let line = format!("{family} -N -d -j rule show priority {RULE_PRIORITY}");
+        let listed = run("ip", &words(&line), "").await.unwrap_or_default();
         let rules: Vec<Rule> = serde_json::from_str(&listed).unwrap_or_default();
         let ours = rules.into_iter().filter(|rule| rule.protocol.as_deref() == Some(RULE_PROTOCOL));
         present.extend(
@@ -160,27 +180,16 @@ async fn keep_rules(wanted: &BTreeSet<(IpAddr, u32)>) -> anyhow::Result<()> {
         .map(|rule| ("add", rule))
         .chain(present.difference(wanted).map(|rule| ("del", rule)));
     for (verb, (pod, table)) in changes {
-        let (from, table) = (pod.to_string(), table.to_string());
-        run(
-            "ip",
-            &[
-                version(pod),
-                "rule",
-                verb,
-                "priority",
-                RULE_PRIORITY,
-                "from",
-                &from,
-                "table",
-                &table,
-                "protocol",
-                RULE_PROTOCOL,
-            ],
-            "",
-        )
-        .await?;
+        let rule = format!("priority {RULE_PRIORITY} from {pod} table {table}");
+        let line = format!("{} rule {verb} {rule} protocol {RULE_PROTOCOL}", version(pod));
+        run("ip", &words(&line), "").await?;
     }
     Ok(())
+}
+
+/// Splits a command line that is made of parsed addresses and numbers alone.
+fn words(line: &str) -> Vec<&str> {
+    line.split(' ').collect()
 }
 
 async fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String> {

@@ -16,9 +16,9 @@ use self::announcer::Announcer;
 use self::duties::Duties;
 use self::health::{HealthPorts, Probe};
 pub use self::host::{Host, HostOptions};
-use crate::agent::Said;
-use crate::agent::metrics::Metrics;
 use crate::cluster::{Changed, Client, Pod, State, Watches};
+use crate::metrics::Metrics;
+use crate::said::Said;
 use crate::settings::Settings;
 
 /// How often to look whether someone has flushed or changed what the helper keeps.
@@ -56,7 +56,7 @@ pub async fn run(
             continue;
         }
         if duties.is_none() || bears_on(&changed, &state) {
-            duties = Duties::of(&options.node, &state, settings).or(duties);
+            duties = Duties::of(&options.node, &state, settings, duties);
         } else if !is_repair {
             continue;
         }

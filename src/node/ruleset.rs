@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 use itertools::Itertools;
 
-use super::duties::{Duties, EgressDuties, Entrance, Way};
+use super::duties::{Duties, EgressDuties, Entrance, Snat, Way};
 use crate::net::Family;
 
 pub const TABLES: [&str; 2] = ["inet ovn_nb_agent", "netdev ovn_nb_agent"];
@@ -197,10 +197,9 @@ fn leave(table: &mut Table, family: Family, egress: &EgressDuties, management: &
     let leaving = format!(
         "iifname \"{management}\" oifname != \"{management}\" meta mark != {TO_NODE_MARK:#x} {ip} daddr != {internal}"
     );
-    for (steered, source, except) in
-        egress.sources.iter().filter(|(_, source, _)| family.has(*source))
+    for Snat { pods, source, except, .. } in egress.snats.iter().filter(|it| family.has(it.source))
     {
-        let steered = steered.iter().filter(|&&pod| family.has(pod)).join(", ");
+        let steered = pods.iter().filter(|&&pod| family.has(pod)).join(", ");
         if !steered.is_empty() {
             let except = outside_of(ip, "daddr", &of_family(family, except));
             table.rule(

@@ -21,6 +21,8 @@ use crate::text::{count, some_of};
 pub struct Audit {
     services: usize,
     pub findings: Vec<Finding>,
+    /// What is ignored or left alone, and so was not compared.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -86,7 +88,8 @@ impl Audit {
                 detail,
             }));
         }
-        Self { services: subjects.len(), findings: findings.into_iter().sorted().dedup().collect() }
+        let findings = findings.into_iter().sorted().dedup().collect();
+        Self { services: subjects.len(), findings, warnings: plan.warnings }
     }
 }
 

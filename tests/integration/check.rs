@@ -61,4 +61,6 @@ fn a_database_that_ovnkube_programmed_is_judged_by_effect() {
     nb.cli("check", &with(&["10.244.1.3", "10.244.2.3"])).ok();
     let change = "on n2: pods get 10.244.1.3:8080, 10.244.2.3:8080, and should get 10.244.2.3:8080";
     nb.cli("check", &with(&["10.244.1.3 zone=a", "10.244.2.3 zone=b"])).fails(1, &[change]);
+    nb.cli("plan", &with(&[])).fails(0, &["run and apply would refuse this"]);
+    nb.cli("plan --prune", &nodes(2)).fails(1, &["--prune deletes nothing"]);
 }

@@ -301,3 +301,58 @@ fn ovnkubes_policies_are_left_alone_until_they_are_adopted_in_one_transaction() 
     );
     assert_eq!(transactions() - before, 1);
 }
+
+#[test]
+fn adopting_needs_egress_to_be_on_and_not_just_set() {
+    for command in ["run", "plan", "apply -f -"] {
+        let mut program = program();
+        program.args(command.split(' ')).arg("--adopt").env("OVN_NB_AGENT_EGRESS", "false");
+        run(&mut program, b"").fails(2, &["--adopt needs --egress"]);
+    }
+}
+
+#[test]
+fn a_steered_pods_replies_for_its_other_local_services_are_not_rerouted() {
+    let (world, (mail, pods)) = (World::new(2), served("mail", 11, &[1]));
+    let (kube, admin) = (&world.kube, service("admin", "10.96.0.12").node_port(30090));
+    let on_9090 = |address: &str| slice("admin", &[address]).set("ports.0.port", 9090);
+    let exempt = |ports: &str| {
+        becomes(Some(format!("(tcp.src == {{{ports}}})")), || {
+            let rows = world.nb.rows();
+            let policies = rows.table("Logical_Router_Policy");
+            let mut tests = policies.iter().map(|row| row.text("match"));
+            tests.find_map(|test| Some(test[test.find("(tcp.src")?..].to_owned()))
+        });
+    };
+    kube.put_all(all![mail, pods, admin, on_9090("10.244.1.11")]);
+    let _agent = world.agent(FLAGS);
+    exempt("8080");
+    kube.put(admin.local());
+    exempt("8080, 9090");
+    kube.put(on_9090("10.244.2.3"));
+    exempt("8080");
+}
+
+#[test]
+fn a_local_egress_service_is_announced_while_no_pod_is_ready() {
+    let (world, pods) = (World::new(2), served("mail", 11, &[2]).1);
+    let mail = service("mail", "10.96.0.11").in_pool("p").local().egress(&[]);
+    world.kube.install_crds();
+    world.kube.put_all(all![pool("p", &["192.0.2.8/30"]), mail, pods]);
+    let _agent = world.agent(FLAGS);
+    becomes([json!("n2"), json!("n2")], || {
+        let annotations = &world.kube.get(&mail)["metadata"]["annotations"];
+        [EGRESS_HOST, "ovn-nb-agent/announcer"].map(|key| annotations[key].clone())
+    });
+}
+
+#[test]
+fn what_could_not_be_compared_is_not_said_to_agree() {
+    let (nb, (web, _)) = (Nb::with_nodes(1), served("web", 11, &[]));
+    let objects = all![nodes(1), web.annotate(EGRESS, "{")];
+    nb.apply(&objects);
+    let explained = nb.cli("explain default/web --egress", &objects).ok();
+    assert!(explained.contains("NB is not compared"), "{explained}");
+    let checked = nb.cli("check --egress", &objects).err;
+    assert!(checked.contains("default/web: its rows are left as they are"), "{checked}");
+}

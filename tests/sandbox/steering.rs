@@ -23,10 +23,10 @@ fn without_the_helpers_rules_nothing_gets_in_and_they_come_back() {
     expect("outside", "192.0.2.11:30080", &served);
     sh("n1", "kill -STOP $(pgrep -f '^ovn-nb-agent node')");
     let (refusal, forced) = (
-        try_in("n1", "ovn-nb-agent cleanup --node"),
+        try_in("n1", "ovn-nb-agent cleanup --this-node"),
         try_in(
             "n1",
-            "ovn-nb-agent cleanup --node --force; nft list tables; ovs-vsctl list-ports br-int",
+            "ovn-nb-agent cleanup --this-node --force; nft list tables; ovs-vsctl list-ports br-int",
         ),
     );
     let meanwhile = answers("outside", "tcp 192.0.2.11:30080 1");
@@ -105,4 +105,26 @@ fn in_local_gateway_mode_the_host_does_the_translating() {
             .into_iter()
             .for_each(|target| expect("outside", &target, &from(&family.of("outside"), &["p1a"])))
     });
+}
+
+#[test]
+fn a_udp_client_that_the_host_translates_follows_a_backend_swap() {
+    let (lab, _restore) = (Lab::new(), LocalGateway);
+    LocalGateway::switch("local", "10.244.1.2 fd00:1::2");
+    let reaches = |pod| {
+        for family in FAMILIES {
+            let (target, source) = (family.at(INGRESS, 80), family.at(&addresses("outside"), 5000));
+            let ask = || Vec::from_iter(answers("outside", &format!("udp {target} 1 {source}")));
+            becomes(from(&family.of("outside"), &[pod]), ask);
+        }
+    };
+    lab.route(INGRESS, "n1");
+    lab.apply(all![web().ingress(INGRESS).local(), pods(&["p1a"])]);
+    // A flow that began before the rule would stay untranslated.
+    expect("outside", "198.51.100.1:80", &from("192.0.2.1", &["p1a"]));
+    expect("outside", "[2001:db8:f::1]:80", &from("2001:db8::1", &["p1a"]));
+    reaches("p1a");
+    lab.apply(pods(&["p1b"]));
+    lab.kubectl("delete pod web-p1a --grace-period 0 --force");
+    reaches("p1b");
 }

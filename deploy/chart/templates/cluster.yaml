@@ -22,7 +22,7 @@ spec:
           args:
             - run
             - --role=cluster
-            - --listen=0.0.0.0:{{ .Values.cluster.port }}
+            - --listen={{ .Values.cluster.port }}
             {{- include "sharedArgs" . | nindent 12 }}
             {{- range .Values.cluster.extraArgs }}
             - {{ quote . }}

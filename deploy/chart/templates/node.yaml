@@ -17,7 +17,7 @@ spec:
           image: {{ .Values.image }}
           args:
             - node
-            - --listen=0.0.0.0:{{ .Values.node.port }}
+            - --listen={{ .Values.node.port }}
             {{- include "sharedArgs" . | nindent 12 }}
             {{- range .Values.node.extraArgs }}
             - {{ quote . }}

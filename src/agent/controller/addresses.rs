@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use itertools::Itertools;
 
 use super::patches;
-use crate::agent::metrics::Metrics;
 use crate::cluster::{Name, Outbox, Pool, Remark, Service, State, Target, Watches};
 use crate::ipam::{self, Allocation};
+use crate::metrics::Metrics;
 use crate::nbdb::Text;
 use crate::settings::Settings;
 

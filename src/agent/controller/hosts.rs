@@ -4,18 +4,16 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use itertools::chain;
-use serde_json::{Map, Value, json};
+
 use tokio::time::Instant;
 use tracing::info;
 
-use crate::agent::metrics::Metrics;
-use crate::cluster::{
-    ANNOUNCER_ANNOTATION, HOST_ANNOTATION, LAST_GOOD_ANNOTATION, Name, Outbox, Remark, Service,
-    State, Target, Write,
-};
+use super::marks::{self, Elected};
+use crate::cluster::{Name, Outbox, Remark, State};
 use crate::egress::reachability::Reachability;
 use crate::egress::{EVERY_NODE, Egress};
 use crate::election::{Demand, Duty, Objection, Outcome, elect};
+use crate::metrics::Metrics;
 use crate::nbdb::Text;
 use crate::settings::Settings;
 
@@ -87,7 +85,7 @@ impl Hosts {
         }
         if settings.egress.is_some() {
             for write in
-                super::labels::writes(state, settings, |egress| self.egress_host(egress, state))
+                marks::label_writes(state, settings, |egress| self.egress_host(egress, state))
             {
                 outbox.send(write, state);
             }
@@ -164,63 +162,12 @@ impl Hosts {
         outbox: &mut Outbox,
     ) {
         let host = egress.and_then(|egress| self.egress_host(egress, state));
-        let resource =
-            state.egress_services.get(name).filter(|resource| resource.host.as_deref() != host);
-        let status = resource.map(|_| {
-            Write::new(
-                Target::EgressService(name.clone()),
-                json!({"status": {"host": host.unwrap_or_default()}}),
-            )
-        });
-        let annotations = state
-            .services
-            .get(name)
-            .map(|service| self.annotations(name, service, egress, state, settings));
-        let annotations = annotations.filter(|changes| !changes.is_empty());
-        let annotations = annotations.map(|changes| {
-            Write::new(Target::Service(name.clone()), json!({"metadata": {"annotations": changes}}))
-        });
-        for write in chain(status, annotations) {
-            outbox.send(write, state);
-        }
+        let elected = Elected { egress, host, announcer: self.host(name, Duty::Announce) };
+        elected.writes(name, state, settings).for_each(|write| outbox.send(write, state));
         if egress.is_some_and(|egress| egress.host == host) {
             self.confirmed.insert(name.clone());
         } else if self.confirmed.remove(name) && egress.is_some() {
             self.corrections.entry(name.clone()).or_default().push(Instant::now());
         }
-    }
-
-    /// The annotations of a Service that must change.
-    fn annotations(
-        &self,
-        name: &Name,
-        service: &Service,
-        egress: Option<&Egress>,
-        state: &State,
-        settings: &Settings,
-    ) -> Map<String, Value> {
-        let mut changes = Map::new();
-        let announcer = self.host(name, Duty::Announce);
-        if state.knows_pools()
-            && service.pool.as_ref().and_then(|marks| marks.announcer.as_deref()) != announcer
-        {
-            changes.insert(ANNOUNCER_ANNOTATION.into(), json!(announcer));
-        }
-        let marks = service.egress.as_deref();
-        let host = egress
-            .filter(|egress| !egress.by_resource)
-            .and_then(|egress| self.egress_host(egress, state));
-        if settings.egress.is_some() && marks.and_then(|marks| marks.host.as_deref()) != host {
-            changes.insert(HOST_ANNOTATION.into(), json!(host));
-        }
-        let request = egress.and_then(|egress| egress.request.as_ref());
-        if settings.egress.is_some() && marks.and_then(|marks| marks.last_good.as_ref()) != request
-        {
-            changes.insert(
-                LAST_GOOD_ANNOTATION.into(),
-                json!(request.map(|request| json!(request).to_string())),
-            );
-        }
-        changes
     }
 }

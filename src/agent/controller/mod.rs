@@ -2,7 +2,7 @@
 
 mod addresses;
 mod hosts;
-mod labels;
+mod marks;
 mod patches;
 pub mod probe;
 mod prober;
@@ -13,11 +13,11 @@ use self::addresses::Addresses;
 use self::hosts::Hosts;
 use self::probe::Probing;
 use self::prober::Prober;
-use super::metrics::Metrics;
-use super::said::Said;
 use crate::cluster::{
     Changed, Client, Leadership, LeaseOptions, Name, Outbox, Recorder, Remark, State, Watches,
 };
+use crate::metrics::Metrics;
+use crate::said::Said;
 use crate::services::Subject;
 use crate::settings::Settings;
 

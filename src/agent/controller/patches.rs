@@ -12,8 +12,8 @@ const FINALIZER: &str = "ovn-nb-agent/pool-in-use";
 /// The patch that makes a Service's status agree with its verdict, if it does not.
 pub fn service_write(Verdict { name, service, ingress, .. }: &Verdict) -> Option<Write> {
     let ingress = ingress.as_ref()?;
-    let assigned = service.pool.as_ref().is_some_and(|marks| marks.assigned);
-    if *service.ingress == **ingress && assigned != ingress.is_empty() {
+
+    if *service.ingress == **ingress && service.is_assigned() != ingress.is_empty() {
         return None;
     }
     let (entries, condition) = match ingress.is_empty() {

@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use nix::sys::socket::SockaddrStorage;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tonic::transport::Endpoint;
@@ -11,12 +12,10 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::egress::HEALTH_SERVICE;
 use crate::egress::reachability::Answer;
+use crate::egress::{HEALTH_SERVICE, HELPER_PORT};
 use crate::nbdb::Text;
 
-/// The node helper's port. ovnkube-node has 9107.
-pub const HELPER_PORT: u16 = 9481;
 const DISCARD_PORT: u16 = 9;
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -39,10 +38,11 @@ pub struct Probing {
 impl Probing {
     /// Probes the nodes all at once.
     pub async fn round(self, nodes: Vec<(Text, IpAddr)>) -> Vec<(Text, Answer)> {
+        let own = own_addresses();
         let probe = async |(node, address)| {
             let answer = timeout(self.timeout, self.ask(address)).await.unwrap_or(Answer::Silent);
-            let is_own = || std::net::UdpSocket::bind((address, 0)).is_ok();
-            (node, if answer == Answer::Alive && is_own() { Answer::Own } else { answer })
+            let is_own = answer == Answer::Alive && own.contains(&address);
+            (node, if is_own { Answer::Own } else { answer })
         };
         futures::future::join_all(nodes.into_iter().map(probe)).await
     }
@@ -59,6 +59,15 @@ impl Probing {
             _ => Answer::Alive,
         }
     }
+}
+
+fn own_addresses() -> Vec<IpAddr> {
+    let sockets = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|link| link.address);
+    let address = |socket: SockaddrStorage| match socket.as_sockaddr_in() {
+        Some(v4) => Some(v4.ip().into()),
+        None => Some(socket.as_sockaddr_in6()?.ip().into()),
+    };
+    sockets.filter_map(address).collect()
 }
 
 async fn serves(address: SocketAddr) -> Option<bool> {

@@ -9,9 +9,9 @@ use crate::agent::queue::Lane;
 use crate::agent::{View, Work};
 use crate::cluster::{Changed, State};
 use crate::egress::legacy;
-use crate::nbdb::{Notice, Touched};
+use crate::nbdb::{Error, Notice, Remote, Touched};
 use crate::ovnkube;
-use crate::settings::{Served, Settings};
+use crate::settings::Settings;
 use crate::topology::{Census, Topology};
 
 impl Writer {
@@ -49,48 +49,40 @@ impl Writer {
         while let Some(notice) = first.take().or_else(|| self.replica.waiting_notice()) {
             match notice {
                 Notice::Changed(touched) => {
-                    if !touched.foreign_vips.is_empty() && settings.services == Served::All {
-                        ovnkube::refuse_its_services(self.replica.cache())?;
+                    if !touched.foreign_vips.is_empty() {
+                        ovnkube::refuse_its_services(self.replica.cache(), settings)?;
                     }
                     self.database_changed(touched, state);
                 }
                 Notice::Connected { remote, resumed, notes } => {
                     self.metrics.connections.inc();
-                    if settings.services == Served::All {
-                        ovnkube::refuse_its_services(self.replica.cache())?;
-                    }
+                    ovnkube::refuse_its_services(self.replica.cache(), settings)?;
                     info!(resumed, "connected to {remote}");
-                    let notes = notes
-                        .iter()
-                        .map(|note| format!("the schema at {remote} is older or trimmed; {note}"));
-                    self.connection_errors
-                        .news(&(), notes.collect())
-                        .iter()
-                        .for_each(|note| warn!("{note}"));
+                    self.warn_once(schema_notes(&remote, &notes));
                     self.full_sync_due = true;
                 }
                 Notice::Writer(true) => info!("this agent is now the writer"),
                 Notice::Writer(false) => info!("another agent is the writer; standing by"),
                 Notice::Lost(remote, error) => warn!("lost the connection to {remote}: {error}"),
                 Notice::Unreachable(failures) => {
-                    let messages = failures
-                        .iter()
-                        .map(|(remote, error)| format!("cannot use {remote}: {error}"));
                     if self.metrics.connections.get() == 0
                         && failures.iter().all(|(_, error)| error.is_misconfiguration())
                     {
-                        bail!(messages.into_iter().join("\n"));
+                        bail!(complaints(&failures).join("\n"));
                     }
-                    self.connection_errors
-                        .news(&(), messages.collect())
-                        .iter()
-                        .for_each(|m| warn!("{m}"));
+                    self.warn_once(complaints(&failures));
                 }
             }
             self.full_sync_due |= !self.replica.may_write();
         }
         self.written.clear();
         Ok(())
+    }
+
+    fn warn_once(&mut self, troubles: impl Iterator<Item = String>) {
+        for trouble in self.connection_errors.news(&(), troubles.collect()) {
+            warn!("{trouble}");
+        }
     }
 
     fn database_changed(&mut self, touched: Touched, state: &State) {
@@ -137,7 +129,8 @@ impl Writer {
             return;
         }
         let cache = self.replica.cache();
-        self.remit.adopt &= !legacy::removal(state, cache, &self.topology, settings).is_empty();
+        self.remit.adopt =
+            self.remit.adopt && !legacy::removal(state, cache, &self.topology, settings).is_empty();
         let is_off_with_rows =
             settings.egress.is_none() && cache.address_sets.owners().next().is_some();
         let with_rows = cache.address_sets.owners().filter(|_| self.remit.prune).map(Work::of);
@@ -151,4 +144,12 @@ impl Writer {
             self.queue.mark(work, Lane::Urgent);
         }
     }
+}
+
+pub fn schema_notes(remote: &Remote, notes: &[String]) -> impl Iterator<Item = String> {
+    notes.iter().map(move |note| format!("the schema at {remote} is older or trimmed; {note}"))
+}
+
+pub fn complaints(failures: &[(Remote, Error)]) -> impl Iterator<Item = String> {
+    failures.iter().map(|(remote, error)| format!("cannot use {remote}: {error}"))
 }

@@ -10,14 +10,15 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::{debug, error, info, warn};
 
+pub(super) use self::marking::{complaints, schema_notes};
 use super::hand_back::HandBack;
-use super::metrics::Metrics;
 use super::queue::{Lane, Queue, Turn};
-use super::said::Said;
 use super::{View, Work};
 use crate::cluster::{Name, State};
 use crate::egress::policies;
+use crate::metrics::Metrics;
 use crate::nbdb::{Changes, OperationError, Outcome, Replica};
+use crate::said::Said;
 use crate::settings::Settings;
 use crate::topology::{Census, Topology};
 
@@ -55,6 +56,8 @@ pub struct Writer {
     triggers: HashMap<Name, Timestamp>,
     /// How many operations have been committed.
     pub operations: usize,
+    /// How often another writer has taken the token.
+    pub fencings: usize,
 }
 
 impl Writer {
@@ -76,6 +79,7 @@ impl Writer {
             drifted: HashSet::new(),
             triggers: HashMap::new(),
             operations: 0,
+            fencings: 0,
         }
     }
 
@@ -181,7 +185,9 @@ impl Writer {
                 self.queue.succeeded(&work);
                 self.refusals.news(&work, Vec::new());
                 self.drifted.remove(&work);
-                work.service().map(|name| self.triggers.remove(name));
+                if let Some(name) = work.service() {
+                    self.triggers.remove(name);
+                }
             } else {
                 changes.append(step.changes);
                 batch.push(work);
@@ -194,6 +200,7 @@ impl Writer {
         let (operations, started, sent) =
             (changes.operations().len(), Instant::now(), self.replica.bytes_sent());
         let outcome = self.replica.commit(changes).await;
+        self.fencings += usize::from(matches!(outcome, Outcome::Fenced));
         debug!(owners = batch.len(), operations, ?outcome, "transaction");
         self.metrics.transaction(
             &outcome,

@@ -114,6 +114,21 @@ impl Service {
             || self.node_ports().next().is_some()
     }
 
+    /// Whether its ingress IPs are from one of the agent's pools.
+    pub fn is_assigned(&self) -> bool {
+        self.pool.as_ref().is_some_and(|marks| marks.assigned)
+    }
+
+    /// The node that is recorded as answering for those.
+    pub fn announcer(&self) -> Option<&str> {
+        self.pool.as_ref()?.announcer.as_deref()
+    }
+
+    /// Whether its pods see outside clients' own addresses.
+    pub fn shows_outside_clients(&self) -> bool {
+        self.external_policy == TrafficPolicy::Local && self.is_exposed()
+    }
+
     /// Whether its status says that it has this port on this ingress IP.
     pub fn has_accepted(&self, address: IpAddr, protocol: Protocol, port: u16) -> bool {
         self.ingress.iter().any(|ingress| {

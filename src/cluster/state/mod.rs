@@ -102,9 +102,7 @@ impl State {
     }
 
     pub fn egress_names_in(&self, namespace: &str) -> impl Iterator<Item = &Name> {
-        self.egress_names
-            .range(Name::new(namespace, "")..)
-            .take_while(move |name| name.namespace == namespace)
+        names_in(&self.egress_names, namespace)
     }
 
     /// The Services that have [`Service::pool`].
@@ -124,7 +122,7 @@ impl State {
     }
 
     pub fn knows_pods_of(&self, namespace: &str) -> bool {
-        let has_some = || self.pods.names().any(|pod| pod.namespace == namespace);
+        let has_some = || self.pods.iter_in(namespace).next().is_some();
         self.pod_namespaces.contains(namespace)
             || (self.is_final && (!self.is_excerpt || has_some()))
     }
@@ -148,6 +146,10 @@ impl State {
     fn resolve<'a>(&'a self, names: &'a [Name]) -> impl Iterator<Item = (&'a Name, &'a Service)> {
         names.iter().filter_map(|name| Some((name, self.services.get(name)?)))
     }
+}
+
+fn names_in<'a>(names: &'a BTreeSet<Name>, namespace: &str) -> impl Iterator<Item = &'a Name> {
+    names.range(Name::new(namespace, "")..).take_while(move |name| name.namespace == namespace)
 }
 
 #[derive(Debug)]

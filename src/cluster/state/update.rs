@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::State;
+use super::{State, names_in};
 use crate::cluster::object::Kind;
 use crate::cluster::store::Event;
 use crate::cluster::{EgressService, Name, Namespace, Node, Object, Pod, Pool, Service, Slice};
@@ -46,13 +46,7 @@ pub struct Changed {
 impl Changed {
     /// Whether elections or allocations may come out differently.
     pub fn bears_on_hosts(&self, state: &State) -> bool {
-        let is_announced = |name| {
-            state
-                .services
-                .get(name)
-                .and_then(|service| service.pool.as_ref())
-                .is_some_and(|marks| marks.assigned)
-        };
+        let is_announced = |name| state.services.get(name).is_some_and(Service::is_assigned);
         self.nodes
             || self.pools
             || !self.egress.is_empty()
@@ -78,17 +72,7 @@ impl State {
     pub fn apply(&mut self, update: Update, changed: &mut Changed) {
         match update {
             Update::Service(event) => self.apply_services(event, changed),
-            Update::Slice(event) => self.slices.apply(event, |slice, is_new| {
-                changed.note(slice, is_new);
-                if let Some(service) = &slice.service {
-                    let service = Name::new(&slice.name.namespace, service);
-                    self.slices_by_service.set(service.clone(), &slice.name.name, is_new);
-                    if self.egress_names.contains(&service) {
-                        changed.egress.insert(service.namespace.clone());
-                    }
-                    changed.endpoints.insert(service, slice.triggered.filter(|_| is_new));
-                }
-            }),
+            Update::Slice(event) => self.apply_slices(event, changed),
             Update::Node(event) => self.apply_nodes(event, changed),
             Update::Pod(event) => self.apply_pods(event, changed),
             Update::EgressService(event) => {
@@ -107,15 +91,26 @@ impl State {
                 });
             }
             Update::Namespace(event) => self.namespaces.apply(event, |object, _| {
-                changed.services.extend(
-                    self.services
-                        .names()
-                        .filter(|name| name.namespace == object.name.name)
-                        .cloned(),
-                );
+                let services = self.services.iter_in(&object.name.name);
+                changed.services.extend(services.map(|(name, _)| name.clone()));
                 changed.egress.insert(object.name.name.clone());
             }),
         }
+    }
+
+    fn apply_slices(&mut self, event: Event<Slice>, changed: &mut Changed) {
+        self.slices.apply(event, |slice, is_new| {
+            changed.note(slice, is_new);
+            let Some(service) = &slice.service else { return };
+            let name = Name::new(&slice.name.namespace, service);
+            self.slices_by_service.set(name.clone(), &slice.name.name, is_new);
+            let may_share_pods = names_in(&self.egress_names, &name.namespace).next().is_some()
+                && self.services.get(&name).is_some_and(Service::shows_outside_clients);
+            if may_share_pods || self.egress_names.contains(&name) {
+                changed.egress.insert(name.namespace.clone());
+            }
+            changed.endpoints.insert(name, slice.triggered.filter(|_| is_new));
+        });
     }
 
     fn apply_pods(&mut self, event: Event<Pod>, changed: &mut Changed) {
@@ -169,7 +164,12 @@ impl State {
                 self.malformed_services += if is_new { 1 } else { -1 };
                 return;
             };
-            if service.egress.is_some() || self.egress_names.contains(&object.name) {
+            let may_share_pods = service.shows_outside_clients()
+                && names_in(&self.egress_names, &object.name.namespace).next().is_some();
+            if may_share_pods
+                || service.egress.is_some()
+                || self.egress_names.contains(&object.name)
+            {
                 egress.push(object.name.clone());
             }
             if service.pool.is_some() {

@@ -1,7 +1,7 @@
 //! The commands with which a person can confirm an answer.
 
 use crate::agent::View;
-use crate::cluster::is_name;
+use crate::cluster::{Service, is_name};
 use crate::net::Family;
 use crate::report::effect::Effects;
 use crate::services::routes::Route;
@@ -11,6 +11,7 @@ use crate::topology::Side;
 pub fn confirming(
     view: View,
     effects: &Effects,
+    service: &Service,
     route: &Route,
     site: usize,
     side: Side,
@@ -30,9 +31,7 @@ pub fn confirming(
         return commands;
     }
 
-    let allowed = view.state.services_at(socket.ip()).find_map(|(_, service)| {
-        frontend.allowed_sources(service)?.first().map(ipnet::IpNet::addr)
-    });
+    let allowed = frontend.allowed_sources(service).and_then(|all| Some(all.first()?.addr()));
     let example =
         if frontend.family == Family::IPv4 { "203.0.113.99" } else { "2001:db8:ffff::99" };
     let (ip, protocol, source) = (

@@ -12,7 +12,6 @@ use crate::egress::Egress;
 use crate::egress::reachability::Reachability;
 use crate::election::{Demand, Duty, elect};
 use crate::ipam;
-use crate::net::Family;
 
 /// Who holds a duty. Nothing is probed, so every Ready node counts as reachable here.
 #[derive(Debug, Default, Serialize)]
@@ -51,7 +50,8 @@ pub struct EgressAnswer {
     pub pods: Vec<IpAddr>,
     pub host: Option<Holder>,
     pub notes: Vec<String>,
-    pub nb_agrees: bool,
+    /// Nothing if too little is known to compare.
+    pub nb_agrees: Option<bool>,
     pub command: String,
 }
 
@@ -72,14 +72,14 @@ impl EgressAnswer {
             .filter(|_| egress.request.is_some())
             .map(|why| format!("{why}; its last good request is in force"));
         Some(Self {
-            sources: Family::BOTH.into_iter().filter_map(|family| egress.source(family)).collect(),
+            sources: egress.sources().collect(),
             pods: egress.pods(view.state, view.settings).into_keys().collect(),
             notes: invalid
                 .chain(step.notes)
                 .chain((host.is_none() && egress.request.is_some()).then(|| idle.into()))
                 .collect(),
             host,
-            nb_agrees: step.changes.is_empty(),
+            nb_agrees: (!egress.is_in_doubt(view.state)).then(|| step.changes.is_empty()),
             command: format!("ovn-nbctl lr-policy-list {}", view.settings.names.cluster_router),
         })
     }

@@ -222,7 +222,7 @@ impl GroupAnswer {
                     format!("on {}, {difference}", node_list(topology, &sites))
                 })
                 .collect(),
-            commands: commands::confirming(view, effects, &route, site, side),
+            commands: commands::confirming(view, effects, subject.service, &route, site, side),
         })
     }
 }

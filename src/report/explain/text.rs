@@ -132,10 +132,12 @@ impl Display for EgressAnswer {
             )?;
             host.write(f, "host")?;
         }
-        let (style, verdict) = if self.nb_agrees {
-            (GOOD, "NB agrees")
-        } else {
-            (BAD, "NB differs; see plan --egress")
+        let (style, verdict) = match self.nb_agrees {
+            Some(true) => (GOOD, "NB agrees"),
+            Some(false) => (BAD, "NB differs; see plan --egress"),
+            None => {
+                (NOTABLE, "NB is not compared, because its request, slices or Pods are unknown")
+            }
         };
         writeln!(f, "    {style}{verdict}{style:#}\n  {FAINT}$ {}{FAINT:#}", self.command)
     }

@@ -1,7 +1,7 @@
 //! What the agent counts, and the HTTP port that tells it along with its health.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,13 +13,17 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use tokio::net::TcpListener;
+
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::Name;
+use crate::listen::Listen;
 use crate::nbdb::Outcome;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Serves for as long as it lives.
+pub type Server = AbortOnDropHandle<std::io::Result<()>>;
 
 pub type Labelled<M> = Family<[(&'static str, String); 1], M>;
 
@@ -52,9 +56,11 @@ metrics! {
     writer: Gauge, "writer", "1 while this agent is the writer of its NB";
     leader: Gauge, "leader", "1 while this agent leads the cluster role";
     connections: Counter, "nb_connections", "Connections made to NB";
-    programming: Histogram = seconds(), "programming_duration_seconds", "From an EndpointSlice's trigger time to the NB commit";
+    programming: Histogram = seconds(), "programming_duration_seconds",
+        "From an EndpointSlice's trigger time to the NB commit";
     transactions: Labelled<Counter>, "transactions", "Transactions, by outcome";
-    transaction_time: Histogram = seconds(), "transaction_duration_seconds", "From sending a transaction to its reply";
+    transaction_time: Histogram = seconds(), "transaction_duration_seconds",
+        "From sending a transaction to its reply";
     operations: Counter, "operations", "Changes to rows and references that were sent";
     sent: Counter, "transaction_bytes", "The size of the transactions sent";
     decisions: Counter, "decisions", "Times that an owner's rows were worked out and compared";
@@ -72,13 +78,7 @@ fn seconds() -> Histogram {
 }
 
 impl Metrics {
-    pub(super) fn transaction(
-        &self,
-        outcome: &Outcome,
-        operations: usize,
-        bytes: u64,
-        took: Duration,
-    ) {
+    pub fn transaction(&self, outcome: &Outcome, operations: usize, bytes: u64, took: Duration) {
         let outcome = match outcome {
             Outcome::Committed => "committed",
             Outcome::Refused(_) => "refused",
@@ -91,7 +91,7 @@ impl Metrics {
         self.sent.inc_by(bytes);
     }
 
-    pub(super) fn set_pools(&self, usage: &BTreeMap<&Name, (i64, i64)>) {
+    pub fn set_pools(&self, usage: &BTreeMap<&Name, (i64, i64)>) {
         self.pool_size.clear();
         self.pool_used.clear();
         for (pool, &(total, used)) in usage {
@@ -102,17 +102,14 @@ impl Metrics {
     }
 
     /// Drops what only the leader of the cluster role can know.
-    pub(super) fn forget_cluster(&self) {
+    pub fn forget_cluster(&self) {
         self.set_pools(&BTreeMap::new());
         self.vacancies.set(0);
     }
 
-    /// Serves `/metrics`, `/healthz` and `/readyz` for as long as the handle lives. They share the
-    /// agent's one thread, so any answer shows that it is not stuck.
-    pub async fn serve(
-        &self,
-        address: SocketAddr,
-    ) -> anyhow::Result<AbortOnDropHandle<std::io::Result<()>>> {
+    /// Serves `/metrics`, `/healthz` and `/readyz`. They share the agent's one thread, so any
+    /// answer shows that it is not stuck.
+    pub fn serve(&self, address: Listen) -> anyhow::Result<Server> {
         let (registry, ready) = (Arc::new(self.registry()), self.ready.clone());
         let metrics = move || async move {
             let mut text = String::new();
@@ -131,8 +128,8 @@ impl Metrics {
             .route("/metrics", get(metrics))
             .route("/readyz", get(readiness))
             .route("/healthz", get(async || "ok\n"));
-        let listener = TcpListener::bind(address)
-            .await
+        let listener = address
+            .open()
             .with_context(|| format!("cannot listen on {address}; change --listen"))?;
         tracing::info!("serving health and metrics on {}", listener.local_addr()?);
         Ok(AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future())))
