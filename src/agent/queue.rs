@@ -113,7 +113,6 @@ impl Queue {
         }
         if self.dirty.is_empty() {
             self.dirty.shrink_to(64);
-            self.lanes.iter_mut().for_each(|lane| lane.shrink_to(64));
         }
         None
     }
@@ -144,6 +143,9 @@ impl Queue {
     fn has(&mut self, lane: Lane) -> bool {
         let entries = &mut self.lanes[lane as usize];
         while entries.pop_front_if(|work| self.dirty.get(work) != Some(&lane)).is_some() {}
+        if entries.len() < entries.capacity() / 4 {
+            entries.shrink_to(entries.len().max(64));
+        }
         !entries.is_empty()
     }
 }

@@ -68,6 +68,9 @@ pub async fn run(
             tokio::task::yield_now().await;
             continue;
         }
+        if let Some(controller) = controller.as_mut().filter(|_| loaded) {
+            controller.warn(&state, settings);
+        }
         let alarm = writer.as_ref().and_then(Writer::alarm).filter(|_| loaded);
         tokio::select! {
             next = watches.next() => news = Some(next),

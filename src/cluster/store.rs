@@ -75,6 +75,8 @@ impl<K: Kind> Store<K> {
                     !gone
                 });
                 objects.into_iter().for_each(|object| self.put(object, &mut differs));
+                // Inserting in order leaves a tree's nodes half empty, and collecting fills them.
+                self.0 = std::mem::take(&mut self.0).into_iter().collect();
             }
         }
     }

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use itertools::{Itertools, chain};
 
 use super::models::*;
-use super::table::{Index, Indexed};
-use super::{Owner, Table, Uuid, Vip};
+use super::table::{Index, Indexed, RowUpdate, Rows};
+use super::{Map, Owner, Table, Uuid, Vip};
 
 /// The monitored rows as the server last told them.
 #[derive(Debug, Default)]
@@ -78,7 +78,8 @@ impl Cache {
         .collect()
     }
 
-    pub(super) fn apply(&mut self, updates: Updates) -> Touched {
+    pub(super) fn apply(&mut self, mut updates: Updates) -> Touched {
+        share_options(&mut updates.load_balancers);
         let layout = updates.switches.go_beyond(&["load_balancer"])
             || updates.routers.go_beyond(&["load_balancer", "policies"])
             || updates.groups.go_beyond(&["load_balancer"])
@@ -127,5 +128,18 @@ impl Cache {
         (self.load_balancers.get(row).and_then(Indexed::owner))
             .or_else(|| self.policies.get(row)?.owner())
             .or_else(|| self.acls.get(row)?.owner())
+    }
+}
+
+/// Nearly all load balancers have one of a few sets of options, so equal ones become one.
+fn share_options(rows: &mut Rows<LoadBalancer>) {
+    let mut known = HashSet::<Map>::new();
+    for (_, update) in &mut rows.0 {
+        let RowUpdate::Insert(new) = update else { continue };
+        if let Some(same) = known.get(&new.row.options) {
+            new.row.options = same.clone();
+        } else {
+            known.insert(new.row.options.clone());
+        }
     }
 }

@@ -56,6 +56,13 @@ pub enum Operation {
     Remove(Slot, Members),
 }
 
+impl Operation {
+    /// Whether it only attaches or detaches rows.
+    pub(crate) fn is_reference(&self) -> bool {
+        matches!(self, Self::Add(_, Members::Rows(_)) | Self::Remove(_, Members::Rows(_)))
+    }
+}
+
 /// A test on a row.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]

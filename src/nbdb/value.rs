@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use ovsdb::schema::Atomic;
 use serde::de::value::{BoolDeserializer, I64Deserializer, StrDeserializer, U64Deserializer};
@@ -16,9 +17,9 @@ pub type Text = compact_str::CompactString;
 /// A column of any number of distinct atoms.
 pub type Set<T> = BTreeSet<T>;
 
-/// A column of string pairs, held sorted in one allocation because a cache has very many.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Map(Box<[(Text, Text)]>);
+/// A column of string pairs. A cache has very many, so each is one allocation, which clones share.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Map(Arc<[(Text, Text)]>);
 
 impl Map {
     /// The value under `key`.

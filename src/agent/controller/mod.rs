@@ -92,11 +92,17 @@ impl Controller {
             || term.addresses.is_waiting()
             || term.hosts.is_pausing();
         if watches.are_loaded() {
-            term.warn(state, settings, &self.recorder);
             if std::mem::take(&mut term.decision_due) {
                 term.decide(state, settings, watches, &self.recorder, &self.metrics);
             }
             term.prober.keep_going(state, &term.hosts);
+        }
+    }
+
+    /// Records Events for the Services that have changed. Call it when the rows are written.
+    pub fn warn(&mut self, state: &State, settings: &Settings) {
+        if let Some(term) = &mut self.term {
+            term.warn(state, settings, &self.recorder);
         }
     }
 

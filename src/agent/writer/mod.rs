@@ -22,8 +22,10 @@ use crate::said::Said;
 use crate::settings::Settings;
 use crate::topology::{Census, Topology};
 
-/// A batch closes at this many operations, or after this much work has been looked at.
-const BATCH_OPERATIONS: usize = 1000;
+/// A batch closes at this many changed rows, at this many references, or after this much work has
+/// been looked at. Much larger or smaller transactions cost the server more for each row.
+const BATCH_ROWS: usize = 150;
+const BATCH_REFERENCES: usize = 10_000;
 const BATCH_WORK: usize = 500;
 
 /// How far a writer may go.
@@ -155,14 +157,13 @@ impl Writer {
             adopt: self.remit.adopt,
         };
         let (mut batch, mut changes) = (Vec::new(), Changes::default());
+        let mut rows = 0;
         for looked_at in 0.. {
+            let references = changes.operations().len() - rows;
+            let is_full =
+                looked_at == BATCH_WORK || rows >= BATCH_ROWS || references >= BATCH_REFERENCES;
             let next = match &mut turn {
-                Turn::Lane(_)
-                    if looked_at == BATCH_WORK
-                        || changes.operations().len() >= BATCH_OPERATIONS =>
-                {
-                    None
-                }
+                Turn::Lane(_) if is_full => None,
                 Turn::Lane(lane) => self.queue.pop(*lane),
                 Turn::Suspects(suspects) => suspects.pop(),
             };
@@ -189,6 +190,7 @@ impl Writer {
                     self.triggers.remove(name);
                 }
             } else {
+                rows += step.changes.operations().iter().filter(|it| !it.is_reference()).count();
                 changes.append(step.changes);
                 batch.push(work);
             }
