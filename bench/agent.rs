@@ -45,7 +45,7 @@ pub fn alone(bench: &Bench) {
 
 pub fn in_one_zone(bench: &Bench) {
     let zone = Nb::with_nodes(1);
-    report_costs("one zone: cold sync", &runs(|| cold_sync(bench, &zone, NB_ROLE, &[]).0));
+    report_costs("one zone: cold sync", &runs(|| cold_sync(bench, &zone, &[]).0));
     let relay = Relay::to(&format!("{}:6443", bench.kube.host));
     let kubeconfig = bench.kube.kubeconfig_through(&relay.address, "admin");
     Agent::with_kubeconfig(&kubeconfig, &zone.remote(), NB_ROLE).ready();
@@ -62,7 +62,7 @@ pub fn as_sidecar(bench: &Bench) {
     let services = futures::stream::iter(0..bench.services);
     bench.kube.runtime.block_on(services.for_each_concurrent(16, hand_over));
     let sync = || {
-        let (cost, nb) = cold_sync(bench, &bench.topology, NB_ROLE, LABELLED);
+        let (cost, nb) = cold_sync(bench, &bench.topology, LABELLED);
         (cost, compacted_megabytes(&nb))
     };
     let (costs, sizes): (Vec<_>, Vec<_>) = runs(sync).into_iter().unzip();
@@ -76,12 +76,21 @@ fn cold_syncs_beside_the_floor(bench: &Bench) {
     let relay = Relay::to(&recorded.database.tcp);
     start(bench, &relay.remote(), NB_ROLE).settle();
     let requests = relay.take_requests();
-    let pair = || (Floor::of(bench, &requests), cold_sync(bench, &bench.topology, &[], &[]).0);
-    let (floors, costs): (Vec<_>, Vec<_>) = runs(pair).into_iter().unzip();
+    let pair = || {
+        let floor = Floor::of(bench, &requests);
+        let nb = copy(&bench.topology);
+        let loading = cpu_seconds(&nb.database.server);
+        let cost = timed_start(bench, &nb, &[]).0;
+        let server = cpu_seconds(&nb.database.server) - loading;
+        bench.check(&nb, &[]).ok();
+        (floor, cost, server)
+    };
+    let (floors, costs, servers): (Vec<_>, Vec<_>, Vec<_>) = runs(pair).into_iter().multiunzip();
     report("floor: list, s", floors.iter().map(|floor| floor.list));
     report("floor: replay, s", floors.iter().map(|floor| floor.replay));
     report("floor, s", floors.iter().map(Floor::seconds));
     report_costs("agent: cold sync", &costs);
+    report("agent: cold sync, ovsdb-server's CPU, s", servers);
     let ratios = costs.iter().zip(&floors).map(|(cost, floor)| cost.seconds / floor.seconds());
     report("agent: cold sync, times the floor", ratios);
 }
@@ -119,10 +128,10 @@ fn changes(bench: &Bench, nb: &Nb, agent: &Agent) {
     agent.settle();
 }
 
-/// Syncs into a copy of `topology`, and checks the result.
-fn cold_sync(bench: &Bench, topology: &Nb, role: &[&str], serving: &[&str]) -> (Cost, Nb) {
+/// Syncs the `nb` role into a copy of `topology`, and checks the result.
+fn cold_sync(bench: &Bench, topology: &Nb, serving: &[&str]) -> (Cost, Nb) {
     let nb = copy(topology);
-    let cost = timed_start(bench, &nb, &[role, serving].concat()).0;
+    let cost = timed_start(bench, &nb, &[NB_ROLE, serving].concat()).0;
     bench.check(&nb, serving).ok();
     (cost, nb)
 }

@@ -1,7 +1,7 @@
 //! What ovnkube costs.
 
 use crate::churn::Churn;
-use crate::measure::{Cost, compacted_megabytes, copy};
+use crate::measure::{Cost, compacted_megabytes, copy, seconds_of};
 use crate::report::{report, report_costs};
 use crate::support::*;
 use crate::{Bench, CHANGES};
@@ -20,18 +20,14 @@ pub fn topology(kube: &Kube, nodes: usize) -> Nb {
 
 /// The costs that are subtracted from those with Services.
 pub fn without_services(bench: &Bench) {
-    let nb = copy(&bench.topology);
-    let cost = timed_start(bench, &nb).0;
-    report_costs("peer with no Services: start", &[cost]);
+    let nb = cold_syncs(bench, "peer with no Services").0;
     if bench.is_middle() {
         report("peer with no Services: sent for a new node, kB", [new_node_cost(bench, &nb)]);
     }
 }
 
 pub fn with_services(bench: &Bench) {
-    let nb = copy(&bench.topology);
-    let (cost, peer) = timed_start(bench, &nb);
-    report_costs("peer: cold sync", &[cost]);
+    let (nb, peer) = cold_syncs(bench, "peer");
     let churn = Churn::run(&bench.kube, &Monitor::of_all(&nb), 5000..5000 + CHANGES);
     report("peer: p99 to the commit, ms", [churn.p99_to_commit()]);
     drop(peer);
@@ -43,6 +39,20 @@ pub fn with_services(bench: &Bench) {
     if bench.is_middle() {
         bench.report_northd("peer", &nb);
         report("peer: sent for a new node, kB", [new_node_cost(bench, &nb)]);
+    }
+}
+
+/// The last one is left running.
+fn cold_syncs(bench: &Bench, who: &str) -> (Nb, Ovnkube) {
+    let mut costs = Vec::new();
+    loop {
+        let nb = copy(&bench.topology);
+        let (cost, peer) = timed_start(bench, &nb);
+        costs.push(cost);
+        if costs.len() >= setting("PEER_RUNS", 3) {
+            report_costs(&format!("{who}: cold sync"), &costs);
+            return (nb, peer);
+        }
     }
 }
 
@@ -60,7 +70,7 @@ fn start(kube: &Kube, nb: &Nb, remote: &str) -> Ovnkube {
 }
 
 fn timed_start(bench: &Bench, nb: &Nb) -> (Cost, Ovnkube) {
-    let (seconds, peer) = crate::measure::seconds_of(|| start(&bench.kube, nb, &nb.remote()));
+    let (seconds, peer) = seconds_of(|| start(&bench.kube, nb, &nb.remote()));
     (Cost::of(&peer.process, seconds), peer)
 }
 

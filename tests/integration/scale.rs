@@ -64,3 +64,29 @@ fn an_endpoint_change_is_one_small_operation() {
     assert_eq!(cost[..3], [1, 1, 2]);
     assert!(cost[3] < 400, "{} bytes", cost[3]);
 }
+
+#[test]
+fn a_change_waits_only_for_the_batch_that_is_under_way() {
+    let World { kube, nb } = &World::new(1);
+    let address = |n: usize| format!("10.96.{}.{}", 1 + n / 250, 1 + n % 250);
+    kube.put_all((100..700).map(|n| service(&format!("s{n}"), &address(n))));
+    let (database, api) = (Relay::to(&nb.database.tcp), Relay::to(&format!("{}:6443", kube.host)));
+    database.cause(Fault::HoldReply("default/s100"));
+    let kubeconfig = kube.kubeconfig_through(&api.address, "admin");
+    let agent = Agent::with_kubeconfig(&kubeconfig, &database.remote(), &["--role", "nb"]);
+    database.wait_until_struck();
+
+    let heard = api.bytes().1;
+    kube.put(slice("s699", &["10.244.1.77"]));
+    until("the change to be sent to the agent", || api.bytes().1 > heard + 500);
+    // The agent has one thread, so each answer shows that it has looked at all its sockets.
+    (0..3).for_each(|_| assert!(agent.get("/healthz").is_some()));
+    database.take_requests();
+    database.release();
+    agent.settle();
+
+    let requests = String::from_utf8(database.take_requests()).unwrap();
+    let transactions = requests.split(r#""method":"transact""#).skip(1);
+    let rows = transactions.map(|text| text.matches(r#""table":"Load_Balancer","#).count());
+    assert_eq!(rows.collect::<Vec<_>>(), [1, 150, 150, 149]);
+}
