@@ -157,7 +157,9 @@ pub fn elect<'a>(
         race.host = proven
             .min_by_key(|(name, node)| (node.cordoned, load.get(name).copied(), *name))
             .map(|(name, _)| *name);
-        race.host.inspect(|host| *load.entry(host).or_default() += 1);
+        if let Some(host) = race.host {
+            *load.entry(host).or_default() += 1;
+        }
     }
     let outcomes = |Race { met, unmet, host, .. }: Race<'a>| {
         met.into_iter()

@@ -72,9 +72,10 @@ pub async fn run(
             controller.warn(&state, settings);
         }
         let alarm = writer.as_ref().and_then(Writer::alarm).filter(|_| loaded);
+        let database = or_never(writer.as_mut().map(|writer| writer.replica.notice()));
         tokio::select! {
             next = watches.next() => news = Some(next),
-            next = or_never(writer.as_mut().map(|writer| writer.replica.notice())) => notice = Some(next),
+            next = database => notice = Some(next),
             () = or_never(controller.as_mut().map(Controller::wake)) => {}
             () = sleep_until_some(alarm) => {}
         }

@@ -181,7 +181,7 @@ impl View<'_> {
             {
                 notes.push(
                     "ovnkube reroutes it, so the agent does not; \
-                 run ovnkube without --enable-egress-service, then the agent with --adopt"
+                     run ovnkube without --enable-egress-service, then the agent with --adopt"
                         .into(),
                 );
                 Wanted::default()

@@ -5,7 +5,7 @@ use clap::{Args, ValueEnum};
 /// Prints the CRDs
 #[derive(Args)]
 #[command(
-    after_help = "ovn-kubernetes may have installed egressservices already, and Antrea externalippools.
+    after_help = "ovn-kubernetes may have installed egressservices, and Antrea externalippools.
 
 Example:
   ovn-nb-agent crds externalippools | kubectl apply -f -"

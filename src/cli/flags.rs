@@ -24,7 +24,8 @@ const USUAL_SOCKET: &str = "unix:/var/run/ovn/ovnnb_db.sock";
 #[derive(Args)]
 #[command(next_help_heading = "Database")]
 pub struct Database {
-    /// unix:PATH, tcp:IP:PORT or ssl:IP:PORT, comma-separated [default: $OVN_NB_DB, then OVN's usual socket]
+    /// unix:PATH, tcp:IP:PORT or ssl:IP:PORT, comma-separated [default: $OVN_NB_DB, then OVN's
+    /// usual socket]
     #[arg(long, value_name = "REMOTE", value_delimiter = ',')]
     nb: Vec<Remote>,
     /// The private key for ssl: remotes
@@ -123,7 +124,8 @@ pub struct Serving {
     #[arg(long, value_name = "GATES")]
     feature_gates: Option<FeatureGates>,
     /// Serve external IPs only within these ranges, comma-separated; with no value, none
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', num_args = 0..=1, value_parser = subnet)]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = subnet)]
+    #[arg(num_args = 0..=1)]
     allowed_external_ips: Option<Vec<IpNet>>,
     /// The pods' subnets as in ovnkube, such as 10.244.0.0/16/24 [default: the nodes' own]
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = subnet)]
@@ -135,7 +137,8 @@ pub struct Serving {
     #[arg(long, value_name = "NETWORK", value_delimiter = ',', value_parser = network)]
     egress_networks: Vec<(String, u32)>,
     /// The subnets between the cluster router and the gateway routers
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = subnet, default_value = "100.64.0.0/16,fd98::/64")]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = subnet)]
+    #[arg(default_value = "100.64.0.0/16,fd98::/64")]
     join_subnets: Vec<IpNet>,
 }
 

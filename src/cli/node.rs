@@ -10,12 +10,11 @@ use crate::node;
 
 /// The helper on each node: steers outside traffic into OVN, does source NAT, announces addresses
 #[derive(Args)]
-#[command(
-    after_help = "It needs the host's network, CAP_NET_ADMIN, CAP_NET_RAW, nft, ip, conntrack and ovs-vsctl.
+#[command(after_help = "It needs the host's network, CAP_NET_ADMIN, CAP_NET_RAW, nft, ip, \
+conntrack and ovs-vsctl.
 
 Example:
-  ovn-nb-agent node --node-name worker-1 --services labelled --egress"
-)]
+  ovn-nb-agent node --node-name worker-1 --services labelled --egress")]
 pub struct Node {
     /// This node's name in Kubernetes [default: the host name]
     #[arg(long, value_name = "NAME")]

@@ -58,7 +58,8 @@ struct Probes {
     #[arg(long, value_name = "TIME", default_value = "300ms", value_parser = duration)]
     egress_probe_timeout: Duration,
     /// The misses in a row after which a node counts as dead
-    #[arg(long, value_name = "COUNT", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "COUNT", default_value_t = 3)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     egress_probe_misses: u32,
 }
 

@@ -63,7 +63,11 @@ impl<K: Kind> Store<K> {
     pub(super) fn apply(&mut self, event: Event<K>, mut differs: impl FnMut(&Object<K>, bool)) {
         match event {
             Event::Put(object) => self.put(object, &mut differs),
-            Event::Deleted(name) => drop(self.0.remove(&name).inspect(|old| differs(old, false))),
+            Event::Deleted(name) => {
+                if let Some(old) = self.0.remove(&name) {
+                    differs(&old, false);
+                }
+            }
             Event::Listed { namespace, objects } => {
                 let listed: HashSet<_> = objects.iter().map(|object| &object.name).collect();
                 self.0.retain(|name, old| {

@@ -15,7 +15,8 @@ pub fn node_labels<'a>(services: impl IntoIterator<Item = &'a Name>) -> BTreeMap
     let label = |service: &'a Name| {
         let mut name = format!("{}-{}", service.namespace, service.name);
         if name.len() > LONGEST_NAME || !taken.insert(name.clone()) {
-            // Neither a namespace nor a Service has a dot in its name, so this is nobody's plain label.
+            // Neither a namespace nor a Service has a dot in its name, so this is nobody's plain
+            // label.
             let suffix = format!(".{}", digest(&service.to_string()));
             name.truncate(name.floor_char_boundary(LONGEST_NAME - suffix.len()));
             name += &suffix;

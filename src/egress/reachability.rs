@@ -7,7 +7,8 @@ use crate::nbdb::Text;
 /// How many nodes that host nothing are probed in each round, by turns.
 const BYSTANDERS: usize = 16;
 
-/// A helper that restarts leaves its rules in place, so this many of its refusals count as one miss.
+/// A helper that restarts leaves its rules in place, so this many of its refusals count as one
+/// miss.
 const RESTART_GRACE: u32 = 25;
 
 /// What one probe found.

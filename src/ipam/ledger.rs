@@ -48,7 +48,8 @@ impl<'a> Ledger<'a> {
         })
     }
 
-    /// The address already on its way to `name`, or else the lowest that neither a Service nor a node has.
+    /// The address already on its way to `name`, or else the lowest that neither a Service nor a
+    /// node has.
     pub fn lowest_free(&mut self, pool: &Pool, family: Family, name: &Name) -> Option<IpAddr> {
         let on_its_way = self.unseen.get(name).into_iter().flatten().copied();
         let mut usable = on_its_way.filter(|&address| {

@@ -104,9 +104,9 @@ impl Cache {
             .apply(updates.template_vars, &mut toggle, |_, r| owners.extend(r.owner()));
         self.address_sets.apply(updates.address_sets, &mut toggle, |_, r| owners.extend(r.owner()));
         self.acls.apply(updates.acls, &mut toggle, |_, r| owners.extend(r.owner()));
-        self.policies.apply(updates.policies, &mut toggle, |_, row| match row.owner() {
-            Some(owner) => drop(owners.insert(owner)),
-            None => touched.foreign_policies = true,
+        self.policies.apply(updates.policies, &mut toggle, |_, row| {
+            touched.foreign_policies |= row.owner().is_none();
+            owners.extend(row.owner());
         });
         self.load_balancers.apply(updates.load_balancers, &mut toggle, |uuid, row| {
             if let Some(owner) = row.owner() {

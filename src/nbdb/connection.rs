@@ -88,7 +88,8 @@ impl Connection {
             backlog: VecDeque::new(),
             quiet_since: Instant::now(),
             probing: false,
-            // The server stops reading while it has output to send, so writing cannot wait on reading.
+            // The server stops reading while it has output to send, so writing cannot wait on
+            // reading.
             _writer: AbortOnDropHandle::new(tokio::spawn(write(queue, writer))),
         }
     }

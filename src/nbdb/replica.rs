@@ -121,7 +121,8 @@ impl Replica {
         }
     }
 
-    /// For each list of conditions, whether a row of `table` meets them all, be it monitored or not.
+    /// For each list of conditions, whether a row of `table` meets them all, be it monitored or
+    /// not.
     pub async fn exist(&self, table: &str, tests: &[Vec<Condition>]) -> Result<Vec<bool>, Error> {
         let select = |test| json!({"op": "select", "table": table, "where": test, "columns": []});
         let parameters: Vec<_> =

@@ -144,7 +144,8 @@ impl Session {
                 connection.send(&id, method, json!([lock]));
             }
             let was_writer = candidate.is_writer();
-            // A writer must beat however much news there is; a standby must read before it gives up.
+            // A writer must beat however much news there is; a standby must read before it gives
+            // up.
             let overdue = was_writer && candidate.alarm().is_some_and(|at| at <= Instant::now());
             tokio::select! {
                 biased;
@@ -157,7 +158,9 @@ impl Session {
                     News::Stolen(lock) => requests = candidate.stolen(&lock),
                     other => self.hear(other)?,
                 },
-                () = sleep_until_some(candidate.alarm()) => requests = candidate.wake(Instant::now()),
+                () = sleep_until_some(candidate.alarm()) => {
+                    requests = candidate.wake(Instant::now());
+                }
             }
             if candidate.is_writer() != was_writer {
                 self.tell(Event::Writer(candidate.is_writer()));

@@ -70,7 +70,8 @@ impl TlsFiles {
             .map_err(|error| unusable(&self.private_key, error))?;
         let key = (provider.key_provider.load_private_key(key))
             .map_err(|error| unusable(&self.private_key, error))?;
-        // Unlike the other constructors, this one takes the version 1 certificates of older `ovs-pki`.
+        // Unlike the other constructors, this one takes the version 1 certificates of older
+        // `ovs-pki`.
         let identity = CertifiedKey::new(certificates(&self.certificate)?, key);
 
         let mut roots = RootCertStore::empty();

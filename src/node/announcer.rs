@@ -136,7 +136,9 @@ async fn serve(
                 continue;
             }
             () = tokio::time::sleep_until(due) => {
-                addresses.borrow().iter().for_each(|&address| send(frames::announcement(own, address)));
+                for &address in addresses.borrow().iter() {
+                    send(frames::announcement(own, address));
+                }
                 due += repeat.next();
                 continue;
             }

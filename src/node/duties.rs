@@ -150,7 +150,8 @@ impl Duties {
     fn add_entrances(&mut self, subject: Subject, frontend: &Frontend, node: &Node) {
         let (service, name) = (subject.service, self.node.as_str());
         let candidates = Candidates::of(subject, frontend.service_port, frontend.family);
-        // The cluster IP leads to the Cluster set and follows the endpoints by itself, unless it is `Local`.
+        // The cluster IP leads to the Cluster set and follows the endpoints by itself, unless it is
+        // `Local`.
         let cluster_ips =
             service.cluster_ips.iter().filter(|&&address| frontend.family.has(address));
         let cluster = Way::Masqueraded(match service.internal_policy {
@@ -253,7 +254,8 @@ mod tests {
 
     fn service(announcer: &str) -> String {
         format!(
-            "{{kind: Service, metadata: {{name: web, annotations: {{ovn-nb-agent/announcer: {announcer}}}}},
+            "{{kind: Service,
+              metadata: {{name: web, annotations: {{ovn-nb-agent/announcer: {announcer}}}}},
               spec: {{type: LoadBalancer, clusterIP: 10.96.0.10, externalTrafficPolicy: Local,
                 ports: [{{port: 80}}]}},
               status: {{loadBalancer: {{ingress: [{{ip: 192.0.2.1}}]}},
@@ -263,7 +265,8 @@ mod tests {
 
     fn slice(port: i32) -> String {
         format!(
-            "{{kind: EndpointSlice, metadata: {{name: web, labels: {{kubernetes.io/service-name: web}}}},
+            "{{kind: EndpointSlice,
+              metadata: {{name: web, labels: {{kubernetes.io/service-name: web}}}},
               ports: [{{port: {port}}}], endpoints: [{{addresses: [10.244.1.3], nodeName: n1}}]}}"
         )
     }

@@ -25,7 +25,8 @@ pub fn removal() -> String {
 /// A script that replaces the helper's tables in one transaction.
 pub fn script(duties: &Duties, management: &str, door: Option<&str>) -> String {
     let mut host = Table::default();
-    // Each NAT chain runs just before the usual priority, because a connection's first binding wins.
+    // Each NAT chain runs just before the usual priority, because a connection's first binding
+    // wins.
     host.chain("from_outside", "type nat hook prerouting priority -110");
     host.chain("from_host", "type nat hook output priority -110");
     host.chain("screen_outside", "type filter hook prerouting priority -120");
@@ -195,7 +196,8 @@ fn leave(table: &mut Table, family: Family, egress: &EgressDuties, management: &
     let untouched =
         subnets("untouched", &egress.untouched.iter().copied().map(IpNet::from).collect_vec());
     let leaving = format!(
-        "iifname \"{management}\" oifname != \"{management}\" meta mark != {TO_NODE_MARK:#x} {ip} daddr != {internal}"
+        "iifname \"{management}\" oifname != \"{management}\" \
+         meta mark != {TO_NODE_MARK:#x} {ip} daddr != {internal}"
     );
     for Snat { pods, source, except, .. } in egress.snats.iter().filter(|it| family.has(it.source))
     {

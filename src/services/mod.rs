@@ -39,7 +39,8 @@ pub struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
-    /// Gives nothing for a Service that is absent, has no cluster IP, or is not the agent's to serve.
+    /// Gives nothing for a Service that is absent, has no cluster IP, or is not the agent's to
+    /// serve.
     pub fn served(name: &'a Name, state: &'a State, settings: &'a Settings) -> Option<Self> {
         let service = state.services.get(name)?;
         (settings.serves(service)

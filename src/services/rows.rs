@@ -191,7 +191,8 @@ impl Drafts<'_> {
                     };
                     rows.push(Attached { row, to: self.topology.attach(&on, grouping) });
                 };
-                // The node answers a router's masquerade address only, so a host row cannot skip it.
+                // The node answers a router's masquerade address only, so a host row cannot skip
+                // it.
                 let keeps_source = key.clients == Clients::Outside && key.form != Form::Host;
                 // A router masquerades its own TCP reset, which is then lost, unless told not to.
                 let must_skip = |(_, backends): &(Text, Text)| {
@@ -254,7 +255,8 @@ impl Drafts<'_> {
             // Otherwise every router answers ARP for a VIP that is on its link.
             Some(("neighbor_responder", "none".into())),
             flag("skip_snat", skip_snat),
-            // This moves a UDP client off a backend that is gone. It would break draining TCP connections.
+            // This moves a UDP client off a backend that is gone. It would break draining TCP
+            // connections.
             flag("ct_flush", serves && key.protocol == Some(Protocol::Udp)),
             flag("template", key.form == Form::Template),
             (key.form == Form::Template)

@@ -35,12 +35,12 @@ pub enum Warning {
     NoHintForZone(Text),
     #[error(
         "its ingress IPs refuse everyone on nodes whose management or external port is not in NB, \
-                 because source ranges cannot be enforced there"
+         because source ranges cannot be enforced there"
     )]
     Unguarded,
     #[error(
         "it is not served, because its namespace is on a user-defined network; \
-                 remove its service-proxy-name label"
+         remove its service-proxy-name label"
     )]
     OwnNetwork,
     #[error("handing it over is unsafe: {0}")]

@@ -77,7 +77,7 @@ impl Hosts {
             }
             if self.corrections.get(name).is_some_and(|times| times.len() >= CORRECTIONS) {
                 let message = "something keeps overwriting its host; \
-                 if that is ovnkube, run it without --enable-egress-service";
+                               if that is ovnkube, run it without --enable-egress-service";
                 remarks.push(Remark::new(name, state, "EgressHostContested", message));
             } else if state.doubt(name).is_none() {
                 self.record(name, egress.as_ref(), state, settings, outbox);

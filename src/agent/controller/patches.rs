@@ -41,7 +41,8 @@ fn entry(ingress: &Ingress) -> Value {
         true => json!({"port": port, "protocol": protocol}),
         false => json!({"port": port, "protocol": protocol, "error": "PortInUse"}),
     };
-    json!({"ip": ingress.address, "ipMode": "VIP", "ports": ingress.ports.iter().map(port).collect::<Value>()})
+    let ports: Value = ingress.ports.iter().map(port).collect();
+    json!({"ip": ingress.address, "ipMode": "VIP", "ports": ports})
 }
 
 /// A patch that only moves a Service to a new version, so that an earlier leader's patch for it,

@@ -54,7 +54,8 @@ fn decode(bytes: &[u8]) -> anyhow::Result<String> {
     let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
         [0, 1..=255, ..] => (UTF_16BE, 0),
         [1..=255, 0, ..] => (UTF_16LE, 0),
-        // Every field that the agent reads is ASCII, so a legacy code page can only garble comments.
+        // Every field that the agent reads is ASCII, so a legacy code page can only garble
+        // comments.
         _ if str::from_utf8(bytes).is_err() => (WINDOWS_1252, 0),
         _ => (UTF_8, 0),
     });

@@ -69,7 +69,11 @@ impl Endpoint {
     }
 }
 
-raw_object!(address_type: Option<Text>, ports: Option<Vec<RawPort>>, endpoints: Option<Vec<RawEndpoint>>);
+raw_object! {
+    address_type: Option<Text>,
+    ports: Option<Vec<RawPort>>,
+    endpoints: Option<Vec<RawEndpoint>>,
+}
 
 #[derive(Deserialize)]
 struct RawPort {

@@ -63,7 +63,8 @@ impl EgressAnswer {
         let idle = match egress.leaves_from_every_node() {
             true => "sourceIPBy is Network, so each pod leaves through its own node",
             false => {
-                "it needs no host until it has an ingress IP and an endpoint that a Pod of its namespace holds"
+                "it needs no host until it has an ingress IP and \
+                 an endpoint that a Pod of its namespace holds"
             }
         };
         let invalid = egress

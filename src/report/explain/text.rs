@@ -109,7 +109,8 @@ impl Holder {
                 let recorded = recorded.as_deref().unwrap_or("none");
                 writeln!(
                     f,
-                    "  {role}: {recorded}; {elected} should be, if the cluster role runs and it answers probes"
+                    "  {role}: {recorded}; {elected} should be, \
+                     if the cluster role runs and it answers probes"
                 )?;
             }
         }
