@@ -138,8 +138,11 @@ fn cold_sync(bench: &Bench, topology: &Nb, serving: &[&str]) -> (Cost, Nb) {
 
 /// The time is that until it is ready; its CPU and memory also cover the check of its own writes.
 fn timed_start(bench: &Bench, nb: &Nb, flags: &[&str]) -> (Cost, Agent) {
+    // The last agent was killed, and its Lease would keep this one from leading.
+    bench.kube.delete(namespaced("coordination.k8s.io/v1", "Lease", "ovn-nb-agent"));
     let (seconds, agent) = seconds_of(|| start(bench, &nb.remote(), flags));
     agent.settle();
+    assert_eq!(agent.metric("leader") == 1, flags.is_empty());
     (Cost::of(&agent.process, seconds), agent)
 }
 

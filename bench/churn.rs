@@ -13,8 +13,8 @@ use crate::workload::{self, CHANGING};
 
 /// 200 changes a second.
 const PACE: Duration = Duration::from_millis(5);
-/// An update that inserts more rows than this is a batch of a bulk sync.
-const BULK_ROWS: usize = 50;
+/// The rows in a batch of the agent's. The server may tell of several batches in one update.
+const BATCH_ROWS: usize = 150;
 
 /// When each change was sent, watched and committed.
 pub struct Churn {
@@ -31,7 +31,8 @@ impl Churn {
         let (sent, events) = kube.runtime.block_on(write_and_watch(kube, &slices));
         let mut bulk_commits = Vec::new();
         let updates = monitor.updates().inspect(|(when, update)| {
-            bulk_commits.extend((update.matches("insert").count() > BULK_ROWS).then_some(*when));
+            let batches = (update.matches("insert").count() + BATCH_ROWS / 2) / BATCH_ROWS;
+            bulk_commits.extend(std::iter::repeat_n(*when, batches));
         });
         let committed = arrivals(&markers, updates);
         Self { sent, watched: arrivals(&markers, events), committed, bulk_commits }

@@ -43,6 +43,9 @@ fn main() {
         }
         if nodes > 25 {
             agent::in_one_zone(&bench);
+        }
+        // Only ovnkube's topology has the groups that a sidecar must make do with.
+        if nodes > 25 && has_peer {
             agent::as_sidecar(&bench);
         }
     }

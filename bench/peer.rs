@@ -1,7 +1,9 @@
 //! What ovnkube costs.
 
+use std::time::Instant;
+
 use crate::churn::Churn;
-use crate::measure::{Cost, compacted_megabytes, copy, seconds_of};
+use crate::measure::{Cost, compacted_megabytes, copy};
 use crate::report::{report, report_costs};
 use crate::support::*;
 use crate::{Bench, CHANGES};
@@ -34,7 +36,7 @@ pub fn with_services(bench: &Bench) {
     report("peer: NB, MB", [compacted_megabytes(&nb)]);
     let findings = bench.check(&nb, NO_HINTS);
     println!("  peer: {}", findings.out.lines().last().unwrap_or(&findings.err));
-    let cost = timed_start(bench, &nb).0;
+    let cost = start(&bench.kube, &nb, &nb.remote()).0;
     report_costs("peer: restart", &[cost]);
     if bench.is_middle() {
         bench.report_northd("peer", &nb);
@@ -47,7 +49,7 @@ fn cold_syncs(bench: &Bench, who: &str) -> (Nb, Ovnkube) {
     let mut costs = Vec::new();
     loop {
         let nb = copy(&bench.topology);
-        let (cost, peer) = timed_start(bench, &nb);
+        let (cost, peer) = start(&bench.kube, &nb, &nb.remote());
         costs.push(cost);
         if costs.len() >= setting("PEER_RUNS", 3) {
             report_costs(&format!("{who}: cold sync"), &costs);
@@ -57,21 +59,17 @@ fn cold_syncs(bench: &Bench, who: &str) -> (Nb, Ovnkube) {
 }
 
 /// Its queue is first in, first out, so it has synced once it serves a Service that was made last.
-fn start(kube: &Kube, nb: &Nb, remote: &str) -> Ovnkube {
+fn start(kube: &Kube, nb: &Nb, remote: &str) -> (Cost, Ovnkube) {
     let canary = service("canary", "10.96.0.10");
     let rows = Monitor::marked(nb, "k8s.ovn.org/owner", "default/canary");
     let mut peer = Ovnkube::start(kube, remote);
+    let started = Instant::now();
     peer.wait_for_workers();
     kube.put(&canary);
-    rows.next("insert");
+    let cost = Cost::of(&peer.process, (rows.next("insert") - started).as_secs_f64());
     kube.delete(&canary);
     rows.next("delete");
-    peer
-}
-
-fn timed_start(bench: &Bench, nb: &Nb) -> (Cost, Ovnkube) {
-    let (seconds, peer) = seconds_of(|| start(&bench.kube, nb, &nb.remote()));
-    (Cost::of(&peer.process, seconds), peer)
+    (cost, peer)
 }
 
 fn new_node_cost(bench: &Bench, nb: &Nb) -> f64 {
