@@ -1,7 +1,6 @@
 //! What the agent counts, and the HTTP port that tells it along with its health.
 
 use std::collections::BTreeMap;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +12,6 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::Name;

@@ -6,6 +6,7 @@ use anyhow::{bail, ensure};
 use itertools::chain;
 
 use super::Work;
+use super::hand_back::LOOKS_AT_ONCE;
 use crate::cluster::{Name, Proxy, State};
 use crate::nbdb::diff::{self, Wanted};
 use crate::nbdb::models::LoadBalancer;
@@ -36,19 +37,21 @@ pub async fn dependants_of_rows(
     replica: &Replica,
     state: &State,
 ) -> anyhow::Result<BTreeSet<Name>> {
-    let mut dependants = BTreeSet::new();
-    for work in replica.cache().owners().into_iter().map(Work::of) {
-        let Some(name) = work.service().filter(|name| state.services.object(name).is_some()) else {
-            continue;
-        };
-        let returned = matches!(work, Work::Service(_))
-            && state.services.get(name).is_some_and(|service| service.proxy == Proxy::Default);
-        let theirs = [ovnkube::rows_of_service(name)];
-        if !returned || replica.exist(LoadBalancer::TABLE, &theirs).await? != [true] {
-            dependants.insert(name.clone());
+    let (mut dependants, mut returned) = (BTreeSet::new(), Vec::new());
+    let is_returned = |name| state.services.get(name).is_some_and(|it| it.proxy == Proxy::Default);
+    let all: Vec<_> = replica.cache().owners().into_iter().map(Work::of).collect();
+    for work in &all {
+        match work {
+            Work::Service(name) if is_returned(name) => returned.push(name),
+            _ => dependants.extend(work.service().filter(|it| state.services.object(it).is_some())),
         }
     }
-    Ok(dependants)
+    for names in returned.chunks(LOOKS_AT_ONCE) {
+        let tests: Vec<_> = names.iter().map(|name| ovnkube::rows_of_service(name)).collect();
+        let mut found = replica.exist(LoadBalancer::TABLE, &tests).await?.into_iter();
+        dependants.extend(names.iter().filter(|_| found.next() != Some(true)));
+    }
+    Ok(dependants.into_iter().cloned().collect())
 }
 
 /// Removes every row and reference of the agent's, and returns how many changes that took.

@@ -14,7 +14,7 @@ use crate::settings::{Served, Settings};
 use crate::timing::Backoff;
 
 /// ovnkube's rows are too many to monitor, and each look scans them, so few are asked for at once.
-const LOOKS_AT_ONCE: usize = 50;
+pub const LOOKS_AT_ONCE: usize = 50;
 const POLL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(2));
 
 pub struct HandBack {

@@ -8,7 +8,6 @@ use itertools::Itertools;
 use super::writer::{Remit, Writer, complaints, schema_notes};
 use crate::cluster::{Changed, Client, Pool, State, Watches};
 use crate::metrics::Metrics;
-
 use crate::nbdb::{self, Notice, Replica};
 use crate::ovnkube;
 use crate::settings::Settings;

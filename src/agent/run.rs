@@ -1,6 +1,7 @@
 //! The loop of `run`: one task owns the state and feeds both roles from it.
 
 use std::future::pending;
+use std::time::{Duration, Instant};
 
 use tracing::info;
 
@@ -14,9 +15,11 @@ use crate::settings::Settings;
 use crate::timing::sleep_until_some;
 use crate::topology::Census;
 
+const EVENT_DELAY: Duration = Duration::from_secs(5);
+
 pub struct NbRole {
     pub database: nbdb::Options,
-    pub hand_back_timeout: std::time::Duration,
+    pub hand_back_timeout: Duration,
     pub adopt: bool,
 }
 
@@ -38,7 +41,7 @@ pub async fn run(
     if controller.is_some() {
         watches.watch::<Pool>();
     }
-    let mut state = State::default();
+    let (mut state, mut warned) = (State::default(), Instant::now());
     let (mut news, mut notice, mut synced) = (None, None, false);
     loop {
         let changed = watches.drain(news.take(), &mut state);
@@ -64,12 +67,12 @@ pub async fn run(
         }
         metrics.ready.set(ready.into());
 
-        if busy {
-            tokio::task::yield_now().await;
-            continue;
-        }
-        if let Some(controller) = controller.as_mut().filter(|_| loaded) {
+        // Events wait while there are rows to write, but not for ever.
+        if let Some(controller) = controller.as_mut().filter(|_| loaded)
+            && (!busy || warned.elapsed() > EVENT_DELAY)
+        {
             controller.warn(&state, settings);
+            warned = Instant::now();
         }
         let alarm = writer.as_ref().and_then(Writer::alarm).filter(|_| loaded);
         let database = or_never(writer.as_mut().map(|writer| writer.replica.notice()));
@@ -78,6 +81,7 @@ pub async fn run(
             next = database => notice = Some(next),
             () = or_never(controller.as_mut().map(Controller::wake)) => {}
             () = sleep_until_some(alarm) => {}
+            () = tokio::task::yield_now(), if busy => {}
         }
     }
 }

@@ -8,7 +8,6 @@ use serde::Serialize;
 
 use super::flags::{Programming, Succession};
 use super::output::{Output, spinner};
-
 use super::source::Input;
 use crate::agent::Remit;
 use crate::agent::once::{self, Applied};

@@ -170,7 +170,7 @@ pub struct Programming {
     #[command(flatten)]
     serving: Serving,
     /// Let pools that assign unasked also serve Services with no loadBalancerClass
-    #[arg(long)]
+    #[arg(long, help_heading = "Pools")]
     claim_classless: bool,
     #[command(flatten)]
     naming: Naming,
@@ -183,7 +183,6 @@ impl Serving {
             gates: self.feature_gates.unwrap_or_default(),
             allowed_external_ips: self.allowed_external_ips.clone(),
             cluster_subnets: self.cluster_subnets.clone(),
-
             egress: self.egress.then(|| EgressSettings {
                 join_subnets: self.join_subnets.clone(),
                 networks: self.egress_networks.iter().cloned().collect(),

@@ -8,7 +8,6 @@ use super::output::Output;
 use super::source::Source;
 use crate::agent::View;
 use crate::agent::once::Pools;
-
 use crate::{ovnkube, report};
 
 /// Prints what would change in NB, and writes nothing

@@ -17,6 +17,7 @@ use crate::text::digest;
 use crate::timing::Backoff;
 
 const MESSAGE_LIMIT: usize = 1024;
+const TOO_MANY_REQUESTS: u16 = 429;
 
 /// Something that an object's owner should hear of.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -87,7 +88,7 @@ async fn send_all(client: Client, mut remarks: UnboundedReceiver<(Remark, bool)>
             if last_error.replace(error.code) != Some(error.code) {
                 tracing::warn!("{error}");
             }
-            if error.code.is_some_and(|code| code < 500) {
+            if error.code.is_some_and(|code| code < 500 && code != TOO_MANY_REQUESTS) {
                 break;
             }
             tokio::time::sleep(backoff.next()).await;

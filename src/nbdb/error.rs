@@ -72,7 +72,4 @@ pub struct OperationError {
     /// The server's explanation.
     #[serde(default)]
     pub details: String,
-    /// The position of the operation at fault; none if the transaction failed as a whole.
-    #[serde(skip)]
-    pub operation: Option<usize>,
 }

@@ -105,7 +105,7 @@ mod tests {
             texts in prop::collection::vec(r#"[{}"\\a é]{0,8}"#, 1..5),
             step in 1..20_usize,
         ) {
-            let message = |text| serde_json::json!({text: {"k": text}}).to_string();
+            let message = |text: &String| serde_json::json!({text: {"k": text}}).to_string();
             let sent: Vec<_> = texts.iter().map(message).collect();
             let found = cut(sent.join("\n").as_bytes(), step, MESSAGE_LIMIT).unwrap();
             prop_assert_eq!(found, sent);

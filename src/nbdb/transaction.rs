@@ -35,7 +35,7 @@ enum Parameter<'a> {
     Operation(&'a Operation),
 }
 
-/// The parameters of `transact`, and how many of its operations are guards or the caller's own.
+/// The parameters of `transact`, with the reader of its reply.
 pub struct Transaction {
     pub parameters: Box<RawValue>,
     pub reader: ReplyReader,
@@ -100,10 +100,7 @@ impl ReplyReader {
             Some((_, error, details)) if error == "cluster error" => {
                 Outcome::Unknown(Error::Protocol(format!("{error}: {details}")))
             }
-            Some((at, error, details)) => {
-                let operation = at.checked_sub(1).filter(|&at| at < self.operations);
-                Outcome::Refused(OperationError { error, details, operation })
-            }
+            Some((_, error, details)) => Outcome::Refused(OperationError { error, details }),
         }
     }
 }
@@ -117,15 +114,15 @@ mod tests {
     }
 
     #[test]
-    fn a_reply_says_which_operation_failed() {
+    fn a_reply_says_how_the_transaction_ended() {
         assert!(matches!(outcome(r#"[{},{"count":0},{}]"#), Outcome::Committed));
         assert!(matches!(outcome(r#"[{"error":"timed out"},null,null]"#), Outcome::Fenced));
         assert!(matches!(outcome("[{}]"), Outcome::Unknown(_)));
-        for (reply, culprit) in [
-            (r#"[{},{},{"error":"syntax error"}]"#, Some(1)),
-            (r#"[{},{},{},{"error":"constraint violation"}]"#, None),
+        for (reply, error) in [
+            (r#"[{},{},{"error":"syntax error"}]"#, "syntax error"),
+            (r#"[{},{},{},{"error":"constraint violation"}]"#, "constraint violation"),
         ] {
-            assert!(matches!(outcome(reply), Outcome::Refused(e) if e.operation == culprit));
+            assert!(matches!(outcome(reply), Outcome::Refused(why) if why.error == error));
         }
     }
 }

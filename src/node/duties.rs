@@ -132,7 +132,6 @@ impl Duties {
                 .into(),
             has_door: gateway.is_some_and(|gateway| gateway.mode == GatewayMode::Shared),
             egress: settings.egress.as_ref().map(|_| EgressDuties::of(name, node, state, settings)),
-
             ..Self::default()
         };
         for subject in state.exposed().filter_map(|(it, _)| Subject::served(it, state, settings)) {

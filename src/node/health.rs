@@ -5,7 +5,6 @@ use std::collections::btree_map::Entry;
 
 use anyhow::Context;
 use axum::http::StatusCode;
-
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Server;

@@ -151,7 +151,7 @@ pub fn refuser(subject: Subject, frontend: &Frontend, address: IpAddr, cache: &C
         cache.foreign_load_balancers(address).any(|row| ovnkube::service_of(row).is_none());
     if foreign
         || state.node_at(address).is_some()
-        || state.services_at(address).any(|(_, other)| proxied(other))
+        || state.services_at(address).any(|(_, other)| proxied(other) || !settings.serves(other))
     {
         return Refuser::ThisByPort;
     }

@@ -305,6 +305,18 @@ fn local_refuses_only_its_own_port_on_a_nodes_address() {
 }
 
 #[test]
+fn local_refuses_only_its_own_port_on_another_proxys_address() {
+    let theirs =
+        service("theirs", "10.96.0.11").ingress("198.51.100.1").label(PROXY_LABEL, "other");
+    let ours = web().external("198.51.100.1").set("spec.ports.0.port", 81).local();
+    let rows = rows_for(all![theirs, ours]);
+    assert_eq!(
+        ["198.51.100.1:81", "198.51.100.1:80"].map(|vip| rows.outside("n1", vip)),
+        [Some(String::new()), None]
+    );
+}
+
+#[test]
 fn source_ranges_never_leave_an_address_open_by_mistake() {
     let guarded = |ranges: &[&str]| {
         service("web", "10.96.0.10 fd96::10")

@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use itertools::chain;
-
 use tokio::time::Instant;
 use tracing::info;
 

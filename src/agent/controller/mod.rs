@@ -99,7 +99,7 @@ impl Controller {
         }
     }
 
-    /// Records Events for the Services that have changed. Call it when the rows are written.
+    /// Records Events for the Services that have changed.
     pub fn warn(&mut self, state: &State, settings: &Settings) {
         if let Some(term) = &mut self.term {
             term.warn(state, settings, &self.recorder);

@@ -4,7 +4,6 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::cluster::{ASSIGNED_CONDITION, Ingress, Name, Pool, PoolMarks, Target, Write};
-
 use crate::ipam::{Allocation, Verdict};
 
 const FINALIZER: &str = "ovn-nb-agent/pool-in-use";

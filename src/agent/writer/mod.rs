@@ -186,7 +186,7 @@ impl Writer {
                 self.queue.succeeded(&work);
                 self.refusals.news(&work, Vec::new());
                 self.drifted.remove(&work);
-                if let Some(name) = work.service() {
+                if let Work::Service(name) = &work {
                     self.triggers.remove(name);
                 }
             } else {
@@ -228,7 +228,9 @@ impl Writer {
             info!("{work}: repaired rows that something else had changed");
             self.metrics.drift_repairs.inc();
         }
-        if let Some(at) = work.service().and_then(|name| self.triggers.remove(name)) {
+        if let Work::Service(name) = &work
+            && let Some(at) = self.triggers.remove(name)
+        {
             self.metrics
                 .programming
                 .observe(Timestamp::now().duration_since(at).as_secs_f64().max(0.0));

@@ -157,6 +157,7 @@ impl State {
     fn apply_services(&mut self, event: Event<Service>, changed: &mut Changed) {
         let (mut addresses, mut node_ports, mut egress) =
             (HashSet::new(), HashSet::new(), Vec::new());
+        let malformed_before = self.malformed_services;
         self.services.apply(event, |object, is_new| {
             changed.note(object, is_new);
             changed.services.insert(object.name.clone());
@@ -189,6 +190,10 @@ impl State {
             }
         });
         self.index_egress(egress, changed);
+        // A malformed Service's addresses are unknown, so anyone may have been its rival.
+        if self.malformed_services < malformed_before {
+            changed.services.extend(self.exposed().map(|(name, _)| name.clone()));
+        }
         if !node_ports.is_empty() {
             addresses.extend(self.nodes_by_address.0.keys());
         }
