@@ -1,5 +1,7 @@
 //! Service semantics, by which backend answers and which source it sees.
 
+use serde_json::json;
+
 use crate::lab::*;
 use crate::support::*;
 
@@ -206,11 +208,19 @@ fn a_udp_client_that_keeps_its_port_follows_a_backend_swap() {
     reaches("p2a");
 }
 
+/// One family at a time: docs/services.md has a race in OVN that two at once can set off.
 #[test]
 fn a_rolling_replacement_fails_no_connection_and_spares_an_open_one() {
-    let (lab, family) = (Lab::new(), Family(false));
+    FAMILIES.into_iter().for_each(replace_all_endpoints);
+}
+
+fn replace_all_endpoints(family: Family) {
+    let (lab, cluster_ip) = (Lab::new(), family.pick(CLUSTER_IPS));
+    let service = (web().set("spec.ipFamilyPolicy", "SingleStack"))
+        .set("spec.clusterIP", cluster_ip)
+        .set("spec.clusterIPs", json!([cluster_ip]));
     let (target, client) = (family.at(CLUSTER_IPS, 80), family.of("p3b"));
-    lab.apply(all![web(), pods(&BOTH)]);
+    lab.apply(all![service, pods(&BOTH)]);
     expect("p3b", &target, &from(&client, &BOTH));
     let (mut held, stream) = (
         Background::start("p3b", &format!("peer hold {target}")),
