@@ -50,7 +50,6 @@ impl Apply {
         let prune = self.prune && input.take_for_pruning();
         let progress = spinner("Loading the database");
         let replica = once::connect(self.programming.database_options()?).await?;
-
         let remit = Remit { census: input.census, prune, hand_back_timeout, adopt };
         let report = |left| progress.set_message(format!("Writing, {left} to go"));
         let Applied { operations, refused } =

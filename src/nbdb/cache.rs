@@ -105,8 +105,9 @@ impl Cache {
         self.address_sets.apply(updates.address_sets, &mut toggle, |_, r| owners.extend(r.owner()));
         self.acls.apply(updates.acls, &mut toggle, |_, r| owners.extend(r.owner()));
         self.policies.apply(updates.policies, &mut toggle, |_, row| {
-            touched.foreign_policies |= row.owner().is_none();
-            owners.extend(row.owner());
+            let owner = row.owner();
+            touched.foreign_policies |= owner.is_none();
+            owners.extend(owner);
         });
         self.load_balancers.apply(updates.load_balancers, &mut toggle, |uuid, row| {
             if let Some(owner) = row.owner() {

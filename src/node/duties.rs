@@ -84,12 +84,10 @@ impl Duties {
         settings: &Settings,
         before: Option<Self>,
     ) -> Option<Self> {
-        let mut duties = match (state.node(name), before) {
-            (Some(node), Some(before)) => {
-                Self::afresh(name, node, state, settings).keeping(before, state)
-            }
-            (Some(node), None) => Self::afresh(name, node, state, settings),
-            (None, before) => before?,
+        let fresh = state.node(name).map(|node| Self::afresh(name, node, state, settings));
+        let mut duties = match (fresh, before) {
+            (Some(fresh), Some(before)) => fresh.keeping(before, state),
+            (fresh, before) => fresh.or(before)?,
         };
         let announced = (state.pool_users().map(|(_, service)| service))
             .filter(|service| service.is_assigned() && service.announcer() == Some(name));

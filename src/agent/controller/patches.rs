@@ -11,7 +11,6 @@ const FINALIZER: &str = "ovn-nb-agent/pool-in-use";
 /// The patch that makes a Service's status agree with its verdict, if it does not.
 pub fn service_write(Verdict { name, service, ingress, .. }: &Verdict) -> Option<Write> {
     let ingress = ingress.as_ref()?;
-
     if *service.ingress == **ingress && service.is_assigned() != ingress.is_empty() {
         return None;
     }

@@ -1,6 +1,6 @@
 //! Applies news to the state, and says what really changed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -104,9 +104,7 @@ impl State {
             let Some(service) = &slice.service else { return };
             let name = Name::new(&slice.name.namespace, service);
             self.slices_by_service.set(name.clone(), &slice.name.name, is_new);
-            let may_share_pods = names_in(&self.egress_names, &name.namespace).next().is_some()
-                && self.services.get(&name).is_some_and(Service::shows_outside_clients);
-            if may_share_pods || self.egress_names.contains(&name) {
+            if bears_on_egress(&name, || self.services.get(&name), &self.egress_names) {
                 changed.egress.insert(name.namespace.clone());
             }
             changed.endpoints.insert(name, slice.triggered.filter(|_| is_new));
@@ -165,11 +163,8 @@ impl State {
                 self.malformed_services += if is_new { 1 } else { -1 };
                 return;
             };
-            let may_share_pods = service.shows_outside_clients()
-                && names_in(&self.egress_names, &object.name.namespace).next().is_some();
-            if may_share_pods
-                || service.egress.is_some()
-                || self.egress_names.contains(&object.name)
+            if service.egress.is_some()
+                || bears_on_egress(&object.name, || Some(service), &self.egress_names)
             {
                 egress.push(object.name.clone());
             }
@@ -201,4 +196,15 @@ impl State {
         let by_port = node_ports.iter().flat_map(|port| self.services_by_node_port.get(port));
         changed.services.extend(by_address.chain(by_port).cloned());
     }
+}
+
+/// Whether a Service is an egress service, or may share pods with one that exempts its replies.
+/// `service` is looked up only in a namespace that has an egress service.
+fn bears_on_egress<'a>(
+    name: &Name,
+    service: impl FnOnce() -> Option<&'a Service>,
+    egress_names: &BTreeSet<Name>,
+) -> bool {
+    names_in(egress_names, &name.namespace).next().is_some()
+        && (egress_names.contains(name) || service().is_some_and(Service::shows_outside_clients))
 }
