@@ -16,4 +16,5 @@ spec:
           resources: {requests: {cpu: 20m, memory: 96Mi}}
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}
           volumeMounts: [{name: ovn-nb-agent-socket, mountPath: /var/run/ovn}]
-      volumes: [{name: ovn-nb-agent-socket, hostPath: {path: /var/run/ovn}}]
+      # ovn-kubernetes' chart keeps NB's socket beside Open vSwitch's.
+      volumes: [{name: ovn-nb-agent-socket, hostPath: {path: /var/run/openvswitch}}]

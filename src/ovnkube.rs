@@ -1,4 +1,4 @@
-//! How to recognise the rows that ovn-kubernetes makes.
+//! How to recognise the rows that ovn-kubernetes makes, and the packets that it marks.
 
 use crate::cluster::Name;
 use crate::nbdb::models::{LoadBalancer, LogicalRouterPolicy};
@@ -7,6 +7,13 @@ use crate::settings::{Served, Settings};
 
 const KIND_KEY: &str = "k8s.ovn.org/kind";
 const OWNER_KEY: &str = "k8s.ovn.org/owner";
+
+/// The packet mark of traffic from pods to nodes.
+pub const TO_NODE_MARK: u32 = 1008;
+/// The packet mark of an EgressIP's traffic that leaves through another interface of the host.
+pub const EGRESS_IP_MARK: u32 = 1009;
+/// The packet mark for which the host routes cluster IPs through the management port.
+pub const VIA_MANAGEMENT_PORT_MARK: u32 = 0x0017_45ec;
 
 /// The `<namespace>/<name>` of the Service for which ovnkube made a load balancer.
 pub fn service_of(row: &LoadBalancer) -> Option<&str> {

@@ -21,6 +21,7 @@ pub struct Settings {
     pub egress: Option<EgressSettings>,
     /// Whether pools also serve Services that name no `loadBalancerClass`.
     pub claim_classless: bool,
+    pub selection_method: SelectionMethod,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -72,6 +73,17 @@ pub enum Served {
     All,
     /// Only those labelled service.kubernetes.io/service-proxy-name=ovn-nb-agent
     Labelled,
+}
+
+/// The `selection_method` of the OpenFlow groups that OVN makes of load balancers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum SelectionMethod {
+    /// In ovs-vswitchd, which costs an upcall for each connection
+    #[default]
+    Hash,
+    /// In the datapath, as under ovnkube; while rows change, a new connection can reach another
+    /// Service's backend
+    DpHash,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

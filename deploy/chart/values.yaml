@@ -4,6 +4,12 @@ image: ovn-nb-agent:0.1.0
 # "labelled" beside ovnkube, "all" without it. The sidecar must be given the same.
 services: labelled
 
+# Where the pods reach the API server, if not at its cluster IP. With "services: all" that is not
+# served until the agent runs, so set this.
+apiServer:
+  host: ""
+  port: 6443
+
 egress:
   enabled: false
   # The networks that tenants may name, such as [blue=100].

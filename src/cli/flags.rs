@@ -12,10 +12,12 @@ use super::values::{duration, interface, network, positive_duration, subnet};
 use crate::cluster::Client;
 use crate::listen::Listen;
 use crate::metrics::{self, Metrics};
-use crate::nbdb::models::{Acl, AddressSet, LoadBalancer, LogicalSwitchPort, PortGroup};
+use crate::nbdb::models::*;
 use crate::nbdb::{self, Condition, KIND_KEY, Model, Remote, TlsFiles};
 use crate::node::HostOptions;
-use crate::settings::{EgressSettings, FeatureGates, Names, Pattern, Served, Settings};
+use crate::settings::{
+    EgressSettings, FeatureGates, Names, Pattern, SelectionMethod, Served, Settings,
+};
 use crate::topology::{GUARD_GROUP, shared};
 use crate::{egress, ovnkube, services};
 
@@ -74,6 +76,7 @@ impl Database {
             (Acl::TABLE, ours(services::KIND)),
             (AddressSet::TABLE, ours(&shared::owner().kind)),
             (AddressSet::TABLE, ours(egress::KIND)),
+            (LogicalRouterStaticRoute::TABLE, ours(&shared::owner().kind)),
             (PortGroup::TABLE, Condition::Named(GUARD_GROUP.into())),
             (LogicalSwitchPort::TABLE, ovnkube::not_a_pod_port()),
         ];
@@ -172,6 +175,15 @@ pub struct Programming {
     /// Let pools that assign unasked also serve Services with no loadBalancerClass
     #[arg(long, help_heading = "Pools")]
     claim_classless: bool,
+    /// How Open vSwitch picks a connection's backend
+    #[arg(
+        long,
+        value_enum,
+        value_name = "METHOD",
+        default_value_t,
+        help_heading = "Load balancers"
+    )]
+    selection_method: SelectionMethod,
     #[command(flatten)]
     naming: Naming,
 }
@@ -201,7 +213,8 @@ impl Programming {
             external_switch: self.naming.external_switch_name.clone(),
             management_port: self.naming.management_port_name.clone(),
         };
-        Settings { names, claim_classless: self.claim_classless, ..self.serving.settings() }
+        let Self { claim_classless, selection_method, .. } = *self;
+        Settings { names, claim_classless, selection_method, ..self.serving.settings() }
     }
 
     /// Alone, the agent must see ovnkube's rows in order to refuse to run beside them.

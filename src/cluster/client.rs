@@ -6,6 +6,9 @@ use std::time::Duration;
 use anyhow::Context;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
+/// The API server ends a request of its own accord after a minute, and so does each watch.
+const LONGEST_SILENCE: Duration = Duration::from_secs(70);
+
 /// A client that can say in its errors which server it talks to.
 #[derive(Clone)]
 pub struct Client {
@@ -44,6 +47,7 @@ impl Client {
                 .context("found no cluster; give --kubeconfig, or manifests with -f")?,
         };
         config.connect_timeout = Some(Duration::from_secs(5));
+        config.read_timeout = Some(LONGEST_SILENCE);
         let (server, namespace) =
             (config.cluster_url.to_string(), config.default_namespace.clone());
         let inner = config
@@ -77,4 +81,39 @@ impl Client {
 /// `kube`'s errors repeat their causes in their own text.
 fn plain(error: impl std::fmt::Display) -> anyhow::Error {
     anyhow::anyhow!("{error}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Watches;
+
+    #[tokio::test]
+    async fn a_list_that_is_never_answered_is_reported_and_tried_again() {
+        let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (file, address) =
+            (tempfile::NamedTempFile::new().unwrap(), server.local_addr().unwrap());
+        let kubeconfig = format!(
+            "{{current-context: a, contexts: [{{name: a, context: {{cluster: a}}}}],
+              clusters: [{{name: a, cluster: {{server: 'http://{address}'}}}}]}}"
+        );
+        std::fs::write(&file, kubeconfig).unwrap();
+        let client = Client::new(Some(file.path()), None).await.unwrap();
+        let mut watches = Watches::for_services(client, &Default::default());
+        let mut hung = Vec::new();
+        for _kind in ["Service", "EndpointSlice", "Node"] {
+            let (connection, _) = server.accept().await.unwrap();
+            connection.readable().await.unwrap();
+            hung.push(connection);
+        }
+        tokio::time::pause();
+        let news = tokio::time::timeout(2 * LONGEST_SILENCE, watches.next()).await.unwrap();
+        let complaint = news.unwrap_err().to_string();
+        assert!(
+            complaint.starts_with("cannot list") && complaint.contains("timed out"),
+            "{complaint}"
+        );
+        tokio::time::resume();
+        server.accept().await.unwrap();
+    }
 }

@@ -13,7 +13,9 @@ use itertools::{Itertools, chain};
 use super::{Egress, owner};
 use crate::cluster::{EgressRequest, State};
 use crate::nbdb::diff::{Attached, ROLE_KEY, Wanted};
-use crate::nbdb::models::{AddressSet, LogicalRouter, LogicalRouterPolicy};
+use crate::nbdb::models::{
+    AddressSet, LogicalRouter, LogicalRouterPolicy, LogicalRouterStaticRoute,
+};
 use crate::nbdb::{Cache, Owner, Slot, Text};
 use crate::net::Family;
 use crate::settings::Settings;
@@ -70,8 +72,34 @@ pub fn shared(state: &State, cache: &Cache, topology: &Topology, settings: &Sett
             family,
             format_compact!("ip{ip}.src == ${pods} && ip{ip}.dst == ${routers}"),
         );
+        let route = route_of_last_resort(family, state, cache, topology);
+        let to = vec![Slot { column: "static_routes", ..rows.router }];
+        rows.wanted.static_routes.extend(route.map(|row| Attached { row, to }));
     }
     rows.wanted
+}
+
+/// A router drops a packet that has no route before it looks at policies, and with interconnect it
+/// has none for another zone's pod that is bound for the outside. Every other route beats this one.
+fn route_of_last_resort(
+    family: Family,
+    state: &State,
+    cache: &Cache,
+    topology: &Topology,
+) -> Option<LogicalRouterStaticRoute> {
+    let ip_prefix = if family == Family::IPv4 { "0.0.0.0/0" } else { "::/0" }.into();
+    let here = topology.all.switches.iter().filter_map(|at| state.node(&topology.sites[at].name));
+    let mut interconnected = here.filter(|node| !node.transit.is_empty());
+    let Some(next_hop) = interconnected.find_map(|node| node.management_address(family)) else {
+        let mut old = cache.static_routes.owned_by(&shared_owner()).map(|(_, row)| row);
+        return old.find(|row| topology.has_unknown_nodes && row.ip_prefix == ip_prefix).cloned();
+    };
+    cache.has_static_routes.then(|| LogicalRouterStaticRoute {
+        ip_prefix,
+        policy: Some("src-ip".into()),
+        nexthop: next_hop.to_compact_string(),
+        external_ids: shared_owner().external_ids(),
+    })
 }
 
 /// Whether the shared policies are there, which they must be before any reroute is.
@@ -99,8 +127,10 @@ pub fn of(
     for family in Family::BOTH {
         let next_hop =
             egress.source(family).and_then(|_| next_hop(egress.host?, family, state, is_here));
-        // The host's zone also reroutes what arrives from the other zones.
-        let all = next_hop.is_some() && egress.host.is_some_and(is_here);
+        // The host's zone also reroutes what arrives from the other zones. To fail closed, so must
+        // a zone that has not heard yet that it is the host's: ovnkube's EgressIP gives it a route
+        // that would let such traffic out with the node's address.
+        let all = request.fail_closed || (next_hop.is_some() && egress.host.is_some_and(is_here));
         let steered = pods
             .iter()
             .filter(|(address, node)| family.has(**address) && (all || node.is_some_and(is_here)));

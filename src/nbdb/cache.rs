@@ -7,7 +7,7 @@ use itertools::{Itertools, chain};
 
 use super::models::*;
 use super::table::{Index, Indexed, RowUpdate, Rows};
-use super::{Map, Owner, Table, Uuid, Vip};
+use super::{Map, Owner, Set, Table, Text, Uuid, Vip};
 
 /// The monitored rows as the server last told them.
 #[derive(Debug, Default)]
@@ -21,6 +21,8 @@ pub struct Cache {
     pub routers: Table<LogicalRouter>,
     /// `Logical_Router_Policy`.
     pub policies: Table<LogicalRouterPolicy>,
+    /// `Logical_Router_Static_Route`.
+    pub static_routes: Table<LogicalRouterStaticRoute>,
     /// `Load_Balancer`.
     pub load_balancers: Table<LoadBalancer>,
     /// `Load_Balancer_Group`.
@@ -35,6 +37,10 @@ pub struct Cache {
     pub acls: Table<Acl>,
     /// Whether the server's schema has `Chassis_Template_Var`.
     pub has_templates: bool,
+    /// Whether the server's schema has `Logical_Router_Static_Route`.
+    pub has_static_routes: bool,
+    /// The values that the server's schema allows in `Load_Balancer.selection_fields`.
+    pub selection_fields: Set<Text>,
     parents: Index<Uuid>,
     foreign_vips: Index<IpAddr>,
 }
@@ -70,6 +76,7 @@ impl Cache {
             self.load_balancers.owners(),
             self.acls.owners(),
             self.policies.owners(),
+            self.static_routes.owners(),
             self.address_sets.owners(),
             self.port_groups.owners(),
             self.ports.owners(),
@@ -81,7 +88,7 @@ impl Cache {
     pub(super) fn apply(&mut self, mut updates: Updates) -> Touched {
         share_options(&mut updates.load_balancers);
         let layout = updates.switches.go_beyond(&["load_balancer"])
-            || updates.routers.go_beyond(&["load_balancer", "policies"])
+            || updates.routers.go_beyond(&["load_balancer", "policies", "static_routes"])
             || updates.groups.go_beyond(&["load_balancer"])
             || updates.port_groups.go_beyond(&["acls"])
             || updates.ports.go_beyond(&[])
@@ -104,6 +111,8 @@ impl Cache {
             .apply(updates.template_vars, &mut toggle, |_, r| owners.extend(r.owner()));
         self.address_sets.apply(updates.address_sets, &mut toggle, |_, r| owners.extend(r.owner()));
         self.acls.apply(updates.acls, &mut toggle, |_, r| owners.extend(r.owner()));
+        self.static_routes
+            .apply(updates.static_routes, &mut toggle, |_, r| owners.extend(r.owner()));
         self.policies.apply(updates.policies, &mut toggle, |_, row| {
             let owner = row.owner();
             touched.foreign_policies |= owner.is_none();
@@ -128,6 +137,7 @@ impl Cache {
     fn owner_of(&self, row: Uuid) -> Option<Owner> {
         (self.load_balancers.get(row).and_then(Indexed::owner))
             .or_else(|| self.policies.get(row)?.owner())
+            .or_else(|| self.static_routes.get(row)?.owner())
             .or_else(|| self.acls.get(row)?.owner())
     }
 }

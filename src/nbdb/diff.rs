@@ -22,6 +22,7 @@ pub struct Wanted {
     pub load_balancers: Vec<Attached<LoadBalancer>>,
     pub acls: Vec<Attached<Acl>>,
     pub policies: Vec<Attached<LogicalRouterPolicy>>,
+    pub static_routes: Vec<Attached<LogicalRouterStaticRoute>>,
 }
 
 /// A kind of row that hangs on others.
@@ -59,6 +60,7 @@ child!(Acl in "acls", weak: false, |row| row.external_ids.get(ROLE_KEY).unwrap_o
 child!(LogicalRouterPolicy in "policies", weak: false, |row| {
     row.external_ids.get(ROLE_KEY).unwrap_or_default()
 });
+child!(LogicalRouterStaticRoute in "static_routes", weak: false, |row| &row.ip_prefix);
 
 /// The changes that leave `owner` with exactly the `wanted` rows.
 pub fn owned(cache: &Cache, owner: &Owner, wanted: Wanted) -> Changes {
@@ -67,6 +69,7 @@ pub fn owned(cache: &Cache, owner: &Owner, wanted: Wanted) -> Changes {
     children(cache, cache.load_balancers.owned_by(owner), wanted.load_balancers, &mut changes);
     children(cache, cache.acls.owned_by(owner), wanted.acls, &mut changes);
     children(cache, cache.policies.owned_by(owner), wanted.policies, &mut changes);
+    children(cache, cache.static_routes.owned_by(owner), wanted.static_routes, &mut changes);
     changes
 }
 

@@ -28,7 +28,7 @@ pub enum Error {
     #[error("the server has {0} but no OVN_Northbound; give the northbound database's address")]
     WrongDatabase(String),
     /// The schema lacks something that the agent cannot do without.
-    #[error("the schema does not fit: {0}; OVN 23.03 or later is needed")]
+    #[error("the schema does not fit: {0}; OVN 23.03.1 or later is needed")]
     Schema(String),
     /// A member of a clustered database cannot be used now.
     #[error("this member of the cluster {0}")]

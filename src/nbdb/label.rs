@@ -34,6 +34,13 @@ impl Label for LogicalRouterPolicy {
     }
 }
 
+impl Label for LogicalRouterStaticRoute {
+    fn label(&self) -> String {
+        let policy = self.policy.as_deref().unwrap_or("dst-ip");
+        format!("{} via {} ({policy})", self.ip_prefix, self.nexthop)
+    }
+}
+
 impl Label for Acl {
     fn label(&self) -> String {
         format!("{} {} ({})", self.priority, self.action, self.condition)

@@ -24,6 +24,7 @@ model!(LogicalRouter = "Logical_Router" {
     load_balancer: Set<Uuid>,
     load_balancer_group: Set<Uuid>,
     policies: Set<Uuid>,
+    static_routes: Set<Uuid>,
     options: Map,
 });
 
@@ -33,6 +34,13 @@ model!(LogicalRouterPolicy = "Logical_Router_Policy" {
     action: Text,
     nexthops: Set<Text>,
     options: Map,
+    external_ids: Map,
+});
+
+model!(LogicalRouterStaticRoute = "Logical_Router_Static_Route" {
+    ip_prefix: Text,
+    policy: Option<Text>,
+    nexthop: Text,
     external_ids: Map,
 });
 
@@ -172,6 +180,7 @@ tables! {
     ports: LogicalSwitchPort,
     routers: LogicalRouter,
     policies: LogicalRouterPolicy,
+    static_routes: LogicalRouterStaticRoute,
     load_balancers: LoadBalancer,
     groups: LoadBalancerGroup,
     template_vars: ChassisTemplateVar,
@@ -201,7 +210,8 @@ macro_rules! indexed {
 
 indexed!(LogicalSwitch, name: name, refers: load_balancer load_balancer_group);
 indexed!(LogicalSwitchPort, name: name, owner: external_ids);
-indexed!(LogicalRouter, name: name, refers: load_balancer load_balancer_group policies);
+indexed!(LogicalRouter, name: name, refers: load_balancer load_balancer_group policies static_routes);
+indexed!(LogicalRouterStaticRoute, owner: external_ids);
 indexed!(LogicalRouterPolicy, owner: external_ids);
 indexed!(LoadBalancer, owner: external_ids);
 indexed!(LoadBalancerGroup, name: name, refers: load_balancer);

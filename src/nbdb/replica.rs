@@ -6,6 +6,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::Caller;
+use super::models::{ChassisTemplateVar, LogicalRouterStaticRoute};
 use super::session::{Event, Session};
 use super::transaction::{OperationResult, Transaction};
 use super::{Cache, Changes, Condition, DATABASE, Error, Options, Outcome, Remote, Touched, Uuid};
@@ -161,7 +162,9 @@ impl Replica {
                 if !resumed {
                     self.cache = Cache::default();
                 }
-                self.cache.has_templates = fit.has_templates();
+                self.cache.has_templates = fit.has::<ChassisTemplateVar>();
+                self.cache.has_static_routes = fit.has::<LogicalRouterStaticRoute>();
+                self.cache.selection_fields = fit.selection_fields;
                 self.cache.apply(*rows);
                 self.caller = Some(caller);
                 Notice::Connected { remote, resumed, notes: fit.notes }

@@ -3,15 +3,19 @@
 use ovsdb::schema::Column;
 use serde_json::{Value, json};
 
-use super::models::{ChassisTemplateVar, LoadBalancer, TABLES};
-use super::value::Shape;
+use super::models::*;
+use super::value::{Set, Shape, Text};
 use super::{Condition, Error, Model};
 
 /// What a schema may lack, as table, column and the consequence.
-const OPTIONAL: [(&str, Option<&str>, &str); 2] = [
+const OPTIONAL: [(&str, Option<&str>, &str); 4] = [
     (ChassisTemplateVar::TABLE, None, "templates are off, so NodePorts cost rows for each node"),
-    (LoadBalancer::TABLE, Some("selection_fields"), "edits to it are not undone"),
+    (LoadBalancer::TABLE, Some("selection_fields"), "backends are chosen by dp_hash"),
+    (LogicalRouter::TABLE, Some("static_routes"), NO_ROUTES),
+    (LogicalRouterStaticRoute::TABLE, None, NO_ROUTES),
 ];
+
+const NO_ROUTES: &str = "egress services cannot cross zones";
 
 /// The part of the models that a schema supports.
 #[derive(Debug, Default)]
@@ -19,6 +23,7 @@ pub struct Fit {
     tables: Vec<(&'static str, Vec<&'static str>)>,
     /// What is missing, and what is off because of it.
     pub notes: Vec<String>,
+    pub selection_fields: Set<Text>,
 }
 
 impl Fit {
@@ -41,6 +46,9 @@ impl Fit {
             }
             fit.tables.push((table, usable));
         }
+        let column = &schema["tables"][LoadBalancer::TABLE]["columns"]["selection_fields"];
+        let allowed = column["type"]["key"]["enum"][1].as_array().into_iter().flatten();
+        fit.selection_fields = allowed.filter_map(Value::as_str).map(Text::from).collect();
         Ok(fit)
     }
 
@@ -56,8 +64,8 @@ impl Fit {
         Ok(())
     }
 
-    pub fn has_templates(&self) -> bool {
-        self.tables.iter().any(|(table, _)| *table == ChassisTemplateVar::TABLE)
+    pub fn has<M: Model>(&self) -> bool {
+        self.tables.iter().any(|(table, _)| *table == M::TABLE)
     }
 
     /// The requests of a monitor. A table's rows are those that meet any of its `conditions`, or

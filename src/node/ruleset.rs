@@ -1,218 +1,446 @@
-//! A node's duties as nftables rules. Only parsed addresses and checked names enter the text.
+//! A node's plan in nftables' syntax. Only parsed addresses and checked names enter the text.
+//!
+//! The rules are the same for any number of Services. A frontend is some elements of sets and maps,
+//! so a change sends only its own. Sets are declared with `typeof`: those that newer releases of
+//! `nft` declare with `type` crash the older ones that a host may have.
 
-use std::fmt::Display;
-use std::net::SocketAddr;
+use std::collections::BTreeSet;
+use std::fmt::{self, Display};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use itertools::Itertools;
 
-use super::duties::{Duties, EgressDuties, Entrance, Snat, Way};
+use super::egress::EgressPlan;
+use super::frontends::{Forwarding, HostFrontend, Key};
+use super::plan::{Changes, NodePlan};
 use crate::net::Family;
+use crate::ovnkube::{EGRESS_IP_MARK, TO_NODE_MARK, VIA_MANAGEMENT_PORT_MARK};
 
-pub const TABLES: [&str; 2] = ["inet ovn_nb_agent", "netdev ovn_nb_agent"];
+const HOST: &str = "inet ovn_nb_agent";
+const BRIDGE: &str = "netdev ovn_nb_agent";
+pub const TABLE_NAME: &str = "ovn_nb_agent";
 
-/// Packet marks that last from a connection's first DNAT to its source NAT.
+/// Packet marks that last from a connection's DNAT to its source NAT.
 const MASQUERADE: u32 = 0x0100_0000;
 const KEEP_SOURCE: u32 = 0x0200_0000;
-/// ovn-kubernetes' mark on traffic from pods to nodes.
-const TO_NODE_MARK: u32 = 0x3f0;
+/// The conntrack mark that keeps a connection on the management port.
+const VIA_MANAGEMENT_PORT: u32 = 0x0100_0000;
 
-/// A script that deletes the helper's tables, whether or not they exist.
+const ORIGINS: [&str; 2] = ["outside", "host"];
+
+/// All that the fixed rules depend on.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Layout {
+    management: String,
+    /// The gateway bridge and the steering port.
+    steering: Option<(String, String)>,
+}
+
+impl Layout {
+    pub fn of(plan: &NodePlan, management: &str, steering_port: Option<&str>) -> Self {
+        Self {
+            management: management.into(),
+            steering: steering_port.map(|port| (plan.bridge().into(), port.into())),
+        }
+    }
+}
+
+/// The commands of one transaction.
+#[derive(Default)]
+struct Script(String);
+
+/// The helper's tables as they are once every script that this gave has been run.
+#[derive(Debug)]
+pub struct Ruleset {
+    pub layout: Layout,
+    egress: Option<EgressPlan>,
+    dnat_chains: BTreeSet<DnatChain>,
+}
+
+/// Deletes the helper's tables, whether or not they exist.
 pub fn removal() -> String {
-    TABLES.map(|table| format!("add table {table}\ndelete table {table}\n")).concat()
+    [HOST, BRIDGE].map(|table| format!("add table {table}\ndelete table {table}\n")).concat()
 }
 
-/// A script that replaces the helper's tables in one transaction.
-pub fn script(duties: &Duties, management: &str, door: Option<&str>) -> String {
-    let mut host = Table::default();
-    // Each NAT chain runs just before the usual priority, because a connection's first binding
-    // wins.
-    host.chain("from_outside", "type nat hook prerouting priority -110");
-    host.chain("from_host", "type nat hook output priority -110");
-    host.chain("screen_outside", "type filter hook prerouting priority -120");
-    host.chain("screen_host", "type filter hook output priority -120");
-    host.chain("source", "type nat hook postrouting priority 90");
-    host.chain("guard", "type filter hook postrouting priority 110");
-    host.rule(
-        "source",
-        format!(
-            "meta mark & {MASQUERADE:#x} != 0 meta mark set meta mark ^ {MASQUERADE:#x} masquerade"
-        ),
-    );
-    host.rule("guard", "ct direction reply accept".into());
-    let mut bridge = Table::default();
-    if let Some(door) = door {
-        // The switch floods broadcasts to the door, and the host must not act on them.
-        bridge.chain(
-            "shut",
-            &format!("type filter hook ingress device \"{door}\" priority 0; policy drop"),
-        );
-        bridge.chain(
-            "steer",
-            &format!("type filter hook ingress device \"{}\" priority 0", duties.bridge),
-        );
+impl Ruleset {
+    /// With the script that replaces the tables.
+    pub fn new(layout: Layout, plan: &NodePlan) -> (Self, String) {
+        let mut ruleset = Self { layout, egress: None, dnat_chains: BTreeSet::new() };
+        let script = ruleset.whole(plan);
+        (ruleset, script)
     }
-    for family in Family::BOTH {
-        let ip = keyword(family);
-        let entrances = duties.entrances.iter().filter(|entrance| family.has(entrance.socket.ip()));
-        let entrances =
-            entrances.unique_by(|entrance| (entrance.socket, entrance.protocol)).collect_vec();
-        let marked =
-            format!("meta mark & {KEEP_SOURCE:#x} != 0 meta nfproto ipv{}", family.version());
-        let keep = format!("meta mark set meta mark ^ {KEEP_SOURCE:#x} snat {ip} to {ip} saddr");
-        host.rule("source", format!("{marked} {keep}"));
-        translate(
-            &mut host,
-            family,
-            "outside",
-            entrances.iter().map(|entrance| (*entrance, &entrance.from_outside)),
-        );
-        translate(
-            &mut host,
-            family,
-            "host",
-            entrances.iter().map(|entrance| (*entrance, &entrance.from_host)),
-        );
-        if let Some(egress) = &duties.egress {
-            leave(&mut host, family, egress, management);
-        }
-        if let Some(door) = door {
-            steer(&mut bridge, family, &entrances, door);
-        }
-    }
-    format!("{}{}{}", removal(), host.text(TABLES[0]), bridge.text(TABLES[1]))
-}
 
-/// Passes frames on unchanged: the node and its gateway router share a MAC address. A later
-/// fragment and an ICMP error have no port to tell whose they are, so both get a copy.
-fn steer(table: &mut Table, family: Family, entrances: &[&Entrance], door: &str) {
-    let (ip, v) = (keyword(family), family.version());
-    let steered = entrances.iter().filter(|entrance| entrance.from_outside == Way::Door);
-    let addresses = table.set(
-        &format!("addresses{v}"),
-        &format!("type ipv{v}_addr"),
-        steered.clone().map(|e| e.socket.ip()).unique(),
-    );
-    let sockets = table.set(
-        &format!("steered{v}"),
-        &format!("type ipv{v}_addr . inet_proto . inet_service"),
-        steered.map(|e| key(e)),
-    );
-    let (fragment, error) = match family {
-        Family::IPv4 => {
-            ("ip frag-off & 0x1fff != 0", "icmp type { destination-unreachable, time-exceeded }")
+    fn whole(&mut self, plan: &NodePlan) -> String {
+        let mut script = Script(removal());
+        script.host_table(&self.layout);
+        script.bridge_table(&self.layout);
+        self.update_egress(plan, &mut script);
+        let mut elements = Vec::new();
+        for (key, frontend) in plan.frontends() {
+            elements.extend(self.elements(key, frontend, &mut script));
         }
-        Family::IPv6 => (
-            "frag frag-off != 0",
-            "icmpv6 type { destination-unreachable, packet-too-big, time-exceeded }",
-        ),
-    };
-    for test in [fragment, error] {
-        table.rule("steer", format!("{ip} daddr {addresses} {test} dup to \"{door}\" accept"));
-    }
-    table
-        .rule("steer", format!("{ip} daddr . meta l4proto . th dport {sockets} fwd to \"{door}\""));
-}
-
-/// DNATs on the host what comes from one `side` and does not go through the door.
-fn translate<'a>(
-    table: &mut Table,
-    family: Family,
-    side: &str,
-    entrances: impl Iterator<Item = (&'a Entrance, &'a Way)>,
-) {
-    let (ip, v, chain, screen) =
-        (keyword(family), family.version(), format!("from_{side}"), format!("screen_{side}"));
-    let mut single = Vec::new();
-    for (entrance, way) in entrances {
-        let (mark, backends) = match way {
-            Way::Door => continue,
-            Way::Masqueraded(backends) => (MASQUERADE, backends),
-            Way::Kept(backends) => (KEEP_SOURCE, backends),
-        };
-        let to = format!(
-            "{ip} daddr {} {} dport {}",
-            entrance.socket.ip(),
-            entrance.protocol.keyword(),
-            entrance.socket.port()
+        let steered = plan.frontends().filter(|(_, frontend)| frontend.is_steered);
+        elements.extend(
+            steered.map(|(key, _)| key.socket.ip()).dedup().filter_map(|it| self.steered(it)),
         );
-        if let Some(sources) = &entrance.sources {
-            table.rule(
-                &screen,
-                format!("{to} ct state new {} drop", outside_of(ip, "saddr", sources)),
-            );
-        }
-        match backends[..] {
-            [] if entrance.protocol == crate::net::Protocol::Tcp => {
-                table.rule(&screen, format!("{to} ct state new reject with tcp reset"))
-            }
-            [] => table.rule(&screen, format!("{to} ct state new reject")),
-            [only] if mark == MASQUERADE => {
-                single.push(format!("{} : {}", key(entrance), target(only)))
-            }
-            _ => {
-                let pick = if entrance.affinity {
-                    format!("jhash {ip} saddr")
-                } else {
-                    "numgen random".into()
-                };
-                let targets = backends
-                    .iter()
-                    .enumerate()
-                    .map(|(at, &backend)| format!("{at} : {}", target(backend)))
-                    .join(", ");
-                let dnat = format!(
-                    "dnat {ip} addr . port to {pick} mod {} map {{ {targets} }}",
-                    backends.len()
+        script.elements("add", elements);
+        script.0
+    }
+
+    /// Sends only what has changed.
+    pub fn update(&mut self, plan: &NodePlan, changes: &Changes) -> String {
+        let mut script = Script::default();
+        self.update_egress(plan, &mut script);
+        let (mut old, mut new) = (BTreeSet::new(), BTreeSet::new());
+        let mut addresses = BTreeSet::new();
+        for (&key, before) in changes {
+            let now = plan.frontend(key);
+            for (frontend, elements) in [(before.as_ref(), &mut old), (now, &mut new)] {
+                elements.extend(
+                    frontend.into_iter().flat_map(|it| self.elements(key, it, &mut script)),
                 );
-                table.rule(&chain, format!("{to} meta mark set meta mark | {mark:#x} {dnat}"));
+            }
+            if before.as_ref().is_some_and(|it| it.is_steered)
+                != now.is_some_and(|it| it.is_steered)
+            {
+                addresses.insert(key.socket.ip());
+            }
+        }
+        for address in addresses {
+            match plan.steers(address) {
+                true => new.extend(self.steered(address)),
+                false => old.extend(self.steered(address)),
+            }
+        }
+        script.elements("delete", old.difference(&new).cloned().collect());
+        script.elements("add", new.difference(&old).cloned().collect());
+        script.0
+    }
+
+    fn update_egress(&mut self, plan: &NodePlan, script: &mut Script) {
+        if let Some(egress) = plan.egress.as_ref().filter(|_| self.egress != plan.egress) {
+            script.egress(egress, &self.layout.management);
+            self.egress = Some(egress.clone());
+        }
+    }
+
+    fn steered(&self, address: IpAddr) -> Option<Element> {
+        let element = Element::new(BRIDGE, "addresses", Family::of(address), address);
+        self.layout.steering.as_ref().map(|_| element)
+    }
+
+    /// A frontend's elements. A chain that they need and that is missing is added to `script`.
+    fn elements(&mut self, key: Key, frontend: &HostFrontend, script: &mut Script) -> Vec<Element> {
+        let family = Family::of(key.socket.ip());
+        let host = |set: &str, key: &dyn Display| Element::new(HOST, set, family, key);
+        let mut elements = Vec::new();
+        if frontend.is_steered && self.layout.steering.is_some() {
+            elements.push(Element::new(BRIDGE, "steered", family, key));
+        }
+        if let Some(sources) = &frontend.sources {
+            elements.push(host("restricted", &key));
+            let allowed = of_family(family, sources).into_iter();
+            elements.extend(allowed.map(|range| host("allowed", &format!("{key} . {range}"))));
+        }
+        for (origin, forwarding) in
+            ORIGINS.into_iter().zip([&frontend.from_outside, &frontend.from_host])
+        {
+            match forwarding.targets() {
+                None if *forwarding == Forwarding::Untouched => {}
+                None => elements.push(host("via_management_port", &key)),
+                Some([]) => elements.push(host(&format!("refused_{origin}"), &key)),
+                Some(targets) => {
+                    let chain = DnatChain {
+                        origin,
+                        family,
+                        keeps_source: matches!(forwarding, Forwarding::Kept(_)),
+                        affinity: frontend.affinity,
+                        targets: targets.len(),
+                    };
+                    if self.dnat_chains.insert(chain) {
+                        script.dnat_chain(&chain);
+                    }
+                    elements
+                        .push(host(&format!("from_{origin}"), &key).to(format!("goto {chain}")));
+                    for (index, target) in targets.iter().enumerate() {
+                        let slot = Element {
+                            table: HOST,
+                            set: chain.to_string(),
+                            key: format!("{key} . {index}"),
+                            value: None,
+                        };
+                        elements.push(slot.to(format!("{} . {}", target.ip(), target.port())));
+                    }
+                }
+            }
+        }
+        elements
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Element {
+    table: &'static str,
+    set: String,
+    key: String,
+    value: Option<String>,
+}
+
+impl Element {
+    fn new(table: &'static str, set: &str, family: Family, key: impl Display) -> Self {
+        Self { table, set: format!("{set}{}", family.version()), key: key.to_string(), value: None }
+    }
+
+    fn to(self, value: String) -> Self {
+        Self { value: Some(value), ..self }
+    }
+}
+
+impl Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} . {} . {}", self.socket.ip(), self.protocol.keyword(), self.socket.port())
+    }
+}
+
+/// Picks a target for all frontends that have this many, from a map of the same name. The chains
+/// cannot share one, because `nft` fails to add a rule for a map that it has read from the kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct DnatChain {
+    origin: &'static str,
+    family: Family,
+    keeps_source: bool,
+    affinity: bool,
+    targets: usize,
+}
+
+impl Display for DnatChain {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let source = if self.keeps_source { "keep" } else { "masquerade" };
+        let choice = if self.affinity { "hash" } else { "random" };
+        write!(f, "{}{}_{source}_{choice}_{}", self.origin, self.family.version(), self.targets)
+    }
+}
+
+impl Script {
+    fn host_table(&mut self, Layout { management, .. }: &Layout) {
+        self.line(format!("add table {HOST}"));
+        // Each NAT chain runs just before the usual priority, because a connection's first binding
+        // wins.
+        for (chain, hook) in [
+            ("screen_outside", "filter hook prerouting priority -120"),
+            ("screen_host", "filter hook output priority -120"),
+            ("route_host", "route hook output priority -140"),
+            ("from_outside", "nat hook prerouting priority -110"),
+            ("from_host", "nat hook output priority -110"),
+            ("source", "nat hook postrouting priority 90"),
+            ("guard", "filter hook postrouting priority 110"),
+        ] {
+            self.line(format!("add chain {HOST} {chain} {{ type {hook}; }}"));
+        }
+        self.line(format!("add chain {HOST} refuse\nadd chain {HOST} egress"));
+        self.rule(HOST, "refuse", "meta l4proto tcp reject with tcp reset");
+        self.rule(HOST, "refuse", "reject");
+        let once =
+            |mark: u32| format!("meta mark & {mark:#x} != 0 meta mark set meta mark ^ {mark:#x}");
+        self.rule(HOST, "source", format!("{} oifname != \"lo\" masquerade", once(MASQUERADE)));
+        for family in Family::BOTH {
+            let (ip, v, key) = (keyword(family), family.version(), key_of(family));
+            self.set(HOST, &format!("restricted{v}"), &key);
+            self.set(HOST, &format!("allowed{v}"), &format!("{key} . {ip} saddr; flags interval"));
+            for origin in ORIGINS {
+                let screen = format!("screen_{origin}");
+                let stranger = format!("{key} @restricted{v} {key} . {ip} saddr != @allowed{v}");
+                self.rule(HOST, &screen, format!("ct state new {stranger} drop"));
+                self.set(HOST, &format!("refused_{origin}{v}"), &key);
+                self.rule(
+                    HOST,
+                    &screen,
+                    format!("ct state new {key} @refused_{origin}{v} goto refuse"),
+                );
+                self.map(&format!("from_{origin}{v}"), &key, "verdict");
+
+                self.rule(HOST, &format!("from_{origin}"), format!("{key} vmap @from_{origin}{v}"));
+            }
+            self.set(HOST, &format!("via_management_port{v}"), &key);
+            let remember = format!("ct mark set ct mark | {VIA_MANAGEMENT_PORT:#x}");
+            self.rule(
+                HOST,
+                "route_host",
+                format!("ct state new {key} @via_management_port{v} {remember}"),
+            );
+
+            self.rule(
+                HOST,
+                "source",
+                format!("meta nfproto ipv{v} {} snat {ip} to {ip} saddr", once(KEEP_SOURCE)),
+            );
+            for name in ["pods", "own", "internal", "unguarded"] {
+                self.set(HOST, &format!("{name}{v}"), &format!("{ip} saddr; flags interval"));
+            }
+        }
+        let remembered = format!("ct direction original ct mark & {VIA_MANAGEMENT_PORT:#x} != 0");
+        self.rule(
+            HOST,
+            "route_host",
+            format!("{remembered} meta mark set {VIA_MANAGEMENT_PORT_MARK:#x}"),
+        );
+        self.rule(HOST, "source", format!("{} jump egress", leaving(management)));
+    }
+
+    /// Passes frames on unchanged: the node and its gateway router share a MAC address.
+    ///
+    /// An ICMP error has no port to tell whose it is, so both get a copy. That will not do for
+    /// fragments, because the two also share one reassembly queue. So the later ones follow the
+    /// first, which the bridge sends first.
+    fn bridge_table(&mut self, layout: &Layout) {
+        self.line(format!("add table {BRIDGE}"));
+        let Some((bridge, port)) = &layout.steering else { return };
+        let hook = |device| format!("type filter hook ingress device \"{device}\" priority 0");
+        // The switch floods broadcasts to the steering port, and the host must not act on them.
+        self.line(format!("add chain {BRIDGE} shut {{ {}; policy drop; }}", hook(port)));
+        self.line(format!("add chain {BRIDGE} steer {{ {}; }}", hook(bridge)));
+        for family in Family::BOTH {
+            let (ip, v, key) = (keyword(family), family.version(), key_of(family));
+            self.set(BRIDGE, &format!("addresses{v}"), &format!("{ip} daddr"));
+            self.set(BRIDGE, &format!("steered{v}"), &key);
+            let (id, first, later, error) = match family {
+                Family::IPv4 => (
+                    "ip id",
+                    "ip frag-off & 0x3fff == 0x2000",
+                    "ip frag-off & 0x1fff != 0",
+                    "icmp type { destination-unreachable, time-exceeded }",
+                ),
+                Family::IPv6 => (
+                    "frag id",
+                    "frag frag-off 0",
+                    "frag frag-off != 0",
+                    "icmpv6 type { destination-unreachable, packet-too-big, time-exceeded }",
+                ),
+            };
+            let (datagram, pass) =
+                (format!("{ip} saddr . {ip} daddr . {id}"), format!("fwd to \"{port}\""));
+            self.set(
+                BRIDGE,
+                &format!("fragments{v}"),
+                &format!("{datagram}; flags dynamic; timeout 2s; size 65535"),
+            );
+            for rule in [
+                format!("{later} {datagram} @fragments{v} {pass}"),
+                format!("{first} {key} @steered{v} update @fragments{v} {{ {datagram} }}"),
+                format!("{key} @steered{v} {pass}"),
+                format!("{first} delete @fragments{v} {{ {datagram} }}"),
+                format!("{ip} daddr @addresses{v} {error} dup to \"{port}\""),
+            ] {
+                self.rule(BRIDGE, "steer", rule);
             }
         }
     }
-    // The common case is one lookup, however many Services there are.
-    let kind = format!("type ipv{v}_addr . inet_proto . inet_service : ipv{v}_addr . inet_service");
-    let map = table.collection("map", &format!("from_{side}{v}"), &kind, single);
-    let dnat = format!("dnat {ip} addr . port to {ip} daddr . meta l4proto . th dport map {map}");
-    table.rule(&chain, format!("meta mark set meta mark | {MASQUERADE:#x} {dnat}"));
-    table.rule(&chain, format!("meta mark set meta mark & {:#x}", !MASQUERADE));
-}
 
-/// Gives rerouted traffic its source, and drops what has no rule yet. It is dropped before
-/// conntrack confirms it, so a later packet of the same flow is treated afresh.
-fn leave(table: &mut Table, family: Family, egress: &EgressDuties, management: &str) {
-    let (ip, v) = (keyword(family), family.version());
-    let mut subnets = |name: &str, all: &[IpNet]| {
-        table.set(
-            &format!("{name}{v}"),
-            &format!("type ipv{v}_addr; flags interval"),
-            of_family(family, all),
-        )
-    };
-    let (pods, own, internal) = (
-        subnets("pods", &egress.pod_subnets),
-        subnets("own", &egress.own_subnets),
-        subnets("internal", &egress.internal),
-    );
-    let untouched =
-        subnets("untouched", &egress.untouched.iter().copied().map(IpNet::from).collect_vec());
-    let leaving = format!(
-        "iifname \"{management}\" oifname != \"{management}\" \
-         meta mark != {TO_NODE_MARK:#x} {ip} daddr != {internal}"
-    );
-    for Snat { pods, source, except, .. } in egress.snats.iter().filter(|it| family.has(it.source))
-    {
-        let steered = pods.iter().filter(|&&pod| family.has(pod)).join(", ");
-        if !steered.is_empty() {
-            let except = outside_of(ip, "daddr", &of_family(family, except));
-            table.rule(
-                "source",
-                format!("{leaving} {ip} saddr {{ {steered} }} {except} snat {ip} to {source}"),
+    fn dnat_chain(&mut self, chain: &DnatChain) {
+        let DnatChain { family, keeps_source, affinity, targets, .. } = *chain;
+        let (ip, key, name) = (keyword(family), key_of(family), chain.to_string());
+        let mark = if keeps_source { KEEP_SOURCE } else { MASQUERADE };
+        let choice = match affinity {
+            true => format!("jhash {ip} saddr mod {targets} seed 1"),
+            false => format!("numgen random mod {targets}"),
+        };
+        self.map(&name, &format!("{key} . numgen random mod 1"), &format!("{ip} daddr . th dport"));
+        self.line(format!("add chain {HOST} {name}"));
+        let dnat = format!("dnat {ip} addr . port to {key} . {choice} map @{name}");
+        self.rule(HOST, &name, format!("meta mark set meta mark | {mark:#x} {dnat}"));
+    }
+
+    /// Gives rerouted traffic its source, and drops what has no rule yet. It is dropped before
+    /// conntrack confirms it, so a later packet of the same flow is treated afresh.
+    fn egress(&mut self, egress: &EgressPlan, management: &str) {
+        self.line(format!("flush chain {HOST} egress\nflush chain {HOST} guard"));
+        self.rule(HOST, "guard", "ct direction reply accept");
+        for family in Family::BOTH {
+            let (ip, v) = (keyword(family), family.version());
+            for (name, subnets) in [
+                ("pods", &egress.pod_subnets),
+                ("own", &egress.own_subnets),
+                ("internal", &egress.internal),
+                ("unguarded", &egress.unguarded()),
+            ] {
+                self.line(format!("flush set {HOST} {name}{v}"));
+                let subnets = of_family(family, subnets).into_iter();
+                self.elements(
+                    "add",
+                    subnets.map(|it| Element::new(HOST, name, family, it)).collect(),
+                );
+            }
+            self.rule(HOST, "egress", format!("{ip} daddr @internal{v} return"));
+            for hosted in egress.hosted.values() {
+                let pods = hosted.pods.iter().filter(|&&pod| family.has(pod)).join(", ");
+                let source = hosted.sources.iter().flatten().find(|&&source| family.has(source));
+                let Some(source) = source.filter(|_| !pods.is_empty()) else { continue };
+                let except = match &of_family(family, &hosted.except)[..] {
+                    [] => String::new(),
+                    subnets => format!("{ip} daddr != {{ {} }}", subnets.iter().join(", ")),
+                };
+                self.rule(
+                    HOST,
+                    "egress",
+                    format!("{ip} saddr {{ {pods} }} {except} snat {ip} to {source}"),
+                );
+                self.rule(HOST, "guard", format!("{ip} saddr {source} accept"));
+            }
+            // Any other source NAT is not the helper's business, except that in local gateway mode
+            // ovnkube gives another node's pod this node's address.
+            let from_pod = format!(
+                "{} {ip} daddr != @internal{v} ct original {ip} saddr @pods{v}",
+                leaving(management)
             );
+            let masqueraded = format!("ct original {ip} saddr != @own{v} {ip} saddr @internal{v}");
+            self.rule(HOST, "guard", format!("{from_pod} {masqueraded} drop"));
+            let leak = format!(
+                "{ip} daddr != @internal{v} {ip} saddr @pods{v} {ip} saddr != @unguarded{v}"
+            );
+            self.rule(HOST, "guard", format!("{} {leak} drop", leaving(management)));
         }
     }
-    // In local gateway mode, ovnkube would masquerade other nodes' pods next.
-    table.rule("source", format!("{leaving} {ip} saddr {pods} {ip} saddr != {own} drop"));
-    table.rule("guard", format!("{leaving} {ip} saddr {pods} {ip} saddr != {untouched} drop"));
+
+    fn line(&mut self, line: String) {
+        self.0.extend([&line, "\n"]);
+    }
+
+    fn rule(&mut self, table: &str, chain: &str, rule: impl Display) {
+        self.line(format!("add rule {table} {chain} {rule}"));
+    }
+
+    fn set(&mut self, table: &str, name: &str, key: &str) {
+        self.line(format!("add set {table} {name} {{ typeof {key}; }}"));
+    }
+
+    fn map(&mut self, name: &str, key: &str, value: &str) {
+        self.line(format!("add map {HOST} {name} {{ typeof {key} : {value}; }}"));
+    }
+
+    /// One command for each set.
+    fn elements(&mut self, verb: &str, mut elements: Vec<Element>) {
+        elements.sort();
+        for same in elements.chunk_by(|a, b| (a.table, &a.set) == (b.table, &b.set)) {
+            let text = |element: &Element| match element.value.as_ref().filter(|_| verb == "add") {
+                Some(value) => format!("{} : {value}", element.key),
+                None => element.key.clone(),
+            };
+            let Element { table, set, .. } = &same[0];
+            self.line(format!(
+                "{verb} element {table} {set} {{ {} }}",
+                same.iter().map(text).join(", ")
+            ));
+        }
+    }
+}
+
+/// Matches what pods send through the host, unless ovnkube sent it that way.
+fn leaving(management: &str) -> String {
+    format!(
+        "iifname \"{management}\" oifname != \"{management}\" \
+         meta mark != {{ {TO_NODE_MARK:#x}, {EGRESS_IP_MARK:#x} }}"
+    )
 }
 
 fn keyword(family: Family) -> &'static str {
@@ -222,74 +450,12 @@ fn keyword(family: Family) -> &'static str {
     }
 }
 
+/// The expression whose values are [`Key`]s.
+fn key_of(family: Family) -> String {
+    format!("{} daddr . meta l4proto . th dport", keyword(family))
+}
+
 /// Merged, because nftables refuses overlapping intervals.
 fn of_family(family: Family, subnets: &[IpNet]) -> Vec<IpNet> {
     IpNet::aggregate(&subnets.iter().copied().filter(|subnet| family.has(subnet.addr())).collect())
-}
-
-fn outside_of(ip: &str, field: &str, subnets: &[IpNet]) -> String {
-    match subnets {
-        [] => String::new(),
-        _ => format!(
-            "{ip} {field} != {{ {} }}",
-            IpNet::aggregate(&subnets.to_vec()).iter().join(", ")
-        ),
-    }
-}
-
-fn key(entrance: &Entrance) -> String {
-    let (address, port) = (entrance.socket.ip(), entrance.socket.port());
-    format!("{address} . {} . {port}", entrance.protocol.keyword())
-}
-
-fn target(backend: SocketAddr) -> String {
-    format!("{} . {}", backend.ip(), backend.port())
-}
-
-#[derive(Default)]
-struct Table {
-    declarations: Vec<String>,
-    rules: Vec<(String, String)>,
-}
-
-impl Table {
-    fn chain(&mut self, name: &str, hook: &str) {
-        self.declarations.push(format!("chain {name} {{ {hook}; }}"));
-    }
-
-    fn rule(&mut self, chain: &str, rule: String) {
-        self.rules.push((chain.into(), rule));
-    }
-
-    fn set(
-        &mut self,
-        name: &str,
-        kind: &str,
-        elements: impl IntoIterator<Item: Display>,
-    ) -> String {
-        self.collection("set", name, kind, elements)
-    }
-
-    /// Declares a set or a map, and returns how rules refer to it.
-    fn collection(
-        &mut self,
-        what: &str,
-        name: &str,
-        kind: &str,
-        elements: impl IntoIterator<Item: Display>,
-    ) -> String {
-        let elements = Some(elements.into_iter().join(", ")).filter(|all| !all.is_empty());
-        let elements = elements.map(|all| format!(" elements = {{ {all} }};")).unwrap_or_default();
-        self.declarations.push(format!("{what} {name} {{ {kind};{elements} }}"));
-        format!("@{name}")
-    }
-
-    fn text(&self, table: &str) -> String {
-        let rules = self
-            .rules
-            .iter()
-            .map(|(chain, rule)| format!("add rule {table} {chain} {rule}\n"))
-            .join("");
-        format!("table {table} {{\n{}\n}}\n{rules}", self.declarations.join("\n"))
-    }
 }

@@ -32,6 +32,9 @@ pub enum Clients {
     Inside,
     /// Outside clients of a `Local` Service, whose address is kept.
     Outside,
+    /// Clients of the other frontends, whom a host passes to its gateway router by way of the
+    /// cluster IP. The internal policy is not meant for them.
+    Forwarded,
 }
 
 #[derive(Debug, Clone)]
@@ -61,9 +64,8 @@ impl Route<'_> {
     pub fn backends_at(&self, topology: &Topology, site: usize, side: Side) -> Vec<SocketAddr> {
         let host =
             topology.host_masquerade_address(self.frontend.family).filter(|_| side == Side::Router);
-        let rename = |backend: &SocketAddr| match host
-            .filter(|_| topology.site_at(backend.ip()) == Some(site))
-        {
+        let shared = topology.sites[site].gateway_address(self.frontend.family);
+        let rename = |backend: &SocketAddr| match host.filter(|_| shared == Some(backend.ip())) {
             Some(host) => SocketAddr::new(host, backend.port()),
             None => *backend,
         };
@@ -120,6 +122,18 @@ pub fn plan<'a>(
         match (frontend.policy(subject.service), frontend.kind) {
             (TrafficPolicy::Cluster, _) => {
                 add(Clients::All, &topology.all, cluster_views(&candidates, topology))
+            }
+            (TrafficPolicy::Local, Kind::ClusterIp) if subject.service.is_exposed() => {
+                add(
+                    Clients::All,
+                    &topology.all.on(Side::Switch),
+                    local_views(&candidates, topology),
+                );
+                add(
+                    Clients::Forwarded,
+                    &topology.all.on(Side::Router),
+                    cluster_views(&candidates, topology),
+                );
             }
             (TrafficPolicy::Local, Kind::ClusterIp) => {
                 add(Clients::All, &topology.all, local_views(&candidates, topology))

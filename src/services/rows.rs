@@ -12,8 +12,9 @@ use super::routes::{Clients, Route, Scope};
 use super::{Subject, owner};
 use crate::nbdb::diff::Attached;
 use crate::nbdb::models::LoadBalancer;
-use crate::nbdb::{Cache, Map, Text};
+use crate::nbdb::{Cache, Map, Set, Text};
 use crate::net::{Family, Protocol};
+use crate::settings::SelectionMethod;
 use crate::topology::{Datapaths, Grouping, Side, Sites, Topology, address_variable};
 
 /// OVN's limit on `affinity_timeout`.
@@ -186,8 +187,8 @@ impl Drafts<'_> {
                         protocol: key.protocol.map(|protocol| protocol.keyword().into()),
                         vips: vips.into_iter().collect(),
                         options: self.options(key, skip_snat),
+                        selection_fields: self.selection_fields(key),
                         external_ids: external_ids.clone(),
-                        ..Default::default()
                     };
                     rows.push(Attached { row, to: self.topology.attach(&on, grouping) });
                 };
@@ -225,6 +226,7 @@ impl Drafts<'_> {
             Clients::All => "",
             Clients::Inside => "_inside",
             Clients::Outside => "_outside",
+            Clients::Forwarded => "_forwarded",
         };
         let form = match key.form {
             Form::Plain => "",
@@ -240,6 +242,22 @@ impl Drafts<'_> {
             name += &format!("_{}", index + 1);
         }
         name
+    }
+
+    /// With `dp_hash` a cached flow names an OpenFlow group, whose number ovn-controller may have
+    /// given to another row since. With these fields it names the backend.
+    fn selection_fields(&self, key: Key) -> Set<Text> {
+        if self.subject.settings.selection_method != SelectionMethod::Hash
+            || key.form == Form::Refuse
+        {
+            return Set::default();
+        }
+        let fields = match key.family {
+            Family::IPv4 => ["ip_src", "ip_dst", "tp_src", "tp_dst"],
+            Family::IPv6 => ["ipv6_src", "ipv6_dst", "tp_src", "tp_dst"],
+        };
+        let allowed = |field: &Text| self.cache.selection_fields.contains(field);
+        fields.into_iter().map(Text::const_new).filter(allowed).collect()
     }
 
     fn options(&self, key: Key, skip_snat: bool) -> Map {

@@ -57,6 +57,11 @@ impl Site {
         })
     }
 
+    /// The address that it shares with its gateway router.
+    pub fn gateway_address(&self, family: Family) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|&address| family.has(address))
+    }
+
     pub fn node_port_addresses(&self, family: Family) -> impl Iterator<Item = IpAddr> {
         self.addresses
             .iter()

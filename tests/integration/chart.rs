@@ -1,6 +1,6 @@
 //! The chart is accepted by a real API server, and its RBAC is enough for each role.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::egress::{reroutes, served};
 use crate::support::*;
@@ -73,15 +73,47 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
 }
 
 #[test]
-fn the_sidecar_patch_applies_to_ovnkubes_pod() {
-    let kube = Kube::start();
-    for (kind, name, volume) in
-        [("Deployment", "ovnkube-master", "central"), ("DaemonSet", "ovnkube-node", "interconnect")]
-    {
-        let pod = json!({"containers": [{"name": name, "image": "none"}]});
-        let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": pod}});
-        kube.put(namespaced("apps/v1", kind, name).set("spec", spec));
-        let patched = kube.kubectl(&format!("patch {kind} {name} --patch-file {DEPLOY}/sidecar-{volume}.yaml -o jsonpath={{..containers[*].name}}"), "").ok();
-        assert_eq!(patched, format!("ovn-nb-agent {name}"));
+fn the_pods_can_be_told_where_the_api_server_is() {
+    let variable = r#"{name: KUBERNETES_SERVICE_HOST, value: "192.0.2.9"}"#;
+    for (flags, pods) in [("", 0), ("--set apiServer.host=192.0.2.9", 2)] {
+        let rendered =
+            run(&mut command(&format!("helm template {DEPLOY}/chart {flags}")), b"").ok();
+        assert_eq!(rendered.matches(variable).count(), pods);
     }
+}
+
+/// Where on the host a container has this folder.
+fn host_path<'a>(pod: &'a Value, container: usize, folder: &str) -> &'a Value {
+    let find = |list: &'a Value, key: &str, value: &Value| {
+        list.as_array().unwrap().iter().find(|item| item[key] == *value).unwrap()
+    };
+    let mount = find(&pod["containers"][container]["volumeMounts"], "mountPath", &folder.into());
+    &find(&pod["volumes"], "name", &mount["name"])["hostPath"]["path"]
+}
+
+#[test]
+fn the_sidecar_patches_apply_to_ovnkubes_pods_and_find_the_socket() {
+    let kube = Kube::start();
+    let patched = |kind, name, mode| {
+        // As in ovn-kubernetes' chart, whose NB server listens in /var/run/ovn.
+        let pod = json!({
+            "containers": [{"name": name, "image": "none",
+                "volumeMounts": [{"name": "host-var-run-ovs", "mountPath": "/var/run/ovn"}]}],
+            "volumes": [{"name": "host-var-run-ovs", "hostPath": {"path": "/var/run/openvswitch"}}],
+        });
+        let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": pod});
+        let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
+        let object = namespaced("apps/v1", kind, name).set("spec", spec);
+        kube.put(&object);
+        kube.kubectl(&format!("patch {kind} {name} --patch-file {DEPLOY}/sidecar-{mode}.yaml"), "")
+            .ok();
+        let pod = kube.get(object)["spec"]["template"]["spec"].clone();
+        assert_eq!([0, 1].map(|at| pod["containers"][at]["name"].clone()), ["ovn-nb-agent", name]);
+        pod
+    };
+    patched("Deployment", "ovnkube-master", "central");
+    let pod = patched("DaemonSet", "ovnkube-node", "interconnect");
+    let remote = pod["containers"][0]["env"][0]["value"].as_str().unwrap();
+    let folder = remote.strip_prefix("unix:").unwrap().strip_suffix("/ovnnb_db.sock").unwrap();
+    assert_eq!(host_path(&pod, 0, folder), host_path(&pod, 1, "/var/run/ovn"));
 }

@@ -262,13 +262,25 @@ fn each_interconnect_zone_gets_its_own_policies() {
     ] {
         let zone = Nb::with_nodes(0);
         zone.add_nodes([n]);
-        let _agent = Agent::start(&kube, &zone.remote(), &["--egress", "--role", "nb"]).ready();
+        let agent = Agent::start(&kube, &zone.remote(), &["--egress", "--role", "nb"]).ready();
         expect(&zone, wanted);
+        let routes = zone.ctl("lr-route-list ovn_cluster_router").split_whitespace().join(" ");
+        assert!(routes.contains(&format!("0.0.0.0/0 10.244.{n}.2 src-ip")), "{routes}");
+        assert!(routes.contains(&format!("::/0 fd00:{n}::2 src-ip")), "{routes}");
         assert_eq!(
             zone.rows().named("ovn_nb_agent_routers_v4").unwrap().text("addresses"),
             "100.64.0.0/16,100.88.0.0/16"
         );
+        drop(agent);
+        cli(&["cleanup", "--force", "--nb", &zone.remote()], "").ok();
+        assert_eq!(zone.ctl("lr-route-list ovn_cluster_router").trim(), "");
     }
+
+    kube.kubectl("annotate service web ovn-nb-agent/egress-fail-closed=true", "").ok();
+    let zone = Nb::with_nodes(0);
+    zone.add_nodes([3]);
+    let _agent = Agent::start(&kube, &zone.remote(), &["--egress", "--role", "nb"]).ready();
+    expect(&zone, &["10.244.1.11,10.244.2.11 reroute 100.88.0.2", "fd00:1::11 reroute fd97::2"]);
 }
 
 #[test]

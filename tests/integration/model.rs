@@ -123,7 +123,7 @@ impl Case {
         let pick = |v4: &str, six: &str| socket(if v6 { six } else { v4 }, 80);
         let keeps_source = outside && self.external_local;
         for (kind, vip, local) in [
-            ("cluster", pick("10.96.0.10", "fd96::10"), self.internal_local),
+            ("cluster", pick("10.96.0.10", "fd96::10"), self.internal_local && !outside),
             ("ingress", pick("198.51.100.1", "2001:db8:f::1"), keeps_source),
             ("external", pick("203.0.113.1", "2001:db8:e::1"), keeps_source),
             ("node port", socket(&address(v6, node, None), 30080), keeps_source),

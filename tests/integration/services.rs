@@ -182,6 +182,24 @@ fn a_port_without_backends_is_refused_unmasqueraded_beside_one_that_has_some() {
 }
 
 #[test]
+fn a_router_renames_only_the_address_that_it_shares_with_its_node() {
+    let two_addresses = node(1).addresses(&["172.18.0.1/16", "198.18.0.1/24"]);
+    let endpoints = slice("web", &["172.18.0.1 n1", "198.18.0.1 n1"]);
+    let rows = Nb::with_nodes(1).apply(&all![two_addresses, web(), endpoints]);
+    assert_eq!(rows.outside("n1", VIP).unwrap(), "169.254.169.2:8080,198.18.0.1:8080");
+}
+
+#[test]
+fn what_a_host_forwards_to_a_cluster_ip_is_not_held_to_the_internal_policy() {
+    let (web, endpoints) = (web().internally_local(), slice("web", &["10.244.1.3 n1"]));
+    for (service, on_router) in [(web.clone(), ""), (web.node_port(30080), "10.244.1.3:8080")] {
+        let rows = rows_for(all![service, endpoints]);
+        assert_eq!(rows.pod("n2", VIP).unwrap(), "");
+        assert_eq!(rows.outside("n2", VIP).unwrap(), on_router);
+    }
+}
+
+#[test]
 fn each_edit_changes_the_rows() {
     let nb = Nb::with_nodes(2);
     let apply = |objects: Vec<Value>| {

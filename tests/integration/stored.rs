@@ -9,6 +9,17 @@ fn the_rows_keep_their_form() {
     let (nb, (web, pods)) = (Nb::with_nodes(1), served("web", 11, &[1]));
     let web = web.node_port(30080).local().annotate(EGRESS_HOST, "n1");
     let web = web.set("spec.loadBalancerSourceRanges", vec!["192.0.2.0/24"]);
-    nb.cli("apply --egress", &all![nodes(1), web, pods, slice("web", &["10.244.1.11 n1"])]).ok();
-    insta::assert_snapshot!(nb.rows().ours().join("\n"));
+    let objects = all![nodes(1), web, pods, slice("web", &["10.244.1.11 n1"])];
+    nb.cli("apply --egress --selection-method dp-hash", &objects).ok();
+    let before = nb.rows();
+    insta::assert_snapshot!(before.ours().join("\n"));
+
+    // The default method is written into the rows where they stand.
+    nb.cli("apply --egress", &objects).ok();
+    let after = nb.rows();
+    let uuids = |rows: &Rows| rows.of("web").iter().map(|row| row.uuid.clone()).collect::<Vec<_>>();
+    assert_eq!(uuids(&after), uuids(&before));
+    let fields = " selection_fields=[set,[ip_dst,ip_src,tp_dst,tp_src]]";
+    assert_eq!(after.ours().join("\n").matches(fields).count(), 4);
+    assert_eq!(after.ours().join("\n").replace(fields, ""), before.ours().join("\n"));
 }

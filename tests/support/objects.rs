@@ -179,6 +179,10 @@ impl Object {
         self.set("spec.externalIPs", json!([ip]))
     }
 
+    pub fn handed_over(self) -> Self {
+        self.label(PROXY_LABEL, "ovn-nb-agent")
+    }
+
     pub fn local(self) -> Self {
         self.set("spec.externalTrafficPolicy", "Local")
     }

@@ -7,12 +7,13 @@ use serde_json::{Value, json};
 
 use super::{command, run};
 
-const TABLES: [&str; 10] = [
+const TABLES: [&str; 11] = [
     "Logical_Switch",
     "Logical_Router",
     "Load_Balancer",
     "Load_Balancer_Group",
     "Logical_Router_Policy",
+    "Logical_Router_Static_Route",
     "Address_Set",
     "Port_Group",
     "ACL",
@@ -112,7 +113,8 @@ impl Rows {
 
     /// The names of the rows that refer to each row.
     pub fn parents(&self) -> HashMap<String, Vec<String>> {
-        let columns = ["load_balancer", "load_balancer_group", "policies", "acls", "ports"];
+        let columns =
+            ["load_balancer", "load_balancer_group", "policies", "static_routes", "acls", "ports"];
         let links = self.0.values().flat_map(|row| {
             columns.map(|c| row.set(c)).concat().into_iter().map(|child| (child, row.label()))
         });

@@ -12,6 +12,14 @@
 {{- end }}
 {{- end }}
 
+{{/* These override the variables that the kubelet sets. */}}
+{{- define "apiServerEnv" -}}
+{{- if (.Values.apiServer).host -}}
+- {name: KUBERNETES_SERVICE_HOST, value: {{ quote .Values.apiServer.host }}}
+- {name: KUBERNETES_SERVICE_PORT, value: {{ quote (.Values.apiServer.port | default 6443) }}}
+{{- end }}
+{{- end }}
+
 {{/* The port and the probes of a container, given the port's number. */}}
 {{- define "health" -}}
 ports: [{name: metrics, containerPort: {{ . }}}]

@@ -27,6 +27,8 @@ spec:
             {{- range .Values.cluster.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          env:
+            {{- include "apiServerEnv" . | nindent 12 }}
           {{- include "health" .Values.cluster.port | nindent 10 }}
           resources: {{ toJson .Values.cluster.resources }}
           securityContext:

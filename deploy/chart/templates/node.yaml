@@ -22,7 +22,9 @@ spec:
             {{- range .Values.node.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          env: [{name: OVN_NB_AGENT_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}]
+          env:
+            - {name: OVN_NB_AGENT_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- include "apiServerEnv" . | nindent 12 }}
           {{- include "health" .Values.node.port | nindent 10 }}
           resources: {{ toJson .Values.node.resources }}
           securityContext:

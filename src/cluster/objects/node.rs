@@ -56,6 +56,10 @@ impl Node {
         self.labels.get(ZONE_LABEL).map(Text::as_str).filter(|zone| is_name(zone))
     }
 
+    pub fn gateway_mode(&self) -> Option<GatewayMode> {
+        self.gateway.as_ref().map(|gateway| gateway.mode)
+    }
+
     /// The node's own address on its switch.
     pub fn management_address(&self, family: Family) -> Option<IpAddr> {
         net::host_in(&self.pod_subnets, family, 2)

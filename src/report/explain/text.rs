@@ -74,6 +74,9 @@ impl Display for GroupAnswer {
                 ("pods and nodes", "; short-circuited past externalTrafficPolicy: Local")
             }
             Clients::Outside => ("outside clients", ""),
+            Clients::Forwarded => {
+                ("clients of its other addresses", "; the host forwards them here")
+            }
         };
         let backends = if self.backends.is_empty() {
             format!("{BAD}refused{BAD:#}")

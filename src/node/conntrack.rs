@@ -1,0 +1,222 @@
+//! Deletes the conntrack entries that keep a flow from following the rules. NAT is decided at a
+//! flow's first packet, and a UDP client that keeps its port never has another first packet.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::{IpAddr, SocketAddr};
+
+use itertools::{Itertools, chain};
+
+use super::command::run_line;
+use super::egress::{EgressPlan, Hosted};
+use super::frontends::{HostFrontend, Key};
+use super::plan::{Changes, NodePlan};
+use crate::net::Protocol;
+
+/// OVN may go on making the old kind of entry until its own rows have changed, so each change is
+/// followed by this many sweeps, one for each repair.
+const SWEEPS: u8 = 4;
+
+#[derive(Default)]
+pub struct Conntrack {
+    sweeps_due: u8,
+    egress: Option<EgressPlan>,
+    former: Former,
+}
+
+/// The translations that the rules have stopped making.
+#[derive(Default)]
+struct Former {
+    /// UDP frontends, each with a target.
+    targets: BTreeSet<(SocketAddr, SocketAddr)>,
+    /// Pods, each with a source.
+    sources: BTreeSet<(IpAddr, IpAddr)>,
+}
+
+impl Conntrack {
+    /// Takes note of changes, and says whether they can have made an entry stale.
+    pub fn note(&mut self, plan: &NodePlan, changes: &Changes) -> bool {
+        let mut matters = false;
+        for (key, before) in changes.iter().filter(|(key, _)| key.protocol == Protocol::Udp) {
+            let old = before.iter().flat_map(targets);
+            self.former.targets.extend(old.map(|&target| (key.socket, target)));
+            matters = true;
+        }
+        if self.egress != plan.egress {
+            let pairs = |egress: &Option<EgressPlan>| -> BTreeSet<_> {
+                egress
+                    .iter()
+                    .flat_map(EgressPlan::snats)
+                    .map(|(pod, source, _)| (pod, source))
+                    .collect()
+            };
+            let (old, new) = (pairs(&self.egress), pairs(&plan.egress));
+            matters |= !old.is_empty() || !new.is_empty();
+            self.former.sources = &(&self.former.sources | &old) - &new;
+            self.egress = plan.egress.clone();
+        }
+        if matters {
+            self.schedule();
+        }
+        matters
+    }
+
+    pub fn schedule(&mut self) {
+        self.sweeps_due = SWEEPS;
+    }
+
+    /// Does one of the sweeps that are due.
+    pub async fn sweep(&mut self, plan: &NodePlan) -> anyhow::Result<()> {
+        let Some(left) = self.sweeps_due.checked_sub(1) else { return Ok(()) };
+        self.sweeps_due = left;
+        let only_udp = if self.former.sources.is_empty() { " -p udp" } else { "" };
+        let listing = run_line(&format!("conntrack -L -o save -w 0{only_udp}"), "").await?;
+        let deletions = deletions(&listing, plan, &self.former);
+        if !deletions.is_empty() {
+            run_line("conntrack -R -", &deletions).await?;
+        }
+        if left == 0 {
+            self.former = Former::default();
+        }
+        Ok(())
+    }
+}
+
+fn targets(frontend: &HostFrontend) -> impl Iterator<Item = &SocketAddr> {
+    chain(frontend.from_outside.targets(), frontend.from_host.targets()).flatten()
+}
+
+/// The `conntrack` commands that delete the stale entries of a listing.
+fn deletions(listing: &str, plan: &NodePlan, former: &Former) -> String {
+    let snats = plan.egress.iter().flat_map(EgressPlan::snats);
+    let snats = snats.map(|(pod, source, hosted)| (pod, (source, hosted))).collect();
+    let flows = listing.lines().filter_map(Flow::parse);
+    let stale = flows.filter(|flow| {
+        flow.has_stale_target(plan, former) || flow.has_stale_source(plan, &snats, former)
+    });
+    stale.map(|flow| format!("-D {}\n", flow.tuple)).collect()
+}
+
+struct Flow {
+    /// The flags that name it.
+    tuple: String,
+    is_udp: bool,
+    client: IpAddr,
+    destination: SocketAddr,
+    /// The destination and the client after NAT.
+    target: SocketAddr,
+    source: IpAddr,
+}
+
+impl Flow {
+    fn parse(line: &str) -> Option<Self> {
+        const TUPLE: [&str; 8] =
+            ["-s", "-d", "-p", "--sport", "--dport", "--icmp-type", "--icmp-code", "--icmp-id"];
+        let flags: Vec<(&str, &str)> = line.split(' ').skip(1).tuples().collect();
+        let value = |flag| flags.iter().find(|(name, _)| *name == flag).map(|(_, value)| *value);
+        let address = |flag| value(flag)?.parse::<IpAddr>().ok();
+        let socket = |ip, port| {
+            Some(SocketAddr::new(address(ip)?, value(port).unwrap_or("0").parse().ok()?))
+        };
+        let names_it = |flag: &str| TUPLE.contains(&flag.replace("icmpv6", "icmp").as_str());
+        Some(Self {
+            tuple: flags
+                .iter()
+                .filter(|(flag, _)| names_it(flag))
+                .flat_map(|&(a, b)| [a, b])
+                .join(" "),
+            is_udp: value("-p")? == "udp",
+            client: address("-s")?,
+            destination: socket("-d", "--dport")?,
+            // The reply's addresses have other flags where they come from NAT.
+            target: socket("-r", "--reply-port-src")
+                .or_else(|| socket("-g", "--reply-port-src"))?,
+            source: address("-q").or_else(|| address("-n"))?,
+        })
+    }
+
+    /// Open TCP connections are left to drain.
+    fn has_stale_target(&self, plan: &NodePlan, former: &Former) -> bool {
+        let frontend = plan.frontend(Key { socket: self.destination, protocol: Protocol::Udp });
+        self.is_udp
+            && match frontend.filter(|it| it.from_host.targets().is_some()) {
+                Some(frontend) => !targets(frontend).contains(&self.target),
+                None => former.targets.contains(&(self.destination, self.target)),
+            }
+    }
+
+    /// A source that a pod no longer has may be another Service's by now.
+    fn has_stale_source(
+        &self,
+        plan: &NodePlan,
+        snats: &HashMap<IpAddr, (IpAddr, &Hosted)>,
+        former: &Former,
+    ) -> bool {
+        let breaks_rule = |&(source, hosted): &(IpAddr, &Hosted)| {
+            let internal = plan.egress.iter().flat_map(|egress| &egress.internal);
+            let is_exempt =
+                chain(internal, &hosted.except).any(|it| it.contains(&self.target.ip()));
+            is_exempt == (self.source == source)
+        };
+        former.sources.contains(&(self.client, self.source))
+            || (self.is_udp && snats.get(&self.client).is_some_and(breaks_rule))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::manifest::Manifests;
+    use crate::settings::Settings;
+
+    const OBJECTS: &str = "
+        [{kind: Node, metadata: {name: n1}, spec: {podCIDR: 10.244.1.0/24}},
+         {kind: Pod, metadata: {name: p}, spec: {nodeName: n1}, status: {podIP: 10.244.1.3}},
+         {kind: Service,
+          metadata: {name: web, annotations: {k8s.ovn.org/egress-service: '{}',
+            k8s.ovn.org/egress-service-host: n1, ovn-nb-agent/egress-except: 203.0.113.0/24}},
+          spec: {type: LoadBalancer, clusterIP: 10.96.0.10, ports: [{port: 53, protocol: UDP}]},
+          status: {loadBalancer: {ingress: [{ip: 192.0.2.1}]}}},
+         {kind: EndpointSlice, metadata: {name: web, labels: {kubernetes.io/service-name: web}},
+          ports: [{port: 53, protocol: UDP}], endpoints: [{addresses: [10.244.1.3]}]}]";
+
+    #[test]
+    fn only_the_entries_that_the_rules_would_not_make_are_deleted() {
+        let mut manifests = Manifests::default();
+        manifests.add_text("test", OBJECTS);
+        let settings = Settings { egress: Some(Default::default()), ..Settings::default() };
+        let plan = NodePlan::new("n1", &manifests.state, &settings).unwrap();
+        let former = Former {
+            targets: [("192.0.2.2:53".parse().unwrap(), "10.96.0.11:53".parse().unwrap())].into(),
+            sources: [("10.244.1.3".parse().unwrap(), "192.0.2.9".parse().unwrap())].into(),
+        };
+        // The protocol, the client and its destination, and both after NAT.
+        for (case, flow, is_stale) in [
+            ("translated", "udp 1.1.1.1 192.0.2.1 10.244.1.2 10.96.0.10", false),
+            ("older than its rule", "udp 1.1.1.1 192.0.2.1 1.1.1.1 192.0.2.1", true),
+            ("to a former target", "udp 1.1.1.1 192.0.2.1 1.1.1.1 10.244.1.9", true),
+            ("draining", "tcp 1.1.1.1 192.0.2.1 1.1.1.1 10.244.1.9", false),
+            ("to a former frontend", "udp 1.1.1.1 192.0.2.2 1.1.1.1 10.96.0.11", true),
+            ("someone else's", "udp 1.1.1.1 192.0.2.2 1.1.1.1 10.96.0.12", false),
+            ("with its source", "udp 10.244.1.3 1.1.1.1 192.0.2.1 1.1.1.1", false),
+            ("older than its source", "udp 10.244.1.3 1.1.1.1 172.18.0.1 1.1.1.1", true),
+            ("excepted", "udp 10.244.1.3 203.0.113.1 172.18.0.1 203.0.113.1", false),
+            ("newly excepted", "udp 10.244.1.3 203.0.113.1 192.0.2.1 203.0.113.1", true),
+            ("with a former source", "tcp 10.244.1.3 1.1.1.1 192.0.2.9 1.1.1.1", true),
+            ("another pod's", "udp 10.244.1.4 1.1.1.1 172.18.0.1 1.1.1.1", false),
+        ] {
+            let (protocol, client, destination, source, target) =
+                flow.split(' ').collect_tuple().unwrap();
+            let (addresses, ports) = (
+                format!("-s {client} -d {destination}"),
+                format!("-p {protocol} --sport 7 --dport 53"),
+            );
+            let target = format!("-{} {target}", if target == destination { 'r' } else { 'g' });
+            let source = format!("-{} {source}", if source == client { 'q' } else { 'n' });
+            let line = format!(
+                "-A -t 9 -u UNSET {addresses} {target} {source} {ports} --reply-port-src 53"
+            );
+            let wanted = format!("-D {addresses} {ports}\n").repeat(is_stale.into());
+            assert_eq!(deletions(&line, &plan, &former), wanted, "{case}");
+        }
+    }
+}
