@@ -1,7 +1,7 @@
 ENV := bash scripts/env.sh
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-ovnkube bench bench-failover
+.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-cluster test-ovnkube bench bench-failover
 
 build:
 	scripts/setup.sh
@@ -26,8 +26,12 @@ sandbox: build
 sandbox-down:
 	sandbox/sandbox.sh down
 
-test-sandbox: sandbox
-	$(ENV) cargo test --locked --test sandbox -- --test-threads 1; status=$$?; sandbox/sandbox.sh down; exit $$status
+test-sandbox: FORMS = central,shared interconnect,shared interconnect,local
+test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel) \
+	ovnkube,shared,vlan interconnect,shared,kubelet
+test-sandbox test-cluster: build
+	scripts/setup.sh docker
+	sandbox/test.sh $(FORMS)
 
 test-ovnkube: build
 	scripts/setup.sh ovnkube
@@ -38,4 +42,4 @@ bench:
 	PATIENCE=1800 $(ENV) cargo bench --locked --bench scale
 
 bench-failover: sandbox
-	$(ENV) cargo test --locked --test sandbox -- --ignored --nocapture; status=$$?; sandbox/sandbox.sh down; exit $$status
+	$(ENV) cargo test --locked --test sandbox -- --ignored --nocapture failover::; status=$$?; sandbox/sandbox.sh down; exit $$status

@@ -1,10 +1,28 @@
 # The sandbox: start it with `make sandbox`. docs/sandbox.md describes it.
 version: "2.4"
 
+x-settings: &settings
+  SANDBOX_NETWORK: ${SANDBOX_NETWORK:-central}
+  SANDBOX_GATEWAY: ${SANDBOX_GATEWAY:-shared}
+  SANDBOX_DATAPATH: ${SANDBOX_DATAPATH:-userspace}
+  SANDBOX_NODES: ${SANDBOX_NODES:-1 2 3}
+  SANDBOX_EGRESS_IP: ${SANDBOX_EGRESS_IP:-off}
+  SANDBOX_VLAN: ${SANDBOX_VLAN:-off}
+  SANDBOX_KUBELET: ${SANDBOX_KUBELET:-off}
+  KUBECONFIG: /shared/kubeconfig
+  OVN_NB_DB: ${SANDBOX_NB:-tcp:198.18.0.3:6641}
+  OVN_SB_DB: ${SANDBOX_SB:-tcp:198.18.0.3:6642}
+  OVN_NB_AGENT_SERVICES: ${SANDBOX_SERVICES:-all}
+  OVN_NB_AGENT_EGRESS: "true"
+  OVN_NB_AGENT_EGRESS_NETWORKS: blue=100
+  OVN_NB_AGENT_EGRESS_PROBE_INTERVAL: ${SANDBOX_PROBE_INTERVAL:-200ms}
+  OVN_NB_AGENT_EGRESS_PROBE_TIMEOUT: ${SANDBOX_PROBE_TIMEOUT:-300ms}
+
 x-lab: &lab
-  image: ovn-nb-agent-sandbox
+  image: ovn-nb-agent-${SANDBOX_IMAGE:-sandbox}
   build:
     context: sandbox
+    target: ${SANDBOX_IMAGE:-sandbox}
     args:
       BASE_IMAGE: ${BASE_IMAGE:-debian:13-slim}
   init: true
@@ -14,19 +32,14 @@ x-lab: &lab
     net.ipv6.conf.all.disable_ipv6: 0
     net.ipv6.conf.default.disable_ipv6: 0
     net.ipv6.conf.default.accept_dad: 0
-  environment:
-    KUBECONFIG: /shared/kubeconfig
-    OVN_NB_DB: tcp:198.18.0.3:6641
-    OVN_SB_DB: tcp:198.18.0.3:6642
-    OVN_NB_AGENT_EGRESS: "true"
-    OVN_NB_AGENT_EGRESS_NETWORKS: blue=100
+  environment: *settings
   volumes:
     - shared:/shared
     - ./sandbox:/sandbox:ro
     - ./target/sandbox:/opt/bin:ro
 
-# A node makes network namespaces for its pods, and tap devices for its bridges.
-x-node: &node
+# A host makes network namespaces for its pods and clients, and tap devices for its bridges.
+x-host: &host
   <<: *lab
   cap_add: [NET_ADMIN, SYS_ADMIN]
   devices: [/dev/net/tun]
@@ -34,7 +47,7 @@ x-node: &node
 
 services:
   outside:
-    <<: *lab
+    <<: *host
     command: /sandbox/start.sh outside
     networks: {lab: {ipv4_address: 198.18.0.2}}
   central:
@@ -62,16 +75,20 @@ services:
     command: /sandbox/start.sh agent 8
     networks: {lab: {ipv4_address: 198.18.0.8}}
   n1:
-    <<: *node
-    command: /sandbox/start.sh node 1
+    <<: *host
+    command: /sandbox/start.sh node
+    environment: {<<: *settings, NODE: 1}
+    privileged: ${SANDBOX_PRIVILEGED:-false}
     networks: {lab: {ipv4_address: 198.18.0.11}}
   n2:
-    <<: *node
-    command: /sandbox/start.sh node 2
+    <<: *host
+    command: /sandbox/start.sh node
+    environment: {<<: *settings, NODE: 2}
     networks: {lab: {ipv4_address: 198.18.0.12}}
   n3:
-    <<: *node
-    command: /sandbox/start.sh node 3
+    <<: *host
+    command: /sandbox/start.sh node
+    environment: {<<: *settings, NODE: 3}
     networks: {lab: {ipv4_address: 198.18.0.13}}
 
 volumes:

@@ -1,11 +1,15 @@
 #!/usr/bin/env bash
-# Builds the sandbox's image, unless it is up to date, on BASE_IMAGE (Debian 13 by default).
+# image.sh sandbox|kubelet|guest
+# Builds that stage of the Dockerfile, unless it is up to date, on BASE_IMAGE (Debian 13 by default).
+# image.sh product FOLDER
+# Builds the product's image around the program in that folder, and a pause image from it.
 # Where that cannot be pulled, debootstrap makes a base.
 set -euo pipefail
 cd "$(dirname "$0")"
 
 base=${BASE_IMAGE:-debian:13-slim}
-image=ovn-nb-agent-sandbox
+stage=${1:?usage: image.sh STAGE}
+image=ovn-nb-agent-$stage
 recipe=$({ echo "$base"; cat Dockerfile; } | sha256sum | cut -c1-16)
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 present() { docker image inspect "$1" &>/dev/null; }
@@ -21,6 +25,10 @@ if ! present "$base" && ! present ovn-nb-agent-base && ! timeout 120 docker pull
 fi
 present "$base" || base=ovn-nb-agent-base
 
-if [[ $(docker image inspect -f '{{.Config.Labels.recipe}}' "$image" 2>/dev/null) != "$recipe" ]]; then
-  DOCKER_BUILDKIT=0 docker build --network host --label "recipe=$recipe" --build-arg "BASE_IMAGE=$base" -t "$image" - <Dockerfile
+build() { DOCKER_BUILDKIT=0 docker build --network host "$@"; }
+if [[ $stage == product ]]; then
+  build -q --build-arg "BASE_IMAGE=$base" -f ../deploy/Dockerfile -t ovn-nb-agent:0.1.0 "$2"
+  printf '%s\n' 'FROM ovn-nb-agent:0.1.0' 'ENTRYPOINT ["sleep", "infinity"]' | build -q -t ovn-nb-agent-pause -
+elif [[ $(docker image inspect -f '{{.Config.Labels.recipe}}' "$image" 2>/dev/null) != "$recipe" ]]; then
+  build --label "recipe=$recipe" --build-arg "BASE_IMAGE=$base" --target "$stage" -t "$image" - <Dockerfile
 fi

@@ -1,25 +1,62 @@
-//! The sandbox's server and client. A server answers on TCP and UDP port 8080 with its own name
-//! and the address that it saw.
+//! The sandbox's server and client. A server answers on port 8080 with its own name and the
+//! address that it saw.
 //!
 //! ```text
 //! peer serve NAME
-//! peer ask tcp|udp|big TARGET COUNT [SOURCE]          one line for each attempt
-//! peer stream TARGET                                  new connections until stdin closes
-//! peer hold TARGET                                    one connection, used when stdin closes
+//! peer ask KIND TARGET COUNT [SOURCE]   one line for each attempt
+//! peer batch SECONDS TIMEOUT            asks each `KIND TARGET` of stdin, spread over this time
+//! peer stream TARGET...                 new connections, one to each at a time, until stdin closes
+//! peer hold TARGET                      one connection, used when stdin closes
 //! ```
+//!
+//! A kind is `tcp`, `udp` or `sctp`. As in `udp:4000:0`, it may go on with the bytes of padding in
+//! the request and in the reply.
 
-use std::io::{self, Read, Write};
-use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
+use std::str::FromStr;
 use std::thread;
 use std::time::Duration;
 
-use socket2::{Domain, Socket, Type};
+use anyhow::{Context, bail};
+use nix::sys::socket::{
+    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn6, recvmsg, sendmsg, setsockopt,
+    sockopt,
+};
+use socket2::{Domain, Protocol, Socket, Type};
 
-const PORT: u16 = 8080;
-const PATIENCE: Duration = Duration::from_secs(2);
+const LISTEN: SocketAddrV6 = SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 8080, 0, 0);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// The time between the connections of a stream.
 const STREAM_PACE: Duration = Duration::from_millis(20);
-const BIG: usize = 1 << 20;
+/// What ends a request, as it does in HTTP, so that curl is a client too.
+const END: &str = "\r\n\r\n";
+
+#[derive(Clone, Copy)]
+struct Kind {
+    protocol: Protocol,
+    request_padding: usize,
+    reply_padding: usize,
+}
+
+const TCP: Kind = Kind { protocol: Protocol::TCP, request_padding: 0, reply_padding: 0 };
+
+impl FromStr for Kind {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let mut parts = text.split(':');
+        let protocol = match parts.next() {
+            Some("tcp") => Protocol::TCP,
+            Some("udp") => Protocol::UDP,
+            Some("sctp") => Protocol::SCTP,
+            _ => bail!("{text} is not tcp, udp or sctp"),
+        };
+        let mut size = || parts.next().map_or(Ok(0), str::parse);
+        Ok(Self { protocol, request_padding: size()?, reply_padding: size()? })
+    }
+}
 
 fn main() -> anyhow::Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -28,25 +65,23 @@ fn main() -> anyhow::Result<()> {
         ["ask", kind, target, count, ref source @ ..] => {
             let source = source.first().map(|source| source.parse()).transpose()?;
             for _ in 0..count.parse()? {
-                report(ask(kind, target.parse()?, source));
+                println!("{}", ask(kind.parse()?, target.parse()?, source, TIMEOUT));
             }
         }
-        ["stream", target] => {
-            let (target, input) = (target.parse()?, thread::spawn(wait_for_stdin));
-            thread::scope(|scope| {
-                while !input.is_finished() {
-                    scope.spawn(move || report(ask("tcp", target, None)));
-                    thread::sleep(STREAM_PACE);
-                }
-            });
+        ["batch", time, timeout] => {
+            let seconds = |text: &str| text.parse().map(Duration::from_secs_f32);
+            batch(seconds(time)?, seconds(timeout)?)?;
+        }
+        ["stream", ref targets @ ..] => {
+            stream(&targets.iter().map(|target| target.parse()).collect::<Result<Vec<_>, _>>()?);
         }
         ["hold", target] => {
-            let stream = open(Type::STREAM, target.parse()?, None)?;
+            let socket = open(TCP, target.parse()?, None, TIMEOUT)?;
             println!("open");
             wait_for_stdin();
-            report(converse(stream.into(), 0));
+            println!("{}", outcome(exchange(TCP, socket)));
         }
-        _ => anyhow::bail!("usage: peer serve|ask|stream|hold …"),
+        _ => bail!("usage: peer serve|ask|batch|stream|hold …"),
     }
     Ok(())
 }
@@ -55,82 +90,151 @@ fn wait_for_stdin() {
     io::stdin().read_to_end(&mut Vec::new()).ok();
 }
 
-fn report(answer: io::Result<String>) {
-    match answer {
-        Ok(answer) => println!("{answer}"),
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock) =>
-        {
-            println!("timeout")
+/// Prints the answers of each round on one line, with commas between.
+fn stream(targets: &[SocketAddr]) {
+    let input = thread::spawn(wait_for_stdin);
+    thread::scope(|scope| {
+        while !input.is_finished() {
+            let start = |&target| scope.spawn(move || ask(TCP, target, None, TIMEOUT));
+            let round: Vec<_> = targets.iter().map(start).collect();
+            scope.spawn(|| {
+                let answers: Vec<_> = round.into_iter().flat_map(|asking| asking.join()).collect();
+                println!("{}", answers.join(","));
+            });
+            thread::sleep(STREAM_PACE);
         }
-        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => println!("refused"),
-        Err(error) => println!("failed: {error}"),
-    }
+    });
 }
 
-fn open(kind: Type, target: SocketAddr, source: Option<SocketAddr>) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(target), kind, None)?;
+/// Prints the answers in the order of the questions.
+fn batch(time: Duration, timeout: Duration) -> anyhow::Result<()> {
+    let input = io::read_to_string(io::stdin())?;
+    let (mut asking, pace) = (Vec::new(), time / input.lines().count().max(1) as u32);
+    for line in input.lines() {
+        let (kind, target) = line.split_once(' ').context("expected KIND TARGET")?;
+        let (kind, target) = (kind.parse()?, target.parse()?);
+        asking.push(thread::spawn(move || ask(kind, target, None, timeout)));
+        thread::sleep(pace);
+    }
+    asking.into_iter().flat_map(thread::JoinHandle::join).for_each(|answer| println!("{answer}"));
+    Ok(())
+}
+
+fn ask(kind: Kind, target: SocketAddr, source: Option<SocketAddr>, timeout: Duration) -> String {
+    outcome(open(kind, target, source, timeout).and_then(|socket| exchange(kind, socket)))
+}
+
+fn outcome(answer: io::Result<String>) -> String {
+    answer.unwrap_or_else(|error| match error.kind() {
+        ErrorKind::TimedOut | ErrorKind::WouldBlock => "timeout".into(),
+        ErrorKind::ConnectionRefused => "refused".into(),
+        _ => format!("failed: {error}"),
+    })
+}
+
+fn open(
+    kind: Kind,
+    target: SocketAddr,
+    source: Option<SocketAddr>,
+    timeout: Duration,
+) -> io::Result<Socket> {
+    let style = if kind.protocol == Protocol::UDP { Type::DGRAM } else { Type::STREAM };
+    let socket = Socket::new(Domain::for_address(target), style, Some(kind.protocol))?;
+    // An SCTP socket that is not bound would offer its peer every address of its host.
+    let source = match source {
+        None if kind.protocol == Protocol::SCTP => Some(source_towards(target)?),
+        given => given,
+    };
     source.map(|source| socket.bind(&source.into())).transpose()?;
-    socket.connect_timeout(&target.into(), PATIENCE)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
-    socket.set_write_timeout(Some(PATIENCE))?;
+    // A reset leaves nothing in TIME_WAIT for a later connection from the same port to meet.
+    socket.set_linger(Some(Duration::ZERO))?;
+    socket.connect_timeout(&target.into(), timeout)?;
+    socket.set_read_timeout(Some(timeout))?;
+    socket.set_write_timeout(Some(timeout))?;
     Ok(socket)
 }
 
-fn ask(kind: &str, target: SocketAddr, source: Option<SocketAddr>) -> io::Result<String> {
-    if kind != "udp" {
-        return converse(
-            open(Type::STREAM, target, source)?.into(),
-            if kind == "big" { BIG } else { 0 },
-        );
-    }
-    let (socket, mut answer) = (UdpSocket::from(open(Type::DGRAM, target, source)?), [0; 100]);
-    socket.send(b"?")?;
-    let size = socket.recv(&mut answer)?;
-    Ok(String::from_utf8_lossy(&answer[..size]).into())
+fn source_towards(target: SocketAddr) -> io::Result<SocketAddr> {
+    let socket = UdpSocket::from(Socket::new(Domain::for_address(target), Type::DGRAM, None)?);
+    socket.connect(target)?;
+    Ok(SocketAddr::new(socket.local_addr()?.ip(), 0))
 }
 
-/// Sends `padding` bytes each way beside the question and the answer.
-fn converse(mut stream: TcpStream, padding: usize) -> io::Result<String> {
-    stream.write_all(&[vec![0; padding], b"\r\n\r\n".into()].concat())?;
-    let mut reply = String::new();
-    stream.read_to_string(&mut reply)?;
-    let answer = reply
-        .lines()
-        .last()
-        .filter(|_| reply.len() > padding)
-        .ok_or(io::ErrorKind::UnexpectedEof)?;
-    Ok(answer.trim_start_matches('\0').into())
+fn exchange(kind: Kind, mut socket: Socket) -> io::Result<String> {
+    let Kind { request_padding, reply_padding, .. } = kind;
+    let request = format!("{reply_padding}{}{END}", " ".repeat(request_padding));
+    match socket.write_all(request.as_bytes()) {
+        // The host's own firewall has stopped it. The next read tells a refusal from a drop.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+        written => written?,
+    }
+    let reply =
+        read_until(&mut socket, |reply| reply.len() > reply_padding && reply.ends_with('\n'))?;
+    Ok(reply.lines().last().unwrap_or_default().trim().into())
+}
+
+fn read_until(socket: &mut impl Read, is_whole: impl Fn(&str) -> bool) -> io::Result<String> {
+    let (mut text, mut chunk) = (String::new(), [0; 1 << 16]);
+    while !is_whole(&text) {
+        match socket.read(&mut chunk)? {
+            0 => return Err(ErrorKind::UnexpectedEof.into()),
+            size => text += &String::from_utf8_lossy(&chunk[..size]),
+        }
+    }
+    Ok(text)
+}
+
+fn reply(name: &str, request: &str, client: SocketAddr) -> String {
+    let padding = " ".repeat(request.trim().parse().unwrap_or(0));
+    format!("HTTP/1.0 200 OK{END}{padding}{name} {}\n", client.ip().to_canonical())
 }
 
 fn serve(name: &str) -> io::Result<()> {
-    let (tcp, udp) = (
-        TcpListener::bind((Ipv6Addr::UNSPECIFIED, PORT))?,
-        UdpSocket::bind((Ipv6Addr::UNSPECIFIED, PORT))?,
-    );
-    let who = |client: SocketAddr| format!("{name} {}", client.ip().to_canonical());
-    let answer = |mut stream: TcpStream, client| {
-        let (mut request, mut chunk) = (Vec::new(), [0; 1 << 16]);
-        while !request.ends_with(b"\r\n\r\n") {
-            match stream.read(&mut chunk)? {
-                0 => return Ok(()),
-                size => request.extend(&chunk[..size]),
-            }
-        }
-        request.retain(|&byte| byte == 0);
-        stream.write_all(
-            &[b"HTTP/1.0 200 OK\r\n\r\n", &request[..], who(client).as_bytes(), b"\n"].concat(),
-        )
-    };
+    let udp = UdpSocket::bind(LISTEN)?;
+    setsockopt(&udp, sockopt::Ipv6RecvPacketInfo, &true)?;
     thread::scope(|scope| {
         scope.spawn(|| {
-            while let Ok((_, client)) = udp.recv_from(&mut [0; 1]) {
-                udp.send_to(who(client).as_bytes(), client).ok();
+            loop {
+                answer_datagram(name, &udp).ok();
             }
         });
-        loop {
-            let (stream, client) = tcp.accept()?;
+        // Only a guest's kernel has SCTP.
+        scope.spawn(|| serve_streams(name, Protocol::SCTP));
+        serve_streams(name, Protocol::TCP)
+    })
+}
+
+fn serve_streams(name: &str, protocol: Protocol) -> io::Result<()> {
+    let socket = Socket::new(Domain::IPV6, Type::STREAM, Some(protocol))?;
+    socket.bind(&LISTEN.into())?;
+    socket.listen(1024)?;
+    let listener = TcpListener::from(socket);
+    let answer = |mut stream: TcpStream, client| {
+        let request = read_until(&mut stream, |request| request.ends_with(END))?;
+        stream.write_all(reply(name, &request, client).as_bytes())
+    };
+    thread::scope(|scope| {
+        for (stream, client) in std::iter::repeat_with(|| listener.accept()).flatten() {
             scope.spawn(move || answer(stream, client));
         }
-    })
+    });
+    Ok(())
+}
+
+/// A node has many addresses, and must answer from the one that was asked.
+fn answer_datagram(name: &str, socket: &UdpSocket) -> anyhow::Result<()> {
+    let (mut request, mut control) = (vec![0; 1 << 16], nix::cmsg_space!(nix::libc::in6_pktinfo));
+    let (socket, flags) = (socket.as_raw_fd(), MsgFlags::empty());
+    let mut buffers = [IoSliceMut::new(&mut request)];
+    let heard = recvmsg::<SockaddrIn6>(socket, &mut buffers, Some(&mut control), flags)?;
+    let (Some(ControlMessageOwned::Ipv6PacketInfo(mut asked)), Some(client), size) =
+        (heard.cmsgs()?.next(), heard.address, heard.bytes)
+    else {
+        bail!("a datagram came without its addresses");
+    };
+    asked.ipi6_ifindex = 0;
+    let reply = reply(name, str::from_utf8(&request[..size])?, SocketAddrV6::from(client).into());
+    let source = [ControlMessage::Ipv6PacketInfo(&asked)];
+    sendmsg(socket, &[IoSlice::new(reply.as_bytes())], &source, flags, Some(&client))?;
+    Ok(())
 }

@@ -1,37 +1,102 @@
 #!/usr/bin/env bash
-# sandbox.sh up | down | CONTAINER [COMMAND...]
+# sandbox.sh up | down | PLACE [COMMAND...]
+# A place is a container, or a pod or client in one. docs/sandbox.md has the settings.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/env.sh
-source sandbox/cluster.sh
 
 project=ovn-nb-agent
 compose() {
   if docker compose version &>/dev/null; then docker compose -p $project "$@"; else docker-compose -p $project "$@"; fi
 }
-container() { docker ps -aq -f "label=com.docker.compose.project=$project" -f "label=com.docker.compose.service=$1"; }
-is_ready() { docker exec "$(container "$1")" curl -sf 127.0.0.1:9480/readyz; }
+
+# The names of the running containers' settings and ids stand in a file, to spare each command a query.
+state=target/sandbox/state
+
+refuse() { echo "$1" >&2; exit 2; }
+
+choose_form() {
+  export SANDBOX_NETWORK=${SANDBOX_NETWORK:-central} SANDBOX_GATEWAY=${SANDBOX_GATEWAY:-shared}
+  export SANDBOX_DATAPATH=${SANDBOX_DATAPATH:-userspace} SANDBOX_NODES="1 2 3"
+  [[ $SANDBOX_NETWORK =~ ^(central|interconnect|ovnkube)$ ]] || refuse "SANDBOX_NETWORK is central, interconnect or ovnkube."
+  [[ $SANDBOX_GATEWAY =~ ^(shared|local)$ ]] || refuse "SANDBOX_GATEWAY is shared or local."
+  [[ $SANDBOX_DATAPATH =~ ^(userspace|kernel)$ ]] || refuse "SANDBOX_DATAPATH is userspace or kernel."
+  if [[ $SANDBOX_NETWORK != central ]]; then
+    export SANDBOX_NB=unix:/run/ovn/ovnnb_db.sock SANDBOX_SB=unix:/run/ovn/ovnsb_db.sock SANDBOX_SERVICES=labelled
+  fi
+  if [[ $SANDBOX_DATAPATH == kernel ]]; then
+    # An emulated processor is too slow for a third node, and for the usual probes.
+    export SANDBOX_IMAGE=guest SANDBOX_NODES="1 2" SANDBOX_PROBE_INTERVAL=1s SANDBOX_PROBE_TIMEOUT=3s
+  fi
+  [[ ${SANDBOX_KUBELET:-} != on ]] || export SANDBOX_IMAGE=kubelet SANDBOX_PRIVILEGED=true
+}
+
+gather_ovnkube() {
+  local binary=${OVNKUBE:?set it to the path of an ovnkube binary, with ovn-k8s-cni-overlay beside it}
+  cp -fL "$binary" target/sandbox/ovnkube
+  cp -fL "$(dirname "$binary")/ovn-k8s-cni-overlay" "${OVN_SCHEMAS:?set it to a folder with the schemas of OVN}"/ovn-{nb,sb}.ovsschema target/sandbox/
+  cp -rL "${OVNKUBE_CRDS:?set it to a folder with the CRDs of ovn-kubernetes}" target/sandbox/crds
+  rm -f target/sandbox/crds/*egressservices*
+  "$binary" --help >target/sandbox/ovnkube.help
+}
+
+gather_for_kubelet() {
+  sandbox/image.sh product "$PWD/target/sandbox"
+  docker save -o target/sandbox/images.tar ovn-nb-agent:0.1.0 ovn-nb-agent-pause
+  cp -rL deploy "$(command -v kubelet)" "$(command -v kube-scheduler)" "$(command -v helm)" target/sandbox/
+}
 
 up() {
-  local built=${CARGO_TARGET_DIR:-target}/debug name
-  sandbox/image.sh
+  local built=${CARGO_TARGET_DIR:-target}/debug name nodes=()
+  choose_form
+  source sandbox/cluster.sh
+  for name in $SANDBOX_NODES; do nodes+=("n$name"); done
+  sandbox/image.sh "${SANDBOX_IMAGE:-sandbox}"
   compose down --volumes &>/dev/null
+  rm -rf target/sandbox
   mkdir -p target/sandbox
   cp -fL "$built/ovn-nb-agent" "$built/examples/peer" "$(command -v kube-apiserver)" \
     "$(command -v kube-controller-manager)" "$(command -v kubectl)" target/sandbox/
-  compose up -d --no-build
-  for name in agent agent2 n1 n2 n3; do
+  [[ $SANDBOX_NETWORK != ovnkube ]] || gather_ovnkube
+  [[ ${SANDBOX_KUBELET:-} != on ]] || gather_for_kubelet
+  compose up -d --no-build outside central etcd apiserver controller-manager agent agent2 "${nodes[@]}"
+  {
+    docker ps -a -f "label=com.docker.compose.project=$project" --format '{{.Label "com.docker.compose.service"}}={{.ID}}'
+    env | grep ^SANDBOX_
+  } >$state
+  for name in agent agent2 "${nodes[@]}"; do
     wait_for "$name" is_ready "$name" || { compose logs --tail 8; exit 1; }
   done
 }
 
-case ${1:?usage: sandbox.sh up | down | CONTAINER [COMMAND...]} in
+# Prints the words that run a command in a place.
+way_to() { # PLACE
+  local host=$1
+  case $1 in
+    p[1-3][ab] | via[1-3] | side[1-3]) host=n${1//[a-z]/} ;;
+    far) host=outside ;;
+  esac
+  grep -s "^$host=" $state | cut -d= -f2 || refuse "The sandbox has no $1; start it with make sandbox."
+  [[ $host != n? ]] || ! grep -qx SANDBOX_DATAPATH=kernel $state || printf '%s\n' /sandbox/guest.sh enter
+  [[ $host == "$1" ]] || printf '%s\n' ip netns exec "$1"
+}
+
+enter() { # PLACE COMMAND...
+  local flags=(-i) way
+  [[ ! -t 0 ]] || flags+=(-t)
+  way=$(way_to "$1")
+  # shellcheck disable=SC2086 # It is several words.
+  exec docker exec "${flags[@]}" $way "${@:2}"
+}
+
+# The helper or an agent answers, or else the kubelet.
+is_ready() { (enter "$1" sh -c 'curl -sf 127.0.0.1:9480/readyz || curl -sf 127.0.0.1:10248/healthz' </dev/null); }
+
+case ${1:?usage: sandbox.sh up | down | PLACE [COMMAND...]} in
   up) up ;;
-  down) compose down --volumes ;;
+  down) compose down --volumes && rm -f $state ;;
   *)
-    flags=(-i)
-    [[ ! -t 0 ]] || flags+=(-t)
     (($# > 1)) || set -- "$1" bash
-    docker exec "${flags[@]}" "$(container "$1")" "${@:2}"
+    enter "$@"
     ;;
 esac

@@ -1,35 +1,58 @@
 #!/usr/bin/env bash
-# What each container of the sandbox runs: start.sh ROLE [NUMBER]
+# What each container of the sandbox runs: start.sh FUNCTION [ARGUMENT...]
+# On a node, `start.sh stop PART` and `start.sh start PART` also work.
 set -euo pipefail
 cd /
 source sandbox/cluster.sh
-source sandbox/chassis.sh
+source sandbox/node.sh
+source sandbox/kubelet.sh
+if [[ $SANDBOX_NETWORK == ovnkube ]]; then source sandbox/ovnkube.sh; else source sandbox/imitation.sh; fi
 
+# These settings belong to the container's own network namespace.
+unlock_sysctls() {
+  mount --bind /proc/sys/net /proc/sys/net
+  mount -o remount,bind,rw /proc/sys/net
+}
+
+# Only the router's route to it is narrow, so that its MSS does not give the path's MTU away.
+start_far_client() {
+  ip netns add far
+  ip link add far type veth peer name eth0 netns far
+  without_offloads eth0 ip netns exec far
+  give_addresses "" far 198.18.9.1 2001:db8:9::1
+  give_addresses "-n far" eth0 198.18.9.2 2001:db8:9::2 198.18.9.1 2001:db8:9::1
+  printf 'route add %s dev far mtu lock 1280\n' 198.18.9.2 2001:db8:9::2 | ip -batch -
+  ip netns exec far peer serve far &
+}
+
+# The nodes' network, and its router.
 outside() {
-  local peer
+  local id
+  unlock_sysctls
+  sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1 net.ipv4.icmp_ratelimit=0 net.ipv6.icmp.ratelimit=0
   ip link add lan address 02:00:00:00:00:01 up type bridge mcast_snooping 0
-  for peer in 7 8 11 12 13; do
-    wire "wire$peer" "$peer" "198.18.0.$peer"
-    ip link set "wire$peer" master lan
+  without_offloads lan
+  for id in 7 8 11 12 13 21 22 23; do
+    wire "wire$id" "$id" "198.18.0.$((id > 20 ? id - 10 : id))"
+    ip link set "wire$id" master lan
   done
-  ip address add 192.0.2.1/24 dev lan
-  ip address add 2001:db8::1/64 dev lan
+  give_addresses "" lan 192.0.2.1 2001:db8::1
   # A second client, for source ranges.
   ip address add 192.0.2.2/24 dev lan
   ip address add 2001:db8::2/64 dev lan preferred_lft 0
+  for id in $SANDBOX_NODES; do
+    printf 'route add %s via %s\n' "198.18.$id.0/24" "192.0.2.1$id" "2001:db8:$id::/64" "2001:db8::1$id"
+  done | ip -batch -
+  start_far_client
   exec peer serve outside
 }
 
 central() {
-  local db port=6641
-  mkdir -p /run/ovn /run/openvswitch
-  for db in nb sb; do
-    ovsdb-tool create "/run/ovn/$db.db" "/usr/share/ovn/ovn-$db.ovsschema"
-    ovsdb-server "/run/ovn/$db.db" "--remote=ptcp:$((port++))" --detach --no-chdir
-  done
-  ovn-nbctl init
-  lay_out_network
-  exec ovn-northd "--ovnnb-db=$OVN_NB_DB" "--ovnsb-db=$OVN_SB_DB"
+  if [[ $SANDBOX_NETWORK == central ]]; then
+    start_databases ptcp:6641 ptcp:6642
+    lay_out_network
+  fi
+  exec sleep infinity
 }
 
 etcd() {
@@ -38,41 +61,52 @@ etcd() {
 
 apiserver() {
   mapfile -t flags < <(prepare_api_server /shared 198.18.0.5 http://198.18.0.4:2379)
+  # Real pods need their service accounts' tokens.
+  [[ $SANDBOX_KUBELET == off ]] || flags=("${flags[@]/#--disable-admission/--enable-admission}")
   exec kube-apiserver "${flags[@]}"
 }
 
-# No kubelet runs, so the pods' objects are written here.
+# No kubelet runs them, so the pods' objects are written here.
 register_pod() { # N LETTER HOST_NUMBER
   kubectl run "p$1$2" --image=none --labels="app=whoami,pod=p$1$2" --overrides="{\"spec\":{\"nodeName\":\"n$1\"}}"
+  await_addresses "p$1$2"
   kubectl patch pod "p$1$2" --subresource=status --type=merge -p "status: {phase: Running, podIP: 10.244.$1.$3,
     podIPs: [{ip: 10.244.$1.$3}, {ip: 'fd00:$1::$3'}], conditions: [{type: Ready, status: 'True'}]}"
+  touch "/shared/p$1$2"
 }
 
 controller_manager() {
   wait_for "the API server" kubectl get service kubernetes
+  kubectl create serviceaccount default
   register_nodes
-  ovn-nb-agent crds | kubectl apply -f -
-  for n in 1 2 3; do register_pod "$n" a 3 && register_pod "$n" b 4; done
+  ovn-nb-agent crds | kubectl apply --server-side -f -
+  start_cluster_manager
+  touch /shared/registered
+  for n in $SANDBOX_NODES; do register_pod "$n" a 3 && register_pod "$n" b 4; done
   exec kube-controller-manager "--kubeconfig=$KUBECONFIG" --leader-elect=false --secure-port=0 \
-    --controllers=endpointslice-controller,garbage-collector-controller
+    --root-ca-file=/shared/api.crt \
+    --controllers=endpointslice,garbagecollector,daemonset,deployment,replicaset,root-ca-cert-publisher
 }
 
 # Like a control plane node, it can reach the management addresses that it probes.
 agent() { # NUMBER
+  local role=cluster
+  [[ $SANDBOX_NETWORK != central ]] || role=all
   if ! ip link show wire &>/dev/null; then
     wire wire "$1" 198.18.0.2
     ip address add "192.0.2.$1/24" dev wire
-    for n in 1 2 3; do ip route add "10.244.$n.0/24" via "192.0.2.1$n"; done
+    for n in $SANDBOX_NODES; do ip route add "10.244.$n.0/24" via "192.0.2.1$n"; done
   fi
-  wait_for "the API server" kubectl get node n3
-  exec ovn-nb-agent run --listen 0.0.0.0:9480
+  wait_for "the cluster's objects" test -e /shared/registered
+  exec ovn-nb-agent run --role $role --listen 0.0.0.0:9480
 }
 
-node() { # N
-  start_chassis "$1"
-  wait_for "the API server" kubectl get node "n$1"
-  ovn-nb-agent node --node-name "n$1" --listen 0.0.0.0:9480 &
-  exec peer serve "n$1"
+node() {
+  unlock_sysctls
+  wire wire "1$NODE" 198.18.0.2
+  wire via "2$NODE" 198.18.0.2
+  [[ $SANDBOX_DATAPATH != kernel ]] || exec /sandbox/guest.sh boot
+  start_node
 }
 
 "$@"

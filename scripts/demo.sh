@@ -3,6 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source sandbox/cluster.sh
+source sandbox/topology.sh
+SANDBOX_NODES="1 2 3" SANDBOX_NETWORK=central SANDBOX_GATEWAY=shared
 
 agent=${1:?usage: demo.sh PATH_OF_THE_AGENT}
 scratch=$(mktemp -d)
@@ -53,6 +55,7 @@ wait_for "the API server" kubectl get service kubernetes
 say "Laying out three nodes, and starting the agent"
 lay_out_network
 register_nodes
+for n in $SANDBOX_NODES; do annotate_node "$n"; done
 start agent "$agent" run
 
 say "Creating two Services, and endpoints for one"

@@ -30,38 +30,70 @@ pub fn leaks() -> bool {
     sh("outside", "nft list table inet leaks").matches("packets 0 ").count() != 2
 }
 
+/// Reroutes an IPv4 pod to n2 below the agent's priority, as an EgressIP would, until dropped.
+struct Reroute;
+
+impl Reroute {
+    fn of(pod: &str, next_hop: &str) -> Self {
+        let (pod, next_hop) = (Family(false).of(pod), Family(false).of(next_hop));
+        for zone in zones() {
+            let next_hop =
+                if ["central", "n2"].contains(&&*zone) { &next_hop } else { "100.88.0.3" };
+            let policy = format!("'ip4.src == {pod} && ip4.dst == 192.0.2.1' reroute {next_hop}");
+            sh(&zone, &format!("ovn-nbctl --wait=hv lr-policy-add ovn_cluster_router 99 {policy}"));
+        }
+        Self
+    }
+}
+
+impl Drop for Reroute {
+    fn drop(&mut self) {
+        in_zones("ovn-nbctl lr-policy-del ovn_cluster_router 99");
+    }
+}
+
+/// A source NAT of someone else's on a node, until dropped.
+struct ForeignSnat(&'static str);
+
+impl ForeignSnat {
+    fn on(node: &'static str, rule: &str) -> Self {
+        let chain = format!("{{ type nat hook postrouting priority 95; {rule}; }}");
+        sh(node, &format!("nft 'add table ip foreign; add chain ip foreign source {chain}'"));
+        Self(node)
+    }
+}
+
+impl Drop for ForeignSnat {
+    fn drop(&mut self) {
+        sh(self.0, "nft delete table ip foreign");
+    }
+}
+
 #[test]
 fn pods_on_every_node_leave_with_the_ingress_ip_and_nothing_else_is_rerouted() {
     let lab = Lab::new();
     watch_for_leaks();
-    sh(
-        "central",
-        "ovn-nbctl --may-exist lr-policy-add ovn_cluster_router 100 'ip4.src == 10.244.3.3 && ip4.dst == 192.0.2.1' reroute 100.64.0.11",
-    );
-    leaves_as("p3a", "192.0.2.11 2001:db8::13");
+    let reroute = Reroute::of("p3a", "join2");
+    leaves_as("p3a", "192.0.2.12 2001:db8::13");
     let stream = Background::start("p1a", "peer stream 192.0.2.1:8080");
     let service = web().ingress(INGRESS).egress(&["n2"]);
     lab.route(INGRESS, "n2");
     lab.apply(all![service, pods(&PODS)]);
     PODS.into_iter().for_each(|pod| leaves_as(pod, INGRESS));
-    sh("central", "ovn-nbctl lr-policy-del ovn_cluster_router 100");
+    drop(reroute);
     leaves_as("p1b", &addresses("n1"));
     stream.finish();
 
     for family in FAMILIES {
         expect("p1a", &family.at(&addresses("p3b"), 8080), &from(&family.of("p1a"), &["p3b"]));
         expect("p1a", &family.at(&addresses("n3"), 8080), &from(&family.of("n1"), &["n3"]));
-        let hairpin = from(family.pick("169.254.169.5 fd69::5"), &["p1a"]);
+        let hairpin = from(family.pick(HAIRPIN), &["p1a"]);
         expect(
             "p1a",
             &family.at(CLUSTER_IPS, 80),
             &[hairpin, from(&family.of("p1a"), &PODS[1..])].concat(),
         );
-        expect(
-            "outside",
-            &family.at(INGRESS, 80),
-            &from(family.pick("100.64.0.12 fd98::12"), &PODS),
-        );
+        expect("outside", &family.at(INGRESS, 80), &from(&family.of("join2"), &PODS));
     }
     lab.apply(all![service.clone().local().node_port(30080)]);
     for family in FAMILIES {
@@ -81,18 +113,53 @@ fn pods_on_every_node_leave_with_the_ingress_ip_and_nothing_else_is_rerouted() {
 fn traffic_that_is_rerouted_before_its_rule_exists_is_dropped() {
     let _lab = Lab::new();
     watch_for_leaks();
-    sh(
-        "central",
-        "ovn-nbctl --wait=hv lr-policy-add ovn_cluster_router 100 'ip4.src == 10.244.1.4' reroute 10.244.2.2",
+    let _reroute = Reroute::of("p1b", "management2");
+    assert_eq!(
+        (answers("p1b", "udp 192.0.2.1:8080 1"), leaks()),
+        (["timeout".into()].into(), false)
     );
-    let (guarded, leaked) = (answers("p1b", "udp 192.0.2.1:8080 1"), leaks());
-    // Without the helper's table the same packet does get out, so the counter can be trusted.
-    sh("n2", "kill -STOP $(pgrep -f '^ovn-nb-agent node'); nft delete table inet ovn_nb_agent");
-    answers("p1b", "udp 192.0.2.1:8080 1");
-    sh("n2", "kill -CONT $(pgrep -f '^ovn-nb-agent node')");
-    sh("central", "ovn-nbctl lr-policy-del ovn_cluster_router 100");
-    assert_eq!((guarded, leaked, leaks()), (["timeout".into()].into(), false, true));
+    // Without the helper's table the same packet does get out.
+    with_helper_paused("n2", || {
+        sh("n2", "nft delete table inet ovn_nb_agent");
+        let unguarded = answers("p1b", "udp 192.0.2.1:8080 1");
+        assert!(leaks() || unguarded.contains("outside 192.0.2.12"), "{unguarded:?}");
+    });
     until("the table to be repaired", || sh("n2", "nft list tables").contains("inet ovn_nb_agent"));
+}
+
+#[test]
+fn what_others_send_through_the_host_on_purpose_is_let_out() {
+    let lab = Lab::new();
+    // As an EgressIP on a second interface does.
+    let _egress_ip = (
+        Reroute::of("p1b", "management2"),
+        ForeignSnat::on("n2", "ip saddr 10.244.1.4 snat to 198.51.100.9"),
+    );
+    lab.route("198.51.100.9 2001:db8:f::9", "n2");
+    expect("p1b", "192.0.2.1:8080", &from("198.51.100.9", &["outside"]));
+    if form_has("GATEWAY=local") {
+        // As route advertisements do.
+        let _advertised = ForeignSnat::on("n3", "ip saddr 10.244.3.4 snat to ip saddr");
+        lab.route(&addresses("p3b"), "n3");
+        expect("p3b", "192.0.2.1:8080", &from("10.244.3.4", &["outside"]));
+    }
+}
+
+#[test]
+fn a_udp_flow_gets_the_source_that_its_pod_has_now() {
+    let (lab, second) = (Lab::new(), "198.51.100.2 2001:db8:f::2");
+    let leaves_as = |sources: &str| {
+        for family in FAMILIES {
+            let (target, source) = (family.at(&addresses("outside"), 8080), family.pick(sources));
+            expect_from_one_socket("p2a", family, &target, &format!("outside {source}"));
+        }
+    };
+    leaves_as(&addresses("n2"));
+    for ingress in [INGRESS, second] {
+        lab.route(ingress, "n2");
+        lab.apply(all![web().ingress(ingress).egress(&["n2"]), pods(&["p2a"])]);
+        leaves_as(ingress);
+    }
 }
 
 #[test]
@@ -112,11 +179,10 @@ fn a_host_that_is_cut_off_is_replaced_and_is_a_candidate_when_it_returns() {
         "n1",
         "nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; tcp dport 9481 ct state new numgen inc mod 1000 0 counter drop; tcp dport 9481 ct state new counter; }'",
     );
-    until("more probes", || {
-        (0..5).all(|seen| {
-            !sh("n1", "nft list table inet cut")
-                .contains(&format!("ct state new counter packets {seen} "))
-        })
+    until("five more probes", || {
+        let rules = sh("n1", "nft list table inet cut");
+        let (_, rest) = rules.split_once("ct state new counter packets ").unwrap();
+        rest.split(' ').next().unwrap().parse::<u32>().unwrap() >= 5
     });
     assert_eq!(lab.annotation("web", EGRESS_HOST), "n1");
     lab.reconnect("n1");
@@ -147,35 +213,22 @@ fn what_happens_while_the_agents_are_down_is_dealt_with_at_their_start() {
     lab.apply(all![web().ingress(INGRESS), resource, pods(&["p3a"])]);
     let host = || lab.get("egressservice web")["status"]["host"].as_str().map(String::from);
     let traces = |node| {
-        sh(node, "ip rule; nft list ruleset | grep 'snat ip to 198' || true")
-            .matches("10.244.3.3")
-            .count()
+        let rules = sh(node, "ip rule; nft list chain inet ovn_nb_agent egress");
+        rules.matches("10.244.3.3").count() + rules.matches("from 10.96.0.10 lookup 100").count()
     };
-    becomes((Some("n1".into()), 2), || (host(), traces("n1")));
+    becomes((Some("n1".into()), 3), || (host(), traces("n1")));
     let while_down = |act: &dyn Fn()| {
-        let docker = |verb| {
-            run(
-                &mut command(&format!(
-                    "docker {verb} {} {}",
-                    container("agent"),
-                    container("agent2")
-                )),
-                b"",
-            )
-            .ok()
-        };
-        docker("stop");
+        docker(&["stop", container("agent"), container("agent2")]);
         act();
-        docker("start");
+        docker(&["start", container("agent"), container("agent2")]);
     };
     while_down(&|| lab.cut_off("n1"));
-    becomes((Some("n2".into()), 2), || (host(), traces("n2")));
+    becomes((Some("n2".into()), 3), || (host(), traces("n2")));
     lab.reconnect("n1");
     while_down(&|| drop(lab.kubectl("delete service web")));
     becomes([0, 0], || ["n1", "n2"].map(traces));
     until("the rows and labels to go", || {
-        !sh("central", "ovn-nbctl list Address_Set; kubectl get nodes --show-labels")
-            .contains("default/web")
+        !in_zones("ovn-nbctl list Address_Set").concat().contains("default/web")
             && !lab.kubectl("get nodes --show-labels").contains("egress-service")
     });
 }

@@ -26,7 +26,7 @@ fn fail_over(lab: &Lab, with_the_leader: bool) -> Duration {
 
     let started = Instant::now();
     if with_the_leader {
-        run(&mut command(&format!("docker pause {leader}")), b"").ok();
+        docker(&["pause", leader]);
     }
     lab.cut_off(&old);
     clients.iter_mut().for_each(Background::nudge);
@@ -41,11 +41,11 @@ fn fail_over(lab: &Lab, with_the_leader: bool) -> Duration {
     clients.into_iter().for_each(|client| drop(client.finish()));
     assert_ne!(lab.annotation("web", EGRESS_HOST), old);
     if with_the_leader {
-        run(&mut command(&format!("docker unpause {leader}")), b"").ok();
+        docker(&["unpause", leader]);
     }
     lab.reconnect(&old);
     until("the old host to stand down", || {
-        !sh(&old, "nft list ruleset").contains("snat ip to 192")
+        !sh(&old, "nft list chain inet ovn_nb_agent egress").contains("snat ip to 192")
     });
     lab.sync();
     took

@@ -1,43 +1,69 @@
-//! Drives the sandbox. Pod `p2a` is on node `n2` with the host number 3, and `p2b` has 4.
+//! Drives the sandbox, in whichever form it was started. docs/sandbox.md names its places.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-pub const NODES: [&str; 3] = ["n1", "n2", "n3"];
 pub const FAMILIES: [Family; 2] = [Family(false), Family(true)];
 pub const INGRESS: &str = "198.51.100.1 2001:db8:f::1";
+/// What a pod that reaches itself sees.
+pub const HAIRPIN: &str = "169.254.0.5 fd69::5";
 
-static CONTAINERS: LazyLock<HashMap<String, String>> = LazyLock::new(|| {
-    let mut list =
-        command("docker ps -a -f label=com.docker.compose.project=ovn-nb-agent --format");
-    let listed = run(list.arg(r#"{{.Label "com.docker.compose.service"}} {{.ID}}"#), b"").ok();
-    listed
-        .lines()
-        .filter_map(|line| line.split_once(' '))
-        .map(|(name, id)| (name.into(), id.into()))
-        .collect()
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// The sandbox's settings, and its containers' ids by their names.
+static STATE: LazyLock<HashMap<String, String>> = LazyLock::new(|| {
+    let state = std::fs::read_to_string(format!("{ROOT}/target/sandbox/state"));
+    let state = state.expect("the sandbox is not running; use make test-sandbox");
+    let pairs = state.lines().filter_map(|line| line.split_once('='));
+    pairs.map(|(key, value)| (key.into(), value.into())).collect()
 });
 
 pub fn container(name: &str) -> &'static str {
-    CONTAINERS.get(name).expect("the sandbox is not running; use make test-sandbox")
+    &STATE[name]
 }
 
-/// A shell command in a container or a pod.
-fn shell(place: &str, line: &str) -> Command {
-    let mut command = match place.strip_prefix('p') {
-        Some(rest) => command(&format!(
-            "docker exec -i {} ip netns exec {place}",
-            container(&format!("n{}", &rest[..1]))
-        )),
-        None => command(&format!("docker exec -i {}", container(place))),
-    };
-    command.args(["sh", "-ec", line]);
+/// Whether the sandbox was started with this `SANDBOX_` setting, such as `GATEWAY=local`.
+pub fn form_has(setting: &str) -> bool {
+    let (name, value) = setting.split_once('=').unwrap();
+    STATE.get(&format!("SANDBOX_{name}")).is_some_and(|given| given == value)
+}
+
+pub fn node_names() -> Vec<String> {
+    STATE["SANDBOX_NODES"].split(' ').map(|n| format!("n{n}")).collect()
+}
+
+/// A place for each NB.
+pub fn zones() -> Vec<String> {
+    if form_has("NETWORK=central") { vec!["central".into()] } else { node_names() }
+}
+
+/// Runs `act` for all items at once.
+pub fn for_all<T: Sync, R: Send>(items: &[T], act: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads = items.iter().map(|item| scope.spawn(|| act(item))).collect_vec();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+pub fn on_nodes(line: &str) -> Vec<String> {
+    for_all(&node_names(), |node| sh(node, line))
+}
+
+pub fn in_zones(line: &str) -> Vec<String> {
+    for_all(&zones(), |zone| sh(zone, line))
+}
+
+/// A shell command in a container, a pod or a client.
+pub fn shell(place: &str, line: &str) -> Command {
+    let mut command = Command::new(format!("{ROOT}/sandbox/sandbox.sh"));
+    command.args([place, "sh", "-ec", line]);
     command
 }
 
@@ -50,7 +76,7 @@ pub fn sh(place: &str, line: &str) -> String {
     try_in(place, line).ok().trim().into()
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Family(pub bool);
 
 impl Family {
@@ -68,11 +94,22 @@ impl Family {
     }
 }
 
+/// The addresses of a place, or of node N's `joinN`, `managementN` or `secondN` interface.
 pub fn addresses(place: &str) -> String {
-    match place.as_bytes() {
-        [b'n', n] => format!("192.0.2.1{0} 2001:db8::1{0}", *n as char),
-        [b'p', n, letter] => format!("10.244.{0}.{1} fd00:{0}::{1}", *n as char, letter - b'a' + 3),
-        _ => "192.0.2.1 2001:db8::1".into(),
+    let n: u8 = place.matches(char::is_numeric).next().map_or(0, |n| n.parse().unwrap());
+    let in_subnet = |host| format!("10.244.{n}.{host} fd00:{n}::{host}");
+    match &*place.replace(char::is_numeric, "") {
+        "n" => format!("192.0.2.1{n} 2001:db8::1{n}"),
+        "via" => format!("192.0.2.2{n} 2001:db8::2{n}"),
+        "second" => format!("198.18.{n}.1 2001:db8:{n}::1"),
+        "side" => format!("198.18.{n}.2 2001:db8:{n}::2"),
+        "join" => format!("100.64.0.{0} fd98::{0}", n + 1),
+        "management" => in_subnet(2),
+        "pa" => in_subnet(3),
+        "pb" => in_subnet(4),
+        "far" => "198.18.9.2 2001:db8:9::2".into(),
+        "outside" => "192.0.2.1 2001:db8::1".into(),
+        _ => panic!("there is no place {place}"),
     }
 }
 
@@ -146,12 +183,12 @@ impl Lab {
     pub fn new() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let lab = Self { _turn: TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) };
-        NODES.into_iter().for_each(|node| lab.reconnect(node));
-        lab.kubectl(
-            "delete service,pod,egressservice,externalippool -l test --grace-period 0 --force",
-        );
+        node_names().iter().for_each(|node| lab.reconnect(node));
+        let kinds = "service,endpointslice,pod,networkpolicy,egressservice,externalippool";
+        lab.kubectl(&format!("delete {kinds} -l test --grace-period 0 --force"));
+        let rows = "ovn-nbctl --bare --columns name list Load_Balancer";
         becomes(String::new(), || {
-            sh("central", "ovn-nbctl lb-list | grep -v default/kubern | tail -n +2")
+            in_zones(&format!("{rows} | grep -v default/kubernetes || true")).concat()
         });
         becomes("No resources found in default namespace.\n".to_owned(), || {
             try_in("outside", "kubectl get endpointslice").err
@@ -160,9 +197,7 @@ impl Lab {
             "outside",
             "ip route flush proto static; ip -6 route flush proto static; ip neigh flush dev lan",
         );
-        NODES
-            .into_iter()
-            .for_each(|node| drop(sh(node, "ovs-appctl dpctl/flush-conntrack; conntrack -F")));
+        lab.forget_connections();
         lab
     }
 
@@ -183,8 +218,7 @@ impl Lab {
 
     /// Applies objects with their statuses.
     pub fn apply(&self, objects: Vec<Value>) {
-        let objects: Vec<_> =
-            objects.into_iter().map(|object| Object(object).label("test", "").0).collect();
+        let objects = objects.into_iter().map(|it| Object(it).label("test", "").0).collect_vec();
         let statuses =
             objects.iter().filter(|object| object.get("status").is_some()).map(|object| {
                 let (kind, name) = (&object["kind"], &object["metadata"]["name"]);
@@ -208,48 +242,81 @@ impl Lab {
         sh("outside", &commands.join("; "));
     }
 
-    /// Cuts a node off from everything, silently.
+    /// Cuts a node off from everything, silently. A guest is cut off in its container.
     pub fn cut_off(&self, node: &str) {
-        let chains = [
-            "in { type filter hook input priority 0; iifname eth0 drop; }",
-            "out { type filter hook output priority 0; oifname eth0 drop; }",
-        ];
-        sh(
-            node,
-            &format!(
-                "nft 'add table inet cut; add chain inet cut {}; add chain inet cut {}'",
-                chains[0], chains[1]
-            ),
-        );
+        let rules = "add table inet cut
+            add chain inet cut in { type filter hook input priority 0; iifname eth0 drop; }
+            add chain inet cut out { type filter hook output priority 0; oifname eth0 drop; }";
+        docker(&["exec", container(node), "nft", rules]);
     }
 
     pub fn reconnect(&self, node: &str) {
-        sh(node, "nft 'add table inet cut; delete table inet cut'");
+        docker(&["exec", container(node), "nft", "add table inet cut; delete table inet cut"]);
     }
 
     /// Waits until every chassis has what NB has.
     pub fn sync(&self) {
-        sh("central", "ovn-nbctl --wait=hv --timeout 60 sync");
+        in_zones("ovn-nbctl --wait=hv --timeout 120 sync");
+    }
+
+    /// Empties the kernels' connection tables, and what they know of paths' MTUs. Flushing the
+    /// userspace datapath's table can crash Open vSwitch 3.5.
+    pub fn forget_connections(&self) {
+        let forget_mtus = "sh -c 'ip route flush cache; ip -6 route flush cache'";
+        on_nodes(&format!("conntrack -F; {forget_mtus}; ip -all netns exec {forget_mtus}"));
     }
 }
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
-            NODES.into_iter().for_each(|node| {
-                assert_eq!(
-                    sh(node, "grep 'Max recirculation depth' /var/log/vswitchd.log || true"),
-                    ""
-                )
-            });
+        if std::thread::panicking() {
+            let crash = "pgrep -x ovs-vswitchd >/dev/null || tail -n 20 /var/log/vswitchd.log";
+            node_names().iter().for_each(|node| eprint!("{}", try_in(node, crash).out));
+        } else {
+            let complaint =
+                "grep 'cannot update the nftables\\|conntrack' /var/log/helper.log || true";
+            assert_eq!(on_nodes(complaint).concat(), "");
         }
     }
+}
+
+pub fn docker(arguments: &[&str]) {
+    run(Command::new("docker").args(arguments), b"").ok();
+}
+
+/// Runs a function of the sandbox's scripts on a node, such as `stop helper`.
+pub fn control(node: &str, line: &str) {
+    sh(node, &format!("/sandbox/start.sh {line}"));
+}
+
+/// Runs `act` while a node's helper is stopped by a signal.
+pub fn with_helper_paused<R>(node: &str, act: impl FnOnce() -> R) -> R {
+    struct Resume<'a>(&'a str);
+    impl Drop for Resume<'_> {
+        fn drop(&mut self) {
+            sh(self.0, "kill -CONT $(cat /run/helper.pid)");
+        }
+    }
+    sh(node, "kill -STOP $(cat /run/helper.pid)");
+    let _resume = Resume(node);
+    act()
+}
+
+/// Waits until a UDP client that keeps its port gets answers that start with `wanted`.
+#[track_caller]
+pub fn expect_from_one_socket(place: &str, family: Family, target: &str, wanted: &str) {
+    let question = format!("udp {target} 1 {}", family.at(&addresses(place), 5000));
+    becomes(wanted.to_owned(), || {
+        let answer = answers(place, &question).pop_first().unwrap();
+        if answer.starts_with(wanted) { wanted.into() } else { answer }
+    });
 }
 
 /// The dual-stack Service `web`, with TCP and UDP port 80, for the Pods from [`pods`].
 pub fn web() -> Object {
     let port = |name, protocol| json!({"name": name, "protocol": protocol, "port": 80, "targetPort": 8080});
     service("web", CLUSTER_IPS)
+        .handed_over()
         .set("spec.ports", json!([port("t", "TCP"), port("u", "UDP")]))
         .set("spec.selector.app", "web")
 }
@@ -264,4 +331,12 @@ pub fn pods(names: &[&str]) -> Vec<Value> {
             .0
     };
     names.iter().map(one).collect()
+}
+
+/// A host-network Pod of n1 on the addresses of `place`, labelled `pod=PLACE`.
+pub fn host_pod(place: &str) -> Object {
+    let [v4, v6] = FAMILIES.map(|family| family.of(place));
+    (pod(place, 1, 0).label("pod", place).set("spec.hostNetwork", true))
+        .set("status.podIP", &*v4)
+        .set("status.podIPs", json!([{"ip": v4}, {"ip": v6}]))
 }

@@ -1,12 +1,16 @@
-//! Real packets, in the sandbox that `make test-sandbox` starts.
+//! Real packets, in each form of the sandbox. `make test-sandbox` and `make test-cluster` run them.
 
 #[path = "../support/mod.rs"]
 #[macro_use]
 mod support;
 
+mod chart;
 mod egress;
 mod failover;
 mod lab;
+mod matrix;
+mod ovnkube;
 mod pools;
+mod selection;
 mod services;
 mod steering;

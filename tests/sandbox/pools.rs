@@ -25,6 +25,7 @@ fn two_services_share_an_address_through_a_failover_and_a_deletion() {
     let sharer = |name, ip, protocol| {
         let ports = serde_json::json!([{"port": 80, "targetPort": 8080, "protocol": protocol}]);
         service(name, ip)
+            .handed_over()
             .in_pool("lan")
             .sharing("192.0.2.100")
             .set("spec.ports", ports)

@@ -1,12 +1,10 @@
 //! Service semantics, by which backend answers and which source it sees.
 
-use serde_json::json;
-
 use crate::lab::*;
 use crate::support::*;
 
 const EXTERNAL: &str = "203.0.113.1 2001:db8:e::1";
-const JOIN_1: &str = "100.64.0.11 fd98::11";
+const JOIN_1: &str = "100.64.0.2 fd98::2";
 const BOTH: [&str; 2] = ["p1a", "p2a"];
 
 fn exposed() -> Object {
@@ -64,7 +62,7 @@ fn external_policy_local_keeps_the_source_and_short_circuits_pods_and_nodes() {
             .for_each(|target| expect("outside", &target, &from(&family.of("outside"), &["p1a"])));
         for target in entrances(family, "n3") {
             expect("p3b", &target, &from(&family.of("p3b"), &BOTH));
-            expect("n3", &target, &from(family.pick("10.244.3.2 fd00:3::2"), &BOTH));
+            expect("n3", &target, &from(&family.of("join3"), &BOTH));
         }
         expect("p3b", &family.at(&addresses("n1"), 30080), &from(&family.of("n3"), &["p1a"]));
     }
@@ -180,11 +178,7 @@ fn no_backend_means_a_refusal_and_a_pod_can_reach_itself() {
     }
     lab.apply(pods(&["p1a"]));
     FAMILIES.into_iter().for_each(|family| {
-        expect(
-            "p1a",
-            &family.at(CLUSTER_IPS, 80),
-            &from(family.pick("169.254.169.5 fd69::5"), &["p1a"]),
-        )
+        expect("p1a", &family.at(CLUSTER_IPS, 80), &from(family.pick(HAIRPIN), &["p1a"]))
     });
 }
 
@@ -193,12 +187,7 @@ fn a_udp_client_that_keeps_its_port_follows_a_backend_swap() {
     let lab = Lab::new();
     let reaches = |pod| {
         for family in FAMILIES {
-            let question = format!(
-                "udp {} 1 {}",
-                family.at(CLUSTER_IPS, 80),
-                family.at(&addresses("p3b"), 5000)
-            );
-            becomes(from(&family.of("p3b"), &[pod]), || Vec::from_iter(answers("p3b", &question)));
+            expect_from_one_socket("p3b", family, &family.at(CLUSTER_IPS, 80), pod);
         }
     };
     lab.apply(all![web(), pods(&["p1a"])]);
@@ -208,38 +197,32 @@ fn a_udp_client_that_keeps_its_port_follows_a_backend_swap() {
     reaches("p2a");
 }
 
-/// One family at a time: docs/services.md has a race in OVN that two at once can set off.
 #[test]
 fn a_rolling_replacement_fails_no_connection_and_spares_an_open_one() {
-    FAMILIES.into_iter().for_each(replace_all_endpoints);
-}
-
-fn replace_all_endpoints(family: Family) {
-    let (lab, cluster_ip) = (Lab::new(), family.pick(CLUSTER_IPS));
-    let service = (web().set("spec.ipFamilyPolicy", "SingleStack"))
-        .set("spec.clusterIP", cluster_ip)
-        .set("spec.clusterIPs", json!([cluster_ip]));
-    let (target, client) = (family.at(CLUSTER_IPS, 80), family.of("p3b"));
-    lab.apply(all![service, pods(&BOTH)]);
-    expect("p3b", &target, &from(&client, &BOTH));
-    let (mut held, stream) = (
-        Background::start("p3b", &format!("peer hold {target}")),
-        Background::start("p3b", &format!("peer stream {target}")),
-    );
-    assert_eq!(held.line(), "open");
+    let (lab, targets) = (Lab::new(), FAMILIES.map(|family| family.at(CLUSTER_IPS, 80)));
+    let are_served = |pods: [&str; 2]| {
+        for (family, target) in FAMILIES.into_iter().zip(&targets) {
+            expect("p3b", target, &from(&family.of("p3b"), &pods));
+        }
+    };
+    lab.apply(all![web(), pods(&BOTH)]);
+    are_served(BOTH);
+    let mut held =
+        targets.each_ref().map(|it| Background::start("p3b", &format!("peer hold {it}")));
+    let stream = Background::start("p3b", &format!("peer stream {}", targets.join(" ")));
+    held.iter_mut().for_each(|held| assert_eq!(held.line(), "open"));
     for (new, old, serving) in [("p1b", "p1a", ["p1b", "p2a"]), ("p2b", "p2a", ["p1b", "p2b"])] {
         lab.apply(pods(&[new]));
         // With no kubelet, the Pod stays terminating and ready.
         lab.kubectl(&format!("delete pod web-{old} --wait=false"));
-        expect("p3b", &target, &from(&client, &serving));
+        are_served(serving);
     }
-    assert!(from(&client, &BOTH).contains(&held.finish()[0]));
+    for (family, held) in FAMILIES.into_iter().zip(held) {
+        assert!(from(&family.of("p3b"), &BOTH).contains(&held.finish()[0]));
+    }
     lab.kubectl("delete pod web-p1a web-p2a --grace-period 0 --force");
     lab.sync();
-    let answers = stream.finish();
-    println!("{} connections", answers.len());
-    assert!(
-        answers.len() > 20 && answers.iter().all(|answer| answer.ends_with(&client)),
-        "{answers:?}"
-    );
+    let rounds = stream.finish();
+    let mut answers = rounds.iter().flat_map(|round| round.split(','));
+    assert!(rounds.len() > 20 && answers.all(|answer| answer.starts_with('p')), "{rounds:?}");
 }

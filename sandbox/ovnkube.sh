@@ -1,0 +1,59 @@
+# shellcheck shell=bash
+# The network as a real ovnkube makes it, in interconnect mode.
+
+cni_configuration=/run/cni/10-ovn-kubernetes.conf
+
+# The masquerade subnets are those of ovn-kubernetes' chart.
+ovnkube_flags() {
+  echo --k8s-kubeconfig "$KUBECONFIG" --cluster-subnets 10.244.0.0/16/24,fd00::/16/64 \
+    --k8s-service-cidrs 10.96.0.0/16,fd96::/112 --gateway-mode "$SANDBOX_GATEWAY" --nodeport \
+    --host-network-namespace ovn-host-network --enable-svc-template-support \
+    --gateway-v4-masquerade-subnet 169.254.0.0/17 --gateway-v6-masquerade-subnet fd69::/112
+  [[ $SANDBOX_EGRESS_IP == off ]] || echo --enable-egress-ip
+  [[ $SANDBOX_VLAN == off ]] || echo --gateway-vlanid 100
+  # Newer versions have only interconnect, and no flags for it.
+  ! grep -q -- --enable-interconnect /opt/bin/ovnkube.help || echo --enable-interconnect ${NODE:+--zone "n$NODE"}
+}
+
+# It insists on a token, though it has a kubeconfig.
+command_of_ovnkube() {
+  echo ovnkube --init-ovnkube-controller "n$NODE" --init-node "n$NODE" --gateway-interface breth0 \
+    --cni-conf-dir "$(dirname $cni_configuration)" --k8s-token unused
+  ovnkube_flags
+}
+
+command_of_manager() {
+  echo ovnkube --init-cluster-manager manager
+  ovnkube_flags
+}
+
+start_cluster_manager() {
+  kubectl create namespace ovn-kubernetes
+  kubectl create namespace ovn-host-network
+  kubectl apply --server-side -f /opt/bin/crds
+  start manager
+}
+
+# ovnkube gives out a node's addresses in order.
+await_addresses() { # POD
+  wait_for "the addresses of $1" kubectl wait pod "$1" '--for=jsonpath={.metadata.annotations.k8s\.ovn\.org/pod-networks}'
+}
+
+# ovnkube writes the CNI configuration last.
+start_network() {
+  ovn-nbctl set NB_Global . "name=n$NODE" "options:name=n$NODE"
+  rm -f $cni_configuration
+  start ovnkube
+  wait_for "ovnkube" test -e $cni_configuration
+}
+
+# Calls the CNI plugin as a container runtime would, and prints the name of the host's port.
+plug_pod() { # POD HOST_NUMBER
+  local id
+  id=$(sha256sum <<<"$1" | cut -c-64)
+  wait_for "the Pod $1" test -e "/shared/$1"
+  CNI_COMMAND=ADD CNI_CONTAINERID=$id CNI_NETNS=/run/netns/$1 CNI_IFNAME=eth0 CNI_PATH=/opt/bin \
+    CNI_ARGS="K8S_POD_NAMESPACE=default;K8S_POD_NAME=$1" ovn-k8s-cni-overlay <$cni_configuration >&2 || return
+  ip -n "$1" address show eth0 | grep -F " 10.244.$NODE.$2/" >&2 || return
+  echo "${id:0:15}"
+}

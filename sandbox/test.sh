@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# test.sh FORM...
+# Runs the packet tests in each form of the sandbox, such as ovnkube,local,kernel. A form is a
+# network, a gateway mode, and at most one of kernel, egress-ip, vlan and kubelet.
+# TESTS narrows the tests.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/env.sh
+trap 'sandbox/sandbox.sh down &>/dev/null' EXIT
+
+test_form() (
+  local tests=(--skip benchmark) variant usual names
+  IFS=, read -r SANDBOX_NETWORK SANDBOX_GATEWAY variant <<<"$1"
+  export SANDBOX_NETWORK SANDBOX_GATEWAY
+  # With ovnkube at hand, its recorded answers are not needed.
+  [[ $SANDBOX_NETWORK != ovnkube ]] || tests+=(--include-ignored --skip recorded)
+  case $variant in
+    # The other tests need a third node, or a faster one.
+    kernel) usual=matrix && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
+    egress-ip) usual=egress && export SANDBOX_EGRESS_IP=on ;;
+    vlan) usual="services::external pools::" && export SANDBOX_VLAN=on ;;
+    kubelet) usual="--ignored chart::" && export SANDBOX_KUBELET=on ;;
+    *) usual="" tests+=(--skip egress_ips --skip chart::) ;;
+  esac
+  read -ra names <<<"${TESTS:-$usual}"
+  echo "== $1"
+  sandbox/sandbox.sh up
+  cargo test --locked --test sandbox -- --test-threads 1 --nocapture "${tests[@]}" "${names[@]}"
+)
+
+for form in "$@"; do test_form "$form"; done

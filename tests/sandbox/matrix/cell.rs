@@ -1,0 +1,241 @@
+//! The cells of the matrix, and what Kubernetes says of each.
+
+use std::fmt;
+
+use itertools::iproduct;
+use serde_json::{Value, json};
+
+use crate::lab::*;
+use crate::support::*;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Policy {
+    Cluster,
+    ExternalLocal,
+    InternalLocal,
+    BothLocal,
+}
+
+/// A Service's one endpoint, which is on n1.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backend {
+    Pod,
+    Host,
+    /// On the host network, at the address of the node's second interface.
+    HostSecond,
+    None,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Frontend {
+    ClusterIp,
+    IngressIp,
+    ExternalIp,
+    /// At the addresses of this interface.
+    NodePort(&'static str),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Service {
+    pub policy: Policy,
+    pub backend: Backend,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cell {
+    pub service: Service,
+    pub client: &'static str,
+    pub frontend: Frontend,
+    pub family: Family,
+    /// As `peer` takes it.
+    pub kind: &'static str,
+}
+
+pub fn services() -> Vec<Service> {
+    use {Backend::*, Policy::*};
+    let usual = iproduct!([Cluster, ExternalLocal, InternalLocal], [Pod, Host, None]);
+    let rare = [(BothLocal, Pod), (Cluster, HostSecond), (ExternalLocal, HostSecond)];
+    usual.chain(rare).map(|(policy, backend)| Service { policy, backend }).collect()
+}
+
+/// Only a guest's kernel has SCTP.
+fn protocols() -> &'static [&'static str] {
+    if form_has("DATAPATH=kernel") { &["tcp", "udp", "sctp"] } else { &["tcp", "udp"] }
+}
+
+/// More than a narrow path takes at once, and fragments each way. The userspace datapath loses
+/// most fragments under either proxy.
+fn large_kinds() -> &'static [&'static str] {
+    let all = &["tcp:20000:20000", "udp:4000:0", "udp:0:4000"];
+    if form_has("DATAPATH=kernel") { all } else { &all[..1] }
+}
+
+/// Each client with the frontends that it has a route to. `far` is routed through n1.
+fn paths() -> Vec<(&'static str, Frontend)> {
+    use Frontend::*;
+    let clients: [(_, &[_]); 10] = [
+        ("p1a", &[ClusterIp, NodePort("n1"), NodePort("n2")]),
+        ("p1b", &[ClusterIp, NodePort("n1"), NodePort("n2"), NodePort("second1")]),
+        ("p2b", &[ClusterIp, NodePort("n1"), NodePort("n2")]),
+        ("n1", &[ClusterIp, NodePort("n1"), NodePort("n2"), NodePort("second1")]),
+        ("n2", &[ClusterIp, NodePort("n1"), NodePort("n2")]),
+        ("via1", &[NodePort("n1")]),
+        ("via2", &[NodePort("n2")]),
+        ("side1", &[NodePort("second1")]),
+        ("side2", &[NodePort("second2")]),
+        ("far", &[NodePort("n1"), NodePort("n2")]),
+    ];
+    let with_addresses = |(client, frontends): (_, &'static [_])| {
+        frontends.iter().chain(&[IngressIp, ExternalIp]).map(move |&frontend| (client, frontend))
+    };
+    clients.into_iter().flat_map(with_addresses).collect()
+}
+
+pub fn cells() -> Vec<Cell> {
+    let kinds = protocols().iter().chain(large_kinds());
+    let all = iproduct!(services(), paths(), FAMILIES, kinds).map(
+        |(service, (client, frontend), family, &kind)| Cell {
+            service,
+            client,
+            frontend,
+            family,
+            kind,
+        },
+    );
+    // `far` is not in a guest, and a refusal has no size.
+    all.filter(|cell| (cell.client, cell.kind) != ("far", "sctp"))
+        .filter(|cell| !cell.is_large() || cell.due().is_some())
+        .collect()
+}
+
+/// The number of the node that a place is on or behind.
+fn node_of(place: &str) -> char {
+    place.chars().find(char::is_ascii_digit).unwrap_or('1')
+}
+
+impl Service {
+    /// What its addresses and its NodePort end in.
+    fn number(self) -> u16 {
+        10 * (self.policy as u16 + 1) + self.backend as u16
+    }
+
+    fn addresses(self, frontend: Frontend) -> String {
+        let n = self.number();
+        match frontend {
+            Frontend::ClusterIp => format!("10.96.0.{n} fd96::{n}"),
+            Frontend::IngressIp => format!("198.51.100.{n} 2001:db8:f::{n}"),
+            Frontend::ExternalIp => format!("203.0.113.{n} 2001:db8:e::{n}"),
+            Frontend::NodePort(interface) => addresses(interface),
+        }
+    }
+
+    pub fn node_port(self) -> u16 {
+        30000 + self.number()
+    }
+
+    pub fn is_externally_local(self) -> bool {
+        matches!(self.policy, Policy::ExternalLocal | Policy::BothLocal)
+    }
+
+    pub fn is_internally_local(self) -> bool {
+        matches!(self.policy, Policy::InternalLocal | Policy::BothLocal)
+    }
+
+    pub fn object(self) -> Object {
+        let port = |protocol: &&str| {
+            json!({"name": protocol, "protocol": protocol.to_uppercase(), "port": 80,
+                "targetPort": 8080, "nodePort": self.node_port()})
+        };
+        let policy = |is_local| if is_local { "Local" } else { "Cluster" };
+        let pod = match self.backend {
+            Backend::Pod => "p1a",
+            Backend::Host => "n1",
+            Backend::HostSecond => "second1",
+            Backend::None => "none",
+        };
+        let external = self.addresses(Frontend::ExternalIp);
+        service(&self.to_string(), &self.addresses(Frontend::ClusterIp))
+            .ingress(&self.addresses(Frontend::IngressIp))
+            .set("spec.allocateLoadBalancerNodePorts", true)
+            .set("spec.externalIPs", external.split(' ').collect::<Value>())
+            .set("spec.ports", protocols().iter().map(port).collect::<Value>())
+            .set("spec.selector.pod", pod)
+            .set("spec.externalTrafficPolicy", policy(self.is_externally_local()))
+            .set("spec.internalTrafficPolicy", policy(self.is_internally_local()))
+    }
+}
+
+impl Cell {
+    pub fn question(&self) -> String {
+        let is_node_port = matches!(self.frontend, Frontend::NodePort(_));
+        let port = if is_node_port { self.service.node_port() } else { 80 };
+        format!("{} {}\n", self.kind, self.family.at(&self.service.addresses(self.frontend), port))
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.kind.contains(':')
+    }
+
+    /// The number of the node whose rules choose the backend.
+    fn entry_node(&self) -> char {
+        match self.frontend {
+            Frontend::NodePort(interface) => node_of(interface),
+            _ => node_of(self.client),
+        }
+    }
+
+    /// At another node's address, a pod or a node is an outside client too.
+    fn is_from_outside(&self) -> bool {
+        !self.client.starts_with(['p', 'n']) || self.entry_node() != node_of(self.client)
+    }
+
+    pub fn is_local(&self) -> bool {
+        match self.frontend {
+            Frontend::ClusterIp => self.service.is_internally_local(),
+            _ => self.service.is_externally_local() && self.is_from_outside(),
+        }
+    }
+
+    /// In shared gateway mode a pod's replies cannot go back through a second interface untranslated.
+    pub fn must_keep_source(&self) -> bool {
+        let cannot = form_has("GATEWAY=shared")
+            && self.client.starts_with("side")
+            && self.service.backend == Backend::Pod;
+        self.is_local() && self.frontend != Frontend::ClusterIp && !cannot
+    }
+
+    /// The address with which it reaches the entry node. A pod leaves its node as that node.
+    pub fn client_address(&self) -> String {
+        match self.client.starts_with('p') {
+            true => self.family.of(&format!("n{}", node_of(self.client))),
+            false => self.family.of(self.client),
+        }
+    }
+
+    /// The server that must answer, or nothing if the client must be refused.
+    pub fn due(&self) -> Option<&'static str> {
+        match self.service.backend {
+            _ if self.is_local() && self.entry_node() != '1' => None,
+            Backend::Pod => Some("p1a"),
+            Backend::Host | Backend::HostSecond => Some("n1"),
+            Backend::None => None,
+        }
+    }
+
+    pub fn is_right(&self, answer: &str) -> bool {
+        answer.split(' ').next() == Some(self.due().unwrap_or("refused"))
+    }
+
+    /// All that tells it apart but the protocol and the size.
+    pub fn path(&self) -> String {
+        let Self { service, client, frontend, family, .. } = self;
+        let frontend = format!("{frontend:?}").replace('"', "");
+        format!("{service} {client} {frontend} {}", family.pick("IPv4 IPv6"))
+    }
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&format!("{:?}-{:?}", self.policy, self.backend).to_lowercase())
+    }
+}

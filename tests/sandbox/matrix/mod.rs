@@ -1,0 +1,131 @@
+//! Every kind of client, frontend, policy, backend, protocol, family and size, with ovnkube as the
+//! oracle. Where there is no ovnkube, its recorded answers stand in.
+
+mod cell;
+mod verdict;
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use self::cell::{Cell, cells, services};
+use self::verdict::judge;
+use crate::lab::*;
+use crate::support::*;
+
+type Answers = BTreeMap<Cell, String>;
+
+fn ask(cells: Vec<Cell>) -> Answers {
+    let (each_second, timeout) =
+        if form_has("DATAPATH=kernel") { (16.0, 4.0) } else { (300.0, 0.8) };
+    let batch = format!("peer batch {} {timeout}", cells.len() as f32 / each_second);
+    let clients = cells.into_iter().into_group_map_by(|cell| cell.client).into_iter().collect_vec();
+    let batches = for_all(&clients, |(client, cells)| {
+        let questions: String = cells.iter().map(Cell::question).collect();
+        let answers = run(&mut shell(client, &batch), questions.as_bytes());
+        cells.iter().copied().zip_eq(answers.ok().lines().map(String::from)).collect_vec()
+    });
+    batches.into_iter().flatten().collect()
+}
+
+/// A first packet may be spent on finding a neighbour or the path's MTU, and refusals are limited
+/// to so many a second. So wrong answers are asked for again, of either proxy alike, until two
+/// rounds in a row have corrected none.
+fn ask_all(lab: &Lab) -> Answers {
+    lab.sync();
+    lab.forget_connections();
+    let (mut answers, mut wrong, mut vain) = (Answers::new(), cells(), 0);
+    while !wrong.is_empty() && vain < 2 {
+        answers.extend(ask(wrong.clone()));
+        let asked = wrong.len();
+        wrong.retain(|cell| !cell.is_right(&answers[cell]));
+        vain = if wrong.len() < asked { 0 } else { vain + 1 };
+    }
+    answers
+}
+
+fn create_services(lab: &Lab, label: impl Fn(Object) -> Object) {
+    let services = services().into_iter().map(|service| label(service.object()).0).collect_vec();
+    lab.apply(all![host_pod("n1"), host_pod("second1"), services]);
+    lab.route("198.51.100.0/24 2001:db8:f::/64", "n1");
+    lab.route("203.0.113.0/24 2001:db8:e::/64", "n1");
+    becomes(2 * services.len(), || lab.kubectl("get endpointslices -o name").lines().count());
+}
+
+/// How many of the Services' NodePorts the nodes' rules name: one number, if the nodes agree.
+fn node_ports_in(rules: &str) -> Vec<usize> {
+    let count = |rules: &String| {
+        services().iter().filter(|it| rules.contains(&it.node_port().to_string())).count()
+    };
+    on_nodes(rules).iter().map(count).dedup().collect()
+}
+
+const HELPERS_RULES: &str = "nft list table inet ovn_nb_agent";
+const OVNKUBES_RULES: &str = "iptables-save -t nat; ip6tables-save -t nat; \
+    nft list table inet ovn-kubernetes; ovs-ofctl dump-flows --no-stats breth0 | sed 's/cookie=[^ ]*//'";
+
+fn wait_for_the_agent() {
+    becomes(vec![services().len()], || node_ports_in(HELPERS_RULES));
+    let check = "ovn-nb-agent check";
+    until("NB to be in sync", || {
+        for_all(&zones(), |it| try_in(it, check).code) == vec![Some(0); zones().len()]
+    });
+}
+
+fn without_ovnkube(act: impl FnOnce()) {
+    for_all(&node_names(), |node| control(node, "stop ovnkube"));
+    act();
+    for_all(&node_names(), |node| control(node, "start_network"));
+}
+
+fn recording() -> String {
+    let gateway = if form_has("GATEWAY=local") { "local" } else { "shared" };
+    format!("{}/tests/sandbox/matrix/ovnkube-{gateway}.txt", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// A line for each path, with the answer for each kind.
+fn record(answers: &Answers) {
+    let mut text = String::new();
+    for (path, cells) in &answers.iter().chunk_by(|(cell, _)| cell.path()) {
+        text += &format!("{path}: {}\n", cells.map(|(_, answer)| answer).join(", "));
+    }
+    std::fs::write(recording(), text).unwrap();
+}
+
+#[test]
+#[ignore = "needs ovnkube"]
+fn a_service_that_is_handed_over_answers_as_it_did_under_ovnkube() {
+    let lab = Lab::new();
+    // ovnkube-node misses the endpoints that come while it is writing their Service's rules.
+    without_ovnkube(|| create_services(&lab, |service| service));
+    becomes(vec![services().len()], || node_ports_in(OVNKUBES_RULES));
+    let theirs = ask_all(&lab);
+
+    let hand_over =
+        || drop(lab.kubectl(&format!("label services -l test {PROXY_LABEL}=ovn-nb-agent")));
+    // In a guest, ovnkube takes many minutes to delete its rules one by one.
+    if form_has("DATAPATH=kernel") {
+        without_ovnkube(hand_over)
+    } else {
+        hand_over()
+    }
+    becomes(vec![0], || node_ports_in(OVNKUBES_RULES));
+    wait_for_the_agent();
+    let ours = ask_all(&lab);
+    if setting("RECORD", false) {
+        record(&theirs);
+    }
+
+    judge(&ours, &theirs);
+}
+
+#[test]
+fn every_cell_has_the_answer_that_ovnkube_was_recorded_to_give() {
+    let lab = Lab::new();
+    create_services(&lab, Object::handed_over);
+    wait_for_the_agent();
+    let recorded = std::fs::read_to_string(recording()).unwrap();
+    let answers = recorded.lines().flat_map(|line| line.split_once(": ").unwrap().1.split(", "));
+    let theirs = cells().into_iter().sorted().zip_eq(answers.map(String::from)).collect();
+    judge(&ask_all(&lab), &theirs);
+}

@@ -1,0 +1,45 @@
+//! Compares the two proxies' answers. docs/services.md justifies each difference named here.
+
+use itertools::Itertools;
+
+use super::Answers;
+use super::cell::{Backend, Cell};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Verdict {
+    Equal,
+    /// Neither gets a large message through, because of OVN or Open vSwitch.
+    EquallyLost,
+    RefusedWhereOvnkubeIsSilent,
+    RefusedWhereOvnkubeIgnoresLocal,
+    AnsweredWhereOvnkubeIsSilent,
+    HostSeesTheClient,
+    Wrong,
+}
+
+fn verdict(cell: &Cell, ours: &str, theirs: &str) -> Verdict {
+    let is_on_host = matches!(cell.service.backend, Backend::Host | Backend::HostSecond);
+    let source = ours.split(' ').nth(1);
+    match (ours, theirs) {
+        ("timeout", "timeout") if cell.is_large() => Verdict::EquallyLost,
+        _ if !cell.is_right(ours) => Verdict::Wrong,
+        _ if ours == theirs => Verdict::Equal,
+        ("refused", "timeout") => Verdict::RefusedWhereOvnkubeIsSilent,
+        ("refused", _) if cell.is_local() => Verdict::RefusedWhereOvnkubeIgnoresLocal,
+        _ if cell.must_keep_source() && source != Some(&cell.client_address()) => Verdict::Wrong,
+        (_, "timeout") => Verdict::AnsweredWhereOvnkubeIsSilent,
+        _ if cell.must_keep_source() && is_on_host => Verdict::HostSeesTheClient,
+        _ => Verdict::Wrong,
+    }
+}
+
+pub fn judge(ours: &Answers, theirs: &Answers) {
+    let verdicts = ours.iter().into_group_map_by(|(cell, ours)| verdict(cell, ours, &theirs[cell]));
+    let counts = verdicts.iter().map(|(verdict, cells)| (verdict, cells.len())).sorted();
+    println!("{} cells: {:?}", ours.len(), counts.format(", "));
+    let describe = |&(cell, ours): &(&Cell, &String)| {
+        format!("{} {}: {ours}, where ovnkube gave {}", cell.path(), cell.kind, theirs[cell])
+    };
+    let wrong = verdicts.get(&Verdict::Wrong).into_iter().flatten().map(describe).join("\n");
+    assert!(wrong.is_empty(), "{wrong}");
+}
