@@ -13,7 +13,7 @@
 //! the request and in the reply.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
-use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::str::FromStr;
 use std::thread;
@@ -198,15 +198,23 @@ fn serve(name: &str) -> io::Result<()> {
                 answer_datagram(name, &udp).ok();
             }
         });
-        // Only a guest's kernel has SCTP.
-        scope.spawn(|| serve_streams(name, Protocol::SCTP));
-        serve_streams(name, Protocol::TCP)
+        // Only a guest's kernel has SCTP. A socket for all addresses would offer them all to its
+        // peers, which NAT does not survive.
+        for address in nix::ifaddrs::getifaddrs()?.filter_map(|link| link.address) {
+            let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+            let own = v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()));
+            own.map(|own| {
+                scope
+                    .spawn(move || serve_streams(name, Protocol::SCTP, (own, LISTEN.port()).into()))
+            });
+        }
+        serve_streams(name, Protocol::TCP, LISTEN.into())
     })
 }
 
-fn serve_streams(name: &str, protocol: Protocol) -> io::Result<()> {
-    let socket = Socket::new(Domain::IPV6, Type::STREAM, Some(protocol))?;
-    socket.bind(&LISTEN.into())?;
+fn serve_streams(name: &str, protocol: Protocol, address: SocketAddr) -> io::Result<()> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, Some(protocol))?;
+    socket.bind(&address.into())?;
     socket.listen(1024)?;
     let listener = TcpListener::from(socket);
     let answer = |mut stream: TcpStream, client| {

@@ -222,6 +222,12 @@ impl Cell {
         }
     }
 
+    /// Pods and cluster IPs are refused on the node's switch.
+    pub fn is_refused_by_host(&self) -> bool {
+        let meets_switch = self.client.starts_with('p') && !self.is_from_outside();
+        self.due().is_none() && self.frontend != Frontend::ClusterIp && !meets_switch
+    }
+
     pub fn is_right(&self, answer: &str) -> bool {
         answer.split(' ').next() == Some(self.due().unwrap_or("refused"))
     }

@@ -39,6 +39,7 @@ fn ask_all(lab: &Lab) -> Answers {
         answers.extend(ask(wrong.clone()));
         let asked = wrong.len();
         wrong.retain(|cell| !cell.is_right(&answers[cell]));
+        println!("{} of {asked} answers were wrong", wrong.len());
         vain = if wrong.len() < asked { 0 } else { vain + 1 };
     }
     answers

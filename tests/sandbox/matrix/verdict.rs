@@ -10,6 +10,8 @@ enum Verdict {
     Equal,
     /// Neither gets a large message through, because of OVN or Open vSwitch.
     EquallyLost,
+    /// A host refuses with an ICMP error, which Linux's SCTP ignores.
+    SctpRefusalIgnored,
     RefusedWhereOvnkubeIsSilent,
     RefusedWhereOvnkubeIgnoresLocal,
     AnsweredWhereOvnkubeIsSilent,
@@ -22,6 +24,9 @@ fn verdict(cell: &Cell, ours: &str, theirs: &str) -> Verdict {
     let source = ours.split(' ').nth(1);
     match (ours, theirs) {
         ("timeout", "timeout") if cell.is_large() => Verdict::EquallyLost,
+        ("timeout", _) if cell.kind == "sctp" && cell.is_refused_by_host() => {
+            Verdict::SctpRefusalIgnored
+        }
         _ if !cell.is_right(ours) => Verdict::Wrong,
         _ if ours == theirs => Verdict::Equal,
         ("refused", "timeout") => Verdict::RefusedWhereOvnkubeIsSilent,
