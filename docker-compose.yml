@@ -8,7 +8,6 @@ x-settings: &settings
   SANDBOX_NODES: ${SANDBOX_NODES:-1 2 3}
   SANDBOX_EGRESS_IP: ${SANDBOX_EGRESS_IP:-off}
   SANDBOX_VLAN: ${SANDBOX_VLAN:-off}
-  SANDBOX_KUBELET: ${SANDBOX_KUBELET:-off}
   KUBECONFIG: /shared/kubeconfig
   OVN_NB_DB: ${SANDBOX_NB:-tcp:198.18.0.3:6641}
   OVN_SB_DB: ${SANDBOX_SB:-tcp:198.18.0.3:6642}
@@ -78,7 +77,6 @@ services:
     <<: *host
     command: /sandbox/start.sh node
     environment: {<<: *settings, NODE: 1}
-    privileged: ${SANDBOX_PRIVILEGED:-false}
     networks: {lab: {ipv4_address: 198.18.0.11}}
   n2:
     <<: *host

@@ -14,10 +14,6 @@ RUN cp -r /etc/apt /tmp/apt && find /tmp/apt -path '*sources*' -type f -exec sed
     && chmod +x /usr/local/bin/old-nft && rm -rf /tmp/* /var/lib/apt/lists/*
 ENV PATH=/opt/bin:$PATH
 
-FROM sandbox AS kubelet
-RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends containerd \
-    && rm -rf /var/lib/apt/lists/*
-
 # For the kernel datapath, each node is a QEMU guest whose root is its container's.
 FROM sandbox AS guest
 RUN apt-get update \

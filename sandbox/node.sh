@@ -164,11 +164,7 @@ start_node() {
   start_network
   start_pod a 3
   start_pod b 4
-  if [[ $SANDBOX_KUBELET$NODE == on1 ]]; then
-    start_kubelet
-  else
-    [[ $SANDBOX_NETWORK == central ]] || start nb
-    start helper
-  fi
+  [[ $SANDBOX_NETWORK == central ]] || start nb
+  start helper
   exec peer serve "n$NODE"
 }

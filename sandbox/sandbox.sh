@@ -10,7 +10,7 @@ compose() {
   if docker compose version &>/dev/null; then docker compose -p $project "$@"; else docker-compose -p $project "$@"; fi
 }
 
-# The names of the running containers' settings and ids stand in a file, to spare each command a query.
+# The settings and the containers' ids stand in a file, to spare each command a query.
 state=target/sandbox/state
 
 refuse() { echo "$1" >&2; exit 2; }
@@ -28,7 +28,6 @@ choose_form() {
     # An emulated processor is too slow for a third node, and for the usual probes.
     export SANDBOX_IMAGE=guest SANDBOX_NODES="1 2" SANDBOX_PROBE_INTERVAL=1s SANDBOX_PROBE_TIMEOUT=3s
   fi
-  [[ ${SANDBOX_KUBELET:-} != on ]] || export SANDBOX_IMAGE=kubelet SANDBOX_PRIVILEGED=true
 }
 
 gather_ovnkube() {
@@ -38,12 +37,6 @@ gather_ovnkube() {
   cp -rL "${OVNKUBE_CRDS:?set it to a folder with the CRDs of ovn-kubernetes}" target/sandbox/crds
   rm -f target/sandbox/crds/*egressservices*
   "$binary" --help >target/sandbox/ovnkube.help
-}
-
-gather_for_kubelet() {
-  sandbox/image.sh product "$PWD/target/sandbox"
-  docker save -o target/sandbox/images.tar ovn-nb-agent:0.1.0 ovn-nb-agent-pause
-  cp -rL deploy "$(command -v kubelet)" "$(command -v kube-scheduler)" "$(command -v helm)" target/sandbox/
 }
 
 up() {
@@ -58,7 +51,6 @@ up() {
   cp -fL "$built/ovn-nb-agent" "$built/examples/peer" "$(command -v kube-apiserver)" \
     "$(command -v kube-controller-manager)" "$(command -v kubectl)" target/sandbox/
   [[ $SANDBOX_NETWORK != ovnkube ]] || gather_ovnkube
-  [[ ${SANDBOX_KUBELET:-} != on ]] || gather_for_kubelet
   compose up -d --no-build outside central etcd apiserver controller-manager agent agent2 "${nodes[@]}"
   {
     docker ps -a -f "label=com.docker.compose.project=$project" --format '{{.Label "com.docker.compose.service"}}={{.ID}}'
@@ -89,8 +81,7 @@ enter() { # PLACE COMMAND...
   exec docker exec "${flags[@]}" $way "${@:2}"
 }
 
-# The helper or an agent answers, or else the kubelet.
-is_ready() { (enter "$1" sh -c 'curl -sf 127.0.0.1:9480/readyz || curl -sf 127.0.0.1:10248/healthz' </dev/null); }
+is_ready() { (enter "$1" curl -sf 127.0.0.1:9480/readyz </dev/null); }
 
 case ${1:?usage: sandbox.sh up | down | PLACE [COMMAND...]} in
   up) up ;;

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # test.sh FORM...
 # Runs the packet tests in each form of the sandbox, such as ovnkube,local,kernel. A form is a
-# network, a gateway mode, and at most one of kernel, egress-ip, vlan and kubelet.
+# network, a gateway mode, and at most one of kernel, egress-ip and vlan.
 # TESTS narrows the tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -18,9 +18,9 @@ test_form() (
     # The other tests need a third node, or a faster one.
     kernel) usual=matrix && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
     egress-ip) usual=egress && export SANDBOX_EGRESS_IP=on ;;
-    vlan) usual="services::external pools::" && export SANDBOX_VLAN=on ;;
-    kubelet) usual="--ignored chart::" && export SANDBOX_KUBELET=on ;;
-    *) usual="" tests+=(--skip egress_ips --skip chart::) ;;
+    # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.
+    vlan) usual="services::external pools::two" && export SANDBOX_VLAN=on ;;
+    *) usual="" tests+=(--skip egress_ips) ;;
   esac
   read -ra names <<<"${TESTS:-$usual}"
   echo "== $1"

@@ -4,7 +4,6 @@
 #[macro_use]
 mod support;
 
-mod chart;
 mod egress;
 mod failover;
 mod lab;
