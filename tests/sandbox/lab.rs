@@ -270,7 +270,7 @@ impl Lab {
 impl Drop for Lab {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let crash = "pgrep -x ovs-vswitchd >/dev/null || tail -n 20 /var/log/vswitchd.log";
+            let crash = "ovs-appctl version >/dev/null || { echo ovs-vswitchd has died; tail /var/log/vswitchd.log; }";
             node_names().iter().for_each(|node| eprint!("{}", try_in(node, crash).out));
         } else {
             let complaint =
