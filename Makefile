@@ -28,7 +28,7 @@ sandbox-down:
 
 test-sandbox: FORMS = central,shared interconnect,shared interconnect,local
 test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel) \
-	ovnkube,shared,vlan
+	ovnkube,shared,vlan ovnkube,shared,kubelet
 test-sandbox test-cluster: build
 	scripts/setup.sh docker
 	sandbox/test.sh $(FORMS)

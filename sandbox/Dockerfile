@@ -17,7 +17,7 @@ ENV PATH=/opt/bin:$PATH
 # For the kernel datapath, each node is a QEMU guest whose root is its container's.
 FROM sandbox AS guest
 RUN apt-get update \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends qemu-system-x86 dropbear-bin openssh-client initramfs-tools \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends qemu-system-x86 dropbear-bin openssh-client initramfs-tools containerd \
     && echo MODULES=list >/etc/initramfs-tools/conf.d/guest \
     && printf '%s\n' virtio_pci virtio_net 9pnet_virtio 9p >>/etc/initramfs-tools/modules \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends linux-image-amd64 \

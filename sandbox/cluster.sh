@@ -4,7 +4,8 @@
 # 10.244.N.0/24 and fd00:N::/64. Nodes 1 and 2 are in zone a, node 3 in zone b.
 
 wait_for() { # DESCRIPTION COMMAND...
-  local deadline=$((SECONDS + 600))
+  local deadline=$((SECONDS + 120))
+  [[ ${SANDBOX_DATAPATH:-} != kernel ]] || deadline=$((SECONDS + 600))
   until "${@:2}" &>/dev/null; do
     ((SECONDS < deadline)) || { echo "Gave up waiting for $1." >&2; return 1; }
     sleep 0.1

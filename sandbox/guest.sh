@@ -19,7 +19,7 @@ boot() {
   export -p >/etc/guest.env
   passwd -qd root
   dropbearkey -t ed25519 -f /etc/guest.key >/dev/null
-  exec qemu-system-x86_64 -accel tcg -cpu Nehalem -m 2G -nodefaults -display none -serial stdio -no-reboot \
+  exec qemu-system-x86_64 -accel tcg -cpu Nehalem -m 3G -nodefaults -display none -serial stdio -no-reboot \
     -kernel /vmlinuz -initrd /initrd.img -virtfs local,path=/,mount_tag=root,security_model=none,multidevs=remap \
     -append "console=ttyS0 quiet panic=-1 mitigations=off net.ifnames=0 init=/sandbox/guest.sh rw \
       root=root rootfstype=9p rootflags=trans=virtio,msize=512000,cache=loose" \
@@ -40,7 +40,7 @@ init() {
   mount -t tmpfs tmpfs /var/log
   # Others write here, so it may not be cached.
   mount -t 9p -o trans=virtio shared /shared
-  modprobe -a virtio_rng openvswitch vport-geneve veth nf_tables nf_conntrack_netlink sctp 8021q
+  modprobe -a virtio_rng openvswitch vport-geneve veth nf_tables nf_conntrack_netlink sctp
   # SCTP would not use the masquerade addresses, which are link-local.
   sysctl -qw net.ipv6.conf.default.accept_dad=0 net.sctp.addr_scope_policy=0
   ip -batch - <<END

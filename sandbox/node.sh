@@ -164,7 +164,11 @@ start_node() {
   start_network
   start_pod a 3
   start_pod b 4
-  [[ $SANDBOX_NETWORK == central ]] || start nb
-  start helper
+  if [[ $SANDBOX_KUBELET$NODE == on1 ]]; then
+    start_kubelet
+  else
+    [[ $SANDBOX_NETWORK == central ]] || start nb
+    start helper
+  fi
   exec peer serve "n$NODE"
 }

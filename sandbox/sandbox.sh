@@ -24,6 +24,7 @@ choose_form() {
   if [[ $SANDBOX_NETWORK != central ]]; then
     export SANDBOX_NB=unix:/run/ovn/ovnnb_db.sock SANDBOX_SB=unix:/run/ovn/ovnsb_db.sock SANDBOX_SERVICES=labelled
   fi
+  [[ ${SANDBOX_KUBELET:-} != on || $SANDBOX_DATAPATH == kernel ]] || refuse "A kubelet needs SANDBOX_DATAPATH=kernel."
   if [[ $SANDBOX_DATAPATH == kernel ]]; then
     # An emulated processor is too slow for a third node, and for the usual probes.
     export SANDBOX_IMAGE=guest SANDBOX_NODES="1 2" SANDBOX_PROBE_INTERVAL=1s SANDBOX_PROBE_TIMEOUT=3s
@@ -39,6 +40,14 @@ gather_ovnkube() {
   "$binary" --help >target/sandbox/ovnkube.help
 }
 
+gather_for_kubelet() {
+  mkdir target/sandbox/image
+  strip -o target/sandbox/image/ovn-nb-agent target/sandbox/ovn-nb-agent
+  sandbox/image.sh product "$PWD/target/sandbox/image"
+  docker save -o target/sandbox/images.tar ovn-nb-agent:0.1.0 ovn-nb-agent-pause
+  cp -rL deploy "$(command -v kubelet)" "$(command -v kube-scheduler)" "$(command -v helm)" target/sandbox/
+}
+
 up() {
   local built=${CARGO_TARGET_DIR:-target}/debug name nodes=()
   choose_form
@@ -51,6 +60,7 @@ up() {
   cp -fL "$built/ovn-nb-agent" "$built/examples/peer" "$(command -v kube-apiserver)" \
     "$(command -v kube-controller-manager)" "$(command -v kubectl)" target/sandbox/
   [[ $SANDBOX_NETWORK != ovnkube ]] || gather_ovnkube
+  [[ ${SANDBOX_KUBELET:-} != on ]] || gather_for_kubelet
   compose up -d --no-build outside central etcd apiserver controller-manager agent agent2 "${nodes[@]}"
   {
     docker ps -a -f "label=com.docker.compose.project=$project" --format '{{.Label "com.docker.compose.service"}}={{.ID}}'
@@ -81,7 +91,8 @@ enter() { # PLACE COMMAND...
   exec docker exec "${flags[@]}" $way "${@:2}"
 }
 
-is_ready() { (enter "$1" curl -sf 127.0.0.1:9480/readyz </dev/null); }
+# The helper or an agent answers, or else the kubelet.
+is_ready() { (enter "$1" sh -c 'curl -sf 127.0.0.1:9480/readyz || curl -sf 127.0.0.1:10248/healthz' </dev/null); }
 
 case ${1:?usage: sandbox.sh up | down | PLACE [COMMAND...]} in
   up) up ;;

@@ -5,6 +5,7 @@ set -euo pipefail
 cd /
 source sandbox/cluster.sh
 source sandbox/node.sh
+source sandbox/kubelet.sh
 if [[ $SANDBOX_NETWORK == ovnkube ]]; then source sandbox/ovnkube.sh; else source sandbox/imitation.sh; fi
 
 # These settings belong to the container's own network namespace.
@@ -60,10 +61,12 @@ etcd() {
 
 apiserver() {
   mapfile -t flags < <(prepare_api_server /shared 198.18.0.5 http://198.18.0.4:2379)
+  # Real pods need their service accounts' tokens.
+  [[ $SANDBOX_KUBELET == off ]] || flags=("${flags[@]/#--disable-admission/--enable-admission}")
   exec kube-apiserver "${flags[@]}"
 }
 
-# No kubelet runs, so the pods' objects are written here.
+# No kubelet runs them, so the pods' objects are written here.
 register_pod() { # N LETTER HOST_NUMBER
   kubectl run "p$1$2" --image=none --labels="app=whoami,pod=p$1$2" --overrides="{\"spec\":{\"nodeName\":\"n$1\"}}"
   await_addresses "p$1$2"
@@ -74,13 +77,16 @@ register_pod() { # N LETTER HOST_NUMBER
 
 controller_manager() {
   wait_for "the API server" kubectl get service kubernetes
+  kubectl create serviceaccount default
   register_nodes
   ovn-nb-agent crds | kubectl apply --server-side -f -
   start_cluster_manager
   touch /shared/registered
   for n in $SANDBOX_NODES; do register_pod "$n" a 3 && register_pod "$n" b 4; done
+  [[ $SANDBOX_KUBELET == off ]] || start scheduler
   exec kube-controller-manager "--kubeconfig=$KUBECONFIG" --leader-elect=false --secure-port=0 \
-    --controllers=endpointslice-controller,garbage-collector-controller
+    --root-ca-file=/shared/api.crt \
+    --controllers=endpointslice,garbagecollector,daemonset,deployment,replicaset,root-ca-cert-publisher
 }
 
 # Like a control plane node, it can reach the management addresses that it probes.

@@ -177,12 +177,14 @@ impl Background {
 /// One test's turn in the sandbox, which starts out clean.
 pub struct Lab {
     _turn: MutexGuard<'static, ()>,
+    loops_before: Vec<String>,
 }
 
 impl Lab {
     pub fn new() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
-        let lab = Self { _turn: TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) };
+        let _turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let lab = Self { _turn, loops_before: recirculation_loops() };
         node_names().iter().for_each(|node| lab.reconnect(node));
         let kinds = "service,endpointslice,pod,networkpolicy,egressservice,externalippool";
         lab.kubectl(&format!("delete {kinds} -l test --grace-period 0 --force"));
@@ -276,8 +278,14 @@ impl Drop for Lab {
             let complaint =
                 "grep 'cannot update the nftables\\|conntrack' /var/log/helper.log || true";
             assert_eq!(on_nodes(complaint).concat(), "");
+            assert_eq!(recirculation_loops(), self.loops_before);
         }
     }
+}
+
+/// For each node, how often the userspace datapath has dropped a packet that went round in circles.
+fn recirculation_loops() -> Vec<String> {
+    on_nodes("grep -c 'Max recirculation depth' /var/log/vswitchd.log || true")
 }
 
 pub fn docker(arguments: &[&str]) {

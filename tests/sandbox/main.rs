@@ -4,6 +4,7 @@
 #[macro_use]
 mod support;
 
+mod chart;
 mod egress;
 mod failover;
 mod lab;

@@ -1,5 +1,7 @@
 //! Service semantics, by which backend answers and which source it sees.
 
+use itertools::Itertools;
+
 use crate::lab::*;
 use crate::support::*;
 
@@ -223,6 +225,11 @@ fn a_rolling_replacement_fails_no_connection_and_spares_an_open_one() {
     lab.kubectl("delete pod web-p1a web-p2a --grace-period 0 --force");
     lab.sync();
     let rounds = stream.finish();
-    let mut answers = rounds.iter().flat_map(|round| round.split(','));
-    assert!(rounds.len() > 20 && answers.all(|answer| answer.starts_with('p')), "{rounds:?}");
+    assert!(rounds.len() > 20, "{rounds:?}");
+    for round in &rounds {
+        for (family, answer) in FAMILIES.into_iter().zip_eq(round.split(',')) {
+            let right = from(&family.of("p3b"), &["p1a", "p1b", "p2a", "p2b"]);
+            assert!(right.iter().any(|it| it == answer), "{answer}");
+        }
+    }
 }

@@ -1,0 +1,32 @@
+# shellcheck shell=bash
+# A real kubelet and containerd in node 1's guest, for the chart's pods. They all use the host's network.
+
+command_of_containerd() { echo containerd --config /run/containerd.toml; }
+command_of_kubelet() { echo kubelet --config /run/kubelet.yaml --kubeconfig "$KUBECONFIG" --hostname-override n1 --node-ip 192.0.2.11,2001:db8::11; }
+command_of_scheduler() { echo kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0; }
+
+start_kubelet() {
+  local folder
+  modprobe overlay
+  mount -t cgroup2 cgroup2 /sys/fs/cgroup
+  for folder in /var/lib/{containerd,kubelet} /dev/shm; do mkdir -p "$folder" && mount -t tmpfs tmpfs "$folder"; done
+  mount --make-rshared /
+  # Where ovn-kubernetes' chart keeps it.
+  ln /run/ovn/ovnnb_db.sock /run/openvswitch/
+  cat >/run/containerd.toml <<END
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "docker.io/library/ovn-nb-agent-pause:latest"
+END
+  cat >/run/kubelet.yaml <<END
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+makeIPTablesUtilChains: false
+localStorageCapacityIsolation: false
+evictionHard: {memory.available: 10Mi}
+END
+  start containerd
+  wait_for "containerd" ctr version
+  ctr -n k8s.io images import /opt/bin/images.tar
+  start kubelet
+}
