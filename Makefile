@@ -1,7 +1,7 @@
 ENV := bash scripts/env.sh
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-cluster test-ovnkube bench bench-failover
+.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-ovnkube bench bench-growth bench-failover
 
 build:
 	scripts/setup.sh
@@ -33,6 +33,11 @@ test-sandbox test-cluster: build
 	scripts/setup.sh docker
 	sandbox/test.sh $(FORMS)
 
+test-kube-proxy: build
+	scripts/setup.sh kube-proxy
+	$(ENV) cargo test --locked --test kube_proxy --no-run
+	$(ENV) unshare --map-root-user --net cargo test --offline --test kube_proxy -- --nocapture
+
 test-ovnkube: build
 	scripts/setup.sh ovnkube
 	$(ENV) cargo test --locked --test ovnkube -- --nocapture
@@ -40,6 +45,10 @@ test-ovnkube: build
 bench:
 	scripts/setup.sh $(if $(OVNKUBE),ovnkube)
 	PATIENCE=1800 $(ENV) cargo bench --locked --bench scale
+
+bench-growth:
+	scripts/setup.sh
+	$(ENV) cargo test --locked --release --lib -- --ignored --nocapture benchmark_growth
 
 bench-failover: sandbox
 	$(ENV) cargo test --locked --test sandbox -- --ignored --nocapture failover::; status=$$?; sandbox/sandbox.sh down; exit $$status

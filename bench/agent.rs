@@ -30,7 +30,7 @@ pub fn alone(bench: &Bench) {
 
     let restart = || {
         let (cost, agent) = timed_start(bench, &nb, NB_ROLE);
-        assert_eq!(agent.metric("transactions_total"), 0);
+        assert_eq!(agent.metric("operations"), 0);
         cost
     };
     report_costs("agent: restart", &runs(restart));

@@ -58,6 +58,8 @@ command_of_nb() { echo ovn-nb-agent run --role nb --listen 0.0.0.0:9479; }
 command_of_helper() {
   echo setpriv --bounding-set -all,+net_admin,+net_raw,+dac_override \
     ovn-nb-agent node --node-name "n$NODE" --listen 0.0.0.0:9480
+  # It stands by to write its node's NB, and so sees others' VIPs.
+  [[ $SANDBOX_NETWORK == central ]] || echo --nb "$OVN_NB_DB"
 }
 
 # shellcheck disable=SC2120 # start.sh gives the arguments.

@@ -14,6 +14,8 @@ test_form() (
   export SANDBOX_NETWORK SANDBOX_GATEWAY
   # With ovnkube at hand, its recorded answers are not needed.
   [[ $SANDBOX_NETWORK != ovnkube ]] || tests+=(--include-ignored --skip recorded)
+  # A central NB is not open to the helpers.
+  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner)
   case $variant in
     # The other tests need a third node, or a faster one.
     kernel) usual=matrix && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian or Ubuntu.
 #   setup.sh            what the demo and the tests need
-#   setup.sh NAME...    also these extras: docker, lint, ovnkube
+#   setup.sh NAME...    also these extras: docker, kube-proxy, lint, ovnkube
 set -euo pipefail
 # shellcheck source=scripts/env.sh
 source "$(dirname "$0")/env.sh"
@@ -52,7 +52,7 @@ from_official_releases() {
   local arch program url
   arch=$(dpkg --print-architecture)
   mkdir -p "$tools/bin"
-  for program in kube-apiserver kube-controller-manager kubectl; do
+  for program in kube-apiserver kube-controller-manager kube-proxy kube-scheduler kubelet kubectl; do
     has "$program" && continue
     url=https://dl.k8s.io/release/v$kubernetes_version/bin/linux/$arch/$program
     download "$url" "$tools/bin/$program" "$url.sha256"
@@ -81,6 +81,11 @@ for extra in "$@"; do
       need sysctl procps
       need ovs-vsctl openvswitch-switch
       ;;
+    kube-proxy)
+      need ip iproute2
+      need nft nftables
+      need conntrack conntrack
+      ;;
     docker)
       need docker docker.io
       need debootstrap debootstrap debian-archive-keyring
@@ -92,6 +97,6 @@ done
 ((${#missing[@]} == 0)) || install_packages "${missing[@]}"
 
 has cargo || curl -fsSL https://sh.rustup.rs | sh -s -- -y --no-modify-path
-if ! { has kube-apiserver && has kube-controller-manager && has kubectl && has helm; }; then
+if ! { has kube-apiserver && has kube-controller-manager && has kube-proxy && has kubectl && has helm; }; then
   from_conda_forge || from_official_releases
 fi

@@ -2,27 +2,22 @@
 //!
 //! [`main`] is the whole program, and [`nbdb`] its client for the database.
 
+#[cfg(test)]
+#[macro_use]
+mod testing;
+
 mod agent;
+mod base;
 mod cli;
-mod cluster;
 mod egress;
 mod election;
 mod ipam;
-mod listen;
-mod metrics;
+mod k8s;
 pub mod nbdb;
-mod net;
 mod node;
-mod ovnkube;
 mod report;
-mod said;
+mod rows;
 mod services;
-mod settings;
-mod text;
-mod timing;
 mod topology;
 
 pub use cli::main;
-
-/// What the agent calls itself in labels, Events and row names.
-const NAME: &str = "ovn-nb-agent";

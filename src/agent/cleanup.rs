@@ -5,25 +5,26 @@ use std::collections::BTreeSet;
 use anyhow::{bail, ensure};
 use itertools::chain;
 
-use super::Work;
-use super::hand_back::LOOKS_AT_ONCE;
-use crate::cluster::{Name, Proxy, State};
+use super::writer::LOOKS_AT_ONCE;
+use crate::base::Name;
+use crate::base::settings::Settings;
+use crate::k8s::{Proxy, State};
 use crate::nbdb::diff::{self, Wanted};
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{Cache, Changes, Model, Outcome, Replica};
-use crate::ovnkube;
-use crate::settings::Settings;
-use crate::topology::shared;
+use crate::rows::{Work, shared_removal};
+use crate::topology::ovnkube;
 
 const REMOVAL_BATCH: usize = 1000;
 
 /// The Services that rely on the node helpers.
 pub fn dependants_of_nodes(state: &State, settings: &Settings) -> BTreeSet<Name> {
-    let steered =
-        state.exposed().filter(|(_, service)| settings.serves(service) || service.is_assigned());
+    let steered = state
+        .exposed()
+        .filter(|(_, service)| service.proxy.is_agent(settings.services) || service.is_assigned());
     let is_hosted = |name: &&Name| {
-        let marks = state.services.get(name).and_then(|service| service.egress.as_ref());
-        marks.is_some_and(|marks| marks.last_good.is_some())
+        let annotations = state.services.get(name).and_then(|service| service.egress.as_ref());
+        annotations.is_some_and(|annotations| annotations.last_good.is_some())
     };
     chain(steered.map(|(name, _)| name), state.egress_names().filter(is_hosted)).cloned().collect()
 }
@@ -66,7 +67,7 @@ pub async fn remove_all(replica: &mut Replica) -> anyhow::Result<usize> {
             }
         }
         if changes.is_empty() {
-            changes = shared::removal(cache);
+            changes = shared_removal(cache);
         }
         let count = changes.operations().len();
         let outcome = match (count, replica.has_token()) {

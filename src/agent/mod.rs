@@ -1,14 +1,6 @@
-//! Joins the sources, the deciders and the sinks.
+//! The two roles of `run`, and the same work done once.
 
 pub mod cleanup;
-mod controller;
-mod hand_back;
+pub mod controller;
 pub mod once;
-mod queue;
-pub mod run;
-mod view;
-mod writer;
-
-pub use controller::probe;
-pub use view::{View, Work};
-pub use writer::Remit;
+pub mod writer;

@@ -5,16 +5,16 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
 
-use super::writer::{Remit, Writer, complaints, schema_notes};
-use crate::cluster::{Changed, Client, Pool, State, Watches};
-use crate::metrics::Metrics;
+use super::writer::{Writer, WriterOptions, complaints, schema_notes};
+use crate::base::metrics::Metrics;
+use crate::base::settings::Settings;
+use crate::base::timing::sleep_until_some;
+use crate::k8s::{Changed, Client, Pool, State, Watches};
 use crate::nbdb::{self, Notice, Replica};
-use crate::ovnkube;
-use crate::settings::Settings;
-use crate::timing::sleep_until_some;
+use crate::topology::ovnkube;
 
 /// How long a command waits for a server that it has lost, or for another writer to let it be.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// How often another writer may take the token before a command gives up.
 const MOST_FENCINGS: usize = 10;
 
@@ -31,7 +31,7 @@ pub async fn list(
     settings: &Settings,
     pools: Pools,
 ) -> anyhow::Result<(State, Vec<String>)> {
-    let mut watches = Watches::for_services(client, settings);
+    let mut watches = Watches::for_services(client, settings, Metrics::default());
     if pools == Pools::List {
         watches.watch::<Pool>();
     }
@@ -52,7 +52,7 @@ pub async fn connect(options: nbdb::Options) -> anyhow::Result<Replica> {
                 schema_notes(&remote, &notes).for_each(|note| tracing::warn!("{note}"));
                 return Ok(replica);
             }
-            Notice::Unreachable(failures) => bail!(complaints(&failures).join("\n")),
+            Notice::Unreachable(failures) => bail!(complaints(&failures).join("; ")),
             _ => {}
         }
     }
@@ -69,11 +69,11 @@ pub async fn apply(
     replica: Replica,
     state: &State,
     settings: &Settings,
-    remit: Remit,
+    options: WriterOptions,
     progress: impl Fn(usize),
 ) -> anyhow::Result<Applied> {
     ovnkube::refuse_its_services(replica.cache(), settings)?;
-    let mut writer = Writer::new(replica, remit, Metrics::default());
+    let mut writer = Writer::new(replica, options, Metrics::default());
     let mut notice = None;
     loop {
         writer.listen(notice.take(), state, settings)?;
@@ -81,14 +81,15 @@ pub async fn apply(
             writer.fencings < MOST_FENCINGS,
             "another agent keeps writing to this database; stop it first"
         );
-        if writer.advance(state, settings).await {
+        let batch = writer.next_batch(state, settings);
+        if writer.finish(batch).await {
             progress(writer.backlog());
         } else if !writer.replica.is_live() {
-            let next = tokio::time::timeout(PATIENCE, reconnected(&mut writer.replica)).await;
+            let next = tokio::time::timeout(TIMEOUT, reconnected(&mut writer.replica)).await;
             notice =
                 Some(next.context("lost the database; some Services may not have been written")?);
         } else if writer.is_handing_back() {
-            sleep_until_some(writer.alarm()).await;
+            sleep_until_some(writer.deadline()).await;
         } else {
             return Ok(Applied { operations: writer.operations, refused: writer.failing() });
         }

@@ -9,9 +9,9 @@ use serde::Serialize;
 use super::flags::{Programming, Succession};
 use super::output::{Output, spinner};
 use super::source::Input;
-use crate::agent::Remit;
 use crate::agent::once::{self, Applied};
-use crate::text::count;
+use crate::agent::writer::WriterOptions;
+use crate::base::text::count;
 
 /// Programs NB once from manifests
 #[derive(Args)]
@@ -44,16 +44,15 @@ struct Summary {
 impl Apply {
     pub async fn execute(self) -> anyhow::Result<bool> {
         let settings = self.programming.settings();
-        let Succession { hand_back_timeout, adoption } = self.succession;
-        let adopt = adoption.is_asked(&settings)?;
+        let options = self.succession.writer_options(&settings)?;
         let mut input = Input::from_files(&self.files)?;
         let prune = self.prune && input.take_for_pruning();
         let progress = spinner("Loading the database");
         let replica = once::connect(self.programming.database_options()?).await?;
-        let remit = Remit { census: input.census, prune, hand_back_timeout, adopt };
+        let options = WriterOptions { prune, ..options };
         let report = |left| progress.set_message(format!("Writing, {left} to go"));
         let Applied { operations, refused } =
-            once::apply(replica, &input.state, &settings, remit, report).await?;
+            once::apply(replica, &input.state, &settings, options, report).await?;
         drop(progress);
         self.output.show(&Summary {
             services: input.state.services.iter().count(),

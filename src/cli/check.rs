@@ -24,8 +24,9 @@ pub struct Check {
 
 impl Check {
     pub async fn execute(self) -> anyhow::Result<bool> {
-        let mut snapshot = self.source.snapshot(OvnkubeRows::Load, Pools::Skip).await?;
-        snapshot.input.take_for_all();
+        let mut input = self.source.input(Pools::Skip).await?;
+        input.take_for_all();
+        let snapshot = self.source.snapshot(input, OvnkubeRows::Load).await?;
         let progress = spinner("Comparing");
         let audit = Audit::of(snapshot.view());
         drop(progress);

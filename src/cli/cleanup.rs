@@ -9,10 +9,11 @@ use super::flags::{Database, HostFlags, Kubernetes, OvnkubeRows};
 use super::output::{print, spinner};
 use crate::agent::cleanup;
 use crate::agent::once::{self, Pools};
-use crate::cluster::{Name, State};
+use crate::base::Name;
+use crate::base::settings::{Served, Settings};
+use crate::base::text::{count, some_of};
+use crate::k8s::State;
 use crate::node::Host;
-use crate::settings::{Served, Settings};
-use crate::text::{count, some_of};
 
 /// Removes everything that the agent owns
 #[derive(Args)]

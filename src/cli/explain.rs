@@ -17,8 +17,11 @@ use crate::report::explain::{Explanation, Question};
   ovn-nb-agent explain shop/web --egress -f saved/")]
 pub struct Explain {
     /// NAMESPACE/NAME, IP or IP:PORT
-    #[arg(value_name = "SERVICE")]
-    question: Question,
+    #[arg(value_name = "SERVICE", required_unless_present = "files")]
+    question: Option<Question>,
+    /// Every frontend in full, even if that takes more than a screen
+    #[arg(short, long)]
+    verbose: bool,
     /// Only for clients on this node
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
@@ -29,22 +32,29 @@ pub struct Explain {
 }
 
 impl Explain {
-    pub async fn execute(self) -> anyhow::Result<()> {
-        let snapshot = self.source.snapshot(OvnkubeRows::Load, Pools::List).await?;
+    pub async fn execute(mut self) -> anyhow::Result<()> {
+        let question = match self.question {
+            Some(question) => question,
+            // -f takes every word up to the next flag.
+            None => {
+                let last = self.source.files.pop().filter(|_| !self.source.files.is_empty());
+                let question = last.and_then(|word| word.to_str()?.parse().ok());
+                question.context("say which Service, as NAMESPACE/NAME, IP or IP:PORT")?
+            }
+        };
+        let input = self.source.input(Pools::List).await?;
+        let snapshot = self.source.snapshot(input, OvnkubeRows::Load).await?;
         let view = snapshot.view();
         ensure!(
-            !self.question.services(view.state).is_empty(),
+            !question.services(view.state).is_empty(),
             "no Service has that name or address; kubectl get services -A lists them"
         );
-        let site = |node: &String| {
-            view.topology.site(node).with_context(|| {
+        let node = |node: &String| {
+            view.topology.position(node).with_context(|| {
                 format!("there is no node {node} with a switch or router in this NB")
             })
         };
-        self.output.show(&Explanation::of(
-            view,
-            &self.question,
-            self.node.as_ref().map(site).transpose()?,
-        ))
+        let node = self.node.as_ref().map(node).transpose()?;
+        self.output.show(&Explanation::of(view, &question, node, self.verbose))
     }
 }

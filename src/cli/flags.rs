@@ -9,17 +9,18 @@ use ipnet::IpNet;
 use itertools::Itertools;
 
 use super::values::{duration, interface, network, positive_duration, subnet};
-use crate::cluster::Client;
-use crate::listen::Listen;
-use crate::metrics::{self, Metrics};
-use crate::nbdb::models::*;
-use crate::nbdb::{self, Condition, KIND_KEY, Model, Remote, TlsFiles};
-use crate::node::HostOptions;
-use crate::settings::{
+use crate::agent::writer::{Writer, WriterOptions};
+use crate::base::listen::Listen;
+use crate::base::metrics::{self, Metrics};
+use crate::base::settings::{
     EgressSettings, FeatureGates, Names, Pattern, SelectionMethod, Served, Settings,
 };
-use crate::topology::{GUARD_GROUP, shared};
-use crate::{egress, ovnkube, services};
+use crate::k8s::Client;
+use crate::nbdb::models::LoadBalancer;
+use crate::nbdb::{self, Model, Remote, Replica, TlsFiles};
+use crate::node::HostOptions;
+use crate::rows;
+use crate::topology::ovnkube;
 
 const USUAL_SOCKET: &str = "unix:/var/run/ovn/ovnnb_db.sock";
 
@@ -55,6 +56,10 @@ pub enum OvnkubeRows {
 }
 
 impl Database {
+    pub fn is_given(&self) -> bool {
+        !self.nb.is_empty()
+    }
+
     pub fn options(&self, ovnkube_rows: OvnkubeRows) -> anyhow::Result<nbdb::Options> {
         let mut options = nbdb::Options::new(self.remotes()?);
         options.probe_interval = self.nb_probe_interval;
@@ -71,15 +76,7 @@ impl Database {
         let secure = options.remotes.iter().any(|remote| matches!(remote, Remote::Ssl(..)));
         ensure!(!secure || options.tls.is_some(), "an ssl: remote needs -p, -c and -C");
 
-        let ours = |kind: &str| Condition::Marked(KIND_KEY, kind.into());
-        options.conditions = vec![
-            (Acl::TABLE, ours(services::KIND)),
-            (AddressSet::TABLE, ours(&shared::owner().kind)),
-            (AddressSet::TABLE, ours(egress::KIND)),
-            (LogicalRouterStaticRoute::TABLE, ours(&shared::owner().kind)),
-            (PortGroup::TABLE, Condition::Named(GUARD_GROUP.into())),
-            (LogicalSwitchPort::TABLE, ovnkube::not_a_pod_port()),
-        ];
+        options.conditions = rows::monitor_conditions();
         if ovnkube_rows == OvnkubeRows::Skip {
             options.conditions.push((LoadBalancer::TABLE, ovnkube::not_a_service_row()));
         }
@@ -228,6 +225,14 @@ impl Programming {
     pub fn database_options(&self) -> anyhow::Result<nbdb::Options> {
         self.database.options(self.ovnkube_rows())
     }
+
+    /// A writer that stands in line with the other agents.
+    pub fn writer(&self, succession: &Succession, metrics: &Metrics) -> anyhow::Result<Writer> {
+        let mut database = self.database_options()?;
+        database.elect_writer = true;
+        let options = succession.writer_options(&self.settings())?;
+        Ok(Writer::new(Replica::connect(database), options, metrics.clone()))
+    }
 }
 
 #[derive(Args)]
@@ -249,9 +254,16 @@ impl Adoption {
 pub struct Succession {
     /// How long a Service that is given back keeps its rows while ovnkube's do not appear
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
-    pub hand_back_timeout: Duration,
+    hand_back_timeout: Duration,
     #[command(flatten)]
-    pub adoption: Adoption,
+    adoption: Adoption,
+}
+
+impl Succession {
+    pub fn writer_options(&self, settings: &Settings) -> anyhow::Result<WriterOptions> {
+        let adopt = self.adoption.is_asked(settings)?;
+        Ok(WriterOptions { prune: true, hand_back_timeout: self.hand_back_timeout, adopt })
+    }
 }
 
 #[derive(Args)]

@@ -1,11 +1,14 @@
-//! The command line.
+//! The command line: one file for each subcommand.
 
 mod apply;
 mod check;
 mod cleanup;
 mod crds;
+mod daemon;
 mod explain;
 mod flags;
+mod logging;
+mod main;
 mod node;
 mod output;
 mod plan;
@@ -13,109 +16,4 @@ mod run;
 mod source;
 mod values;
 
-use std::process::ExitCode;
-
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-
-use self::output::Logging;
-
-/// The exit status when a command ran and found something amiss.
-const AMISS: u8 = 1;
-/// The exit status when it could not do its work.
-const FAILED: u8 = 2;
-
-/// Programs Kubernetes Services into OVN's northbound database.
-#[derive(Parser)]
-#[command(name = crate::NAME, version, max_term_width = 100)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-    #[command(flatten)]
-    logging: Logging,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    Run(run::Run),
-    Apply(apply::Apply),
-    Plan(plan::Plan),
-    Check(check::Check),
-    Explain(explain::Explain),
-    Cleanup(cleanup::Cleanup),
-    Node(node::Node),
-    Crds(crds::Crds),
-    /// Prints a shell's completion script
-    #[command(after_help = "Example:\n  source <(ovn-nb-agent completions bash)")]
-    Completions {
-        shell: clap_complete::Shell,
-    },
-}
-
-/// Runs the program with the process's arguments.
-pub fn main() -> ExitCode {
-    let cli = Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
-    cli.logging.start(matches!(cli.command, Command::Run(_) | Command::Node(_)));
-    let outcome =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into);
-    outcome.and_then(|runtime| runtime.block_on(cli.command.execute())).unwrap_or_else(|error| {
-        tracing::error!("{error:#}");
-        ExitCode::from(FAILED)
-    })
-}
-
-/// The parser, in which every flag also reads from `OVN_NB_AGENT_<FLAG>`.
-fn command() -> clap::Command {
-    let from_environment = |flag: clap::Arg| match flag.get_long() {
-        Some(long) => {
-            let variable = format!("OVN_NB_AGENT_{}", long.to_uppercase().replace('-', "_"));
-            flag.env(variable).hide_env_values(true)
-        }
-        None => flag,
-    };
-    Cli::command()
-        .mut_args(from_environment)
-        .mut_subcommands(|command| command.mut_args(from_environment))
-}
-
-impl Command {
-    async fn execute(self) -> anyhow::Result<ExitCode> {
-        let fine = match self {
-            Self::Run(run) => run.execute().await.map(|()| true),
-            Self::Apply(apply) => apply.execute().await,
-            Self::Plan(plan) => plan.execute().await,
-            Self::Check(check) => check.execute().await,
-            Self::Explain(explain) => explain.execute().await.map(|()| true),
-            Self::Cleanup(cleanup) => cleanup.execute().await.map(|()| true),
-            Self::Node(node) => node.execute().await.map(|()| true),
-            Self::Crds(crds) => crds.execute().map(|()| true),
-            Self::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut command(), crate::NAME, &mut script);
-                output::print(String::from_utf8_lossy(&script)).map(|()| true)
-            }
-        };
-        Ok(if fine? { ExitCode::SUCCESS } else { ExitCode::from(AMISS) })
-    }
-}
-
-/// Does `work` until SIGTERM or SIGINT.
-async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    tokio::select! {
-        outcome = work => return outcome,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
-    tracing::info!("stopping; what was programmed stays in place");
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_flags_are_consistent() {
-        super::command().debug_assert();
-    }
-}
+pub use self::main::main;

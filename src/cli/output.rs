@@ -1,15 +1,12 @@
-//! Data goes to stdout; logs and progress go to stderr.
+//! Data goes to stdout, and progress to stderr.
 
 use std::fmt::Display;
-use std::io::{ErrorKind, IsTerminal, Write};
+use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use indicatif::{ProgressBar, ProgressFinish};
 use serde::Serialize;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 pub enum Format {
@@ -51,41 +48,4 @@ pub fn spinner(message: &'static str) -> ProgressBar {
         spinner.enable_steady_tick(Duration::from_millis(120));
     }
     spinner
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Logs")]
-pub struct Logging {
-    /// error, warn, info, debug or trace
-    #[arg(long, global = true, value_name = "LEVEL", default_value = "info")]
-    log_level: LevelFilter,
-    /// The form of the logs
-    #[arg(long, global = true, value_name = "FORMAT", value_enum, default_value_t)]
-    log_format: Format,
-}
-
-impl Logging {
-    /// Libraries are heard only when tracing, because the agent reports their errors itself.
-    pub fn start(&self, long_running: bool) {
-        let libraries = if self.log_level == LevelFilter::TRACE {
-            LevelFilter::DEBUG
-        } else {
-            LevelFilter::OFF
-        };
-        let filter = Targets::new()
-            .with_default(libraries)
-            .with_target(env!("CARGO_CRATE_NAME"), self.log_level);
-        let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-        let layer = tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
-            .with_target(false)
-            .with_ansi(colour)
-            .log_internal_errors(false);
-        let layer = match self.log_format {
-            Format::Json => layer.json().flatten_event(true).boxed(),
-            Format::Text if long_running => layer.boxed(),
-            Format::Text => layer.without_time().boxed(),
-        };
-        tracing_subscriber::registry().with(layer).with(filter).try_init().ok();
-    }
 }

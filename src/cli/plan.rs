@@ -6,9 +6,10 @@ use itertools::Itertools;
 use super::flags::Adoption;
 use super::output::Output;
 use super::source::Source;
-use crate::agent::View;
 use crate::agent::once::Pools;
-use crate::{ovnkube, report};
+use crate::report;
+use crate::rows::View;
+use crate::topology::ovnkube;
 
 /// Prints what would change in NB, and writes nothing
 #[derive(Args)]
@@ -33,9 +34,9 @@ impl Plan {
     pub async fn execute(self) -> anyhow::Result<bool> {
         let programming = &self.source.programming;
         let adopt = self.adoption.is_asked(&programming.settings())?;
-        let mut snapshot = self.source.snapshot(programming.ovnkube_rows(), Pools::Skip).await?;
-        let prune =
-            self.source.files.is_empty() || (self.prune && snapshot.input.take_for_pruning());
+        let mut input = self.source.input(Pools::Skip).await?;
+        let prune = self.source.files.is_empty() || (self.prune && input.take_for_pruning());
+        let snapshot = self.source.snapshot(input, programming.ovnkube_rows()).await?;
         let view = View { adopt, ..snapshot.view() };
         if let Err(why) = ovnkube::refuse_its_services(view.cache, view.settings) {
             tracing::warn!("run and apply would refuse this: {why}");

@@ -1,16 +1,17 @@
 //! `run`
 
-use std::sync::Arc;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
+use super::daemon;
 use super::flags::{Kubernetes, Monitoring, Programming, Succession};
 use super::values::{duration, positive_duration};
-use crate::agent::probe::{Method, Probing};
-use crate::agent::run::{self, ClusterRole, NbRole};
-use crate::cluster::{Held, LeaseOptions};
-use crate::metrics::Metrics;
+use crate::agent::controller::probe::{Method, Probing};
+use crate::agent::{controller, writer};
+use crate::base::metrics::Metrics;
+use crate::k8s::{Informer, LeaseOptions, Watches};
 
 /// Watches the cluster and programs NB until stopped
 #[derive(Args)]
@@ -29,7 +30,7 @@ pub struct Run {
     #[arg(long, value_name = "NAME")]
     lease_namespace: Option<String>,
     /// The name of that Lease
-    #[arg(long, value_name = "NAME", default_value = crate::NAME)]
+    #[arg(long, value_name = "NAME", default_value = crate::base::AGENT)]
     lease_name: String,
     /// How long standbys of the cluster role wait for a silent leader
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = positive_duration)]
@@ -87,35 +88,27 @@ enum Role {
 
 impl Run {
     pub async fn execute(self) -> anyhow::Result<()> {
-        let held = Arc::new(Held::default());
-        let outcome = super::until_stopped(self.serve(held.clone())).await;
-        held.resign().await;
-        outcome
+        daemon::until_stopped(self.serve()).await
     }
 
-    async fn serve(self, held: Arc<Held>) -> anyhow::Result<()> {
-        let nb = (self.role != Role::Cluster).then(|| self.nb_role()).transpose()?;
-        let (client, metrics) = (self.kubernetes.client().await?, Metrics::default());
-        let _server = self.monitoring.serve(&metrics)?;
+    async fn serve(self) -> anyhow::Result<Infallible> {
+        let (settings, metrics) = (&self.programming.settings(), &Metrics::default());
+        let writer = (self.role != Role::Cluster)
+            .then(|| self.programming.writer(&self.succession, metrics));
+        let (writer, client) = (writer.transpose()?, self.kubernetes.client().await?);
+        let _server = self.monitoring.serve(metrics)?;
+        let informer =
+            &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
 
         let lease = LeaseOptions {
-            namespace: self.lease_namespace.clone().unwrap_or(client.namespace.clone()),
-            name: self.lease_name.clone(),
+            namespace: self.lease_namespace.unwrap_or(client.namespace.clone()),
+            name: self.lease_name,
             duration: self.lease_duration,
-            held,
         };
+        let options = controller::Options { lease, probing: self.probes.probing() };
         let cluster = (self.role != Role::Nb)
-            .then_some(ClusterRole { lease, probing: self.probes.probing() });
-        run::run(client, &self.programming.settings(), nb, cluster, metrics).await
-    }
-
-    fn nb_role(&self) -> anyhow::Result<NbRole> {
-        let mut database = self.programming.database_options()?;
-        database.elect_writer = true;
-        Ok(NbRole {
-            database,
-            hand_back_timeout: self.succession.hand_back_timeout,
-            adopt: self.succession.adoption.is_asked(&self.programming.settings())?,
-        })
+            .then(|| controller::run(client, informer, settings, metrics, options));
+        let nb = writer.map(|writer| writer::run(writer, informer, settings, metrics, None));
+        daemon::run_together(informer, nb, cluster).await
     }
 }

@@ -6,13 +6,13 @@ use clap::Args;
 
 use super::flags::{Kubernetes, OvnkubeRows, Programming};
 use super::output::spinner;
-use crate::agent::View;
 use crate::agent::once::{self, Pools};
-use crate::cluster::State;
-use crate::cluster::manifest::Manifests;
+use crate::base::settings::Settings;
+use crate::k8s::manifest::Manifests;
+use crate::k8s::{Completeness, State};
 use crate::nbdb::Replica;
-use crate::settings::Settings;
-use crate::topology::{Census, Topology};
+use crate::rows::Derived;
+use crate::rows::View;
 
 #[derive(Args)]
 pub struct Source {
@@ -27,7 +27,6 @@ pub struct Source {
 
 pub struct Input {
     pub state: State,
-    pub census: Census,
     /// Whether nothing had to be skipped.
     pub whole: bool,
 }
@@ -35,18 +34,21 @@ pub struct Input {
 impl Input {
     pub fn from_files(files: &[PathBuf]) -> anyhow::Result<Self> {
         let _progress = spinner("Reading manifests");
-        let Manifests { state, problems, .. } = Manifests::read(files)?;
-        Ok(Self::new(state, Census::Partial, &problems))
+        let Manifests { state, problems, warnings } = Manifests::read(files)?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(Self::new(state, &problems))
     }
 
-    fn new(state: State, census: Census, problems: &[String]) -> Self {
+    fn new(state: State, problems: &[String]) -> Self {
         problems.iter().for_each(|problem| tracing::warn!("{problem}"));
-        Self { state, census, whole: problems.is_empty() }
+        Self { state, whole: problems.is_empty() }
     }
 
     /// Takes the input for all that the cluster has.
     pub fn take_for_all(&mut self) {
-        self.state.is_excerpt = false;
+        if self.state.completeness == Completeness::Partial {
+            self.state.completeness = Completeness::AllServices;
+        }
     }
 
     /// Does that if `--prune` may go ahead, and says whether it may.
@@ -68,41 +70,34 @@ impl Input {
 pub struct Snapshot {
     pub input: Input,
     replica: Replica,
-    topology: Topology,
+    derived: Derived,
     settings: Settings,
 }
 
 impl Source {
+    pub async fn input(&self, pools: Pools) -> anyhow::Result<Input> {
+        if !self.files.is_empty() {
+            return Input::from_files(&self.files);
+        }
+        let (_progress, client) = (spinner("Listing the cluster"), self.kubernetes.client().await?);
+        let (state, problems) = once::list(client, &self.programming.settings(), pools).await?;
+        Ok(Input::new(state, &problems))
+    }
+
     pub async fn snapshot(
         &self,
+        input: Input,
         ovnkube_rows: OvnkubeRows,
-        pools: Pools,
     ) -> anyhow::Result<Snapshot> {
-        let (database, settings) =
-            (self.programming.database.options(ovnkube_rows)?, self.programming.settings());
-        let input = if self.files.is_empty() {
-            let _progress = spinner("Listing the cluster");
-            let (state, problems) =
-                once::list(self.kubernetes.client().await?, &settings, pools).await?;
-            Input::new(state, Census::Complete, &problems)
-        } else {
-            Input::from_files(&self.files)?
-        };
-        let _progress = spinner("Loading the database");
-        let replica = once::connect(database).await?;
-        let topology = Topology::survey(&input.state, input.census, replica.cache(), &settings);
-        Ok(Snapshot { input, replica, topology, settings })
+        let (_progress, settings) = (spinner("Loading the database"), self.programming.settings());
+        let replica = once::connect(self.programming.database.options(ovnkube_rows)?).await?;
+        let derived = Derived::of(&input.state, replica.cache(), &settings);
+        Ok(Snapshot { input, replica, derived, settings })
     }
 }
 
 impl Snapshot {
     pub fn view(&self) -> View<'_> {
-        View {
-            state: &self.input.state,
-            cache: self.replica.cache(),
-            topology: &self.topology,
-            settings: &self.settings,
-            adopt: false,
-        }
+        self.derived.view(&self.input.state, self.replica.cache(), &self.settings)
     }
 }

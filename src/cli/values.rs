@@ -9,7 +9,7 @@ use k8s_openapi::jiff::SignedDuration;
 /// A CIDR, which may end in ovnkube's length for each node's share.
 pub fn subnet(text: &str) -> Result<IpNet, &'static str> {
     let cidr = text.split('/').take(2).join("/");
-    crate::net::parse_cidr(&cidr)
+    crate::base::net::parse_cidr(&cidr)
         .map(|subnet| subnet.trunc())
         .ok_or("write a CIDR, such as 10.244.0.0/16")
 }
@@ -39,6 +39,6 @@ pub fn network(text: &str) -> Result<(String, u32), &'static str> {
 }
 
 pub fn interface(text: &str) -> Result<String, &'static str> {
-    let name = crate::cluster::is_name(text).then(|| text.into());
+    let name = crate::base::is_name(text).then(|| text.into());
     name.ok_or("write only letters, digits, '-', '_' and '.'")
 }

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::cluster::Name;
-use crate::text::digest;
+use crate::base::Name;
+use crate::base::text::digest;
 
 pub const LABEL_PREFIX: &str = "egress-service.k8s.ovn.org/";
 const LONGEST_NAME: usize = 63;

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use crate::cluster::{Invalid, Name};
-use crate::nbdb::Text;
-use crate::net::Family;
+use crate::base::Name;
+use crate::base::Text;
+use crate::base::net::Family;
+use crate::k8s::{FrontendKind, Invalid};
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Refusal {
@@ -26,6 +27,8 @@ pub enum Refusal {
     Outside(IpAddr, Name),
     #[error("{0} is an address of node {1}")]
     OfNode(IpAddr, Text),
+    #[error("{address} is the {kind} of Service {holder}")]
+    InUse { address: IpAddr, kind: FrontendKind, holder: Name },
     #[error("it asks for {0}, but has no cluster IP of that family")]
     WrongFamily(IpAddr),
     #[error("{address} is held by {holder} and cannot be shared: {why}")]
@@ -38,9 +41,11 @@ impl Refusal {
     /// The `reason` of its Event.
     pub fn reason(&self) -> &'static str {
         match self {
-            Self::Invalid(_) | Self::OfNode(..) | Self::OtherClass(_) | Self::WrongFamily(_) => {
-                "InvalidAddressRequest"
-            }
+            Self::Invalid(_)
+            | Self::OfNode(..)
+            | Self::InUse { .. }
+            | Self::OtherClass(_)
+            | Self::WrongFamily(_) => "InvalidAddressRequest",
             Self::UnknownPool(_) | Self::NoPool(_) | Self::Closed(..) | Self::NoRange(..) => {
                 "PoolUnavailable"
             }

@@ -1,82 +1,148 @@
 //! When Services may have the same address, and who then has which port.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use itertools::Itertools;
+use smallvec::SmallVec;
 
-use super::{Applicant, Refusal};
-use crate::cluster::{Ingress, Pool, SHARE_ACROSS_ANNOTATION, ServicePort, TrafficPolicy};
+use super::refusal::Refusal;
+use super::user::User;
+use crate::base::net::Protocol;
+use crate::base::{Name, Text};
+use crate::k8s::{
+    Claim, FrontendKind, Ingress, Pool, SHARE_ACROSS_ANNOTATION, State, TrafficPolicy,
+};
 
-/// Lets a newcomer join the `holders` of an address, if every one of them allows it.
-pub fn admit<'a>(
-    newcomer: Applicant,
+/// The holders of one address, summed up so that a question costs the same for any number of them.
+pub struct Sharers<'a> {
     address: IpAddr,
-    pool: &Pool,
-    mut holders: impl Iterator<Item = Applicant<'a>>,
-) -> Result<(), Refusal> {
-    holders.try_for_each(|holder| match objection(newcomer, holder, address, pool) {
-        Some(why) => Err(Refusal::Taken { address, holder: holder.name.clone(), why }),
-        None => Ok(()),
-    })
+    unwilling: Witnesses<'a, &'a Name>,
+    all: Witnesses<'a, &'a Name>,
+    /// Whether each asked for this address, and from which pool.
+    requests: Witnesses<'a, (bool, Option<&'a Text>)>,
+    namespaces: Witnesses<'a, &'a Text>,
+    /// The pods that each `Local` one selects.
+    local: Witnesses<'a, Pods<'a>>,
+    ports: BTreeMap<(Protocol, u16), BTreeSet<Claim>>,
 }
 
-fn objection(
-    newcomer: Applicant,
-    holder: Applicant,
-    address: IpAddr,
-    pool: &Pool,
-) -> Option<String> {
-    let both = [newcomer, holder];
-    let strangers = newcomer.name.namespace != holder.name.namespace;
-    let both_local = both.iter().all(|one| one.service.external_policy == TrafficPolicy::Local);
-    let clash = newcomer.service.ports.iter().find(|port| has_port(holder, port));
-    Some(if let Some(unwilling) = both.iter().find(|one| !one.marks.allows_sharing) {
-        format!("{} does not allow sharing", unwilling.name)
-    } else if !holder.requested().contains(&address) || holder.marks.pool != newcomer.marks.pool {
-        "sharers must ask for the same address from the same pool".into()
-    } else if strangers && !pool.shares_across_namespaces {
-        format!("sharing across namespaces needs {SHARE_ACROSS_ANNOTATION} on the pool")
-    } else if let Some(ServicePort { port, protocol, .. }) = clash {
-        format!("both have port {port}/{protocol}")
-    } else if both_local && (strangers || newcomer.marks.selector != holder.marks.selector) {
-        "both have externalTrafficPolicy: Local but select different pods, \
-                 so one node could not serve both"
-            .into()
-    } else {
-        return None;
-    })
+type Pods<'a> = (&'a Text, &'a BTreeMap<Text, Text>);
+
+/// Two holders that differ in something, which is enough to find one that differs from any value.
+struct Witnesses<'a, T>(SmallVec<[(T, &'a Name); 2]>);
+
+impl<'a, T: PartialEq> Witnesses<'a, T> {
+    fn new() -> Self {
+        Self(SmallVec::new())
+    }
+
+    fn add(&mut self, value: T, holder: &'a Name) {
+        if self.0.len() < 2 && self.0.iter().all(|(known, _)| *known != value) {
+            self.0.push((value, holder));
+        }
+    }
+
+    fn other_than(&self, value: T) -> Option<&'a Name> {
+        self.0.iter().find(|(known, _)| *known != value).map(|(_, holder)| *holder)
+    }
 }
 
-fn has_port(holder: Applicant, port: &ServicePort) -> bool {
-    holder.service.ports.iter().any(|own| (own.protocol, own.port) == (port.protocol, port.port))
+impl<'a> Sharers<'a> {
+    pub fn on(address: IpAddr) -> Self {
+        Self {
+            address,
+            unwilling: Witnesses::new(),
+            all: Witnesses::new(),
+            requests: Witnesses::new(),
+            namespaces: Witnesses::new(),
+            local: Witnesses::new(),
+            ports: BTreeMap::new(),
+        }
+    }
+
+    pub fn add(&mut self, name: &'a Name, state: &'a State) {
+        let Some(user) = User::of(name, state) else { return };
+        self.all.add(name, name);
+        if !user.annotations.allows_sharing {
+            self.unwilling.add(name, name);
+        }
+        self.requests.add(self.request_of(user), name);
+        self.namespaces.add(&name.namespace, name);
+        if let Some(pods) = local_pods(user) {
+            self.local.add(pods, name);
+        }
+        for (port, claim) in claims(user, self.address) {
+            self.ports.entry(port).or_default().insert(claim);
+        }
+    }
+
+    /// Lets a newcomer join, if every holder allows it.
+    pub fn admit(&self, newcomer: User<'a>, pool: &Pool) -> Result<(), Refusal> {
+        let refuse = |holder: Option<&Name>, why: &dyn Fn(&Name) -> String| match holder {
+            Some(holder) => Err(Refusal::Taken {
+                address: self.address,
+                holder: holder.clone(),
+                why: why(holder),
+            }),
+            None => Ok(()),
+        };
+        let unwilling = |name: &Name| format!("{name} does not allow sharing");
+        let anyone = self.all.other_than(newcomer.name);
+        refuse(anyone.filter(|_| !newcomer.annotations.allows_sharing), &|_| {
+            unwilling(newcomer.name)
+        })?;
+        refuse(self.unwilling.other_than(newcomer.name), &unwilling)?;
+        refuse(self.requests.other_than(self.request_of(newcomer)), &|_| {
+            "sharers must ask for the same address from the same pool".into()
+        })?;
+        let stranger = self.namespaces.other_than(&newcomer.name.namespace);
+        refuse(stranger.filter(|_| !pool.shares_across_namespaces), &|_| {
+            format!("sharing across namespaces needs {SHARE_ACROSS_ANNOTATION} on the pool")
+        })?;
+        for ((protocol, port), _) in claims(newcomer, self.address) {
+            let claims = self.ports.get(&(protocol, port)).into_iter().flatten();
+            let holder = claims.map(|claim| &claim.service).find(|&it| it != newcomer.name);
+            refuse(holder, &|_| format!("both have port {port}/{protocol}"))?;
+        }
+        refuse(local_pods(newcomer).and_then(|pods| self.local.other_than(pods)), &|_| {
+            "both have externalTrafficPolicy: Local but select different pods, \
+             so one node could not serve both"
+                .into()
+        })
+    }
+
+    fn request_of(&self, user: User<'a>) -> (bool, Option<&'a Text>) {
+        (user.requested().any(|it| it == self.address), user.annotations.pool.as_ref())
+    }
+}
+
+fn local_pods(user: User) -> Option<Pods> {
+    let is_local = user.service.external_policy == TrafficPolicy::Local;
+    is_local.then_some((&user.name.namespace, &user.annotations.selector))
+}
+
+fn claims(user: User, address: IpAddr) -> impl Iterator<Item = ((Protocol, u16), Claim)> {
+    let ingress = user.service.ingress.iter().find(|ingress| ingress.address == address);
+    let frontends = user.service.frontends_at(FrontendKind::IngressIp, address, ingress);
+    frontends.map(move |it| ((it.protocol(), it.port), Claim::new(user.name, user.service, &it)))
 }
 
 /// A holder's status entry. A port that a sharer had first is marked as refused.
-pub fn entry<'a>(
-    holder: Applicant<'a>,
+pub fn entry(
+    holder: User,
     address: IpAddr,
-    sharers: impl Iterator<Item = Applicant<'a>>,
+    sharers: Option<&Sharers>,
     refusals: &mut Vec<Refusal>,
 ) -> Ingress {
-    let sharers = sharers.collect_vec();
-    let status = |port: &ServicePort| {
-        let rank = |one: &Applicant<'a>| {
-            (
-                !one.service.has_accepted(address, port.protocol, port.port),
-                one.service.created,
-                one.name,
-            )
-        };
-        let owner = sharers
-            .iter()
-            .filter(|other| has_port(**other, port) && rank(other) < rank(&holder))
-            .min_by_key(|other| rank(other));
+    let status = |((protocol, port), own)| {
+        let best = sharers.and_then(|sharers| sharers.ports.get(&(protocol, port))?.first());
+        let owner = best.filter(|&best| *best < own);
         refusals.extend(owner.map(|owner| Refusal::PortInUse {
             address,
-            port: format!("{}/{}", port.port, port.protocol),
-            holder: owner.name.clone(),
+            port: format!("{port}/{protocol}"),
+            holder: owner.service.clone(),
         }));
-        (port.protocol, port.port, owner.is_none())
+        ((protocol, port), owner.is_none())
     };
-    Ingress { address, proxied: false, ports: holder.service.ports.iter().map(status).collect() }
+    Ingress { address, proxied: false, ports: claims(holder, address).map(status).collect() }
 }

@@ -61,7 +61,7 @@ impl Caller {
 pub struct Connection {
     pub caller: Caller,
     /// The silence after which an `echo` goes out. After as much again, the server is given up.
-    pub patience: Duration,
+    pub timeout: Duration,
     frames: FramedRead<ReadHalf<Stream>, Frames>,
     outgoing: UnboundedSender<String>,
     replies: UnboundedSender<String>,
@@ -72,7 +72,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(stream: Stream, patience: Duration) -> Self {
+    pub fn new(stream: Stream, timeout: Duration) -> Self {
         let (reader, writer) = tokio::io::split(stream);
         let (outgoing, queue) = unbounded_channel();
         let (replies, inbox) = unbounded_channel();
@@ -81,7 +81,7 @@ impl Connection {
             .build_with_tokio(Requests(outgoing.clone()), Replies(inbox));
         Self {
             caller: Caller { client: Arc::new(client), hang_up: CancellationToken::new() },
-            patience,
+            timeout,
             frames: FramedRead::with_capacity(reader, Frames::new(MESSAGE_LIMIT), READ_SIZE),
             outgoing,
             replies,
@@ -138,14 +138,14 @@ impl Connection {
     async fn frame(&mut self) -> Result<bytes::BytesMut, Error> {
         loop {
             let buffered = self.frames.read_buffer().len();
-            let next = timeout_at(self.quiet_since + self.patience, self.frames.next());
+            let next = timeout_at(self.quiet_since + self.timeout, self.frames.next());
             let next = self.caller.hang_up.run_until_cancelled(next).await.ok_or(Error::Closed)?;
             self.quiet_since = Instant::now();
             let was_probing = std::mem::take(&mut self.probing);
             match next {
                 Ok(frame) => return frame.ok_or(Error::Closed)?,
                 Err(_) if self.frames.read_buffer().len() > buffered => {}
-                Err(_) if was_probing => return Err(Error::Silent(self.patience * 2)),
+                Err(_) if was_probing => return Err(Error::Silent(self.timeout * 2)),
                 Err(_) => {
                     self.probing = true;
                     self.send("echo", "echo", json!([]));

@@ -23,6 +23,8 @@ pub struct Wanted {
     pub acls: Vec<Attached<Acl>>,
     pub policies: Vec<Attached<LogicalRouterPolicy>>,
     pub static_routes: Vec<Attached<LogicalRouterStaticRoute>>,
+    /// For a load balancer's name, the one that an earlier release gave it.
+    pub former_names: BTreeMap<Text, Text>,
 }
 
 /// A kind of row that hangs on others.
@@ -66,11 +68,12 @@ child!(LogicalRouterStaticRoute in "static_routes", weak: false, |row| &row.ip_p
 pub fn owned(cache: &Cache, owner: &Owner, wanted: Wanted) -> Changes {
     let mut changes = Changes::default();
     address_sets(cache, owner, wanted.address_sets, &mut changes);
-    children(cache, cache.load_balancers.owned_by(owner), wanted.load_balancers, &mut changes);
-    children(cache, cache.acls.owned_by(owner), wanted.acls, &mut changes);
-    children(cache, cache.policies.owned_by(owner), wanted.policies, &mut changes);
-    children(cache, cache.static_routes.owned_by(owner), wanted.static_routes, &mut changes);
-    changes
+    let mut diff = Children { cache, former_names: &wanted.former_names, changes };
+    diff.compare(cache.load_balancers.owned_by(owner), wanted.load_balancers);
+    diff.compare(cache.acls.owned_by(owner), wanted.acls);
+    diff.compare(cache.policies.owned_by(owner), wanted.policies);
+    diff.compare(cache.static_routes.owned_by(owner), wanted.static_routes);
+    diff.changes
 }
 
 /// Makes exactly the `wanted` slots refer to `row`.
@@ -131,30 +134,40 @@ fn table_of(cache: &Cache, parent: Uuid) -> &'static str {
     }
 }
 
-fn children<'a, M: Child + 'a>(
-    cache: &Cache,
-    present: impl Iterator<Item = (Uuid, &'a M)>,
-    wanted: Vec<Attached<M>>,
-    changes: &mut Changes,
-) {
-    let mut unclaimed = BTreeMap::<&str, VecDeque<_>>::new();
-    for (uuid, row) in present {
-        unclaimed.entry(row.identity()).or_default().push_back((uuid, row));
-    }
-    for Attached { row, to } in wanted {
-        let uuid = match unclaimed.get_mut(row.identity()).and_then(VecDeque::pop_front) {
-            Some((uuid, old)) => {
-                update(uuid, old, row, changes);
-                uuid
+struct Children<'a> {
+    cache: &'a Cache,
+    former_names: &'a BTreeMap<Text, Text>,
+    changes: Changes,
+}
+
+impl<'a> Children<'a> {
+    fn compare<M: Child + 'a>(
+        &mut self,
+        present: impl Iterator<Item = (Uuid, &'a M)>,
+        wanted: Vec<Attached<M>>,
+    ) {
+        let Self { cache, former_names, changes } = self;
+        let mut unclaimed = BTreeMap::<&str, VecDeque<_>>::new();
+        for (uuid, row) in present {
+            unclaimed.entry(row.identity()).or_default().push_back((uuid, row));
+        }
+        for Attached { row, to } in wanted {
+            let mut claim = |name: &str| unclaimed.get_mut(name)?.pop_front();
+            let old = claim(row.identity()).or_else(|| claim(former_names.get(row.identity())?));
+            let uuid = match old {
+                Some((uuid, old)) => {
+                    update(uuid, old, row, changes);
+                    uuid
+                }
+                None => changes.insert(row),
+            };
+            references(cache, uuid, M::COLUMN, &to, changes);
+        }
+        for (uuid, _) in unclaimed.into_values().flatten() {
+            match M::WEAKLY_HELD {
+                true => changes.push(Operation::Delete(M::TABLE, uuid)),
+                false => references(cache, uuid, M::COLUMN, &[], changes),
             }
-            None => changes.insert(row),
-        };
-        references(cache, uuid, M::COLUMN, &to, changes);
-    }
-    for (uuid, _) in unclaimed.into_values().flatten() {
-        match M::WEAKLY_HELD {
-            true => changes.push(Operation::Delete(M::TABLE, uuid)),
-            false => references(cache, uuid, M::COLUMN, &[], changes),
         }
     }
 }

@@ -7,8 +7,9 @@ use serde_json::Value;
 
 use super::model::Partial;
 use super::models::*;
+use super::{Cache, Model, Uuid};
 
-pub trait Label {
+trait Label {
     fn label(&self) -> String;
 }
 
@@ -46,6 +47,30 @@ impl Label for Acl {
         format!("{} {} ({})", self.priority, self.action, self.condition)
     }
 }
+
+macro_rules! labels {
+    ($($field:ident: $model:ident,)*) => {
+        impl Row {
+            /// What a person would call the row.
+            pub(crate) fn label(&self) -> String {
+                match self {$(Self::$model(row) => row.label(),)*}
+            }
+        }
+
+        impl Cache {
+            /// A copy of the row with this UUID, whatever its table.
+            pub(crate) fn row(&self, uuid: Uuid) -> Option<Row> {
+                None$(.or_else(|| self.$field.get(uuid).cloned().map(Row::from)))*
+            }
+
+            /// The table of the row with this UUID, and what a person would call it.
+            pub(crate) fn label(&self, uuid: Uuid) -> Option<(&'static str, String)> {
+                None$(.or_else(|| Some(($model::TABLE, self.$field.get(uuid)?.label()))))*
+            }
+        }
+    };
+}
+with_tables!(labels);
 
 impl Row {
     /// The values that are set, by `column` or, in a map, by `column:key`.

@@ -8,11 +8,22 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub const WRITER: &str = "ovn_nb_agent_writer";
-const PULSE: &str = "ovn_nb_agent_pulse";
+/// What the locks' names end in, after the program's.
+pub const WRITER: &str = "writer";
+const PULSE: &str = "pulse";
 
 const PULSE_INTERVAL: Duration = Duration::from_secs(2);
 const PULSE_TIMEOUT: Duration = Duration::from_secs(9);
+
+/// A lock's name on the server, which must be an identifier.
+pub fn name(program: &str, lock: &str) -> String {
+    format!("{}_{lock}", program.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
+}
+
+/// The lock that a name on the server stands for.
+pub fn named(name: &str) -> &str {
+    name.rsplit('_').next().unwrap_or_default()
+}
 
 /// A request about a lock.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -51,7 +62,7 @@ impl Candidate {
     }
 
     /// When [`Self::wake`] is due.
-    pub fn alarm(self) -> Option<Instant> {
+    pub fn deadline(self) -> Option<Instant> {
         match self {
             Self::Waiting => None,
             Self::Watching { give_up: at } | Self::Writing { beat: at } => Some(at),
@@ -99,7 +110,7 @@ mod tests {
         standby.stolen(PULSE);
         standby.locked(PULSE, start + PULSE_INTERVAL);
         let due = start + PULSE_INTERVAL + PULSE_TIMEOUT;
-        assert_eq!(standby.alarm(), Some(due));
+        assert_eq!(standby.deadline(), Some(due));
         assert_eq!(standby.wake(due), TAKE_OVER);
         assert_eq!(standby.locked(WRITER, due), STOP_WATCHING);
         assert!(standby.is_writer());

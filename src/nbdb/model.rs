@@ -9,6 +9,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::value::{Shape, Text};
 
+/// The name under which a server offers the northbound database.
+pub const DATABASE: &str = "OVN_Northbound";
+
 /// Some of a model's columns.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Columns(u32);

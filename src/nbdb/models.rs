@@ -2,11 +2,10 @@
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::label::Label;
 use super::model::{Columns, Model, Partial, column_name, model};
 use super::table::{Indexed, Rows};
 use super::value::{Map, Set, Shape, Text, Uuid};
-use super::{Cache, GROUP_PREFIX, Owner};
+use super::{GROUP_PREFIX, Owner};
 
 model!(LogicalSwitch = "Logical_Switch" {
     name: Text,
@@ -108,11 +107,6 @@ macro_rules! tables {
                 match self {$(Self::$model(_) => $model::TABLE,)*}
             }
 
-            /// What a person would call the row.
-            pub(crate) fn label(&self) -> String {
-                match self {$(Self::$model(row) => row.label(),)*}
-            }
-
             /// The columns that do not hold their default.
             pub fn filled(&self) -> Columns {
                 match self {$(Self::$model(row) => row.differences(&Default::default()),)*}
@@ -123,18 +117,6 @@ macro_rules! tables {
             fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
                 let columns = self.columns;
                 match self.row {$(Row::$model(row) => Partial { row, columns }.serialize(to),)*}
-            }
-        }
-
-        impl Cache {
-            /// A copy of the row with this UUID, whatever its table.
-            pub(crate) fn row(&self, uuid: Uuid) -> Option<Row> {
-                None$(.or_else(|| self.$field.get(uuid).cloned().map(Row::from)))*
-            }
-
-            /// The table of the row with this UUID, and what a person would call it.
-            pub(crate) fn label(&self, uuid: Uuid) -> Option<(&'static str, String)> {
-                None$(.or_else(|| Some(($model::TABLE, self.$field.get(uuid)?.label()))))*
             }
         }
 
@@ -175,19 +157,27 @@ macro_rules! tables {
     };
 }
 
-tables! {
-    switches: LogicalSwitch,
-    ports: LogicalSwitchPort,
-    routers: LogicalRouter,
-    policies: LogicalRouterPolicy,
-    static_routes: LogicalRouterStaticRoute,
-    load_balancers: LoadBalancer,
-    groups: LoadBalancerGroup,
-    template_vars: ChassisTemplateVar,
-    address_sets: AddressSet,
-    port_groups: PortGroup,
-    acls: Acl,
+/// Gives a macro each table, as its field in the cache and its model.
+macro_rules! with_tables {
+    ($apply:ident) => {
+        $apply! {
+            switches: LogicalSwitch,
+            ports: LogicalSwitchPort,
+            routers: LogicalRouter,
+            policies: LogicalRouterPolicy,
+            static_routes: LogicalRouterStaticRoute,
+            load_balancers: LoadBalancer,
+            groups: LoadBalancerGroup,
+            template_vars: ChassisTemplateVar,
+            address_sets: AddressSet,
+            port_groups: PortGroup,
+            acls: Acl,
+        }
+    };
 }
+pub(super) use with_tables;
+
+with_tables!(tables);
 
 /// Says how the cache finds a table's rows: by a name, by the owner in `external_ids`, or both.
 macro_rules! indexed {

@@ -9,7 +9,9 @@ use super::connection::Caller;
 use super::models::{ChassisTemplateVar, LogicalRouterStaticRoute};
 use super::session::{Event, Session};
 use super::transaction::{OperationResult, Transaction};
-use super::{Cache, Changes, Condition, DATABASE, Error, Options, Outcome, Remote, Touched, Uuid};
+use super::{
+    Cache, Changes, Condition, DATABASE, Error, Options, Outcome, Remote, Text, Touched, Uuid,
+};
 
 /// What just happened to a [`Replica`].
 #[derive(Debug)]
@@ -39,6 +41,7 @@ pub struct Replica {
     cache: Cache,
     events: UnboundedReceiver<Event>,
     caller: Option<Caller>,
+    program: Text,
     needs_lock: bool,
     has_lock: Option<bool>,
     token: Option<Uuid>,
@@ -54,6 +57,7 @@ impl Replica {
             cache: Cache::default(),
             events,
             caller: None,
+            program: options.program.clone(),
             needs_lock: options.elect_writer,
             has_lock: None,
             token: None,
@@ -109,7 +113,8 @@ impl Replica {
     /// Fences every earlier writer. Their last writes may arrive with the reply, so diff again.
     pub async fn take_token(&mut self) -> Outcome {
         let token = Uuid::new_v4();
-        let outcome = self.transact(Transaction::replacing_token(token, self.needs_lock)).await;
+        let replacement = Transaction::replacing_token(&self.program, token, self.needs_lock);
+        let outcome = self.transact(replacement).await;
         self.token = matches!(outcome, Outcome::Committed).then_some(token);
         outcome
     }

@@ -14,16 +14,19 @@ use super::member::{self, Membership};
 use super::message::{LOCK_ID_PREFIX, MEMBER_ID, News, SNAPSHOT_ID};
 use super::models::Updates;
 use super::schema::Fit;
-use super::{Condition, DATABASE, Error, Remote, TlsFiles, Uuid};
-use crate::timing::{Backoff, sleep_until_some};
+use super::{Condition, DATABASE, Error, Remote, Text, TlsFiles, Uuid};
+use crate::base::timing::{Backoff, sleep_until_some};
 
 /// A server is silent while it puts a snapshot together, which takes long on a large database.
-const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(90);
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// How to connect, and what to monitor.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Options {
+    /// The program's name, which names its locks and its token. Only replicas under the same name
+    /// elect and fence one another.
+    pub program: Text,
     /// The server, or the members of a cluster.
     pub remotes: Vec<Remote>,
     /// Needed for `ssl:` remotes.
@@ -38,9 +41,20 @@ pub struct Options {
 
 impl Options {
     /// Monitors every row of the modelled tables, and takes part in no election.
+    pub fn for_program(program: &str, remotes: Vec<Remote>) -> Self {
+        Self {
+            program: program.into(),
+            remotes,
+            tls: None,
+            probe_interval: Duration::from_secs(5),
+            elect_writer: false,
+            conditions: Vec::new(),
+        }
+    }
+
+    /// The same under the agent's own name. Taking the token then fences a running agent.
     pub fn new(remotes: Vec<Remote>) -> Self {
-        let probe_interval = Duration::from_secs(5);
-        Self { remotes, tls: None, probe_interval, elect_writer: false, conditions: Vec::new() }
+        Self::for_program(crate::base::AGENT, remotes)
     }
 }
 
@@ -100,10 +114,10 @@ impl Session {
 
     /// Connects, checks the server and loads the snapshot.
     async fn open(&mut self, remote: &Remote) -> Result<Connection, Error> {
-        let patience = self.options.probe_interval;
-        let stream = timeout(patience, remote.connect(self.options.tls.as_ref())).await;
+        let interval = self.options.probe_interval;
+        let stream = timeout(interval, remote.connect(self.options.tls.as_ref())).await;
         let mut connection =
-            Connection::new(stream.map_err(|_| Error::Silent(patience))??, patience);
+            Connection::new(stream.map_err(|_| Error::Silent(interval))??, interval);
 
         let databases: Vec<String> = connection.call("list_dbs", json!([])).await?;
         if !databases.iter().any(|name| name == DATABASE) {
@@ -119,14 +133,14 @@ impl Session {
         let since = self.resume.as_ref().filter(|(_, old)| *old == monitor).map(|(id, _)| *id);
         let parameters = json!([DATABASE, "nb", monitor, since.unwrap_or_default()]);
         connection.send(SNAPSHOT_ID, "monitor_cond_since", parameters);
-        connection.patience = SNAPSHOT_PATIENCE.max(patience);
+        connection.timeout = SNAPSHOT_TIMEOUT.max(interval);
         loop {
             match connection.news().await? {
                 News::Snapshot { resumed, transaction, rows } => {
                     self.resume = Some((transaction, monitor));
                     let (remote, caller) = (remote.clone(), connection.caller.clone());
                     self.tell(Event::Connected { remote, caller, fit, resumed, rows });
-                    connection.patience = patience;
+                    connection.timeout = interval;
                     return Ok(connection);
                 }
                 other => self.hear(other)?,
@@ -140,25 +154,28 @@ impl Session {
         let mut requests = if self.options.elect_writer { lock::ENTER } else { &[] };
         loop {
             for &Request { method, lock, report } in std::mem::take(&mut requests) {
+                let lock = lock::name(&self.options.program, lock);
                 let id = if report { format!("{LOCK_ID_PREFIX}{lock}") } else { method.into() };
                 connection.send(&id, method, json!([lock]));
             }
             let was_writer = candidate.is_writer();
             // A writer must beat however much news there is; a standby must read before it gives
             // up.
-            let overdue = was_writer && candidate.alarm().is_some_and(|at| at <= Instant::now());
+            let overdue = was_writer && candidate.deadline().is_some_and(|at| at <= Instant::now());
             tokio::select! {
                 biased;
                 news = connection.news(), if !overdue => match news? {
-                    News::Locked(lock) => requests = candidate.locked(&lock, Instant::now()),
-                    News::Queued(lock) if lock == lock::WRITER && !was_writer => {
+                    News::Locked(name) => {
+                        requests = candidate.locked(lock::named(&name), Instant::now());
+                    }
+                    News::Queued(name) if lock::named(&name) == lock::WRITER && !was_writer => {
                         self.tell(Event::Writer(false));
                     }
                     News::Queued(_) => {}
-                    News::Stolen(lock) => requests = candidate.stolen(&lock),
+                    News::Stolen(name) => requests = candidate.stolen(lock::named(&name)),
                     other => self.hear(other)?,
                 },
-                () = sleep_until_some(candidate.alarm()) => {
+                () = sleep_until_some(candidate.deadline()) => {
                     requests = candidate.wake(Instant::now());
                 }
             }

@@ -9,10 +9,14 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::models::LoadBalancerGroup;
-use super::{Changes, Condition, DATABASE, Error, Model, Operation, OperationError, Uuid, lock};
+use super::{
+    Changes, Condition, DATABASE, Error, Model, Operation, OperationError, Text, Uuid, lock,
+};
 
-/// The name of the group whose UUID is the token.
-pub const TOKEN_GROUP: &str = "ovn-nb-agent_writer";
+/// The name of the group whose UUID is a program's token.
+pub fn token_group(program: &str) -> Text {
+    compact_str::format_compact!("{program}_writer")
+}
 
 /// How a transaction ended.
 #[derive(Debug)]
@@ -52,14 +56,16 @@ impl Transaction {
     }
 
     /// Makes `token` the latest; under `locked`, only if this session holds the writer's lock.
-    pub fn replacing_token(token: Uuid, locked: bool) -> Result<Self, Error> {
+    pub fn replacing_token(program: &str, token: Uuid, locked: bool) -> Result<Self, Error> {
         let guard = match locked {
-            true => json!({"op": "assert", "lock": lock::WRITER}),
-            false => json!({"op": "comment", "comment": "ovn-nb-agent takes the writer token"}),
+            true => json!({"op": "assert", "lock": lock::name(program, lock::WRITER)}),
+            false => {
+                json!({"op": "comment", "comment": format!("{program} takes the writer token")})
+            }
         };
-        let old = [Condition::Named(TOKEN_GROUP.into())];
+        let old = [Condition::Named(token_group(program))];
         let delete = json!({"op": "delete", "table": LoadBalancerGroup::TABLE, "where": old});
-        let group = LoadBalancerGroup { name: TOKEN_GROUP.into(), ..Default::default() };
+        let group = LoadBalancerGroup { name: token_group(program), ..Default::default() };
         Self::new(guard, Some(delete), &[Operation::Insert(token, group.into())])
     }
 

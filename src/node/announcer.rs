@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::frames::{self, ARP, ICMPV6, IPV6, Mac, SOLICITATION};
-use crate::timing::Backoff;
+use crate::base::timing::Backoff;
 
 /// Announcements are repeated quickly after a change, and slowly for ever: a former announcer that
 /// was cut off may answer once more when it returns.
@@ -34,7 +34,11 @@ struct Running {
 }
 
 impl Announcer {
-    pub fn keep(&mut self, interface: &str, addresses: &BTreeSet<IpAddr>) -> anyhow::Result<()> {
+    pub fn reconcile(
+        &mut self,
+        interface: &str,
+        addresses: &BTreeSet<IpAddr>,
+    ) -> anyhow::Result<()> {
         if addresses.is_empty() {
             self.0 = None;
             return Ok(());

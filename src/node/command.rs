@@ -9,6 +9,10 @@ use tokio::process::Command;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0} did not end within {TIMEOUT:?}")]
+pub struct TimedOut(String);
+
 /// Runs a command line that is made of parsed addresses and numbers alone.
 pub async fn run_line(line: &str, input: &str) -> anyhow::Result<String> {
     let words: Vec<_> = line.split(' ').collect();
@@ -29,8 +33,8 @@ pub async fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Resu
     // A program that stops reading says why through its exit status.
     let feed = async move { stdin?.write_all(input.as_bytes()).await.ok() };
     let ended = async { tokio::join!(feed, child.wait_with_output()).1 };
-    let output = (tokio::time::timeout(TIMEOUT, ended).await)
-        .map_err(|_| anyhow::anyhow!("{program} did not end within {TIMEOUT:?}"))??;
+    let output =
+        (tokio::time::timeout(TIMEOUT, ended).await).map_err(|_| TimedOut(program.into()))??;
     ensure!(
         output.status.success(),
         "{program} failed: {}",

@@ -1,16 +1,16 @@
 //! Deletes the conntrack entries that keep a flow from following the rules. NAT is decided at a
 //! flow's first packet, and a UDP client that keeps its port never has another first packet.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use itertools::{Itertools, chain};
 
 use super::command::run_line;
-use super::egress::{EgressPlan, Hosted};
-use super::frontends::{HostFrontend, Key};
+use super::frontends::HostFrontend;
 use super::plan::{Changes, NodePlan};
-use crate::net::Protocol;
+use crate::base::net::{Destination, Protocol};
+use crate::egress::HostedPod;
 
 /// OVN may go on making the old kind of entry until its own rows have changed, so each change is
 /// followed by this many sweeps, one for each repair.
@@ -19,7 +19,6 @@ const SWEEPS: u8 = 4;
 #[derive(Default)]
 pub struct Conntrack {
     sweeps_due: u8,
-    egress: Option<EgressPlan>,
     former: Former,
 }
 
@@ -36,24 +35,21 @@ impl Conntrack {
     /// Takes note of changes, and says whether they can have made an entry stale.
     pub fn note(&mut self, plan: &NodePlan, changes: &Changes) -> bool {
         let mut matters = false;
-        for (key, before) in changes.iter().filter(|(key, _)| key.protocol == Protocol::Udp) {
+        for (key, before) in
+            changes.frontends.iter().filter(|(key, _)| key.protocol == Protocol::Udp)
+        {
             let old = before.iter().flat_map(targets);
             self.former.targets.extend(old.map(|&target| (key.socket, target)));
             matters = true;
         }
-        if self.egress != plan.egress {
-            let pairs = |egress: &Option<EgressPlan>| -> BTreeSet<_> {
-                egress
-                    .iter()
-                    .flat_map(EgressPlan::snats)
-                    .map(|(pod, source, _)| (pod, source))
-                    .collect()
-            };
-            let (old, new) = (pairs(&self.egress), pairs(&plan.egress));
-            matters |= !old.is_empty() || !new.is_empty();
-            self.former.sources = &(&self.former.sources | &old) - &new;
-            self.egress = plan.egress.clone();
+        for (&pod, before) in &changes.egress_pods {
+            self.former.sources.extend(before.iter().filter_map(|it| Some((pod, it.source()?))));
+            if let Some(source) = plan.egress_pods.get(pod).and_then(HostedPod::source) {
+                self.former.sources.remove(&(pod, source));
+            }
         }
+        matters |=
+            !changes.egress_pods.is_empty() || (changes.subnets && plan.egress_pods.len() > 0);
         if matters {
             self.schedule();
         }
@@ -87,12 +83,9 @@ fn targets(frontend: &HostFrontend) -> impl Iterator<Item = &SocketAddr> {
 
 /// The `conntrack` commands that delete the stale entries of a listing.
 fn deletions(listing: &str, plan: &NodePlan, former: &Former) -> String {
-    let snats = plan.egress.iter().flat_map(EgressPlan::snats);
-    let snats = snats.map(|(pod, source, hosted)| (pod, (source, hosted))).collect();
     let flows = listing.lines().filter_map(Flow::parse);
-    let stale = flows.filter(|flow| {
-        flow.has_stale_target(plan, former) || flow.has_stale_source(plan, &snats, former)
-    });
+    let stale = flows
+        .filter(|flow| flow.has_stale_target(plan, former) || flow.has_stale_source(plan, former));
     stale.map(|flow| format!("-D {}\n", flow.tuple)).collect()
 }
 
@@ -136,7 +129,8 @@ impl Flow {
 
     /// Open TCP connections are left to drain.
     fn has_stale_target(&self, plan: &NodePlan, former: &Former) -> bool {
-        let frontend = plan.frontend(Key { socket: self.destination, protocol: Protocol::Udp });
+        let frontend =
+            plan.frontends.get(Destination { socket: self.destination, protocol: Protocol::Udp });
         self.is_udp
             && match frontend.filter(|it| it.from_host.targets().is_some()) {
                 Some(frontend) => !targets(frontend).contains(&self.target),
@@ -145,46 +139,31 @@ impl Flow {
     }
 
     /// A source that a pod no longer has may be another Service's by now.
-    fn has_stale_source(
-        &self,
-        plan: &NodePlan,
-        snats: &HashMap<IpAddr, (IpAddr, &Hosted)>,
-        former: &Former,
-    ) -> bool {
-        let breaks_rule = |&(source, hosted): &(IpAddr, &Hosted)| {
-            let internal = plan.egress.iter().flat_map(|egress| &egress.internal);
-            let is_exempt =
-                chain(internal, &hosted.except).any(|it| it.contains(&self.target.ip()));
-            is_exempt == (self.source == source)
+    fn has_stale_source(&self, plan: &NodePlan, former: &Former) -> bool {
+        let breaks_rule = |hosted: &HostedPod| {
+            let HostedPod::Snat { source, except } = hosted else { return false };
+            let internal = plan.subnets.iter().flat_map(|subnets| &subnets.internal);
+            let is_exempt = chain(internal, &**except).any(|it| it.contains(&self.target.ip()));
+            is_exempt == (self.source == *source)
         };
         former.sources.contains(&(self.client, self.source))
-            || (self.is_udp && snats.get(&self.client).is_some_and(breaks_rule))
+            || (self.is_udp && plan.egress_pods.get(self.client).is_some_and(breaks_rule))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::manifest::Manifests;
-    use crate::settings::Settings;
-
-    const OBJECTS: &str = "
-        [{kind: Node, metadata: {name: n1}, spec: {podCIDR: 10.244.1.0/24}},
-         {kind: Pod, metadata: {name: p}, spec: {nodeName: n1}, status: {podIP: 10.244.1.3}},
-         {kind: Service,
-          metadata: {name: web, annotations: {k8s.ovn.org/egress-service: '{}',
-            k8s.ovn.org/egress-service-host: n1, ovn-nb-agent/egress-except: 203.0.113.0/24}},
-          spec: {type: LoadBalancer, clusterIP: 10.96.0.10, ports: [{port: 53, protocol: UDP}]},
-          status: {loadBalancer: {ingress: [{ip: 192.0.2.1}]}}},
-         {kind: EndpointSlice, metadata: {name: web, labels: {kubernetes.io/service-name: web}},
-          ports: [{port: 53, protocol: UDP}], endpoints: [{addresses: [10.244.1.3]}]}]";
+    use crate::testing::*;
 
     #[test]
     fn only_the_entries_that_the_rules_would_not_make_are_deleted() {
-        let mut manifests = Manifests::default();
-        manifests.add_text("test", OBJECTS);
-        let settings = Settings { egress: Some(Default::default()), ..Settings::default() };
-        let plan = NodePlan::new("n1", &manifests.state, &settings).unwrap();
+        let web = (web().ingress("192.0.2.1").egress(&[]).annotate(EGRESS_HOST, "n1"))
+            .annotate("ovn-nb-agent/egress-except", "203.0.113.0/24")
+            .set("spec.ports.0", serde_json::json!({"port": 53, "protocol": "UDP"}));
+        let endpoints = slice("web", &["10.244.1.3"]).set("ports.0.protocol", "UDP");
+        let cluster = Cluster::with_egress(all![nodes(1), web, endpoints, pod("p", 1, 3)]);
+        let plan = NodePlan::new("n1", cluster.inputs()).unwrap();
         let former = Former {
             targets: [("192.0.2.2:53".parse().unwrap(), "10.96.0.11:53".parse().unwrap())].into(),
             sources: [("10.244.1.3".parse().unwrap(), "192.0.2.9".parse().unwrap())].into(),

@@ -2,30 +2,25 @@
 
 use std::net::SocketAddr;
 
+use std::rc::Rc;
+
 use ipnet::IpNet;
-use itertools::Itertools;
 
-use crate::cluster::{Condition, GatewayMode, Node, TrafficPolicy};
-use crate::net::{Family, Protocol};
-use crate::services::Subject;
-use crate::services::backends::Candidates;
-use crate::services::frontends::{Frontend, Frontends, Kind};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key {
-    pub socket: SocketAddr,
-    pub protocol: Protocol,
-}
+use super::chains::SHARES;
+use crate::base::net::Destination;
+use crate::k8s::{FrontendKind, GatewayMode, Node};
+use crate::services::{Clients, Model, ServedFrontend};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct HostFrontend {
-    /// Whether what arrives on the gateway bridge is passed unchanged to the gateway router.
-    pub is_steered: bool,
+    /// How many of the [`SHARES`] of what arrives on the gateway bridge are passed unchanged to
+    /// the gateway router.
+    pub steered_shares: usize,
     /// For all else that arrives, on any interface.
     pub from_outside: Forwarding,
     pub from_host: Forwarding,
     /// The only clients allowed, where the host and not OVN sees them.
-    pub sources: Option<Vec<IpNet>>,
+    pub sources: Option<Rc<[IpNet]>>,
     pub affinity: bool,
 }
 
@@ -51,21 +46,17 @@ impl Forwarding {
     }
 }
 
-pub fn of(subject: Subject, name: &str, node: &Node) -> Vec<(Key, HostFrontend)> {
+pub fn of(model: &Model, name: &str, node: &Node) -> Vec<(Destination, HostFrontend)> {
     let mut all = Vec::new();
-    for frontend in Frontends::of(subject, None).granted {
-        let on_host = match frontend.kind {
-            Kind::ClusterIp => internal(subject, &frontend, name, node),
-            _ => Some(external(subject, &frontend, name, node)),
+    for served in &model.frontends {
+        let on_host = match served.frontend.kind {
+            FrontendKind::ClusterIp => internal(served, name, node),
+            _ => Some(external(model, served, name, node)),
         };
-        let Some(on_host) = on_host else { continue };
-        let addresses = match &frontend.address {
-            Some(address) => std::slice::from_ref(address),
-            None => node.node_port_addresses(),
-        };
-        for &address in addresses.iter().filter(|&&address| frontend.family.has(address)) {
-            let socket = SocketAddr::new(address, frontend.port);
-            all.push((Key { socket, protocol: frontend.service_port.protocol }, on_host.clone()));
+        if let Some(on_host) = on_host {
+            let on_host = HostFrontend { affinity: model.affinity.is_some(), ..on_host };
+            let destinations = served.frontend.destinations(node.node_port_addresses());
+            all.extend(destinations.map(|destination| (destination, on_host.clone())));
         }
     }
     all
@@ -73,81 +64,42 @@ pub fn of(subject: Subject, name: &str, node: &Node) -> Vec<(Key, HostFrontend)>
 
 /// ovnkube routes a host's traffic for cluster IPs to the gateway router. That cannot refuse it,
 /// since the two share a MAC address, and may not have the Local set.
-fn internal(
-    subject: Subject,
-    frontend: &Frontend,
-    name: &str,
-    node: &Node,
-) -> Option<HostFrontend> {
+fn internal(served: &ServedFrontend, name: &str, node: &Node) -> Option<HostFrontend> {
     node.gateway.as_ref()?;
-    let candidates = Candidates::of(subject, frontend.service_port, frontend.family);
-    let from_host = match subject.service.internal_policy {
-        TrafficPolicy::Cluster
-            if candidates.cluster(Some(name), node.zone()).backends.is_empty() =>
-        {
-            Forwarding::ViaManagementPort
+    let choice = &served.inside.choice;
+    let backends = &choice.at(name, node.zone()).backends;
+    let from_host = match choice.is_local {
+        false if !backends.is_empty() => return None,
+        // The host drops a packet of its own that the switch sends back to it.
+        true if backends.iter().any(|it| node.addresses.contains(&it.ip())) => {
+            Forwarding::Masqueraded(backends.clone())
         }
-        TrafficPolicy::Cluster => return None,
-        TrafficPolicy::Local => {
-            let local = candidates.local(name).backends;
-            // The host drops a packet of its own that the switch sends back to it.
-            match local.iter().any(|backend| node.addresses.contains(&backend.ip())) {
-                true => Forwarding::Masqueraded(local),
-                false => Forwarding::ViaManagementPort,
-            }
-        }
+        _ => Forwarding::ViaManagementPort,
     };
-    Some(HostFrontend {
-        from_host,
-        affinity: subject.service.affinity.is_some(),
-        ..Default::default()
-    })
+    Some(HostFrontend { from_host, ..HostFrontend::default() })
 }
 
-fn external(subject: Subject, frontend: &Frontend, name: &str, node: &Node) -> HostFrontend {
-    let service = subject.service;
-    let candidates = Candidates::of(subject, frontend.service_port, frontend.family);
-    let mut targets = candidates.cluster(Some(name), node.zone()).backends;
-    // The cluster IP leads to the Cluster set, and follows the endpoints by itself. Under an
+fn external(model: &Model, served: &ServedFrontend, name: &str, node: &Node) -> HostFrontend {
+    // The cluster IP leads to the same backends, and follows the endpoints by itself. Under an
     // internal `Local` policy it does so only on a gateway router.
-    if !targets.is_empty()
-        && (node.gateway.is_some() || service.internal_policy == TrafficPolicy::Cluster)
-    {
-        let cluster_ips = service.cluster_ips.iter().filter(|&&it| frontend.family.has(it));
-        targets = cluster_ips.map(|&it| SocketAddr::new(it, frontend.service_port.port)).collect();
-    }
-    let from_host = Forwarding::Masqueraded(targets);
+    let is_cluster_ip_usable = node.gateway.is_some() || !model.is_internally_local();
+    let from_host =
+        Forwarding::Masqueraded(match &served.inside.choice.at(name, node.zone()).backends {
+            backends if backends.is_empty() || !is_cluster_ip_usable => backends.clone(),
+            _ => vec![served.cluster_ip],
+        });
     let is_shared = node.gateway_mode() == Some(GatewayMode::Shared);
-    let (is_steered, from_outside) = match service.external_policy {
-        TrafficPolicy::Cluster => (is_shared, from_host.clone()),
-        TrafficPolicy::Local => {
-            let local = candidates.local(name).backends;
-            // The router would have to masquerade what it sends to its own node.
-            let has_pod = local.iter().any(|backend| !node.addresses.contains(&backend.ip()));
-            // In shared gateway mode a pod's replies leave through the router, so what does not
-            // come that way can neither keep its source nor choose among the backends.
-            if has_pod && is_shared {
-                (true, from_host.clone())
-            } else {
-                (false, Forwarding::Kept(local))
-            }
-        }
+    let outside = served.outside.choice.at(name, node.zone());
+    let (pods, hosts) = outside.pods_and_hosts(&node.addresses);
+    let (steered_shares, from_outside) = match served.outside.clients == Clients::Outside {
+        false => (if is_shared { SHARES } else { 0 }, from_host.clone()),
+        true if !is_shared || pods.is_empty() => (0, Forwarding::Kept(outside.backends.clone())),
+        // In shared gateway mode a pod's replies leave through the router, so what does not come
+        // that way can neither keep its source nor choose among the backends.
+        true if hosts.is_empty() => (SHARES, from_host.clone()),
+        // The router would have to masquerade what it sends to its own node.
+        true => ((SHARES * pods.len() / outside.backends.len()).max(1), Forwarding::Kept(hosts)),
     };
-    HostFrontend {
-        is_steered,
-        from_outside,
-        from_host,
-        sources: frontend.allowed_sources(service),
-        affinity: service.affinity.is_some(),
-    }
-}
-
-/// The `healthCheckNodePort`, with the ready endpoints on this node. A dual-stack pod is one
-/// endpoint, though it is in a slice of each family.
-pub fn health_port(subject: Subject, node: &str) -> Option<(u16, usize)> {
-    let port = subject.service.health_check_node_port?;
-    let ready = (subject.state.slices_of(subject.name).flat_map(|slice| &slice.endpoints))
-        .filter(|it| it.condition == Condition::Ready && it.node.as_deref() == Some(node));
-    let by_family = ready.map(|endpoint| endpoint.address).unique().counts_by(Family::of);
-    Some((port, by_family.into_values().max().unwrap_or(0)))
+    let sources = served.allowed_sources.clone();
+    HostFrontend { steered_shares, from_outside, from_host, sources, affinity: false }
 }

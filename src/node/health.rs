@@ -13,9 +13,9 @@ use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 
-use crate::cluster::Name;
-use crate::egress::HEALTH_SERVICE;
-use crate::listen::Listen;
+use crate::base::Name;
+use crate::base::listen::Listen;
+use crate::election::reachability::HEALTH_SERVICE;
 
 pub struct Probe {
     reporter: HealthReporter,
@@ -41,8 +41,8 @@ impl Probe {
     }
 }
 
-/// A Service, its ready endpoints here, and whether the helper works.
-type Answer = (Name, usize, bool);
+/// A Service, and its ready endpoints here.
+type Answer = (Name, usize);
 
 /// At a hand-over ovnkube holds the port for a moment longer. For this long that is no fault, and
 /// the port is tried at short intervals.
@@ -52,55 +52,66 @@ const HAND_OVER_RETRY: Duration = Duration::from_millis(20);
 #[derive(Default)]
 pub struct HealthPorts {
     open: BTreeMap<u16, (watch::Sender<Answer>, AbortOnDropHandle<std::io::Result<()>>)>,
-    /// The ports that could not be opened, each with the end of its grace.
-    taken: BTreeMap<u16, Instant>,
+    /// The ports that are not open yet, each with the end of its grace.
+    waiting: BTreeMap<u16, (Answer, Instant)>,
+    works: watch::Sender<bool>,
 }
 
 impl HealthPorts {
-    pub fn close_all_but(&mut self, wanted: &BTreeMap<u16, (Name, usize)>) {
-        self.open.retain(|port, _| wanted.contains_key(port));
-        self.taken.retain(|port, _| wanted.contains_key(port));
+    pub fn close(&mut self, port: u16) {
+        self.open.remove(&port);
+        self.waiting.remove(&port);
     }
 
-    /// Returns an error for each port that has stayed closed for too long.
-    pub fn open(
+    /// Takes in new answers, and tries the ports that are not open. Returns an error for each that
+    /// has stayed closed for too long.
+    pub fn update(
         &mut self,
-        wanted: &BTreeMap<u16, (Name, usize)>,
+        answers: impl Iterator<Item = (u16, Answer)>,
         works: bool,
     ) -> Vec<anyhow::Error> {
         let (now, mut errors) = (Instant::now(), Vec::new());
-        for (&port, (name, endpoints)) in wanted {
-            let answer = (name.clone(), *endpoints, works);
+        self.works.send_replace(works);
+        for (port, answer) in answers {
             if let Some((current, _)) = self.open.get(&port) {
                 current.send_replace(answer);
-                continue;
-            }
-            match Listen::Port(port).open() {
-                Ok(listener) => {
-                    let (sender, current) = watch::channel(answer);
-                    let routes = axum::Router::new()
-                        .fallback(move || async move { respond(current.borrow().clone()) });
-                    let server = tokio::spawn(axum::serve(listener, routes).into_future());
-                    self.open.insert(port, (sender, AbortOnDropHandle::new(server)));
-                    self.taken.remove(&port);
-                }
-                Err(_) if now < *self.taken.entry(port).or_insert(now + HAND_OVER_GRACE) => {}
-                Err(error) => errors.push(anyhow!(
-                    "Service {name}: cannot open healthCheckNodePort {port}: {error}"
-                )),
+            } else {
+                let grace = self.waiting.get(&port).map_or(now + HAND_OVER_GRACE, |(_, end)| *end);
+                self.waiting.insert(port, (answer, grace));
             }
         }
+        self.waiting.retain(|&port, (answer, grace)| match Listen::Port(port).open() {
+            Ok(listener) => {
+                let ((sender, current), works) =
+                    (watch::channel(answer.clone()), self.works.subscribe());
+                let routes = axum::Router::new().fallback(move || async move {
+                    respond(current.borrow().clone(), *works.borrow())
+                });
+                let server = tokio::spawn(axum::serve(listener, routes).into_future());
+                self.open.insert(port, (sender, AbortOnDropHandle::new(server)));
+                false
+            }
+            Err(error) => {
+                let error = anyhow!(
+                    "Service {}: cannot open healthCheckNodePort {port}: {error}",
+                    answer.0
+                );
+                errors.extend((now >= *grace).then_some(error));
+                true
+            }
+        });
         errors
     }
 
     pub fn next_try(&self) -> Option<Instant> {
         let now = Instant::now();
-        self.taken.values().any(|&end| now < end).then(|| now + HAND_OVER_RETRY)
+        self.waiting.values().any(|&(_, end)| now < end).then(|| now + HAND_OVER_RETRY)
     }
 }
 
 fn respond(
-    (Name { namespace, name }, endpoints, works): Answer,
+    (Name { namespace, name }, endpoints): Answer,
+    works: bool,
 ) -> impl axum::response::IntoResponse {
     let status =
         if endpoints > 0 && works { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
@@ -123,13 +134,13 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_port_that_another_holds_is_tried_quietly_at_first() {
         let holder = Listen::Port(0).open().unwrap();
-        let wanted =
-            [(holder.local_addr().unwrap().port(), (Name::new("default", "web"), 1))].into();
+        let wanted = (holder.local_addr().unwrap().port(), (Name::new("default", "web"), 1));
         let mut ports = HealthPorts::default();
-        assert_eq!((ports.open(&wanted, true).len(), ports.next_try().is_some()), (0, true));
+        let errors = ports.update([wanted].into_iter(), true);
+        assert_eq!((errors.len(), ports.next_try().is_some()), (0, true));
         tokio::time::advance(HAND_OVER_GRACE).await;
-        assert_eq!((ports.open(&wanted, true).len(), ports.next_try()), (1, None));
+        assert_eq!((ports.update(std::iter::empty(), true).len(), ports.next_try()), (1, None));
         drop(holder);
-        assert_eq!((ports.open(&wanted, true).len(), ports.open.len()), (0, 1));
+        assert_eq!((ports.update(std::iter::empty(), true).len(), ports.open.len()), (0, 1));
     }
 }

@@ -1,18 +1,19 @@
 //! Puts a node's plan into its kernel and its Open vSwitch, and takes it out again.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use anyhow::Context;
+use tokio::time::Instant;
 use tracing::warn;
 
+use super::chains::Layout;
+use super::command::TimedOut;
 use super::conntrack::Conntrack;
-use super::egress::EgressPlan;
 use super::nftables::{self, Nftables};
-use super::plan::NodePlan;
-use super::ruleset::Layout;
+use super::plan::{Changes, NodePlan};
 use super::{ip_rules, steering_port};
-use crate::cluster::GatewayMode;
+use crate::base::metrics::Metrics;
+use crate::k8s::GatewayMode;
 
 pub struct HostOptions {
     pub management_interface: String,
@@ -26,56 +27,80 @@ pub struct Host {
     steering_port: Option<u32>,
     nftables: Nftables,
     conntrack: Conntrack,
-    tables: Option<BTreeSet<(IpAddr, u32)>>,
+    has_ip_rules_in_place: bool,
 }
 
 impl Host {
     pub fn new(options: HostOptions) -> Self {
         let (nftables, conntrack) = Default::default();
-        Self { options, steering_port: None, nftables, conntrack, tables: None }
+        Self { options, steering_port: None, nftables, conntrack, has_ip_rules_in_place: false }
     }
 
-    /// Applies what has changed and, to `repair`, also what someone else has undone. A steering
-    /// port that cannot be opened does not keep the other rules from being applied.
+    /// Applies what has changed and, to `repair`, also what someone else has undone.
     pub(super) async fn reconcile(
         &mut self,
-        plan: &mut NodePlan,
+        plan: &NodePlan,
+        changes: &Changes,
+        repair: bool,
+        metrics: &Metrics,
+    ) -> anyhow::Result<()> {
+        let start = Instant::now();
+        metrics.set_busy(true);
+        let outcome = self.apply(plan, changes, repair).await;
+        metrics.set_busy(outcome.as_ref().is_err_and(|error| error.is::<TimedOut>()));
+        metrics.host_apply_failures.inc_by(outcome.is_err().into());
+        if *changes != Changes::default() {
+            metrics.host_apply_time.observe(start.elapsed().as_secs_f64());
+        }
+        metrics.host_frontends.set(plan.frontends.len() as i64);
+        outcome
+    }
+
+    /// A steering port that cannot be opened does not keep the other rules from being applied.
+    async fn apply(
+        &mut self,
+        plan: &NodePlan,
+        changes: &Changes,
         repair: bool,
     ) -> anyhow::Result<()> {
         let steering =
             self.open_steering_port(plan, repair).await.context("cannot open the steering port");
-        let port = self.steering_port.map(|_| steering_port::NAME);
-        let layout = Layout::of(plan, &self.options.management_interface, port);
-        let changes = plan.take_changes();
-        let makes_flows_stale = self.conntrack.note(plan, &changes);
-        let replaced = self.nftables.reconcile(layout, plan, &changes).await?;
+        let layout = Layout {
+            management: self.options.management_interface.clone(),
+            steering: self
+                .steering_port
+                .map(|_| (plan.node.gateway_bridge().into(), steering_port::NAME.into())),
+            has_egress: plan.subnets.is_some(),
+        };
+        self.has_ip_rules_in_place &= !changes.ip_rules && (!repair || plan.ip_rules.len() == 0);
+        let makes_flows_stale = self.conntrack.note(plan, changes);
+        let replaced = self.nftables.reconcile(layout, plan, changes).await?;
         if replaced {
             self.conntrack.schedule();
+        }
+        if !self.has_ip_rules_in_place {
+            ip_rules::reconcile(&plan.ip_rules.iter().map(|(rule, ())| rule).collect()).await?;
+            self.has_ip_rules_in_place = true;
         }
         if (makes_flows_stale || replaced || repair)
             && let Err(error) = self.conntrack.sweep(plan).await
         {
-            warn!("cannot delete stale conntrack entries: {error:#}");
-        }
-        let tables = plan.egress.as_ref().map(EgressPlan::tables).unwrap_or_default();
-        if self.tables.as_ref() != Some(&tables) || (repair && !tables.is_empty()) {
-            self.tables = None;
-            ip_rules::reconcile(&tables).await?;
-            self.tables = Some(tables);
+            warn!(node = %plan.name, "cannot delete stale conntrack entries: {error:#}");
         }
         steering
     }
 
     async fn open_steering_port(&mut self, plan: &NodePlan, repair: bool) -> anyhow::Result<()> {
         let is_intact = |index| !repair || steering_port::index() == Some(index);
-        if plan.gateway_mode() != Some(GatewayMode::Shared) {
+        if plan.node.gateway_mode() != Some(GatewayMode::Shared) {
             self.steering_port = None;
         } else if !self.steering_port.is_some_and(is_intact) {
             // The rules name the port by its index.
             if self.steering_port.take().is_some() {
                 self.nftables = Nftables::default();
             }
-            steering_port::open(&self.options, plan).await?;
+            let HostOptions { integration_bridge, ovs_db, .. } = &self.options;
+            steering_port::open(plan, integration_bridge, ovs_db.as_deref()).await?;
             self.steering_port = steering_port::index();
         }
         Ok(())
@@ -85,6 +110,6 @@ impl Host {
     pub async fn clear(&self) -> anyhow::Result<()> {
         nftables::remove_tables().await?;
         ip_rules::reconcile(&BTreeSet::new()).await?;
-        steering_port::remove(&self.options).await
+        steering_port::remove(self.options.ovs_db.as_deref()).await
     }
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use itertools::chain;
 use serde::Deserialize;
 
-use super::command::run_line;
+use super::command::{TimedOut, run_line};
 
 const PRIORITY: &str = "5000";
 /// The routing protocol number that marks a rule as the helper's.
@@ -25,7 +25,10 @@ pub async fn reconcile(wanted: &BTreeSet<(IpAddr, u32)>) -> anyhow::Result<()> {
     for family in ["-4", "-6"] {
         // A kernel without policy routing for a family has no rule of ours either.
         let line = format!("ip {family} -N -d -j rule show priority {PRIORITY}");
-        let listed = run_line(&line, "").await.unwrap_or_default();
+        let listed = match run_line(&line, "").await {
+            Err(error) if error.is::<TimedOut>() => return Err(error),
+            listed => listed.unwrap_or_default(),
+        };
         let rules: Vec<Rule> = serde_json::from_str(&listed).unwrap_or_default();
         let ours = rules.into_iter().filter(|rule| rule.protocol.as_deref() == Some(PROTOCOL));
         present.extend(

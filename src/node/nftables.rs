@@ -9,9 +9,11 @@ use nix::sys::socket::{NetlinkAddr, bind};
 use socket2::{Socket, Type};
 use tracing::{info, warn};
 
-use super::command::run_line;
+use super::chains::Layout;
+use super::command::{TimedOut, run_line};
 use super::plan::{Changes, NodePlan};
-use super::ruleset::{self, Layout, Ruleset, TABLE_NAME};
+use super::ruleset::Ruleset;
+use super::script::{self, TABLE_NAME};
 
 /// The tables as they were written, unless they may be anything.
 #[derive(Default)]
@@ -34,6 +36,7 @@ impl Nftables {
                     self.0 = Some((ruleset, monitor));
                     return Ok(false);
                 }
+                (Err(error), _) if error.is::<TimedOut>() => return Err(error),
                 (Err(error), Ok(0)) => {
                     warn!("cannot update the nftables rules in place: {error:#}")
                 }
@@ -51,7 +54,7 @@ impl Nftables {
 }
 
 pub async fn remove_tables() -> anyhow::Result<()> {
-    apply(&ruleset::removal()).await
+    apply(&script::removal()).await
 }
 
 async fn apply(script: &str) -> anyhow::Result<()> {

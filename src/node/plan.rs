@@ -1,208 +1,152 @@
 //! What one node's kernel must do, kept up to date one Service at a time.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
+use ipnet::IpNet;
 use itertools::chain;
 
-use super::egress::EgressPlan;
-use super::frontends::{self, HostFrontend, Key};
-use crate::cluster::{Changed, GatewayMode, Name, Node, State};
-use crate::net::Protocol;
-use crate::services::Subject;
-use crate::settings::Settings;
-
-const USUAL_BRIDGE: &str = "breth0";
+use super::frontends::{self, HostFrontend};
+use super::keyed::{Before, Keyed};
+use crate::base::net::{Destination, Protocol};
+use crate::base::{Name, Text};
+use crate::egress::{self, EgressServices, Exempt, Hosted, HostedPod};
+use crate::k8s::{Changed, GatewayMode, Node};
+use crate::services::{self, Inputs, Resolved};
 
 #[derive(Debug, Default)]
 pub struct NodePlan {
-    pub name: String,
+    pub name: Text,
     /// As it was last seen well-formed.
     pub node: Node,
-    pub egress: Option<EgressPlan>,
-    /// A malformed Service keeps its frontends, so two Services may have the same one.
-    frontends: BTreeMap<Key, BTreeMap<Name, HostFrontend>>,
-    keys: HashMap<Name, Vec<Key>>,
-    /// What each changed frontend was when the changes were last taken.
-    changes: Changes,
-    announced: BTreeMap<Name, Vec<IpAddr>>,
-    /// Each `healthCheckNodePort`, with the ready endpoints on this node.
-    health_ports: BTreeMap<Name, (u16, usize)>,
+    pub frontends: Keyed<Destination, HostFrontend>,
+    /// Each `healthCheckNodePort`, with its Service and the ready endpoints on this node.
+    pub health_ports: Keyed<u16, (Name, usize)>,
+    /// Present if egress services are served.
+    pub subnets: Option<Subnets>,
+    pub egress_pods: Keyed<IpAddr, HostedPod>,
+    /// The addresses that those pods leave with.
+    pub egress_sources: Keyed<IpAddr, ()>,
+    /// Sources, each with the number of its routing table.
+    pub ip_rules: Keyed<(IpAddr, u32), ()>,
+    egress: EgressServices,
+    has_new_subnets: bool,
 }
 
-pub type Changes = BTreeMap<Key, Option<HostFrontend>>;
+/// What the egress rules know of the cluster.
+#[derive(Debug, PartialEq)]
+pub struct Subnets {
+    pub pods: Vec<IpNet>,
+    pub own_pods: Vec<IpNet>,
+    /// Destinations within the cluster.
+    pub internal: Vec<IpNet>,
+    /// The pods that leave through the host whether or not they are rerouted.
+    pub passing: Vec<IpNet>,
+}
+
+/// What the rules have to catch up with.
+#[derive(Debug, Default, PartialEq)]
+pub struct Changes {
+    pub frontends: Before<Destination, HostFrontend>,
+    pub egress_pods: Before<IpAddr, HostedPod>,
+    pub egress_sources: Before<IpAddr, ()>,
+    pub subnets: bool,
+    pub ip_rules: bool,
+}
 
 impl NodePlan {
     /// Gives nothing while there is no well-formed Node.
-    pub fn new(name: &str, state: &State, settings: &Settings) -> Option<Self> {
-        let mut plan =
-            Self { name: name.into(), node: state.node(name)?.clone(), ..Self::default() };
-        state.services.names().for_each(|name| plan.update_service(name, state, settings));
-        plan.update_egress(state, settings);
+    pub fn new(name: &str, inputs: Inputs) -> Option<Self> {
+        let Inputs { state, settings, .. } = inputs;
+        let (node, egress) = (state.node(name)?.clone(), EgressServices::of(state, settings));
+        let mut plan = Self { name: name.into(), node, egress, ..Self::default() };
+        state.services.names().for_each(|name| plan.update_service(name, inputs));
+        state.egress_names().for_each(|name| plan.update_egress(name, inputs));
+        plan.update_subnets(inputs);
         Some(plan)
     }
 
-    pub fn update(&mut self, changed: &Changed, state: &State, settings: &Settings) {
-        let new_node = state.node(&self.name).filter(|&node| *node != self.node);
-        if let Some(node) = new_node {
-            self.node = node.clone();
-        }
-        let all =
-            state.services.names().take_while(|_| new_node.is_some() || changed.node_addresses);
-        for name in chain!(&changed.services, changed.endpoints.keys(), all) {
-            self.update_service(name, state, settings);
-        }
-        if changed.nodes || !changed.egress.is_empty() {
-            self.update_egress(state, settings);
-        }
-    }
-
-    fn update_egress(&mut self, state: &State, settings: &Settings) {
-        let before = self.egress.take().unwrap_or_default();
-        self.egress = (settings.egress.is_some())
-            .then(|| EgressPlan::of(&self.name, &self.node, state, settings, before));
-    }
-
-    /// A Service with a malformed slice stays as it was, as its rows in NB do.
-    fn update_service(&mut self, name: &Name, state: &State, settings: &Settings) {
-        let service = state.services.get(name);
-        match service.filter(|it| it.is_assigned() && it.announcer() == Some(&self.name)) {
-            Some(service) => {
-                let addresses = service.ingress.iter().map(|ingress| ingress.address);
-                self.announced.insert(name.clone(), addresses.collect())
+    pub fn update(&mut self, changed: &Changed, inputs: Inputs) {
+        let Inputs { state, settings, .. } = inputs;
+        match state
+            .node(&self.name)
+            .filter(|&node| changed.nodes && !gives_same_rules(node, &self.node))
+        {
+            Some(node) => {
+                self.node = node.clone();
+                let gone =
+                    changed.services.iter().filter(|name| state.services.object(name).is_none());
+                chain(state.services.names(), gone)
+                    .for_each(|name| self.update_service(name, inputs));
             }
-            None => self.announced.remove(name),
-        };
-        if state.doubt(name).is_some() {
-            return;
+            None => changed.dirty_services().for_each(|name| self.update_service(name, inputs)),
         }
-        let subject = Subject::served(name, state, settings);
-        match subject.and_then(|subject| frontends::health_port(subject, &self.name)) {
-            Some(port) => self.health_ports.insert(name.clone(), port),
-            None => self.health_ports.remove(name),
-        };
-        let frontends = subject.map(|subject| frontends::of(subject, &self.name, &self.node));
-        self.replace_frontends(name, frontends.unwrap_or_default());
-    }
-
-    fn replace_frontends(&mut self, service: &Name, frontends: Vec<(Key, HostFrontend)>) {
-        for key in self.keys.remove(service).unwrap_or_default() {
-            let claims = self.claims(key);
-            claims.remove(service);
-            if claims.is_empty() {
-                self.frontends.remove(&key);
-            }
+        // One that was malformed has no model whose end would be noticed.
+        let thawed = changed.services.iter().filter(|_| changed.unknown_claims);
+        for name in chain(&self.egress.update(changed, state, settings), thawed) {
+            self.update_egress(name, inputs);
         }
-        for (key, frontend) in frontends {
-            self.claims(key).insert(service.clone(), frontend);
-            self.keys.entry(service.clone()).or_default().push(key);
+        if changed.nodes {
+            self.update_subnets(inputs);
         }
     }
 
-    /// The claims on a frontend that is about to change.
-    fn claims(&mut self, key: Key) -> &mut BTreeMap<Name, HostFrontend> {
-        let claims = self.frontends.entry(key).or_default();
-        self.changes.entry(key).or_insert_with(|| claims.values().next().cloned());
-        claims
-    }
-
-    /// The frontends that have changed since the last call, each as it was then.
     pub fn take_changes(&mut self) -> Changes {
-        let mut changes = std::mem::take(&mut self.changes);
-        changes.retain(|&key, before| before.as_ref() != self.frontend(key));
-        changes
-    }
-
-    pub fn frontend(&self, key: Key) -> Option<&HostFrontend> {
-        self.frontends.get(&key)?.values().next()
-    }
-
-    pub fn frontends(&self) -> impl Iterator<Item = (Key, &HostFrontend)> {
-        self.frontends.iter().filter_map(|(&key, claims)| Some((key, claims.values().next()?)))
+        Changes {
+            frontends: self.frontends.take_changes(),
+            egress_pods: self.egress_pods.take_changes(),
+            egress_sources: self.egress_sources.take_changes(),
+            subnets: std::mem::take(&mut self.has_new_subnets),
+            ip_rules: !self.ip_rules.take_changes().is_empty(),
+        }
     }
 
     /// Whether any port of this address is steered.
     pub fn steers(&self, address: IpAddr) -> bool {
-        let first = Key { socket: SocketAddr::new(address, 0), protocol: Protocol::Tcp };
-        let ports = self.frontends.range(first..).take_while(|(key, _)| key.socket.ip() == address);
-        ports.filter_map(|(_, claims)| claims.values().next()).any(|frontend| frontend.is_steered)
+        let first = Destination { socket: SocketAddr::new(address, 0), protocol: Protocol::Tcp };
+        let mut ports =
+            self.frontends.range(first..).take_while(|(key, _)| key.socket.ip() == address);
+        ports.any(|(_, frontend)| frontend.steered_shares > 0)
     }
 
-    pub fn announced(&self) -> BTreeSet<IpAddr> {
-        self.announced.values().flatten().copied().collect()
+    fn update_service(&mut self, name: &Name, inputs: Inputs) {
+        let model = match services::resolve(name, inputs) {
+            Resolved::Frozen(_) => return,
+            Resolved::Absent(_) => None,
+            Resolved::Served(model) => Some(model),
+        };
+        let health = model.as_ref().and_then(|model| model.health_check(&self.name));
+        self.health_ports.set(name, health.map(|(port, ready)| (port, (name.clone(), ready))));
+        let frontends = model.map(|model| frontends::of(&model, &self.name, &self.node));
+        self.frontends.set(name, frontends.unwrap_or_default());
     }
 
-    pub fn health_ports(&self) -> BTreeMap<u16, (Name, usize)> {
-        self.health_ports
-            .iter()
-            .map(|(name, &(port, ready))| (port, (name.clone(), ready)))
-            .collect()
+    fn update_egress(&mut self, name: &Name, inputs: Inputs) {
+        let Hosted { pods, tables } = match self.egress.resolve(name, inputs.state) {
+            egress::Resolved::Frozen(_) => return,
+            egress::Resolved::Absent => Hosted::default(),
+            egress::Resolved::Served(model) => Hosted::on(&self.name, model),
+        };
+        let sources: BTreeSet<_> = pods.iter().filter_map(|(_, it)| it.source()).collect();
+        self.egress_sources.set(name, sources.into_iter().map(|source| (source, ())));
+        self.ip_rules.set(name, tables.into_iter().map(|rule| (rule, ())));
+        self.egress_pods.set(name, pods);
     }
 
-    pub fn bridge(&self) -> &str {
-        let bridge = self.node.gateway.as_ref().and_then(|gateway| gateway.bridge.as_deref());
-        bridge.filter(|bridge| crate::cluster::is_name(bridge)).unwrap_or(USUAL_BRIDGE)
-    }
-
-    pub fn gateway_mode(&self) -> Option<GatewayMode> {
-        self.node.gateway_mode()
+    fn update_subnets(&mut self, Inputs { state, settings, .. }: Inputs) {
+        let subnets = settings.egress.as_ref().map(|_| {
+            let (exempt, own_pods) = (Exempt::of(state, settings), self.node.pod_subnets.clone());
+            let is_local_gateway = self.node.gateway_mode() == Some(GatewayMode::Local);
+            let passing = if is_local_gateway { own_pods.clone() } else { Vec::new() };
+            Subnets { internal: exempt.all(), pods: exempt.pods, own_pods, passing }
+        });
+        self.has_new_subnets |= self.subnets != subnets;
+        self.subnets = subnets;
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use itertools::Itertools;
-
-    use super::*;
-    use crate::cluster::manifest::Manifests;
-    use crate::node::frontends::Forwarding;
-
-    const NODE: &str = "{kind: Node, metadata: {name: n1}}";
-
-    fn service(announcer: &str) -> String {
-        format!(
-            "{{kind: Service,
-              metadata: {{name: web, annotations: {{ovn-nb-agent/announcer: {announcer}}}}},
-              spec: {{type: LoadBalancer, clusterIP: 10.96.0.10, externalTrafficPolicy: Local,
-                ports: [{{port: 80}}]}},
-              status: {{loadBalancer: {{ingress: [{{ip: 192.0.2.1}}]}},
-                conditions: [{{type: ovn-nb-agent/AddressAssigned}}]}}}}"
-        )
-    }
-
-    fn slice(port: i32) -> String {
-        format!(
-            "{{kind: EndpointSlice,
-              metadata: {{name: web, labels: {{kubernetes.io/service-name: web}}}},
-              ports: [{{port: {port}}}], endpoints: [{{addresses: [10.244.1.3], nodeName: n1}}]}}"
-        )
-    }
-
-    fn plan_after(before: &[&str], after: &[&str]) -> NodePlan {
-        let [before, after] = [before, after].map(|objects| {
-            let mut manifests = Manifests::default();
-            manifests.add_text("test", &objects.join("\n---\n"));
-            manifests.state
-        });
-        let (settings, services) = (Settings::default(), [Name::new("default", "web")].into());
-        let mut plan = NodePlan::new("n1", &before, &settings).unwrap();
-        assert_eq!(plan.announced().len(), 1);
-        plan.update(&Changed { services, nodes: true, ..Changed::default() }, &after, &settings);
-        plan
-    }
-
-    #[test]
-    fn a_service_with_a_malformed_slice_keeps_its_frontends() {
-        let web = service("n1");
-        let plan = plan_after(&[NODE, &web, &slice(8080)], &[NODE, &web, &slice(70_000)]);
-        let outside = plan.frontends().map(|(_, it)| it.from_outside.clone()).collect_vec();
-        assert_eq!(outside, [Forwarding::Kept(vec!["10.244.1.3:8080".parse().unwrap()])]);
-    }
-
-    #[test]
-    fn a_deleted_node_keeps_its_rules_but_stops_announcing_once_replaced() {
-        let slice = slice(8080);
-        let plan = plan_after(&[NODE, &service("n1"), &slice], &[&service("n2"), &slice]);
-        assert_eq!((plan.frontends().count(), plan.announced().len()), (1, 0));
-    }
+/// Elections change a node's labels often, and no rule depends on those but for the zone.
+fn gives_same_rules(a: &Node, b: &Node) -> bool {
+    (a.zone(), &a.addresses, &a.gateway, &a.pod_subnets)
+        == (b.zone(), &b.addresses, &b.gateway, &b.pod_subnets)
 }

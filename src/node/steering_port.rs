@@ -4,9 +4,8 @@ use anyhow::Context;
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 use super::command::{run, run_line};
-use super::host::HostOptions;
 use super::plan::NodePlan;
-use crate::topology::door_port;
+use crate::topology::stored::steering_port;
 
 pub const NAME: &str = "ovn-nb-door";
 
@@ -19,28 +18,33 @@ pub fn index() -> Option<u32> {
 }
 
 /// Binds the interface to the agent's port on the node's external switch.
-pub async fn open(options: &HostOptions, plan: &NodePlan) -> anyhow::Result<()> {
-    let mtu = std::fs::read_to_string(format!("/sys/class/net/{}/mtu", plan.bridge()));
-    let mtu = mtu.with_context(|| format!("there is no interface {}", plan.bridge()))?;
+pub async fn open(
+    plan: &NodePlan,
+    integration_bridge: &str,
+    ovs_db: Option<&str>,
+) -> anyhow::Result<()> {
+    let bridge = plan.node.gateway_bridge();
+    let mtu = std::fs::read_to_string(format!("/sys/class/net/{bridge}/mtu"));
+    let mtu = mtu.with_context(|| format!("there is no interface {bridge}"))?;
     let mtu = format!("mtu_request={}", mtu.trim().parse::<u32>()?);
-    let id = format!("external_ids:iface-id={:?}", door_port(&plan.name));
-    let add = ["--may-exist", "add-port", &options.integration_bridge, NAME];
+    let id = format!("external_ids:iface-id={:?}", steering_port(&plan.name));
+    let add = ["--may-exist", "add-port", integration_bridge, NAME];
     let set = ["--", "set", "Interface", NAME, "type=internal", &id, &mtu];
-    vsctl(options, &[&add[..], &set].concat()).await?;
+    vsctl(ovs_db, &[&add[..], &set].concat()).await?;
     // This fails, harmlessly, on a host without IPv6.
     run_line(&format!("ip link set {NAME} addrgenmode none"), "").await.ok();
     run_line(&format!("ip link set {NAME} arp off up"), "").await.map(drop)
 }
 
-pub async fn remove(options: &HostOptions) -> anyhow::Result<()> {
+pub async fn remove(ovs_db: Option<&str>) -> anyhow::Result<()> {
     match if_nametoindex(NAME) {
-        Ok(_) => vsctl(options, &["--if-exists", "del-port", NAME]).await,
+        Ok(_) => vsctl(ovs_db, &["--if-exists", "del-port", NAME]).await,
         Err(_) => Ok(()),
     }
 }
 
-async fn vsctl(options: &HostOptions, arguments: &[&str]) -> anyhow::Result<()> {
-    let database = options.ovs_db.as_ref().map(|remote| format!("--db={remote}"));
+async fn vsctl(ovs_db: Option<&str>, arguments: &[&str]) -> anyhow::Result<()> {
+    let database = ovs_db.map(|remote| format!("--db={remote}"));
     let flags: Vec<_> = database.as_deref().into_iter().chain(["--timeout=5"]).collect();
     run("ovs-vsctl", &[&flags, arguments].concat(), "").await.map(drop)
 }

@@ -8,14 +8,15 @@ use serde::Serialize;
 
 use super::effect::{Difference, Effects};
 use super::plan::{Action, OwnerPlan, Plan, RowPlan};
-use super::{BAD, GOOD, HEADING, node_list};
-use crate::agent::{View, Work};
-use crate::cluster::Name;
+use super::style::{BAD, GOOD, HEADING, PLAIN, Styled, node_list, say};
+use crate::base::Name;
+use crate::base::text::{count, some_of};
 use crate::nbdb::Vip;
 use crate::nbdb::models::LoadBalancer;
-use crate::ovnkube;
-use crate::services::{self, Subject};
-use crate::text::{count, some_of};
+use crate::rows::{View, Work};
+use crate::rows::{routes, service_owner};
+use crate::services::{Model, Resolved};
+use crate::topology::ovnkube;
 
 #[derive(Debug, Serialize)]
 pub struct Audit {
@@ -55,7 +56,7 @@ impl Audit {
             .into_group_map();
         let rows_of_ovnkube = |name: &Name| {
             let has_ours =
-                view.cache.load_balancers.owned_by(&services::owner(name)).next().is_some();
+                view.cache.load_balancers.owned_by(&service_owner(name)).next().is_some();
             theirs.get(name.to_string().as_str()).filter(|_| !has_ours)
         };
         let never_ran = !theirs.is_empty() && view.cache.owners().is_empty();
@@ -71,25 +72,20 @@ impl Audit {
             .collect_vec();
 
         let effects = Effects::of(view);
-        let subjects = view.state.services.names().filter(|name| view.state.doubt(name).is_none());
-        let subjects = subjects
-            .filter_map(|name| Subject::served(name, view.state, view.settings))
-            .collect_vec();
-        for &subject in &subjects {
-            let found = of_traffic(
-                view,
-                &effects,
-                subject,
-                rows_of_ovnkube(subject.name).map_or(&[], |rows| rows),
-            );
+        let mut services = 0;
+        for name in view.state.services.names() {
+            let Resolved::Served(model) = view.resolve(name) else { continue };
+            services += 1;
+            let found =
+                of_traffic(view, &effects, &model, rows_of_ovnkube(name).map_or(&[], |rows| rows));
             findings.extend(found.into_iter().map(|(kind, detail)| Finding {
-                owner: Work::Service(subject.name.clone()).to_string(),
+                owner: Work::Service(name.clone()).to_string(),
                 kind,
                 detail,
             }));
         }
         let findings = findings.into_iter().sorted().dedup().collect();
-        Self { services: subjects.len(), findings, warnings: plan.warnings }
+        Self { services, findings, warnings: plan.warnings }
     }
 }
 
@@ -99,7 +95,7 @@ fn of_row(view: View, OwnerPlan { owner, work, .. }: &OwnerPlan, plan: &RowPlan)
         let rows = work
             .service()
             .into_iter()
-            .flat_map(|name| view.cache.load_balancers.owned_by(&services::owner(name)));
+            .flat_map(|name| view.cache.load_balancers.owned_by(&service_owner(name)));
         rows.filter(|(_, other)| other.name == plan.name).count()
     };
     let owner_is_gone = matches!(work, Work::Stray(_))
@@ -125,13 +121,13 @@ fn of_row(view: View, OwnerPlan { owner, work, .. }: &OwnerPlan, plan: &RowPlan)
 fn of_traffic(
     view: View,
     effects: &Effects,
-    subject: Subject,
+    model: &Model,
     theirs: &[&LoadBalancer],
 ) -> Vec<(Kind, String)> {
-    let routes = subject.decide(view.topology, view.cache).routes;
+    let routes = routes::of(model, view.topology);
     let mut found = Vec::new();
     for route in &routes {
-        for (difference, sites) in effects.differences(route) {
+        for (difference, nodes) in effects.differences(route) {
             let kind = if matches!(difference, Difference::Contested(_)) {
                 Kind::Contested
             } else {
@@ -139,26 +135,31 @@ fn of_traffic(
             };
             found.push((
                 kind,
-                format!("{} on {}: {difference}", route.frontend, node_list(view.topology, &sites)),
+                format!(
+                    "{} on {}: {difference}",
+                    route.served.frontend,
+                    node_list(view.topology, &nodes)
+                ),
             ));
         }
-        if !theirs.is_empty() && route.frontend.allowed_sources(subject.service).is_some() {
+        if !theirs.is_empty() && route.served.allowed_sources.is_some() {
             found.push((
                 Kind::Traffic,
                 format!(
                     "{} is open to all, and should be only to its source ranges",
-                    route.frontend
+                    route.served.frontend
                 ),
             ));
         }
     }
-    let served: BTreeSet<_> = routes.iter().filter_map(|route| route.frontend.address).collect();
+    let served: BTreeSet<_> =
+        routes.iter().filter_map(|route| route.served.frontend.address).collect();
     let addresses = theirs
         .iter()
         .flat_map(|row| row.vips.iter())
         .filter_map(|(key, _)| Some(Vip::parse(key)?.address));
-    let dropped = addresses.filter(|address| {
-        !served.contains(address) && subject.service.addresses().contains(address)
+    let dropped = addresses.filter(|&address| {
+        !served.contains(&address) && view.state.services_at(address).contains(model.name)
     });
     found.extend(
         dropped.map(|address| (Kind::Traffic, format!("{address} is served, and should not be"))),
@@ -169,14 +170,15 @@ fn of_traffic(
 impl fmt::Display for Audit {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for (owner, findings) in &self.findings.iter().chunk_by(|finding| &finding.owner) {
-            writeln!(f, "{HEADING}{owner}{HEADING:#}")?;
+            say!(f, HEADING, "{owner}")?;
             for Finding { kind, detail, .. } in findings {
-                writeln!(f, "  {BAD}{:<9}{BAD:#}  {detail}", format!("{kind:?}").to_lowercase())?;
+                let kind = format!("{:<9}", format!("{kind:?}").to_lowercase());
+                writeln!(f, "  {}  {}", Styled(BAD, kind), Styled(PLAIN, detail))?;
             }
         }
         match self.findings.len() {
             0 => {
-                writeln!(f, "{GOOD}NB is in sync with {}.{GOOD:#}", count(self.services, "Service"))
+                say!(f, GOOD, "NB is in sync with {}.", count(self.services, "Service"))
             }
             many => {
                 writeln!(f, "\n{} in {}.", count(many, "finding"), count(self.services, "Service"))

@@ -5,21 +5,21 @@ use std::net::SocketAddr;
 
 use itertools::Itertools;
 
-use crate::agent::View;
+use crate::base::net::Protocol;
+use crate::base::text::some_of;
+use crate::k8s::FrontendKind;
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{Map, Uuid, Vip};
-use crate::net::Protocol;
-use crate::services::backends::Rule;
-use crate::services::routes::Route;
-use crate::text::some_of;
-use crate::topology::{Datapaths, Side, Sites};
+use crate::rows::View;
+use crate::rows::routes::Route;
+use crate::topology::{Datapaths, NodeSet, Side};
 
 pub struct Effects<'a> {
     view: View<'a>,
     literal: HashMap<Vip, Vec<Entry<'a>>>,
     /// By port, each with the name of its variable.
     templated: HashMap<u16, Vec<(&'a str, Entry<'a>)>>,
-    /// Each site's template variables.
+    /// Each node's template variables.
     variables: Vec<Option<&'a Map>>,
 }
 
@@ -49,10 +49,10 @@ impl<'a> Effects<'a> {
     pub fn of(view: View<'a>) -> Self {
         let View { cache, topology, .. } = view;
         let mut places = HashMap::new();
-        for (at, site) in topology.sites.iter().enumerate() {
-            let own = topology.all.of(&Sites::only(at));
+        for (at, node) in topology.nodes.iter().enumerate() {
+            let own = topology.all.of(&NodeSet::only(at));
             places.extend(
-                [(site.switch, Side::Switch), (site.router, Side::Router)]
+                [(node.switch, Side::Switch), (node.router, Side::Router)]
                     .into_iter()
                     .filter_map(|(uuid, side)| Some((uuid?, own.on(side)))),
             );
@@ -69,9 +69,9 @@ impl<'a> Effects<'a> {
         places.extend(groups);
 
         let variables = topology
-            .sites
+            .nodes
             .iter()
-            .map(|site| Some(&cache.template_vars.named(site.chassis.as_ref()?)?.1.variables))
+            .map(|node| Some(&cache.template_vars.named(node.chassis.as_ref()?)?.1.variables))
             .collect();
         let mut effects =
             Self { view, literal: HashMap::new(), templated: HashMap::new(), variables };
@@ -99,10 +99,10 @@ impl<'a> Effects<'a> {
         &self,
         socket: SocketAddr,
         protocol: Protocol,
-        site: usize,
+        node: usize,
         side: Side,
     ) -> Vec<Hit<'a>> {
-        let value = |name| self.variables[site]?.get(name);
+        let value = |name| self.variables[node]?.get(name);
         let literal =
             |port| self.literal.get(&Vip { address: socket.ip(), port }).into_iter().flatten();
         let templated = self.templated.get(&socket.port()).into_iter().flatten();
@@ -115,7 +115,7 @@ impl<'a> Effects<'a> {
         let hit = |&Entry { uuid, row, ref on, backends }: &Entry<'a>| {
             let backends =
                 backends.strip_prefix('^').map_or(backends, |name| value(name).unwrap_or_default());
-            on.has(site, side).then_some(Hit { uuid, row, backends })
+            on.has(node, side).then_some(Hit { uuid, row, backends })
         };
         let hits = exact.filter_map(hit).collect_vec();
         if hits.is_empty() { literal(None).filter_map(hit).collect() } else { hits }
@@ -124,11 +124,11 @@ impl<'a> Effects<'a> {
     /// Where NB does something else than the route says, by what it does.
     pub fn differences(&self, route: &Route) -> HashMap<Difference, BTreeSet<usize>> {
         let mut differences = HashMap::<_, BTreeSet<_>>::new();
-        for (site, side) in route.on.iter() {
-            for socket in route.sockets_at(self.view.topology, site) {
-                let hits = self.serving(socket, route.frontend.service_port.protocol, site, side);
-                if let Some(difference) = self.difference(route, &hits, site, side) {
-                    differences.entry(difference).or_default().insert(site);
+        for (node, side) in route.on.iter() {
+            for socket in route.sockets_at(self.view.topology, node) {
+                let hits = self.serving(socket, route.served.frontend.protocol(), node, side);
+                if let Some(difference) = self.difference(route, &hits, node, side) {
+                    differences.entry(difference).or_default().insert(node);
                 }
             }
         }
@@ -139,18 +139,22 @@ impl<'a> Effects<'a> {
         &self,
         route: &Route,
         hits: &[Hit],
-        site: usize,
+        node: usize,
         side: Side,
     ) -> Option<Difference> {
         let wanted: BTreeSet<_> =
-            route.backends_at(self.view.topology, site, side).into_iter().collect();
+            route.backends_at(self.view.topology, node, side).into_iter().collect();
         let text = |backends: &BTreeSet<SocketAddr>| {
             if backends.is_empty() { "a refusal".into() } else { some_of(backends, 5) }
         };
         let clients = if side == Side::Switch { "pods" } else { "outside clients" };
         let hit = match hits {
-            [] if route.frontend.address.is_none()
-                && route.selection.rule == Rule::NoLocalEndpoint =>
+            // The node helper refuses those.
+            [] if route.is_local_refusal
+                && matches!(
+                    route.served.frontend.kind,
+                    FrontendKind::NodePort | FrontendKind::IngressIp
+                ) =>
             {
                 return None;
             }
@@ -170,7 +174,7 @@ impl<'a> Effects<'a> {
         let found =
             hit.backends.split(',').filter_map(|backend| backend.trim().parse().ok()).collect();
         let is_set = |option| hit.row.options.get(option) == Some("true");
-        let keeps_source = route.keeps_source(self.view.topology, site);
+        let keeps_source = route.keeps_source(self.view.topology, node);
         Some(Difference::Other(if found != wanted {
             format!("{clients} get {}, and should get {}", text(&found), text(&wanted))
         } else if wanted.is_empty() && !is_set("reject") {

@@ -6,11 +6,11 @@ use std::fmt;
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{BAD, GOOD, HEADING, NOTABLE};
-use crate::agent::{View, Work};
+use super::style::{BAD, GOOD, HEADING, NOTABLE, Styled, say};
+use crate::base::text::{count, some_of};
 use crate::nbdb::models::Row;
 use crate::nbdb::{Cache, Changes, Members, Operation, Owner, Slot, Uuid};
-use crate::text::{count, some_of};
+use crate::rows::{View, Work};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Plan {
@@ -198,7 +198,7 @@ impl fmt::Display for Plan {
             return writeln!(f, "Nothing to change.");
         }
         for OwnerPlan { owner, rows, .. } in &self.owners {
-            writeln!(f, "{HEADING}{owner}{HEADING:#}\n{}", rows.iter().format(""))?;
+            writeln!(f, "{}\n{}", Styled(HEADING, owner), rows.iter().format(""))?;
         }
         let total = |action| {
             self.owners
@@ -224,13 +224,14 @@ impl fmt::Display for RowPlan {
             Action::Update => ('~', NOTABLE),
             Action::Delete => ('-', BAD),
         };
-        writeln!(f, "  {style}{sign} {} {}{style:#}", self.table, self.name)?;
+        say!(f, style, "  {sign} {} {}", self.table, self.name)?;
         for (field, Change { from, to }) in &self.values {
             for (sign, style, value) in [('-', BAD, from), ('+', GOOD, to)] {
                 if let Some(value) = value {
-                    writeln!(
+                    say!(
                         f,
-                        "      {style}{sign} {field} = {}{style:#}",
+                        style,
+                        "      {sign} {field} = {}",
                         if value.is_empty() { "(none)" } else { value }
                     )?;
                 }
@@ -238,7 +239,7 @@ impl fmt::Display for RowPlan {
         }
         for (sign, style, places) in [('-', BAD, &self.detach), ('+', GOOD, &self.attach)] {
             if !places.is_empty() {
-                writeln!(f, "      {style}{sign} on {}{style:#}", some_of(places, 8))?;
+                say!(f, style, "      {sign} on {}", some_of(places, 8))?;
             }
         }
         Ok(())

@@ -1,13 +1,33 @@
-//! Kubernetes' rules for which endpoints a node uses.
+//! Kubernetes' rules for which endpoints each client gets on each node.
 
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
 
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::Subject;
-use crate::cluster::{Condition, Endpoint, ServicePort};
-use crate::net::Family;
+use crate::base::Text;
+use crate::base::net::{Family, Protocol};
+use crate::base::settings::FeatureGates;
+use crate::base::text::some_of;
+use crate::k8s::{
+    Condition, Endpoint, EndpointSlice, FrontendKind, Service, ServicePort, TrafficPolicy,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Clients {
+    All,
+    /// Pods and nodes, which are short-circuited to the Cluster set.
+    Inside,
+    /// Outside clients of a `Local` Service, whose address is kept.
+    Outside,
+    /// Clients of the other frontends, whom a host passes to its gateway router by way of the
+    /// cluster IP. The internal policy is not meant for them.
+    Forwarded,
+}
 
 /// The rule that chose some backends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, thiserror::Error)]
@@ -36,7 +56,8 @@ pub enum Rule {
     #[error("the policy is Local, and there is no endpoint on this node")]
     NoLocalEndpoint,
     #[error("source ranges cannot be enforced here, so nobody is served")]
-    Unguarded,
+    #[serde(rename = "unguarded")]
+    Unenforced,
 }
 
 /// Why an endpoint is not a backend.
@@ -51,7 +72,7 @@ pub enum Omission {
     #[error("hinted for elsewhere")]
     Hinted,
     #[error("nobody is served here")]
-    Unguarded,
+    Unenforced,
     #[error("the Service's port is {wanted}, but its slice has {offered}")]
     NoSuchPort { wanted: String, offered: String },
 }
@@ -62,45 +83,186 @@ pub struct Selection {
     pub backends: Vec<SocketAddr>,
 }
 
-/// The endpoints of one port in one family, each once and in its best condition.
-pub struct Candidates<'a> {
-    pub all: Vec<(SocketAddr, &'a Endpoint)>,
+/// The backends on every node.
+#[derive(Debug)]
+pub struct Choice<'a> {
+    /// Whether each node has only its own endpoints.
+    pub is_local: bool,
+    pub by_node: BTreeMap<&'a str, Rc<Selection>>,
+    /// For the nodes that are not in `by_node`.
+    pub by_zone: BTreeMap<&'a str, Rc<Selection>>,
+    pub otherwise: Rc<Selection>,
+}
+
+/// What one kind of client gets.
+#[derive(Debug, Clone)]
+pub struct Traffic<'a> {
+    pub clients: Clients,
+    pub choice: Rc<Choice<'a>>,
+}
+
+/// A Service's slices, by the ports that they offer.
+pub struct Endpoints<'a> {
+    slices: Vec<&'a EndpointSlice>,
+    /// In the order of the names and protocols.
+    ports: Vec<((&'a str, Protocol), u16, &'a EndpointSlice)>,
     follow_hints: bool,
 }
 
-impl<'a> Candidates<'a> {
-    pub fn of(subject: Subject<'a>, port: &ServicePort, family: Family) -> Self {
+/// The endpoints of one port in one family, each once and in its best condition.
+#[derive(Debug)]
+pub struct Candidates<'a> {
+    all: Vec<(SocketAddr, &'a Endpoint)>,
+    follow_hints: bool,
+    cluster: OnceCell<Rc<Choice<'a>>>,
+    local: OnceCell<Rc<Choice<'a>>>,
+}
+
+impl Selection {
+    pub fn none(rule: Rule) -> Self {
+        Self { rule, backends: Vec::new() }
+    }
+
+    /// The backends that are pods, and those on the host network of the node with these addresses.
+    pub fn pods_and_hosts(&self, node_addresses: &[IpAddr]) -> (Vec<SocketAddr>, Vec<SocketAddr>) {
+        self.backends.iter().partition(|backend| !node_addresses.contains(&backend.ip()))
+    }
+}
+
+impl Choice<'_> {
+    pub fn at(&self, node: &str, zone: Option<&str>) -> &Selection {
+        self.by_node.get(node).or_else(|| self.by_zone.get(zone?)).unwrap_or(&self.otherwise)
+    }
+}
+
+impl<'a> Endpoints<'a> {
+    pub fn new(service: &Service, slices: Vec<&'a EndpointSlice>, gates: FeatureGates) -> Self {
+        let offered = |&slice: &&'a EndpointSlice| {
+            slice.ports.iter().map(move |it| ((it.name.as_str(), it.protocol), it.port, slice))
+        };
+        let mut ports = slices.iter().flat_map(offered).collect_vec();
+        ports.sort_by_key(|(key, ..)| *key);
+        let follow_hints = gates.service_traffic_distribution
+            || (gates.topology_aware_hints && service.asks_for_hints);
+        Self { slices, ports, follow_hints }
+    }
+
+    /// A slice knows a Service's port by its name and protocol.
+    pub fn candidates(&self, port: &ServicePort, family: Family) -> Candidates<'a> {
+        let key = (port.name.as_str(), port.protocol);
+        let from = &self.ports[self.ports.partition_point(|(other, ..)| *other < key)..];
         let mut all = Vec::new();
-        for slice in subject.state.slices_of(subject.name) {
-            for target in slice.targets(port) {
-                let endpoints =
-                    slice.endpoints.iter().filter(|endpoint| family.has(endpoint.address));
-                all.extend(
-                    endpoints.map(|endpoint| (SocketAddr::new(endpoint.address, target), endpoint)),
-                );
-            }
+        for &(_, target, slice) in from.iter().take_while(|(other, ..)| *other == key) {
+            let endpoints = slice.endpoints.iter().filter(|endpoint| family.has(endpoint.address));
+            all.extend(endpoints.map(|it| (SocketAddr::new(it.address, target), it)));
         }
         all.sort_unstable();
         all.dedup_by_key(|(socket, _)| *socket);
-        Self { all, follow_hints: subject.settings.gates.follow_hints(subject.service) }
+        let (cluster, local) = Default::default();
+        Candidates { all, follow_hints: self.follow_hints, cluster, local }
     }
 
-    /// The Cluster set, as seen from a node in a zone.
-    pub fn cluster(&self, node: Option<&str>, zone: Option<&str>) -> Selection {
-        let by_node = || self.hinted(Rule::NodeHint, Endpoint::for_nodes, node?);
-        let by_zone = || self.hinted(Rule::ZoneHint, Endpoint::for_zones, zone?);
-        (by_node().or_else(by_zone))
-            .or_else(|| self.select(self.fallback(), Condition::Ready, |_| true))
-            .or_else(|| self.select(Rule::Draining, Condition::Draining, |_| true))
-            .unwrap_or(Selection::none(Rule::NoEndpoint))
+    /// The endpoints that are no candidates, because their slices do not have the port.
+    pub fn unmatched(&self, port: &ServicePort, family: Family) -> Vec<(IpAddr, Omission)> {
+        let describe = |name: &str, protocol| format!("{name:?} ({protocol})");
+        let (wanted, mut unmatched) = (describe(&port.name, port.protocol), Vec::new());
+        for slice in &self.slices {
+            if slice.ports.iter().any(|it| it.name == port.name && it.protocol == port.protocol) {
+                continue;
+            }
+            let offered = slice.ports.iter().map(|port| describe(&port.name, port.protocol));
+            let offered = some_of(offered.pad_using(1, |_| "none".into()), 8);
+            let why = Omission::NoSuchPort { wanted: wanted.clone(), offered };
+            let addresses = slice.endpoints.iter().map(|endpoint| endpoint.address);
+            unmatched.extend(addresses.filter(|&it| family.has(it)).map(|it| (it, why.clone())));
+        }
+        unmatched
     }
 
-    /// The Local set of a node.
-    pub fn local(&self, node: &str) -> Selection {
-        let here = |endpoint: &Endpoint| endpoint.node.as_deref() == Some(node);
-        (self.select(Rule::LocalReady, Condition::Ready, here))
-            .or_else(|| self.select(Rule::LocalDraining, Condition::Draining, here))
-            .unwrap_or(Selection::none(Rule::NoLocalEndpoint))
+    /// What a `healthCheckNodePort` reports. A dual-stack pod is one endpoint, though it is in a
+    /// slice of each family.
+    pub fn ready_on(&self, service: &Service, node: &str) -> usize {
+        let in_family = |family| {
+            let of_port = |port| self.candidates(port, family).all;
+            let here = (service.ports.iter().flat_map(of_port).map(|(_, endpoint)| endpoint))
+                .filter(|it| it.condition == Condition::Ready && it.node.as_deref() == Some(node));
+            here.map(|endpoint| endpoint.address).unique().count()
+        };
+        Family::BOTH.into_iter().map(in_family).max().unwrap_or(0)
+    }
+
+    /// The nodes to which outside traffic should be drawn, or nothing if any will do. They are
+    /// those that serve every port that is served at all or, if there is none such, some port.
+    /// A node with only terminating endpoints counts while no other has a ready one.
+    pub fn entry_nodes(&self, service: &Service) -> Option<BTreeSet<&'a str>> {
+        if service.external_policy != TrafficPolicy::Local {
+            return None;
+        }
+        let (mut served, mut ports_by_node) = (0, BTreeMap::<&str, usize>::new());
+        let families = service.ingress_ips().map(Family::of).unique().collect_vec();
+        for (port, &family) in service.ports.iter().cartesian_product(&families) {
+            let local = self.candidates(port, family).local();
+            let is_any_ready = local.by_node.values().any(|it| it.rule == Rule::LocalReady);
+            let best =
+                local.by_node.iter().filter(|(_, it)| !is_any_ready || it.rule == Rule::LocalReady);
+            best.for_each(|(node, _)| *ports_by_node.entry(node).or_default() += 1);
+            served += usize::from(!local.by_node.is_empty());
+        }
+        if ports_by_node.values().contains(&served) {
+            ports_by_node.retain(|_, ports| *ports == served);
+        }
+        Some(ports_by_node.into_keys().collect())
+    }
+}
+
+impl<'a> Candidates<'a> {
+    /// What a node's pods and the node itself get, and what its gateway router's clients get.
+    pub fn traffic(&self, service: &Service, kind: FrontendKind) -> [Traffic<'a>; 2] {
+        let cluster = |clients| Traffic { clients, choice: self.cluster() };
+        let local = |clients| Traffic { clients, choice: self.local() };
+        let is_internal = kind == FrontendKind::ClusterIp;
+        match if is_internal { service.internal_policy } else { service.external_policy } {
+            TrafficPolicy::Cluster => [cluster(Clients::All), cluster(Clients::All)],
+            TrafficPolicy::Local if !is_internal => {
+                [cluster(Clients::Inside), local(Clients::Outside)]
+            }
+            TrafficPolicy::Local if service.is_exposed() => {
+                [local(Clients::All), cluster(Clients::Forwarded)]
+            }
+            TrafficPolicy::Local => [local(Clients::All), local(Clients::All)],
+        }
+    }
+
+    /// The Cluster set.
+    fn cluster(&self) -> Rc<Choice<'a>> {
+        let choose = || {
+            let otherwise = (self.select(self.fallback(), Condition::Ready))
+                .or_else(|| self.select(Rule::Draining, Condition::Draining))
+                .unwrap_or(Selection::none(Rule::NoEndpoint));
+            let hinted = |rule, hints: Places| match self.follow_hints && self.all_have(hints) {
+                true => self.select_by(hints, rule, Condition::Ready),
+                false => BTreeMap::new(),
+            };
+            Rc::new(Choice {
+                is_local: false,
+                by_node: hinted(Rule::NodeHint, Endpoint::for_nodes),
+                by_zone: hinted(Rule::ZoneHint, Endpoint::for_zones),
+                otherwise: otherwise.into(),
+            })
+        };
+        self.cluster.get_or_init(choose).clone()
+    }
+
+    /// The Local set.
+    fn local(&self) -> Rc<Choice<'a>> {
+        let choose = || {
+            let node: Places = |endpoint| endpoint.node.as_slice();
+            let mut by_node = self.select_by(node, Rule::LocalDraining, Condition::Draining);
+            by_node.extend(self.select_by(node, Rule::LocalReady, Condition::Ready));
+            let otherwise = Selection::none(Rule::NoLocalEndpoint).into();
+            Rc::new(Choice { is_local: true, by_node, by_zone: BTreeMap::new(), otherwise })
+        };
+        self.local.get_or_init(choose).clone()
     }
 
     /// Why all ready endpoints are used where they are.
@@ -127,7 +289,7 @@ impl<'a> Candidates<'a> {
     pub fn left_out(&self, selection: &Selection) -> Vec<(SocketAddr, Omission)> {
         let why = |endpoint: &Endpoint| match (endpoint.condition, selection.rule) {
             (Condition::Unready, _) => Omission::Unready,
-            (_, Rule::Unguarded) => Omission::Unguarded,
+            (_, Rule::Unenforced) => Omission::Unenforced,
             (_, Rule::LocalDraining | Rule::NoLocalEndpoint)
             | (Condition::Ready, Rule::LocalReady) => Omission::Elsewhere,
             (Condition::Draining, _) => Omission::Terminating,
@@ -138,73 +300,44 @@ impl<'a> Candidates<'a> {
         others.map(|(socket, endpoint)| (*socket, why(endpoint))).collect()
     }
 
-    /// The endpoints that are no candidates, because their slices do not have the port.
-    pub fn unmatched(
-        subject: Subject,
-        port: &ServicePort,
-        family: Family,
-    ) -> Vec<(IpAddr, Omission)> {
-        let describe = |name: &str, protocol| format!("{name:?} ({protocol})");
-        let mut unmatched = Vec::new();
-        for slice in subject
-            .state
-            .slices_of(subject.name)
-            .filter(|slice| slice.targets(port).next().is_none())
-        {
-            let offered = slice
-                .ports
-                .iter()
-                .map(|port| describe(&port.name, port.protocol))
-                .pad_using(1, |_| "none".into())
-                .join(", ");
-            let why = Omission::NoSuchPort { wanted: describe(&port.name, port.protocol), offered };
-            unmatched.extend(
-                slice
-                    .endpoints
-                    .iter()
-                    .filter(|endpoint| family.has(endpoint.address))
-                    .map(|endpoint| (endpoint.address, why.clone())),
-            );
-        }
-        unmatched
+    fn ready(&self) -> impl Iterator<Item = &'a Endpoint> {
+        self.having(Condition::Ready).map(|(_, endpoint)| endpoint)
     }
 
-    pub fn ready(&self) -> impl Iterator<Item = &'a Endpoint> {
-        self.all
-            .iter()
-            .map(|(_, endpoint)| *endpoint)
-            .filter(|endpoint| endpoint.condition == Condition::Ready)
+    fn having(&self, condition: Condition) -> impl Iterator<Item = (SocketAddr, &'a Endpoint)> {
+        self.all.iter().copied().filter(move |(_, endpoint)| endpoint.condition == condition)
     }
 
-    fn all_have(&self, hints: Hints) -> bool {
+    fn all_have(&self, hints: Places) -> bool {
         self.ready().all(|endpoint| !hints(endpoint).is_empty())
     }
 
-    fn hinted(&self, rule: Rule, hints: Hints, place: &str) -> Option<Selection> {
-        let names_it = |endpoint: &Endpoint| hints(endpoint).iter().any(|hint| hint == place);
-        (self.follow_hints && self.all_have(hints))
-            .then(|| self.select(rule, Condition::Ready, names_it))?
-    }
-
-    fn select(
-        &self,
-        rule: Rule,
-        condition: Condition,
-        test: impl Fn(&Endpoint) -> bool,
-    ) -> Option<Selection> {
-        let chosen = self
-            .all
-            .iter()
-            .filter(|(_, endpoint)| endpoint.condition == condition && test(endpoint));
-        let backends: Vec<_> = chosen.map(|(socket, _)| *socket).collect();
+    fn select(&self, rule: Rule, condition: Condition) -> Option<Selection> {
+        let backends = self.having(condition).map(|(socket, _)| socket).collect_vec();
         (!backends.is_empty()).then_some(Selection { rule, backends })
     }
-}
 
-type Hints = fn(&Endpoint) -> &[crate::nbdb::Text];
-
-impl Selection {
-    pub fn none(rule: Rule) -> Self {
-        Self { rule, backends: Vec::new() }
+    /// A selection for each place that an endpoint names.
+    fn select_by(
+        &self,
+        places: Places,
+        rule: Rule,
+        condition: Condition,
+    ) -> BTreeMap<&'a str, Rc<Selection>> {
+        let mut by_place = BTreeMap::<&str, Vec<_>>::new();
+        for (socket, endpoint) in self.having(condition) {
+            for place in places(endpoint) {
+                let backends = by_place.entry(place).or_default();
+                backends.extend((backends.last() != Some(&socket)).then_some(socket));
+            }
+        }
+        let select = |(place, backends)| (place, Rc::new(Selection { rule, backends }));
+        by_place.into_iter().map(select).collect()
     }
 }
+
+/// Some nodes or zones of an endpoint.
+type Places = fn(&Endpoint) -> &[Text];
+
+#[cfg(test)]
+mod tests;

@@ -1,175 +1,118 @@
-//! Settles rival claims, so that one row serves each address, port and protocol.
+//! Settles conflicting claims, so that one Service serves each address, port and protocol.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use itertools::chain;
 
-use super::frontends::{self, Frontend, Kind};
-use super::{Subject, Warning};
-use crate::cluster::{Name, Service, State, TrafficPolicy};
-use crate::nbdb::models::LoadBalancer;
-use crate::nbdb::{Cache, Vip};
-use crate::ovnkube;
+use super::Warning;
+use crate::base::Name;
+use crate::base::settings::Settings;
+use crate::k8s::{Claim, Frontend, FrontendKind, Port, Service, State};
+use crate::topology::ForeignVips;
 
-/// Whether two frontends would serve the same packets.
-pub fn overlap(a: &Frontend, b: &Frontend, state: &State) -> bool {
-    (a.port, a.service_port.protocol, a.family) == (b.port, b.service_port.protocol, b.family)
-        && match (a.address, b.address) {
-            (Some(address), None) | (None, Some(address)) => state.node_at(address).is_some(),
-            (a, b) => a == b,
+/// One Service's claims, with all that they compete against.
+#[derive(Clone, Copy)]
+pub struct Claimant<'a> {
+    pub name: &'a Name,
+    pub service: &'a Service,
+    pub state: &'a State,
+    pub settings: &'a Settings,
+    pub foreign: &'a ForeignVips,
+}
+
+impl<'a> Claimant<'a> {
+    /// The frontends that it gets. Why it does not get the others goes to `warnings`.
+    pub fn granted(self, warnings: &mut Vec<Warning>) -> Vec<Frontend<'a>> {
+        let mut refused = BTreeSet::new();
+        for &address in &self.service.external_ips {
+            if let Some(why) = self.prohibition(address).filter(|_| refused.insert(address)) {
+                warnings.push(Warning::ExternalIpRefused { address, why });
+            }
         }
-}
-
-/// Why the Service may not have this frontend, if so.
-pub fn objection(subject: Subject, frontend: &Frontend, cache: Option<&Cache>) -> Option<Warning> {
-    let external = frontend.address.filter(|_| frontend.kind == Kind::ExternalIp);
-    if let Some(address) = external
-        && let Some(why) = forbidden(subject, address)
-    {
-        return Some(Warning::ExternalIpRefused { address, why });
+        let (mut granted, mut ports) = (Vec::new(), BTreeSet::new());
+        for frontend in self.service.frontends() {
+            let is_refused = frontend.kind == FrontendKind::ExternalIp
+                && frontend.address.is_some_and(|address| refused.contains(&address));
+            let is_proxied = frontend.ingress.is_some_and(|ingress| ingress.proxied);
+            if is_refused || is_proxied || self.overlapping(&frontend).any(|it| ports.contains(&it))
+            {
+                continue;
+            }
+            match self.winner(&frontend) {
+                Some(winner) => {
+                    warnings.push(Warning::Conflict { frontend: frontend.to_string(), winner })
+                }
+                None => {
+                    ports.insert(frontend.claimed_port());
+                    granted.push(frontend);
+                }
+            }
+        }
+        granted
     }
-    let foreign = || foreign_rival(subject.state, frontend, external?, cache?);
-    let winner = best_rival(subject, frontend).or_else(foreign)?;
-    Some(Warning::Conflict { frontend: frontend.to_string(), winner })
-}
 
-/// Tenants write external IPs, so one may not cover what belongs to the cluster.
-fn forbidden(Subject { state, settings, .. }: Subject, address: IpAddr) -> Option<String> {
-    if !settings.allows_external_ip(address) {
-        return Some("it is outside --allowed-external-ips".into());
+    /// Whether the address was allocated for this Service, and nothing else uses it.
+    pub fn owns_address(self, frontend: &Frontend) -> bool {
+        let is_allocated = frontend.kind == FrontendKind::ClusterIp
+            || (frontend.kind == FrontendKind::IngressIp && self.service.is_assigned());
+        frontend.address.filter(|_| is_allocated).is_some_and(|address| {
+            self.state.services_at(address).all(|user| user == self.name)
+                && self.state.node_at(address).is_none()
+                && !self.foreign.has_other_owner(address)
+        })
     }
-    if let Some((holder, _)) = state
-        .services_at(address)
-        .filter(|(_, other)| other.cluster_ips.contains(&address))
-        .min_by_key(|(name, _)| *name)
-    {
-        return Some(format!("it is the cluster IP of {holder}"));
+
+    /// Tenants write external IPs, so one may not cover what belongs to the cluster.
+    fn prohibition(self, address: IpAddr) -> Option<String> {
+        if !self.settings.allows_external_ip(address) {
+            return Some("it is outside --allowed-external-ips".into());
+        }
+        if let Some(holder) = self.state.with_cluster_ip(address).first() {
+            return Some(format!("it is the cluster IP of {holder}"));
+        }
+        let subnet = self.state.pod_subnets(self.settings).find(|subnet| subnet.contains(&address));
+        subnet.map(|subnet| format!("it is in the pod subnet {subnet}"))
     }
-    let mut subnets = chain(
-        &settings.cluster_subnets,
-        state.nodes.iter().flat_map(|(_, node)| &node.pod_subnets),
-    );
-    subnets
-        .find(|subnet| subnet.contains(&address))
-        .map(|subnet| format!("it is in the pod subnet {subnet}"))
-}
 
-/// Lower wins. Of two sharers of an ingress IP, the one whose status accepts the port keeps it,
-/// so that editing one never disturbs the other.
-fn rank<'a>(name: &'a Name, service: &Service, frontend: &Frontend) -> (Kind, bool, i64, &'a Name) {
-    let accepted =
-        |address| service.has_accepted(address, frontend.service_port.protocol, frontend.port);
-    (frontend.kind, !frontend.address.is_some_and(accepted), service.created, name)
-}
+    /// The ports that serve the same packets: its own, and on a node's address the NodePort.
+    fn overlapping(self, frontend: &Frontend) -> impl Iterator<Item = Port> {
+        let port = frontend.claimed_port();
+        let is_on_node = port.address.is_some_and(|it| self.state.node_at(it).is_some());
+        chain([port], is_on_node.then_some(Port { address: None, ..port }))
+    }
 
-fn best_rival(
-    Subject { name, service, state, settings }: Subject,
-    frontend: &Frontend,
-) -> Option<String> {
-    let on_address = frontend.address.into_iter().flat_map(|address| {
-        let claims =
-            move |(name, other)| claims_on(other, address).map(move |claim| (name, other, claim));
-        state.services_at(address).filter(|(other, _)| *other != name).flat_map(claims)
-    });
-    let on_node_port = (state.services_on_node_port(frontend.service_port.protocol, frontend.port))
-        .filter(|(other, _)| *other != name)
-        .flat_map(|(name, other)| {
-            frontends::node_ports(other).map(move |claim| (name, other, claim))
+    /// Who has this frontend, if it is someone else.
+    fn winner(self, frontend: &Frontend) -> Option<String> {
+        let is_external = frontend.kind == FrontendKind::ExternalIp;
+        let own = Claim::new(self.name, self.service, frontend);
+        let others = self.overlapping(frontend).flat_map(|port| self.state.claims.best(port));
+        // Another proxy will not give way, so an external IP must.
+        let better = others.filter(|(proxy, claim)| {
+            claim.service != *self.name
+                && (**claim < own || (is_external && !proxy.is_agent(self.settings.services)))
         });
-    // Another proxy will not give way, so an external IP must.
-    let unyielding = |other| frontend.kind == Kind::ExternalIp && !settings.serves(other);
-    let (rival, _, claim) = chain(on_address, on_node_port)
-        .filter(|(_, _, claim)| overlap(claim, frontend, state))
-        .filter(|(rival, other, claim)| {
-            unyielding(other) || rank(rival, other, claim) < rank(name, service, frontend)
-        })
-        .min_by_key(|(rival, other, claim)| rank(rival, other, claim))?;
-    Some(format!("the {} of Service {rival}", claim.kind))
-}
-
-/// A Service's claims on one address. An `ipMode: Proxy` address is claimed though not served.
-fn claims_on(service: &Service, address: IpAddr) -> impl Iterator<Item = Frontend<'_>> {
-    let kinds = [
-        (Kind::ClusterIp, service.cluster_ips.contains(&address)),
-        (Kind::IngressIp, service.ingress.iter().any(|ingress| ingress.address == address)),
-        (Kind::ExternalIp, service.external_ips.contains(&address)),
-    ];
-    let best = kinds.into_iter().find(|(_, listed)| *listed);
-    best.into_iter().flat_map(move |(kind, _)| frontends::at(service, kind, address))
-}
-
-/// ovnkube's rows are left out here: their Services are rivals in their own right. The agent's
-/// own rows count if their Service is malformed or was not given.
-fn foreign_rival(
-    state: &State,
-    frontend: &Frontend,
-    address: IpAddr,
-    cache: &Cache,
-) -> Option<String> {
-    let covers = |row: &&LoadBalancer| {
-        let same_protocol =
-            row.protocol.as_deref().unwrap_or("tcp") == frontend.service_port.protocol.keyword();
-        let mut vips = row.vips.iter().filter_map(|(key, _)| Vip::parse(key));
-        vips.any(|vip| {
-            vip.address == address
-                && vip.port.is_none_or(|port| port == frontend.port && same_protocol)
-        })
-    };
-    let rows =
-        cache.foreign_load_balancers(address).filter(|row| ovnkube::service_of(row).is_none());
-    let is_omitted = |name: Name| {
-        state.services.is_malformed(&name)
-            || (state.is_excerpt && state.services.object(&name).is_none())
-    };
-    let owners = cache.load_balancers.owners().take_while(|_| state.may_omit_services());
-    let frozen = owners
-        .filter(|owner| owner.name.parse().is_ok_and(is_omitted))
-        .flat_map(|owner| cache.load_balancers.owned_by(owner));
-    rows.chain(frozen.map(|(_, row)| row))
-        .filter(covers)
-        .map(|row| format!("the load balancer {:?} of another owner", row.name))
-        .min()
-}
-
-/// Who refuses traffic to a `Local` address on the nodes that have no endpoint.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Refuser {
-    /// This Service, with one VIP that has no port and lies beneath those that have.
-    ThisForAllPorts,
-    /// A Service that shares the address, in the same way.
-    AnotherForAllPorts,
-    /// This Service, port by port, because the address has other uses.
-    ThisByPort,
-}
-
-pub fn refuser(subject: Subject, frontend: &Frontend, address: IpAddr, cache: &Cache) -> Refuser {
-    let Subject { name, state, settings, .. } = subject;
-    let proxied = |service: &Service| {
-        service.ingress.iter().any(|ingress| ingress.address == address && ingress.proxied)
-    };
-    let foreign =
-        cache.foreign_load_balancers(address).any(|row| ovnkube::service_of(row).is_none());
-    if foreign
-        || state.node_at(address).is_some()
-        || state.services_at(address).any(|(_, other)| proxied(other) || !settings.serves(other))
-    {
-        return Refuser::ThisByPort;
+        let better = better.map(|(_, claim)| claim.clone());
+        if let Some(best) =
+            chain(better, self.cluster_ip_claims(frontend).filter(|it| *it < own)).min()
+        {
+            return Some(format!("the {} of Service {}", best.kind, best.service));
+        }
+        let destination = frontend.destinations(&[]).next().filter(|_| is_external)?;
+        Some(format!("the load balancer {:?} of another owner", self.foreign.row_at(destination)?))
     }
-    let also_refuses = |other: &Name| {
-        Subject::served(other, state, settings).is_some_and(|other| {
-            let local = other.service.external_policy == TrafficPolicy::Local
-                && state.doubt(other.name).is_none();
-            local
-                && frontends::Frontends::of(other, Some(cache))
-                    .granted
-                    .iter()
-                    .any(|f| f.address == Some(address) && f.kind != Kind::ClusterIp)
+
+    /// The claims of other Services whose cluster IP this frontend is on.
+    fn cluster_ip_claims(self, frontend: &Frontend) -> impl Iterator<Item = Claim> {
+        let holders = frontend.address.map_or(&[][..], |it| self.state.with_cluster_ip(it));
+        holders.iter().filter(move |&holder| holder != self.name).filter_map(move |holder| {
+            let service = self.state.services.get(holder)?;
+            let mut theirs = service.frontends_at(FrontendKind::ClusterIp, frontend.address?, None);
+            let same = theirs.find(|it| it.claimed_port() == frontend.claimed_port())?;
+            Some(Claim::new(holder, service, &same))
         })
-    };
-    match frontend.kind != Kind::ClusterIp
-        && state.services_at(address).any(|(other, _)| other < name && also_refuses(other))
-    {
-        true => Refuser::AnotherForAllPorts,
-        false => Refuser::ThisForAllPorts,
     }
 }
+
+#[cfg(test)]
+mod tests;

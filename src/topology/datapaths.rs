@@ -1,24 +1,24 @@
-//! Sets of sites, and of their switches and routers.
+//! Sets of nodes, and of their switches and routers.
 
 use std::ops::{BitAnd, BitOr, Sub};
 
 use fixedbitset::FixedBitSet;
 
-/// Some sites, each by its position in the topology.
+/// Some nodes, each by its position in the topology.
 #[derive(Debug, Clone, Default)]
-pub struct Sites(FixedBitSet);
+pub struct NodeSet(FixedBitSet);
 
-impl Sites {
-    pub fn only(site: usize) -> Self {
-        Self(FixedBitSet::from_iter([site]))
+impl NodeSet {
+    pub fn only(node: usize) -> Self {
+        Self(FixedBitSet::from_iter([node]))
     }
 
     pub fn matching(flags: impl Iterator<Item = bool>) -> Self {
-        Self(flags.enumerate().filter(|(_, flag)| *flag).map(|(site, _)| site).collect())
+        Self(flags.enumerate().filter(|(_, flag)| *flag).map(|(node, _)| node).collect())
     }
 
-    pub fn has(&self, site: usize) -> bool {
-        self.0.contains(site)
+    pub fn has(&self, node: usize) -> bool {
+        self.0.contains(node)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -30,32 +30,32 @@ impl Sites {
     }
 }
 
-impl PartialEq for Sites {
+impl PartialEq for NodeSet {
     fn eq(&self, other: &Self) -> bool {
         self.0.symmetric_difference_count(&other.0) == 0
     }
 }
 
-impl BitAnd for &Sites {
-    type Output = Sites;
+impl BitAnd for &NodeSet {
+    type Output = NodeSet;
 
-    fn bitand(self, other: Self) -> Sites {
-        Sites(&self.0 & &other.0)
+    fn bitand(self, other: Self) -> NodeSet {
+        NodeSet(&self.0 & &other.0)
     }
 }
 
-impl BitOr for &Sites {
-    type Output = Sites;
+impl BitOr for &NodeSet {
+    type Output = NodeSet;
 
-    fn bitor(self, other: Self) -> Sites {
-        Sites(&self.0 | &other.0)
+    fn bitor(self, other: Self) -> NodeSet {
+        NodeSet(&self.0 | &other.0)
     }
 }
 
-impl Sub for &Sites {
-    type Output = Sites;
+impl Sub for &NodeSet {
+    type Output = NodeSet;
 
-    fn sub(self, other: Self) -> Sites {
+    fn sub(self, other: Self) -> NodeSet {
         let mut rest = self.clone();
         rest.0.difference_with(&other.0);
         rest
@@ -71,8 +71,8 @@ pub enum Side {
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Datapaths {
-    pub switches: Sites,
-    pub routers: Sites,
+    pub switches: NodeSet,
+    pub routers: NodeSet,
 }
 
 impl Datapaths {
@@ -80,10 +80,10 @@ impl Datapaths {
         self.switches.is_empty() && self.routers.is_empty()
     }
 
-    pub fn has(&self, site: usize, side: Side) -> bool {
+    pub fn has(&self, node: usize, side: Side) -> bool {
         match side {
-            Side::Switch => self.switches.has(site),
-            Side::Router => self.routers.has(site),
+            Side::Switch => self.switches.has(node),
+            Side::Router => self.routers.has(node),
         }
     }
 
@@ -92,19 +92,19 @@ impl Datapaths {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (usize, Side)> {
-        let switches = self.switches.iter().map(|site| (site, Side::Switch));
-        switches.chain(self.routers.iter().map(|site| (site, Side::Router)))
+        let switches = self.switches.iter().map(|node| (node, Side::Switch));
+        switches.chain(self.routers.iter().map(|node| (node, Side::Router)))
     }
 
-    /// Those that belong to these sites.
-    pub fn of(&self, sites: &Sites) -> Self {
-        Self { switches: &self.switches & sites, routers: &self.routers & sites }
+    /// Those that belong to these nodes.
+    pub fn of(&self, nodes: &NodeSet) -> Self {
+        Self { switches: &self.switches & nodes, routers: &self.routers & nodes }
     }
 
     pub fn on(&self, side: Side) -> Self {
         match side {
-            Side::Switch => Self { switches: self.switches.clone(), routers: Sites::default() },
-            Side::Router => Self { switches: Sites::default(), routers: self.routers.clone() },
+            Side::Switch => Self { switches: self.switches.clone(), routers: NodeSet::default() },
+            Side::Router => Self { switches: NodeSet::default(), routers: self.routers.clone() },
         }
     }
 

@@ -63,7 +63,7 @@ fn a_write_that_arrives_after_another_agent_took_over_is_fenced() {
     relay.wait_until_struck();
     world.nb.apply(&all![nodes(1), service("web", "10.96.0.10")]);
     relay.release();
-    becomes(1, || first.metric(r#"transactions_total{outcome="fenced"}"#));
+    becomes(Some(1), || first.sample(r#"transactions_total{outcome="fenced"}"#));
     first.settle();
     assert_eq!(world.nb.rows().of("web").len(), 1);
 }
@@ -119,7 +119,7 @@ fn a_service_that_the_server_refuses_stands_alone_and_lands_when_it_can() {
         (world.nb.rows().table("Load_Balancer").len(), agent.metric("failing_owners")),
         (9, 1)
     );
-    until("retries", || agent.metric(r#"transactions_total{outcome="refused"}"#) > 6);
+    until("retries", || agent.sample(r#"transactions_total{outcome="refused"}"#) > Some(6));
     assert_eq!(agent.said("Service default/a-name-that-is-too-long: the database refused"), 1);
 
     run(command("ovsdb-client convert").args([&world.nb.remote(), NB_SCHEMA]), b"").ok();

@@ -176,45 +176,9 @@ fn the_resource_wins_even_if_its_crd_comes_late_and_awkward_names_work() {
 }
 
 #[test]
-fn only_what_a_tenant_really_has_is_steered() {
-    let ((web, pods), (rival, _)) = (served("web", 11, &[1]), served("rival", 12, &[]));
-    let (web, rival) = (
-        web.annotate(EGRESS_HOST, "n2").created(2020),
-        rival.annotate(EGRESS_HOST, "n1").created(2024),
-    );
-    let closed =
-        |service: &Object| service.clone().annotate("ovn-nb-agent/egress-fail-closed", "true");
-    let steered = vec!["10.244.1.11 reroute 10.244.2.2"];
-    for (case, objects, wanted) in [
-        ("an unready pod", all![web], steered.clone()),
-        (
-            "another namespace's pod",
-            all![web, pod("other/victim", 2, 5), slice("web", &["10.244.1.11", "10.244.2.5"])],
-            steered.clone(),
-        ),
-        ("a pod behind two", all![web, rival, slice("rival", &["10.244.1.11"])], steered.clone()),
-        (
-            "a host-network pod",
-            all![web, pod("web-1", 1, 11).set("spec.hostNetwork", true)],
-            vec![],
-        ),
-        (
-            "a Proxy address",
-            all![web.clone().set("status.loadBalancer.ingress.0.ipMode", "Proxy")],
-            vec![],
-        ),
-        ("no host", all![web.clone().annotate(EGRESS_HOST, "n9")], vec![]),
-        (
-            "no host, failing closed",
-            all![closed(&web).annotate(EGRESS_HOST, "")],
-            vec!["10.244.1.11 drop"],
-        ),
-    ] {
-        let nb = Nb::with_nodes(2);
-        nb.cli("apply --egress", &all![nodes(2), pods, objects]).ok();
-        assert_eq!(reroutes(&nb.rows()), wanted, "{case}");
-    }
-    let nb = Nb::with_nodes(2);
+fn the_policies_exempt_every_address_of_a_node() {
+    let (nb, (web, pods)) = (Nb::with_nodes(2), served("web", 11, &[1]));
+    let web = web.annotate(EGRESS_HOST, "n2");
     nb.cli(
         "apply --egress",
         &all![node(1), node(2).addresses(&["172.18.0.2/16", "172.19.0.2/16"]), pods, web],

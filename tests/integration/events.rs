@@ -3,6 +3,41 @@
 use crate::support::*;
 
 #[test]
+fn a_service_past_a_limit_gets_an_event_keeps_its_rows_and_stops_no_other() {
+    let world = World::new(1);
+    let (web, agent) = (service("web", "10.96.0.10"), world.agent(&["--log-format", "json"]));
+    world.kube.put(&web);
+    world.expect("n1", "10.96.0.10:80", "");
+    let ports: Vec<_> =
+        (1..=200).map(|n| serde_json::json!({"name": format!("p{n}"), "port": n})).collect();
+    let addresses: Vec<_> = (0..1000).map(|n| format!("198.18.{}.{}", n / 256, n % 256)).collect();
+    world.kube.put(web.set("spec.ports", ports).set("spec.externalIPs", addresses));
+    world
+        .kube
+        .expect_event("web", "LimitExceeded: its rows are left as they are, because its addresses");
+    agent
+        .says(r#"pass the limit of 100000","owner":"Service default/web","service":"default/web""#);
+    world.kube.put(service("db", "10.96.0.11"));
+    world.expect("n1", "10.96.0.11:80", "");
+    assert_eq!(world.nb.rows().of("web")[0].map("vips").len(), 1);
+}
+
+#[test]
+fn a_metric_tells_when_each_watch_was_last_answered() {
+    let world = World::new(1);
+    let agent = world.agent(&[]);
+    let renewed =
+        |kind| agent.metric(&format!(r#"watch_renewed_timestamp_seconds{{kind="{kind}"}}"#));
+    let kinds = ["Service", "EndpointSlice", "Node"];
+    let before = kinds.map(renewed);
+    assert!(before.iter().all(|&seconds| seconds > 1_700_000_000));
+    world.kube.restart();
+    until("every watch to be renewed", || {
+        kinds.map(renewed).iter().zip(before).all(|(now, then)| *now > then)
+    });
+}
+
+#[test]
 fn a_condition_gives_one_event_and_one_log_line_for_each_time_it_arises() {
     let world = World::new(3);
     let (kube, rival) = (&world.kube, service("rival", "10.96.0.11").external("198.51.100.1"));

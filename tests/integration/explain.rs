@@ -59,6 +59,54 @@ fn it_can_be_asked_by_address_and_many_nodes_fit_a_screen() {
 }
 
 #[test]
+fn a_dual_stack_load_balancer_with_two_ports_fits_a_screen_unless_all_is_asked_for() {
+    let ports = |first: u16| serde_json::json!([{"name": "a", "port": first}, {"name": "b", "port": first + 1}]);
+    let web = (service("web", "10.96.0.10 fd96::10").ingress("198.51.100.1 2001:db8:f::1").local())
+        .set("spec.ports", ports(80))
+        .set("spec.ports.0.nodePort", 30080)
+        .set("spec.ports.1.nodePort", 30081)
+        .set("spec.loadBalancerSourceRanges", vec!["192.0.2.0/24"]);
+    let slices = [["10.244.1.3 n1", "10.244.2.3 n2"], ["fd00:1::3 n1", "fd00:2::3 n2"]];
+    let objects =
+        all![web, slices.map(|endpoints| slice("web", &endpoints).set("ports", ports(8080)).0)];
+    insta::assert_snapshot!("summary", explain(3, "default/web", objects.clone()));
+    assert_eq!(explain(3, "default/web --verbose", objects).matches("why: ").count(), 36);
+}
+
+#[test]
+fn the_service_may_be_named_before_or_after_the_files() {
+    let (nb, file) = (Nb::with_nodes(1), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, manifests(&nodes(1))).unwrap();
+    let explain = |words: &str| {
+        let line = format!("explain --nb {} {words}", nb.remote())
+            .replace("FILE", file.path().to_str().unwrap());
+        cli(&line.split(' ').collect::<Vec<_>>(), &manifests(&all![service("web", "10.96.0.10")]))
+    };
+    assert_eq!(explain("default/web -f FILE -").ok(), explain("-f FILE - default/web").ok());
+    explain("-f FILE -").fails(2, &["say which Service"]);
+}
+
+#[test]
+fn users_text_forges_no_line_and_steers_no_terminal() {
+    let (nb, forgery) = (Nb::with_nodes(1), "x\nFORGED\u{1b}[2J\u{9b}");
+    nb.apply(&all![nodes(1), service("web", "10.96.0.10")]);
+    let row = nb.rows().of("web")[0].uuid.clone();
+    nb.ctl(&format!(r#"set Load_Balancer {row} name="x\nFORGED\u001b[2J""#));
+    let web = service("web", "10.96.0.10")
+        .in_pool(forgery)
+        .annotate(EGRESS, &serde_json::json!({forgery: 1}).to_string());
+    for command in ["explain default/web", "plan", "check", "apply"] {
+        let Ran { out, err, .. } = nb.cli(&format!("{command} --egress"), &all![nodes(1), web]);
+        let text = out + &err;
+        assert!(text.contains(r"x\nFORGED\u{1b}[2J"), "{command}: {text}");
+        assert!(
+            !text.contains("\nFORGED") && !text.contains(['\u{1b}', '\u{9b}']),
+            "{command}: {text}"
+        );
+    }
+}
+
+#[test]
 fn the_printed_commands_show_what_it_says() {
     let nb = Nb::with_nodes(3);
     (1..=3).for_each(|n| {

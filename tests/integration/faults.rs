@@ -42,7 +42,7 @@ impl Rig {
 
     fn writer(&self) -> usize {
         until("a writer", || {
-            self.agents.iter().any(|agent| agent.metric("writer") == 1 && agent.is_ready())
+            self.agents.iter().any(|agent| agent.sample("writer") == Some(1) && agent.is_ready())
         });
         usize::from(self.agents[0].metric("writer") == 0)
     }
@@ -94,7 +94,9 @@ impl Rig {
             "kill agent" => self.agents[writer].process.restart(),
             _ => {
                 self.agents[writer].process.signal(Signal::SIGSTOP);
-                until("the standby to take over", || self.agents[1 - writer].metric("writer") == 1);
+                until("the standby to take over", || {
+                    self.agents[1 - writer].sample("writer") == Some(1)
+                });
                 self.agents[writer].process.signal(Signal::SIGCONT);
             }
         }

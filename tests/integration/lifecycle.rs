@@ -178,6 +178,6 @@ fn nothing_is_written_until_every_list_is_in_and_nothing_at_all_if_nothing_chang
     grant("second", "endpointslices");
     let agent = agent.ready();
     agent.settle();
-    assert_eq!((world.nb.size(), agent.metric("transactions_total")), (size, 0));
+    assert_eq!((world.nb.size(), agent.metric("operations")), (size, 0));
     assert_eq!(agent.said("refused to list endpointslices"), 1);
 }

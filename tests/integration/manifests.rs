@@ -53,7 +53,6 @@ fn every_way_of_saving_gives_the_same_rows() {
         ("CRLF and a mark", windows.clone().into_bytes()),
         ("UTF-16LE", windows.encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("UTF-16BE", windows.encode_utf16().flat_map(u16::to_be_bytes).collect()),
-        ("UTF-16LE with no mark", TYPED.encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("a code page", encoding_rs::WINDOWS_1252.encode(TYPED).0.into()),
         ("a List", serde_json::json!({"kind": "List", "items": objects}).to_string().into()),
         ("JSON in a row", format!("{:#}\n{:#}", objects[0], objects[1]).into()),
@@ -62,6 +61,8 @@ fn every_way_of_saving_gives_the_same_rows() {
         assert_eq!(apply(&nb, &bytes).err, "", "{way}");
         assert_eq!(nb.rows().ours(), clean, "{way}");
     }
+    let unmarked: Vec<_> = TYPED.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    apply(&Nb::with_nodes(1), &unmarked).fails(2, &["UTF-16 with a byte order mark"]);
 }
 
 #[test]
@@ -82,6 +83,20 @@ fn a_folder_and_kubectls_own_output_are_read() {
     fs::write(folder.path().join("notes.txt"), "not a manifest").unwrap();
     cli(&["apply", "--nb", &world.nb.remote(), "-f", folder.path().to_str().unwrap()], "").ok();
     assert_eq!(world.nb.rows().ours(), world.fresh_sync(1..=2, &[]));
+}
+
+#[test]
+fn a_mounted_config_map_is_read_once_with_its_subfolders() {
+    let (nb, folder) = (Nb::with_nodes(1), tempfile::tempdir().unwrap());
+    fs::create_dir_all(folder.path().join("..2030/shop")).unwrap();
+    fs::write(folder.path().join("..2030/shop/web.yaml"), TYPED).unwrap();
+    for (link, target) in
+        [("..data", "..2030"), ("shop", "..data/shop"), ("up", "."), (".#lock.yaml", "nowhere")]
+    {
+        std::os::unix::fs::symlink(target, folder.path().join(link)).unwrap();
+    }
+    let ran = cli(&["apply", "--nb", &nb.remote(), "-f", folder.path().to_str().unwrap()], "");
+    assert_eq!((&*ran.err, nb.rows().of("web").len()), ("", 1));
 }
 
 #[test]

@@ -142,6 +142,10 @@ impl Case {
                 panic!("{} rows serve {context}", found.len())
             };
             let is_own_host = |e: &&Endpoint| outside && e.pod.is_none() && e.node == node;
+            // The helper serves those beside pods, so that the router can keep the source.
+            let keeps_source = local && kind != "cluster" && !chosen.iter().all(is_own_host);
+            let chosen =
+                chosen.into_iter().filter(|e| !(keeps_source && is_own_host(e))).collect_vec();
             let backend = |e: &&Endpoint| match is_own_host(e) {
                 true => socket(if v6 { "fd69::2" } else { "169.254.169.2" }, 8080),
                 false => socket(&address(v6, e.node, e.pod), 8080),
@@ -157,8 +161,7 @@ impl Case {
                 "{context}"
             );
             assert!(!self.affinity || row.option("template").is_none(), "{context}");
-            let unmasked = chosen.is_empty()
-                || (local && kind != "cluster" && !chosen.iter().any(is_own_host));
+            let unmasked = chosen.is_empty() || keeps_source;
             assert!(!outside || row.option("skip_snat").is_some() == unmasked, "{context}");
         }
     }

@@ -46,8 +46,14 @@ impl History {
                 continue;
             }
             if addresses(&old) != address && !addresses(&old).is_empty() {
+                // It lets go of its address for one that holds what it wants, and wants this one.
+                let is_swapping = address.is_empty()
+                    && self.past.values().flatten().any(|other| {
+                        new["spec"]["loadBalancerIP"] == addresses(other)
+                            && other["spec"]["loadBalancerIP"] == addresses(&old)
+                    });
                 assert!(
-                    !asks(new) || new["spec"]["loadBalancerIP"] == address,
+                    !asks(new) || new["spec"]["loadBalancerIP"] == address || is_swapping,
                     "moved without cause: {old} {new}"
                 );
             }

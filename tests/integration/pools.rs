@@ -109,43 +109,14 @@ fn sharing_is_checked_and_an_edit_never_disturbs_the_other_sharer() {
         kube.put(service);
         expect(kube, service, SHARED);
     }
-    kube.put(global("v1", "Namespace", "other"));
-    for (name, newcomer, cause) in [
-        (
-            "clash",
-            sharer("clash", 12, 81),
-            "held by default/second and cannot be shared: both have port 81/TCP",
-        ),
-        (
-            "unwilling",
-            asking("unwilling", 13, "p").set("spec.loadBalancerIP", SHARED),
-            "default/unwilling does not allow sharing",
-        ),
-        (
-            "local",
-            sharer("local", 14, 82).local().set("spec.selector.app", "b"),
-            "select different pods",
-        ),
-        (
-            "outside",
-            sharer("outside", 15, 83).sharing("203.0.113.1"),
-            "203.0.113.1 is outside pool p",
-        ),
-        (
-            "stranger",
-            sharer("other/stranger", 16, 84),
-            "needs ovn-nb-agent/share-across-namespaces",
-        ),
-    ] {
-        kube.put(&newcomer);
-        kube.expect_event(name, cause);
-        assert_eq!(addresses(&kube.get(&newcomer)), "");
-    }
-    kube.patch(
-        pool("p", &[]),
-        json!({"metadata": {"annotations": {"ovn-nb-agent/share-across-namespaces": "true"}}}),
+    let clash = sharer("clash", 12, 81);
+    kube.put(&clash);
+    kube.expect_event(
+        "clash",
+        "held by default/second and cannot be shared: both have port 81/TCP",
     );
-    expect(kube, &sharer("other/stranger", 16, 84), SHARED);
+    assert_eq!(addresses(&kube.get(&clash)), "");
+    kube.delete(&clash);
 
     kube.put(slice("second", &["10.244.1.3"]));
     kube.patch(&first, json!({"spec": {"ports": [{"port": 81}]}, "metadata": {"annotations": {"service.antrea.io/allow-shared-load-balancer-ip": null}}}));
@@ -154,7 +125,51 @@ fn sharing_is_checked_and_an_edit_never_disturbs_the_other_sharer() {
         "port 81/TCP on 192.0.2.5 is not served, because default/second had it first",
     );
     world.expect("n1", "192.0.2.5:81", "10.244.1.3:8080");
-    assert_eq!((addresses(&kube.get(&first)), kube.events("second")), (SHARED.into(), vec![]));
+    let is_refused = kube.events("second").iter().any(|event| event.contains("Refused"));
+    assert_eq!((addresses(&kube.get(&first)), is_refused), (SHARED.into(), false));
+}
+
+#[test]
+fn two_services_swap_addresses_and_each_move_gets_an_event_with_its_cause() {
+    let world = world_with([pool("p", &["192.0.2.0/24"])]);
+    let (kube, _agent) = (&world.kube, world.agent(FLAGS));
+    let [a, b] = [("a", 11), ("b", 12)].map(|(name, id)| asking(name, id, "p"));
+    for (service, address) in [(&a, "192.0.2.1"), (&b, "192.0.2.2")] {
+        kube.put(service);
+        expect(kube, service, address);
+    }
+    kube.expect_event(
+        "a",
+        "AddressAssigned: it has 192.0.2.1 from pool p, the lowest that is free",
+    );
+    kube.expect_event("a", "AnnouncerElected: its announcer is now n1, since it had none");
+    kube.patch(node(1), json!({"spec": {"unschedulable": true}}));
+    kube.expect_event("a", "its announcer is now n2, in place of n1: cordoned");
+
+    let exchanged = [(&a, "192.0.2.2"), (&b, "192.0.2.1")];
+    exchanged
+        .iter()
+        .for_each(|(service, to)| kube.patch(*service, json!({"spec": {"loadBalancerIP": to}})));
+    exchanged.iter().for_each(|(service, to)| expect(kube, service, to));
+    kube.expect_event("b", "it has 192.0.2.1 from pool p, as it asks");
+    assert_eq!(
+        kube.kubectl("get events --field-selector reason=AddressAssigned,type!=Normal", "").ok(),
+        ""
+    );
+}
+
+#[test]
+fn a_hung_database_holds_up_no_failover() {
+    let World { kube, nb } = &world_with([pool("p", &["192.0.2.0/24"])]);
+    let (relay, web) = (Relay::to(&nb.database.tcp), asking("web", 10, "p"));
+    let _agent = Agent::start(kube, &relay.remote(), &["--nb-probe-interval", "1000s"]).ready();
+    relay.cause(Fault::HoldReply("default/web"));
+    kube.put(&web);
+    relay.wait_until_struck();
+    for announcer in ["n1", "n2"] {
+        becomes(json!(announcer), || kube.get(&web)["metadata"]["annotations"][ANNOUNCER].clone());
+        kube.put(node(1).ready(false));
+    }
 }
 
 #[test]

@@ -35,6 +35,11 @@ fn rows_and_references_stay_few_on_a_hundred_nodes() {
         (
             "Local LoadBalancer",
             all![web().ingress("198.51.100.1").node_port(30080).local(), plain],
+            (5, 6),
+        ),
+        (
+            "Local LoadBalancer with a pool address",
+            all![web().assigned("198.51.100.1").node_port(30080).local(), plain],
             (6, 7),
         ),
     ] {

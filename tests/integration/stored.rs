@@ -7,7 +7,7 @@ use crate::support::*;
 #[test]
 fn the_rows_keep_their_form() {
     let (nb, (web, pods)) = (Nb::with_nodes(1), served("web", 11, &[1]));
-    let web = web.node_port(30080).local().annotate(EGRESS_HOST, "n1");
+    let web = web.assigned("198.51.100.11").node_port(30080).local().annotate(EGRESS_HOST, "n1");
     let web = web.set("spec.loadBalancerSourceRanges", vec!["192.0.2.0/24"]);
     let objects = all![nodes(1), web, pods, slice("web", &["10.244.1.11 n1"])];
     nb.cli("apply --egress --selection-method dp-hash", &objects).ok();

@@ -1,5 +1,7 @@
 //! Egress services, by the source that an outside server sees.
 
+use itertools::Itertools;
+
 use crate::lab::*;
 use crate::support::*;
 
@@ -40,7 +42,12 @@ impl Reroute {
             let next_hop =
                 if ["central", "n2"].contains(&&*zone) { &next_hop } else { "100.88.0.3" };
             let policy = format!("'ip4.src == {pod} && ip4.dst == 192.0.2.1' reroute {next_hop}");
-            sh(&zone, &format!("ovn-nbctl --wait=hv lr-policy-add ovn_cluster_router 99 {policy}"));
+            sh(
+                &zone,
+                &format!(
+                    "ovn-nbctl --wait=hv --timeout 120 lr-policy-add ovn_cluster_router 99 {policy}"
+                ),
+            );
         }
         Self
     }
@@ -197,12 +204,8 @@ fn a_host_that_is_cut_off_is_replaced_and_is_a_candidate_when_it_returns() {
     lab.reconnect("n1");
     lab.route(INGRESS, "n1");
     leaves_as("p3a", INGRESS);
-    assert!(
-        stream
-            .finish()
-            .iter()
-            .all(|answer| !answer.starts_with("outside") || answer.ends_with("198.51.100.1"))
-    );
+    let sources = stream.finish().into_iter().filter(|answer| answer.starts_with("outside"));
+    assert_eq!(sources.unique().collect_vec(), ["outside 198.51.100.1"]);
     assert!(!leaks());
 }
 
@@ -213,7 +216,7 @@ fn what_happens_while_the_agents_are_down_is_dealt_with_at_their_start() {
     lab.apply(all![web().ingress(INGRESS), resource, pods(&["p3a"])]);
     let host = || lab.get("egressservice web")["status"]["host"].as_str().map(String::from);
     let traces = |node| {
-        let rules = sh(node, "ip rule; nft list chain inet ovn_nb_agent egress");
+        let rules = sh(node, "ip rule; nft list map inet ovn_nb_agent snat4");
         rules.matches("10.244.3.3").count() + rules.matches("from 10.96.0.10 lookup 100").count()
     };
     becomes((Some("n1".into()), 3), || (host(), traces("n1")));

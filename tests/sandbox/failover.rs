@@ -45,7 +45,7 @@ fn fail_over(lab: &Lab, with_the_leader: bool) -> Duration {
     }
     lab.reconnect(&old);
     until("the old host to stand down", || {
-        !sh(&old, "nft list chain inet ovn_nb_agent egress").contains("snat ip to 192")
+        !sh(&old, "nft list map inet ovn_nb_agent snat4").contains(": 192")
     });
     lab.sync();
     took

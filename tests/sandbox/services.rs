@@ -87,6 +87,55 @@ fn external_policy_local_keeps_the_source_and_short_circuits_pods_and_nodes() {
 }
 
 #[test]
+fn a_pod_and_a_host_network_endpoint_on_one_node_both_see_the_client() {
+    let lab = Lab::new();
+    lab.apply(all![
+        web().node_port(30080).local(),
+        pods(&["p1a"]),
+        host_pod("n1").label("app", "web")
+    ]);
+    for family in FAMILIES {
+        let clients = (0..16)
+            .map(|n| format!("{}{}", family.pick("192.0.2. 2001:db8::"), 200 + n))
+            .collect_vec();
+        let configure =
+            |verb| clients.iter().map(|it| format!("ip address {verb} {it} dev lan")).join("; ");
+        sh("outside", &configure("replace"));
+        let ask = |client: &String| {
+            format!(
+                "peer ask tcp {} 1 {}",
+                family.at(&addresses("n1"), 30080),
+                family.at(&format!("{client} {client}"), 0)
+            )
+        };
+        becomes((vec!["n1".to_owned(), "p1a".into()], clients.clone()), || {
+            let answers = sh("outside", &clients.iter().map(ask).join("; "));
+            let (servers, seen): (Vec<_>, Vec<_>) =
+                answers.lines().map(|it| it.split_once(' ').unwrap_or((it, ""))).unzip();
+            (
+                servers.into_iter().sorted().dedup().map(String::from).collect(),
+                seen.into_iter().map(String::from).collect(),
+            )
+        });
+        sh("outside", &configure("del"));
+    }
+}
+
+#[test]
+fn a_local_service_leaves_the_other_ports_of_its_external_ip_alone() {
+    let (lab, outside) = (Lab::new(), addresses("outside"));
+    lab.apply(all![
+        web().set("spec.externalIPs", outside.split(' ').collect_vec()).local(),
+        pods(&["p1a"])
+    ]);
+    for family in FAMILIES {
+        expect("p3b", &family.at(&outside, 80), &from(&family.of("p3b"), &["p1a"]));
+        lab.sync();
+        expect("p3b", &family.at(&outside, 8080), &from(&family.of("n3"), &["outside"]));
+    }
+}
+
+#[test]
 fn a_zone_prefers_its_own_endpoints_and_falls_back_to_all() {
     let lab = Lab::new();
     lab.apply(all![

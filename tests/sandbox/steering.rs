@@ -30,7 +30,7 @@ fn the_tables_are_replaced_only_when_damaged_and_an_old_nft_can_list_them() {
     lab.apply(all![web.set("spec.loadBalancerSourceRanges", ranges), pods(&["p1a"])]);
     let served = from(&Family(false).of("join1"), &["p1a"]);
     expect("side1", "198.51.100.1:80", &served);
-    until("the source NAT", || sh("n1", "nft list ruleset").contains("snat ip to 198.51.100.1"));
+    until("the source NAT", || sh("n1", "nft list ruleset").contains("10.244.1.3 : 198.51.100.1"));
     let tables = "old-nft list table inet ovn_nb_agent; old-nft list table netdev ovn_nb_agent";
     assert!(sh("n1", tables).contains("198.51.100.1 . tcp . 80"));
 
@@ -40,6 +40,53 @@ fn the_tables_are_replaced_only_when_damaged_and_an_old_nft_can_list_them() {
     sh("n1", "nft 'add table ip foreign; delete table ip foreign'");
     assert_eq!(answers("side2", "tcp 198.51.100.1:80 1"), ["timeout".into()].into());
     assert_eq!(restorations(), before + 1);
+}
+
+#[test]
+fn an_external_ip_that_another_owner_has_is_translated_nowhere() {
+    let lab = Lab::new();
+    lab.apply(all![web().external("198.51.100.1"), pods(&["p2a"])]);
+    let is_translated = || sh("n1", "nft list table inet ovn_nb_agent").contains("198.51.100.1");
+    becomes(true, is_translated);
+    in_zones("ovn-nbctl lb-add theirs 198.51.100.1:80 10.244.3.3:8080");
+    becomes(false, is_translated);
+    in_zones("ovn-nbctl lb-del theirs");
+    becomes(true, is_translated);
+}
+
+#[test]
+fn a_hung_nft_stalls_only_the_rules_and_fails_the_health_check() {
+    let lab = Lab::new();
+    let metric = |name: &str| {
+        let metrics = sh("n1", "curl -s 127.0.0.1:9480/metrics");
+        let value =
+            metrics.lines().find_map(|line| line.strip_prefix(&format!("ovn_nb_agent_{name} ")));
+        value.expect(name).parse::<u64>().unwrap()
+    };
+    let is_healthy = || try_in("n1", "curl -sf 127.0.0.1:9480/healthz").code == Some(0);
+    let web = web().in_pool("lan").local();
+    lab.apply(all![crate::pools::on_link(), web, pods(&["p1a"])]);
+    becomes(2, || metric("announced_addresses"));
+    let (failures, applies) =
+        (metric("host_apply_failures_total"), metric("host_apply_duration_seconds_count"));
+    assert!(applies > 0 && metric("host_frontends") > 0);
+
+    sh(
+        "n1",
+        "printf '#!/bin/sh\\nexec sleep 600\\n' >/usr/local/sbin/nft; chmod +x /usr/local/sbin/nft",
+    );
+    lab.apply(all![web.node_port(30080), pods(&["p2a"])]);
+    lab.kubectl("delete pod web-p1a --grace-period 0 --force");
+    becomes(0, || metric("announced_addresses"));
+    assert!(is_healthy());
+    // The whole deadline is a minute, so CI waits for it in one form only.
+    if form_has("NETWORK=central") {
+        becomes((false, failures + 1), || (is_healthy(), metric("host_apply_failures_total")));
+    }
+    sh("n1", "rm /usr/local/sbin/nft; pkill -P $(cat /run/helper.pid) sleep || true");
+    becomes(true, is_healthy);
+    expect("outside", "192.0.2.11:30080", &["refused".into()]);
+    sh("n1", "truncate -s 0 /var/log/helper.log");
 }
 
 /// On the kernel datapath, a copy of a fragment can take its whole datagram away from the host.

@@ -6,13 +6,13 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Daemon, Kube, Ran, loopback, run, until};
+use super::{Daemon, Kube, Ran, loopback, run, setting, until};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_ovn-nb-agent");
 
-/// The program, shielded from the settings of whoever runs the tests.
+/// The program, shielded from the settings of whoever runs the tests. `PROGRAM` names another build.
 pub fn program() -> Command {
-    let mut command = Command::new(PROGRAM);
+    let mut command = Command::new(setting("PROGRAM", PROGRAM.to_owned()));
     command.env_clear();
     command
 }
@@ -64,11 +64,18 @@ impl Agent {
     }
 
     /// The sum of the samples that start with `name`, less the program's prefix.
-    pub fn metric(&self, name: &str) -> u64 {
-        let (text, name) =
-            (self.get("/metrics").unwrap_or_default(), format!("ovn_nb_agent_{name}"));
+    pub fn sample(&self, name: &str) -> Option<u64> {
+        let (text, name) = (self.get("/metrics")?, format!("ovn_nb_agent_{name}"));
         let samples = text.lines().filter(|line| line.starts_with(&name));
-        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+        samples
+            .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+            .reduce(|a: u64, b| a + b)
+    }
+
+    /// The same for a metric that must be there.
+    #[track_caller]
+    pub fn metric(&self, name: &str) -> u64 {
+        self.sample(name).unwrap_or_else(|| panic!("the agent does not report {name}"))
     }
 
     /// Waits until nothing is left to look at.

@@ -1,5 +1,5 @@
 //! Real servers in scratch folders, and builders for what goes into them.
-#![allow(dead_code, unused_imports, reason = "each test program uses a part")]
+#![allow(dead_code, unused_imports, unused_macros, reason = "each test program uses a part")]
 
 mod agent;
 mod kube;

@@ -236,6 +236,16 @@ impl Object {
         self.load_balancer().annotate("service.antrea.io/external-ip-pool", pool)
     }
 
+    /// Gives it these addresses as the agent would, from the pool `p`.
+    pub fn assigned(self, addresses: &str) -> Self {
+        let condition = json!([{"type": "ovn-nb-agent/AddressAssigned"}]);
+        self.in_pool("p").ingress(addresses).set("status.conditions", condition)
+    }
+
+    pub fn port(self, port: u16) -> Self {
+        self.set("spec.ports.0.port", port)
+    }
+
     pub fn sharing(self, address: &str) -> Self {
         self.set("spec.loadBalancerIP", address)
             .annotate("service.antrea.io/allow-shared-load-balancer-ip", "true")

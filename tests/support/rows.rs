@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::{command, run};
 
-const TABLES: [&str; 11] = [
+const TABLES: [&str; 12] = [
+    "Logical_Router_Port",
     "Logical_Switch",
     "Logical_Router",
     "Load_Balancer",
@@ -99,6 +100,17 @@ impl Rows {
             .filter(|row| row.table == table)
             .sorted_by_cached_key(|row| row.label())
             .collect()
+    }
+
+    /// The operations that would make these rows, with the same UUIDs.
+    pub fn inserts(&self) -> Vec<Value> {
+        let insert = |row: &Row| {
+            let is_set = |value: &Value| value[1] != json!([]) && *value != "";
+            let columns: serde_json::Map<_, _> =
+                row.columns.clone().into_iter().filter(|(_, it)| is_set(it)).collect();
+            json!({"op": "insert", "table": row.table, "uuid": row.uuid, "row": columns})
+        };
+        self.0.values().map(insert).collect()
     }
 
     pub fn named(&self, name: &str) -> Option<&Row> {

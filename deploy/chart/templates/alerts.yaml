@@ -10,6 +10,8 @@ spec:
           (list "NotReady" "ovn_nb_agent_ready == 0" "critical" "An agent has lost NB or has not synced.")
           (list "NoWriter" "sum(ovn_nb_agent_writer) == 0" "critical" "No agent writes to NB.")
           (list "NoLeader" "sum(ovn_nb_agent_leader) == 0" "critical" "No agent elects hosts or gives out addresses.")
+          (list "StaleWatch" "time() - ovn_nb_agent_watch_renewed_timestamp_seconds{kind!=\"Pod\"} > 150" "critical" "The API server does not answer an agent's watch.")
+          (list "HostRules" "rate(ovn_nb_agent_host_apply_failures_total[5m]) > 0" "critical" "A node's rules cannot be applied.")
           (list "Vacancy" "ovn_nb_agent_vacancies > 0" "warning" "No node can take an egress service or an address.")
           (list "RowsRefused" "ovn_nb_agent_failing_owners > 0" "warning" "NB keeps refusing a Service's rows.")
           (list "Drift" "rate(ovn_nb_agent_drift_repairs_total[5m]) > 0.05" "warning" "Something keeps changing the agent's rows.")

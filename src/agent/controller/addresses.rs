@@ -4,12 +4,13 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::patches;
-use crate::cluster::{Name, Outbox, Pool, Remark, Service, State, Target, Watches};
-use crate::ipam::{self, Allocation};
-use crate::metrics::Metrics;
-use crate::nbdb::Text;
-use crate::settings::Settings;
+use super::patches::{self, Decision};
+use crate::base::Name;
+use crate::base::Text;
+use crate::base::metrics::Metrics;
+use crate::base::settings::Settings;
+use crate::ipam::{self, Allocation, Refusal};
+use crate::k8s::{ObjectEvent, Patcher, Pool, Service, State, Target, Watches};
 
 pub struct Addresses {
     term: i32,
@@ -35,47 +36,42 @@ impl Addresses {
         matches!(self.stage, Stage::Listing | Stage::Fencing(_))
     }
 
-    pub fn settle(
+    pub fn allocate(
         &mut self,
         state: &State,
         settings: &Settings,
         watches: &mut Watches,
-        outbox: &mut Outbox,
+        patcher: &Patcher,
         metrics: &Metrics,
-    ) -> Vec<Remark> {
+        decision: &mut Decision,
+    ) {
         if !state.knows_pools() {
-            return Vec::new();
+            return;
         }
-        let unseen =
-            outbox.unseen_grants().map(|(name, address)| (name.clone(), address)).collect_vec();
-        let allocation = ipam::allocate(
-            state,
-            &unseen.iter().map(|(name, address)| (name, *address)).collect_vec(),
-            settings,
-        );
-        if !self.is_safe(&allocation, state, watches, outbox) {
-            return Vec::new();
+        let allocation = ipam::allocate(state, &patcher.unseen_grants().collect_vec(), settings);
+        if !self.is_safe(&allocation, state, watches, patcher, decision) {
+            return;
         }
         metrics.set_pools(&allocation.usage);
-        let pools = state
-            .pools
-            .iter()
-            .flat_map(|(name, pool)| patches::pool_writes(name, pool, &allocation));
-        for write in pools.chain(allocation.verdicts.iter().filter_map(patches::service_write)) {
-            outbox.send(write, state);
+        for (name, pool) in state.pools.iter() {
+            decision.patches.extend(patches::pool_patches(name, pool, &allocation));
         }
-        let refusals = allocation.verdicts.iter().flat_map(|verdict| {
-            verdict.refusals.iter().map(|why| Remark::new(verdict.name, state, why.reason(), why))
-        });
-        let flaws = allocation.flaws.iter().filter_map(|(name, why)| {
-            Some(Remark::on::<Pool>(
+        for assignment in &allocation.assignments {
+            decision.patches.extend(patches::status_patch(assignment, state));
+            let warning =
+                |why: &Refusal| ObjectEvent::warning(assignment.name, state, why.reason(), why);
+            decision.warnings.extend(assignment.refusals.iter().map(warning));
+        }
+        for (name, why) in &allocation.invalid_pools {
+            let uid = state.pools.object(name).map(|pool| pool.uid.clone()).unwrap_or_default();
+            let message = format_args!("it gives out no address: {why}");
+            decision.warnings.push(ObjectEvent::warning_on::<Pool>(
                 name,
-                state.pools.object(name)?.uid.clone(),
+                uid,
                 "InvalidPool",
-                format_args!("it gives out no address: {why}"),
-            ))
-        });
-        refusals.chain(flaws).collect()
+                message,
+            ));
+        }
     }
 
     fn is_safe(
@@ -83,7 +79,8 @@ impl Addresses {
         allocation: &Allocation,
         state: &State,
         watches: &mut Watches,
-        outbox: &mut Outbox,
+        patcher: &Patcher,
+        decision: &mut Decision,
     ) -> bool {
         let version =
             |name: &Name| state.services.object(name).map(|object| object.version.clone());
@@ -96,25 +93,23 @@ impl Addresses {
                 }
                 Stage::Listing if !watches.have_loaded::<Service>() => return false,
                 Stage::Listing => {
-                    let unsettled = allocation.verdicts.iter().filter(|verdict| {
-                        !verdict.refusals.is_empty() || patches::service_write(verdict).is_some()
+                    let waiting = (allocation.assignments.iter()).filter(|it| {
+                        !it.refusals.is_empty() || patches::status_patch(it, state).is_some()
                     });
                     Stage::Fencing(
-                        unsettled
-                            .filter_map(|verdict| {
-                                Some((verdict.name.clone(), version(verdict.name)?))
-                            })
+                        waiting
+                            .filter_map(|it| Some((it.name.clone(), version(it.name)?)))
                             .collect(),
                     )
                 }
                 Stage::Fencing(open) => {
                     open.retain(|name, listed| {
                         version(name).as_ref() == Some(listed)
-                            && !outbox.is_refused(&Target::Service(name.clone()))
+                            && !patcher.is_refused(&Target::Service(name.clone()))
                     });
-                    for name in open.keys() {
-                        outbox.send(patches::fence(name, self.term), state);
-                    }
+                    decision
+                        .patches
+                        .extend(open.keys().map(|name| patches::fence(name, self.term)));
                     if !open.is_empty() {
                         return false;
                     }

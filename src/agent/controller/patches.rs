@@ -1,15 +1,31 @@
 //! An allocation as patches.
 
+use std::net::IpAddr;
+
+use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::cluster::{ASSIGNED_CONDITION, Ingress, Name, Pool, PoolMarks, Target, Write};
-use crate::ipam::{Allocation, Verdict};
+use crate::base::Name;
+use crate::ipam::{Allocation, Assignment};
+use crate::k8s::{
+    ASSIGNED_CONDITION, Ingress, ObjectEvent, Patch, Pool, PoolAnnotations, State, Target,
+};
 
 const FINALIZER: &str = "ovn-nb-agent/pool-in-use";
 
-/// The patch that makes a Service's status agree with its verdict, if it does not.
-pub fn service_write(Verdict { name, service, ingress, .. }: &Verdict) -> Option<Write> {
+/// What the leader has to write and to report.
+#[derive(Default)]
+pub struct Decision {
+    pub patches: Vec<Patch>,
+    pub warnings: Vec<ObjectEvent>,
+}
+
+/// The patch that makes a Service's status agree with its assignment, if it does not.
+pub fn status_patch(
+    Assignment { name, service, ingress, .. }: &Assignment,
+    state: &State,
+) -> Option<Patch> {
     let ingress = ingress.as_ref()?;
     if *service.ingress == **ingress && service.is_assigned() != ingress.is_empty() {
         return None;
@@ -25,17 +41,26 @@ pub fn service_write(Verdict { name, service, ingress, .. }: &Verdict) -> Option
             (ingress.iter().map(entry).collect(), condition)
         }
     };
-    let patch =
-        json!({"status": {"loadBalancer": {"ingress": entries}, "conditions": [condition]}});
-    Some(Write {
-        target: Target::Service((*name).clone()),
-        patch,
-        grants: ingress.iter().map(|entry| entry.address).collect(),
-    })
+    let body = json!({"status": {"loadBalancer": {"ingress": entries}, "conditions": [condition]}});
+    let grants: Vec<_> = ingress.iter().map(|entry| entry.address).collect();
+    let assigned = |&address: &IpAddr| {
+        let is_new = !service.is_assigned() || !service.ingress_ips().contains(&address);
+        let (pool, _) = state.pool_of(address).filter(|_| is_new)?;
+        let mut requested = service.pool.iter().flat_map(|it| it.addresses.iter().flatten());
+        let cause = match (requested.contains(&address), service.ingress_ips().contains(&address)) {
+            (true, _) => "as it asks",
+            (_, true) => "which its status had",
+            _ => "the lowest that is free",
+        };
+        let message = format_args!("it has {address} from pool {pool}, {cause}");
+        Some(ObjectEvent::normal(name, state, "AddressAssigned", message))
+    };
+    let events = grants.iter().filter_map(assigned).collect();
+    Some(Patch { target: Target::Service((*name).clone()), body, grants, events })
 }
 
 fn entry(ingress: &Ingress) -> Value {
-    let port = |&(protocol, port, accepted): &(_, u16, bool)| match accepted {
+    let port = |(&(protocol, port), accepted): (&(_, u16), &bool)| match accepted {
         true => json!({"port": port, "protocol": protocol}),
         false => json!({"port": port, "protocol": protocol, "error": "PortInUse"}),
     };
@@ -45,41 +70,41 @@ fn entry(ingress: &Ingress) -> Value {
 
 /// A patch that only moves a Service to a new version, so that an earlier leader's patch for it,
 /// should one still be on its way, is refused.
-pub fn fence(name: &Name, term: i32) -> Write {
+pub fn fence(name: &Name, term: i32) -> Patch {
     let mark = format!("{term}-{:08x}", fastrand::u32(..));
-    Write::new(
+    Patch::new(
         Target::Service(name.clone()),
         json!({"metadata": {"annotations": {"ovn-nb-agent/fence": mark}}}),
     )
 }
 
 /// The patches that keep a pool's finalizer, which holds it while it is in use, and its usage.
-pub fn pool_writes(
+pub fn pool_patches(
     name: &Name,
     pool: &Pool,
     allocation: &Allocation,
-) -> impl Iterator<Item = Write> + use<> {
+) -> impl Iterator<Item = Patch> + use<> {
     let mut finalizers: Vec<_> =
         pool.finalizers.iter().map(String::as_str).filter(|&other| other != FINALIZER).collect();
     let had = finalizers.len() < pool.finalizers.len();
     let (total, used) = allocation.usage[name];
     // A mistake in its ranges may hide its holders from the count.
-    let may_be_its = |marks: &PoolMarks| {
-        marks.assigned
-            && marks.pool.as_ref().map_or(pool.flaw.is_some(), |named| *named == name.name)
+    let may_be_its = |annotations: &PoolAnnotations| {
+        annotations.assigned
+            && annotations.pool.as_ref().map_or(pool.error.is_some(), |named| *named == name.name)
     };
     let in_use = used > 0
         || allocation
-            .verdicts
+            .assignments
             .iter()
-            .any(|verdict| verdict.service.pool.as_deref().is_some_and(may_be_its));
+            .any(|it| it.service.pool.as_deref().is_some_and(may_be_its));
     let needs = in_use && (had || !pool.deleting);
     finalizers.extend(needs.then_some(FINALIZER));
     let hold = (needs != had).then(|| json!({"metadata": {"finalizers": finalizers}}));
     let usage = (pool.usage != Some((total, used)))
         .then(|| json!({"status": {"usage": {"total": total, "used": used}}}));
     [hold, usage]
-        .map(|patch| Some(Write::new(Target::Pool(name.clone()), patch?)))
+        .map(|patch| Some(Patch::new(Target::Pool(name.clone()), patch?)))
         .into_iter()
         .flatten()
 }

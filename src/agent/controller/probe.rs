@@ -4,6 +4,8 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use nix::sys::socket::SockaddrStorage;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -12,9 +14,9 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::egress::reachability::Answer;
-use crate::egress::{HEALTH_SERVICE, HELPER_PORT};
-use crate::nbdb::Text;
+use crate::base::Text;
+use crate::election::reachability::Answer;
+use crate::election::reachability::{HEALTH_SERVICE, HELPER_PORT};
 
 const DISCARD_PORT: u16 = 9;
 
@@ -35,12 +37,17 @@ pub struct Probing {
     pub misses: u32,
 }
 
+/// Asks one address, taking as long as it takes.
+pub type Ask = fn(Probing, IpAddr) -> BoxFuture<'static, Answer>;
+
+pub const OVER_THE_NETWORK: Ask = |probing, address| probing.ask(address).boxed();
+
 impl Probing {
     /// Probes the nodes all at once.
-    pub async fn round(self, nodes: Vec<(Text, IpAddr)>) -> Vec<(Text, Answer)> {
+    pub async fn round(self, ask: Ask, nodes: Vec<(Text, IpAddr)>) -> Vec<(Text, Answer)> {
         let own = own_addresses();
         let probe = async |(node, address)| {
-            let answer = timeout(self.timeout, self.ask(address)).await.unwrap_or(Answer::Silent);
+            let answer = timeout(self.timeout, ask(self, address)).await.unwrap_or(Answer::Silent);
             let is_own = answer == Answer::Alive && own.contains(&address);
             (node, if is_own { Answer::Own } else { answer })
         };

@@ -1,18 +1,16 @@
 //! Runs rounds of probes for as long as anything needs a node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use futures::FutureExt;
-use futures::future::LocalBoxFuture;
 use tokio::time::{Instant, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::hosts::Hosts;
-use super::probe::Probing;
-use crate::cluster::State;
-use crate::egress::reachability::{Answer, Reachability, Verdict};
-use crate::nbdb::Text;
-use crate::net::Family;
+use super::probe::{Ask, OVER_THE_NETWORK, Probing};
+use crate::base::Text;
+use crate::base::net::Family;
+use crate::election::reachability::{Answer, Reachability, Verdict};
+use crate::k8s::{Node, State};
 
 /// When the next round is due, and who answered in this one.
 type Round = (Instant, Vec<(Text, Answer)>);
@@ -20,7 +18,8 @@ type Round = (Instant, Vec<(Text, Answer)>);
 pub struct Prober {
     probing: Option<Probing>,
     pub reachability: Reachability,
-    round: Option<LocalBoxFuture<'static, Round>>,
+    ask: Ask,
+    round: Option<AbortOnDropHandle<Round>>,
     next_round: Instant,
     is_blind: bool,
 }
@@ -29,39 +28,43 @@ impl Prober {
     pub fn new(probing: Option<Probing>) -> Self {
         let reachability =
             probing.map(|probing| Reachability::probed(probing.misses)).unwrap_or_default();
-        Self { probing, reachability, round: None, next_round: Instant::now(), is_blind: false }
+        Self {
+            probing,
+            reachability,
+            ask: OVER_THE_NETWORK,
+            round: None,
+            next_round: Instant::now(),
+            is_blind: false,
+        }
     }
 
     /// Schedules a round unless one is under way.
-    pub fn keep_going(&mut self, state: &State, hosts: &Hosts) {
+    pub fn schedule(&mut self, state: &State, hosts: Option<&BTreeSet<Text>>) {
         let Some(probing) = self.probing.filter(|_| self.round.is_none()) else { return };
-        if !hosts.are_needed() {
+        let Some(hosts) = hosts else {
             self.reachability = Reachability::probed(probing.misses);
             return;
-        }
-        let address = |node: &crate::cluster::Node| {
+        };
+        let address = |node: &Node| {
             Family::BOTH.into_iter().find_map(|family| node.management_address(family))
         };
         let ready = state.nodes.iter().filter(|(_, node)| node.ready);
         let nodes: BTreeMap<_, _> =
             ready.filter_map(|(name, node)| Some((name.name.as_str(), address(node)?))).collect();
-        let due =
-            self.reachability.due(&nodes.keys().copied().collect(), &hosts.elected().collect());
-        let (due, start) =
-            (due.into_iter().map(|node| (node.into(), nodes[node])).collect(), self.next_round);
-        // A task of its own, so that a slow commit on the main one cannot pass for a silent node.
-        let task = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
+        let hosts = hosts.iter().map(Text::as_str).collect();
+        let due = self.reachability.due(&nodes.keys().copied().collect(), &hosts);
+        let due = due.into_iter().map(|node| (node.into(), nodes[node])).collect();
+        let (start, ask) = (self.next_round, self.ask);
+        self.round = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             sleep_until(start).await;
-            (Instant::now() + probing.interval, probing.round(due).await)
-        }));
-        self.round =
-            Some(task.map(move |ended| ended.unwrap_or((start, Vec::new()))).boxed_local());
+            (Instant::now() + probing.interval, probing.round(ask, due).await)
+        })));
     }
 
     /// Waits for the end of a round, and says whether a verdict changed. Safe to cancel.
-    pub async fn wake(&mut self) -> bool {
+    pub async fn wait(&mut self) -> bool {
         let Some(round) = &mut self.round else { return std::future::pending().await };
-        let (next_round, results) = round.await;
+        let (next_round, results) = round.await.unwrap_or((self.next_round, Vec::new()));
         (self.round, self.next_round) = (None, next_round);
         let is_blind = !results.is_empty()
             && results.iter().all(|(_, answer)| matches!(answer, Answer::Silent | Answer::Unready));
@@ -71,15 +74,72 @@ impl Prober {
                  check the node helpers, and the way to their management addresses"
             );
         }
-        let had_settled = self.reachability.has_settled();
+        let was_warm = self.reachability.has_warmed_up();
         let changes = self.reachability.record(&results);
         for (node, verdict) in &changes {
             match verdict {
-                Verdict::Dead => warn!("node {node} does not answer probes"),
-                Verdict::Unknown => info!("the helper on node {node} is not serving"),
-                Verdict::Alive => info!("node {node} answers probes"),
+                Verdict::Dead => warn!(%node, "node {node} does not answer probes"),
+                Verdict::Unknown => info!(%node, "the helper on node {node} is not serving"),
+                Verdict::Alive => info!(%node, "node {node} answers probes"),
             }
         }
-        !changes.is_empty() || had_settled != self.reachability.has_settled()
+        !changes.is_empty() || was_warm != self.reachability.has_warmed_up()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use futures::FutureExt;
+
+    use super::*;
+    use crate::agent::controller::probe::Method;
+    use crate::testing::*;
+
+    /// How long it takes, on default settings, until n1 counts as dead while it answers like this.
+    async fn time_until_dead(ask: Ask) -> Option<Duration> {
+        let [interval, timeout] = [200, 300].map(Duration::from_millis);
+        let probing = Probing { method: Method::Grpc, port: None, interval, timeout, misses: 3 };
+        let (mut prober, state, start) =
+            (Prober::new(Some(probing)), state(nodes(3)), Instant::now());
+        prober.ask = ask;
+        while prober.reachability.verdict("n1") != Verdict::Dead {
+            prober.schedule(&state, Some(&["n1".into()].into()));
+            prober.wait().await;
+            if start.elapsed() > Duration::from_secs(60) {
+                return None;
+            }
+        }
+        Some(start.elapsed())
+    }
+
+    /// Node 1 gives this answer after this time, and the others are well.
+    fn n1(
+        address: std::net::IpAddr,
+        milliseconds: u64,
+        answer: Answer,
+    ) -> futures::future::BoxFuture<'static, Answer> {
+        if address != ip("10.244.1.2") {
+            return async { Answer::Alive }.boxed();
+        }
+        tokio::time::sleep(Duration::from_millis(milliseconds)).map(move |()| answer).boxed()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_node_is_dead_after_three_timeouts_and_a_restarting_helper_much_later() {
+        let cases: [(_, Ask, _); 4] = [
+            ("too slow", |_, at| n1(at, 301, Answer::Alive), Some(900)),
+            ("just in time", |_, at| n1(at, 299, Answer::Alive), None),
+            ("its helper refuses", |_, at| n1(at, 0, Answer::Unready), Some(14_800)),
+            ("nobody answers", |_, _| std::future::pending().boxed(), None),
+        ];
+        for (case, ask, milliseconds) in cases {
+            assert_eq!(
+                time_until_dead(ask).await,
+                milliseconds.map(Duration::from_millis),
+                "{case}"
+            );
+        }
     }
 }

@@ -1,25 +1,24 @@
 //! The commands with which a person can confirm an answer.
 
-use crate::agent::View;
-use crate::cluster::{Service, is_name};
-use crate::net::Family;
+use crate::base::is_name;
+use crate::base::net::Family;
 use crate::report::effect::Effects;
-use crate::services::routes::Route;
+use crate::rows::View;
+use crate::rows::routes::Route;
 use crate::topology::Side;
 
 /// `ovn-trace` does not know a chassis' template variables, so a template row gets no trace.
 pub fn confirming(
     view: View,
     effects: &Effects,
-    service: &Service,
     route: &Route,
-    site: usize,
+    node: usize,
     side: Side,
 ) -> Vec<String> {
-    let (node, names, frontend) =
-        (&view.topology.sites[site].name, &view.settings.names, route.frontend);
-    let Some(socket) = route.sockets_at(view.topology, site).next() else { return Vec::new() };
-    let hits = effects.serving(socket, frontend.service_port.protocol, site, side);
+    let (name, names, frontend) =
+        (&view.topology.nodes[node].name, &view.settings.names, route.served.frontend);
+    let Some(socket) = route.sockets_at(view.topology, node).next() else { return Vec::new() };
+    let hits = effects.serving(socket, frontend.protocol(), node, side);
     let row = |name: &str, uuid: crate::nbdb::Uuid| {
         if name.split(['/', ':']).all(is_name) { name.to_owned() } else { uuid.to_string() }
     };
@@ -31,12 +30,12 @@ pub fn confirming(
         return commands;
     }
 
-    let allowed = frontend.allowed_sources(service).and_then(|all| Some(all.first()?.addr()));
+    let allowed = route.served.allowed_sources.as_ref().and_then(|all| Some(all.first()?.addr()));
     let example =
         if frontend.family == Family::IPv4 { "203.0.113.99" } else { "2001:db8:ffff::99" };
     let (ip, protocol, source) = (
         frontend.family.version(),
-        frontend.service_port.protocol.keyword(),
+        frontend.protocol().keyword(),
         allowed.map_or(example.into(), |address| address.to_string()),
     );
     let packet = format!(
@@ -47,11 +46,11 @@ pub fn confirming(
     let trace = match side {
         Side::Switch => format!(
             "{} 'inport==\"{}\" && {packet}'",
-            names.switch.of(node),
-            names.management_port.of(node)
+            names.switch.of(name),
+            names.management_port.of(name)
         ),
         Side::Router => {
-            let router = names.gateway_router.of(node);
+            let router = names.gateway_router.of(name);
             let mac =
                 format!("$(ovn-nbctl --bare --columns=mac list Logical_Router_Port rtoe-{router})");
             format!("{router} 'inport==\"rtoe-{router}\" && {packet} && eth.dst=='{mac}")

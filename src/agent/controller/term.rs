@@ -1,0 +1,153 @@
+//! What the leader does and remembers for as long as it leads.
+
+use std::collections::{BTreeSet, HashSet};
+
+use tokio::time::Instant;
+
+use super::addresses::Addresses;
+use super::hosts::Hosts;
+use super::patches::Decision;
+use super::probe::Probing;
+use super::prober::Prober;
+use crate::base::metrics::Metrics;
+use crate::base::settings::Settings;
+use crate::base::timing::sleep_until_some;
+use crate::base::{Deduper, Name};
+use crate::egress::EgressServices;
+use crate::k8s::{Changed, Client, Informer, ObjectEvent, Patcher, Recorder, State};
+use crate::services::{self, Inputs};
+use crate::topology::ForeignVips;
+
+/// A decision looks at every pool user and egress service. The next one waits this many times as
+/// long as it took, so that a run of changes costs in proportion to its own length.
+const PAUSE_RATIO: u32 = 10;
+/// How many Services' warnings are looked at before other work gets a turn.
+const WARNINGS_AT_ONCE: usize = 100;
+
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub informer: &'a Informer,
+    pub settings: &'a Settings,
+    pub metrics: &'a Metrics,
+    pub recorder: &'a Recorder,
+}
+
+pub struct Term<'a> {
+    pub number: i32,
+    context: Context<'a>,
+    egress: EgressServices,
+    patcher: Patcher,
+    hosts: Hosts,
+    addresses: Addresses,
+    prober: Prober,
+    /// Services whose warnings are to be looked at.
+    dirty: BTreeSet<Name>,
+    warnings: Deduper<Name, ObjectEvent>,
+    /// The warnings of the last decision.
+    conditions: HashSet<ObjectEvent>,
+    is_decision_due: bool,
+    next_decision: Instant,
+    has_warned: bool,
+    has_decided: bool,
+}
+
+impl<'a> Term<'a> {
+    pub fn begin(
+        number: i32,
+        client: Client,
+        probing: Option<Probing>,
+        context: Context<'a>,
+    ) -> Self {
+        let state = context.informer.state();
+        Self {
+            number,
+            context,
+            egress: EgressServices::of(&state, context.settings),
+            patcher: Patcher::new(client),
+            hosts: Hosts::default(),
+            addresses: Addresses::new(number),
+            prober: Prober::new(probing),
+            dirty: state.services.names().cloned().collect(),
+            warnings: Deduper::default(),
+            conditions: HashSet::new(),
+            is_decision_due: true,
+            next_decision: Instant::now(),
+            has_warned: false,
+            has_decided: false,
+        }
+    }
+
+    pub fn advance(&mut self, changed: &Changed) {
+        let state = &*self.context.informer.state();
+        self.dirty.extend(changed.dirty_services().cloned());
+        let egress = self.egress.update(changed, state, self.context.settings);
+        self.is_decision_due |= self.patcher.observe(state)
+            || changed.nodes
+            || changed.pools
+            || !egress.is_empty()
+            || changed.services.iter().any(|name| state.is_egress_name(name))
+            || self.addresses.is_waiting()
+            || self.hosts.is_pausing();
+        let start = Instant::now();
+        if self.is_decision_due && start >= self.next_decision {
+            self.decide(state);
+            self.is_decision_due = false;
+            self.next_decision = Instant::now() + start.elapsed() * PAUSE_RATIO;
+        }
+        self.patcher.flush();
+        self.prober.schedule(state, self.hosts.elected());
+        self.warn(state);
+    }
+
+    /// Waits until [`Self::advance`] has something to do although the cluster has not changed.
+    pub async fn wait(&mut self) {
+        tokio::select! {
+            events = self.patcher.wait() => events.into_iter().for_each(|event| {
+                event.log();
+                self.context.recorder.record(event, false);
+            }),
+            has_changed = self.prober.wait() => if has_changed {
+                // A failover does not wait.
+                (self.is_decision_due, self.next_decision) = (true, Instant::now());
+            },
+            () = sleep_until_some(self.is_decision_due.then_some(self.next_decision)) => {}
+            () = tokio::task::yield_now(), if !self.dirty.is_empty() => {}
+        }
+    }
+
+    /// Failover goes first, since only so many patches are sent at once.
+    fn decide(&mut self, state: &State) {
+        let Context { informer, settings, metrics, recorder } = self.context;
+        let (mut decision, watches) = (Decision::default(), &mut *informer.watches());
+        let reachability = &self.prober.reachability;
+        self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
+        self.hosts.record(state, &self.egress, settings, &mut decision);
+        self.addresses.allocate(state, settings, watches, &self.patcher, metrics, &mut decision);
+        self.patcher.replace(decision.patches, state);
+        for warning in decision.warnings.iter().filter(|it| !self.conditions.contains(it)) {
+            warning.log();
+            recorder.record(warning.clone(), !self.has_decided);
+        }
+        self.conditions = decision.warnings.into_iter().collect();
+        self.has_decided |= watches.are_all_loaded() && !self.addresses.is_waiting();
+    }
+
+    /// This role does not see NB, and so knows of no other owner's VIPs.
+    fn warn(&mut self, state: &State) {
+        let Context { settings, recorder, .. } = self.context;
+        let inputs = Inputs { state, settings, foreign: &ForeignVips::default() };
+        for name in std::iter::from_fn(|| self.dirty.pop_first()).take(WARNINGS_AT_ONCE) {
+            let mut events: Vec<_> = (services::resolve(&name, inputs).warnings().iter())
+                .map(|warning| ObjectEvent::warning(&name, state, warning.reason(), warning))
+                .collect();
+            events.extend(services::frozen_reason(&name, state).map(|why| {
+                let message = format_args!("its rows are left as they are, because {why}");
+                ObjectEvent::warning(&name, state, why.reason(), message)
+            }));
+            for event in self.warnings.fresh(&name, events) {
+                recorder.record(event, !self.has_warned);
+            }
+        }
+        self.has_warned |= self.dirty.is_empty();
+    }
+}

@@ -1,0 +1,315 @@
+//! Drains the dirty set into bounded transactions.
+
+use std::time::Duration;
+
+use anyhow::bail;
+use itertools::{Itertools, chain};
+use k8s_openapi::jiff::Timestamp;
+use tokio::time::Instant;
+use tracing::{debug, error, field, info, warn};
+
+use super::hand_back::HandBack;
+use super::queue::{Priority, Turn};
+use super::tracker::Tracker;
+use crate::base::Deduper;
+use crate::base::metrics::Metrics;
+use crate::base::settings::Settings;
+use crate::k8s::{Changed, State};
+use crate::nbdb::{Changes, Error, Notice, OperationError, Outcome, Remote, Replica};
+use crate::rows::{View, Work};
+use crate::topology::{ForeignVips, ovnkube};
+
+/// A batch closes at this many changed rows, at this many references, or after this much work has
+/// been looked at. Much larger or smaller transactions cost the server more for each row.
+const BATCH_ROWS: usize = 150;
+const BATCH_REFERENCES: usize = 10_000;
+const BATCH_WORK: usize = 500;
+
+#[derive(Debug, Clone, Copy)]
+pub struct WriterOptions {
+    /// Whether to delete the rows of Services that the state does not have.
+    pub prune: bool,
+    pub hand_back_timeout: Duration,
+    /// Whether to adopt ovnkube's egress policies.
+    pub adopt: bool,
+}
+
+/// The work of one turn that needs a write, with its changes.
+#[derive(Default)]
+pub struct Batch {
+    work: Vec<Work>,
+    changes: Changes,
+}
+
+/// Logs about some work, with its owner and its Service as fields.
+macro_rules! log {
+    ($level:ident, $work:expr, $($message:tt)*) => {
+        $level!(
+            owner = %$work,
+            service = $work.service().map(field::display),
+            "{}: {}", $work, format_args!($($message)*)
+        )
+    };
+}
+
+pub struct Writer {
+    pub replica: Replica,
+    metrics: Metrics,
+    tracker: Tracker,
+    hand_back: HandBack,
+    notes: Deduper<Work, String>,
+    refusals: Deduper<Work, String>,
+    connection_errors: Deduper<(), String>,
+    /// How many operations have been committed.
+    pub operations: usize,
+    /// How often another writer has taken the token.
+    pub fencings: usize,
+}
+
+impl Writer {
+    pub fn new(replica: Replica, options: WriterOptions, metrics: Metrics) -> Self {
+        Self {
+            replica,
+            metrics,
+            tracker: Tracker::new(options.prune, options.adopt),
+            hand_back: HandBack::new(options.hand_back_timeout),
+            notes: Deduper::default(),
+            refusals: Deduper::default(),
+            connection_errors: Deduper::default(),
+            operations: 0,
+            fencings: 0,
+        }
+    }
+
+    /// How much work waits.
+    pub fn backlog(&self) -> usize {
+        self.tracker.queue.len()
+    }
+
+    /// How much work the server keeps refusing.
+    pub fn failing(&self) -> usize {
+        self.tracker.queue.failing()
+    }
+
+    /// Whether everything has been looked at, and written where needed.
+    pub fn is_caught_up(&self) -> bool {
+        let Tracker { due, queue, .. } = &self.tracker;
+        self.replica.may_write() && !due.everything && !due.all_egress && !queue.has_unwritten()
+    }
+
+    pub fn is_handing_back(&self) -> bool {
+        self.hand_back.deadline().is_some()
+    }
+
+    /// When there will be work even if nothing happens.
+    pub fn deadline(&self) -> Option<Instant> {
+        chain(self.tracker.queue.next_retry(), self.hand_back.deadline())
+            .min()
+            .filter(|_| self.replica.may_write())
+    }
+
+    /// The other owners' VIPs, if they have changed since the last call.
+    pub fn new_foreign_vips(&mut self) -> Option<&ForeignVips> {
+        std::mem::take(&mut self.tracker.has_new_foreign_vips)
+            .then_some(&self.tracker.derived.foreign)
+    }
+
+    pub fn cluster_changed(&mut self, changed: &Changed, state: &State, settings: &Settings) {
+        self.tracker.due.everything |= !self.replica.may_write();
+        self.tracker.cluster_changed(changed, state, settings);
+    }
+
+    /// Takes in a notice and all that wait behind it. Fails if the agent must not go on.
+    pub fn listen(
+        &mut self,
+        mut first: Option<Notice>,
+        state: &State,
+        settings: &Settings,
+    ) -> anyhow::Result<()> {
+        while let Some(notice) = first.take().or_else(|| self.replica.waiting_notice()) {
+            let cache = self.replica.cache();
+            match notice {
+                Notice::Changed(touched) => {
+                    let rows = touched
+                        .foreign_vips
+                        .iter()
+                        .flat_map(|&it| cache.foreign_load_balancers(it));
+                    ovnkube::refuse_among(rows, settings)?;
+                    self.tracker.database_changed(touched, cache, state, settings);
+                }
+                Notice::Connected { remote, resumed, notes } => {
+                    self.metrics.connections.inc();
+                    ovnkube::refuse_its_services(cache, settings)?;
+                    info!(resumed, "connected to {remote}");
+                    self.warn_once(schema_notes(&remote, &notes));
+                    (self.tracker.due.everything, self.tracker.due.foreign_vips) = (true, true);
+                }
+                Notice::Writer(true) => info!("this agent is now the writer"),
+                Notice::Writer(false) => info!("another agent is the writer; standing by"),
+                Notice::Lost(remote, error) => warn!("lost the connection to {remote}: {error}"),
+                Notice::Unreachable(failures) => {
+                    let is_hopeless = failures.iter().all(|(_, error)| error.is_misconfiguration());
+                    if is_hopeless && self.metrics.connections.get() == 0 {
+                        bail!(complaints(&failures).join("; "));
+                    }
+                    self.warn_once(complaints(&failures));
+                }
+            }
+            self.tracker.due.everything |= !self.replica.may_write();
+        }
+        self.tracker.written.clear();
+        Ok(())
+    }
+
+    fn warn_once(&mut self, troubles: impl Iterator<Item = String>) {
+        for trouble in self.connection_errors.fresh(&(), troubles.collect()) {
+            warn!("{trouble}");
+        }
+    }
+
+    /// Decides the next batch, if any work waits. Call [`Self::listen`] first.
+    pub fn next_batch(&mut self, state: &State, settings: &Settings) -> Option<Batch> {
+        let (cache, tracker) = (self.replica.cache(), &mut self.tracker);
+        tracker.refresh_foreign_vips(state, cache);
+        if !self.replica.may_write() {
+            return None;
+        }
+        tracker.refresh(state, cache, settings);
+        let turn = tracker.queue.turn(Instant::now(), tracker.derived.groups.all_exist(cache))?;
+        Some(self.gather(turn, state, settings))
+    }
+
+    /// Does all that waits for the server, and says whether there may be more work.
+    pub async fn finish(&mut self, batch: Option<Batch>) -> bool {
+        let had_turn = batch.is_some();
+        match batch.filter(|batch| !batch.work.is_empty()) {
+            Some(batch) if self.replica.has_token() => self.commit(batch).await,
+            Some(Batch { work, .. }) => match self.replica.take_token().await {
+                Outcome::Refused(why) => {
+                    work.into_iter().for_each(|it| self.refused(vec![it], &why))
+                }
+                _ => self.tracker.queue.again(work),
+            },
+            None => {}
+        }
+        if !self.replica.may_write() {
+            return had_turn;
+        }
+        let released = self.hand_back.poll(&self.replica).await;
+        let has_more = had_turn || !released.is_empty();
+        released
+            .into_iter()
+            .for_each(|name| self.tracker.queue.mark(Work::Service(name), Priority::Urgent));
+        has_more
+    }
+
+    fn gather(&mut self, mut turn: Turn, state: &State, settings: &Settings) -> Batch {
+        let Tracker { derived, queue, adopt, drifted, triggers, .. } = &mut self.tracker;
+        let view = View { adopt: *adopt, ..derived.view(state, self.replica.cache(), settings) };
+        let (mut batch, mut rows) = (Batch::default(), 0);
+        for looked_at in 0.. {
+            let references = batch.changes.operations().len() - rows;
+            let is_full =
+                looked_at == BATCH_WORK || rows >= BATCH_ROWS || references >= BATCH_REFERENCES;
+            let next = match &mut turn {
+                Turn::Priority(_) if is_full => None,
+                Turn::Priority(priority) => queue.pop(*priority),
+                Turn::Suspects(suspects) => suspects.pop(),
+            };
+            let Some(work) = next else { break };
+            let step = view.step(&work);
+            self.metrics.decisions.inc();
+            self.notes.fresh(&work, step.notes).iter().for_each(|note| log!(warn, work, "{note}"));
+            let held = match &work {
+                Work::Service(name) => {
+                    self.hand_back.holds(name, !step.changes.is_empty(), state, settings)
+                }
+                Work::Egress(_) => !view.may_reroute(),
+                _ => false,
+            };
+            if step.changes.is_empty() || held {
+                queue.succeeded(&work);
+                self.refusals.fresh(&work, Vec::new());
+                drifted.remove(&work);
+                if let Work::Service(name) = &work {
+                    triggers.remove(name);
+                }
+            } else {
+                rows += step.changes.operations().iter().filter(|it| !it.is_reference()).count();
+                batch.changes.append(step.changes);
+                batch.work.push(work);
+            }
+        }
+        batch
+    }
+
+    async fn commit(&mut self, Batch { work: batch, changes }: Batch) {
+        let (operations, started, sent) =
+            (changes.operations().len(), Instant::now(), self.replica.bytes_sent());
+        let outcome = self.replica.commit(changes).await;
+        self.fencings += usize::from(matches!(outcome, Outcome::Fenced));
+        debug!(owners = batch.len(), operations, ?outcome, "transaction");
+        let label = match outcome {
+            Outcome::Committed => "committed",
+            Outcome::Refused(_) => "refused",
+            Outcome::Fenced => "fenced",
+            Outcome::Unknown(_) => "unknown",
+        };
+        self.metrics.transactions.get_or_create(&[("outcome", label.into())]).inc();
+        self.metrics.transaction_time.observe(started.elapsed().as_secs_f64());
+        self.metrics.operations.inc_by(operations as u64);
+        self.metrics.sent.inc_by(self.replica.bytes_sent() - sent);
+        match outcome {
+            Outcome::Committed => {
+                self.operations += operations;
+                if self.tracker.derived.groups.has_unused(self.replica.cache()) {
+                    self.tracker.queue.mark(Work::Sweep, Priority::Last);
+                }
+                batch.into_iter().for_each(|work| self.committed(work));
+            }
+            Outcome::Refused(why) => self.refused(batch, &why),
+            Outcome::Fenced | Outcome::Unknown(_) => self.tracker.queue.again(batch),
+        }
+    }
+
+    fn committed(&mut self, work: Work) {
+        if self.tracker.queue.succeeded(&work) {
+            log!(info, work, "written at last");
+        }
+        if self.tracker.drifted.remove(&work) {
+            log!(info, work, "repaired rows that something else had changed");
+            self.metrics.drift_repairs.inc();
+        }
+        if let Work::Service(name) = &work
+            && let Some(at) = self.tracker.triggers.remove(name)
+        {
+            self.metrics
+                .programming
+                .observe(Timestamp::now().duration_since(at).as_secs_f64().max(0.0));
+        }
+        // The shared egress policies come before the first reroute, and go after the last.
+        self.tracker.due.all_egress |= work == Work::NoReroute;
+        if matches!(work, Work::Egress(_))
+            && self.tracker.derived.egress.requests().next().is_none()
+        {
+            self.tracker.queue.mark(Work::NoReroute, Priority::First);
+        }
+        self.tracker.written.insert(work);
+    }
+
+    fn refused(&mut self, batch: Vec<Work>, why: &OperationError) {
+        if let Some(culprit) = self.tracker.queue.refused(batch, Instant::now())
+            && !self.refusals.fresh(&culprit, vec![why.error.clone()]).is_empty()
+        {
+            log!(error, culprit, "the database refused its rows: {why}");
+        }
+    }
+}
+
+pub fn schema_notes(remote: &Remote, notes: &[String]) -> impl Iterator<Item = String> {
+    notes.iter().map(move |note| format!("the schema at {remote} is older or trimmed; {note}"))
+}
+
+pub fn complaints(failures: &[(Remote, Error)]) -> impl Iterator<Item = String> {
+    failures.iter().map(|(remote, error)| format!("cannot use {remote}: {error}"))
+}

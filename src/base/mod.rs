@@ -1,0 +1,14 @@
+//! What every layer uses: names, addresses, settings, timing and metrics.
+
+mod deduper;
+pub mod listen;
+pub mod metrics;
+mod name;
+pub mod net;
+pub mod settings;
+pub mod text;
+pub mod timing;
+
+pub use self::deduper::Deduper;
+pub use self::name::{AGENT, Name, is_name};
+pub use self::text::{Text, parse_bool};

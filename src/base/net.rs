@@ -1,0 +1,130 @@
+//! Addresses, families and protocols, as every layer above the database means them.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use ipnet::IpNet;
+use serde::Serialize;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub enum Family {
+    IPv4,
+    IPv6,
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::IPv4, Self::IPv6];
+
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
+    }
+
+    pub fn has(self, address: IpAddr) -> bool {
+        Self::of(address) == self
+    }
+
+    /// 4 or 6, as in OVN's `ip4` and `ip6`.
+    pub fn version(self) -> u8 {
+        match self {
+            Self::IPv4 => 4,
+            Self::IPv6 => 6,
+        }
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "IPv{}", self.version())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+impl Protocol {
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
+    /// The name in OVN and nftables.
+    pub fn keyword(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Sctp => "sctp",
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.keyword().to_uppercase())
+    }
+}
+
+/// An address with a port, as a load balancer or a rule matches it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Destination {
+    pub socket: SocketAddr,
+    pub protocol: Protocol,
+}
+
+/// Reads an address as Kubernetes long did: leading zeros are decimal, and an IPv4-mapped address
+/// is the IPv4 one.
+pub fn parse_address(text: &str) -> Option<IpAddr> {
+    if let Ok(address) = text.parse::<IpAddr>() {
+        return Some(address.to_canonical());
+    }
+    let (head, tail) = text.split_at(text.rfind(':').map_or(0, |colon| colon + 1));
+    let octets: Option<Vec<u8>> = tail.split('.').map(decimal).collect();
+    let tail = Ipv4Addr::from(<[u8; 4]>::try_from(octets?).ok()?);
+    Some(format!("{head}{tail}").parse::<IpAddr>().ok()?.to_canonical())
+}
+
+/// Reads `address/length`, keeping the host bits.
+pub fn parse_cidr(text: &str) -> Option<IpNet> {
+    let (address, length) = text.trim().split_once('/')?;
+    IpNet::new(parse_address(address)?, decimal(length)?).ok()
+}
+
+fn decimal(text: &str) -> Option<u8> {
+    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+}
+
+/// The address `steps` after `address`, if its family has one.
+pub fn offset(address: IpAddr, steps: u32) -> Option<IpAddr> {
+    Some(match address {
+        IpAddr::V4(v4) => Ipv4Addr::from(v4.to_bits().checked_add(steps)?).into(),
+        IpAddr::V6(v6) => Ipv6Addr::from(v6.to_bits().checked_add(steps.into())?).into(),
+    })
+}
+
+/// The address numbered `host` in the first of `subnets` that is of this family.
+pub fn host_in(subnets: &[IpNet], family: Family, host: u32) -> Option<IpAddr> {
+    offset(subnets.iter().find(|subnet| family.has(subnet.addr()))?.network(), host)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_get_their_canonical_text() {
+        for (text, canonical) in [
+            ("fd00::10.0.0.34", Some("fd00::a00:22")),
+            ("FD00:0::5", Some("fd00::5")),
+            ("010.000.000.005", Some("10.0.0.5")),
+            ("::ffff:010.0.0.1", Some("10.0.0.1")),
+            ("10.0.0.256", None),
+            ("10.0.0.+1", None),
+            ("10.0.0", None),
+            ("fe80::1%eth0", None),
+            ("", None),
+        ] {
+            assert_eq!(parse_address(text).map(|a| a.to_string()).as_deref(), canonical, "{text}");
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! The destinations within the cluster, which no egress service touches.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use itertools::chain;
+
+use crate::base::settings::Settings;
+use crate::k8s::State;
+
+pub struct Exempt {
+    pub nodes: Vec<IpAddr>,
+    pub pods: Vec<IpNet>,
+    /// The subnets between the cluster's routers: the join subnets, and the transit switch's.
+    pub routers: Vec<IpNet>,
+}
+
+impl Exempt {
+    pub fn of(state: &State, settings: &Settings) -> Self {
+        let nodes = || state.nodes.iter().map(|(_, node)| node);
+        let join = settings.egress.iter().flat_map(|egress| &egress.join_subnets);
+        let routers = chain(join, nodes().flat_map(|node| &node.transit)).map(IpNet::trunc);
+        Self {
+            nodes: nodes().flat_map(|node| node.every_address()).collect(),
+            pods: IpNet::aggregate(&state.pod_subnets(settings).collect()),
+            routers: IpNet::aggregate(&routers.collect()),
+        }
+    }
+
+    pub fn all(&self) -> Vec<IpNet> {
+        let subnets = chain(&self.pods, &self.routers).copied();
+        chain(self.nodes.iter().copied().map(IpNet::from), subnets).collect()
+    }
+}

@@ -1,0 +1,57 @@
+//! What a Service asks for, through its annotation or through an `EgressService`.
+
+use super::label::LABEL_PREFIX;
+use crate::base::settings::EgressSettings;
+use crate::base::{Name, Text};
+use crate::k8s::{EgressRequest, Invalid, ServiceType, State};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Request {
+    pub created: i64,
+    /// Whether it asks through the resource, which then also records the host.
+    pub by_resource: bool,
+    /// What it asks for or, if that is invalid, last validly asked for.
+    pub spec: Option<EgressRequest>,
+    pub error: Option<Invalid>,
+    /// The host as recorded. Tenants can write this.
+    pub host: Option<Text>,
+}
+
+impl Request {
+    pub(super) fn of(name: &Name, state: &State, settings: &EgressSettings) -> Option<Self> {
+        let service = state.services.get(name)?;
+        if service.kind != ServiceType::LoadBalancer || state.has_own_network(name) {
+            return None;
+        }
+        let (annotations, resource) = (service.egress.as_deref(), state.egress_services.get(name));
+        let (asked, host) = match resource {
+            Some(resource) => (&resource.request, &resource.host),
+            None => (annotations?.request.as_ref()?, &annotations?.host),
+        };
+        let current = || {
+            let (except, fail_closed) =
+                annotations.map_or(Ok(Default::default()), |it| it.options.clone())?;
+            permit(EgressRequest { except, fail_closed, ..asked.clone()? }, settings)
+        };
+        let last_good = || permit(annotations?.last_good.clone()?, settings).ok();
+        let (spec, error) = match current() {
+            Ok(spec) => (Some(spec), None),
+            Err(why) => (last_good(), Some(why)),
+        };
+        let (created, by_resource) = (service.created, resource.is_some());
+        Some(Self { created, by_resource, spec, error, host: host.clone() })
+    }
+}
+
+fn permit(request: EgressRequest, settings: &EgressSettings) -> Result<EgressRequest, Invalid> {
+    if !request.network.is_empty() && !settings.networks.contains_key(request.network.as_str()) {
+        let problem = format_args!("{:?} is not in --egress-networks", request.network);
+        return Err(Invalid::new("spec.network", problem));
+    }
+    // A selector on the outcome of elections could move the host for ever.
+    if let Some(key) = request.node_selector.keys().find(|key| key.starts_with(LABEL_PREFIX)) {
+        let problem = format_args!("{key} is set by the election itself");
+        return Err(Invalid::new("nodeSelector", problem));
+    }
+    Ok(request)
+}

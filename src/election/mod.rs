@@ -1,0 +1,16 @@
+//! Elects the node that hosts an egress service or announces an address.
+//!
+//! Whatever shares an address shares a node, so both roles are filled together.
+
+mod announcer;
+mod groups;
+mod outcome;
+pub mod reachability;
+mod request;
+
+pub use self::announcer::announcer_of;
+pub use self::groups::elect;
+pub use self::request::{Rejection, Request, Role};
+
+#[cfg(test)]
+mod tests;

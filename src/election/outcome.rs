@@ -1,0 +1,58 @@
+//! Who was elected, and why not someone else.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use itertools::Itertools;
+
+use super::reachability::{Reachability, Verdict};
+use super::request::{Rejection, Request};
+use crate::base::Name;
+use crate::base::text::some_of;
+use crate::k8s::State;
+
+#[derive(Debug)]
+pub struct Outcome<'a> {
+    pub request: Request<'a>,
+    pub host: Option<&'a str>,
+}
+
+/// The nodes that could not take a role, by the reason.
+#[derive(Debug, Default)]
+pub struct Rejected<'a>(pub BTreeMap<Rejection, Vec<&'a str>>);
+
+impl<'a> Outcome<'a> {
+    pub fn rejected(&self, state: &'a State, reachability: &Reachability) -> Rejected<'a> {
+        let mut rejected = Rejected::default();
+        for (Name { name, .. }, node) in state.nodes.iter() {
+            let is_unprobed = reachability.verdict(name) == Verdict::Unknown;
+            let otherwise = if is_unprobed { Rejection::Unprobed } else { Rejection::Sharing };
+            let own = self.request.rejection(name, node, reachability);
+            if let Some(why) = own.or(self.host.is_none().then_some(otherwise)) {
+                rejected.0.entry(why).or_default().push(name);
+            }
+        }
+        rejected
+    }
+
+    /// The node that has lost the role, and why.
+    pub fn replaced(
+        &self,
+        state: &State,
+        reachability: &Reachability,
+    ) -> Option<(&'a str, Rejection)> {
+        let former = self.request.current.filter(|&former| self.host != Some(former))?;
+        let why = state.node(former).map_or(Rejection::Gone, |node| {
+            let otherwise = if node.cordoned { Rejection::Cordoned } else { Rejection::Sharing };
+            self.request.rejection(former, node, reachability).unwrap_or(otherwise)
+        });
+        Some((former, why))
+    }
+}
+
+impl fmt::Display for Rejected<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let reasons = self.0.iter().map(|(why, nodes)| format!("{}: {why}", some_of(nodes, 8)));
+        reasons.pad_using(1, |_| "there are no nodes".into()).format("; ").fmt(f)
+    }
+}

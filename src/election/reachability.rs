@@ -1,0 +1,169 @@
+//! Judges from rounds of probes which nodes are alive.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::base::Text;
+
+/// The gRPC health service on which the node helper reports.
+pub const HEALTH_SERVICE: &str = "Service_Egress_IP";
+/// The usual port of that service. ovnkube-node has 9107.
+pub const HELPER_PORT: u16 = 9481;
+
+/// How many nodes that host nothing are probed in each round, by turns.
+const OTHERS_IN_A_ROUND: usize = 16;
+
+/// A helper that restarts leaves its rules in place, so this many of its refusals count as one
+/// miss.
+const RESTART_GRACE: u32 = 25;
+
+/// What one probe found.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Alive,
+    /// Alive, and the node that the prober runs on.
+    Own,
+    /// The node is there, but its helper is not serving.
+    Unready,
+    Silent,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Unknown,
+    Alive,
+    Dead,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Record {
+    is_serving: bool,
+    misses: u32,
+    unready: u32,
+    last_round: u64,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Reachability {
+    /// The misses in a row after which a node is dead. Without it, nodes are not probed.
+    limit: Option<u32>,
+    records: BTreeMap<Text, Record>,
+    round: u64,
+}
+
+impl Reachability {
+    pub fn probed(limit: u32) -> Self {
+        Self { limit: Some(limit), ..Self::default() }
+    }
+
+    pub fn verdict(&self, node: &str) -> Verdict {
+        match (self.limit, self.records.get(node)) {
+            (None, _) => Verdict::Alive,
+            (Some(limit), Some(record))
+                if record.misses.max(record.unready / RESTART_GRACE) >= limit =>
+            {
+                Verdict::Dead
+            }
+            (_, Some(record)) if record.is_serving => Verdict::Alive,
+            _ => Verdict::Unknown,
+        }
+    }
+
+    /// Whether enough rounds have passed for a node that has never answered to be worth reporting.
+    pub fn has_warmed_up(&self) -> bool {
+        self.limit.is_none_or(|limit| self.round > limit.into())
+    }
+
+    /// Whom to probe next: the hosts, the suspects, and the others that have waited longest.
+    pub fn due<'a>(&mut self, nodes: &BTreeSet<&'a str>, hosts: &BTreeSet<&str>) -> Vec<&'a str> {
+        self.records.retain(|node, _| nodes.contains(node.as_str()));
+        let is_suspect = |node| {
+            self.records.get(node).is_none_or(|record| record.misses > 0 || record.unready > 0)
+                && self.verdict(node) != Verdict::Dead
+        };
+        let (mut due, mut rest): (Vec<_>, Vec<_>) =
+            nodes.iter().partition(|&&node| hosts.contains(node) || is_suspect(node));
+        rest.sort_by_key(|&node| self.records.get(node).map(|record| record.last_round));
+        due.extend(rest.into_iter().take(OTHERS_IN_A_ROUND));
+        due
+    }
+
+    /// Takes in a round, and returns the verdicts that changed. If nobody answered, the fault is
+    /// more likely the prober's, and no miss is counted. Its own node always answers, so that is a
+    /// witness only where there can be no other.
+    pub fn record(&mut self, results: &[(Text, Answer)]) -> Vec<(Text, Verdict)> {
+        let witnessed = results.iter().any(|(_, answer)| {
+            *answer == Answer::Alive || (*answer == Answer::Own && results.len() <= 2)
+        });
+        self.round += 1;
+        let mut changed = Vec::new();
+        for (node, answer) in results {
+            let before = self.verdict(node);
+            let record = self.records.entry(node.clone()).or_default();
+            record.last_round = self.round;
+            match answer {
+                Answer::Alive | Answer::Own => {
+                    (record.is_serving, record.misses, record.unready) = (true, 0, 0)
+                }
+                Answer::Unready => {
+                    (record.is_serving, record.unready) =
+                        (false, record.unready.saturating_add(witnessed.into()))
+                }
+                Answer::Silent => record.misses = record.misses.saturating_add(witnessed.into()),
+            }
+            changed.extend(
+                Some((node.clone(), self.verdict(node))).filter(|(_, after)| *after != before),
+            );
+        }
+        changed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Verdict::*;
+    use super::*;
+
+    #[test]
+    fn a_node_is_dead_only_after_misses_that_another_node_witnessed() {
+        for (case, rounds, verdict) in [
+            ("never probed", "", Unknown),
+            ("one lost probe", "ab b ab b b", Alive),
+            ("three in a row", "ab b b b", Dead),
+            ("dead from the start", "b b b", Dead),
+            ("it returns", "ab b b b ab", Alive),
+            ("everyone is silent", "ab - - - - - b", Alive),
+            ("only the prober's own node answers", "ab c c c c", Alive),
+            ("its helper restarts", "ab Ab Ab Ab Ab", Unknown),
+            ("its helper stays away", &"Ab ".repeat(75), Dead),
+        ] {
+            let mut reachability = Reachability::probed(3);
+            for answered in rounds.split_whitespace() {
+                let answer = |node: &str| match node {
+                    "a" if answered.contains('A') => Answer::Unready,
+                    _ if !answered.contains(node) => Answer::Silent,
+                    "c" => Answer::Own,
+                    _ => Answer::Alive,
+                };
+                reachability.record(&["a", "b", "c"].map(|node| (node.into(), answer(node))));
+            }
+            assert_eq!(reachability.verdict("a"), verdict, "{case}");
+        }
+    }
+
+    #[test]
+    fn hosts_are_probed_in_every_round_and_the_others_by_turns() {
+        let names: Vec<_> = (0..40).map(|n| format!("n{n}")).collect();
+        let (nodes, mut reachability) =
+            (names.iter().map(String::as_str).collect(), Reachability::probed(3));
+        let mut round = || {
+            let due = reachability.due(&nodes, &["n7"].into());
+            reachability
+                .record(&due.iter().map(|&node| (node.into(), Answer::Alive)).collect::<Vec<_>>());
+            due
+        };
+        assert_eq!(round().len(), 40);
+        let later = [round(), round(), round()];
+        assert!(later.iter().all(|due| due.len() == 17 && due.contains(&"n7")));
+        assert_eq!(BTreeSet::from_iter(later.concat()), nodes);
+    }
+}

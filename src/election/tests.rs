@@ -1,0 +1,110 @@
+use itertools::Itertools;
+use serde_json::Value;
+
+use super::*;
+use crate::egress::EgressServices;
+use crate::testing::*;
+
+/// Each request as `name=host`, with why the host changed or why there is none.
+fn outcomes(objects: Vec<Value>) -> String {
+    let Cluster { state, settings, .. } =
+        &Cluster::with_egress(all![nodes(3), pool("p", &["192.0.2.0/24"]), objects]);
+    let (egress, reachability) = (EgressServices::of(state, settings), Default::default());
+    let outcomes = elect(Request::all(state, &egress, settings), state, &reachability);
+    let describe = |outcome: &outcome::Outcome| {
+        let role = if outcome.request.role == Role::EgressHost { " egress" } else { "" };
+        let cause = outcome.replaced(state, &reachability).map(|(_, why)| format!(" ({why:?})"));
+        format!(
+            "{}{role}={}{}",
+            outcome.request.name.name,
+            outcome.host.unwrap_or("none"),
+            cause.unwrap_or_default()
+        )
+    };
+    outcomes.iter().map(describe).sorted().join(", ")
+}
+
+fn holder(name: &str, host: u8) -> Object {
+    service(name, &format!("10.96.0.{}", name.as_bytes()[0])).assigned(&format!("192.0.2.{host}"))
+}
+
+fn on(node: &str, name: &str, host: u8) -> Object {
+    holder(name, host).annotate(ANNOUNCER, node)
+}
+
+fn cordoned(n: usize) -> Object {
+    node(n).set("spec.unschedulable", true)
+}
+
+#[test]
+fn hosts_are_balanced_and_stay_while_they_can() {
+    let only_n3 = pool("p", &["192.0.2.0/24"])
+        .set("spec.nodeSelector.matchLabels", serde_json::json!({ZONE_LABEL: "c"}));
+    for (objects, wanted) in [
+        (all![holder("a", 1), holder("b", 2), on("n1", "c", 3)], "a=n2, b=n3, c=n1"),
+        (all![on("n3", "a", 1), on("n3", "b", 2)], "a=n3, b=n3"),
+        (all![on("n1", "a", 1), node(1).ready(false)], "a=n2 (NotReady)"),
+        (all![on("n1", "a", 1), cordoned(1)], "a=n2 (Cordoned)"),
+        (all![on("n2", "a", 1), cordoned(1), cordoned(2), cordoned(3)], "a=n2"),
+        (all![on("n9", "a", 1)], "a=n1 (Gone)"),
+        (all![on("n1", "a", 1), only_n3], "a=n3 (NotSelected)"),
+        (all![on("n2", "a", 1), node(2).annotate("k8s.ovn.org/node-subnets", "{")], "a=n2"),
+        (all![on("n1", "a", 1).local(), slice("a", &["10.244.2.3 n2"])], "a=n2 (NoEndpoint)"),
+        (
+            all![on("n1", "a", 1).local(), slice("a", &["10.244.1.3 n1"]).set("ports", ())],
+            "a=none (NoEndpoint)",
+        ),
+    ] {
+        assert_eq!(outcomes(objects), wanted);
+    }
+}
+
+#[test]
+fn all_that_share_an_address_have_one_node() {
+    let frozen = all![on("n1", "a", 1), on("n1", "b", 1).local(), malformed_slice("b")];
+    let pod_on_n2 = all![pod("p", 2, 3), slice("a", &["10.244.2.3 n2 unready"])];
+    for (case, objects, wanted) in [
+        ("sharers", all![on("n2", "a", 1), on("n3", "b", 1)], "a=n2, b=n2 (Sharing)"),
+        (
+            "a Local sharer",
+            all![on("n1", "a", 1), holder("b", 1).local(), slice("b", &["10.244.3.3 n3"])],
+            "a=n3 (Sharing), b=n3",
+        ),
+        ("one with no endpoint", all![on("n1", "a", 1), holder("b", 1).local()], "a=n1, b=none"),
+        ("a frozen one, cordoned", all![frozen, cordoned(1)], "a=n1, b=n1"),
+        (
+            "a frozen one, dead",
+            all![frozen, node(1).ready(false)],
+            "a=n2 (NotReady), b=n2 (NotReady)",
+        ),
+        (
+            "an egress selector",
+            all![holder("a", 1).egress(&["n3"]), holder("b", 1), pod_on_n2],
+            "a egress=n3, a=n3, b=n3",
+        ),
+        (
+            "one that no node meets",
+            all![holder("a", 1).egress(&["n9"]), pod_on_n2],
+            "a egress=none, a=n1",
+        ),
+        (
+            "Local egress with no ready pod",
+            all![holder("a", 1).local().egress(&[]), pod_on_n2],
+            "a egress=n2, a=n2",
+        ),
+    ] {
+        assert_eq!(outcomes(objects), wanted, "{case}");
+    }
+}
+
+#[test]
+fn sharers_whose_annotations_disagree_still_have_one_announcer() {
+    let stranger = web().external("192.0.2.1").annotate(ANNOUNCER, "n3").created(2000);
+    let state = state(all![
+        holder("a", 1).created(2019),
+        on("n2", "c", 1).created(2020),
+        on("n1", "b", 1),
+        stranger
+    ]);
+    assert_eq!(announcer_of(ip("192.0.2.1"), &state), Some("n2"));
+}

@@ -1,0 +1,93 @@
+//! One set of watches and one state, shared by the loops of a process. Each loop takes the changes
+//! at its own pace, so one that waits for a hung peer holds up no other.
+
+use std::cell::{Ref, RefCell, RefMut};
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::rc::Rc;
+
+use tokio::sync::Notify;
+use tracing::warn;
+
+use super::{Changed, State, Watches};
+
+pub struct Informer {
+    watches: RefCell<Watches>,
+    state: RefCell<State>,
+    subscriptions: RefCell<Vec<Rc<Subscription>>>,
+}
+
+/// The changes that one loop has not seen. There are none until the state is loaded, so each loop
+/// starts by going through all of it.
+#[derive(Default)]
+pub struct Subscription {
+    changed: RefCell<Changed>,
+    arrived: Notify,
+}
+
+impl Informer {
+    pub fn new(watches: Watches) -> Self {
+        Self {
+            watches: watches.into(),
+            state: Default::default(),
+            subscriptions: Default::default(),
+        }
+    }
+
+    pub fn subscribe(&self) -> Rc<Subscription> {
+        let subscription = Rc::<Subscription>::default();
+        self.subscriptions.borrow_mut().push(subscription.clone());
+        subscription
+    }
+
+    /// Not to be held across an `await`.
+    pub fn state(&self) -> Ref<'_, State> {
+        self.state.borrow()
+    }
+
+    /// Not to be held across an `await`.
+    pub fn watches(&self) -> RefMut<'_, Watches> {
+        self.watches.borrow_mut()
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.watches().are_loaded()
+    }
+
+    pub async fn run(&self) -> Infallible {
+        loop {
+            let was_loaded = self.is_loaded();
+            let mut next = Some(poll_fn(|context| self.watches().poll_next(context)).await);
+            let (mut watches, mut state) = (self.watches(), self.state.borrow_mut());
+            let mut changed = Changed::default();
+            while let Some(news) = next.take().or_else(|| watches.try_next()) {
+                match news {
+                    Ok(update) => state.apply(update, &mut changed),
+                    Err(error) => warn!("{error}"),
+                }
+            }
+            changed.complaints.iter().for_each(|complaint| warn!("{complaint}"));
+            if changed.egress_names {
+                watches.follow_pods(&mut state);
+            }
+            state.add_contenders(&mut changed);
+            for subscription in self.subscriptions.borrow().iter() {
+                if was_loaded {
+                    subscription.changed.borrow_mut().merge(&changed);
+                }
+                subscription.arrived.notify_one();
+            }
+        }
+    }
+}
+
+impl Subscription {
+    pub fn take(&self) -> Changed {
+        self.changed.take()
+    }
+
+    /// Waits until the watches have had news. Safe to cancel.
+    pub async fn wait(&self) {
+        self.arrived.notified().await;
+    }
+}

@@ -1,0 +1,13 @@
+//! Kubernetes objects from files, as `kubectl` writes them or as people type them.
+
+mod budget;
+mod documents;
+mod fields;
+mod files;
+mod objects;
+mod outline;
+
+pub use self::objects::Manifests;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,120 @@
+//! The two ways of asking for an egress service: annotations, and the `EgressService` resource.
+
+use ipnet::IpNet;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::base::Text;
+use crate::k8s::Selector;
+use crate::k8s::object::{self, Invalid, Kind, Metadata, raw_object};
+
+const REQUEST_ANNOTATION: &str = "k8s.ovn.org/egress-service";
+pub const HOST_ANNOTATION: &str = "k8s.ovn.org/egress-service-host";
+const EXCEPT_ANNOTATION: &str = "ovn-nb-agent/egress-except";
+const FAIL_CLOSED_ANNOTATION: &str = "ovn-nb-agent/egress-fail-closed";
+pub const LAST_GOOD_ANNOTATION: &str = "ovn-nb-agent/egress-last-good";
+
+const MOST_EXCEPTIONS: usize = 5000;
+
+/// All that an egress service asks for. Its JSON form is stored in [`LAST_GOOD_ANNOTATION`].
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EgressRequest {
+    pub node_selector: Selector,
+    #[serde(rename = "sourceIPBy")]
+    pub source: SourceIpBy,
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub network: Text,
+    /// Destinations to leave alone.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub except: Vec<IpNet>,
+    pub fail_closed: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum SourceIpBy {
+    #[default]
+    #[serde(rename = "LoadBalancerIP", alias = "")]
+    LoadBalancerIp,
+    Network,
+}
+
+/// The egress annotations of a Service.
+#[derive(Debug, Clone, PartialEq)]
+pub struct EgressAnnotations {
+    pub request: Option<Result<EgressRequest, Invalid>>,
+    pub host: Option<Text>,
+    /// The destinations to leave alone, and whether to fail closed.
+    pub options: Result<(Vec<IpNet>, bool), Invalid>,
+    pub last_good: Option<EgressRequest>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Annotated {
+    node_selector: Option<Selector>,
+}
+
+impl EgressAnnotations {
+    pub(super) fn of(metadata: &Metadata) -> Option<Box<Self>> {
+        let keys = [
+            REQUEST_ANNOTATION,
+            HOST_ANNOTATION,
+            EXCEPT_ANNOTATION,
+            FAIL_CLOSED_ANNOTATION,
+            LAST_GOOD_ANNOTATION,
+        ];
+        keys.iter().find_map(|key| metadata.annotation(key))?;
+        let request = |Annotated { node_selector }| EgressRequest {
+            node_selector: node_selector.unwrap_or_default(),
+            ..Default::default()
+        };
+        let options = || Ok((destinations(metadata)?, metadata.flag(FAIL_CLOSED_ANNOTATION)?));
+        Some(Box::new(Self {
+            request: metadata
+                .json(REQUEST_ANNOTATION)
+                .transpose()
+                .map(|parsed| parsed.map(request)),
+            host: metadata.annotation(HOST_ANNOTATION).map(Text::from),
+            options: options(),
+            last_good: metadata.json(LAST_GOOD_ANNOTATION).ok().flatten(),
+        }))
+    }
+}
+
+fn destinations(metadata: &Metadata) -> Result<Vec<IpNet>, Invalid> {
+    let field = format!("annotation {EXCEPT_ANNOTATION}");
+    object::at_most(&field, metadata.list(EXCEPT_ANNOTATION).count(), MOST_EXCEPTIONS)?;
+    metadata
+        .list(EXCEPT_ANNOTATION)
+        .map(|text| Ok(object::cidr(&field, text)?.trunc()))
+        .try_collect()
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct EgressService {
+    pub request: Result<EgressRequest, Invalid>,
+    pub host: Option<Text>,
+}
+
+raw_object!(spec: Option<Value>, status: Option<Value>);
+
+impl Kind for EgressService {
+    const KIND: &'static str = "EgressService";
+    const GROUP: &'static str = "k8s.ovn.org";
+    const PLURAL: &'static str = "egressservices";
+    const CUSTOM: bool = true;
+    type Raw = Raw;
+
+    fn parse(Raw { spec, status, .. }: Raw) -> Result<Self, Invalid> {
+        let host = status
+            .as_ref()
+            .and_then(|status| status["host"].as_str())
+            .filter(|host| !host.is_empty());
+        Ok(Self {
+            request: spec.map_or(Ok(EgressRequest::default()), object::spec),
+            host: host.map(Text::from),
+        })
+    }
+}

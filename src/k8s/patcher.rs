@@ -1,0 +1,234 @@
+//! Patches on their way to the API server.
+//!
+//! Each patch names the version of the object that it was decided on, so a late one is refused.
+//! An object gets no further patch until the watch shows what became of the last.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use kube::api::{self, Api, ApiResource, DynamicObject, GroupVersionKind, PatchParams};
+use serde_json::Value;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+
+use super::object::Kind;
+use super::{Client, EgressService, Node, ObjectEvent, Pool, RequestError, Service, State};
+use crate::base::timing::{Backoff, sleep_until_some};
+use crate::base::{Name, Text};
+
+const AT_ONCE: usize = 32;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Target {
+    Service(Name),
+    EgressService(Name),
+    Node(Name),
+    Pool(Name),
+}
+
+#[derive(Debug, Clone)]
+pub struct Patch {
+    pub target: Target,
+    /// A merge patch. If it has a `status`, it goes to that subresource.
+    pub body: Value,
+    /// The addresses that it gives to the target.
+    pub grants: Vec<IpAddr>,
+    /// To be recorded once it has succeeded.
+    pub events: Vec<ObjectEvent>,
+}
+
+/// An object that was patched at a version that the state still shows.
+struct Pending {
+    version: Text,
+    grants: BTreeSet<IpAddr>,
+    backoff: Backoff,
+    progress: Progress,
+    refusal: Option<RequestError>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    Sent,
+    RetryAt(Instant),
+    MayRetry,
+}
+
+/// A request's target, the version that it named, and how it went.
+type Ended = (Target, Text, Result<Vec<ObjectEvent>, RequestError>);
+
+pub struct Patcher {
+    client: Client,
+    /// Each with the version that it was decided on.
+    queue: VecDeque<(Patch, Text)>,
+    pending: HashMap<Target, Pending>,
+    requests: JoinSet<Ended>,
+    /// Whether patches may be due that no change in the cluster will call for.
+    needs_decision: bool,
+}
+
+impl Patch {
+    pub fn new(target: Target, body: Value) -> Self {
+        Self { target, body, grants: Vec::new(), events: Vec::new() }
+    }
+}
+
+impl Target {
+    fn version<'a>(&self, state: &'a State) -> Option<&'a Text> {
+        Some(match self {
+            Self::Service(name) => &state.services.object(name)?.version,
+            Self::EgressService(name) => &state.egress_services.object(name)?.version,
+            Self::Node(name) => &state.nodes.object(name)?.version,
+            Self::Pool(name) => &state.pools.object(name)?.version,
+        })
+    }
+
+    fn locate(&self) -> (ApiResource, &Name) {
+        fn resource<K: Kind>() -> ApiResource {
+            let kind = GroupVersionKind::gvk(K::GROUP, K::VERSION, K::KIND);
+            ApiResource::from_gvk_with_plural(&kind, K::PLURAL)
+        }
+        match self {
+            Self::Service(name) => (resource::<Service>(), name),
+            Self::EgressService(name) => (resource::<EgressService>(), name),
+            Self::Node(name) => (resource::<Node>(), name),
+            Self::Pool(name) => (resource::<Pool>(), name),
+        }
+    }
+}
+
+impl Patcher {
+    pub fn new(client: Client) -> Self {
+        let (queue, pending, requests) = Default::default();
+        Self { client, queue, pending, requests, needs_decision: false }
+    }
+
+    /// Forgets the patches whose objects have moved on, and says whether to decide again.
+    pub fn observe(&mut self, state: &State) -> bool {
+        let before = self.pending.len();
+        self.pending.retain(|target, pending| target.version(state) == Some(&pending.version));
+        std::mem::take(&mut self.needs_decision) || self.pending.len() < before
+    }
+
+    /// The addresses that Services may have been given although the state does not show it yet.
+    pub fn unseen_grants(&self) -> impl Iterator<Item = (&Name, IpAddr)> {
+        let services = self.pending.iter().filter_map(|(target, pending)| match target {
+            Target::Service(name) => Some((name, pending)),
+            _ => None,
+        });
+        services.flat_map(|(name, pending)| pending.grants.iter().map(move |&it| (name, it)))
+    }
+
+    /// Whether the server has refused the last patch of the target for good.
+    pub fn is_refused(&self, target: &Target) -> bool {
+        let code = self.pending.get(target).and_then(|pending| pending.refusal.as_ref()?.code);
+        matches!(code, Some(400 | 403 | 422))
+    }
+
+    /// Takes a new decision's patches in place of those that have not been sent.
+    pub fn replace(&mut self, patches: Vec<Patch>, state: &State) {
+        let versioned = |patch: Patch| patch.target.version(state).map(|it| (patch, it.clone()));
+        self.queue = patches.into_iter().filter_map(versioned).collect();
+    }
+
+    /// Sends as many as may be under way at once.
+    pub fn flush(&mut self) {
+        while self.requests.len() < AT_ONCE
+            && let Some((patch, version)) = self.queue.pop_front()
+        {
+            self.send(patch, version);
+        }
+    }
+
+    fn send(&mut self, Patch { target, mut body, grants, events }: Patch, version: Text) {
+        let pending = self.pending.entry(target.clone()).or_insert_with(|| Pending {
+            version: version.clone(),
+            grants: BTreeSet::new(),
+            backoff: RETRY,
+            progress: Progress::MayRetry,
+            refusal: None,
+        });
+        if pending.progress != Progress::MayRetry {
+            return;
+        }
+        pending.progress = Progress::Sent;
+        pending.grants.extend(grants);
+        body["metadata"]["resourceVersion"] = version.as_str().into();
+        let client = self.client.clone();
+        self.requests.spawn(async move {
+            let (resource, name) = target.locate();
+            let outcome = timeout(REQUEST_TIMEOUT, request(&client, &resource, name, body)).await;
+            let outcome = (outcome.unwrap_or_else(|late| Err(kube::Error::Service(late.into()))))
+                .map_err(|why| client.explain(&format!("patch {} {name}", resource.kind), &why));
+            (target, version, outcome.map(|()| events))
+        });
+    }
+
+    /// Waits until a request ends or a retry is due, and returns the Events of a patch that
+    /// succeeded. Safe to cancel.
+    pub async fn wait(&mut self) -> Vec<ObjectEvent> {
+        let retries = self.pending.values().filter_map(|pending| match pending.progress {
+            Progress::RetryAt(at) => Some(at),
+            _ => None,
+        });
+        tokio::select! {
+            Some(Ok(ended)) = self.requests.join_next() => self.ended(ended),
+            () = sleep_until_some(retries.min()) => {
+                self.allow_retries();
+                Vec::new()
+            }
+        }
+    }
+
+    fn ended(&mut self, (target, version, outcome): Ended) -> Vec<ObjectEvent> {
+        if let Some(pending) = self.pending.get_mut(&target).filter(|it| it.version == version) {
+            // After a success or a conflict the watch brings a new version; the retry is a safeguard.
+            let pause = match &outcome {
+                Err(error) if !matches!(error.code, Some(404 | 409)) => {
+                    if pending.refusal.replace(error.clone()).as_ref() != Some(error) {
+                        tracing::warn!("{error}");
+                    }
+                    self.needs_decision = true;
+                    pending.backoff.next()
+                }
+                _ => REQUEST_TIMEOUT,
+            };
+            pending.progress = Progress::RetryAt(Instant::now() + pause);
+        }
+        outcome.unwrap_or_default()
+    }
+
+    fn allow_retries(&mut self) {
+        let now = Instant::now();
+        for pending in self.pending.values_mut() {
+            if matches!(pending.progress, Progress::RetryAt(at) if at <= now) {
+                pending.progress = Progress::MayRetry;
+            }
+        }
+        self.needs_decision = true;
+    }
+}
+
+async fn request(
+    client: &Client,
+    resource: &ApiResource,
+    name: &Name,
+    body: Value,
+) -> kube::Result<()> {
+    let api = match name.namespace.as_str() {
+        "" => Api::<DynamicObject>::all_with(client.inner.clone(), resource),
+        namespace => Api::namespaced_with(client.inner.clone(), namespace, resource),
+    };
+    let (parameters, of_status) = (PatchParams::default(), body.get("status").is_some());
+    // A strategic patch merges conditions by their type, but custom resources do not take one.
+    let patch = match resource.group.is_empty() {
+        true => api::Patch::Strategic(body),
+        false => api::Patch::Merge(body),
+    };
+    match of_status {
+        true => api.patch_status(&name.name, &parameters, &patch).await.map(drop),
+        false => api.patch(&name.name, &parameters, &patch).await.map(drop),
+    }
+}

@@ -1,0 +1,100 @@
+//! Label selectors. An unknown field is an error, because a misspelt one would select everything.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::Text;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Selector {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    match_labels: Option<BTreeMap<Text, Text>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    match_expressions: Option<Vec<Checked>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Expression")]
+struct Checked(Expression);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Expression {
+    key: Text,
+    operator: Operator,
+    values: Option<Vec<Text>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Operator {
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+}
+
+impl TryFrom<Expression> for Checked {
+    type Error = &'static str;
+
+    fn try_from(expression: Expression) -> Result<Self, Self::Error> {
+        let has_values = expression.values.as_ref().is_some_and(|values| !values.is_empty());
+        match (expression.operator, has_values) {
+            (Operator::In | Operator::NotIn, false) => Err("In and NotIn need values"),
+            (Operator::Exists | Operator::DoesNotExist, true) => {
+                Err("Exists and DoesNotExist take no values")
+            }
+            _ => Ok(Self(expression)),
+        }
+    }
+}
+
+impl Selector {
+    pub fn keys(&self) -> impl Iterator<Item = &Text> {
+        let tested =
+            self.match_expressions.iter().flatten().map(|Checked(expression)| &expression.key);
+        self.match_labels.iter().flat_map(BTreeMap::keys).chain(tested)
+    }
+
+    pub fn matches(&self, labels: &BTreeMap<Text, Text>) -> bool {
+        let holds = |Checked(Expression { key, operator, values }): &Checked| {
+            let listed = values.iter().flatten().any(|value| labels.get(key) == Some(value));
+            match operator {
+                Operator::In => listed,
+                Operator::NotIn => !listed,
+                Operator::Exists => labels.contains_key(key),
+                Operator::DoesNotExist => !labels.contains_key(key),
+            }
+        };
+        self.match_labels.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().flatten().all(holds)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn selectors_match_as_in_kubernetes_or_are_refused() {
+        let labels = [("a".into(), "1".into())].into();
+        let expression = |rest| format!(r#"{{"matchExpressions":[{{"key":{rest}}}]}}"#);
+        for (json, matches) in [
+            ("{}".to_owned(), Some(true)),
+            (r#"{"matchLabels":{"a":"2"}}"#.into(), Some(false)),
+            (r#"{"matchLabel":{"a":"2"}}"#.into(), None),
+            (expression(r#""a","operator":"In","values":["1","2"]"#), Some(true)),
+            (expression(r#""b","operator":"NotIn","values":["1"]"#), Some(true)),
+            (expression(r#""b","operator":"Exists""#), Some(false)),
+            (expression(r#""a","operator":"DoesNotExist""#), Some(false)),
+            (expression(r#""a","operator":"In""#), None),
+        ] {
+            assert_eq!(
+                serde_json::from_str::<Selector>(&json).ok().map(|s| s.matches(&labels)),
+                matches,
+                "{json}"
+            );
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The state, and what can be asked of it.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use itertools::chain;
+
+use super::claims::Claims;
+use super::index::Index;
+use crate::base::settings::Settings;
+use crate::base::{Name, Text};
+use crate::k8s::store::Store;
+use crate::k8s::{EgressService, EndpointSlice, Namespace, Node, Object, Pod, Pool, Service};
+
+/// How much of the cluster the state has.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Completeness {
+    /// All that has been listed from the API server.
+    #[default]
+    Live,
+    /// From files that give every Service, though perhaps not every Node.
+    AllServices,
+    /// From files that may leave out anything.
+    Partial,
+}
+
+#[derive(Debug, Default)]
+pub struct State {
+    pub completeness: Completeness,
+    pub services: Store<Service>,
+    pub nodes: Store<Node>,
+    pub egress_services: Store<EgressService>,
+    pub pools: Store<Pool>,
+    pub claims: Claims,
+    /// Services whose slices may have been in an unreadable part of the input.
+    pub in_unreadable_input: BTreeSet<Name>,
+    pub(super) slices: Store<EndpointSlice>,
+    pub(super) pods: Store<Pod>,
+    pub(super) namespaces: Store<Namespace>,
+    /// The Services that have egress annotations or an `EgressService`.
+    pub(super) egress_names: BTreeSet<Name>,
+    pub(super) pool_users: BTreeSet<Name>,
+    /// The namespaces whose Pods have been listed.
+    pub(super) pod_namespaces: HashSet<Text>,
+    pub(super) pools_listed: bool,
+    pub(super) pods_by_address: Index<IpAddr, Name>,
+    pub(super) slices_by_service: Index<Name, Text>,
+    pub(super) services_by_cluster_ip: Index<IpAddr, Name>,
+    pub(super) services_by_exposed_address: Index<IpAddr, Name>,
+    pub(super) nodes_by_address: Index<IpAddr, Text>,
+}
+
+impl State {
+    pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &EndpointSlice> {
+        self.slice_objects(service).filter_map(|object| object.value.as_ref().ok())
+    }
+
+    /// A Service's slices, malformed ones too.
+    pub fn slice_objects(&self, service: &Name) -> impl Iterator<Item = &Object<EndpointSlice>> {
+        let slices = self.slices_by_service.get(service).iter();
+        slices.filter_map(|slice| self.slices.object(&Name::new(&service.namespace, slice)))
+    }
+
+    pub fn with_cluster_ip(&self, address: IpAddr) -> &[Name] {
+        self.services_by_cluster_ip.get(&address)
+    }
+
+    /// The Services that have this ingress IP or external IP.
+    pub fn exposed_at(&self, address: IpAddr) -> &[Name] {
+        self.services_by_exposed_address.get(&address)
+    }
+
+    /// The Services that mention an address.
+    pub fn services_at(&self, address: IpAddr) -> impl Iterator<Item = &Name> {
+        chain(self.with_cluster_ip(address), self.exposed_at(address))
+    }
+
+    /// Whether a Service may have rows for addresses and ports that [`Self::claims`] lacks.
+    pub fn has_unknown_claims(&self, service: &Name) -> bool {
+        match self.services.object(service) {
+            Some(object) => has_unknown_claims(object),
+            None => self.completeness == Completeness::Partial,
+        }
+    }
+
+    /// The node that has this address.
+    pub fn node_at(&self, address: IpAddr) -> Option<&str> {
+        self.nodes_by_address.get(&address).first().map(Text::as_str)
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(&Name::global(name))
+    }
+
+    /// Those that the nodes declare, and then those that the operator gave.
+    pub fn pod_subnets<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = IpNet> {
+        let declared = self.nodes.iter().flat_map(|(_, node)| &node.pod_subnets);
+        chain(&settings.cluster_subnets, declared).copied()
+    }
+
+    pub fn exposed(&self) -> impl Iterator<Item = (&Name, &Service)> {
+        self.services.iter().filter(|(_, service)| service.is_exposed())
+    }
+
+    pub fn with_external_ips(&self) -> impl Iterator<Item = &Name> {
+        self.services.iter().filter(|(_, it)| !it.external_ips.is_empty()).map(|(name, _)| name)
+    }
+
+    pub fn egress_names(&self) -> impl Iterator<Item = &Name> {
+        self.egress_names.iter()
+    }
+
+    pub fn egress_names_in(&self, namespace: &str) -> impl Iterator<Item = &Name> {
+        let from = self.egress_names.range(Name::new(namespace, "")..);
+        from.take_while(move |name| name.namespace == namespace)
+    }
+
+    pub fn is_egress_name(&self, name: &Name) -> bool {
+        self.egress_names.contains(name)
+    }
+
+    /// The Services that have [`Service::pool`].
+    pub fn pool_users(&self) -> impl Iterator<Item = (&Name, &Service)> {
+        self.pool_users.iter().filter_map(|name| Some((name, self.services.get(name)?)))
+    }
+
+    /// The pool that an address is from. Of overlapping pools, the older counts.
+    pub fn pool_of(&self, address: IpAddr) -> Option<(&Name, &Pool)> {
+        let pools = self.pools.iter().filter(|(_, pool)| pool.contains(address));
+        pools.min_by_key(|(name, pool)| (pool.created, *name))
+    }
+
+    /// The Pod of this namespace that holds an address.
+    pub fn pod_at(&self, namespace: &str, address: IpAddr) -> Option<&Pod> {
+        let holders = self.pods_by_address.get(&address);
+        self.pods.get(holders.iter().find(|name| name.namespace == namespace)?)
+    }
+
+    pub fn knows_pods_of(&self, namespace: &str) -> bool {
+        match self.completeness {
+            Completeness::Live => self.pod_namespaces.contains(namespace),
+            Completeness::AllServices => true,
+            Completeness::Partial => self.pods.iter_in(namespace).next().is_some(),
+        }
+    }
+
+    pub fn knows_pools(&self) -> bool {
+        self.completeness != Completeness::Live || self.pools_listed
+    }
+
+    /// Whether the object's namespace is on a user-defined network, with switches of its own.
+    pub fn has_own_network(&self, name: &Name) -> bool {
+        let namespace = self.namespaces.get(&Name::global(&name.namespace));
+        namespace.is_some_and(|namespace| namespace.has_own_network)
+    }
+}
+
+pub(super) fn has_unknown_claims(service: &Object<Service>) -> bool {
+    !service.value.as_ref().is_ok_and(|it| it.frontend_count() <= Service::MOST_FRONTENDS)
+}

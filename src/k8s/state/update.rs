@@ -1,0 +1,207 @@
+//! Applies news to the state, and says what really changed.
+
+use super::changed::Changed;
+use super::query::{State, has_unknown_claims};
+use crate::base::Name;
+use crate::k8s::object::Kind;
+use crate::k8s::store::Delta;
+use crate::k8s::{
+    Claim, EgressService, EndpointSlice, FrontendKind, Namespace, Node, Object, Pod, Pool, Service,
+};
+
+macro_rules! updates {
+    ($($kind:ident),*) => {
+        /// News of one kind of object.
+        #[derive(Debug)]
+        pub enum Update {$($kind(Delta<$kind>),)*}
+
+        $(impl From<Delta<$kind>> for Update {
+            fn from(event: Delta<$kind>) -> Self {
+                Self::$kind(event)
+            }
+        })*
+
+        #[cfg(test)]
+        impl Update {
+            /// The news that an object exists, or that it is gone.
+            pub fn of(object: &serde_json::Value, exists: bool) -> Self {
+                $(if object["kind"] == <$kind>::KIND {
+                    let parsed = Object::<$kind>::parse(serde_json::from_value(object.clone()).unwrap());
+                    return if exists { Delta::Put(parsed.into()) } else { Delta::<$kind>::Deleted(parsed.name) }.into();
+                })*
+                panic!("{object} is of no known kind")
+            }
+        }
+    };
+}
+updates!(Service, EndpointSlice, Node, EgressService, Pod, Pool, Namespace);
+
+impl Changed {
+    fn note<K: Kind>(&mut self, object: &Object<K>, is_new: bool) {
+        if let (Err(why), true) = (&object.value, is_new) {
+            self.complaints.push(format!("{} {} is skipped: {why}", K::KIND, object.name));
+        }
+    }
+}
+
+impl State {
+    pub(in crate::k8s) fn forget_pods_of(&mut self, namespace: &str) {
+        self.apply_pods(
+            Delta::Listed { namespace: Some(namespace.into()), objects: Vec::new() },
+            &mut Changed::default(),
+        );
+        self.pod_namespaces.remove(namespace);
+    }
+
+    pub fn apply(&mut self, update: Update, changed: &mut Changed) {
+        match update {
+            Update::Service(event) => self.apply_services(event, changed),
+            Update::EndpointSlice(event) => self.apply_slices(event, changed),
+            Update::Node(event) => self.apply_nodes(event, changed),
+            Update::Pod(event) => self.apply_pods(event, changed),
+            Update::EgressService(event) => {
+                let mut names = Vec::new();
+                self.egress_services.apply(event, |object, is_new| {
+                    changed.note(object, is_new);
+                    names.push(object.name.clone());
+                });
+                self.index_egress(names, changed);
+            }
+            Update::Pool(event) => {
+                changed.pools |= !std::mem::replace(&mut self.pools_listed, true);
+                self.pools.apply(event, |object, is_new| {
+                    changed.note(object, is_new);
+                    changed.pools = true;
+                });
+            }
+            Update::Namespace(event) => self.namespaces.apply(event, |object, _| {
+                let services = self.services.iter_in(&object.name.name);
+                changed.services.extend(services.map(|(name, _)| name.clone()));
+            }),
+        }
+    }
+
+    /// Adds the Services whose claims may come out differently after a run of updates.
+    pub fn add_contenders(&self, changed: &mut Changed) {
+        let contested = std::mem::take(&mut changed.contested);
+        let all = self.exposed().map(|(name, _)| name);
+        let mut names: Vec<_> = if contested.everything { all.collect() } else { Vec::new() };
+        names.extend(contested.addresses.into_iter().flat_map(|it| self.services_at(it)));
+        for port in contested.ports {
+            names.extend(self.claims.on(port).map(|claim| &claim.service));
+            if port.address.is_none() {
+                let on_nodes =
+                    (self.claims.on_number(port.protocol, port.number)).filter(|(other, _)| {
+                        other.address.is_some_and(|it| self.node_at(it).is_some())
+                    });
+                names.extend(on_nodes.map(|(_, claim)| &claim.service));
+            }
+        }
+        changed.services.extend(names.into_iter().cloned());
+    }
+
+    fn apply_slices(&mut self, event: Delta<EndpointSlice>, changed: &mut Changed) {
+        self.slices.apply(event, |slice, is_new| {
+            changed.note(slice, is_new);
+            let Some(service) = &slice.service else { return };
+            let name = Name::new(&slice.name.namespace, service);
+            self.slices_by_service.set(name.clone(), &slice.name.name, is_new);
+            let may_use_pool = |it: &Service| it.is_assigned() || it.ingress.is_empty();
+            changed.pools |= self.pool_users.contains(&name)
+                && self.services.get(&name).is_some_and(may_use_pool);
+            changed.endpoints.insert(name, slice.triggered.filter(|_| is_new));
+        });
+    }
+
+    fn apply_pods(&mut self, event: Delta<Pod>, changed: &mut Changed) {
+        if let Delta::Listed { namespace: Some(namespace), .. } = &event {
+            self.pod_namespaces.insert(namespace.into());
+            changed.pod_lists.insert(namespace.into());
+        }
+        self.pods.apply(event, |object, is_new| {
+            changed.note(object, is_new);
+            for &address in object.value.iter().flat_map(|pod| &pod.addresses) {
+                self.pods_by_address.set(address, &object.name, is_new);
+                changed.pods.insert((object.name.namespace.clone(), address));
+            }
+        });
+    }
+
+    fn index_egress(&mut self, names: Vec<Name>, changed: &mut Changed) {
+        for name in names {
+            let is_marked =
+                self.services.get(&name).is_some_and(|service| service.egress.is_some());
+            changed.egress_names |= match is_marked || self.egress_services.object(&name).is_some()
+            {
+                true => self.egress_names.insert(name.clone()),
+                false => self.egress_names.remove(&name),
+            };
+            changed.services.insert(name);
+        }
+    }
+
+    fn apply_nodes(&mut self, event: Delta<Node>, changed: &mut Changed) {
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+        self.nodes.apply(event, |object, is_new| {
+            changed.note(object, is_new);
+            changed.nodes = true;
+            let Ok(node) = &object.value else { return };
+            for &address in &node.addresses {
+                self.nodes_by_address.set(address, &object.name.name, is_new);
+            }
+            let side = if is_new { &mut after } else { &mut before };
+            side.push((node.addresses.clone(), node.pod_subnets.clone()));
+        });
+        changed.contested.everything |= before != after;
+    }
+
+    fn apply_services(&mut self, event: Delta<Service>, changed: &mut Changed) {
+        let mut egress = Vec::new();
+        self.services.apply(event, |object, is_new| {
+            let name = &object.name;
+            changed.note(object, is_new);
+            changed.services.insert(name.clone());
+            let is_unknown = has_unknown_claims(object);
+            if is_unknown {
+                // Anyone may have lost to its rows.
+                (changed.unknown_claims, changed.contested.everything) = (true, true);
+            }
+            if self.egress_names.contains(name) {
+                egress.push(name.clone());
+            }
+            let Ok(service) = &object.value else { return };
+            if service.egress.is_some() {
+                egress.push(name.clone());
+            }
+            if service.pool.is_some() {
+                changed.pools = true;
+                match is_new {
+                    true => self.pool_users.insert(name.clone()),
+                    false => self.pool_users.remove(name),
+                };
+            }
+            for &address in &service.cluster_ips {
+                self.services_by_cluster_ip.set(address, name, is_new);
+                changed.contested.addresses.insert(address);
+            }
+            for address in service.exposed_addresses() {
+                self.services_by_exposed_address.set(address, name, is_new);
+                // A Service that is alone on an address has all of its ports.
+                if self.services_by_exposed_address.get(&address).len() <= 2 {
+                    changed.contested.addresses.insert(address);
+                }
+            }
+            let addresses = service.cluster_ips.iter().chain(&service.external_ips);
+            changed.pools |= (addresses.copied())
+                .any(|address| self.pools.iter().any(|(_, pool)| pool.contains(address)));
+            let frontends = service.frontends().take_while(|_| !is_unknown);
+            for frontend in frontends.filter(|frontend| frontend.kind != FrontendKind::ClusterIp) {
+                let (port, claim) = (frontend.claimed_port(), Claim::new(name, service, &frontend));
+                if self.claims.set(port, service.proxy, claim, is_new) {
+                    changed.contested.ports.insert(port);
+                }
+            }
+        });
+        self.index_egress(egress, changed);
+    }
+}

@@ -1,0 +1,99 @@
+//! The objects of one kind.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::Object;
+use super::object::Kind;
+use crate::base::Name;
+
+/// What a source says of one kind.
+#[derive(Debug)]
+pub enum Delta<K> {
+    /// These are all that exist, or all in one namespace.
+    Listed {
+        namespace: Option<String>,
+        objects: Vec<Box<Object<K>>>,
+    },
+    Put(Box<Object<K>>),
+    Deleted(Name),
+}
+
+#[derive(Debug)]
+pub struct Store<K>(BTreeMap<Name, Box<Object<K>>>);
+
+impl<K> Default for Store<K> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Kind> Store<K> {
+    /// The object, even if it is malformed.
+    pub fn object(&self, name: &Name) -> Option<&Object<K>> {
+        self.0.get(name).map(|object| &**object)
+    }
+
+    /// The object's value, if it is well formed.
+    pub fn get(&self, name: &Name) -> Option<&K> {
+        self.object(name)?.value.as_ref().ok()
+    }
+
+    pub fn is_malformed(&self, name: &Name) -> bool {
+        self.object(name).is_some_and(|object| object.value.is_err())
+    }
+
+    /// The names of all objects, in order.
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.0.keys()
+    }
+
+    /// The well-formed objects, in the order of their names.
+    pub fn iter(&self) -> impl Iterator<Item = (&Name, &K)> {
+        self.0.iter().filter_map(|(name, object)| Some((name, object.value.as_ref().ok()?)))
+    }
+
+    /// The well-formed objects of one namespace.
+    pub fn iter_in(&self, namespace: &str) -> impl Iterator<Item = (&Name, &K)> {
+        let from = self.0.range(Name::new(namespace, "")..);
+        let within = from.take_while(move |(name, _)| name.namespace == namespace);
+        within.filter_map(|(name, object)| Some((name, object.value.as_ref().ok()?)))
+    }
+
+    /// Takes in an event. `differs` is shown the old and the new form of each object whose value
+    /// really changed, each with whether it is the new one.
+    pub(super) fn apply(&mut self, event: Delta<K>, mut differs: impl FnMut(&Object<K>, bool)) {
+        match event {
+            Delta::Put(object) => self.put(object, &mut differs),
+            Delta::Deleted(name) => {
+                if let Some(old) = self.0.remove(&name) {
+                    differs(&old, false);
+                }
+            }
+            Delta::Listed { namespace, objects } => {
+                let listed: HashSet<_> = objects.iter().map(|object| &object.name).collect();
+                self.0.retain(|name, old| {
+                    let covered = namespace.as_ref().is_none_or(|only| name.namespace == only);
+                    let gone = covered && !listed.contains(name);
+                    if gone {
+                        differs(old, false);
+                    }
+                    !gone
+                });
+                objects.into_iter().for_each(|object| self.put(object, &mut differs));
+                // Inserting in order leaves a tree's nodes half empty, and collecting fills them.
+                self.0 = std::mem::take(&mut self.0).into_iter().collect();
+            }
+        }
+    }
+
+    fn put(&mut self, new: Box<Object<K>>, differs: &mut impl FnMut(&Object<K>, bool)) {
+        let old = self.object(&new.name);
+        if old.is_none_or(|old| {
+            old.value != new.value || old.uid != new.uid || old.service != new.service
+        }) {
+            old.inspect(|old| differs(old, false));
+            differs(&new, true);
+        }
+        self.0.insert(new.name.clone(), new);
+    }
+}

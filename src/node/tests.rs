@@ -1,0 +1,296 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use fastrand::Rng;
+use itertools::Itertools;
+use serde_json::Value;
+
+use super::announced::Announced;
+use super::chains::{Layout, SHARES};
+use super::frontends::{Forwarding, HostFrontend};
+use super::plan::NodePlan;
+use super::ruleset::Ruleset;
+use crate::base::net::{Destination, Protocol};
+use crate::egress::EgressServices;
+use crate::k8s::Changed;
+use crate::testing::*;
+use crate::topology::{ForeignVips, Side};
+
+/// One node's helper, with the elements that its scripts have left in the kernel.
+struct Helper {
+    plan: NodePlan,
+    ruleset: Ruleset,
+    announced: Announced,
+    elements: BTreeMap<(String, String), String>,
+}
+
+impl Helper {
+    fn start(node: &str, cluster: &Cluster) -> Self {
+        let mut plan = NodePlan::new(node, cluster.inputs()).unwrap();
+        plan.take_changes();
+        let steering = Some(("breth0".into(), "port".into()));
+        let (ruleset, script) =
+            Ruleset::new(Layout { management: "mp0".into(), steering, has_egress: true }, &plan);
+        let mut helper =
+            Self { plan, ruleset, announced: Announced::default(), elements: BTreeMap::new() };
+        helper.announced.update(node, cluster.state.services.names(), &cluster.state);
+        helper.run(&script);
+        helper
+    }
+
+    /// Returns the script that this took.
+    fn update(&mut self, changed: &Changed, cluster: &Cluster) -> String {
+        self.plan.update(changed, cluster.inputs());
+        self.announced.update(&self.plan.name, changed.services.iter(), &cluster.state);
+        let changes = self.plan.take_changes();
+        let script = self.ruleset.update(&self.plan, &changes);
+        self.run(&script);
+        script
+    }
+
+    /// Fails where the kernel would: on deleting what is not there, or on giving a key two values.
+    fn run(&mut self, script: &str) {
+        for line in script.lines() {
+            match line.splitn(6, ' ').collect_vec()[..] {
+                ["flush", "set", _, _, set] => self.elements.retain(|(its, _), _| its != set),
+                [verb, "element", _, _, set, list] => {
+                    for element in list.trim_matches(['{', '}', ' ']).split(", ") {
+                        let (key, value) = element.split_once(" : ").unwrap_or((element, ""));
+                        let old = self.elements.remove(&(set.into(), key.into()));
+                        assert!(
+                            if verb == "add" {
+                                old.is_none_or(|it| it == value)
+                            } else {
+                                old.is_some()
+                            },
+                            "{line}"
+                        );
+                        self.elements.extend(
+                            (verb == "add").then(|| ((set.into(), key.into()), value.into())),
+                        );
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn frontend(&self, vip: &str) -> Option<&HostFrontend> {
+        self.plan
+            .frontends
+            .get(Destination { socket: vip.parse().unwrap(), protocol: Protocol::Tcp })
+    }
+}
+
+fn sockets(list: &str) -> Vec<SocketAddr> {
+    list.split_terminator(',').map(|socket| socket.parse().unwrap()).collect()
+}
+
+#[test]
+fn outside_clients_of_a_local_service_keep_their_address_at_pods_and_hosts_alike() {
+    let (pod, host) = ("10.244.1.3 n1", "172.18.0.1 n1");
+    let kept = |list| Forwarding::Kept(sockets(list));
+    for (mode, endpoints, shares, from_outside) in [
+        ("shared", &[pod][..], SHARES, Forwarding::Masqueraded(sockets("10.96.0.10:80"))),
+        ("shared", &[host], 0, kept("172.18.0.1:8080")),
+        ("shared", &[pod, host], SHARES / 2, kept("172.18.0.1:8080")),
+        ("shared", &["10.244.2.3 n2"], 0, kept("")),
+        ("local", &[pod, host], 0, kept("10.244.1.3:8080,172.18.0.1:8080")),
+    ] {
+        let node = node(1).annotate(
+            "k8s.ovn.org/l3-gateway-config",
+            &format!(r#"{{"default":{{"mode":"{mode}"}}}}"#),
+        );
+        let helper = Helper::start(
+            "n1",
+            &Cluster::new(all![node, web().ingress("192.0.2.1").local(), slice("web", endpoints)]),
+        );
+        let found = helper.frontend("192.0.2.1:80").unwrap();
+        assert_eq!(
+            (found.steered_shares, &found.from_outside),
+            (shares, &from_outside),
+            "{mode} {endpoints:?}"
+        );
+    }
+}
+
+#[test]
+fn an_external_ip_that_another_owner_has_gets_no_rule() {
+    let mut cluster = Cluster::new(all![nodes(1), web().external("192.0.2.1")]);
+    assert!(Helper::start("n1", &cluster).frontend("192.0.2.1:80").is_some());
+    cluster.foreign = ForeignVips::with("192.0.2.1:80");
+    assert_eq!(Helper::start("n1", &cluster).frontend("192.0.2.1:80"), None);
+}
+
+#[test]
+fn a_frozen_service_keeps_all_that_it_has() {
+    let web = web()
+        .assigned("192.0.2.1")
+        .annotate(ANNOUNCER, "n1")
+        .local()
+        .set("spec.healthCheckNodePort", 31_000);
+    let egress = namespaced("k8s.ovn.org/v1", "EgressService", "web")
+        .set("spec.network", "blue")
+        .set("status.host", "n1");
+    let too_large = web.clone().set("spec.externalIPs", vec!["192.0.2.2"; 100_000]);
+    for bad in [malformed_slice("web"), web.clone().port(0), too_large] {
+        let mut cluster = Cluster::with_egress(all![
+            nodes(1),
+            web,
+            egress,
+            pod("p", 1, 3),
+            slice("web", &["10.244.1.3 n1"])
+        ]);
+        let (mut helper, mut rendered) = (Helper::start("n1", &cluster), Rendered::of(&cluster));
+        let (rows, changed) = (rendered.rows.clone(), cluster.put(all![bad]));
+        rendered.update(&cluster, changed.dirty_services());
+        assert_eq!((helper.update(&changed, &cluster), rendered.rows), (String::new(), rows));
+        let Helper { plan, announced, .. } = helper;
+        assert_eq!(plan.health_ports.get(31_000), Some(&(name("web"), 1)));
+        assert_eq!(
+            (plan.ip_rules.len(), plan.egress_pods.len(), announced.addresses.len()),
+            (2, 1, 1)
+        );
+    }
+}
+
+#[test]
+fn a_deleted_node_keeps_its_rules_but_stops_announcing_once_replaced() {
+    let web = |announcer| web().assigned("192.0.2.1").annotate(ANNOUNCER, announcer);
+    let mut cluster = Cluster::new(all![nodes(2), web("n1")]);
+    let mut helper = Helper::start("n1", &cluster);
+    assert_eq!(helper.announced.addresses.len(), 1);
+    let changed = cluster.change([(node(1).0, false), (web("n2").0, true)]);
+    assert_eq!(
+        (helper.update(&changed, &cluster), helper.announced.addresses.len()),
+        (String::new(), 0)
+    );
+}
+
+#[test]
+fn a_change_sends_only_its_own_elements() {
+    let one = |n: u8, host: u8| {
+        let name = format!("s{n}");
+        let service =
+            service(&name, &format!("10.96.1.{n}")).ingress(&format!("192.0.2.{n}")).local();
+        all![
+            service.egress(&[]).annotate(EGRESS_HOST, "n1"),
+            pod(&name, 1, host),
+            slice(&name, &[format!("10.244.1.{host} n1")])
+        ]
+    };
+    let mut cluster =
+        Cluster::with_egress(all![nodes(1), (1..50).flat_map(|n| one(n, n)).collect_vec()]);
+    let mut helper = Helper::start("n1", &cluster);
+    let changed = cluster.put(one(7, 77));
+    let script = "delete element inet ovn_nb_agent snat4 { 10.244.1.7 }\n\
+                  add element inet ovn_nb_agent snat4 { 10.244.1.77 : 192.0.2.7 }\n";
+    assert_eq!(helper.update(&changed, &cluster), script);
+}
+
+#[test]
+fn any_order_of_changes_ends_as_a_fresh_start_does() {
+    for seed in seeds() {
+        let (mut random, mut cluster) = (Rng::with_seed(seed), Cluster::with_egress(nodes(NODES)));
+        let (mut helper, mut rendered) = (Helper::start("n1", &cluster), Rendered::of(&cluster));
+        let (mut egress, mut last) =
+            (EgressServices::default(), BTreeMap::<String, (Value, bool)>::new());
+        for step in 0..=40 {
+            let mut batch = (0..random.u8(1..4))
+                .map(|_| random_change(&mut random, step % 10 != 0))
+                .collect_vec();
+            if step % 10 == 0 {
+                let malformed =
+                    last.values().filter(|(object, _)| object["ports"][0]["port"] == 70_000);
+                batch.splice(..0, malformed.map(|(object, _)| (object.clone(), false)));
+            }
+            last.extend(
+                batch.iter().map(|it| {
+                    (format!("{}{}", it.0["kind"], it.0["metadata"]["name"]), it.clone())
+                }),
+            );
+            let changed = cluster.change(batch);
+            helper.update(&changed, &cluster);
+            rendered.update(&cluster, changed.dirty_services());
+            egress.update(&changed, &cluster.state, &cluster.settings);
+            if step % 10 != 0 {
+                continue;
+            }
+            let present =
+                last.values().filter(|(_, exists)| *exists).map(|(object, _)| object.clone());
+            let fresh = Cluster::with_egress(all![nodes(NODES), present]);
+            let started = Helper::start("n1", &fresh);
+            assert_eq!(rendered.rows, Rendered::of(&fresh).rows, "seed {seed}");
+            assert_eq!(egress, EgressServices::of(&fresh.state, &fresh.settings), "seed {seed}");
+            assert_eq!(helper.elements, started.elements, "seed {seed}");
+            assert_eq!(helper.announced.addresses, started.announced.addresses, "seed {seed}");
+            assert!(
+                helper.plan.health_ports.iter().eq(started.plan.health_ports.iter()),
+                "seed {seed}"
+            );
+        }
+    }
+}
+
+/// For each outside frontend: the host and its router together reach the model's backends, the
+/// host sends nothing to a row that is not there, and the health port tells the truth.
+#[test]
+fn the_outputs_agree_with_each_other() {
+    let mut compared = 0;
+    for seed in seeds() {
+        let (mut random, mut cluster) = (Rng::with_seed(seed), Cluster::with_egress(nodes(NODES)));
+        cluster.change((0..40).map(|_| random_change(&mut random, false)));
+        let (rendered, mut announced) = (Rendered::of(&cluster), Vec::new());
+        for (name, node) in
+            cluster.state.nodes.iter().map(|(name, node)| (name.name.as_str(), node))
+        {
+            let helper = Helper::start(name, &cluster);
+            announced.extend(helper.announced.addresses.iter().copied());
+            let in_nb = |side, vip: SocketAddr| {
+                let row = rendered.backends(name, side, &vip.to_string()).unwrap_or_default();
+                sockets(&row.replace("169.254.169.2", &node.addresses[0].to_string()))
+            };
+            for service in cluster.state.services.names() {
+                let crate::services::Resolved::Served(model) = cluster.resolve(&service.name)
+                else {
+                    continue;
+                };
+                for served in
+                    model.frontends.iter().filter(|it| it.frontend.socket() != Some(it.cluster_ip))
+                {
+                    let vip = served.frontend.destinations(&node.addresses).next().unwrap().socket;
+                    let host = helper.frontend(&vip.to_string()).unwrap();
+                    let through = |forwarding: &Forwarding| -> BTreeSet<_> {
+                        let follow = |&it| {
+                            if it == served.cluster_ip { in_nb(Side::Router, it) } else { vec![it] }
+                        };
+                        forwarding.targets().unwrap().iter().flat_map(follow).collect()
+                    };
+                    let mut outside = if host.steered_shares < SHARES {
+                        through(&host.from_outside)
+                    } else {
+                        BTreeSet::new()
+                    };
+                    outside.extend(
+                        in_nb(Side::Router, vip).into_iter().filter(|_| host.steered_shares > 0),
+                    );
+                    let wanted = &served.outside.choice.at(name, node.zone()).backends;
+                    assert!(outside.iter().eq(wanted), "seed {seed}: {vip} on {name}");
+                    assert!(
+                        through(&host.from_host).into_iter().eq(in_nb(Side::Switch, vip)),
+                        "seed {seed}: {vip} on {name}"
+                    );
+                    let health =
+                        helper.plan.health_ports.iter().find(|(_, (owner, _))| owner == service);
+                    assert!(
+                        health.is_none_or(|(_, (_, ready))| *ready == 0 || !outside.is_empty()),
+                        "seed {seed}"
+                    );
+                    compared += 1;
+                }
+            }
+        }
+        assert!(announced.iter().all_unique(), "seed {seed}");
+    }
+    assert!(compared > 3 * seeds().count(), "{compared}");
+}

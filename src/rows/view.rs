@@ -1,0 +1,215 @@
+//! The changes that each unit of work needs now.
+
+use std::collections::BTreeSet;
+
+use itertools::chain;
+
+use super::groups::Groups;
+use super::work::{EGRESS_KIND, Work, egress_owner, service_owner, shared_egress_owner};
+use super::{acls, legacy, load_balancers, policies, routes, shared};
+use crate::base::Name;
+use crate::base::settings::Settings;
+use crate::egress::{self, EgressServices};
+use crate::k8s::State;
+use crate::nbdb::diff::{self, Wanted};
+use crate::nbdb::{Cache, Changes};
+use crate::services::{self, Inputs, Resolved};
+use crate::topology::{ForeignVips, Topology};
+
+/// What one unit of work comes to.
+#[derive(Debug, Default)]
+pub struct Step {
+    pub changes: Changes,
+    /// Lasting conditions that an operator should know of.
+    pub notes: Vec<String>,
+}
+
+impl From<Changes> for Step {
+    fn from(changes: Changes) -> Self {
+        Self { changes, notes: Vec::new() }
+    }
+}
+
+/// What is worked out from the state and the cache once, for all units of work.
+#[derive(Default)]
+pub struct Derived {
+    pub topology: Topology,
+    pub groups: Groups,
+    pub egress: EgressServices,
+    pub foreign: ForeignVips,
+}
+
+impl Derived {
+    pub fn of(state: &State, cache: &Cache, settings: &Settings) -> Self {
+        let topology = Topology::discover(state, cache, settings);
+        Self {
+            groups: Groups::choose(&topology, cache, settings.services),
+            egress: EgressServices::of(state, settings),
+            foreign: ForeignVips::of(cache, state),
+            topology,
+        }
+    }
+
+    pub fn view<'a>(
+        &'a self,
+        state: &'a State,
+        cache: &'a Cache,
+        settings: &'a Settings,
+    ) -> View<'a> {
+        let Self { topology, groups, egress, foreign } = self;
+        View { state, cache, topology, groups, egress, foreign, settings, adopt: false }
+    }
+}
+
+/// Everything that rows are made from.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub state: &'a State,
+    pub cache: &'a Cache,
+    pub topology: &'a Topology,
+    pub groups: &'a Groups,
+    pub egress: &'a EgressServices,
+    pub foreign: &'a ForeignVips,
+    pub settings: &'a Settings,
+    /// Whether to replace ovnkube's egress service policies with the agent's.
+    pub adopt: bool,
+}
+
+impl<'a> View<'a> {
+    pub fn resolve(self, name: &'a Name) -> Resolved<'a> {
+        let Self { state, settings, foreign, .. } = self;
+        services::resolve(name, Inputs { state, settings, foreign })
+    }
+
+    /// Whether the rows that egress services need before their own are in place.
+    pub fn may_reroute(self) -> bool {
+        self.settings.egress.is_none()
+            || self.topology.cluster_router.is_none()
+            || policies::are_shared_in_place(self.cache)
+    }
+
+    /// The work for the Services in the state and for the shared rows.
+    pub fn given_work(self) -> impl Iterator<Item = Work> {
+        let egress = self.state.egress_names().filter(move |_| self.settings.egress.is_some());
+        let former = self.cache.address_sets.owners().map(Work::of).filter(move |work| {
+            self.settings.egress.is_some()
+                && work.service().is_some_and(|name| self.state.services.object(name).is_some())
+        });
+        let services = self.state.services.names().cloned().map(Work::Service);
+        chain!(Work::SHARED, egress.cloned().map(Work::Egress), former, services)
+    }
+
+    /// That, and the work for whatever else has rows.
+    pub fn all_work(self) -> BTreeSet<Work> {
+        self.given_work().chain(self.cache.owners().into_iter().map(Work::of)).collect()
+    }
+
+    pub fn step(self, work: &Work) -> Step {
+        let Self { cache, topology, groups, .. } = self;
+        match work {
+            Work::Groups => shared::groups(topology, groups, cache).into(),
+            Work::Nodes => shared::nodes(topology, cache).into(),
+            Work::NoReroute => self.no_reroute(),
+            Work::Egress(_) if self.adopt && !self.adoption().is_empty() => Step::default(),
+            Work::Egress(name) => self.egress(name),
+            Work::Service(name) => self.service(name),
+            Work::Stray(owner) => diff::owned(cache, owner, Wanted::default()).into(),
+            Work::Sweep => shared::sweep(topology, groups, cache).into(),
+        }
+    }
+
+    /// The removal of ovnkube's policies, if they are being adopted.
+    pub fn adoption(self) -> Changes {
+        match self.adopt {
+            true => legacy::removal(self.state, self.cache, self.topology, self.settings),
+            false => Changes::default(),
+        }
+    }
+
+    /// An adoption brings every egress service's rows along, so that all is one transaction.
+    fn no_reroute(self) -> Step {
+        let Self { state, cache, topology, settings, .. } = self;
+        let in_use = cache.address_sets.owners().any(|owner| owner.kind == EGRESS_KIND);
+        if settings.egress.is_none() && in_use {
+            return Step::default();
+        }
+        let mut step = Step::from(diff::owned(
+            cache,
+            &shared_egress_owner(),
+            policies::shared(state, cache, topology, settings),
+        ));
+        if settings.egress.is_some() && topology.cluster_router.is_none() {
+            step.notes.push(format!(
+                "NB has no router {}; check --cluster-router",
+                settings.names.cluster_router
+            ));
+        }
+        let removal = self.adoption();
+        if !removal.is_empty()
+            && state.egress_names().all(|name| state.knows_pods_of(&name.namespace))
+        {
+            step.changes.append(removal);
+            state.egress_names().for_each(|name| step.changes.append(self.egress(name).changes));
+        }
+        step
+    }
+
+    fn egress(self, name: &Name) -> Step {
+        let Self { state, cache, topology, .. } = self;
+        let mut notes = Vec::new();
+        let wanted = match self.egress.resolve(name, state) {
+            egress::Resolved::Absent => Wanted::default(),
+            egress::Resolved::Frozen(egress::Frozen::Invalid(why)) => {
+                let notes = vec![format!("its rows are left as they are: {why}")];
+                return Step { notes, ..Step::default() };
+            }
+            egress::Resolved::Frozen(_) => return Step::default(),
+            egress::Resolved::Served(_)
+                if !self.adopt
+                    && topology.rerouted_by_ovnkube.contains(name.to_string().as_str()) =>
+            {
+                notes.push(
+                    "ovnkube reroutes it, so the agent does not; \
+                     run ovnkube without --enable-egress-service, then the agent with --adopt"
+                        .into(),
+                );
+                Wanted::default()
+            }
+            egress::Resolved::Served(model) => match egress::reroutes(model, state, topology) {
+                Some(reroutes) => policies::of(name, model, reroutes, topology),
+                None => return Step::default(),
+            },
+        };
+        Step { changes: diff::owned(cache, &egress_owner(name), wanted), notes }
+    }
+
+    fn service(self, name: &Name) -> Step {
+        let (wanted, notes) = self.service_rows(name);
+        let changes = wanted.map(|wanted| diff::owned(self.cache, &service_owner(name), wanted));
+        Step { changes: changes.unwrap_or_default(), notes }
+    }
+
+    /// The rows that a Service should have, unless it is frozen, and its warnings.
+    pub fn service_rows(self, name: &'a Name) -> (Option<Wanted>, Vec<String>) {
+        let Self { topology, groups, settings, .. } = self;
+        let resolved = self.resolve(name);
+        let mut notes: Vec<_> = resolved.warnings().iter().map(ToString::to_string).collect();
+        let wanted = match &resolved {
+            Resolved::Absent(_) => Some(Wanted::default()),
+            Resolved::Frozen(why) => {
+                notes.extend(
+                    why.is_limit().then(|| format!("its rows are left as they are, because {why}")),
+                );
+                None
+            }
+            Resolved::Served(model) => {
+                let routes = routes::of(model, topology);
+                notes.extend(routes::warnings(&routes, topology).map(|it| it.to_string()));
+                let rows =
+                    load_balancers::of(model, &routes, topology, groups, settings.selection_method);
+                Some(Wanted { acls: acls::of(model, groups), ..rows })
+            }
+        };
+        (wanted, notes)
+    }
+}

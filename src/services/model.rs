@@ -1,0 +1,201 @@
+//! A Service with every rule of Kubernetes applied.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use ipnet::IpNet;
+use itertools::Itertools;
+
+use super::backends::{Endpoints, Omission, Rule, Selection, Traffic};
+use super::claims::Claimant;
+use super::frozen::{Frozen, frozen_reason};
+use super::warning::{LONGEST_AFFINITY, Warning};
+use crate::base::Name;
+use crate::base::net::Family;
+use crate::base::settings::{Served, Settings};
+use crate::k8s::{Frontend, FrontendKind, Service, State};
+use crate::topology::ForeignVips;
+
+const MOST_WARNINGS: usize = 32;
+
+/// All that a Service's model depends on.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub state: &'a State,
+    pub settings: &'a Settings,
+    pub foreign: &'a ForeignVips,
+}
+
+pub enum Resolved<'a> {
+    /// It has nothing in any output.
+    Absent(Unserved),
+    /// It keeps what it has in every output.
+    Frozen(Frozen),
+    Served(Model<'a>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Unserved {
+    NotFound,
+    NoClusterIp,
+    OtherProxy,
+    OwnNetwork,
+}
+
+pub struct Model<'a> {
+    pub name: &'a Name,
+    pub frontends: Vec<ServedFrontend<'a>>,
+    /// The timeout of `ClientIP` affinity, in seconds.
+    pub affinity: Option<u32>,
+    pub warnings: Vec<Warning>,
+    service: &'a Service,
+    endpoints: Endpoints<'a>,
+}
+
+#[derive(Debug)]
+pub struct ServedFrontend<'a> {
+    pub frontend: Frontend<'a>,
+    /// For a node's pods, and for the node itself.
+    pub inside: Traffic<'a>,
+    /// For those who come from outside the node.
+    pub outside: Traffic<'a>,
+    /// The only clients that may use it, or nothing if all may.
+    pub allowed_sources: Option<Rc<[IpNet]>>,
+    /// Whether the other ports of its address are the Service's too.
+    pub owns_address: bool,
+    /// The same port on the Service's cluster IP.
+    pub cluster_ip: SocketAddr,
+}
+
+pub fn resolve<'a>(name: &'a Name, inputs: Inputs<'a>) -> Resolved<'a> {
+    let Inputs { state, settings, foreign } = inputs;
+    let service = state.services.get(name);
+    let unserved = match service {
+        Some(service) if service.cluster_ips.is_empty() => Some(Unserved::NoClusterIp),
+        Some(service) if !service.proxy.is_agent(settings.services) => Some(Unserved::OtherProxy),
+        Some(_) if state.has_own_network(name) => Some(Unserved::OwnNetwork),
+        _ => None,
+    };
+    if let Some(why) = unserved {
+        return Resolved::Absent(why);
+    }
+    match (frozen_reason(name, state), service) {
+        (Some(why), _) => Resolved::Frozen(why),
+        (None, None) => Resolved::Absent(Unserved::NotFound),
+        (None, Some(service)) => {
+            Resolved::Served(Model::of(Claimant { name, service, state, settings, foreign }))
+        }
+    }
+}
+
+impl Resolved<'_> {
+    pub fn warnings(&self) -> &[Warning] {
+        match self {
+            Self::Absent(Unserved::OwnNetwork) => &[Warning::OwnNetwork],
+            Self::Absent(_) | Self::Frozen(_) => &[],
+            Self::Served(model) => &model.warnings,
+        }
+    }
+}
+
+impl<'a> Model<'a> {
+    fn of(claimant: Claimant<'a>) -> Self {
+        let Claimant { name, service, state, settings, .. } = claimant;
+        let endpoints = Endpoints::new(service, state.slices_of(name).collect(), settings.gates);
+        let sources = Family::BOTH.map(|family| allowed_sources(service, family));
+        let (mut warnings, mut by_port) = (Vec::new(), BTreeMap::new());
+        let serve = |frontend: Frontend<'a>| {
+            let Frontend { kind, family, service_port: port, .. } = frontend;
+            let candidates = (by_port.entry((&port.name, port.protocol, family)))
+                .or_insert_with(|| endpoints.candidates(port, family));
+            let [inside, outside] = candidates.traffic(service, kind);
+            let cluster_ip = service.cluster_ips.iter().find(|&&address| family.has(address))?;
+            Some(ServedFrontend {
+                frontend,
+                inside,
+                outside,
+                allowed_sources: sources[family as usize]
+                    .clone()
+                    .filter(|_| kind == FrontendKind::IngressIp),
+                owns_address: claimant.owns_address(&frontend),
+                cluster_ip: SocketAddr::new(*cluster_ip, port.port),
+            })
+        };
+        let frontends = claimant.granted(&mut warnings).into_iter().filter_map(serve).collect();
+        warnings.extend(by_port.values().find_map(|candidates| match candidates.fallback() {
+            Rule::HintsIncomplete(_) => Some(Warning::HintsIncomplete),
+            Rule::HintsOff => Some(Warning::HintsOff),
+            _ => None,
+        }));
+        let affinity = service.affinity.map(|seconds| seconds.min(LONGEST_AFFINITY));
+        let mut model = Self { name, frontends, affinity, warnings, service, endpoints };
+        model.warn(settings);
+        model
+    }
+
+    /// Whether its cluster IPs lead pods only to their own node's endpoints.
+    pub fn is_internally_local(&self) -> bool {
+        let first = self.frontends.first().filter(|it| it.frontend.kind == FrontendKind::ClusterIp);
+        first.is_some_and(|cluster_ip| cluster_ip.inside.choice.is_local)
+    }
+
+    /// Its `healthCheckNodePort`, with the ready endpoints on a node.
+    pub fn health_check(&self, node: &str) -> Option<(u16, usize)> {
+        Some((self.service.health_check_node_port?, self.endpoints.ready_on(self.service, node)))
+    }
+
+    /// The endpoints that a frontend's selection does not have, each with the reason.
+    pub fn left_out(&self, frontend: &Frontend, selection: &Selection) -> Vec<(String, Omission)> {
+        let Frontend { service_port, family, .. } = *frontend;
+        let candidates =
+            self.endpoints.candidates(service_port, family).left_out(selection).into_iter();
+        let others = self.endpoints.unmatched(service_port, family).into_iter();
+        (candidates.map(|(socket, why)| (socket.to_string(), why)))
+            .chain(others.map(|(address, why)| (address.to_string(), why)))
+            .collect()
+    }
+
+    /// Adds what is ignored to the warnings, and bounds them.
+    fn warn(&mut self, settings: &Settings) {
+        let Self { service, frontends, warnings, .. } = self;
+        let strangers =
+            service.exposed_addresses().filter(|&it| !service.has_family(Family::of(it)));
+        warnings.extend(strangers.map(Warning::WrongFamily));
+        let ranges = &service.source_ranges;
+        warnings.extend(ranges.invalid.iter().cloned().map(Warning::InvalidSourceRange));
+        let is_open =
+            |it: &&ServedFrontend| it.frontend.ingress.is_some() && it.allowed_sources.is_none();
+        let open = frontends.iter().find(is_open).filter(|_| !ranges.valid.is_empty());
+        warnings.extend(open.map(|it| Warning::OpenFamily(it.frontend.family)));
+        warnings.extend(
+            service.affinity.filter(|&it| it > LONGEST_AFFINITY).map(Warning::AffinityClamped),
+        );
+        let hazard = hand_over_hazard(self.name).filter(|_| settings.services == Served::Labelled);
+        warnings.extend(hazard.map(Warning::UnsafeHandOver));
+        if let Some(more @ 1..) = warnings.len().checked_sub(MOST_WARNINGS) {
+            warnings.splice(MOST_WARNINGS.., [Warning::More(more)]);
+        }
+    }
+}
+
+/// The clients allowed in a family, or nothing if all are. An entry that does not parse may have
+/// been meant for either family, so it keeps both from being left open.
+fn allowed_sources(service: &Service, family: Family) -> Option<Rc<[IpNet]>> {
+    let ranges = &service.source_ranges;
+    let allowed = ranges.valid.iter().copied().filter(|it| family.has(it.addr())).collect_vec();
+    (!allowed.is_empty() || !ranges.invalid.is_empty()).then(|| allowed.into())
+}
+
+fn hand_over_hazard(name: &Name) -> Option<&'static str> {
+    match (name.namespace.as_str(), name.name.as_str()) {
+        ("default", "kubernetes") => Some("the agent can lock itself out of the API server"),
+        ("kube-system", "kube-dns") | ("openshift-dns", "dns-default") => {
+            Some("KubeVirt and user-defined networks need ovnkube's rows for it")
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,90 @@
+//! Objects applied to a state, as the watches would.
+
+use std::net::IpAddr;
+
+use serde_json::Value;
+
+use super::objects::{Object, service};
+use crate::base::Name;
+use crate::base::settings::{EgressSettings, Settings};
+use crate::k8s::{Changed, Completeness, State, Update};
+use crate::services::{Inputs, Model, Resolved, resolve};
+use crate::topology::ForeignVips;
+
+#[derive(Default)]
+pub struct Cluster {
+    pub state: State,
+    pub settings: Settings,
+    pub foreign: ForeignVips,
+}
+
+impl Cluster {
+    /// Of two objects with the same name, the later counts.
+    pub fn new(objects: Vec<Value>) -> Self {
+        let mut cluster = Self::default();
+        cluster.state.completeness = Completeness::AllServices;
+        cluster.put(objects);
+        cluster
+    }
+
+    pub fn with_egress(objects: Vec<Value>) -> Self {
+        let egress =
+            EgressSettings { networks: [("blue".into(), 100)].into(), ..Default::default() };
+        Self {
+            settings: Settings { egress: Some(egress), ..Settings::default() },
+            ..Self::new(objects)
+        }
+    }
+
+    pub fn put(&mut self, objects: Vec<Value>) -> Changed {
+        self.change(objects.into_iter().map(|object| (object, true)))
+    }
+
+    /// Takes objects, each with whether it exists now.
+    pub fn change(&mut self, objects: impl IntoIterator<Item = (Value, bool)>) -> Changed {
+        let mut changed = Changed::default();
+        for (object, exists) in objects {
+            self.state.apply(Update::of(&object, exists), &mut changed);
+        }
+        self.state.add_contenders(&mut changed);
+        changed
+    }
+
+    pub fn inputs(&self) -> Inputs<'_> {
+        Inputs { state: &self.state, settings: &self.settings, foreign: &self.foreign }
+    }
+
+    pub fn resolve(&self, service: &str) -> Resolved<'_> {
+        resolve(&self.state.services.object(&name(service)).unwrap().name, self.inputs())
+    }
+
+    #[track_caller]
+    pub fn model(&self, service: &str) -> Model<'_> {
+        let Resolved::Served(model) = self.resolve(service) else {
+            panic!("{service} is not served")
+        };
+        model
+    }
+}
+
+pub fn state(objects: Vec<Value>) -> State {
+    Cluster::new(objects).state
+}
+
+/// A name in the default namespace.
+pub fn name(name: &str) -> Name {
+    Name::new("default", name)
+}
+
+pub fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+pub fn web() -> Object {
+    service("web", "10.96.0.10")
+}
+
+/// A slice that freezes its Service.
+pub fn malformed_slice(service: &str) -> Object {
+    super::objects::slice(service, &["10.244.1.3 n1"]).set("ports.0.port", 70_000)
+}

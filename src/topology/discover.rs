@@ -1,0 +1,159 @@
+//! Joins the cluster's nodes with their switches and routers.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use itertools::Itertools;
+
+use super::datapaths::{Datapaths, NodeSet, Side};
+use super::node::NodeTopology;
+use super::{ovnkube, recover};
+use crate::base::Text;
+use crate::base::net::{self, Family};
+use crate::base::settings::Settings;
+use crate::k8s::State;
+use crate::nbdb::{Cache, Set, Uuid};
+
+const DEFAULT_MASQUERADE_SUBNETS: [&str; 2] = ["169.254.169.0/29", "fd69::/125"];
+
+/// All that a Service's rows depend on, beyond the Services and their slices.
+#[derive(Debug, Clone, Default)]
+pub struct Topology {
+    /// The nodes that have a switch or a gateway router in this database, by name.
+    pub nodes: Vec<NodeTopology>,
+    /// The datapaths of all nodes.
+    pub all: Datapaths,
+    pub zones: BTreeMap<Text, NodeSet>,
+    /// The nodes whose addresses cannot be template variables.
+    pub untemplated: NodeSet,
+    /// The datapaths on which no port is known through which source ranges could be enforced.
+    pub unenforced: Datapaths,
+    pub cluster_router: Option<Uuid>,
+    /// The Services for which ovnkube has egress policies on that router.
+    pub rerouted_by_ovnkube: HashSet<Text>,
+    /// The values that the schema allows in `Load_Balancer.selection_fields`.
+    pub selection_fields: Set<Text>,
+    /// Whether some nodes are known only from NB.
+    pub has_unknown_nodes: bool,
+    masquerade_subnets: Vec<IpNet>,
+    most_addresses: [usize; 2],
+    by_address: HashMap<IpAddr, usize>,
+}
+
+impl Topology {
+    pub fn discover(state: &State, cache: &Cache, settings: &Settings) -> Self {
+        let names = &settings.names;
+        let recovered = recover::unknown_nodes(state, cache, names);
+        let known = state.nodes.iter().map(|(name, node)| (name.name.as_str(), node));
+        let nodes = (known.chain(recovered.iter().map(|(name, node)| (name.as_str(), node))))
+            .filter_map(|(name, node)| NodeTopology::find(name, node, cache, names));
+        let topology = Self::of(nodes.sorted_by(|a, b| a.name.cmp(&b.name)).collect());
+
+        let mut masquerade_subnets = match state.nodes.iter().next() {
+            None => recover::masquerade_subnets(cache),
+            Some(_) => {
+                state.nodes.iter().flat_map(|(_, it)| &it.masquerade_subnets).copied().collect()
+            }
+        };
+        masquerade_subnets.extend(&topology.masquerade_subnets);
+        let cluster_router = cache.routers.named(&names.cluster_router).map(|(uuid, _)| uuid);
+        let policies = ovnkube::reroute_policies(cache, cluster_router);
+        let rerouted = policies.filter_map(|(_, row)| ovnkube::egress_service_of(row));
+        Self {
+            masquerade_subnets: masquerade_subnets.into_iter().unique().collect(),
+            has_unknown_nodes: !recovered.is_empty()
+                || state.nodes.names().any(|name| state.nodes.is_malformed(name)),
+            cluster_router,
+            rerouted_by_ovnkube: rerouted.map(Text::from).collect(),
+            selection_fields: cache.selection_fields.clone(),
+            ..topology
+        }
+    }
+
+    /// From nodes in the order of their names.
+    pub fn of(nodes: Vec<NodeTopology>) -> Self {
+        let having =
+            |test: &dyn Fn(&NodeTopology) -> bool| NodeSet::matching(nodes.iter().map(test));
+        let in_zone =
+            |zone: &Text| (zone.clone(), having(&|node| node.zone.as_ref() == Some(zone)));
+        let addresses = nodes
+            .iter()
+            .enumerate()
+            .flat_map(|(at, node)| node.addresses.iter().map(move |a| (*a, at)));
+        let most =
+            |family| nodes.iter().map(|node| node.node_port_addresses_of(family).count()).max();
+        Self {
+            all: Datapaths {
+                switches: having(&|node| node.switch.is_some()),
+                routers: having(&|node| node.router.is_some()),
+            },
+            zones: nodes
+                .iter()
+                .filter_map(|node| node.zone.as_ref())
+                .unique()
+                .map(in_zone)
+                .collect(),
+            untemplated: having(&|node| node.chassis.is_none()),
+            unenforced: Datapaths {
+                switches: having(&|node| node.management_port.is_none()),
+                routers: having(&|node| node.external_port.is_none()),
+            },
+            masquerade_subnets: DEFAULT_MASQUERADE_SUBNETS
+                .into_iter()
+                .filter_map(net::parse_cidr)
+                .collect(),
+            most_addresses: Family::BOTH.map(|family| most(family).unwrap_or(0)),
+            by_address: addresses.collect(),
+            nodes,
+            ..Self::default()
+        }
+    }
+
+    pub fn gives_same_rows(&self, other: &Self) -> bool {
+        self.nodes == other.nodes
+            && self.cluster_router == other.cluster_router
+            && self.masquerade_subnets == other.masquerade_subnets
+    }
+
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.nodes.binary_search_by(|node| node.name.as_str().cmp(name)).ok()
+    }
+
+    /// The node that has this node address.
+    pub fn node_at(&self, address: IpAddr) -> Option<usize> {
+        self.by_address.get(&address).copied()
+    }
+
+    pub fn every_node(&self) -> NodeSet {
+        &self.all.switches | &self.all.routers
+    }
+
+    /// Whether the node's pods are on a switch of this database.
+    pub fn has_switch_of(&self, name: &str) -> bool {
+        self.position(name).is_some_and(|node| self.all.switches.has(node))
+    }
+
+    /// One node's switch or gateway router.
+    pub fn datapath(&self, node: usize, side: Side) -> Option<Uuid> {
+        match side {
+            Side::Switch => self.nodes[node].switch,
+            Side::Router => self.nodes[node].router,
+        }
+    }
+
+    /// The most addresses of a family on which any node serves NodePorts.
+    pub fn most_addresses(&self, family: Family) -> usize {
+        self.most_addresses[family as usize]
+    }
+
+    /// The address under which a gateway router reaches its own node.
+    pub fn host_masquerade_address(&self, family: Family) -> Option<IpAddr> {
+        net::host_in(&self.masquerade_subnets, family, 2)
+    }
+
+    /// The source of traffic that a pod sends to itself through a Service. NetworkPolicy allows it.
+    pub fn hairpin_address(&self, family: Family) -> Option<IpAddr> {
+        net::host_in(&self.masquerade_subnets, family, 5)
+    }
+}

@@ -1,0 +1,92 @@
+//! The VIPs in NB that no Service in the state accounts for.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
+
+use itertools::Itertools;
+
+use super::ovnkube;
+use crate::base::Text;
+use crate::base::net::{Destination, Protocol};
+use crate::k8s::State;
+use crate::nbdb::models::LoadBalancer;
+use crate::nbdb::{Cache, Owner, Vip};
+
+/// The rows' names by their protocols and ports. A VIP without a port covers them all.
+type Rows = BTreeMap<Option<(Protocol, u16)>, Text>;
+
+/// ovnkube's rows are left out, since their Services' claims count in their own right.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ForeignVips {
+    of_other_owners: HashMap<IpAddr, Rows>,
+    /// The agent's own, for Services whose claims are unknown.
+    of_unknown_services: HashMap<IpAddr, Rows>,
+}
+
+impl ForeignVips {
+    pub fn of(cache: &Cache, state: &State) -> Self {
+        let mut all = Self::default();
+        for (_, row) in cache.load_balancers.iter() {
+            let index = match Owner::of(&row.external_ids) {
+                None if ovnkube::service_of(row).is_none() => &mut all.of_other_owners,
+                Some(owner) if owner.name.parse().is_ok_and(|it| state.has_unknown_claims(&it)) => {
+                    &mut all.of_unknown_services
+                }
+                _ => continue,
+            };
+            add(index, row, |_| true);
+        }
+        all
+    }
+
+    /// Takes in the other owners' rows on these addresses, and says whether that changed anything.
+    pub fn refresh(&mut self, addresses: &HashSet<IpAddr>, cache: &Cache) -> bool {
+        let mut now = HashMap::new();
+        let rows = addresses.iter().flat_map(|&address| cache.foreign_load_balancers(address));
+        for row in rows.unique_by(|&row| std::ptr::from_ref(row)) {
+            add(&mut now, row, |it| addresses.contains(it) && ovnkube::service_of(row).is_none());
+        }
+        let before = addresses.iter().filter_map(|it| self.of_other_owners.remove_entry(it));
+        let has_changed = before.collect::<HashMap<_, _>>() != now;
+        self.of_other_owners.extend(now);
+        has_changed
+    }
+
+    pub fn has_other_owner(&self, address: IpAddr) -> bool {
+        self.of_other_owners.contains_key(&address)
+    }
+
+    /// The name of a row that serves this.
+    pub fn row_at(&self, Destination { socket, protocol }: Destination) -> Option<&Text> {
+        let indexes = [&self.of_other_owners, &self.of_unknown_services];
+        let on_address = indexes.into_iter().filter_map(|index| index.get(&socket.ip()));
+        let covering =
+            on_address.flat_map(|it| [it.get(&None), it.get(&Some((protocol, socket.port())))]);
+        covering.flatten().min()
+    }
+
+    #[cfg(test)]
+    pub fn with(vip: &str) -> Self {
+        let vips = [(vip, "")].into_iter().collect();
+        let mut all = Self::default();
+        let row = LoadBalancer { name: "theirs".into(), vips, ..Default::default() };
+        add(&mut all.of_other_owners, &row, |_| true);
+        all
+    }
+}
+
+fn add(index: &mut HashMap<IpAddr, Rows>, row: &LoadBalancer, wanted: impl Fn(&IpAddr) -> bool) {
+    let protocol = match row.protocol.as_deref() {
+        Some("udp") => Protocol::Udp,
+        Some("sctp") => Protocol::Sctp,
+        _ => Protocol::Tcp,
+    };
+    for vip in row.vips.iter().filter_map(|(key, _)| Vip::parse(key)) {
+        if wanted(&vip.address) {
+            let rows = index.entry(vip.address).or_default();
+            let name =
+                rows.entry(vip.port.map(|port| (protocol, port))).or_insert(row.name.clone());
+            *name = Text::min(name.clone(), row.name.clone());
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! One node, with its rows in NB.
+
+use std::net::IpAddr;
+
+use crate::base::net::Family;
+use crate::base::settings::Names;
+use crate::k8s::{GatewayMode, Node};
+use crate::nbdb::{Cache, Text, Uuid};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct NodeTopology {
+    pub name: Text,
+    pub zone: Option<Text>,
+    pub addresses: Vec<IpAddr>,
+    pub serves_node_ports: bool,
+    /// The chassis that its template variables belong to, if templates can be used.
+    pub chassis: Option<Text>,
+    pub switch: Option<Uuid>,
+    pub router: Option<Uuid>,
+    /// A port of its switch, and one of its external switch. A port group's ACLs apply to every
+    /// switch that has one of its ports.
+    pub management_port: Option<Uuid>,
+    pub external_port: Option<Uuid>,
+    /// Its external switch, in shared gateway mode.
+    pub steering_switch: Option<Uuid>,
+}
+
+impl NodeTopology {
+    /// Gives nothing for a node that has neither a switch nor a router in this database.
+    pub(super) fn find(name: &str, node: &Node, cache: &Cache, names: &Names) -> Option<Self> {
+        let switch = cache.switches.named(&names.switch.of(name)).map(|(uuid, _)| uuid);
+        let router_name = names.gateway_router.of(name);
+        let router = cache.routers.named(&router_name);
+        let port = |name: &str| cache.ports.named(name).map(|(uuid, _)| uuid);
+        let localnet =
+            node.gateway.as_ref().and_then(|gateway| port(gateway.localnet_port.as_ref()?));
+        let shared = node.gateway_mode() == Some(GatewayMode::Shared);
+        let chassis = node.chassis.as_deref().or_else(|| router?.1.options.get("chassis"));
+        (switch.is_some() || router.is_some()).then(|| Self {
+            name: name.into(),
+            zone: node.zone().map(Text::from),
+            addresses: node.addresses.clone(),
+            serves_node_ports: !node.node_port_addresses().is_empty(),
+            chassis: chassis.filter(|_| cache.has_templates).map(Text::from),
+            switch,
+            router: router.map(|(uuid, _)| uuid),
+            steering_switch: cache
+                .switches
+                .named(&names.external_switch.of(name))
+                .filter(|_| shared)
+                .map(|(uuid, _)| uuid),
+            management_port: port(&names.management_port.of(name)),
+            external_port: localnet.or_else(|| port(&format!("etor-{router_name}"))),
+        })
+    }
+
+    /// The address that it shares with its gateway router.
+    pub fn gateway_address(&self, family: Family) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|&address| family.has(address))
+    }
+
+    pub fn node_port_addresses(&self) -> &[IpAddr] {
+        if self.serves_node_ports { &self.addresses } else { &[] }
+    }
+
+    pub fn node_port_addresses_of(&self, family: Family) -> impl Iterator<Item = IpAddr> {
+        self.node_port_addresses().iter().copied().filter(move |&address| family.has(address))
+    }
+}

@@ -1,0 +1,105 @@
+//! Imports point only downwards.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use itertools::Itertools;
+
+/// From the bottom up. A module may use only those on earlier lines.
+const LAYERS: [&str; 9] = [
+    "base",
+    "k8s nbdb",
+    "topology",
+    "services",
+    "egress ipam",
+    "election",
+    "rows",
+    "agent node report",
+    "cli",
+];
+
+const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src");
+
+/// Each file's module path, with its text up to its tests and without its comments.
+fn modules() -> BTreeMap<Vec<String>, String> {
+    let files = walkdir::WalkDir::new(SOURCE)
+        .min_depth(2)
+        .into_iter()
+        .map(|entry| entry.unwrap().into_path());
+    let is_product = |path: &PathBuf| {
+        path.is_file()
+            && !path.ends_with("tests.rs")
+            && !path.starts_with(Path::new(SOURCE).join("testing"))
+    };
+    let read = |path: PathBuf| {
+        let name = path.strip_prefix(SOURCE).unwrap().with_extension("");
+        let module =
+            name.iter().map(|part| part.to_str().unwrap().to_owned()).filter(|part| part != "mod");
+        let text = fs::read_to_string(&path).unwrap();
+        let code = text.split("#[cfg(test)]\nmod").next().unwrap().lines();
+        (module.collect(), code.filter(|line| !line.trim().starts_with("//")).join("\n"))
+    };
+    files.filter(is_product).map(read).collect()
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
+}
+
+#[test]
+fn a_module_uses_only_lower_layers() {
+    let layer =
+        |name: &str| LAYERS.iter().position(|line| line.split(' ').contains(name)).expect(name);
+    for (module, code) in modules() {
+        for used in code.split("crate::").skip(1).filter_map(|rest| words(rest).next()) {
+            assert!(used == module[0] || layer(used) < layer(&module[0]), "{module:?} uses {used}");
+        }
+    }
+}
+
+#[test]
+fn the_files_of_a_module_form_no_cycle() {
+    let modules = modules();
+    // The child of a folder that has or re-exports a name.
+    let child = |folder: &[String], name: &str| {
+        let exports = modules.get(folder)?.split(';').filter_map(|it| it.split_once("use "));
+        let exported = exports
+            .map(|(_, path)| words(path).filter(|&it| it != "self").collect_vec())
+            .find(|it| it.contains(&name));
+        let path = [folder, &[exported.map_or(name, |it| it[0]).to_owned()]].concat();
+        modules.contains_key(&path).then_some(path)
+    };
+    let mut uses = BTreeMap::<Vec<String>, BTreeSet<Vec<String>>>::new();
+    for (module, code) in &modules {
+        for import in code
+            .split(';')
+            .filter_map(|it| it.split_once("use "))
+            .map(|(_, path)| words(path).collect_vec())
+        {
+            let (mut folder, mut names) = match import[0] {
+                "super" => (module[..module.len() - 1].to_vec(), &import[1..]),
+                "crate" => (Vec::new(), &import[1..]),
+                _ => continue,
+            };
+            while module.get(folder.len()).is_some_and(|own| names.len() > 1 && own == names[0]) {
+                folder.push(names[0].into());
+                names = &names[1..];
+            }
+            let user = module[..module.len().min(folder.len() + 1)].to_vec();
+            let direct = modules.contains_key(&[&folder[..], &[names[0].into()]].concat());
+            let used = names
+                .iter()
+                .take(if direct { 1 } else { usize::MAX })
+                .filter_map(|name| child(&folder, name));
+            uses.entry(user.clone()).or_default().extend(used.filter(|it| *it != user));
+        }
+    }
+    assert!(uses.values().flatten().count() > 200);
+    while let Some(leaf) =
+        uses.iter().find(|(_, used)| used.iter().all(|it| !uses.contains_key(it)))
+    {
+        uses.remove(&leaf.0.clone());
+    }
+    assert!(uses.is_empty(), "these are in a cycle, or use one: {uses:?}");
+}

@@ -1,0 +1,207 @@
+//! What version 0.1.0 stored and offered still works. The folder `released` holds what it wrote for
+//! the objects below; `PROGRAM=ITS_BINARY cargo test --test integration record -- --ignored` wrote it.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use itertools::{Itertools, iproduct};
+use ovn_nb_agent::nbdb::{Changes, Notice, Options, Outcome, Replica};
+use serde_json::{Value, json};
+
+use crate::egress::served;
+use crate::support::*;
+
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/released");
+const FLAGS: &[&str] = &["--egress", "--lease-duration", "1s"];
+const COMMANDS: [&str; 8] = ["run", "apply", "plan", "check", "explain", "cleanup", "node", "crds"];
+const REPORTS: [&str; 4] = ["explain default/mail", "explain default/mixed", "plan", "check"];
+
+fn objects() -> Vec<Value> {
+    let (mail, pods) = served("mail", 11, &[2]);
+    let on_n1 = |service| slice(service, &["10.244.1.3 n1"]);
+    all![
+        pool("p", &["192.0.2.0/24", "fd11::/120"]),
+        mail.set("status", json!({}))
+            .in_pool("p")
+            .annotate("ovn-nb-agent/egress-except", "203.0.113.0/24"),
+        pods,
+        service("zoned", "10.96.0.12").node_port(30080),
+        slice("zoned", &["10.244.1.3 n1 zone=a", "10.244.2.3 n2 zone=b"]),
+        service("pooled", "10.96.0.13 fd96::13")
+            .in_pool("p")
+            .local()
+            .set("spec.loadBalancerSourceRanges", vec!["192.0.2.0/24"]),
+        on_n1("pooled"),
+        service("cloud", "10.96.0.14").ingress("198.51.100.1").external("198.51.100.2").local(),
+        on_n1("cloud"),
+        service("internal", "10.96.0.15").internally_local().affinity(60),
+        on_n1("internal"),
+        service("mixed", "10.96.0.16").node_port(30081).local(),
+        slice("mixed", &["10.244.1.3 n1", "172.18.0.1 n1"])
+    ]
+}
+
+fn fixture(name: &str) -> String {
+    fs::read_to_string(format!("{FOLDER}/{name}")).unwrap()
+}
+
+fn json_lines(name: &str) -> Vec<Value> {
+    fixture(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// Every flag, metric and JSON field, each on a line.
+fn interface(kube: &Kube, agent: &Agent) -> BTreeSet<String> {
+    fn fields(path: String, value: &Value) -> Vec<String> {
+        match value {
+            Value::Array(items) => {
+                items.iter().flat_map(|item| fields(format!("{path}[]"), item)).collect()
+            }
+            Value::Object(_) if path.ends_with(".values") => vec![format!("{path} object")],
+            Value::Object(map) => {
+                map.iter().flat_map(|(key, it)| fields(format!("{path}.{key}"), it)).collect()
+            }
+            Value::String(_) => vec![format!("{path} string")],
+            Value::Number(_) => vec![format!("{path} number")],
+            other => vec![format!("{path} {other}")],
+        }
+    }
+    let mut lines = BTreeSet::new();
+    for command in COMMANDS {
+        let help = cli(&[command, "--help"], "").ok();
+        let flags =
+            help.lines().map(str::trim).filter(|line| line.starts_with('-') && line.contains("--"));
+        lines.extend(flags.map(|line| format!("{command} {}", line.split("  ").next().unwrap())));
+    }
+    let (empty, kubeconfig) = (Nb::with_nodes(3), kube.kubeconfig("admin"));
+    for report in REPORTS {
+        let line =
+            format!("{report} --egress -o json --nb {} --kubeconfig {kubeconfig}", empty.remote());
+        let output = cli(&line.split(' ').collect_vec(), "").out;
+        lines.extend(fields(
+            format!("{} ", report.split(' ').next().unwrap()),
+            &serde_json::from_str(&output).unwrap(),
+        ));
+    }
+    let metrics = agent.get("/metrics").unwrap();
+    lines.extend(metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")).map(String::from));
+    lines
+}
+
+#[test]
+#[ignore = "writes the fixture"]
+fn record() {
+    let world = World::new(3);
+    world.kube.install_crds();
+    world.kube.put_all(objects());
+    let agent = world.agent(FLAGS);
+    until("every role's work", || {
+        world
+            .kube
+            .kubectl("get services,nodes -o json", "")
+            .ok()
+            .matches("ovn-nb-agent/announcer\": ")
+            .count()
+            == 2
+            && world.kube.kubectl("get nodes --show-labels", "").ok().contains("default-mail")
+            && world.kube.get(pool("p", &[]))["status"]["usage"]["used"] == 3
+            && crate::egress::reroutes(&world.nb.rows()).len() == 1
+    });
+    agent.settle();
+    let stored = all![nodes(3), objects()].into_iter().map(|object| {
+        let mut stored = world.kube.get(object);
+        let own = ["uid", "resourceVersion", "managedFields", "creationTimestamp", "generation"];
+        stored["metadata"].as_object_mut().unwrap().retain(|key, _| !own.contains(&key.as_str()));
+        stored
+    });
+    let write = |name, lines: Vec<String>| {
+        fs::write(format!("{FOLDER}/{name}"), lines.join("\n") + "\n").unwrap()
+    };
+    write("cluster.jsonl", stored.map(|object| object.to_string()).collect());
+    write("nb.jsonl", world.nb.rows().inserts().iter().map(Value::to_string).sorted().collect());
+    write("interface.txt", interface(&world.kube, &agent).into_iter().collect());
+}
+
+/// The backends and the source of every frontend on every datapath.
+fn traffic(rows: &Rows) -> BTreeSet<String> {
+    let cluster_ips = (11..=16).map(|host| format!("10.96.0.{host}:80"));
+    let others = [
+        "192.0.2.1:80",
+        "192.0.2.2:80",
+        "192.0.2.2:81",
+        "[fd11::1]:80",
+        "198.51.100.1:80",
+        "198.51.100.2:80",
+        "198.51.100.2:81",
+    ];
+    let vips = cluster_ips
+        .chain(others.map(String::from))
+        .chain([30080, 30081].map(|port| format!("NODE:{port}")));
+    let mut lines = BTreeSet::new();
+    for (vip, side, n) in iproduct!(vips, ["", "GR_"], 1..=3) {
+        for (row, backends) in
+            rows.serving(&format!("{side}n{n}"), &vip.replace("NODE", &format!("172.18.0.{n}")))
+        {
+            lines.insert(format!("{side}n{n} {vip} {backends} {:?}", row.option("skip_snat")));
+        }
+    }
+    lines
+}
+
+#[test]
+fn its_database_and_cluster_open_whole_and_its_interface_stands() {
+    let world = World { kube: Kube::start(), nb: Nb { database: Database::start(NB_SCHEMA) } };
+    let transaction: Value =
+        [json!("OVN_Northbound")].into_iter().chain(json_lines("nb.jsonl")).collect();
+    run(command("ovsdb-client transact").arg(world.nb.remote()).arg(transaction.to_string()), b"")
+        .ok();
+    world.kube.install_crds();
+    world.kube.put_all(json_lines("cluster.jsonl"));
+    let cluster =
+        || json_lines("cluster.jsonl").into_iter().map(|it| world.kube.get(it)).collect_vec();
+    let (objects, before) = (cluster(), world.nb.rows());
+
+    let agent = world.agent(FLAGS);
+    becomes(Some(3), || agent.sample("pool_used_addresses"));
+    agent.settle();
+    let after = world.nb.rows();
+    let uuids = |rows: &Rows| {
+        let inserts =
+            rows.inserts().into_iter().filter(|it| it["row"]["name"] != "ovn-nb-agent_writer");
+        inserts.map(|it| it["uuid"].to_string()).sorted().collect_vec()
+    };
+    assert_eq!(uuids(&after), uuids(&before));
+    assert_eq!(cluster(), objects);
+    let corrections = [
+        "GR_n1 198.51.100.2:81  Some(\"true\")",
+        "GR_n1 NODE:30081 10.244.1.3:8080 Some(\"true\")",
+        "GR_n1 NODE:30081 10.244.1.3:8080,169.254.169.2:8080 None",
+        "GR_n2 198.51.100.2:81  Some(\"true\")",
+        "GR_n3 198.51.100.2:81  Some(\"true\")",
+    ];
+    assert_eq!(traffic(&before).symmetric_difference(&traffic(&after)).collect_vec(), corrections);
+
+    let (released, now) = (fixture("interface.txt"), interface(&world.kube, &agent));
+    assert_eq!(released.lines().filter(|line| !now.contains(*line)).collect_vec(), [""; 0]);
+}
+
+#[test]
+fn only_a_program_under_the_agents_own_name_fences_it() {
+    let world = World::new(1);
+    let (agent, remotes) =
+        (world.agent(&["--role", "nb"]), vec![world.nb.remote().parse().unwrap()]);
+    let mut own_name = Options::for_program("my-tool", remotes.clone());
+    own_name.elect_writer = true;
+    for (host, options, fencings) in [(10, own_name, None), (11, Options::new(remotes), Some(1))] {
+        world.kube.runtime.block_on(async {
+            let mut replica = Replica::connect(options);
+            while !replica.may_write() {
+                assert!(!matches!(replica.notice().await, Notice::Writer(false)));
+            }
+            assert!(matches!(replica.take_token().await, Outcome::Committed));
+            assert!(matches!(replica.commit(Changes::default()).await, Outcome::Committed));
+        });
+        world.kube.put(service(&format!("s{host}"), &format!("10.96.0.{host}")));
+        world.expect("n1", &format!("10.96.0.{host}:80"), "");
+        assert_eq!(agent.sample(r#"transactions_total{outcome="fenced"}"#), fencings);
+    }
+}

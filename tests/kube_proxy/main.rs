@@ -1,0 +1,172 @@
+//! The real kube-proxy as an oracle: on seeded random Services, each frontend must give each kind
+//! of client the same backends. docs/services.md lists the differences that are allowed for here.
+
+#[path = "../support/mod.rs"]
+#[macro_use]
+mod support;
+
+mod nftables;
+mod workload;
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use fastrand::Rng;
+use itertools::Itertools;
+
+use self::nftables::{Client, Outcome, Table};
+use self::workload::{Frontend, NODES, Workload, node_address};
+use crate::support::*;
+
+/// What the agent has made for one node.
+struct Ours<'a> {
+    node: usize,
+    rows: &'a Rows,
+    helper: Table,
+}
+
+impl Ours<'_> {
+    fn row(&self, router: bool, target: SocketAddr, protocol: &str) -> Option<Outcome> {
+        let datapath = format!("{}n{}", if router { "GR_" } else { "" }, self.node);
+        let found = self.rows.serving(&datapath, &format!("{target}/{protocol}"));
+        let (row, backends) = found.iter().at_most_one().ok().expect("several rows serve it")?;
+        let [v4, v6] = [false, true].map(|v6| node_address(self.node, v6).to_string());
+        let backends = backends.replace("169.254.169.2", &v4).replace("fd69::2", &v6);
+        let backends = backends.split_terminator(',').map(|it| it.parse().unwrap()).collect();
+        Some(Outcome { backends, keeps_source: row.option("skip_snat").is_some() })
+    }
+
+    /// Through the host's rules, and on through the row that they lead to.
+    fn through_host(&self, origin: &str, frontend: &Frontend) -> Option<Outcome> {
+        let Frontend { target, protocol, cluster_ip } = *frontend;
+        match self.helper.in_helper(origin, target, protocol) {
+            Some(first) if first.backends == [cluster_ip].into() => {
+                Some(Outcome { keeps_source: false, ..self.row(true, cluster_ip, protocol)? })
+            }
+            None if target == cluster_ip => self.row(
+                !self.helper.has("via_management_port", target, protocol),
+                target,
+                protocol,
+            ),
+            direct => direct,
+        }
+    }
+
+    /// Each way of ours beside what kube-proxy does, where the two differ.
+    fn compare(&self, frontend: &Frontend, theirs: &Table, pairs: &mut usize) -> Vec<String> {
+        let Frontend { target, protocol, cluster_ip } = *frontend;
+        let is_node_port = target.ip() == node_address(self.node, target.is_ipv6());
+        let ask = |client| theirs.in_kube_proxy(client, target, protocol, is_node_port);
+        let backends = |outcome: Option<Outcome>| outcome.map(|it| (it.backends, None));
+        let with_source = |outcome: Option<Outcome>| {
+            outcome.map(|it| (it.backends.clone(), it.backends.first().map(|_| it.keeps_source)))
+        };
+        let mut ways = vec![
+            ("a pod", backends(self.row(false, target, protocol)), backends(ask(Client::Pod))),
+            (
+                "the node",
+                backends(self.through_host("host", frontend)),
+                backends(ask(Client::Node)),
+            ),
+        ];
+        if target != cluster_ip {
+            let outside = ask(Client::Outside);
+            let (by_host, by_router) =
+                (self.through_host("outside", frontend), self.row(true, target, protocol));
+            ways.push(("outside, by the host", with_source(by_host), with_source(outside.clone())));
+            let share = outside.and_then(|outside| self.routers_share(outside, is_node_port));
+            ways.push(("outside, by the router", with_source(by_router), with_source(share)));
+        }
+        *pairs += ways.len();
+        let differing = ways.into_iter().filter(|(_, ours, theirs)| ours != theirs);
+        let describe = |(client, ours, theirs)| {
+            format!(
+                "{target}/{protocol} on n{} for {client}: {ours:?}, and under kube-proxy {theirs:?}",
+                self.node
+            )
+        };
+        differing.map(describe).collect()
+    }
+
+    /// Under `Local` a router leaves to the helper its own node's host-network endpoints, and the
+    /// refusal of a NodePort.
+    fn routers_share(&self, all: Outcome, is_node_port: bool) -> Option<Outcome> {
+        let is_pod =
+            |backend: &&SocketAddr| backend.ip() != node_address(self.node, backend.is_ipv6());
+        let pods: BTreeSet<_> = all.backends.iter().filter(is_pod).copied().collect();
+        match (all.keeps_source, pods.is_empty()) {
+            (false, _) => Some(all),
+            (true, false) => Some(Outcome { backends: pods, ..all }),
+            (true, true) if is_node_port && all.backends.is_empty() => None,
+            (true, true) => Some(Outcome { keeps_source: false, ..all }),
+        }
+    }
+}
+
+/// Starts a program, and reads its tables once they have the last Service in both families.
+fn tables_of(program: std::process::Command, tables: &[&str]) -> Table {
+    let nft = |line: &str| run(&mut command(&format!("nft {line}")), b"");
+    nft("flush ruleset").ok();
+    let folder = tempfile::tempdir().unwrap();
+    let _daemon = Daemon::start(program, folder.path(), "agent");
+    let list = || tables.iter().map(|table| nft(&format!("list table {table}")).out).join("");
+    until("its rules", || {
+        let listing = list();
+        workload::MARKERS.iter().all(|address| listing.contains(address))
+    });
+    Table::parse(&list())
+}
+
+/// The differences in one round, with the agent under these flags.
+fn round(kube: &Kube, random: &mut Rng, flags: &[&str], pairs: &mut usize) -> Vec<String> {
+    let workload = Workload::random(random);
+    kube.kubectl("delete services,endpointslices -l workload --wait=false", "").ok();
+    kube.put_all(workload.objects.clone());
+    let (nb, kubeconfig) = (Nb::with_nodes(NODES), kube.kubeconfig("admin"));
+    Agent::start(kube, &nb.remote(), &[&["--role", "nb"], flags].concat()).ready();
+    let (rows, mut differences) = (nb.rows(), Vec::new());
+    for node in 1..=NODES {
+        let kube_proxy = command(&format!(
+            "kube-proxy --proxy-mode nftables --kubeconfig {kubeconfig} --hostname-override n{node} \
+             --cluster-cidr 10.244.0.0/16,fd00::/16 --oom-score-adj 0 --conntrack-max-per-core 0 \
+             --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 \
+             --healthz-bind-address 127.0.0.1:10256"
+        ));
+        let theirs = tables_of(kube_proxy, &["ip kube-proxy", "ip6 kube-proxy"]);
+        let mut helper = program();
+        helper
+            .args(["node", "--node-name", &format!("n{node}"), "--kubeconfig", &kubeconfig])
+            .args(flags);
+        helper.env("PATH", std::env::var_os("PATH").unwrap());
+        let ours = Ours { node, rows: &rows, helper: tables_of(helper, &["inet ovn_nb_agent"]) };
+        for frontend in workload.frontends(node) {
+            differences.extend(ours.compare(&frontend, &theirs, pairs));
+        }
+    }
+    differences
+}
+
+#[test]
+fn every_client_gets_kube_proxys_backends_and_a_broken_rule_is_noticed() {
+    let links = nix::ifaddrs::getifaddrs()
+        .unwrap()
+        .filter(|link| link.flags.contains(nix::net::if_::InterfaceFlags::IFF_UP));
+    assert_eq!(links.count(), 0, "this needs a new network namespace; use make test-kube-proxy");
+    run(&mut command("ip link set lo up"), b"").ok();
+    let (kube, mut random, mut pairs) = (Kube::start(), Rng::with_seed(seed(1)), 0);
+    for _ in 0..setting("ROUNDS", 1) {
+        let differences = round(&kube, &mut random, &[], &mut pairs);
+        assert!(
+            differences.is_empty(),
+            "{} differ:\n{}",
+            differences.len(),
+            differences.iter().take(20).join("\n")
+        );
+    }
+    println!("{pairs} pairs of a frontend and a client agree");
+
+    let no_hints = ["--feature-gates", "ServiceTrafficDistribution=false"];
+    let noticed = round(&kube, &mut random, &no_hints, &mut 0).len();
+    println!("{noticed} differ when the agent ignores hints");
+    assert!(noticed > 0);
+}
