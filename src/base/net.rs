@@ -49,6 +49,11 @@ pub enum Protocol {
 impl Protocol {
     pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
 
+    /// As in a load balancer's row, where none means TCP.
+    pub fn of_keyword(keyword: Option<&str>) -> Self {
+        Self::ALL.into_iter().find(|it| Some(it.keyword()) == keyword).unwrap_or(Self::Tcp)
+    }
+
     /// The name in OVN and nftables.
     pub fn keyword(self) -> &'static str {
         match self {

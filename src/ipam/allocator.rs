@@ -38,26 +38,31 @@ pub struct Assignment<'a> {
 }
 
 /// Serves the Services from oldest to youngest, but first those that ask for a particular address,
-/// and of them first those that would free another. `unseen` has the addresses that were written
+/// and of them first those that would free one for a Service that has none. `unseen` has the addresses that were written
 /// to a status which the state does not show yet; nobody else gets those.
 pub fn allocate<'a>(
     state: &'a State,
     unseen: &[(&'a Name, IpAddr)],
-    settings: &Settings,
+    settings: &'a Settings,
 ) -> Allocation<'a> {
     let invalid =
         state.pools.iter().filter_map(|(name, it)| Some((name, pool_error(name, it, state)?)));
     let mut allocator = Allocator {
         state,
-        claim_classless: settings.claim_classless,
+        settings,
         invalid_pools: invalid.collect(),
-        holders: Holders::new(state, unseen),
+        holders: Holders::new(state, settings, unseen),
         waiting: BTreeMap::new(),
     };
-    let users = state.pool_users().filter_map(|(name, _)| User::of(name, state));
-    let users = users.sorted_by_key(|user| {
+    let users = state.pool_users().filter_map(|(name, _)| User::of(name, state)).collect_vec();
+    let lacking = |user: &User| {
+        user.requested().filter(|&it| user.held(Family::of(it)).is_none()).collect_vec()
+    };
+    let awaited: HashSet<_> = users.iter().flat_map(lacking).collect();
+    let users = users.into_iter().sorted_by_cached_key(|user| {
         let takes_any = user.requested().next().is_none();
-        (takes_any, !takes_any && user.service.ingress.is_empty(), user.service.created, user.name)
+        let is_awaited = !takes_any && user.service.ingress_ips().any(|it| awaited.contains(&it));
+        (takes_any, !is_awaited, user.service.created, user.name)
     });
     let mut assignments = users.filter_map(|user| allocator.serve(user)).collect_vec();
     allocator.start_swaps(&mut assignments);
@@ -81,7 +86,7 @@ fn pool_error(name: &Name, pool: &Pool, state: &State) -> Option<String> {
 
 struct Allocator<'a> {
     state: &'a State,
-    claim_classless: bool,
+    settings: &'a Settings,
     invalid_pools: BTreeMap<&'a Name, String>,
     holders: Holders<'a>,
     /// Addresses whose only holder waits for another's, each with that one and with the holder.
@@ -99,7 +104,7 @@ impl<'a> Allocator<'a> {
                 refusals.extend(pool.as_ref().map(|_| Refusal::OtherClass(class.clone())));
                 false
             }
-            (None, pool) => pool.is_some() || self.claim_classless,
+            (None, pool) => pool.is_some() || self.settings.claim_classless,
         };
         let is_concerned = asks || annotations.assigned || !refusals.is_empty();
         if !is_concerned || frozen_reason(name, self.state).is_some() {
@@ -215,6 +220,8 @@ impl<'a> Allocator<'a> {
     fn other_use(&self, user: User, address: IpAddr) -> Option<(FrontendKind, &'a Name)> {
         if let Some(holder) = self.state.with_cluster_ip(address).first() {
             return Some((FrontendKind::ClusterIp, holder));
+        } else if !self.settings.allows_external_ip(address) {
+            return None;
         }
         let frontends = user.service.frontends_at(FrontendKind::IngressIp, address, None);
         let claims = frontends.flat_map(|it| self.state.claims.best(it.claimed_port()));

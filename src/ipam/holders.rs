@@ -7,10 +7,12 @@ use super::sharing::Sharers;
 use super::user::User;
 use crate::base::Name;
 use crate::base::net::{self, Family};
+use crate::base::settings::Settings;
 use crate::k8s::{Pool, State};
 
 pub struct Holders<'a> {
     state: &'a State,
+    settings: &'a Settings,
     by_address: BTreeMap<IpAddr, BTreeSet<&'a Name>>,
     /// For the addresses on which sharing has come up.
     sharers: HashMap<IpAddr, Sharers<'a>>,
@@ -22,11 +24,18 @@ pub struct Holders<'a> {
 
 impl<'a> Holders<'a> {
     /// Every ingress IP counts as held, whoever gave it.
-    pub fn new(state: &'a State, unseen: &[(&'a Name, IpAddr)]) -> Self {
+    pub fn new(state: &'a State, settings: &'a Settings, unseen: &[(&'a Name, IpAddr)]) -> Self {
         let node_addresses = state.nodes.iter().flat_map(|(_, it)| it.every_address()).collect();
         let (by_address, sharers, cursors) = Default::default();
-        let mut holders =
-            Self { state, by_address, sharers, unseen: HashMap::new(), node_addresses, cursors };
+        let mut holders = Self {
+            state,
+            settings,
+            by_address,
+            sharers,
+            unseen: HashMap::new(),
+            node_addresses,
+            cursors,
+        };
         for (name, service) in state.pool_users() {
             service.ingress_ips().for_each(|address| holders.hold(address, name));
         }
@@ -83,7 +92,9 @@ impl<'a> Holders<'a> {
             let address = next.unwrap_or(within.first);
             if !self.by_address.contains_key(&address)
                 && !self.node_addresses.contains(&address)
-                && self.state.services_at(address).next().is_none()
+                && self.state.with_cluster_ip(address).is_empty()
+                && (self.state.exposed_at(address).is_empty()
+                    || !self.settings.allows_external_ip(address))
             {
                 return Some(address);
             }

@@ -67,6 +67,15 @@ fn a_pool_gives_the_lowest_address_that_the_cluster_does_not_use() {
 }
 
 #[test]
+fn an_external_ip_that_is_not_allowed_takes_nothing_from_a_pool() {
+    for service in [asking("a"), wanting("a", 10)] {
+        let mut cluster = cluster(all![service, web().external("192.0.2.10")]);
+        cluster.settings.allowed_external_ips = Some(Vec::new());
+        assert_eq!(assignments(&cluster), "a=.10");
+    }
+}
+
+#[test]
 fn families_classes_and_closed_pools() {
     let dual = |policy: &str| {
         service("a", "10.96.0.1 fd96::1").in_pool("p").set("spec.ipFamilyPolicy", policy)
@@ -146,6 +155,10 @@ fn services_that_wait_for_each_other_swap_and_no_address_ever_has_two_holders() 
     for (wants, wanted) in [
         (&[11, 10][..], "a=.11, b=.10, z=.12"),
         (&[11, 12, 10], "a=.11, b=.12, c=.10, z=.13"),
+        (
+            &[12, 12, 11],
+            "a=.10 (192.0.2.12 is held by default/b and cannot be shared: default/a does not allow sharing), b=.12, c=.11, z=.13",
+        ),
         (&[11, 15], "a=.11, b=.15, z=.12"),
     ] {
         let services = ["a", "b", "c"].into_iter().zip(wants).map(|(name, &to)| wanting(name, to));

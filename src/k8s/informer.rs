@@ -54,6 +54,15 @@ impl Informer {
         self.watches().are_loaded()
     }
 
+    /// Waits until the state is loaded and passes a test.
+    pub async fn until(&self, test: impl Fn(&State) -> bool) {
+        let subscription = self.subscribe();
+        while !(self.is_loaded() && test(&self.state())) {
+            subscription.wait().await;
+            subscription.take();
+        }
+    }
+
     pub async fn run(&self) -> Infallible {
         loop {
             let was_loaded = self.is_loaded();
@@ -71,6 +80,7 @@ impl Informer {
                 watches.follow_pods(&mut state);
             }
             state.add_contenders(&mut changed);
+            self.subscriptions.borrow_mut().retain(|it| Rc::strong_count(it) > 1);
             for subscription in self.subscriptions.borrow().iter() {
                 if was_loaded {
                     subscription.changed.borrow_mut().merge(&changed);

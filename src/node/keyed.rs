@@ -60,6 +60,22 @@ impl<K: Ord + Copy, V: Clone + PartialEq> Keyed<K, V> {
         }
     }
 
+    /// Leaves a Service with those of its entries that pass a test.
+    pub fn retain(&mut self, service: &Name, test: impl Fn(K) -> bool) {
+        let own = |&key: &K| {
+            Some((key, self.entries[&key].iter().find(|(it, _)| it == service)?.1.clone()))
+        };
+        let kept: Vec<_> = self
+            .keys
+            .get(service)
+            .into_iter()
+            .flatten()
+            .filter(|&&it| test(it))
+            .filter_map(own)
+            .collect();
+        self.set(service, kept);
+    }
+
     /// The keys that have changed since the last call.
     pub fn take_changes(&mut self) -> Before<K, V> {
         let mut changes = std::mem::take(&mut self.changes);

@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 
 use anyhow::Context;
 use nix::libc;
-use nix::sys::socket::{NetlinkAddr, bind};
+use nix::sys::socket::{NetlinkAddr, bind, setsockopt, sockopt};
 use socket2::{Socket, Type};
 use tracing::{info, warn};
 
@@ -67,9 +67,12 @@ struct Monitor(Socket);
 
 impl Monitor {
     fn open() -> io::Result<Self> {
+        const BUFFER: usize = 8 << 20;
         let protocol = Some(libc::NETLINK_NETFILTER.into());
         let socket = Socket::new(libc::AF_NETLINK.into(), Type::RAW.nonblocking(), protocol)?;
-        socket.set_recv_buffer_size(8 << 20)?;
+        // Only the first passes net.core.rmem_max, and it is refused in a user namespace.
+        setsockopt(&socket, sockopt::RcvBufForce, &BUFFER)
+            .or_else(|_| socket.set_recv_buffer_size(BUFFER))?;
         bind(socket.as_raw_fd(), &NetlinkAddr::new(0, 1 << (libc::NFNLGRP_NFTABLES - 1)))?;
         Ok(Self(socket))
     }

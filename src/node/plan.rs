@@ -12,7 +12,7 @@ use crate::base::net::{Destination, Protocol};
 use crate::base::{Name, Text};
 use crate::egress::{self, EgressServices, Exempt, Hosted, HostedPod};
 use crate::k8s::{Changed, GatewayMode, Node};
-use crate::services::{self, Inputs, Resolved};
+use crate::services::{self, Inputs, Resolved, StillAsked};
 
 #[derive(Debug, Default)]
 pub struct NodePlan {
@@ -111,7 +111,14 @@ impl NodePlan {
 
     fn update_service(&mut self, name: &Name, inputs: Inputs) {
         let model = match services::resolve(name, inputs) {
-            Resolved::Frozen(_) => return,
+            Resolved::Frozen(_) => {
+                let Some(asked) = StillAsked::of(name, inputs.state) else { return };
+                self.health_ports.retain(name, |port| asked.health_check_node_port == Some(port));
+                let is_asked = |it: Destination| {
+                    asked.frontend(Some(it.socket.ip()), it.protocol, it.socket.port())
+                };
+                return self.frontends.retain(name, is_asked);
+            }
             Resolved::Absent(_) => None,
             Resolved::Served(model) => Some(model),
         };

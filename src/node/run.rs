@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use tokio::sync::watch;
-use tokio::time::{Interval, MissedTickBehavior, interval};
+use tokio::time::{Interval, MissedTickBehavior, interval, timeout};
 use tracing::warn;
 
 use super::announced::Announced;
@@ -25,6 +25,9 @@ use crate::topology::ForeignVips;
 
 /// How often to look whether someone has flushed or changed what the helper keeps.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long the first rules wait for NB to tell of other owners' VIPs.
+const NB_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Options {
     pub node: String,
@@ -72,6 +75,8 @@ impl Helper<'_> {
         let (subscription, mut repair) = (self.informer.subscribe(), repairs());
         let (mut plan, mut health_ports) = (None::<NodePlan>, HealthPorts::default());
         let mut errors = Deduper::default();
+        self.informer.until(|_| true).await;
+        timeout(NB_WAIT, foreign.changed()).await.ok();
         loop {
             let (is_repair, has_new_vips) = tokio::select! {
                 () = subscription.wait() => (false, false),
@@ -89,9 +94,7 @@ impl Helper<'_> {
                 }
                 match &mut plan {
                     Some(plan) => plan.update(&changed, inputs),
-                    None if !self.informer.is_loaded()
-                        || !self.informer.watches().have_loaded::<Pod>() =>
-                    {
+                    None if !self.informer.watches().have_loaded::<Pod>() => {
                         continue;
                     }
                     None => plan = NodePlan::new(self.node, inputs),

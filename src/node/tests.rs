@@ -155,6 +155,23 @@ fn a_frozen_service_keeps_all_that_it_has() {
 }
 
 #[test]
+fn a_frozen_service_cannot_hold_on_to_what_it_has_given_up() {
+    let exposed = |it: Object| it.ingress("192.0.2.1").node_port(30080);
+    let mut cluster = Cluster::new(all![
+        nodes(1),
+        exposed(service("a", "10.96.0.9")),
+        slice("a", &["10.244.1.3"])
+    ]);
+    let mut helper = Helper::start("n1", &cluster);
+    let changed =
+        cluster.put(all![malformed_slice("a"), service("a", "10.96.0.9"), exposed(web())]);
+    helper.update(&changed, &cluster);
+    for vip in ["192.0.2.1:80", "172.18.0.1:30080"] {
+        assert_eq!(helper.frontend(vip).unwrap().from_outside, Forwarding::Masqueraded(Vec::new()));
+    }
+}
+
+#[test]
 fn a_deleted_node_keeps_its_rules_but_stops_announcing_once_replaced() {
     let web = |announcer| web().assigned("192.0.2.1").annotate(ANNOUNCER, announcer);
     let mut cluster = Cluster::new(all![nodes(2), web("n1")]);

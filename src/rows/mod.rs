@@ -1,6 +1,7 @@
 //! Renders the models as rows of NB, and compares those with the cache.
 
 mod acls;
+mod frozen;
 mod groups;
 mod legacy;
 mod load_balancers;

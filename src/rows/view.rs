@@ -6,14 +6,14 @@ use itertools::chain;
 
 use super::groups::Groups;
 use super::work::{EGRESS_KIND, Work, egress_owner, service_owner, shared_egress_owner};
-use super::{acls, legacy, load_balancers, policies, routes, shared};
+use super::{acls, frozen, legacy, load_balancers, policies, routes, shared};
 use crate::base::Name;
 use crate::base::settings::Settings;
 use crate::egress::{self, EgressServices};
 use crate::k8s::State;
 use crate::nbdb::diff::{self, Wanted};
 use crate::nbdb::{Cache, Changes};
-use crate::services::{self, Inputs, Resolved};
+use crate::services::{self, Inputs, Resolved, StillAsked};
 use crate::topology::{ForeignVips, Topology};
 
 /// What one unit of work comes to.
@@ -186,7 +186,9 @@ impl<'a> View<'a> {
     fn service(self, name: &Name) -> Step {
         let (wanted, notes) = self.service_rows(name);
         let changes = wanted.map(|wanted| diff::owned(self.cache, &service_owner(name), wanted));
-        Step { changes: changes.unwrap_or_default(), notes }
+        let released =
+            || Some(frozen::release(name, &StillAsked::of(name, self.state)?, self.cache));
+        Step { changes: changes.or_else(released).unwrap_or_default(), notes }
     }
 
     /// The rows that a Service should have, unless it is frozen, and its warnings.

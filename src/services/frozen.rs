@@ -1,6 +1,10 @@
-//! When a Service's input is too bad to act on. It then keeps all that it has, in every output.
+//! When a Service's input is too bad to act on. It then keeps what it has, in every output.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
 
 use crate::base::Name;
+use crate::base::net::Protocol;
 use crate::k8s::{Invalid, Service, State};
 
 /// The most frontends times endpoints and source ranges that a Service may have.
@@ -31,6 +35,51 @@ impl Frozen {
     /// The `reason` of its Event.
     pub fn reason(&self) -> &'static str {
         if self.is_limit() { "LimitExceeded" } else { "Malformed" }
+    }
+}
+
+/// What a frozen Service still asks for. It keeps only that, since Kubernetes and the pools may
+/// give the rest to others.
+pub struct StillAsked<'a> {
+    state: &'a State,
+    addresses: HashSet<IpAddr>,
+    ports: HashSet<(Protocol, u16)>,
+    node_ports: HashSet<(Protocol, u16)>,
+    pub health_check_node_port: Option<u16>,
+}
+
+impl<'a> StillAsked<'a> {
+    /// Nothing, if the Service itself is malformed.
+    pub fn of(name: &Name, state: &'a State) -> Option<Self> {
+        let service = state.services.get(name)?;
+        Some(Self {
+            state,
+            addresses: service
+                .exposed_addresses()
+                .chain(service.cluster_ips.iter().copied())
+                .collect(),
+            ports: service.ports.iter().map(|it| (it.protocol, it.port)).collect(),
+            node_ports: service
+                .ports
+                .iter()
+                .filter_map(|it| Some((it.protocol, it.node_port?)))
+                .collect(),
+            health_check_node_port: service.health_check_node_port,
+        })
+    }
+
+    pub fn address(&self, address: IpAddr) -> bool {
+        self.addresses.contains(&address)
+    }
+
+    /// No address stands for those of the nodes.
+    pub fn frontend(&self, address: Option<IpAddr>, protocol: Protocol, port: u16) -> bool {
+        // A node that is not known may have any address that the Service does not list.
+        let may_be_on_node =
+            address.is_none_or(|it| self.state.node_at(it).is_some() || !self.address(it));
+        (may_be_on_node && self.node_ports.contains(&(protocol, port)))
+            || (address.is_some_and(|it| self.address(it))
+                && self.ports.contains(&(protocol, port)))
     }
 }
 

@@ -76,11 +76,7 @@ impl ForeignVips {
 }
 
 fn add(index: &mut HashMap<IpAddr, Rows>, row: &LoadBalancer, wanted: impl Fn(&IpAddr) -> bool) {
-    let protocol = match row.protocol.as_deref() {
-        Some("udp") => Protocol::Udp,
-        Some("sctp") => Protocol::Sctp,
-        _ => Protocol::Tcp,
-    };
+    let protocol = Protocol::of_keyword(row.protocol.as_deref());
     for vip in row.vips.iter().filter_map(|(key, _)| Vip::parse(key)) {
         if wanted(&vip.address) {
             let rows = index.entry(vip.address).or_default();

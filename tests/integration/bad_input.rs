@@ -76,6 +76,26 @@ fn a_malformed_object_keeps_its_rows_and_stops_no_other() {
 }
 
 #[test]
+fn a_frozen_service_lets_go_of_what_it_no_longer_asks_for() {
+    let (nb, web) = (Nb::with_nodes(1), service("web", "10.96.0.10"));
+    let exposed = web
+        .clone()
+        .ingress("198.51.100.1")
+        .node_port(30080)
+        .set("spec.loadBalancerSourceRanges", vec!["10.0.0.0/8"]);
+    let endpoints = slice("web", &["10.244.1.3"]);
+    let before = nb.apply(&all![nodes(1), exposed, endpoints]).ours();
+    let malformed = endpoints.set("ports.0.port", 70_000);
+    nb.cli("apply", &all![nodes(1), exposed, malformed]).fails(1, &["70000"]);
+    assert_eq!(nb.rows().ours(), before);
+    nb.cli("apply", &all![nodes(1), web, malformed]).fails(1, &["70000"]);
+    let rows = nb.rows();
+    let found =
+        ["10.96.0.10:80", "198.51.100.1:80", "172.18.0.1:30080"].map(|vip| rows.pod("n1", vip));
+    assert_eq!((found, rows.table("ACL").len()), ([Some("10.244.1.3:8080".into()), None, None], 0));
+}
+
+#[test]
 fn a_node_that_turns_malformed_keeps_its_rows_across_a_restart() {
     let world = World::new(2);
     world.kube.put_all(all![

@@ -53,6 +53,8 @@ fn every_way_of_saving_gives_the_same_rows() {
         ("CRLF and a mark", windows.clone().into_bytes()),
         ("UTF-16LE", windows.encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("UTF-16BE", windows.encode_utf16().flat_map(u16::to_be_bytes).collect()),
+        ("CR alone", TYPED.replace('\n', "\r").into()),
+        ("joined files with marks", format!("\u{feff}{}\u{feff}{}", objects[0], objects[1]).into()),
         ("a code page", encoding_rs::WINDOWS_1252.encode(TYPED).0.into()),
         ("a List", serde_json::json!({"kind": "List", "items": objects}).to_string().into()),
         ("JSON in a row", format!("{:#}\n{:#}", objects[0], objects[1]).into()),
@@ -90,9 +92,13 @@ fn a_mounted_config_map_is_read_once_with_its_subfolders() {
     let (nb, folder) = (Nb::with_nodes(1), tempfile::tempdir().unwrap());
     fs::create_dir_all(folder.path().join("..2030/shop")).unwrap();
     fs::write(folder.path().join("..2030/shop/web.yaml"), TYPED).unwrap();
-    for (link, target) in
-        [("..data", "..2030"), ("shop", "..data/shop"), ("up", "."), (".#lock.yaml", "nowhere")]
-    {
+    for (link, target) in [
+        ("..data", "..2030"),
+        ("shop", "..data/shop"),
+        ("up", "."),
+        ("result", "nowhere"),
+        (".#lock.yaml", "nowhere"),
+    ] {
         std::os::unix::fs::symlink(target, folder.path().join(link)).unwrap();
     }
     let ran = cli(&["apply", "--nb", &nb.remote(), "-f", folder.path().to_str().unwrap()], "");

@@ -11,6 +11,7 @@ use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::ipam::{self, Allocation, Refusal};
 use crate::k8s::{ObjectEvent, Patcher, Pool, Service, State, Target, Watches};
+use crate::services::frozen_reason;
 
 pub struct Addresses {
     term: i32,
@@ -54,7 +55,12 @@ impl Addresses {
         }
         metrics.set_pools(&allocation.usage);
         for (name, pool) in state.pools.iter() {
-            decision.patches.extend(patches::pool_patches(name, pool, &allocation));
+            decision.patches.extend(patches::pool_patches(
+                name,
+                pool,
+                allocation.usage[name],
+                state,
+            ));
         }
         for assignment in &allocation.assignments {
             decision.patches.extend(patches::status_patch(assignment, state));
@@ -96,10 +102,13 @@ impl Addresses {
                     let waiting = (allocation.assignments.iter()).filter(|it| {
                         !it.refusals.is_empty() || patches::status_patch(it, state).is_some()
                     });
+                    let frozen = state
+                        .pool_users()
+                        .map(|(name, _)| name)
+                        .filter(|it| frozen_reason(it, state).is_some());
+                    let names = waiting.map(|it| it.name).chain(frozen);
                     Stage::Fencing(
-                        waiting
-                            .filter_map(|it| Some((it.name.clone(), version(it.name)?)))
-                            .collect(),
+                        names.filter_map(|it| Some((it.clone(), version(it)?))).collect(),
                     )
                 }
                 Stage::Fencing(open) => {

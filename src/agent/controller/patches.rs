@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::base::Name;
-use crate::ipam::{Allocation, Assignment};
+use crate::ipam::Assignment;
 use crate::k8s::{
     ASSIGNED_CONDITION, Ingress, ObjectEvent, Patch, Pool, PoolAnnotations, State, Target,
 };
@@ -82,22 +82,19 @@ pub fn fence(name: &Name, term: i32) -> Patch {
 pub fn pool_patches(
     name: &Name,
     pool: &Pool,
-    allocation: &Allocation,
+    (total, used): (i64, i64),
+    state: &State,
 ) -> impl Iterator<Item = Patch> + use<> {
     let mut finalizers: Vec<_> =
         pool.finalizers.iter().map(String::as_str).filter(|&other| other != FINALIZER).collect();
     let had = finalizers.len() < pool.finalizers.len();
-    let (total, used) = allocation.usage[name];
     // A mistake in its ranges may hide its holders from the count.
     let may_be_its = |annotations: &PoolAnnotations| {
         annotations.assigned
             && annotations.pool.as_ref().map_or(pool.error.is_some(), |named| *named == name.name)
     };
-    let in_use = used > 0
-        || allocation
-            .assignments
-            .iter()
-            .any(|it| it.service.pool.as_deref().is_some_and(may_be_its));
+    let in_use =
+        used > 0 || state.pool_users().any(|(_, it)| it.pool.as_deref().is_some_and(may_be_its));
     let needs = in_use && (had || !pool.deleting);
     finalizers.extend(needs.then_some(FINALIZER));
     let hold = (needs != had).then(|| json!({"metadata": {"finalizers": finalizers}}));

@@ -56,7 +56,8 @@ impl Tracker {
             return;
         }
         let egress = self.derived.egress.update(changed, state, settings);
-        self.due.all_egress |= changed.unknown_claims || (self.adopt && !egress.is_empty());
+        self.due.all_egress |= changed.unknown_claims
+            || (self.adopt && (!changed.pod_lists.is_empty() || changed.egress_names));
         egress.into_iter().for_each(|name| self.queue.mark(Work::Egress(name), Priority::Urgent));
         let is_bulk = changed.services.len() > MOST_URGENT;
         for name in &changed.services {

@@ -30,9 +30,7 @@ pub fn split(text: &str) -> impl Iterator<Item = Document<'_>> {
     let parts = std::iter::from_fn(move || {
         let (from, line) = (start, first_line);
         for (index, whole) in lines.by_ref() {
-            // Files that were joined together have byte order marks in the middle.
-            let bare = whole.trim_start_matches('\u{feff}');
-            let rest = bare.strip_prefix("---").or(bare.strip_prefix("..."));
+            let rest = whole.strip_prefix("---").or(whole.strip_prefix("..."));
             let to = end;
             end += whole.len();
             if let Some(rest) =
@@ -52,10 +50,10 @@ pub fn split(text: &str) -> impl Iterator<Item = Document<'_>> {
 
 /// The first line that is no comment, after the number of those before it.
 fn content(text: &str) -> Option<(usize, &str)> {
-    let lines = text
-        .lines()
-        .map(|line| line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}'));
-    lines.enumerate().find(|(_, line)| !matches!(line.bytes().next(), None | Some(b'#' | b'%')))
+    text.lines()
+        .map(str::trim_start)
+        .enumerate()
+        .find(|(_, line)| !matches!(line.bytes().next(), None | Some(b'#' | b'%')))
 }
 
 fn json_error(text: &str) -> Option<serde_json::Error> {

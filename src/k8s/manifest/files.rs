@@ -18,6 +18,7 @@ pub fn expand(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let is_hidden =
         |path: &Path| path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"."));
     let is_visible = |entry: &DirEntry| entry.depth() == 0 || !is_hidden(entry.path());
+    let is_stray_link = |link: &Path| is_hidden(link) || (!link.exists() && !is_manifest(link));
     let mut files = Vec::new();
     for entry in WalkDir::new(path)
         .follow_links(true)
@@ -28,9 +29,9 @@ pub fn expand(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
         match entry {
             Ok(entry) if entry.file_type().is_dir() || !is_manifest(entry.path()) => {}
             Ok(entry) => files.push(entry.into_path()),
-            // A link back to a folder above leads to nothing new, and neither does an editor's lock.
+            // A link back to a folder above leads to nothing new.
             Err(error)
-                if error.loop_ancestor().is_some() || error.path().is_some_and(is_hidden) => {}
+                if error.loop_ancestor().is_some() || error.path().is_some_and(is_stray_link) => {}
             Err(error) => {
                 return Err(error).with_context(|| format!("cannot read {}", path.display()));
             }
@@ -65,5 +66,6 @@ pub fn read(path: &Path) -> anyhow::Result<String> {
         !text.contains('\0'),
         "it is not text; save it as UTF-8, or as UTF-16 with a byte order mark"
     );
-    Ok(text.into())
+    // Files that were joined together have byte order marks in the middle.
+    Ok(text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n"))
 }

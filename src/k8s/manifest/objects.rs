@@ -193,8 +193,10 @@ impl Reader {
         };
         if let Some((_, why)) = &mistake {
             object.value = Err(why.clone().into());
-            // Its label may be what is misplaced.
-            if object.service.is_none() && kind == EndpointSlice::KIND {
+            // Its label or its namespace may be what is wrong.
+            if (object.service.is_none() || value["metadata"]["namespace"].is_null())
+                && kind == EndpointSlice::KIND
+            {
                 self.suspect(&value.to_string());
             }
         }

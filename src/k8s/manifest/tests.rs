@@ -94,7 +94,6 @@ fn a_mistake_is_named_with_its_line_and_a_newer_field_is_only_a_warning() {
             "".into(),
             "",
         ),
-        (format!("{WEB}\u{feff}---\n\u{feff}{SLICE}"), "".into(), ""),
     ] {
         let Manifests { problems, warnings, .. } = Manifests::of(&text).unwrap();
         for (found, wanted) in

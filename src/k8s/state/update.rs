@@ -1,5 +1,7 @@
 //! Applies news to the state, and says what really changed.
 
+use std::collections::HashSet;
+
 use super::changed::Changed;
 use super::query::{State, has_unknown_claims};
 use crate::base::Name;
@@ -156,15 +158,15 @@ impl State {
     }
 
     fn apply_services(&mut self, event: Delta<Service>, changed: &mut Changed) {
-        let mut egress = Vec::new();
+        let (mut egress, mut crossed) = (Vec::new(), HashSet::new());
         self.services.apply(event, |object, is_new| {
             let name = &object.name;
             changed.note(object, is_new);
             changed.services.insert(name.clone());
             let is_unknown = has_unknown_claims(object);
-            if is_unknown {
-                // Anyone may have lost to its rows.
-                (changed.unknown_claims, changed.contested.everything) = (true, true);
+            // A Service that is so both before and after cancels out.
+            if is_unknown && !crossed.remove(name) {
+                crossed.insert(name.clone());
             }
             if self.egress_names.contains(name) {
                 egress.push(name.clone());
@@ -203,5 +205,8 @@ impl State {
             }
         });
         self.index_egress(egress, changed);
+        // Anyone may have lost to the rows of a Service whose claims are unknown.
+        changed.unknown_claims |= !crossed.is_empty();
+        changed.contested.everything |= !crossed.is_empty();
     }
 }
