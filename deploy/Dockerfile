@@ -1,6 +1,13 @@
-# From the repository's root, after `cargo build --release`:
-#   docker build -f deploy/Dockerfile -t ovn-nb-agent:0.1.0 target/release
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t ovn-nb-agent:0.2.0 .
+# Given a folder that has the program instead, such as target/release, it compiles nothing.
 ARG BASE_IMAGE=debian:13-slim
+ARG BUILD_IMAGE=rust:1-slim-trixie
+
+FROM $BUILD_IMAGE AS build
+WORKDIR /src
+COPY . .
+RUN if [ -f ovn-nb-agent ]; then install -D -t /out/bin ovn-nb-agent; else cargo install --locked --path . --root /out; fi
 
 # The node helper needs only ovs-vsctl of Open vSwitch, so that is taken out with its libraries.
 FROM $BASE_IMAGE AS ovs
@@ -13,6 +20,6 @@ FROM $BASE_IMAGE
 RUN apt-get update && apt-get install -y --no-install-recommends nftables iproute2 conntrack \
     && apt-get clean && rm -rf /var/lib/apt/lists/*
 COPY --from=ovs /out /usr/local
-COPY ovn-nb-agent /usr/local/bin/
+COPY --from=build /out/bin/ovn-nb-agent /usr/local/bin/
 RUN ldconfig && ovs-vsctl --version && ovn-nb-agent --version
 ENTRYPOINT ["ovn-nb-agent"]

@@ -56,5 +56,5 @@ END
     "--tls-cert-file=$1/api.crt" "--tls-private-key-file=$1/api.key" "--token-auth-file=$1/tokens.csv" \
     "--service-account-key-file=$1/api.key" "--service-account-signing-key-file=$1/api.key" \
     --service-account-issuer=lab --service-cluster-ip-range=10.96.0.0/16,fd96::/112 \
-    --authorization-mode=RBAC --disable-admission-plugins=ServiceAccount
+    --kubelet-preferred-address-types=InternalIP --authorization-mode=RBAC --disable-admission-plugins=ServiceAccount
 }

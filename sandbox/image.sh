@@ -2,7 +2,7 @@
 # image.sh sandbox|guest
 # Builds that stage of the Dockerfile, unless it is up to date, on BASE_IMAGE (Debian 13 by default).
 # Where that cannot be pulled, debootstrap makes a base.
-# image.sh product FOLDER
+# image.sh product FOLDER TAG
 # Builds the product's image around the program in that folder, and a pause image from it.
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -27,8 +27,8 @@ present "$base" || base=ovn-nb-agent-base
 
 build() { DOCKER_BUILDKIT=0 docker build --network host "$@"; }
 if [[ $stage == product ]]; then
-  build -q --build-arg "BASE_IMAGE=$base" -f ../deploy/Dockerfile -t ovn-nb-agent:0.1.0 "$2"
-  printf '%s\n' 'FROM ovn-nb-agent:0.1.0' 'ENTRYPOINT ["sleep", "infinity"]' | build -q -t ovn-nb-agent-pause -
+  build -q --build-arg "BASE_IMAGE=$base" --build-arg "BUILD_IMAGE=$base" -f ../deploy/Dockerfile -t "$3" "$2"
+  printf '%s\n' "FROM $3" 'ENTRYPOINT ["sleep", "infinity"]' | build -q -t ovn-nb-agent-pause -
 elif [[ $(docker image inspect -f '{{.Config.Labels.recipe}}' "$image" 2>/dev/null) != "$recipe" ]]; then
   build --label "recipe=$recipe" --build-arg "BASE_IMAGE=$base" --target "$stage" -t "$image" - <Dockerfile
 fi

@@ -1,8 +1,10 @@
 # shellcheck shell=bash
-# A real kubelet and containerd in node 1's guest, for the chart's pods. They all use the host's network.
+# A real kubelet and containerd in each guest, for the chart's pods. They all use the host's network.
 
 command_of_containerd() { echo containerd --config /run/containerd.toml; }
-command_of_kubelet() { echo kubelet --config /run/kubelet.yaml --kubeconfig "$KUBECONFIG" --hostname-override n1 --node-ip 192.0.2.11,2001:db8::11; }
+command_of_kubelet() {
+  echo kubelet --config /run/kubelet.yaml --kubeconfig "$KUBECONFIG" --hostname-override "n$NODE" --node-ip "192.0.2.1$NODE,2001:db8::1$NODE"
+}
 command_of_scheduler() { echo kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0; }
 
 start_kubelet() {
@@ -21,6 +23,8 @@ END
   cat >/run/kubelet.yaml <<END
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
+authentication: {anonymous: {enabled: true}}
+authorization: {mode: AlwaysAllow}
 makeIPTablesUtilChains: false
 localStorageCapacityIsolation: false
 evictionHard: {memory.available: 10Mi}

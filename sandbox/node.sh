@@ -53,13 +53,11 @@ command_of_vswitchd() {
 }
 command_of_controller() { echo ovn-controller --pidfile; }
 command_of_northd() { echo ovn-northd --pidfile "--ovnnb-db=$OVN_NB_DB" "--ovnsb-db=$OVN_SB_DB"; }
-command_of_nb() { echo ovn-nb-agent run --role nb --listen 0.0.0.0:9479; }
 # With the capabilities that the chart gives it.
 command_of_helper() {
   echo setpriv --bounding-set -all,+net_admin,+net_raw,+dac_override \
     ovn-nb-agent node --node-name "n$NODE" --listen 0.0.0.0:9480
-  # It stands by to write its node's NB, and so sees others' VIPs.
-  [[ $SANDBOX_NETWORK == central ]] || echo --nb "$OVN_NB_DB"
+  echo --nb "$OVN_NB_DB" --only-with-interconnect
 }
 
 # shellcheck disable=SC2120 # start.sh gives the arguments.
@@ -166,11 +164,6 @@ start_node() {
   start_network
   start_pod a 3
   start_pod b 4
-  if [[ $SANDBOX_KUBELET$NODE == on1 ]]; then
-    start_kubelet
-  else
-    [[ $SANDBOX_NETWORK == central ]] || start nb
-    start helper
-  fi
+  if [[ $SANDBOX_KUBELET == on ]]; then start_kubelet; else start helper; fi
   exec peer serve "n$NODE"
 }

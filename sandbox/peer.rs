@@ -5,7 +5,7 @@
 //! peer serve NAME
 //! peer ask KIND TARGET COUNT [SOURCE]   one line for each attempt
 //! peer batch SECONDS TIMEOUT            asks each `KIND TARGET` of stdin, spread over this time
-//! peer stream TARGET...                 new connections, one to each at a time, until stdin closes
+//! peer stream TARGET...                 new connections, one to each every PACE_MS, until stdin closes
 //! peer hold TARGET                      one connection, used when stdin closes
 //! ```
 //!
@@ -29,7 +29,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 const LISTEN: SocketAddrV6 = SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 8080, 0, 0);
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// The time between the connections of a stream.
-const STREAM_PACE: Duration = Duration::from_millis(20);
+const STREAM_PACE_MS: u64 = 20;
 /// What ends a request, as it does in HTTP, so that curl is a client too.
 const END: &str = "\r\n\r\n";
 
@@ -93,6 +93,7 @@ fn wait_for_stdin() {
 /// Prints the answers of each round on one line, with commas between.
 fn stream(targets: &[SocketAddr]) {
     let input = thread::spawn(wait_for_stdin);
+    let pace = std::env::var("PACE_MS").map_or(STREAM_PACE_MS, |it| it.parse().expect("PACE_MS"));
     thread::scope(|scope| {
         while !input.is_finished() {
             let start = |&target| scope.spawn(move || ask(TCP, target, None, TIMEOUT));
@@ -101,7 +102,7 @@ fn stream(targets: &[SocketAddr]) {
                 let answers: Vec<_> = round.into_iter().flat_map(|asking| asking.join()).collect();
                 println!("{}", answers.join(","));
             });
-            thread::sleep(STREAM_PACE);
+            thread::sleep(Duration::from_millis(pace));
         }
     });
 }

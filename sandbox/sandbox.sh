@@ -41,11 +41,16 @@ gather_ovnkube() {
 }
 
 gather_for_kubelet() {
+  local released=${RELEASED:?set it to a folder with the program and the deploy folder of the last release} program images=()
   mkdir target/sandbox/image
-  strip -o target/sandbox/image/ovn-nb-agent target/sandbox/ovn-nb-agent
-  sandbox/image.sh product "$PWD/target/sandbox/image"
-  docker save -o target/sandbox/images.tar ovn-nb-agent:0.1.0 ovn-nb-agent-pause
-  cp -rL deploy "$(command -v kubelet)" "$(command -v kube-scheduler)" "$(command -v helm)" target/sandbox/
+  for program in "$released/ovn-nb-agent" target/sandbox/ovn-nb-agent; do
+    strip -o target/sandbox/image/ovn-nb-agent "$program"
+    images+=("$("$program" --version | tr ' ' :)")
+    sandbox/image.sh product "$PWD/target/sandbox/image" "${images[-1]}"
+  done
+  docker save -o target/sandbox/images.tar "${images[@]}" ovn-nb-agent-pause
+  cp -rL "$released/deploy" target/sandbox/released
+  cp -L "$(command -v kubelet)" "$(command -v kube-scheduler)" target/sandbox/
 }
 
 up() {
@@ -61,6 +66,7 @@ up() {
     "$(command -v kube-controller-manager)" "$(command -v kubectl)" target/sandbox/
   [[ $SANDBOX_NETWORK != ovnkube ]] || gather_ovnkube
   [[ ${SANDBOX_KUBELET:-} != on ]] || gather_for_kubelet
+  cp -rL deploy "$(command -v helm)" target/sandbox/
   compose up -d --no-build outside central etcd apiserver controller-manager agent agent2 "${nodes[@]}"
   {
     docker ps -a -f "label=com.docker.compose.project=$project" --format '{{.Label "com.docker.compose.service"}}={{.ID}}'

@@ -32,7 +32,7 @@ outside() {
   sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1 net.ipv4.icmp_ratelimit=0 net.ipv6.icmp.ratelimit=0
   ip link add lan address 02:00:00:00:00:01 up type bridge mcast_snooping 0
   without_offloads lan
-  for id in 7 8 11 12 13 21 22 23; do
+  for id in 5 7 8 11 12 13 21 22 23; do
     wire "wire$id" "$id" "198.18.0.$((id > 20 ? id - 10 : id))"
     ip link set "wire$id" master lan
   done
@@ -59,7 +59,10 @@ etcd() {
   exec etcd --data-dir /tmp/etcd --unsafe-no-fsync --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://198.18.0.4:2379
 }
 
+# It is on the nodes' network too, for its proxy to their pods.
 apiserver() {
+  wire wire 5 198.18.0.2
+  ip address add 192.0.2.5/24 dev wire
   mapfile -t flags < <(prepare_api_server /shared 198.18.0.5 http://198.18.0.4:2379)
   # Real pods need their service accounts' tokens.
   [[ $SANDBOX_KUBELET == off ]] || flags=("${flags[@]/#--disable-admission/--enable-admission}")
@@ -86,7 +89,7 @@ controller_manager() {
   [[ $SANDBOX_KUBELET == off ]] || start scheduler
   exec kube-controller-manager "--kubeconfig=$KUBECONFIG" --leader-elect=false --secure-port=0 \
     --root-ca-file=/shared/api.crt \
-    --controllers=endpointslice,garbagecollector,daemonset,deployment,replicaset,root-ca-cert-publisher
+    --controllers=endpointslice,garbagecollector,daemonset,deployment,replicaset,job,root-ca-cert-publisher
 }
 
 # Like a control plane node, it can reach the management addresses that it probes.

@@ -15,7 +15,7 @@ test_form() (
   # With ovnkube at hand, its recorded answers are not needed.
   [[ $SANDBOX_NETWORK != ovnkube ]] || tests+=(--include-ignored --skip recorded)
   # A central NB is not open to the helpers.
-  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner)
+  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner --skip doctor::)
   case $variant in
     # The other tests need a third node, or a faster one.
     kernel) usual=matrix && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;

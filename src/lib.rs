@@ -7,12 +7,14 @@
 mod testing;
 
 mod agent;
+mod api;
 mod base;
 mod cli;
 mod egress;
 mod election;
 mod ipam;
 mod k8s;
+mod lifecycle;
 pub mod nbdb;
 mod node;
 mod report;

@@ -1,5 +1,5 @@
 apiVersion: v2
 name: ovn-nb-agent
-description: The cluster role and the node helper of ovn-nb-agent
-version: 0.1.0
-appVersion: 0.1.0
+description: Services, egress services and LoadBalancer IPs for ovn-kubernetes
+version: 0.2.0
+appVersion: 0.2.0

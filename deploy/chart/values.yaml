@@ -1,8 +1,17 @@
 # Build the image from deploy/Dockerfile, and push it where the nodes can pull it.
-image: ovn-nb-agent:0.1.0
+# One string, such as ovn-nb-agent:0.2.0, works too.
+image:
+  repository: ovn-nb-agent
+  # The chart's own version, if empty.
+  tag: ""
+  pullPolicy: ""
+imagePullSecrets: []
 
-# "labelled" beside ovnkube, "all" without it. The sidecar must be given the same.
+# "labelled" beside ovnkube, "all" without it. A sidecar must be given the same.
 services: labelled
+
+# New Services are handed over in the namespaces with these labels, such as proxy=ovn-nb-agent.
+handOverNamespaces: ""
 
 # Where the pods reach the API server, if not at its cluster IP. With "services: all" that is not
 # served until the agent runs, so set this.
@@ -15,7 +24,7 @@ egress:
   # The networks that tenants may name, such as [blue=100].
   networks: []
 
-# More flags for both roles, such as --cluster-subnets=10.244.0.0/16.
+# More flags for all parts, such as --cluster-subnets=10.244.0.0/16.
 extraArgs: []
 
 # The service accounts of the pods that get the nb sidecar.
@@ -28,13 +37,33 @@ cluster:
   port: 9482
   extraArgs: []
   nodeSelector: {}
+  # If empty, the control plane's taint is tolerated.
+  tolerations: []
   resources: {requests: {cpu: 20m, memory: 64Mi}}
 
 node:
   port: 9483
+  # The host's folder with the sockets of Open vSwitch and NB. The pod has it as /var/run/openvswitch.
+  socketFolder: /var/run/openvswitch
+  # With interconnect, each node's NB. Make it empty to leave NB to sidecars.
+  nb: unix:/var/run/openvswitch/ovnnb_db.sock
   extraArgs: []
-  resources: {requests: {cpu: 20m, memory: 64Mi}}
+  # If empty, every taint is tolerated.
+  tolerations: []
+  resources: {requests: {cpu: 20m, memory: 96Mi}}
 
-# Needs the Prometheus operator's CRDs.
+uninstall:
+  # Such as --force, --rate=50, or --nb=REMOTE for a central NB.
+  extraArgs: []
+
+# These two need the Prometheus operator's CRDs.
 alerts:
   enabled: false
+podMonitor:
+  enabled: false
+  labels: {}
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}

@@ -2,5 +2,6 @@
 
 pub mod cleanup;
 pub mod controller;
+pub mod inspection;
 pub mod once;
 pub mod writer;

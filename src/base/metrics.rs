@@ -132,7 +132,7 @@ impl Metrics {
     }
 
     /// Serves `/metrics`, `/healthz` and `/readyz`, on the thread that makes the decisions.
-    pub fn serve(&self, address: Listen) -> anyhow::Result<Server> {
+    pub fn serve(&self, address: Listen, other_routes: axum::Router) -> anyhow::Result<Server> {
         let (registry, ready, all) = (Arc::new(self.registry()), self.ready.clone(), self.clone());
         let metrics = move || async move {
             let mut text = String::new();
@@ -153,7 +153,7 @@ impl Metrics {
                 false => (StatusCode::OK, "ok\n"),
             }
         };
-        let routes = axum::Router::new()
+        let routes = other_routes
             .route("/metrics", get(metrics))
             .route("/readyz", get(readiness))
             .route("/healthz", get(liveness));

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use itertools::Itertools;
 
 #[derive(Debug, Clone, Default)]
 pub struct Settings {
@@ -30,6 +31,36 @@ pub struct EgressSettings {
 }
 
 impl Settings {
+    /// The values of the flags that all parts must agree on.
+    pub fn shared_flags(&self) -> BTreeMap<String, String> {
+        let subnets = |all: &[IpNet]| all.iter().sorted().join(",");
+        let FeatureGates {
+            service_traffic_distribution: distribution,
+            topology_aware_hints: hints,
+        } = self.gates;
+        let mut flags = vec![
+            ("--services", format!("{:?}", self.services).to_lowercase()),
+            (
+                "--feature-gates",
+                format!("ServiceTrafficDistribution={distribution},TopologyAwareHints={hints}"),
+            ),
+            (
+                "--allowed-external-ips",
+                self.allowed_external_ips.as_deref().map_or("any".into(), subnets),
+            ),
+            ("--cluster-subnets", subnets(&self.cluster_subnets)),
+            ("--egress", self.egress.is_some().to_string()),
+        ];
+        if let Some(EgressSettings { join_subnets, networks }) = &self.egress {
+            let networks = networks.iter().map(|(name, table)| format!("{name}={table}")).join(",");
+            flags.extend([
+                ("--join-subnets", subnets(join_subnets)),
+                ("--egress-networks", networks),
+            ]);
+        }
+        flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()
+    }
+
     pub fn allows_external_ip(&self, address: IpAddr) -> bool {
         let allowed = self.allowed_external_ips.as_deref();
         allowed.is_none_or(|ranges| ranges.iter().any(|range| range.contains(&address)))

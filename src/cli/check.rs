@@ -4,15 +4,17 @@ use clap::Args;
 
 use super::flags::OvnkubeRows;
 use super::output::{Output, spinner};
+use super::remote;
 use super::source::Source;
 use crate::agent::once::Pools;
+use crate::base::text::count;
 use crate::report::check::Audit;
 
 /// Audits NB against the cluster, and writes nothing
 #[derive(Args)]
 #[command(after_help = "Examples:
-  ovn-nb-agent check --services labelled    # is what the sidecar serves in sync?
-  ovn-nb-agent check                        # beside ovnkube: what would a hand-over change?
+  ovn-nb-agent check                        # with no NB at hand, each node's agent is asked
+  ovn-nb-agent check --nb tcp:192.0.2.10:6641 --services labelled
 
 Exit status: 0 in sync, 1 drift, 2 could not check.")]
 pub struct Check {
@@ -24,6 +26,9 @@ pub struct Check {
 
 impl Check {
     pub async fn execute(self) -> anyhow::Result<bool> {
+        if self.source.is_remote() {
+            return self.ask_agents().await;
+        }
         let mut input = self.source.input(Pools::Skip).await?;
         input.take_for_all();
         let snapshot = self.source.snapshot(input, OvnkubeRows::Load).await?;
@@ -36,6 +41,20 @@ impl Check {
             snapshot.input.whole,
             "the audit is incomplete, because some of the input was skipped"
         );
+        Ok(audit.findings.is_empty())
+    }
+
+    async fn ask_agents(self) -> anyhow::Result<bool> {
+        let (answers, missing) = remote::ask(&self.source, "check").await?;
+        let parts: Vec<_> =
+            answers.by_database().into_iter().map(|it| (&it.nodes[..], &it.body)).collect();
+        let audit = Audit::merge(&parts);
+        audit.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        missing.iter().for_each(|(node, why)| tracing::warn!("no answer for node {node}: {why}"));
+        if !parts.is_empty() {
+            self.output.show(&audit)?;
+        }
+        anyhow::ensure!(missing.is_empty(), "the audit lacks {}", count(missing.len(), "node"));
         Ok(audit.findings.is_empty())
     }
 }

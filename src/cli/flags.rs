@@ -1,15 +1,18 @@
 //! The flags that several commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use clap::Args;
 use ipnet::IpNet;
 use itertools::Itertools;
+use tokio::sync::mpsc::Receiver;
 
 use super::values::{duration, interface, network, positive_duration, subnet};
+use crate::agent::inspection::Query;
 use crate::agent::writer::{Writer, WriterOptions};
+use crate::api::{self, Agents};
 use crate::base::listen::Listen;
 use crate::base::metrics::{self, Metrics};
 use crate::base::settings::{
@@ -58,6 +61,13 @@ pub enum OvnkubeRows {
 impl Database {
     pub fn is_given(&self) -> bool {
         !self.nb.is_empty()
+    }
+
+    /// Whether the flags or the environment name one, or OVN's usual socket is there.
+    pub fn is_at_hand(&self) -> bool {
+        self.is_given()
+            || std::env::var_os("OVN_NB_DB").is_some_and(|text| !text.is_empty())
+            || Path::new(USUAL_SOCKET.trim_start_matches("unix:")).exists()
     }
 
     pub fn options(&self, ovnkube_rows: OvnkubeRows) -> anyhow::Result<nbdb::Options> {
@@ -111,6 +121,19 @@ pub struct Kubernetes {
 impl Kubernetes {
     pub async fn client(&self) -> anyhow::Result<Client> {
         Client::new(self.kubeconfig.as_deref(), self.context.as_deref()).await
+    }
+}
+
+#[derive(Args)]
+pub struct AgentNamespace {
+    /// The namespace of the agent's pods [default: the one that has them]
+    #[arg(long, value_name = "NAME")]
+    agent_namespace: Option<String>,
+}
+
+impl AgentNamespace {
+    pub async fn find(&self, client: Client) -> anyhow::Result<Agents> {
+        Agents::find(client, self.agent_namespace.as_deref()).await
     }
 }
 
@@ -226,12 +249,18 @@ impl Programming {
         self.database.options(self.ovnkube_rows())
     }
 
-    /// A writer that stands in line with the other agents.
-    pub fn writer(&self, succession: &Succession, metrics: &Metrics) -> anyhow::Result<Writer> {
+    /// Checks the flags, and gives a way to start a writer that stands in line with the other agents.
+    pub fn writer(
+        &self,
+        succession: &Succession,
+        takes_over: bool,
+    ) -> anyhow::Result<impl FnOnce(&Metrics) -> Writer + use<>> {
         let mut database = self.database_options()?;
-        database.elect_writer = true;
+        (database.elect_writer, database.takes_over) = (true, takes_over);
         let options = succession.writer_options(&self.settings())?;
-        Ok(Writer::new(Replica::connect(database), options, metrics.clone()))
+        Ok(move |metrics: &Metrics| {
+            Writer::new(Replica::connect(database), options, metrics.clone())
+        })
     }
 }
 
@@ -268,14 +297,21 @@ impl Succession {
 
 #[derive(Args)]
 pub struct Monitoring {
-    /// Serve /healthz, /readyz and /metrics here; a port alone means every address
+    /// Serve /healthz, /readyz, /metrics and the answers to explain, check and doctor here; a port alone means every address
     #[arg(long, value_name = "[IP:]PORT")]
     listen: Option<Listen>,
 }
 
 impl Monitoring {
-    pub fn serve(&self, metrics: &Metrics) -> anyhow::Result<Option<metrics::Server>> {
-        self.listen.map(|address| metrics.serve(address)).transpose()
+    /// With the queries that the process must answer for it.
+    pub fn serve(
+        &self,
+        client: &Client,
+        settings: &Settings,
+        metrics: &Metrics,
+    ) -> anyhow::Result<(Option<metrics::Server>, Receiver<Query>)> {
+        let (routes, queries) = api::routes(client.clone(), settings);
+        Ok((self.listen.map(|address| metrics.serve(address, routes)).transpose()?, queries))
     }
 }
 

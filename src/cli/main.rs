@@ -1,11 +1,15 @@
 //! Parses the arguments, and runs a subcommand.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::logging::Logging;
-use super::{apply, check, cleanup, crds, explain, node, output, plan, run};
+use super::{
+    apply, check, cleanup, crds, doctor, explain, hand_over, node, output, plan, run, uninstall,
+};
+use crate::k8s::Proxy;
 
 /// The exit status when a command ran and found something amiss.
 const AMISS: u8 = 1;
@@ -29,6 +33,12 @@ enum Command {
     Plan(plan::Plan),
     Check(check::Check),
     Explain(explain::Explain),
+    Doctor(doctor::Doctor),
+    /// Has the agent serve Services in place of ovnkube, after saying what that changes
+    HandOver(hand_over::HandOver),
+    /// Gives Services back to ovnkube, after saying what that changes
+    HandBack(hand_over::HandOver),
+    Uninstall(uninstall::Uninstall),
     Cleanup(cleanup::Cleanup),
     Node(node::Node),
     Crds(crds::Crds),
@@ -60,9 +70,11 @@ fn command() -> clap::Command {
         }
         None => flag,
     };
-    Cli::command()
-        .mut_args(from_environment)
-        .mut_subcommands(|command| command.mut_args(from_environment))
+    let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
+    let is_plugin = program.file_stem().is_some_and(|name| name == "kubectl-ovn_nb");
+    let command =
+        if is_plugin { Cli::command().bin_name("kubectl ovn-nb") } else { Cli::command() };
+    command.mut_args(from_environment).mut_subcommands(|command| command.mut_args(from_environment))
 }
 
 impl Command {
@@ -73,6 +85,10 @@ impl Command {
             Self::Plan(plan) => plan.execute().await,
             Self::Check(check) => check.execute().await,
             Self::Explain(explain) => explain.execute().await.map(|()| true),
+            Self::Doctor(doctor) => doctor.execute().await,
+            Self::HandOver(hand_over) => hand_over.execute(Proxy::Ours).await,
+            Self::HandBack(hand_back) => hand_back.execute(Proxy::Default).await,
+            Self::Uninstall(uninstall) => uninstall.execute().await.map(|()| true),
             Self::Cleanup(cleanup) => cleanup.execute().await.map(|()| true),
             Self::Node(node) => node.execute().await.map(|()| true),
             Self::Crds(crds) => crds.execute().map(|()| true),

@@ -3,16 +3,18 @@
 use std::convert::Infallible;
 
 use clap::Args;
+use futures::FutureExt;
 use tokio::sync::watch;
 
 use super::daemon;
 use super::flags::{HostFlags, Kubernetes, Monitoring, Programming, Succession};
 use super::values::interface;
-use crate::agent::writer;
+use crate::agent::inspection::answer_without_nb;
+use crate::agent::{cleanup, once, writer};
 use crate::base::metrics::Metrics;
 use crate::election::reachability::HELPER_PORT;
 use crate::k8s::{Informer, Watches};
-use crate::node;
+use crate::node::{self, Host};
 
 /// The helper on each node: steers outside traffic into OVN, does source NAT, announces addresses
 #[derive(Args)]
@@ -34,6 +36,12 @@ pub struct Node {
     /// Where to answer ARP and NDP [default: the gateway bridge]
     #[arg(long, value_name = "NAME", value_parser = interface)]
     announce_interface: Option<String>,
+    /// Leave --nb alone while the Node has no transit switch address, as in a central cluster
+    #[arg(long)]
+    only_with_interconnect: bool,
+    /// Remove the node's rules and port and the agent's rows in --nb, and then only report ready
+    #[arg(long)]
+    uninstall: bool,
     #[command(flatten)]
     succession: Succession,
     #[command(flatten)]
@@ -62,20 +70,43 @@ impl Node {
         };
         let (programming, metrics) = (&self.programming, &Metrics::default());
         let writer =
-            programming.database.is_given().then(|| programming.writer(&self.succession, metrics));
+            programming.database.is_given().then(|| programming.writer(&self.succession, true));
         let (writer, client, settings) =
             (writer.transpose()?, self.kubernetes.client().await?, &programming.settings());
-        let _server = self.monitoring.serve(metrics)?;
+        let (_server, mut queries) = self.monitoring.serve(&client, settings, metrics)?;
         let informer = &Informer::new(Watches::for_services(client, settings, metrics.clone()));
 
+        let name = options.node.clone();
+        let nb_is_wanted = informer.until(|state| {
+            !self.only_with_interconnect
+                || state.node(&name).is_some_and(|node| !node.transit.is_empty())
+        });
+        if self.uninstall {
+            let clean = async {
+                Host::new(options.host).clear().await?;
+                informer.until(|_| true).await;
+                if writer.is_some() && nb_is_wanted.now_or_never().is_some() {
+                    cleanup::remove_all(&mut once::connect(programming.database_options()?).await?)
+                        .await?;
+                }
+                tracing::info!("nothing of the agent's is left on this node");
+                metrics.set_ready("uninstall", true);
+                std::future::pending().await
+            };
+            return daemon::run_together(informer, vec![clean.boxed_local()]).await;
+        }
+
         let (sender, foreign) = watch::channel(Default::default());
-        let nb =
-            writer.map(|writer| writer::run(writer, informer, settings, metrics, Some(sender)));
-        daemon::run_together(
-            informer,
-            nb,
-            Some(node::run(informer, settings, metrics, foreign, options)),
-        )
-        .await
+        let sender = writer.is_some().then_some(sender);
+        // It takes NB from a sidecar, whose version may be older, once it is able to write.
+        let nb = async {
+            let start = tokio::select! {
+                never = answer_without_nb(&mut queries, informer, settings) => match never {},
+                Some(start) = nb_is_wanted.map(|()| writer) => start,
+            };
+            writer::run(start(metrics), informer, settings, metrics, &mut queries, sender).await
+        };
+        let host = node::run(informer, settings, metrics, foreign, options);
+        daemon::run_together(informer, vec![nb.boxed_local(), host.boxed_local()]).await
     }
 }

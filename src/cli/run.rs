@@ -3,15 +3,20 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use anyhow::ensure;
 use clap::{Args, ValueEnum};
+use futures::FutureExt;
 
 use super::daemon;
 use super::flags::{Kubernetes, Monitoring, Programming, Succession};
 use super::values::{duration, positive_duration};
 use crate::agent::controller::probe::{Method, Probing};
+use crate::agent::inspection::answer_without_nb;
 use crate::agent::{controller, writer};
 use crate::base::metrics::Metrics;
+use crate::base::settings::Served;
 use crate::k8s::{Informer, LeaseOptions, Watches};
+use crate::lifecycle::automatic;
 
 /// Watches the cluster and programs NB until stopped
 #[derive(Args)]
@@ -26,7 +31,10 @@ pub struct Run {
     monitoring: Monitoring,
     #[command(flatten)]
     succession: Succession,
-    /// The namespace of the cluster role's Lease [default: the pod's or the context's]
+    /// Hand over the Services that are created in the namespaces with these labels, as in kubectl
+    #[arg(long, value_name = "SELECTOR")]
+    hand_over_namespaces: Option<String>,
+    /// The namespace of the cluster role's Lease, and of the agent's pods [default: the pod's or the context's]
     #[arg(long, value_name = "NAME")]
     lease_namespace: Option<String>,
     /// The name of that Lease
@@ -93,22 +101,37 @@ impl Run {
 
     async fn serve(self) -> anyhow::Result<Infallible> {
         let (settings, metrics) = (&self.programming.settings(), &Metrics::default());
-        let writer = (self.role != Role::Cluster)
-            .then(|| self.programming.writer(&self.succession, metrics));
-        let (writer, client) = (writer.transpose()?, self.kubernetes.client().await?);
-        let _server = self.monitoring.serve(metrics)?;
+        let writer =
+            (self.role != Role::Cluster).then(|| self.programming.writer(&self.succession, false));
+        let (writer, client) = (writer.transpose()?, &self.kubernetes.client().await?);
+        let selector = self.hand_over_namespaces.as_deref();
+        ensure!(
+            selector.is_none() || settings.services == Served::Labelled,
+            "--hand-over-namespaces needs --services labelled"
+        );
+        let (_server, mut queries) = self.monitoring.serve(client, settings, metrics)?;
         let informer =
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
 
-        let lease = LeaseOptions {
-            namespace: self.lease_namespace.unwrap_or(client.namespace.clone()),
-            name: self.lease_name,
-            duration: self.lease_duration,
-        };
-        let options = controller::Options { lease, probing: self.probes.probing() };
-        let cluster = (self.role != Role::Nb)
-            .then(|| controller::run(client, informer, settings, metrics, options));
-        let nb = writer.map(|writer| writer::run(writer, informer, settings, metrics, None));
-        daemon::run_together(informer, nb, cluster).await
+        let mut loops = vec![match writer {
+            Some(start) => {
+                writer::run(start(metrics), informer, settings, metrics, &mut queries, None)
+                    .boxed_local()
+            }
+            None => answer_without_nb(&mut queries, informer, settings).map(Ok).boxed_local(),
+        }];
+        let namespace = self.lease_namespace.as_deref().unwrap_or(&client.namespace);
+        if self.role != Role::Nb {
+            let (name, duration) = (self.lease_name.clone(), self.lease_duration);
+            let lease = LeaseOptions { namespace: namespace.into(), name, duration };
+            let options = controller::Options { lease, probing: self.probes.probing() };
+            loops.push(
+                controller::run(client.clone(), informer, settings, metrics, options).boxed_local(),
+            );
+            let handing_over =
+                selector.map(|it| automatic::run(client, informer, settings, it, namespace));
+            loops.extend(handing_over.map(|it| it.map(Ok).boxed_local()));
+        }
+        daemon::run_together(informer, loops).await
     }
 }

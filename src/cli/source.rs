@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::flags::{Kubernetes, OvnkubeRows, Programming};
+use super::flags::{AgentNamespace, Kubernetes, OvnkubeRows, Programming};
 use super::output::spinner;
 use crate::agent::once::{self, Pools};
 use crate::base::settings::Settings;
@@ -20,7 +20,9 @@ pub struct Source {
     #[arg(short = 'f', long = "filename", value_name = "PATH", num_args = 1..)]
     pub files: Vec<PathBuf>,
     #[command(flatten)]
-    kubernetes: Kubernetes,
+    pub agents: AgentNamespace,
+    #[command(flatten)]
+    pub kubernetes: Kubernetes,
     #[command(flatten)]
     pub programming: Programming,
 }
@@ -75,6 +77,11 @@ pub struct Snapshot {
 }
 
 impl Source {
+    /// Whether to ask the agents in the cluster, for want of an NB.
+    pub fn is_remote(&self) -> bool {
+        self.files.is_empty() && !self.programming.database.is_at_hand()
+    }
+
     pub async fn input(&self, pools: Pools) -> anyhow::Result<Input> {
         if !self.files.is_empty() {
             return Input::from_files(&self.files);

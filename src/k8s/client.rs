@@ -20,12 +20,14 @@ pub struct Client {
 }
 
 /// A request that the API server refused or never answered.
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[derive(Debug, Clone, Default, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct RequestError {
     /// The HTTP status, if there was an answer.
     pub code: Option<u16>,
     pub(super) message: String,
+    /// The message without the action and the advice.
+    pub cause: String,
 }
 
 impl Client {
@@ -89,7 +91,7 @@ impl Client {
             let cause = cause.last().map(ToString::to_string).unwrap_or_default();
             let message =
                 format!("cannot {action} at {server}: {cause}; check the address and the server");
-            return RequestError { code: None, message };
+            return RequestError { code: None, message, cause };
         };
         let advice = match status.code {
             401 => "; check the credentials",
@@ -97,7 +99,7 @@ impl Client {
             _ => "",
         };
         let message = format!("{server} refused to {action}: {}{advice}", status.message);
-        RequestError { code: Some(status.code), message }
+        RequestError { code: Some(status.code), message, cause: status.message.clone() }
     }
 }
 

@@ -224,7 +224,7 @@ mod tests {
         async fn put(&self, lease: &Lease) -> Result<Lease, RequestError> {
             let mut stored = self.lease.borrow_mut();
             if stored.metadata.resource_version != lease.metadata.resource_version {
-                return Err(RequestError { code: Some(409), message: "conflict".into() });
+                return Err(RequestError { code: Some(409), ..Default::default() });
             }
             *stored = lease.clone();
             stored.metadata.resource_version = Some(fastrand::u64(..).to_string());

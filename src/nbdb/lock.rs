@@ -43,6 +43,7 @@ const fn tell(method: &'static str, lock: &'static str) -> Request {
 }
 
 pub const ENTER: &[Request] = &[ask("lock", WRITER), ask("lock", PULSE)];
+pub const ENTER_FIRST: &[Request] = &[ask("steal", WRITER), ask("lock", PULSE)];
 const REENTER: &[Request] = &[tell("unlock", WRITER), ask("lock", WRITER), ask("lock", PULSE)];
 const STOP_WATCHING: &[Request] = &[tell("unlock", PULSE)];
 const BEAT: &[Request] = &[tell("steal", PULSE), tell("unlock", PULSE)];

@@ -35,6 +35,8 @@ pub struct Options {
     pub probe_interval: Duration,
     /// Whether to stand in line to be the one writer, which in a cluster needs the leader.
     pub elect_writer: bool,
+    /// Whether to go to the front of that line on each connection.
+    pub takes_over: bool,
     /// Limits a table to the rows that meet any of its conditions.
     pub conditions: Vec<(&'static str, Condition)>,
 }
@@ -48,6 +50,7 @@ impl Options {
             tls: None,
             probe_interval: Duration::from_secs(5),
             elect_writer: false,
+            takes_over: false,
             conditions: Vec::new(),
         }
     }
@@ -151,7 +154,11 @@ impl Session {
     /// Passes on updates, and stands in line for the writer's lock, until the connection fails.
     async fn follow(&mut self, mut connection: Connection) -> Result<Infallible, Error> {
         let mut candidate = Candidate::Waiting;
-        let mut requests = if self.options.elect_writer { lock::ENTER } else { &[] };
+        let mut requests = match (self.options.elect_writer, self.options.takes_over) {
+            (false, _) => &[],
+            (true, false) => lock::ENTER,
+            (true, true) => lock::ENTER_FIRST,
+        };
         loop {
             for &Request { method, lock, report } in std::mem::take(&mut requests) {
                 let lock = lock::name(&self.options.program, lock);

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
 use itertools::Itertools;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::effect::{Difference, Effects};
 use super::plan::{Action, OwnerPlan, Plan, RowPlan};
 use super::style::{BAD, GOOD, HEADING, PLAIN, Styled, node_list, say};
-use crate::base::Name;
 use crate::base::text::{count, some_of};
+use crate::base::{Name, Text};
 use crate::nbdb::Vip;
 use crate::nbdb::models::LoadBalancer;
 use crate::rows::{View, Work};
@@ -18,7 +18,7 @@ use crate::rows::{routes, service_owner};
 use crate::services::{Model, Resolved};
 use crate::topology::ovnkube;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Audit {
     services: usize,
     pub findings: Vec<Finding>,
@@ -26,14 +26,14 @@ pub struct Audit {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Finding {
     owner: String,
     kind: Kind,
     detail: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Kind {
     Missing,
@@ -46,6 +46,40 @@ enum Kind {
 }
 
 impl Audit {
+    pub fn cut_to(mut self, most: usize) -> Self {
+        self.warnings.truncate(most);
+        if self.findings.len() > most {
+            self.warnings.push(format!("an agent gave only its first {most} findings"));
+            self.findings.truncate(most);
+        }
+        self
+    }
+
+    /// Joins the audits of several databases, each given with its nodes.
+    pub fn merge(parts: &[(&[Text], &Self)]) -> Self {
+        let found = parts
+            .iter()
+            .flat_map(|&(nodes, audit)| audit.findings.iter().map(move |it| (it, nodes)));
+        let name_nodes = |(finding, nodes): (&Finding, Vec<&[Text]>)| Finding {
+            detail: format!(
+                "in the NB of {}: {}",
+                some_of(nodes.concat().iter().sorted(), 4),
+                finding.detail
+            ),
+            ..finding.clone()
+        };
+        Self {
+            services: parts.iter().map(|(_, audit)| audit.services).max().unwrap_or(0),
+            findings: found.into_group_map().into_iter().map(name_nodes).sorted().collect(),
+            warnings: parts
+                .iter()
+                .flat_map(|(_, audit)| &audit.warnings)
+                .unique()
+                .cloned()
+                .collect(),
+        }
+    }
+
     /// A Service that ovnkube serves is judged by effect alone, since its rows have other shapes.
     pub fn of(view: View) -> Self {
         let theirs: HashMap<&str, Vec<&LoadBalancer>> = view

@@ -4,4 +4,4 @@ pub mod check;
 mod effect;
 pub mod explain;
 pub mod plan;
-mod style;
+pub mod style;

@@ -29,7 +29,7 @@ macro_rules! say {
         writeln!($f, "{}", $crate::report::style::Styled($style, format_args!($($text)*)))
     };
 }
-pub(super) use say;
+pub(crate) use say;
 
 /// Some nodes in few words.
 pub fn node_list(topology: &Topology, nodes: &BTreeSet<usize>) -> String {

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use itertools::Itertools;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::base::Text;
 use crate::base::net::{Family, Protocol};
@@ -16,7 +16,7 @@ use crate::k8s::{
     Condition, Endpoint, EndpointSlice, FrontendKind, Service, ServicePort, TrafficPolicy,
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Clients {
     All,
@@ -30,7 +30,7 @@ pub enum Clients {
 }
 
 /// The rule that chose some backends.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, thiserror::Error)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[serde(rename_all = "camelCase")]
 pub enum Rule {
     #[error("their hints name this node")]

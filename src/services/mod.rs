@@ -3,6 +3,7 @@
 mod backends;
 mod claims;
 mod frozen;
+pub mod hand_over;
 mod model;
 mod warning;
 

@@ -187,7 +187,7 @@ fn allowed_sources(service: &Service, family: Family) -> Option<Rc<[IpNet]>> {
     (!allowed.is_empty() || !ranges.invalid.is_empty()).then(|| allowed.into())
 }
 
-fn hand_over_hazard(name: &Name) -> Option<&'static str> {
+pub(super) fn hand_over_hazard(name: &Name) -> Option<&'static str> {
     match (name.namespace.as_str(), name.name.as_str()) {
         ("default", "kubernetes") => Some("the agent can lock itself out of the API server"),
         ("kube-system", "kube-dns") | ("openshift-dns", "dns-default") => {

@@ -17,11 +17,6 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
         )
     });
     helm(&format!("install ovn-nb-agent {DEPLOY}/chart --set egress.enabled=true")).ok();
-    assert!(
-        helm(&format!("template {DEPLOY}/chart --set alerts.enabled=true"))
-            .ok()
-            .contains("kind: PrometheusRule")
-    );
     let flags = |role| ["--role", role, "--services", "labelled", "--egress"];
     let agents = ["nb", "cluster"].map(|role| {
         Agent::with_kubeconfig(&kube.kubeconfig(role), &world.nb.remote(), &flags(role)).ready()
@@ -68,18 +63,56 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
         )
         .fails(1, &["no"]);
     }
-    helm("uninstall ovn-nb-agent").ok();
+    helm("uninstall ovn-nb-agent --no-hooks").ok();
     kube.kubectl("get externalippool p", "").ok();
 }
 
+fn render(flags: &str) -> Ran {
+    run(&mut command(&format!("helm template {DEPLOY}/chart {flags}")), b"")
+}
+
 #[test]
-fn the_pods_can_be_told_where_the_api_server_is() {
-    let variable = r#"{name: KUBERNETES_SERVICE_HOST, value: "192.0.2.9"}"#;
-    for (flags, pods) in [("", 0), ("--set apiServer.host=192.0.2.9", 2)] {
-        let rendered =
-            run(&mut command(&format!("helm template {DEPLOY}/chart {flags}")), b"").ok();
-        assert_eq!(rendered.matches(variable).count(), pods);
+fn values_reach_the_objects_and_wrong_ones_are_refused() {
+    for (value, wanted, count) in [
+        ("apiServer.host=192.0.2.9", r#"KUBERNETES_SERVICE_HOST, value: "192.0.2.9""#, 3),
+        ("apiServer.port=443", "KUBERNETES_SERVICE_HOST", 0),
+        ("image.repository=mine", concat!("\"mine:", env!("CARGO_PKG_VERSION")), 3),
+        ("image.tag=7", "\"ovn-nb-agent:7\"", 3),
+        ("image=mine:1", "\"mine:1\"", 3),
+        ("imagePullSecrets[0].name=key", r#"imagePullSecrets: [{"name":"key"}]"#, 3),
+        ("node.tolerations[0].key=gpu", r#"tolerations: [{"key":"gpu"}]"#, 1),
+        ("node.nb=", "--nb", 0),
+        ("cluster.replicas=2", "kind: PodDisruptionBudget", 1),
+        ("podMonitor.enabled=true", "kind: PodMonitor", 1),
+        ("alerts.enabled=true", "alert: OvnNbAgentAbsent", 2),
+    ] {
+        assert_eq!(
+            render(&format!("--set {value}")).ok().matches(wanted).count(),
+            count,
+            "{value}"
+        );
     }
+    for (value, key) in
+        [("services=some", "services"), ("node.port=0", "port"), ("image.name=a", "name")]
+    {
+        render(&format!("--set {value}")).fails(1, &["schema", key]);
+    }
+}
+
+#[test]
+fn the_alerts_and_the_dashboard_use_only_metrics_that_exist() {
+    let world = World::new(1);
+    world.kube.install_crds();
+    world.kube.put_all(all![pool("p", &["192.0.2.0/24"]), service("web", "10.96.0.11")]);
+    let agent = world.agent(&[]);
+    let rendered = render("--set alerts.enabled=true,dashboard.enabled=true").ok();
+    let words = rendered.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+    let used: Vec<_> = words.filter(|word| word.starts_with("ovn_nb_agent_")).collect();
+    assert!(used.len() > 20);
+    becomes(Vec::<&&str>::new(), || {
+        let served = agent.get("/metrics").unwrap();
+        used.iter().filter(|name| !served.contains(&format!("\n{name}"))).collect()
+    });
 }
 
 /// Where on the host a container has this folder.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use itertools::Itertools;
 
 /// From the bottom up. A module may use only those on earlier lines.
-const LAYERS: [&str; 9] = [
+const LAYERS: [&str; 11] = [
     "base",
     "k8s nbdb",
     "topology",
@@ -16,6 +16,8 @@ const LAYERS: [&str; 9] = [
     "election",
     "rows",
     "agent node report",
+    "api",
+    "lifecycle",
     "cli",
 ];
 

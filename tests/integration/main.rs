@@ -16,6 +16,7 @@ mod events;
 mod explain;
 mod faults;
 mod fuzz;
+mod hand_over;
 mod layout;
 mod lifecycle;
 mod manifests;

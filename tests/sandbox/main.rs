@@ -5,6 +5,7 @@
 mod support;
 
 mod chart;
+mod doctor;
 mod egress;
 mod failover;
 mod lab;

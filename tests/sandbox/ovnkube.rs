@@ -105,10 +105,9 @@ fn restarts_fail_no_more_connections_than_under_ovnkube() {
     };
     let restart =
         |part: &str| control("n1", &format!("stop {part}; /sandbox/start.sh start {part}"));
-    let restarts: [(&str, &dyn Fn()); 5] = [
+    let restarts: [(&str, &dyn Fn()); 4] = [
         ("ovnkube", &|| control("n1", "stop ovnkube; /sandbox/start.sh start_network")),
         ("Open vSwitch", &|| control("n1", "restart_open_vswitch")),
-        ("the nb role", &|| (restart("nb"), is_ready("n1", 9479)).1),
         ("the helper", &|| (restart("helper"), is_ready("n1", 9480)).1),
         ("the cluster role", &|| {
             docker(&["restart", container("agent"), container("agent2")]);

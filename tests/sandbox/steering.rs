@@ -43,15 +43,18 @@ fn the_tables_are_replaced_only_when_damaged_and_an_old_nft_can_list_them() {
 }
 
 #[test]
-fn an_external_ip_that_another_owner_has_is_translated_nowhere() {
+fn a_port_of_an_external_ip_that_another_owner_has_is_translated_nowhere() {
     let lab = Lab::new();
     lab.apply(all![web().external("198.51.100.1"), pods(&["p2a"])]);
-    let is_translated = || sh("n1", "nft list table inet ovn_nb_agent").contains("198.51.100.1");
-    becomes(true, is_translated);
+    let is_translated = || {
+        let table = sh("n1", "nft list table inet ovn_nb_agent");
+        ["tcp", "udp"].map(|protocol| table.contains(&format!("198.51.100.1 . {protocol}")))
+    };
+    becomes([true, true], is_translated);
     in_zones("ovn-nbctl lb-add theirs 198.51.100.1:80 10.244.3.3:8080");
-    becomes(false, is_translated);
+    becomes([false, true], is_translated);
     in_zones("ovn-nbctl lb-del theirs");
-    becomes(true, is_translated);
+    becomes([true, true], is_translated);
 }
 
 #[test]

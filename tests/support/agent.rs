@@ -56,11 +56,17 @@ impl Agent {
 
     /// The body of a successful answer.
     pub fn get(&self, path: &str) -> Option<String> {
+        let (code, body) = self.send(&format!("GET {path}"), "")?;
+        (code == 200).then_some(body)
+    }
+
+    /// The status and the body of the answer to a method and a path.
+    pub fn send(&self, request: &str, headers: &str) -> Option<(u16, String)> {
         let (mut stream, mut reply) = (TcpStream::connect(self.address).ok()?, String::new());
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+        stream.write_all(format!("{request} HTTP/1.0\r\n{headers}\r\n").as_bytes()).ok()?;
         stream.read_to_string(&mut reply).ok()?;
         let (head, body) = reply.split_once("\r\n\r\n")?;
-        head.contains(" 200 ").then(|| body.to_owned())
+        Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned()))
     }
 
     /// The sum of the samples that start with `name`, less the program's prefix.

@@ -26,3 +26,22 @@ ports: [{name: metrics, containerPort: {{ . }}}]
 livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5}
 readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5}
 {{- end }}
+
+{{- define "image" -}}
+{{- if kindIs "string" .Values.image -}}
+image: {{ quote .Values.image }}
+{{- else -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+{{- with .Values.image.pullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "clusterTolerations" -}}
+{{ .Values.cluster.tolerations | default (list (dict "key" "node-role.kubernetes.io/control-plane" "effect" "NoSchedule")) | toJson }}
+{{- end }}
+
+{{- define "unprivileged" -}}
+{runAsNonRoot: true, runAsUser: 65534, readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+{{- end }}

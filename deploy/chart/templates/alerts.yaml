@@ -8,6 +8,8 @@ spec:
       rules:
         {{- range list
           (list "NotReady" "ovn_nb_agent_ready == 0" "critical" "An agent has lost NB or has not synced.")
+          (list "Absent" "absent(ovn_nb_agent_ready)" "critical" "No agent is being scraped.")
+          (list "AbsentOnNode" (printf "kube_daemonset_status_number_unavailable{namespace=%q, daemonset=\"%s-node\"} > 0" .Release.Namespace .Release.Name) "critical" "A node has no ready agent.")
           (list "NoWriter" "sum(ovn_nb_agent_writer) == 0" "critical" "No agent writes to NB.")
           (list "NoLeader" "sum(ovn_nb_agent_leader) == 0" "critical" "No agent elects hosts or gives out addresses.")
           (list "StaleWatch" "time() - ovn_nb_agent_watch_renewed_timestamp_seconds{kind!=\"Pod\"} > 150" "critical" "The API server does not answer an agent's watch.")

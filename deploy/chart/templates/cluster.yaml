@@ -15,15 +15,19 @@ spec:
       # Its probes must not depend on the egress policies that it steers.
       hostNetwork: true
       nodeSelector: {{ toJson .Values.cluster.nodeSelector }}
-      tolerations: [{key: node-role.kubernetes.io/control-plane, effect: NoSchedule}]
+      tolerations: {{ include "clusterTolerations" . }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: agent
-          image: {{ .Values.image }}
+          {{- include "image" . | nindent 10 }}
           args:
             - run
             - --role=cluster
             - --listen={{ .Values.cluster.port }}
             {{- include "sharedArgs" . | nindent 12 }}
+            {{- with .Values.handOverNamespaces }}
+            - {{ printf "--hand-over-namespaces=%s" . | quote }}
+            {{- end }}
             {{- range .Values.cluster.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -31,9 +35,14 @@ spec:
             {{- include "apiServerEnv" . | nindent 12 }}
           {{- include "health" .Values.cluster.port | nindent 10 }}
           resources: {{ toJson .Values.cluster.resources }}
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65534
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+          securityContext: {{ include "unprivileged" . }}
+{{- if gt (int .Values.cluster.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: {{ .Release.Name }}-cluster, namespace: {{ .Release.Namespace }}}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: ovn-nb-agent, app.kubernetes.io/component: cluster}
+{{- end }}

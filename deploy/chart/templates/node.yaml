@@ -11,19 +11,26 @@ spec:
       priorityClassName: system-node-critical
       hostNetwork: true
       nodeSelector: {kubernetes.io/os: linux}
-      tolerations: [{operator: Exists}]
+      tolerations: {{ .Values.node.tolerations | default (list (dict "operator" "Exists")) | toJson }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: helper
-          image: {{ .Values.image }}
+          {{- include "image" . | nindent 10 }}
           args:
             - node
             - --listen={{ .Values.node.port }}
             {{- include "sharedArgs" . | nindent 12 }}
+            {{- with .Values.node.nb }}
+            - {{ printf "--nb=%s" . | quote }}
+            - --only-with-interconnect
+            {{- end }}
             {{- range .Values.node.extraArgs }}
             - {{ quote . }}
             {{- end }}
           env:
             - {name: OVN_NB_AGENT_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            # The uninstall hook turns this on. After one that was given up, an upgrade turns it off.
+            - {name: OVN_NB_AGENT_UNINSTALL, value: "false"}
             {{- include "apiServerEnv" . | nindent 12 }}
           {{- include "health" .Values.node.port | nindent 10 }}
           resources: {{ toJson .Values.node.resources }}
@@ -31,4 +38,4 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, DAC_OVERRIDE]}
           volumeMounts: [{name: ovs, mountPath: /var/run/openvswitch}]
-      volumes: [{name: ovs, hostPath: {path: /var/run/openvswitch}}]
+      volumes: [{name: ovs, hostPath: {path: {{ .Values.node.socketFolder | default "/var/run/openvswitch" | quote }}}}]

@@ -1,12 +1,12 @@
 {{- $name := .Release.Name }}
 {{- $namespace := .Release.Namespace }}
-{{- range list "cluster" "node" }}
+{{- range list "cluster" "node" "reader" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: {{ $name }}-{{ . }}, namespace: {{ $namespace }}}
 ---
 {{- end }}
-# All that the nb sidecar and the node helper may do. Pools are for explain.
+# All that the nb sidecar and the node helper may do. Pools are for explain, and reviews for its callers.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: {{ $name }}-read}
@@ -14,6 +14,8 @@ rules:
   - {apiGroups: [""], resources: [services, nodes, namespaces], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools], verbs: [list, watch]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- if .Values.egress.enabled }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [k8s.ovn.org], resources: [egressservices], verbs: [list, watch]}
@@ -35,6 +37,9 @@ kind: ClusterRole
 metadata: {name: {{ $name }}-write}
 rules:
   - {apiGroups: [""], resources: [services, services/status], verbs: [patch]}
+  {{- if .Values.handOverNamespaces }}
+  - {apiGroups: [""], resources: [services], verbs: [get]}
+  {{- end }}
   - {apiGroups: [""], resources: [events], verbs: [create, get, patch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools, externalippools/status], verbs: [patch]}
   {{- if .Values.egress.enabled }}
@@ -54,6 +59,9 @@ metadata: {name: {{ $name }}-lease, namespace: {{ $namespace }}}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ovn-nb-agent], verbs: [get, update]}
+  {{- if .Values.handOverNamespaces }}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

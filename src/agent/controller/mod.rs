@@ -9,4 +9,5 @@ mod prober;
 mod run;
 mod term;
 
+pub use self::patches::{FENCE_ANNOTATION, POOL_FINALIZER};
 pub use self::run::{Options, run};

@@ -12,7 +12,8 @@ use crate::k8s::{
     ASSIGNED_CONDITION, Ingress, ObjectEvent, Patch, Pool, PoolAnnotations, State, Target,
 };
 
-const FINALIZER: &str = "ovn-nb-agent/pool-in-use";
+pub const FENCE_ANNOTATION: &str = "ovn-nb-agent/fence";
+pub const POOL_FINALIZER: &str = "ovn-nb-agent/pool-in-use";
 
 /// What the leader has to write and to report.
 #[derive(Default)]
@@ -74,7 +75,7 @@ pub fn fence(name: &Name, term: i32) -> Patch {
     let mark = format!("{term}-{:08x}", fastrand::u32(..));
     Patch::new(
         Target::Service(name.clone()),
-        json!({"metadata": {"annotations": {"ovn-nb-agent/fence": mark}}}),
+        json!({"metadata": {"annotations": {FENCE_ANNOTATION: mark}}}),
     )
 }
 
@@ -85,8 +86,12 @@ pub fn pool_patches(
     (total, used): (i64, i64),
     state: &State,
 ) -> impl Iterator<Item = Patch> + use<> {
-    let mut finalizers: Vec<_> =
-        pool.finalizers.iter().map(String::as_str).filter(|&other| other != FINALIZER).collect();
+    let mut finalizers: Vec<_> = pool
+        .finalizers
+        .iter()
+        .map(String::as_str)
+        .filter(|&other| other != POOL_FINALIZER)
+        .collect();
     let had = finalizers.len() < pool.finalizers.len();
     // A mistake in its ranges may hide its holders from the count.
     let may_be_its = |annotations: &PoolAnnotations| {
@@ -96,7 +101,7 @@ pub fn pool_patches(
     let in_use =
         used > 0 || state.pool_users().any(|(_, it)| it.pool.as_deref().is_some_and(may_be_its));
     let needs = in_use && (had || !pool.deleting);
-    finalizers.extend(needs.then_some(FINALIZER));
+    finalizers.extend(needs.then_some(POOL_FINALIZER));
     let hold = (needs != had).then(|| json!({"metadata": {"finalizers": finalizers}}));
     let usage = (pool.usage != Some((total, used)))
         .then(|| json!({"status": {"usage": {"total": total, "used": used}}}));

@@ -11,6 +11,7 @@ use tracing::{debug, error, field, info, warn};
 use super::hand_back::HandBack;
 use super::queue::{Priority, Turn};
 use super::tracker::Tracker;
+use crate::agent::inspection::Database;
 use crate::base::Deduper;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
@@ -60,6 +61,8 @@ pub struct Writer {
     notes: Deduper<Work, String>,
     refusals: Deduper<Work, String>,
     connection_errors: Deduper<(), String>,
+    /// What was last wrong with the connection or, while there is one, with the schema.
+    troubles: Vec<String>,
     /// How many operations have been committed.
     pub operations: usize,
     /// How often another writer has taken the token.
@@ -76,6 +79,7 @@ impl Writer {
             notes: Deduper::default(),
             refusals: Deduper::default(),
             connection_errors: Deduper::default(),
+            troubles: Vec::new(),
             operations: 0,
             fencings: 0,
         }
@@ -106,6 +110,15 @@ impl Writer {
         chain(self.tracker.queue.next_retry(), self.hand_back.deadline())
             .min()
             .filter(|_| self.replica.may_write())
+    }
+
+    pub fn database(&self) -> Database<'_> {
+        match self.replica.is_live() {
+            true => Ok((self.replica.cache(), &self.troubles)),
+            false => {
+                Err(chain(["it is not connected to NB".into()], self.troubles.clone()).join("; "))
+            }
+        }
     }
 
     /// The other owners' VIPs, if they have changed since the last call.
@@ -162,7 +175,8 @@ impl Writer {
     }
 
     fn warn_once(&mut self, troubles: impl Iterator<Item = String>) {
-        for trouble in self.connection_errors.fresh(&(), troubles.collect()) {
+        self.troubles = troubles.collect();
+        for trouble in self.connection_errors.fresh(&(), self.troubles.clone()) {
             warn!("{trouble}");
         }
     }

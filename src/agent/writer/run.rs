@@ -2,10 +2,12 @@
 
 use std::convert::Infallible;
 
+use tokio::sync::mpsc::Receiver;
 use tokio::sync::watch;
 use tracing::info;
 
 use super::commit::Writer;
+use crate::agent::inspection::{self, Query};
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::timing::sleep_until_some;
@@ -19,6 +21,7 @@ pub async fn run(
     informer: &Informer,
     settings: &Settings,
     metrics: &Metrics,
+    queries: &mut Receiver<Query>,
     foreign: Option<watch::Sender<ForeignVips>>,
 ) -> anyhow::Result<Infallible> {
     let subscription = informer.subscribe();
@@ -56,6 +59,7 @@ pub async fn run(
             () = subscription.wait() => {}
             next = writer.replica.notice() => notice = Some(next),
             () = sleep_until_some(deadline) => {}
+            Some(query) = queries.recv() => inspection::answer(query, informer, writer.database(), settings),
             () = tokio::task::yield_now(), if is_busy => {}
         }
     }

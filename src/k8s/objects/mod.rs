@@ -15,5 +15,5 @@ pub use pod::Pod;
 pub use pool::{
     ANNOUNCER_ANNOTATION, ASSIGNED_CONDITION, Pool, PoolAnnotations, SHARE_ACROSS_ANNOTATION,
 };
-pub use service::{Ingress, Proxy, Service, ServicePort, ServiceType, TrafficPolicy};
+pub use service::{Ingress, PROXY_LABEL, Proxy, Service, ServicePort, ServiceType, TrafficPolicy};
 pub use slice::{Condition, Endpoint, EndpointSlice};

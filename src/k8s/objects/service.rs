@@ -14,7 +14,7 @@ use crate::base::net::{self, Family, Protocol};
 use crate::base::settings::Served;
 use crate::k8s::object::{self, Invalid, Kind, Metadata, each, raw_object, word};
 
-const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const HINT_ANNOTATIONS: [&str; 2] =
     ["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];

@@ -93,6 +93,16 @@ impl State {
         self.nodes.get(&Name::global(name))
     }
 
+    /// The nodes that need an agent, malformed ones too.
+    pub fn linux_nodes(&self) -> impl Iterator<Item = &str> {
+        let is_windows =
+            |node: &Node| node.labels.get("kubernetes.io/os").is_some_and(|os| os == "windows");
+        self.nodes
+            .names()
+            .filter(move |name| !self.nodes.get(name).is_some_and(is_windows))
+            .map(|it| it.name.as_str())
+    }
+
     /// Those that the nodes declare, and then those that the operator gave.
     pub fn pod_subnets<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = IpNet> {
         let declared = self.nodes.iter().flat_map(|(_, node)| &node.pod_subnets);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use itertools::Itertools;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::commands;
 use super::hosts::{EgressAnswer, PoolAnswer};
@@ -17,14 +17,17 @@ use crate::rows::routes::{self, Route};
 use crate::services::{Clients, Model, Resolved, Rule, Unserved};
 use crate::topology::NodeSet;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Explanation {
     pub(super) services: Vec<ServiceAnswer>,
+    /// When the agents were asked, the nodes for which none answered, each with the cause.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) unanswered: BTreeMap<Text, String>,
     #[serde(skip)]
     pub(super) is_verbose: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct ServiceAnswer {
     pub(super) service: Name,
     pub(super) notes: Vec<String>,
@@ -33,7 +36,7 @@ pub(super) struct ServiceAnswer {
     pub(super) pool: Option<PoolAnswer>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct AddressAnswer {
     pub(super) address: String,
@@ -42,7 +45,7 @@ pub(super) struct AddressAnswer {
 }
 
 /// What one kind of client gets on some nodes.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct GroupAnswer {
     pub(super) clients: Clients,
@@ -90,6 +93,7 @@ impl Explanation {
         };
         Self {
             services: question.services(view.state).into_iter().map(answer).collect(),
+            unanswered: BTreeMap::new(),
             is_verbose,
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use itertools::Itertools;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::base::Name;
 use crate::egress::Resolved;
@@ -14,7 +14,7 @@ use crate::ipam;
 use crate::rows::{View, Work};
 
 /// Who has a role. Nothing is probed, so every Ready node counts as reachable here.
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Holder {
     pub recorded: Option<String>,
@@ -43,7 +43,7 @@ impl Holder {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EgressAnswer {
     pub sources: Vec<IpAddr>,
@@ -85,14 +85,14 @@ impl EgressAnswer {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PoolAnswer {
     pub addresses: Vec<Held>,
     pub refusals: Vec<String>,
     pub announcer: Option<Holder>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Held {
     pub address: IpAddr,
     pub pool: Option<Name>,

@@ -3,6 +3,7 @@
 mod answer;
 mod commands;
 mod hosts;
+mod merge;
 mod question;
 mod text;
 

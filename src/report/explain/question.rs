@@ -1,6 +1,8 @@
 //! What `explain` is asked about.
 
 use std::collections::BTreeSet;
+use std::fmt;
+use std::net::SocketAddr;
 use std::str::FromStr;
 
 use itertools::{Itertools, chain};
@@ -23,6 +25,18 @@ impl FromStr for Question {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         (Vip::parse(text).map(Self::Address).or_else(|| text.parse().ok().map(Self::Name)))
             .ok_or("write NAMESPACE/NAME, IP or IP:PORT")
+    }
+}
+
+impl fmt::Display for Question {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Name(ref name) => name.fmt(f),
+            Self::Address(Vip { address, port: None }) => address.fmt(f),
+            Self::Address(Vip { address, port: Some(port) }) => {
+                SocketAddr::new(address, port).fmt(f)
+            }
+        }
     }
 }
 

@@ -19,6 +19,12 @@ const MOST_ITEMS: usize = 5;
 
 impl Display for Explanation {
     fn fmt(&self, f: &mut Formatter) -> Result {
+        for (node, why) in self.unanswered.iter().take(MOST_ITEMS) {
+            say!(f, BAD, "No answer for node {node}: {why}")?;
+        }
+        if let more @ 1.. = self.unanswered.len().saturating_sub(MOST_ITEMS) {
+            say!(f, BAD, "No answer for {}; -o json names them.", count(more, "more node"))?;
+        }
         self.services.iter().map(|it| from_fn(|f| it.write(f, self.is_verbose))).format("\n").fmt(f)
     }
 }

@@ -1,0 +1,26 @@
+{{- if (.Values.dashboard).enabled }}
+{{- $source := dict "type" "prometheus" "uid" "${source}" }}
+{{- $panels := list }}
+{{- range $at, $panel := list
+  (list "Agents that are not ready" "short" "count(ovn_nb_agent_ready == 0) or vector(0)")
+  (list "From an endpoint change to NB, 99th percentile" "s" "histogram_quantile(0.99, sum by (le) (rate(ovn_nb_agent_programming_duration_seconds_bucket[5m])))")
+  (list "Transactions" "ops" "sum by (outcome) (rate(ovn_nb_agent_transactions_total[5m]))")
+  (list "Owners that wait" "short" "max(ovn_nb_agent_queue_depth)")
+  (list "Owners whose rows NB refuses" "short" "max(ovn_nb_agent_failing_owners)")
+  (list "Repairs of changed rows" "ops" "sum(rate(ovn_nb_agent_drift_repairs_total[5m]))")
+  (list "Failures to apply a node's rules" "ops" "sum by (node) (rate(ovn_nb_agent_host_apply_failures_total[5m])) > 0")
+  (list "Announced addresses" "short" "sum by (node) (ovn_nb_agent_announced_addresses) > 0")
+  (list "Failovers in the last hour" "short" "sum(increase(ovn_nb_agent_failovers_total[1h]))")
+  (list "Use of pools" "percentunit" "max by (pool) (ovn_nb_agent_pool_used_addresses / ovn_nb_agent_pool_addresses)") }}
+{{- $panels = append $panels (dict "id" (add1 $at) "type" "timeseries" "title" (index $panel 0) "datasource" $source
+  "gridPos" (dict "w" 12 "h" 8 "x" (mul 12 (mod $at 2)) "y" (mul 8 (div $at 2)))
+  "fieldConfig" (dict "defaults" (dict "unit" (index $panel 1)))
+  "targets" (list (dict "refId" "A" "expr" (index $panel 2)))) }}
+{{- end }}
+{{- $variables := dict "list" (list (dict "name" "source" "type" "datasource" "query" "prometheus")) }}
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: {{ .Release.Name }}-dashboard, namespace: {{ .Release.Namespace }}, labels: {{ toJson .Values.dashboard.labels }}}
+data:
+  ovn-nb-agent.json: {{ dict "uid" "ovn-nb-agent" "title" "ovn-nb-agent" "schemaVersion" 39 "templating" $variables "panels" $panels | toJson | quote }}
+{{- end }}

@@ -1,0 +1,88 @@
+//! Gathers what the checks look at.
+
+use itertools::Itertools;
+
+use crate::agent::once::{self, Pools};
+use crate::api::{Agents, Answers, Status};
+use crate::base::Name;
+use crate::base::settings::{Served, Settings};
+use crate::k8s::{Installation, Part, Right, State};
+
+const READ: [Right; 6] = [
+    ("list", "services"),
+    ("watch", "services"),
+    ("list", "endpointslices.discovery.k8s.io"),
+    ("watch", "endpointslices.discovery.k8s.io"),
+    ("list", "nodes"),
+    ("watch", "nodes"),
+];
+const ANSWER: [Right; 2] = [
+    ("create", "tokenreviews.authentication.k8s.io"),
+    ("create", "subjectaccessreviews.authorization.k8s.io"),
+];
+const LEAD: [Right; 3] =
+    [("patch", "services"), ("patch", "services/status"), ("create", "events")];
+const READ_EGRESS: [Right; 2] = [("watch", "pods"), ("watch", "egressservices.k8s.ovn.org")];
+
+pub struct Facts {
+    pub state: State,
+    /// The minor version of Kubernetes.
+    pub kubernetes: Option<u32>,
+    pub installation: Installation,
+    pub statuses: Answers<Status>,
+    /// The rights that the agent's accounts lack.
+    pub missing_rights: Vec<(Name, Right)>,
+}
+
+impl Facts {
+    pub async fn gather(agents: Agents) -> anyhow::Result<Self> {
+        let settings = Settings { services: Served::Labelled, ..Settings::default() };
+        let (state, _) = once::list(agents.client.clone(), &settings, Pools::Skip).await?;
+        let version = agents.client.get("/version").await?.unwrap_or_default();
+        let kubernetes =
+            version["minor"].as_str().and_then(|minor| minor.trim_end_matches('+').parse().ok());
+        let unasked = |why: anyhow::Error| {
+            Answers(
+                agents
+                    .installation
+                    .pods
+                    .iter()
+                    .map(|pod| (pod.clone(), Err(format!("{why:#}"))))
+                    .collect(),
+            )
+        };
+        let statuses = agents.ask("status").await.unwrap_or_else(unasked);
+        let mut facts = Self {
+            state,
+            kubernetes,
+            installation: agents.installation,
+            statuses,
+            missing_rights: Vec::new(),
+        };
+        for (account, part) in
+            facts.installation.pods.iter().map(|pod| (&pod.account, pod.part)).sorted().dedup()
+        {
+            let leading = LEAD.iter().filter(|_| part == Part::Cluster);
+            let egress = READ_EGRESS.iter().filter(|_| facts.has_egress());
+            for &right in READ.iter().chain(&ANSWER).chain(leading).chain(egress).collect_vec() {
+                if !agents.client.may_account(account, right).await? {
+                    facts.missing_rights.push((account.clone(), right));
+                }
+            }
+        }
+        Ok(facts)
+    }
+
+    /// The pods that answered, by name.
+    pub fn answered(&self) -> impl Iterator<Item = (&Name, &Status)> {
+        self.statuses
+            .0
+            .iter()
+            .filter_map(|(pod, answer)| Some((&pod.name, &answer.as_ref().ok()?.body)))
+    }
+
+    pub fn has_egress(&self) -> bool {
+        self.answered()
+            .any(|(_, status)| status.flags.get("--egress").is_some_and(|on| on == "true"))
+    }
+}

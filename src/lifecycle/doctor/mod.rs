@@ -1,0 +1,7 @@
+//! Checks what an install depends on, and says how to fix each failure.
+
+mod checks;
+mod facts;
+
+pub use self::checks::Diagnosis;
+pub use self::facts::Facts;
