@@ -48,7 +48,7 @@ bench:
 
 bench-growth:
 	scripts/setup.sh
-	$(ENV) cargo test --locked --release --lib -- --ignored --nocapture benchmark_growth
+	$(ENV) cargo test --locked --lib -- --ignored --nocapture benchmark_growth
 
 bench-failover: sandbox
 	$(ENV) cargo test --locked --test sandbox -- --ignored --nocapture failover::; status=$$?; sandbox/sandbox.sh down; exit $$status

@@ -69,8 +69,7 @@ async fn authorize(
 ) -> Result<Response, Refusal> {
     let unknown =
         || Refusal(StatusCode::UNAUTHORIZED, "the agent needs a token that is meant for it".into());
-    let token =
-        request.headers().get(TOKEN_HEADER).and_then(|it| it.to_str().ok());
+    let token = request.headers().get(TOKEN_HEADER).and_then(|it| it.to_str().ok());
     let token = token.filter(|it| !it.is_empty()).ok_or_else(unknown)?;
     let busy = |_| Refusal(StatusCode::TOO_MANY_REQUESTS, "the agent is answering others".into());
     let _turn = server.turns.try_acquire().map_err(busy)?;

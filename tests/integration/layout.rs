@@ -79,7 +79,7 @@ fn the_files_of_a_module_form_no_cycle() {
             .filter_map(|it| it.split_once("use "))
             .map(|(_, path)| words(path).collect_vec())
         {
-            let (mut folder, mut names) = match import[0] {
+            let (mut folder, mut names) = match import.first().copied().unwrap_or_default() {
                 "super" => (module[..module.len() - 1].to_vec(), &import[1..]),
                 "crate" => (Vec::new(), &import[1..]),
                 _ => continue,

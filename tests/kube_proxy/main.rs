@@ -74,7 +74,8 @@ impl Ours<'_> {
             let (by_host, by_router) =
                 (self.through_host("outside", frontend), self.row(true, target, protocol));
             ways.push(("outside, by the host", with_source(by_host), with_source(outside.clone())));
-            let share = outside.and_then(|outside| self.routers_share(outside, is_node_port));
+            let may_lack_row = is_node_port && by_router.is_none();
+            let share = outside.and_then(|outside| self.routers_share(outside, may_lack_row));
             ways.push(("outside, by the router", with_source(by_router), with_source(share)));
         }
         *pairs += ways.len();
@@ -88,16 +89,16 @@ impl Ours<'_> {
         differing.map(describe).collect()
     }
 
-    /// Under `Local` a router leaves to the helper its own node's host-network endpoints, and the
-    /// refusal of a NodePort.
-    fn routers_share(&self, all: Outcome, is_node_port: bool) -> Option<Outcome> {
+    /// Under `Local` a router leaves to the helper its own node's host-network endpoints. The
+    /// refusal of a NodePort may be the helper's alone.
+    fn routers_share(&self, all: Outcome, may_lack_row: bool) -> Option<Outcome> {
         let is_pod =
             |backend: &&SocketAddr| backend.ip() != node_address(self.node, backend.is_ipv6());
         let pods: BTreeSet<_> = all.backends.iter().filter(is_pod).copied().collect();
         match (all.keeps_source, pods.is_empty()) {
             (false, _) => Some(all),
             (true, false) => Some(Outcome { backends: pods, ..all }),
-            (true, true) if is_node_port && all.backends.is_empty() => None,
+            (true, true) if may_lack_row && all.backends.is_empty() => None,
             (true, true) => Some(Outcome { keeps_source: false, ..all }),
         }
     }

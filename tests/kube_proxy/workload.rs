@@ -104,6 +104,10 @@ impl Workload {
         if has_external_ip || kind != "ClusterIP" {
             service = service.set("spec.externalTrafficPolicy", policy(random));
         }
+        // One that the server picks may be a later Service's NodePort.
+        if kind == "LoadBalancer" && service.0["spec"]["externalTrafficPolicy"] == "Local" {
+            service = service.set("spec.healthCheckNodePort", 31_000 + n);
+        }
         self.objects.push(service.0);
 
         for (cluster_ip, (at, &protocol)) in
