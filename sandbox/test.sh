@@ -15,7 +15,9 @@ test_form() (
   # With ovnkube at hand, its recorded answers are not needed.
   [[ $SANDBOX_NETWORK != ovnkube ]] || tests+=(--include-ignored --skip recorded)
   # A central NB is not open to the helpers.
-  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner --skip doctor::)
+  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner)
+  # Asking the agents does not depend on the gateway mode.
+  [[ $SANDBOX_NETWORK != central && $SANDBOX_GATEWAY == shared ]] || tests+=(--skip doctor::)
   case $variant in
     # The other tests need a third node, or a faster one.
     kernel) usual=matrix && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;

@@ -32,7 +32,7 @@ impl Newcomers {
                 }
                 None => self.uids.remove(name).is_some(),
             };
-            if !service.is_some_and(|service| service.proxy == Proxy::Default) {
+            if service.is_none_or(|service| service.proxy != Proxy::Default) {
                 self.waiting.remove(name);
             } else if is_first_sight {
                 self.waiting.insert(name.clone());

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::lab::*;
 use crate::support::*;
 
-const RIGHTS: &str = "helm template ovn-nb-agent /opt/bin/deploy/chart --set egress.enabled=true \
+pub const RIGHTS: &str = "helm template ovn-nb-agent /opt/bin/deploy/chart --set egress.enabled=true \
     -s templates/rbac.yaml -s templates/callers.yaml | kubectl apply -f -";
 
 /// The Pod that stands for a running part of the sandbox.
@@ -20,7 +20,7 @@ fn agent_pod(component: &str, n: usize, address: &str) -> Object {
         .set("status.podIPs", json!([{"ip": address}]))
 }
 
-fn node_pod(n: usize) -> Object {
+pub fn node_pod(n: usize) -> Object {
     agent_pod("node", n, &format!("192.0.2.1{n}"))
 }
 

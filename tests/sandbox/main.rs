@@ -4,6 +4,7 @@
 #[macro_use]
 mod support;
 
+mod adoption;
 mod chart;
 mod doctor;
 mod egress;

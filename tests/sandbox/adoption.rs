@@ -1,0 +1,171 @@
+//! Takes over a cluster of ovnkube's and gives it back, under steady traffic.
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use crate::doctor::{RIGHTS, node_pod};
+use crate::lab::*;
+use crate::support::*;
+
+const SERVICES: u16 = 200;
+
+/// Each client asks three Services that change hands, and last one that stays with ovnkube.
+const PATHS: [(&str, &str); 2] = [
+    ("p1b", "10.96.1.1:80 10.96.1.100:80 10.96.1.200:80 10.96.1.201:80"),
+    ("via1", "192.0.2.11:30001 192.0.2.11:30100 192.0.2.11:30200 192.0.2.11:30201"),
+];
+
+pub struct Cluster {
+    pub lab: Lab,
+    before: Vec<String>,
+}
+
+impl Cluster {
+    pub fn with_services() -> Self {
+        docker(&["stop", container("agent"), container("agent2")]);
+        let lab = Lab::new();
+        try_in("outside", "kubectl taint nodes --all node.kubernetes.io/not-ready-");
+        // A kubelet cannot start the sandbox's pods, so the slices are written here.
+        let one = |n| {
+            let name = format!("s{n}");
+            let service = service(&name, &format!("10.96.1.{n}")).node_port(30000 + n);
+            all![
+                service.label("moves", &(n <= SERVICES).to_string()),
+                slice(&name, &["10.244.2.3 n2"])
+            ]
+        };
+        lab.apply((1..=SERVICES + 1).flat_map(one).collect());
+        all_paths_work();
+        Self { before: traces(&lab), lab }
+    }
+
+    /// Prints how many connections failed, and checks that none went astray.
+    pub fn step(&self, name: &str, act: impl FnOnce()) {
+        let mut streams = PATHS.map(|(client, targets)| {
+            Background::start(client, &format!("PACE_MS=500 peer stream {targets}"))
+        });
+        streams.iter_mut().for_each(|stream| drop(stream.line()));
+        let started = std::time::Instant::now();
+        act();
+        self.lab.sync();
+        all_paths_work();
+        for ((client, _), rounds) in PATHS.iter().zip(streams.map(Background::finish)) {
+            let answers = rounds.iter().flat_map(|round| round.split(',').enumerate());
+            let failures = answers.filter(|(_, answer)| !answer.starts_with("p2a")).collect_vec();
+            assert!(failures.iter().all(|(_, it)| !it.contains(' ')), "{failures:?}");
+            let theirs = failures.iter().filter(|(at, _)| *at == 3).count();
+            let (ours, count, time) = (failures.len() - theirs, rounds.len(), started.elapsed());
+            println!(
+                "{name}, {time:.0?}, from {client}: {ours} of {} failed, and {theirs} of {count} to ovnkube's Service",
+                3 * count
+            );
+        }
+    }
+
+    pub fn hand_over(&self, flags: &str) {
+        self.step("hand over", || {
+            laptop(&format!("ovn-nb-agent hand-over -l moves=true {flags}"));
+            let count = "ovn-nbctl --bare --columns name list Load_Balancer | grep -c ^Service_default/s || true";
+            // The Service that stays has a row for its cluster IP and one for its NodePort.
+            until("ovnkube to let go", || in_zones(count).iter().all(|it| it.parse::<u8>().is_ok_and(|rows| rows <= 3)));
+        });
+    }
+
+    /// Checks that all is as it was before the install.
+    pub fn uninstall(&self, act: impl FnOnce()) {
+        self.step("uninstall", act);
+        let difference = |a: &[String], b: &[String]| {
+            a.iter().filter(|it| !b.contains(it)).cloned().collect_vec()
+        };
+        // ovnkube-node may still be adding its flows.
+        becomes((vec![], vec![]), || {
+            let after = traces(&self.lab);
+            (difference(&self.before, &after), difference(&after, &self.before))
+        });
+    }
+}
+
+pub fn laptop(line: &str) -> String {
+    sh("outside", &format!("env -i PATH=$PATH KUBECONFIG=$KUBECONFIG sh -ec '{line}'"))
+}
+
+fn all_paths_work() {
+    for (client, targets) in PATHS {
+        for target in targets.split(' ') {
+            let question = format!("tcp {target} 2");
+            until(target, || answers(client, &question).iter().all(|it| it.starts_with("p2a")));
+        }
+    }
+}
+
+/// All that the agent could leave behind in NB, on the nodes and in Kubernetes.
+fn traces(lab: &Lab) -> Vec<String> {
+    let on_node = r#"ovn-nbctl --format csv --columns name,vips,options list Load_Balancer
+        ovsdb-client dump $OVN_NB_DB | grep -c ovn-nb-agent || true
+        ovn-nbctl --bare --columns name list Load_Balancer_Group; ovn-nbctl --bare --columns name list Address_Set
+        nft list tables; ip rule; ip -6 rule; ip route show table all; ip -br link | cut -d' ' -f1
+        ovs-vsctl list-ports breth0; ovs-ofctl dump-flows breth0 | grep -o 'cookie=[^,]*' | sort -u"#;
+    let nodes = node_names().into_iter().zip(on_nodes(on_node));
+    let nodes = nodes
+        .flat_map(|(node, text)| text.lines().map(|line| format!("{node}: {line}")).collect_vec());
+    let objects = lab.get("services,nodes,leases,clusterroles,serviceaccounts,jobs -A");
+    let describe = |it: &Value| {
+        let kept = ["namespace", "name", "labels", "annotations", "finalizers"];
+        json!([it["kind"], kept.map(|key| &it["metadata"][key])]).to_string()
+    };
+    nodes.chain(objects["items"].as_array().unwrap().iter().map(describe)).collect()
+}
+
+/// Does for the helpers what the DaemonSet and the kubelets would.
+fn restart_helpers(is_uninstalling: bool) {
+    on_nodes(&format!(
+        "/sandbox/start.sh stop helper; OVN_NB_AGENT_UNINSTALL={is_uninstalling} /sandbox/start.sh start helper"
+    ));
+    let is_ready = "curl -s 127.0.0.1:9480/readyz || true";
+    until("the helpers", || on_nodes(is_ready).iter().all(|it| it == "ok"));
+}
+
+#[test]
+#[ignore = "needs ovnkube"]
+fn the_uninstall_hook_gives_every_service_back_and_leaves_nothing() {
+    docker(&["stop", container("agent"), container("agent2")]);
+    restart_helpers(true);
+    sh("outside", &format!(
+        "{RIGHTS}; kubectl delete lease ovn-nb-agent --ignore-not-found
+        helm template ovn-nb-agent /opt/bin/deploy/chart -s templates/uninstall.yaml | kubectl apply -f -
+        kubectl delete job ovn-nb-agent-uninstall
+        cp $KUBECONFIG /tmp/hook
+        kubectl --kubeconfig /tmp/hook config set-credentials admin --token $(kubectl create token ovn-nb-agent-uninstall)"
+    ));
+    let cluster = Cluster::with_services();
+    let roll_out = |is_uninstalling: bool| {
+        cluster.lab.kubectl("delete pods -l app.kubernetes.io/name=ovn-nb-agent --force");
+        restart_helpers(is_uninstalling);
+        let variables =
+            json!([{"name": "OVN_NB_AGENT_UNINSTALL", "value": is_uninstalling.to_string()}]);
+        cluster.lab.apply(
+            (1..=3)
+                .map(|n| node_pod(n).set("spec.containers.0.env", variables.clone()).0)
+                .collect(),
+        );
+    };
+    cluster.step("install", || {
+        docker(&["start", container("agent")]);
+        roll_out(false);
+    });
+    cluster.hand_over("");
+    docker(&["stop", container("agent")]);
+    cluster.uninstall(|| {
+        let mut hook = Background::start(
+            "outside",
+            "KUBECONFIG=/tmp/hook env -u OVN_NB_DB ovn-nb-agent uninstall 2>&1",
+        );
+        let mut lines = std::iter::repeat_with(|| hook.line()).inspect(|line| println!("{line}"));
+        lines.find(|line| line.contains("having each node"));
+        roll_out(true);
+        let said = hook.finish().concat();
+        assert!(said.contains("the cluster is ovnkube's again"), "{said}");
+    });
+    docker(&["start", container("agent"), container("agent2")]);
+    restart_helpers(false);
+}
