@@ -16,8 +16,9 @@ RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/
     && mkdir -p /out/bin /out/lib && cp /usr/bin/ovs-vsctl /out/bin \
     && ldd /usr/bin/ovs-vsctl | awk '/=> \// && !/lib(c|m|ssl|crypto|z|zstd)\.so/ {print $3}' | xargs -r cp -L -t /out/lib
 
+# nft needs iptables' extensions to show ovnkube's rules.
 FROM $BASE_IMAGE
-RUN apt-get update && apt-get install -y --no-install-recommends nftables iproute2 conntrack \
+RUN apt-get update && apt-get install -y --no-install-recommends nftables iptables iproute2 conntrack \
     && apt-get clean && rm -rf /var/lib/apt/lists/*
 COPY --from=ovs /out /usr/local
 COPY --from=build /out/bin/ovn-nb-agent /usr/local/bin/

@@ -16,6 +16,8 @@ test_form() (
   [[ $SANDBOX_NETWORK != ovnkube ]] || tests+=(--include-ignored --skip recorded)
   # A central NB is not open to the helpers.
   [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner)
+  # Only there are Services labelled, with no ovnkube-node to take them back.
+  [[ $SANDBOX_NETWORK == interconnect ]] || tests+=(--skip handed_back_is_steered)
   # Asking the agents does not depend on the gateway mode.
   [[ $SANDBOX_NETWORK != central && $SANDBOX_GATEWAY == shared ]] || tests+=(--skip doctor::)
   case $variant in

@@ -27,5 +27,7 @@ pub struct Status {
     pub schema_notes: Vec<String>,
     /// How many Services have rows in its NB.
     pub services_with_rows: usize,
+    /// How many frontends have rules on its node.
+    pub host_frontends: usize,
     pub rerouted_by_ovnkube: Vec<Text>,
 }

@@ -16,6 +16,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::protocol::{Answer, Status, TOKEN_HEADER};
 use crate::agent::inspection::{Inspection, Query};
+use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::k8s::Client;
 use crate::report::check::Audit;
@@ -32,6 +33,7 @@ struct Server {
     client: Client,
     queries: mpsc::Sender<Query>,
     flags: BTreeMap<String, String>,
+    metrics: Metrics,
     turns: Semaphore,
 }
 
@@ -46,12 +48,17 @@ impl IntoResponse for Refusal {
 }
 
 /// The routes, and the queries that the process must answer for them.
-pub fn routes(client: Client, settings: &Settings) -> (Router, mpsc::Receiver<Query>) {
+pub fn routes(
+    client: Client,
+    settings: &Settings,
+    metrics: Metrics,
+) -> (Router, mpsc::Receiver<Query>) {
     let (queries, receiver) = mpsc::channel(AT_ONCE);
     let server = Arc::new(Server {
         client,
         queries,
         flags: settings.shared_flags(),
+        metrics,
         turns: Semaphore::new(AT_ONCE),
     });
     let routes = Router::new()
@@ -137,6 +144,7 @@ async fn status(State(server): State<Arc<Server>>) -> Result<Response, Refusal> 
     let mut answer = server.inspect(look).await.unwrap_or_else(failed);
     (answer.body.version, answer.body.flags) =
         (env!("CARGO_PKG_VERSION").into(), server.flags.clone());
+    answer.body.host_frontends = server.metrics.host_frontends.get() as usize;
     respond(Ok(answer))
 }
 

@@ -281,9 +281,9 @@ impl Adoption {
 
 #[derive(Args)]
 pub struct Succession {
-    /// How long a Service that is given back keeps its rows while ovnkube's do not appear
+    /// How long a Service that is given back keeps its rows and rules while ovnkube's do not appear
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
-    hand_back_timeout: Duration,
+    pub hand_back_timeout: Duration,
     #[command(flatten)]
     adoption: Adoption,
 }
@@ -310,7 +310,7 @@ impl Monitoring {
         settings: &Settings,
         metrics: &Metrics,
     ) -> anyhow::Result<(Option<metrics::Server>, Receiver<Query>)> {
-        let (routes, queries) = api::routes(client.clone(), settings);
+        let (routes, queries) = api::routes(client.clone(), settings, metrics.clone());
         Ok((self.listen.map(|address| metrics.serve(address, routes)).transpose()?, queries))
     }
 }

@@ -66,6 +66,7 @@ impl Node {
             node,
             probe_port: self.egress_probe_port,
             announce_interface: self.announce_interface,
+            hand_back_timeout: self.succession.hand_back_timeout,
             host: self.host.into(),
         };
         let (programming, metrics) = (&self.programming, &Metrics::default());

@@ -25,7 +25,7 @@ pub struct Uninstall {
     #[arg(long, value_name = "COUNT", default_value_t = USUAL_RATE)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
     rate: u32,
-    /// How long to wait at each step
+    /// How long a step may make no progress
     #[arg(long, value_name = "TIME", default_value = "120s", value_parser = positive_duration)]
     timeout: Duration,
     /// Go on even if addresses or egress services are lost, or a node cannot be cleaned

@@ -1,7 +1,7 @@
 //! Gives a cluster back to ovnkube, and removes all that the agent made. It can be run again after
 //! an interruption.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
@@ -30,7 +30,7 @@ pub struct Uninstall<'a> {
     pub release: &'a str,
     pub settings: &'a Settings,
     pub rate: u32,
-    /// For each wait.
+    /// For each wait, counted from its last progress.
     pub timeout: Duration,
     /// Whether to go on where something would be lost or left.
     pub force: bool,
@@ -68,9 +68,14 @@ impl Uninstall<'_> {
         ensure!(failures == 0, "{} could not be handed back", count(failures, "Service"));
         self.wait_for("ovnkube to serve them all", async |agents| {
             let answers = agents.ask::<Status>("status").await?.0.into_iter();
-            let has_rows = answers
-                .filter(|(_, it)| it.as_ref().is_ok_and(|it| it.body.services_with_rows > 0));
-            Ok(has_rows.map(|(pod, _)| pod.node.into()).collect())
+            let left = answers.filter_map(|(pod, answer)| {
+                let Status { services_with_rows, host_frontends, .. } = answer.ok()?.body;
+                let (rows, rules) =
+                    (count(services_with_rows, "Service"), count(host_frontends, "frontend"));
+                (services_with_rows + host_frontends > 0)
+                    .then(|| format!("{} has rows for {rows} and rules for {rules}", pod.node))
+            });
+            Ok(left.collect())
         })
         .await?;
         if let Some(sidecar) =
@@ -106,13 +111,15 @@ impl Uninstall<'_> {
         what: &str,
         pending: impl AsyncFn(&Agents) -> anyhow::Result<Vec<String>>,
     ) -> anyhow::Result<()> {
-        let deadline = Instant::now() + self.timeout;
+        let (mut deadline, mut seen) = (Instant::now(), HashSet::new());
         loop {
             self.agents.installation =
                 Installation::beside_ovnkube(&self.agents.client, &self.agents.namespace).await?;
             let left = pending(&self.agents).await?;
             if left.is_empty() {
                 return Ok(());
+            } else if seen.insert(left.clone()) {
+                deadline = Instant::now() + self.timeout;
             } else if Instant::now() >= deadline {
                 let complaint = format!("waited in vain for {what}: {}", some_of(left, 8));
                 ensure!(self.force, "{complaint}");

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use itertools::{Itertools, chain};
 
 use super::models::*;
-use super::table::{Index, Indexed, RowUpdate, Rows};
-use super::{Map, Owner, Set, Table, Text, Uuid, Vip};
+use super::table::{Index, Indexed};
+use super::{Owner, Set, Table, Text, Uuid, Vip};
 
 /// The monitored rows as the server last told them.
 #[derive(Debug, Default)]
@@ -85,8 +85,7 @@ impl Cache {
         .collect()
     }
 
-    pub(super) fn apply(&mut self, mut updates: Updates) -> Touched {
-        share_options(&mut updates.load_balancers);
+    pub(super) fn apply(&mut self, updates: Updates) -> Touched {
         let layout = updates.switches.go_beyond(&["load_balancer"])
             || updates.routers.go_beyond(&["load_balancer", "policies", "static_routes"])
             || updates.groups.go_beyond(&["load_balancer"])
@@ -139,18 +138,5 @@ impl Cache {
             .or_else(|| self.policies.get(row)?.owner())
             .or_else(|| self.static_routes.get(row)?.owner())
             .or_else(|| self.acls.get(row)?.owner())
-    }
-}
-
-/// Nearly all load balancers have one of a few sets of options, so equal ones become one.
-fn share_options(rows: &mut Rows<LoadBalancer>) {
-    let mut known = HashSet::<Map>::new();
-    for (_, update) in &mut rows.0 {
-        let RowUpdate::Insert(new) = update else { continue };
-        if let Some(same) = known.get(&new.row.options) {
-            new.row.options = same.clone();
-        } else {
-            known.insert(new.row.options.clone());
-        }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::model::{column_name, model};
-use super::table::{RowUpdate, Rows};
+use super::table::{Indexed, RowUpdate, Rows};
 use super::{Condition, DATABASE, Error, Model, Text, Uuid};
 
 /// A deposed leader steps down within an election timeout. One that stays behind for longer than
@@ -21,6 +21,8 @@ model!(Database = "Database" {
     cid: Option<Uuid>,
     index: Option<i64>,
 });
+
+impl Indexed for Database {}
 
 #[derive(Debug, Deserialize)]
 pub struct MemberUpdates {
@@ -47,7 +49,7 @@ impl Membership {
     pub fn apply(&mut self, updates: MemberUpdates) {
         for (_, update) in updates.rows.0 {
             match (update, &mut self.present) {
-                (RowUpdate::Insert(new), present) => *present = Some(new.row),
+                (RowUpdate::Insert(new), present) => *present = Some(*new),
                 (RowUpdate::Modify(new), Some(old)) => old.modify(new.row, new.columns),
                 (_, present) => *present = None,
             }

@@ -76,7 +76,7 @@ pub use session::Options;
 pub use table::Table;
 pub use tls::TlsFiles;
 pub use transaction::Outcome;
-pub use value::{Map, Set, Text, Uuid};
+pub use value::{Map, Set, SharedSet, Text, Uuid};
 
 pub(crate) use owner::{GROUP_PREFIX, KIND_KEY};
 pub(crate) use transaction::token_group;

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::model::{Columns, Model, Partial, column_name, model};
 use super::table::{Indexed, Rows};
-use super::value::{Map, Set, Shape, Text, Uuid};
+use super::value::{Interner, Map, Set, Shape, SharedSet, Text, Uuid};
 use super::{GROUP_PREFIX, Owner};
 
 model!(LogicalSwitch = "Logical_Switch" {
@@ -48,7 +48,7 @@ model!(LoadBalancer = "Load_Balancer" {
     protocol: Option<Text>,
     vips: Map,
     options: Map,
-    selection_fields: Set<Text>,
+    selection_fields: SharedSet,
     external_ids: Map,
 });
 
@@ -203,12 +203,23 @@ indexed!(LogicalSwitchPort, name: name, owner: external_ids);
 indexed!(LogicalRouter, name: name, refers: load_balancer load_balancer_group policies static_routes);
 indexed!(LogicalRouterStaticRoute, owner: external_ids);
 indexed!(LogicalRouterPolicy, owner: external_ids);
-indexed!(LoadBalancer, owner: external_ids);
 indexed!(LoadBalancerGroup, name: name, refers: load_balancer);
 indexed!(ChassisTemplateVar, name: chassis, owner: external_ids);
 indexed!(AddressSet, owner: external_ids);
 indexed!(PortGroup, name: name, owner: external_ids, refers: acls);
 indexed!(Acl, owner: external_ids);
+
+impl Indexed for LoadBalancer {
+    fn owner(&self) -> Option<Owner> {
+        Owner::of(&self.external_ids)
+    }
+
+    fn intern(&mut self, interner: &mut Interner) {
+        interner.map(&mut self.options);
+        interner.map(&mut self.external_ids);
+        interner.set(&mut self.selection_fields);
+    }
+}
 
 impl LoadBalancerGroup {
     /// Whether the agent made this group. The table has no `external_ids`, so the name tells.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer};
 use smallvec::SmallVec;
 
 use super::model::Partial;
+use super::value::Interner;
 use super::{Model, Owner, Text, Uuid};
 
 /// The indexes that a model declares.
@@ -24,6 +25,10 @@ pub trait Indexed: Model {
     fn references(&self) -> impl Iterator<Item = Uuid> {
         std::iter::empty()
     }
+
+    /// Shares the values that many rows have in common.
+    #[doc(hidden)]
+    fn intern(&mut self, _: &mut Interner) {}
 }
 
 /// What the monitor says of one row.
@@ -31,22 +36,27 @@ pub trait Indexed: Model {
 #[serde(rename_all = "lowercase", bound = "M: Model")]
 pub enum RowUpdate<M> {
     #[serde(alias = "initial")]
-    Insert(Partial<M>),
-    Modify(Partial<M>),
+    Insert(#[serde(deserialize_with = "boxed")] Box<M>),
+    Modify(Box<Partial<M>>),
     Delete(IgnoredAny),
+}
+
+/// A snapshot's rows are many, so each goes straight to where the cache will keep it.
+fn boxed<'de, M: Model, D: Deserializer<'de>>(from: D) -> Result<Box<M>, D::Error> {
+    Partial::deserialize(from).map(|partial| Box::new(partial.row))
 }
 
 /// What the monitor says of one table.
 #[derive(Debug, Default)]
 pub struct Rows<M>(pub Vec<(Uuid, RowUpdate<M>)>);
 
-impl<'de, M: Model> Deserialize<'de> for Rows<M> {
+impl<'de, M: Indexed> Deserialize<'de> for Rows<M> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         from.deserialize_map(Self::default())
     }
 }
 
-impl<'de, M: Model> Visitor<'de> for Rows<M> {
+impl<'de, M: Indexed> Visitor<'de> for Rows<M> {
     type Value = Self;
 
     fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -54,8 +64,12 @@ impl<'de, M: Model> Visitor<'de> for Rows<M> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut from: A) -> Result<Self, A::Error> {
-        while let Some(entry) = from.next_entry()? {
-            self.0.push(entry);
+        let mut interner = Interner::default();
+        while let Some((uuid, mut update)) = from.next_entry::<_, RowUpdate<M>>()? {
+            if let RowUpdate::Insert(new) = &mut update {
+                new.intern(&mut interner);
+            }
+            self.0.push((uuid, update));
         }
         Ok(self)
     }
@@ -155,8 +169,8 @@ impl<M: Indexed> Table<M> {
                 }
                 (old, RowUpdate::Insert(new)) => {
                     old.inspect(|old| toggle(old));
-                    toggle(&new.row);
-                    Box::new(new.row)
+                    toggle(&new);
+                    new
                 }
                 (old, _) => {
                     old.inspect(|old| toggle(old));

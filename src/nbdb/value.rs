@@ -1,10 +1,12 @@
 //! The values that a column can hold, and their form on the wire.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
+use std::hash::Hash;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use ovsdb::schema::Atomic;
 use serde::de::value::{BoolDeserializer, I64Deserializer, StrDeserializer, U64Deserializer};
 use serde::de::{self, DeserializeOwned, SeqAccess, Visitor};
@@ -54,6 +56,47 @@ impl Map {
 impl<K: Into<Text>, V: Into<Text>> FromIterator<(K, V)> for Map {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
         Self::sorted(pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+    }
+}
+
+/// A column of a few distinct strings. It too is one allocation, which clones share.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct SharedSet(Arc<[Text]>);
+
+impl SharedSet {
+    /// The members, in order.
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(Text::as_str)
+    }
+}
+
+impl<T: Into<Text>> FromIterator<T> for SharedSet {
+    fn from_iter<I: IntoIterator<Item = T>>(members: I) -> Self {
+        Self(members.into_iter().map(T::into).sorted().dedup().collect())
+    }
+}
+
+/// The values seen in one message, so that equal ones become one allocation.
+#[derive(Default)]
+pub struct Interner {
+    maps: HashSet<Map>,
+    sets: HashSet<SharedSet>,
+}
+
+impl Interner {
+    pub(super) fn map(&mut self, map: &mut Map) {
+        intern(map, &mut self.maps);
+    }
+
+    pub(super) fn set(&mut self, set: &mut SharedSet) {
+        intern(set, &mut self.sets);
+    }
+}
+
+fn intern<T: Clone + Eq + Hash>(value: &mut T, known: &mut HashSet<T>) {
+    match known.get(value) {
+        Some(same) => value.clone_from(same),
+        None => drop(known.insert(value.clone())),
     }
 }
 
@@ -152,6 +195,23 @@ impl<T: Atom> Datum for Set<T> {
                 self.insert(atom);
             }
         }
+    }
+}
+
+impl Datum for SharedSet {
+    const SHAPE: Shape = Shape::Set(Atomic::String);
+
+    fn decode<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Ok(from.deserialize_any(Atoms::<Text>(PhantomData))?.into_iter().collect())
+    }
+
+    fn encode<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        ovsdb::protocol::Set(self.iter().collect()).serialize(to)
+    }
+
+    fn modify(&mut self, difference: Self) {
+        let [old, toggled] = [&*self, &difference].map(|it| it.iter().collect::<Set<_>>());
+        *self = old.symmetric_difference(&toggled).copied().collect();
     }
 }
 
@@ -261,6 +321,7 @@ mod tests {
     fn a_set_is_modified_by_symmetric_difference() {
         let set = modified::<Set<Text>>(r#"["set",["a","b"]]"#, r#"["set",["b","c"]]"#);
         assert_eq!(set, r#"["set",["a","c"]]"#);
+        assert_eq!(modified::<SharedSet>(r#"["set",["b","a"]]"#, r#"["set",["b","c"]]"#), set);
         assert_eq!(modified::<Set<Text>>(r#""a""#, r#""a""#), r#"["set",[]]"#);
     }
 

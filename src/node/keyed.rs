@@ -41,6 +41,10 @@ impl<K: Ord + Copy, V: Clone + PartialEq> Keyed<K, V> {
         self.entries.range(keys).map(|(&key, values)| (key, &values[0].1))
     }
 
+    pub fn keys_of(&self, service: &Name) -> &[K] {
+        self.keys.get(service).map_or(&[], Vec::as_slice)
+    }
+
     /// Leaves a Service with exactly these entries.
     pub fn set(&mut self, service: &Name, entries: impl IntoIterator<Item = (K, V)>) {
         for key in self.keys.remove(service).unwrap_or_default() {
@@ -65,14 +69,8 @@ impl<K: Ord + Copy, V: Clone + PartialEq> Keyed<K, V> {
         let own = |&key: &K| {
             Some((key, self.entries[&key].iter().find(|(it, _)| it == service)?.1.clone()))
         };
-        let kept: Vec<_> = self
-            .keys
-            .get(service)
-            .into_iter()
-            .flatten()
-            .filter(|&&it| test(it))
-            .filter_map(own)
-            .collect();
+        let kept: Vec<_> =
+            self.keys_of(service).iter().filter(|&&it| test(it)).filter_map(own).collect();
         self.set(service, kept);
     }
 

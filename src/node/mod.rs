@@ -7,6 +7,7 @@ mod command;
 mod conntrack;
 mod frames;
 mod frontends;
+mod hand_back;
 mod health;
 mod host;
 mod ip_rules;

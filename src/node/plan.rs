@@ -1,17 +1,19 @@
 //! What one node's kernel must do, kept up to date one Service at a time.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use itertools::chain;
 
-use super::frontends::{self, HostFrontend};
+use super::frontends::{self, Forwarding, HostFrontend};
 use super::keyed::{Before, Keyed};
-use crate::base::net::{Destination, Protocol};
+use crate::base::net::{Destination, Family, Protocol};
+use crate::base::settings::{Served, Settings};
 use crate::base::{Name, Text};
 use crate::egress::{self, EgressServices, Exempt, Hosted, HostedPod};
 use crate::k8s::{Changed, GatewayMode, Node};
+use crate::services::hand_over::is_ovnkubes;
 use crate::services::{self, Inputs, Resolved, StillAsked};
 
 #[derive(Debug, Default)]
@@ -20,6 +22,8 @@ pub struct NodePlan {
     /// As it was last seen well-formed.
     pub node: Node,
     pub frontends: Keyed<Destination, HostFrontend>,
+    /// The Services that keep their outside frontends until they are released, each with a cluster IP.
+    pub handed_back: BTreeMap<Name, IpAddr>,
     /// Each `healthCheckNodePort`, with its Service and the ready endpoints on this node.
     pub health_ports: Keyed<u16, (Name, usize)>,
     /// Present if egress services are served.
@@ -109,7 +113,14 @@ impl NodePlan {
         ports.any(|(_, frontend)| frontend.steered_shares > 0)
     }
 
+    /// Leaves a Service that was handed back to ovnkube-node.
+    pub fn release(&mut self, name: &Name) {
+        self.handed_back.remove(name);
+        self.frontends.set(name, []);
+    }
+
     fn update_service(&mut self, name: &Name, inputs: Inputs) {
+        self.handed_back.remove(name);
         let model = match services::resolve(name, inputs) {
             Resolved::Frozen(_) => {
                 let Some(asked) = StillAsked::of(name, inputs.state) else { return };
@@ -124,8 +135,34 @@ impl NodePlan {
         };
         let health = model.as_ref().and_then(|model| model.health_check(&self.name));
         self.health_ports.set(name, health.map(|(port, ready)| (port, (name.clone(), ready))));
-        let frontends = model.map(|model| frontends::of(&model, &self.name, &self.node));
-        self.frontends.set(name, frontends.unwrap_or_default());
+        let frontends = match model {
+            Some(model) => frontends::of(&model, &self.name, &self.node),
+            None => self.hand_back(name, inputs).unwrap_or_default(),
+        };
+        self.frontends.set(name, frontends);
+    }
+
+    /// The outside frontends that a Service has here, if ovnkube-node is about to take them over.
+    /// They go on following its endpoints.
+    fn hand_back(
+        &mut self,
+        name: &Name,
+        inputs: Inputs,
+    ) -> Option<Vec<(Destination, HostFrontend)>> {
+        let present: BTreeSet<_> = self.frontends.keys_of(name).iter().collect();
+        if present.is_empty() || !is_ovnkubes(name, inputs.state, inputs.settings) {
+            return None;
+        }
+        let settings = &Settings { services: Served::All, ..inputs.settings.clone() };
+        let Resolved::Served(model) = services::resolve(name, Inputs { settings, ..inputs }) else {
+            return None;
+        };
+        let mut kept = frontends::of(&model, &self.name, &self.node);
+        kept.retain(|(key, it)| present.contains(key) && it.from_outside != Forwarding::Untouched);
+        let family = Family::of(kept.first()?.0.socket.ip());
+        let served = model.frontends.iter().find(|it| it.frontend.family == family)?;
+        self.handed_back.insert(name.clone(), served.cluster_ip.ip());
+        Some(kept)
     }
 
     fn update_egress(&mut self, name: &Name, inputs: Inputs) {

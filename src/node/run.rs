@@ -12,6 +12,7 @@ use tracing::warn;
 
 use super::announced::Announced;
 use super::announcer::Announcer;
+use super::hand_back::HandBack;
 use super::health::{HealthPorts, Probe};
 use super::host::{Host, HostOptions};
 use super::plan::{Changes, NodePlan};
@@ -34,6 +35,7 @@ pub struct Options {
     pub probe_port: u16,
     /// Where to announce addresses, if not on the gateway bridge.
     pub announce_interface: Option<String>,
+    pub hand_back_timeout: Duration,
     pub host: HostOptions,
 }
 
@@ -53,15 +55,16 @@ pub async fn run(
     settings: &Settings,
     metrics: &Metrics,
     foreign: watch::Receiver<ForeignVips>,
-    Options { node, probe_port, announce_interface, host }: Options,
+    Options { node, probe_port, announce_interface, hand_back_timeout, host }: Options,
 ) -> anyhow::Result<Infallible> {
     metrics.set_ready("node", false);
     let (probe, rules_work, announcing_works) =
         (Probe::serve(probe_port).await?, false.into(), true.into());
     let helper =
         Helper { node: &node, informer, settings, metrics, probe, rules_work, announcing_works };
+    let hand_back = HandBack::new(hand_back_timeout);
     tokio::select! {
-        never = helper.reconcile_rules(Host::new(host), foreign) => Ok(never),
+        never = helper.reconcile_rules(Host::new(host), hand_back, foreign) => Ok(never),
         never = helper.announce(announce_interface.as_deref()) => Ok(never),
     }
 }
@@ -70,6 +73,7 @@ impl Helper<'_> {
     async fn reconcile_rules(
         &self,
         mut host: Host,
+        mut hand_back: HandBack,
         mut foreign: watch::Receiver<ForeignVips>,
     ) -> Infallible {
         let (subscription, mut repair) = (self.informer.subscribe(), repairs());
@@ -107,6 +111,9 @@ impl Helper<'_> {
                 continue;
             };
 
+            if is_repair {
+                hand_back.poll(&plan.handed_back).await.iter().for_each(|name| plan.release(name));
+            }
             let ports = plan.health_ports.take_changes();
             // At a hand-back, ovnkube is about to open the port.
             ports

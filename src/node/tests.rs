@@ -11,6 +11,7 @@ use super::frontends::{Forwarding, HostFrontend};
 use super::plan::NodePlan;
 use super::ruleset::Ruleset;
 use crate::base::net::{Destination, Protocol};
+use crate::base::settings::Served;
 use crate::egress::EgressServices;
 use crate::k8s::Changed;
 use crate::testing::*;
@@ -169,6 +170,24 @@ fn a_frozen_service_cannot_hold_on_to_what_it_has_given_up() {
     for vip in ["192.0.2.1:80", "172.18.0.1:30080"] {
         assert_eq!(helper.frontend(vip).unwrap().from_outside, Forwarding::Masqueraded(Vec::new()));
     }
+}
+
+#[test]
+fn a_service_that_is_handed_back_is_steered_to_its_endpoints_until_it_is_released() {
+    let web = web().ingress("192.0.2.1").local();
+    let mut cluster = Cluster::new(all![nodes(1), web.clone().handed_over()]);
+    cluster.settings.services = Served::Labelled;
+    let mut helper = Helper::start("n1", &cluster);
+    let changed = cluster.put(all![web.external("192.0.2.2"), slice("web", &["172.18.0.1 n1"])]);
+    helper.update(&changed, &cluster);
+    let kept = &helper.frontend("192.0.2.1:80").unwrap().from_outside;
+    assert_eq!(*kept, Forwarding::Kept(sockets("172.18.0.1:8080")));
+    assert_eq!(helper.plan.frontends.len(), 1);
+    assert_eq!(helper.plan.handed_back, [(name("web"), "10.96.0.10".parse().unwrap())].into());
+
+    helper.plan.release(&name("web"));
+    helper.update(&cluster.put(all![slice("web", &["10.244.1.3 n1"])]), &cluster);
+    assert_eq!((helper.plan.handed_back.len(), helper.elements.len()), (0, 0));
 }
 
 #[test]

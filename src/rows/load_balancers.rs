@@ -15,7 +15,7 @@ use crate::base::settings::SelectionMethod;
 use crate::k8s::FrontendKind;
 use crate::nbdb::diff::{Attached, Wanted};
 use crate::nbdb::models::LoadBalancer;
-use crate::nbdb::{Map, Set};
+use crate::nbdb::{Map, SharedSet};
 use crate::services::{Clients, Model};
 use crate::topology::stored::address_variable;
 use crate::topology::{Datapaths, NodeSet, Side, Topology};
@@ -241,9 +241,9 @@ impl Drafts<'_> {
 
     /// With `dp_hash` a cached flow names an OpenFlow group, whose number ovn-controller may have
     /// given to another row since. With these fields it names the backend.
-    fn selection_fields(&self, key: Key) -> Set<Text> {
+    fn selection_fields(&self, key: Key) -> SharedSet {
         if self.selection_method != SelectionMethod::Hash || key.form == Form::Refuse {
-            return Set::default();
+            return SharedSet::default();
         }
         let fields = match key.family {
             Family::IPv4 => ["ip_src", "ip_dst", "tp_src", "tp_dst"],

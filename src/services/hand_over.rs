@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::model::{Inputs, Resolved, Unserved, hand_over_hazard, resolve};
 use crate::base::Name;
 use crate::base::settings::{Served, Settings};
-use crate::k8s::{Proxy, State};
+use crate::k8s::{Proxy, Service, State};
 use crate::topology::ForeignVips;
 
 #[derive(Debug, PartialEq)]
@@ -15,6 +15,12 @@ pub enum Verdict {
     /// It has the proxy that it should get, or needs none.
     Done,
     Skip(String),
+}
+
+/// Whether a Service is ovnkube's to serve, so that what the agent has for it awaits a successor.
+pub fn is_ovnkubes(name: &Name, state: &State, settings: &Settings) -> bool {
+    let is_default = |it: &Service| it.proxy == Proxy::Default && !it.cluster_ips.is_empty();
+    settings.services == Served::Labelled && state.services.get(name).is_some_and(is_default)
 }
 
 /// `to` is [`Proxy::Ours`] or [`Proxy::Default`].

@@ -39,7 +39,8 @@ impl Cluster {
         Self { before: traces(&lab), lab }
     }
 
-    /// Prints how many connections failed, and checks that none went astray.
+    /// Prints how many connections failed. None may go astray, and a change of proxy may cost each
+    /// Service two.
     pub fn step(&self, name: &str, act: impl FnOnce()) {
         let mut streams = PATHS.map(|(client, targets)| {
             Background::start(client, &format!("PACE_MS=500 peer stream {targets}"))
@@ -59,6 +60,7 @@ impl Cluster {
                 "{name}, {time:.0?}, from {client}: {ours} of {} failed, and {theirs} of {count} to ovnkube's Service",
                 3 * count
             );
+            assert!(ours <= 3 * (theirs + 2), "{rounds:?}");
         }
     }
 

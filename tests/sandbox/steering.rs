@@ -57,6 +57,29 @@ fn a_port_of_an_external_ip_that_another_owner_has_is_translated_nowhere() {
     becomes([true, true], is_translated);
 }
 
+/// The imitation has no ovnkube-node, so the test adds a rule such as it would.
+#[test]
+fn a_service_that_is_handed_back_is_steered_until_ovnkube_node_has_a_rule() {
+    let lab = Lab::new();
+    lab.apply(all![web().node_port(30080), pods(&["p2a"])]);
+    let served = from(&Family(false).of("join1"), &["p2a"]);
+    expect("outside", "192.0.2.11:30080", &served);
+    let is_steered = || sh("n1", "nft list table inet ovn_nb_agent").contains("tcp . 30080");
+    lab.kubectl(&format!("label service web {PROXY_LABEL}-"));
+    lab.apply(all![service("marker", "10.96.0.11").handed_over().node_port(30090)]);
+    until("the helper", || sh("n1", "nft list table inet ovn_nb_agent").contains("tcp . 30090"));
+    assert!(is_steered());
+    expect("outside", "192.0.2.11:30080", &served);
+
+    let rule = "PREROUTING -p tcp --dport 1 -j DNAT --to-destination 10.96.0.10:80";
+    sh("n1", &format!("iptables -t nat -A {rule}"));
+    becomes(false, is_steered);
+    sh(
+        "n1",
+        &format!("iptables -t nat -D {rule}; ! grep 'found no DNAT rule' /var/log/helper.log"),
+    );
+}
+
 #[test]
 fn a_hung_nft_stalls_only_the_rules_and_fails_the_health_check() {
     let lab = Lab::new();

@@ -7,11 +7,12 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::base::Name;
-use crate::base::settings::{Served, Settings};
+use crate::base::settings::Settings;
 use crate::base::timing::Backoff;
-use crate::k8s::{Proxy, Service, State};
+use crate::k8s::State;
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{Model, Replica};
+use crate::services::hand_over::is_ovnkubes;
 use crate::topology::ovnkube;
 
 /// ovnkube's rows are too many to monitor, and each look scans them, so few are asked for at once.
@@ -43,12 +44,7 @@ impl HandBack {
         state: &State,
         settings: &Settings,
     ) -> bool {
-        let returned =
-            |service: &Service| service.proxy == Proxy::Default && !service.cluster_ips.is_empty();
-        if !(has_changes
-            && settings.services == Served::Labelled
-            && state.services.get(name).is_some_and(returned))
-        {
+        if !(has_changes && is_ovnkubes(name, state, settings)) {
             self.waiting.remove(name);
             self.released.remove(name);
             return false;
