@@ -1,7 +1,7 @@
 ENV := bash scripts/env.sh
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-ovnkube bench bench-growth bench-failover
+.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-liveness test-ovnkube bench bench-growth bench-failover bench-liveness
 
 build:
 	scripts/setup.sh
@@ -38,6 +38,13 @@ test-kube-proxy: build
 	$(ENV) cargo test --locked --test kube_proxy --no-run
 	$(ENV) unshare --map-root-user --net cargo test --offline --test kube_proxy -- --nocapture
 
+bench-liveness: WHICH = --ignored benchmark
+test-liveness bench-liveness: build
+	scripts/setup.sh kube-proxy
+	$(ENV) cargo test --locked --lib -- --ignored --nocapture liveness::
+	$(ENV) cargo test --locked --test liveness --no-run
+	$(ENV) unshare --map-root-user --net cargo test --offline --test liveness -- --test-threads 1 --nocapture $(WHICH)
+
 test-ovnkube: build
 	scripts/setup.sh ovnkube
 	$(ENV) cargo test --locked --test ovnkube -- --nocapture
@@ -50,5 +57,7 @@ bench-growth:
 	scripts/setup.sh
 	$(ENV) cargo test --locked --lib -- --ignored --nocapture benchmark_growth
 
+bench-failover: export SANDBOX_NETWORK = $(if $(OVNKUBE),ovnkube,interconnect)
 bench-failover: sandbox
-	$(ENV) cargo test --locked --test sandbox -- --ignored --nocapture failover::; status=$$?; sandbox/sandbox.sh down; exit $$status
+	$(ENV) cargo test --locked --test sandbox -- --ignored --nocapture --test-threads 1 failover:: \
+		$(if $(OVNKUBE),,--skip ovnkube); status=$$?; sandbox/sandbox.sh down; exit $$status

@@ -13,6 +13,10 @@ spec:
             - {name: OVN_NB_AGENT_NB, value: "tcp:192.0.2.10:6641"}
             # This, and all other flags under "What to serve" in --help, must be as in the chart.
             - {name: OVN_NB_AGENT_EGRESS, value: "false"}
+            # The chart's key, so that dead nodes' endpoints leave NB.
+            - {name: OVN_NB_AGENT_CLUSTER_KEY_FILE, value: /etc/ovn-nb-agent/key}
+          volumeMounts: [{name: ovn-nb-agent-key, mountPath: /etc/ovn-nb-agent, readOnly: true}]
           livenessProbe: {httpGet: {path: /healthz, port: 9480}, timeoutSeconds: 5}
           resources: {requests: {cpu: 20m, memory: 96Mi}}
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}
+      volumes: [{name: ovn-nb-agent-key, secret: {secretName: ovn-nb-agent-cluster-key}}]

@@ -58,6 +58,33 @@ command_of_helper() {
   echo setpriv --bounding-set -all,+net_admin,+net_raw,+dac_override \
     ovn-nb-agent node --node-name "n$NODE" --listen 0.0.0.0:9480
   echo --nb "$OVN_NB_DB" --only-with-interconnect
+  key_flag
+}
+
+# An emulated node can stand still for longer than a dead one goes unnoticed.
+key_flag() { [[ $SANDBOX_DATAPATH == kernel ]] || echo --cluster-key-file=/shared/cluster.key; }
+
+command_of_old_helper() { echo /opt/bin/released/ovn-nb-agent node --node-name "n$NODE"; }
+command_of_old_sidecar() { echo /opt/bin/released/ovn-nb-agent run --role nb; }
+run_last_release() { stop helper && start old_helper && start old_sidecar; }
+run_this_release() { stop old_helper && stop old_sidecar && start helper; }
+
+command_of_node_lifecycle() {
+  echo kube-controller-manager "--kubeconfig=$KUBECONFIG" --leader-elect=false --secure-port=0 --controllers=nodelifecycle
+}
+command_of_heartbeat() { echo /sandbox/start.sh renew_node_lease; }
+
+# As often as a kubelet does.
+renew_node_lease() {
+  while true; do
+    kubectl apply --request-timeout 5s -f - <<END || true
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata: {name: n$NODE, namespace: kube-node-lease}
+spec: {renewTime: "$(date -u +%FT%T.%6NZ)"}
+END
+    sleep 10
+  done
 }
 
 # shellcheck disable=SC2120 # start.sh gives the arguments.

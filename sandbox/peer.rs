@@ -7,17 +7,21 @@
 //! peer batch SECONDS TIMEOUT            asks each `KIND TARGET` of stdin, spread over this time
 //! peer stream TARGET...                 new connections, one to each every PACE_MS, until stdin closes
 //! peer hold TARGET                      one connection, used when stdin closes
+//! peer arp INTERFACE ADDRESS            the nodes that answer ARP, ten times a second, until stdin closes
 //! ```
 //!
 //! A kind is `tcp`, `udp` or `sctp`. As in `udp:4000:0`, it may go on with the bytes of padding in
 //! the request and in the reply.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
+use std::net::{
+    IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket,
+};
 use std::os::fd::AsRawFd;
 use std::str::FromStr;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, bail};
 use nix::sys::socket::{
@@ -29,7 +33,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 const LISTEN: SocketAddrV6 = SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 8080, 0, 0);
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// The time between the connections of a stream.
-const STREAM_PACE_MS: u64 = 20;
+const STREAM_PACE: Duration = Duration::from_millis(20);
 /// What ends a request, as it does in HTTP, so that curl is a client too.
 const END: &str = "\r\n\r\n";
 
@@ -81,7 +85,8 @@ fn main() -> anyhow::Result<()> {
             wait_for_stdin();
             println!("{}", outcome(exchange(TCP, socket)));
         }
-        _ => bail!("usage: peer serve|ask|batch|stream|hold …"),
+        ["arp", interface, address] => arp(interface, address.parse()?)?,
+        _ => bail!("usage: peer serve|ask|batch|stream|hold|arp …"),
     }
     Ok(())
 }
@@ -90,19 +95,65 @@ fn wait_for_stdin() {
     io::stdin().read_to_end(&mut Vec::new()).ok();
 }
 
-/// Prints the answers of each round on one line, with commas between.
+/// Prints one line for each request. The last digit of a node's MAC is its number.
+fn arp(interface: &str, address: Ipv4Addr) -> anyhow::Result<()> {
+    const ARP: u16 = 0x0806;
+    let links = nix::ifaddrs::getifaddrs()?.filter(|link| link.interface_name == interface);
+    let link = links.filter_map(|link| link.address?.as_link_addr().copied()).next();
+    let link = link.context("there is no such interface")?;
+    let mut socket =
+        Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(i32::from(ARP.to_be()).into()))?;
+    nix::sys::socket::bind(socket.as_raw_fd(), &link)?;
+    // It asks from no address, so that the answers change no neighbour cache.
+    let (own, address) = (link.addr().unwrap_or_default(), address.octets());
+    let request = [
+        &[0xff; 6][..],
+        &own,
+        &ARP.to_be_bytes(),
+        &[0, 1, 8, 0, 6, 4, 0, 1],
+        &own,
+        &[0; 10],
+        &address,
+    ]
+    .concat();
+    let (input, mut frame) = (thread::spawn(wait_for_stdin), [0; 64]);
+    loop {
+        socket.write_all(&request)?;
+        thread::sleep(Duration::from_millis(100));
+        let mut nodes = BTreeSet::new();
+        while socket.read(&mut frame).is_ok() {
+            nodes.extend(
+                (frame[21] == 2 && frame[28..32] == address)
+                    .then(|| format!("n{}", frame[27] & 0xf)),
+            );
+        }
+        println!("{}", Vec::from_iter(nodes).join(" "));
+        if input.is_finished() {
+            return Ok(());
+        }
+    }
+}
+
+/// Prints the answers of each round on one line, with commas between. With STAMP, the round's start
+/// comes first, in milliseconds since 1970. TIMEOUT_MS is for each connection.
 fn stream(targets: &[SocketAddr]) {
     let input = thread::spawn(wait_for_stdin);
-    let pace = std::env::var("PACE_MS").map_or(STREAM_PACE_MS, |it| it.parse().expect("PACE_MS"));
+    let time =
+        |name| std::env::var(name).ok().map(|it| Duration::from_millis(it.parse().expect(name)));
+    let (pace, timeout) =
+        (time("PACE_MS").unwrap_or(STREAM_PACE), time("TIMEOUT_MS").unwrap_or(TIMEOUT));
     thread::scope(|scope| {
         while !input.is_finished() {
-            let start = |&target| scope.spawn(move || ask(TCP, target, None, TIMEOUT));
+            let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+            let stamp = std::env::var_os("STAMP").map(|_| now.to_string());
+            let start = |&target| scope.spawn(move || ask(TCP, target, None, timeout));
             let round: Vec<_> = targets.iter().map(start).collect();
             scope.spawn(|| {
-                let answers: Vec<_> = round.into_iter().flat_map(|asking| asking.join()).collect();
+                let answers = round.into_iter().flat_map(|asking| asking.join());
+                let answers: Vec<_> = stamp.into_iter().chain(answers).collect();
                 println!("{}", answers.join(","));
             });
-            thread::sleep(Duration::from_millis(pace));
+            thread::sleep(pace);
         }
     });
 }

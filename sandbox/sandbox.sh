@@ -49,7 +49,6 @@ gather_for_kubelet() {
     sandbox/image.sh product "$PWD/target/sandbox/image" "${images[-1]}"
   done
   docker save -o target/sandbox/images.tar "${images[@]}" ovn-nb-agent-pause
-  cp -rL "$released/deploy" target/sandbox/released
   cp -L "$(command -v kubelet)" "$(command -v kube-scheduler)" target/sandbox/
 }
 
@@ -62,7 +61,9 @@ up() {
   compose down --volumes &>/dev/null
   rm -rf target/sandbox
   mkdir -p target/sandbox
-  cp -fL "$built/ovn-nb-agent" "$built/examples/peer" "$(command -v kube-apiserver)" \
+  cp -fL "${PROGRAM:-$built/ovn-nb-agent}" target/sandbox/ovn-nb-agent
+  [[ -z ${RELEASED:-} ]] || cp -rL "$RELEASED" target/sandbox/released
+  cp -fL "$built/examples/peer" "$(command -v kube-apiserver)" \
     "$(command -v kube-controller-manager)" "$(command -v kubectl)" target/sandbox/
   [[ $SANDBOX_NETWORK != ovnkube ]] || gather_ovnkube
   [[ ${SANDBOX_KUBELET:-} != on ]] || gather_for_kubelet

@@ -84,6 +84,7 @@ controller_manager() {
   register_nodes
   ovn-nb-agent crds | kubectl apply --server-side -f -
   start_cluster_manager
+  openssl rand -hex 32 >/shared/cluster.key
   touch /shared/registered
   for n in $SANDBOX_NODES; do register_pod "$n" a 3 && register_pod "$n" b 4; done
   [[ $SANDBOX_KUBELET == off ]] || start scheduler
@@ -102,7 +103,8 @@ agent() { # NUMBER
     for n in $SANDBOX_NODES; do ip route add "10.244.$n.0/24" via "192.0.2.1$n"; done
   fi
   wait_for "the cluster's objects" test -e /shared/registered
-  exec ovn-nb-agent run --role $role --listen 0.0.0.0:9480
+  # shellcheck disable=SC2046 # It is one word or none.
+  exec ovn-nb-agent run --role $role --listen 0.0.0.0:9480 $(key_flag)
 }
 
 node() {

@@ -18,8 +18,8 @@ test_form() (
   [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner)
   # Only there are Services labelled, with no ovnkube-node to take them back.
   [[ $SANDBOX_NETWORK == interconnect ]] || tests+=(--skip handed_back_is_steered)
-  # Asking the agents does not depend on the gateway mode.
-  [[ $SANDBOX_NETWORK != central && $SANDBOX_GATEWAY == shared ]] || tests+=(--skip doctor::)
+  # Asking the agents and partitions do not depend on the gateway mode.
+  [[ $SANDBOX_NETWORK != central && $SANDBOX_GATEWAY == shared ]] || tests+=(--skip doctor:: --skip ::interconnect::)
   case $variant in
     # The other tests need a third node, or a faster one.
     kernel) usual=matrix && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;

@@ -108,5 +108,5 @@ annotate_node() { # N
     "k8s.ovn.org/host-cidrs=[$addresses,\"198.18.$1.1/24\",\"2001:db8:$1::1/64\"]" \
     'k8s.ovn.org/node-masquerade-subnet={"ipv4":"169.254.0.0/17","ipv6":"fd69::/112"}' \
     "k8s.ovn.org/l3-gateway-config={\"default\":{\"mode\":\"$SANDBOX_GATEWAY\",\"bridge-id\":\"breth0\",
-      \"interface-id\":\"breth0_n$1\",\"ip-addresses\":[$addresses]}}"
+      \"interface-id\":\"breth0_n$1\",\"ip-addresses\":[$addresses],\"next-hops\":[\"192.0.2.1\"]}}"
 }

@@ -15,6 +15,7 @@ mod election;
 mod ipam;
 mod k8s;
 mod lifecycle;
+mod liveness;
 pub mod nbdb;
 mod node;
 mod report;

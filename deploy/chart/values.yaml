@@ -24,6 +24,13 @@ egress:
   # The networks that tenants may name, such as [blue=100].
   networks: []
 
+# Nodes notice a dead node among themselves. They need UDP and TCP port 9484 of each other.
+liveness:
+  enabled: true
+  # A Secret with the entry "key". If empty, the chart makes one and keeps it through upgrades,
+  # which helm template cannot do.
+  existingSecret: ""
+
 # More flags for all parts, such as --cluster-subnets=10.244.0.0/16.
 extraArgs: []
 

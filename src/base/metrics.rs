@@ -83,6 +83,10 @@ metrics! {
     host_apply_time: Histogram = seconds(), "host_apply_duration_seconds",
         "The time to apply a change to this node's rules";
     host_apply_failures: Counter, "host_apply_failures", "Failures to apply this node's rules";
+    ejected_nodes: Gauge, "ejected_nodes", "The nodes that this process has ejected";
+    ejections: Counter, "ejections", "Times that this process has ejected a node";
+    fenced: Gauge, "fenced", "1 while this node announces nothing, because it is cut off";
+    refused_messages: Counter, "refused_messages", "Liveness messages that were forged, malformed or untimely";
 }
 
 fn seconds() -> Histogram {

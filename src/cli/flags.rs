@@ -18,7 +18,8 @@ use crate::base::metrics::{self, Metrics};
 use crate::base::settings::{
     EgressSettings, FeatureGates, Names, Pattern, SelectionMethod, Served, Settings,
 };
-use crate::k8s::Client;
+use crate::k8s::{Client, Informer};
+use crate::liveness::{self, Participant};
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{self, Model, Remote, Replica, TlsFiles};
 use crate::node::HostOptions;
@@ -293,6 +294,38 @@ impl Succession {
         let adopt = self.adoption.is_asked(settings)?;
         Ok(WriterOptions { prune: true, hand_back_timeout: self.hand_back_timeout, adopt })
     }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Noticing dead nodes")]
+pub struct LivenessFlags {
+    /// The secret that all parts share, which turns this on: one line, or two in a rotation
+    #[arg(long, value_name = "FILE")]
+    cluster_key_file: Option<PathBuf>,
+    /// The nodes' port for messages, in UDP, and for probes, in TCP
+    #[arg(long, value_name = "PORT", default_value_t = 9484)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    liveness_port: u16,
+}
+
+impl LivenessFlags {
+    /// Without a node's name, the process only listens in.
+    pub fn start(
+        &self,
+        node: Option<&str>,
+        informer: &Informer,
+        metrics: &Metrics,
+    ) -> anyhow::Result<Option<Participant>> {
+        let Some(key_file) = self.cluster_key_file.clone() else { return Ok(None) };
+        let host = node.map_or_else(host_name, |node| Ok(node.into()))?.into();
+        let options =
+            liveness::Options { key_file, port: self.liveness_port, host, is_node: node.is_some() };
+        Participant::start(options, informer, metrics).map(Some)
+    }
+}
+
+pub fn host_name() -> anyhow::Result<String> {
+    Ok(nix::unistd::gethostname()?.to_string_lossy().to_lowercase())
 }
 
 #[derive(Args)]

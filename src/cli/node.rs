@@ -7,7 +7,9 @@ use futures::FutureExt;
 use tokio::sync::watch;
 
 use super::daemon;
-use super::flags::{HostFlags, Kubernetes, Monitoring, Programming, Succession};
+use super::flags::{
+    HostFlags, Kubernetes, LivenessFlags, Monitoring, Programming, Succession, host_name,
+};
 use super::values::interface;
 use crate::agent::inspection::answer_without_nb;
 use crate::agent::{cleanup, once, writer};
@@ -50,6 +52,8 @@ pub struct Node {
     kubernetes: Kubernetes,
     #[command(flatten)]
     programming: Programming,
+    #[command(flatten)]
+    liveness: LivenessFlags,
 }
 
 impl Node {
@@ -58,10 +62,7 @@ impl Node {
     }
 
     async fn serve(self) -> anyhow::Result<Infallible> {
-        let node = match self.node_name {
-            Some(name) => name,
-            None => nix::unistd::gethostname()?.to_string_lossy().to_lowercase(),
-        };
+        let node = self.node_name.map_or_else(host_name, Ok)?;
         let options = node::Options {
             node,
             probe_port: self.egress_probe_port,
@@ -107,7 +108,10 @@ impl Node {
             };
             writer::run(start(metrics), informer, settings, metrics, &mut queries, sender).await
         };
-        let host = node::run(informer, settings, metrics, foreign, options);
-        daemon::run_together(informer, vec![nb.boxed_local(), host.boxed_local()]).await
+        let peers = self.liveness.start(Some(&name), informer, metrics)?;
+        let host = node::run(informer, settings, metrics, foreign, peers.as_ref(), options);
+        let mut loops = vec![nb.boxed_local(), host.boxed_local()];
+        loops.extend(peers.iter().map(|peers| peers.run(informer).boxed_local()));
+        daemon::run_together(informer, loops).await
     }
 }

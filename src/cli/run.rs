@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use futures::FutureExt;
 
 use super::daemon;
-use super::flags::{Kubernetes, Monitoring, Programming, Succession};
+use super::flags::{Kubernetes, LivenessFlags, Monitoring, Programming, Succession};
 use super::values::{duration, positive_duration};
 use crate::agent::controller::probe::{Method, Probing};
 use crate::agent::inspection::answer_without_nb;
@@ -49,6 +49,8 @@ pub struct Run {
     programming: Programming,
     #[command(flatten)]
     probes: Probes,
+    #[command(flatten)]
+    liveness: LivenessFlags,
 }
 
 #[derive(Args)]
@@ -113,6 +115,7 @@ impl Run {
         let informer =
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
 
+        let peers = self.liveness.start(None, informer, metrics)?;
         let mut loops = vec![match writer {
             Some(start) => {
                 writer::run(start(metrics), informer, settings, metrics, &mut queries, None)
@@ -120,6 +123,7 @@ impl Run {
             }
             None => answer_without_nb(&mut queries, informer, settings).map(Ok).boxed_local(),
         }];
+        loops.extend(peers.iter().map(|peers| peers.run(informer).boxed_local()));
         let namespace = self.lease_namespace.as_deref().unwrap_or(&client.namespace);
         if self.role != Role::Nb {
             let (name, duration) = (self.lease_name.clone(), self.lease_duration);

@@ -10,7 +10,7 @@ use super::request::Request;
 use crate::base::net::{Family, Protocol};
 use crate::base::settings::EgressSettings;
 use crate::base::{Name, Text};
-use crate::k8s::{EgressRequest, Invalid, SourceIpBy, State};
+use crate::k8s::{EgressRequest, Invalid, SourceIpBy, State, succession};
 use crate::services;
 
 /// The host of an egress service whose pods each leave through their own node.
@@ -20,6 +20,8 @@ pub const EVERY_NODE: &str = "ALL";
 pub struct Model {
     pub spec: EgressRequest,
     /// As recorded. Tenants can write this.
+    pub recorded_host: Option<Text>,
+    /// That node or, while it is dead, its standby.
     pub host: Option<Text>,
     /// The addresses that its traffic leaves with: at most one for each family.
     pub sources: Vec<IpAddr>,
@@ -72,9 +74,13 @@ impl Model {
         let shared = (others.unique().flat_map(|other| state.slices_of(other)))
             .filter(|slice| slice.endpoints.iter().any(|it| pods.contains_key(&it.address)));
         let ports = chain(state.slices_of(name), shared).flat_map(|slice| &slice.ports);
+        let recorded = request.host.as_deref();
+        let acting =
+            recorded.and_then(|it| state.liveness.acting(&succession(it, &service.failover_order)));
         Ok(Self {
             spec: spec.clone(),
-            host: request.host.clone(),
+            recorded_host: request.host.clone(),
+            host: acting.map(Text::from),
             sources: Family::BOTH.into_iter().filter_map(source).filter(has_family).collect(),
             reply_ports: ports.map(|port| (port.protocol, port.port)).collect(),
             routing_table: settings.networks.get(spec.network.as_str()).copied(),

@@ -7,11 +7,13 @@ use itertools::{Itertools, chain};
 use super::outcome::Outcome;
 use super::reachability::{Reachability, Verdict};
 use super::request::{Request, Role};
+use super::standbys::failover_order;
 use crate::base::Name;
 use crate::k8s::{Node, State};
 
-/// A host stays while it remains a candidate, unless it is cordoned and another is not. A vacancy
-/// goes to the candidate with the fewest groups, and then by name.
+/// A host stays while it remains a candidate, unless it is ejected or cordoned and another is not.
+/// A vacancy goes to the first standby, which may be acting already. Failing that, it goes to the
+/// candidate with the fewest groups, and then by name.
 pub fn elect<'a>(
     requests: Vec<Request<'a>>,
     state: &'a State,
@@ -22,19 +24,44 @@ pub fn elect<'a>(
     let mut groups = groups.collect_vec();
     let mut load: HashMap<&str, usize> = groups.iter().filter_map(|group| group.host).counts();
     for group in groups.iter_mut().filter(|group| group.host.is_none()) {
-        let alive = group
-            .candidates
-            .iter()
-            .filter(|(name, _)| reachability.verdict(name) == Verdict::Alive);
-        let best = alive.min_by_key(|(name, node)| (node.cordoned, load.get(name).copied(), *name));
-        group.host =
-            best.map(|(name, _)| *name).inspect(|host| *load.entry(host).or_default() += 1);
+        let standbys = group.met.iter().flat_map(|it| it.failover_order).unique().collect_vec();
+        let rank = |&(name, node): &(&'a str, &Node)| {
+            let place = standbys.iter().position(|&standby| standby == name).unwrap_or(usize::MAX);
+            (drawback(name, node, state), place, load.get(name).copied(), name)
+        };
+        let best = group.usable(reachability).min_by_key(rank);
+        group.host = best.map(|(name, _)| name).inspect(|host| *load.entry(host).or_default() += 1);
     }
     let outcomes = |Group { met, unmet, host, .. }: Group<'a>| {
-        let met = met.into_iter().map(move |request| Outcome { request, host });
-        chain(met, unmet.into_iter().map(|request| Outcome { request, host: None }))
+        let with_standbys = host.filter(|_| state.liveness.observer.is_some());
+        let order =
+            with_standbys.map(|it| failover_order(it, &met, state, reachability, &mut load));
+        let order = order.unwrap_or_default();
+        let met = met.into_iter().map(move |request| Outcome {
+            request,
+            host,
+            failover_order: order.clone(),
+        });
+        let vacant = |request| Outcome { request, host: None, failover_order: Vec::new() };
+        chain(met, unmet.into_iter().map(vacant))
     };
     groups.into_iter().flat_map(outcomes).collect()
+}
+
+/// Why a candidate is used only for want of a better, from the least to the worst.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Drawback {
+    None,
+    Cordoned,
+    Ejected,
+}
+
+fn drawback(name: &str, node: &Node, state: &State) -> Drawback {
+    match (state.liveness.is_replaced(name), node.cordoned) {
+        (true, _) => Drawback::Ejected,
+        (_, true) => Drawback::Cordoned,
+        _ => Drawback::None,
+    }
 }
 
 /// Requests that need the same node, with the nodes that can meet as many as possible.
@@ -50,7 +77,8 @@ impl<'a> Group<'a> {
     fn new(requests: Vec<Request<'a>>, state: &'a State, reachability: &Reachability) -> Self {
         // Most hosts stay, and that needs no look at the other nodes.
         let suits_all = |host: &&str| {
-            let node = state.node(host).filter(|node| !node.cordoned);
+            let node =
+                state.node(host).filter(|node| drawback(host, node, state) == Drawback::None);
             node.is_some_and(|node| {
                 requests.iter().all(|it| it.rejection(host, node, reachability).is_none())
             })
@@ -61,17 +89,29 @@ impl<'a> Group<'a> {
         }
 
         let mut group = Self::narrow(requests, state, reachability);
-        let may_leave_cordoned = !group.met.iter().any(|request| request.is_frozen)
-            && (group.candidates.iter())
-                .any(|(name, node)| !node.cordoned && reachability.verdict(name) == Verdict::Alive);
+        let best = group.usable(reachability).map(|(name, node)| drawback(name, node, state)).min();
+        let is_frozen = group.met.iter().any(|request| request.is_frozen);
+        let borne = best.unwrap_or(Drawback::Ejected).max(if is_frozen {
+            Drawback::Cordoned
+        } else {
+            Drawback::None
+        });
         let stays = |host: &&str| {
             let mut candidates = group.candidates.iter();
-            candidates.any(|(name, node)| name == host && !(node.cordoned && may_leave_cordoned))
+            candidates.any(|(name, node)| name == host && drawback(name, node, state) <= borne)
                 || state.nodes.is_malformed(&Name::global(host))
         };
         let host = incumbents(&group.met).unique().find(stays);
         group.host = host;
         group
+    }
+
+    /// The candidates whose helpers are known to serve.
+    fn usable(&self, reachability: &Reachability) -> impl Iterator<Item = (&'a str, &'a Node)> {
+        self.candidates
+            .iter()
+            .copied()
+            .filter(|(name, _)| reachability.verdict(name) == Verdict::Alive)
     }
 
     /// Meets each request in turn, unless that would leave no candidate.

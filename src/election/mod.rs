@@ -7,8 +7,9 @@ mod groups;
 mod outcome;
 pub mod reachability;
 mod request;
+mod standbys;
 
-pub use self::announcer::announcer_of;
+pub use self::announcer::announcers_of;
 pub use self::groups::elect;
 pub use self::request::{Rejection, Request, Role};
 

@@ -15,6 +15,8 @@ use crate::k8s::State;
 pub struct Outcome<'a> {
     pub request: Request<'a>,
     pub host: Option<&'a str>,
+    /// The host and then its standbys, or nothing if it has none.
+    pub failover_order: Vec<&'a str>,
 }
 
 /// The nodes that could not take a role, by the reason.
@@ -43,7 +45,11 @@ impl<'a> Outcome<'a> {
     ) -> Option<(&'a str, Rejection)> {
         let former = self.request.current.filter(|&former| self.host != Some(former))?;
         let why = state.node(former).map_or(Rejection::Gone, |node| {
-            let otherwise = if node.cordoned { Rejection::Cordoned } else { Rejection::Sharing };
+            let otherwise = match (state.liveness.is_replaced(former), node.cordoned) {
+                (true, _) => Rejection::Ejected,
+                (_, true) => Rejection::Cordoned,
+                _ => Rejection::Sharing,
+            };
             self.request.rejection(former, node, reachability).unwrap_or(otherwise)
         });
         Some((former, why))

@@ -7,9 +7,9 @@ use std::net::IpAddr;
 use itertools::{Itertools, chain};
 
 use super::reachability::{Reachability, Verdict};
-use crate::base::Name;
 use crate::base::net::Family;
 use crate::base::settings::Settings;
+use crate::base::{Name, Text};
 use crate::egress::{self, EgressServices};
 use crate::k8s::{Node, Selector, Service, State};
 use crate::services::{Endpoints, frozen_reason};
@@ -27,13 +27,14 @@ pub struct Request<'a> {
     pub name: &'a Name,
     pub role: Role,
     pub current: Option<&'a str>,
+    pub failover_order: &'a [Text],
     pub(super) created: i64,
     pub(super) addresses: Vec<IpAddr>,
     /// A frozen Service keeps its node while that works, and then follows its sharers.
     pub(super) is_frozen: bool,
     selectors: Vec<&'a Selector>,
     /// For a `Local` Service, the nodes with an endpoint.
-    endpoints: Option<BTreeSet<&'a str>>,
+    pub(super) endpoints: Option<BTreeSet<&'a str>>,
 }
 
 /// Why a node cannot take a role.
@@ -53,6 +54,8 @@ pub enum Rejection {
     Unprobed,
     #[error("not usable by all that share the address")]
     Sharing,
+    #[error("ejected")]
+    Ejected,
     #[error("cordoned")]
     Cordoned,
     #[error("no such Node")]
@@ -68,12 +71,13 @@ impl<'a> Request<'a> {
         chain(hosts, announcers).collect()
     }
 
-    fn for_egress(name: &'a Name, model: &'a egress::Model, state: &State) -> Option<Self> {
+    fn for_egress(name: &'a Name, model: &'a egress::Model, state: &'a State) -> Option<Self> {
         let service = state.services.get(name).filter(|_| model.needs_host())?;
         Some(Self {
             name,
             role: Role::EgressHost,
-            current: model.host.as_deref(),
+            current: model.recorded_host.as_deref(),
+            failover_order: &service.failover_order,
             created: service.created,
             addresses: model.sources.clone(),
             is_frozen: false,
@@ -94,11 +98,12 @@ impl<'a> Request<'a> {
         let is_frozen = frozen_reason(name, state).is_some();
         let addresses = service.ingress_ips().collect_vec();
         let pools = addresses.iter().filter_map(|&address| state.pool_of(address));
-        let endpoints = || Endpoints::new(service, state.slices_of(name).collect(), settings.gates);
+        let endpoints = || Endpoints::new(name, service, state, settings.gates);
         (!is_frozen || service.announcer().is_some()).then(|| Self {
             name,
             role: Role::Announcer,
             current: service.announcer(),
+            failover_order: &service.failover_order,
             created: service.created,
             is_frozen,
             selectors: pools.map(|(_, pool)| &pool.node_selector).collect(),

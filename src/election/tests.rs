@@ -3,6 +3,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::egress::EgressServices;
+use crate::k8s::Liveness;
 use crate::testing::*;
 
 /// Each request as `name=host`, with why the host changed or why there is none.
@@ -34,6 +35,36 @@ fn on(node: &str, name: &str, host: u8) -> Object {
 
 fn cordoned(n: usize) -> Object {
     node(n).set("spec.unschedulable", true)
+}
+
+#[test]
+fn standbys_are_published_and_the_leader_records_the_one_that_took_over() {
+    let led = |order| on("n1", "a", 1).annotate(FAILOVER_ORDER, order);
+    let blind_to = |node: &str| Liveness { unreachable: [node.into()].into(), ..ejecting(&[]) };
+    let reported = Liveness { reported_dead: ["n1".into()].into(), ..ejecting(&[]) };
+    let local = all![led("").local(), slice("a", &["10.0.0.1 n1", "10.0.0.4 n4"])];
+    for (case, objects, liveness, wanted) in [
+        ("without a key", all![led("n1,n4")], Liveness::default(), "n1: "),
+        ("other zones first", all![led("")], ejecting(&[]), "n1: n1,n2,n3"),
+        ("they stay", all![led("n1,n4,n3")], ejecting(&[]), "n1: n1,n4,n3"),
+        ("only candidates", local, ejecting(&[]), "n1: n1,n4"),
+        ("a tenant's list", all![led("n9,n4,n4")], ejecting(&[]), "n1: n1,n4,n2"),
+        ("a dead standby", all![led("n1,n4,n3")], ejecting(&["n4"]), "n1: n1,n3,n2"),
+        ("one that is split off", all![led("n1,n4,n3")], blind_to("n4"), "n1: n1,n3,n2"),
+        ("a dead host", all![led("n1,n4,n3")], ejecting(&["n1"]), "n4: n4,n3,n2"),
+        ("and its standby", all![led("n1,n4,n3")], ejecting(&["n1", "n4"]), "n3: n3,n2"),
+        ("one that only the leader reaches", all![led("n1,n4,n3")], reported, "n4: n4,n3,n2"),
+        ("no better is left", all![led("n1,n2")], ejecting(&["n1", "n2", "n3", "n4"]), "n1: "),
+    ] {
+        let mut cluster = Cluster::new(all![nodes(4), pool("p", &["192.0.2.0/24"]), objects]);
+        cluster.set_liveness(liveness);
+        let (state, egress) = (&cluster.state, EgressServices::default());
+        let elected =
+            elect(Request::all(state, &egress, &cluster.settings), state, &Default::default());
+        let found =
+            format!("{}: {}", elected[0].host.unwrap(), elected[0].failover_order.join(","));
+        assert_eq!(found, wanted, "{case}");
+    }
 }
 
 #[test]
@@ -106,5 +137,5 @@ fn sharers_whose_annotations_disagree_still_have_one_announcer() {
         on("n1", "b", 1),
         stranger
     ]);
-    assert_eq!(announcer_of(ip("192.0.2.1"), &state), Some("n2"));
+    assert_eq!(announcers_of(ip("192.0.2.1"), &state).map(|(nodes, _)| nodes[0]), Some("n2"));
 }

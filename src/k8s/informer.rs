@@ -9,7 +9,7 @@ use std::rc::Rc;
 use tokio::sync::Notify;
 use tracing::warn;
 
-use super::{Changed, State, Watches};
+use super::{Changed, Liveness, State, Watches};
 
 pub struct Informer {
     watches: RefCell<Watches>,
@@ -80,13 +80,21 @@ impl Informer {
                 watches.follow_pods(&mut state);
             }
             state.add_contenders(&mut changed);
-            self.subscriptions.borrow_mut().retain(|it| Rc::strong_count(it) > 1);
-            for subscription in self.subscriptions.borrow().iter() {
-                if was_loaded {
-                    subscription.changed.borrow_mut().merge(&changed);
-                }
-                subscription.arrived.notify_one();
-            }
+            self.publish(was_loaded.then_some(&changed));
+        }
+    }
+
+    pub fn set_liveness(&self, liveness: Liveness) {
+        let mut changed = Changed::default();
+        self.state.borrow_mut().set_liveness(liveness, &mut changed);
+        self.publish(self.is_loaded().then_some(&changed));
+    }
+
+    fn publish(&self, changed: Option<&Changed>) {
+        self.subscriptions.borrow_mut().retain(|it| Rc::strong_count(it) > 1);
+        for subscription in self.subscriptions.borrow().iter() {
+            changed.inspect(|changed| subscription.changed.borrow_mut().merge(changed));
+            subscription.arrived.notify_one();
         }
     }
 }

@@ -146,6 +146,11 @@ impl<K: Kind> Object<K> {
         Self { value: K::parse(raw).map_err(Box::new), ..unparsed }
     }
 
+    /// Its `resourceVersion` as a number, which is higher for a later write to its kind.
+    pub fn revision(&self) -> u64 {
+        self.version.parse().unwrap_or(0)
+    }
+
     pub fn malformed(metadata: &Metadata, why: Invalid) -> Self {
         let given = metadata.namespace.as_deref().filter(|namespace| !namespace.is_empty());
         let namespace = if K::NAMESPACED { given.unwrap_or("default") } else { "" };

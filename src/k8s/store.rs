@@ -19,18 +19,26 @@ pub enum Delta<K> {
 }
 
 #[derive(Debug)]
-pub struct Store<K>(BTreeMap<Name, Box<Object<K>>>);
+pub struct Store<K> {
+    objects: BTreeMap<Name, Box<Object<K>>>,
+    revision: u64,
+}
 
 impl<K> Default for Store<K> {
     fn default() -> Self {
-        Self(BTreeMap::new())
+        Self { objects: BTreeMap::new(), revision: 0 }
     }
 }
 
 impl<K: Kind> Store<K> {
+    /// The highest [`Object::revision`] that it has seen.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
     /// The object, even if it is malformed.
     pub fn object(&self, name: &Name) -> Option<&Object<K>> {
-        self.0.get(name).map(|object| &**object)
+        self.objects.get(name).map(|object| &**object)
     }
 
     /// The object's value, if it is well formed.
@@ -44,17 +52,17 @@ impl<K: Kind> Store<K> {
 
     /// The names of all objects, in order.
     pub fn names(&self) -> impl Iterator<Item = &Name> {
-        self.0.keys()
+        self.objects.keys()
     }
 
     /// The well-formed objects, in the order of their names.
     pub fn iter(&self) -> impl Iterator<Item = (&Name, &K)> {
-        self.0.iter().filter_map(|(name, object)| Some((name, object.value.as_ref().ok()?)))
+        self.objects.iter().filter_map(|(name, object)| Some((name, object.value.as_ref().ok()?)))
     }
 
     /// The well-formed objects of one namespace.
     pub fn iter_in(&self, namespace: &str) -> impl Iterator<Item = (&Name, &K)> {
-        let from = self.0.range(Name::new(namespace, "")..);
+        let from = self.objects.range(Name::new(namespace, "")..);
         let within = from.take_while(move |(name, _)| name.namespace == namespace);
         within.filter_map(|(name, object)| Some((name, object.value.as_ref().ok()?)))
     }
@@ -65,13 +73,13 @@ impl<K: Kind> Store<K> {
         match event {
             Delta::Put(object) => self.put(object, &mut differs),
             Delta::Deleted(name) => {
-                if let Some(old) = self.0.remove(&name) {
+                if let Some(old) = self.objects.remove(&name) {
                     differs(&old, false);
                 }
             }
             Delta::Listed { namespace, objects } => {
                 let listed: HashSet<_> = objects.iter().map(|object| &object.name).collect();
-                self.0.retain(|name, old| {
+                self.objects.retain(|name, old| {
                     let covered = namespace.as_ref().is_none_or(|only| name.namespace == only);
                     let gone = covered && !listed.contains(name);
                     if gone {
@@ -81,7 +89,7 @@ impl<K: Kind> Store<K> {
                 });
                 objects.into_iter().for_each(|object| self.put(object, &mut differs));
                 // Inserting in order leaves a tree's nodes half empty, and collecting fills them.
-                self.0 = std::mem::take(&mut self.0).into_iter().collect();
+                self.objects = std::mem::take(&mut self.objects).into_iter().collect();
             }
         }
     }
@@ -94,6 +102,7 @@ impl<K: Kind> Store<K> {
             old.inspect(|old| differs(old, false));
             differs(&new, true);
         }
-        self.0.insert(new.name.clone(), new);
+        self.revision = self.revision.max(new.revision());
+        self.objects.insert(new.name.clone(), new);
     }
 }

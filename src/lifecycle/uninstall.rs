@@ -19,7 +19,8 @@ use crate::base::settings::{Served, Settings};
 use crate::base::text::{count, some_of};
 use crate::egress::LABEL_PREFIX;
 use crate::k8s::{
-    ANNOUNCER_ANNOTATION, Installation, LAST_GOOD_ANNOTATION, Part, Proxy, State, name_of,
+    ANNOUNCER_ANNOTATION, FAILOVER_ANNOTATION, Installation, LAST_GOOD_ANNOTATION, Part, Proxy,
+    State, name_of,
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -144,7 +145,8 @@ impl Uninstall<'_> {
         };
         for service in client.list("/api/v1/services", "").await? {
             let is_ours = |key: &str| {
-                [ANNOUNCER_ANNOTATION, LAST_GOOD_ANNOTATION, FENCE_ANNOTATION].contains(&key)
+                [ANNOUNCER_ANNOTATION, FAILOVER_ANNOTATION, LAST_GOOD_ANNOTATION, FENCE_ANNOTATION]
+                    .contains(&key)
             };
             if let Some(annotations) = nulls(&service["metadata"]["annotations"], &is_ours) {
                 let Name { namespace, name } = name_of(&service);

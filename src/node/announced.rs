@@ -1,21 +1,31 @@
 //! The addresses that one node announces, kept up to date one Service at a time.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use crate::base::Name;
-use crate::election::announcer_of;
+use crate::base::{Name, Text};
+use crate::election::announcers_of;
 use crate::k8s::State;
+use crate::liveness::Notice;
+
+/// Each address, with whether to give way to another node that announces it.
+pub type Addresses = BTreeMap<IpAddr, bool>;
 
 #[derive(Debug, Default)]
 pub struct Announced {
-    pub addresses: BTreeSet<IpAddr>,
+    /// What other nodes must be told.
+    pub notices: Vec<Notice>,
     /// The addresses that each Service has from a pool.
     held: HashMap<Name, Vec<IpAddr>>,
+    /// Each address's announcer and then its standbys. Those of a freed address are remembered, since
+    /// they may not have seen it go.
+    successions: HashMap<IpAddr, Vec<Text>>,
+    /// The addresses of which this node is the announcer or a standby.
+    own: BTreeSet<IpAddr>,
 }
 
 impl Announced {
-    /// Says whether the addresses changed.
+    /// Says whether that may have changed [`Self::addresses`].
     pub fn update<'a>(
         &mut self,
         node: &str,
@@ -32,11 +42,33 @@ impl Announced {
         }
         let mut has_changed = false;
         for address in dirty {
-            has_changed |= match announcer_of(address, state) == Some(node) {
-                true => self.addresses.insert(address),
-                false => self.addresses.remove(&address),
+            let was_own = self.own.remove(&address);
+            let Some((nodes, version)) = announcers_of(address, state) else {
+                has_changed |= was_own;
+                continue;
             };
+            let before = self.successions.insert(address, nodes.iter().map(Text::new).collect());
+            let (before, is_own) = (before.unwrap_or_default(), nodes.contains(&node));
+            has_changed |= was_own != is_own || (is_own && before != nodes);
+            self.own.extend(is_own.then_some(address));
+            if is_own && before != nodes {
+                let former = before.into_iter().filter(|it| it != nodes[0] && it != node);
+                self.notices.extend(former.map(|node| Notice { node, address, version }));
+            }
         }
         has_changed
+    }
+
+    /// A node gives way only where it cannot reach a standby, which may then have taken over.
+    pub fn addresses(&self, node: &str, state: &State) -> Addresses {
+        let liveness = &state.liveness;
+        let announced = |&address: &IpAddr| {
+            let nodes: Vec<_> = self.successions[&address].iter().map(Text::as_str).collect();
+            let is_stale = liveness.superseded.get(&address) > Some(&state.services.revision());
+            let mut standbys = nodes.iter().skip_while(|&&it| it != node);
+            (!liveness.is_fenced && !is_stale && liveness.acting(&nodes) == Some(node))
+                .then(|| (address, standbys.any(|&it| liveness.unreachable.contains(it))))
+        };
+        self.own.iter().filter_map(announced).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! Answers ARP and NDP for the addresses that this node announces.
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, UdpSocket};
 use std::os::fd::AsRawFd;
@@ -10,14 +10,19 @@ use anyhow::Context;
 use nix::sys::socket::LinkAddr;
 use socket2::{Domain, SockFilter, SockRef, Socket, Type};
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::frames::{self, ARP, ICMPV6, IPV6, Mac, SOLICITATION};
+use super::announced::Addresses;
+use super::frames::{self, ADVERTISEMENT, ARP, ICMPV6, IPV6, Mac, SOLICITATION};
 use crate::base::timing::Backoff;
 
 /// Announcements are repeated quickly after a change, and slowly for ever: a former announcer that
 /// was cut off may answer once more when it returns.
 const REPEAT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+
+/// How long a node gives way to another's announcement. That node repeats it sooner.
+const GIVE_WAY: Duration = Duration::from_secs(15);
 
 /// A packet socket. Bound to its interface, it sends and receives like any datagram socket.
 type Packets = tokio::net::UdpSocket;
@@ -27,18 +32,14 @@ pub struct Announcer(Option<Running>);
 
 struct Running {
     link: LinkAddr,
-    addresses: watch::Sender<BTreeSet<IpAddr>>,
+    addresses: watch::Sender<Addresses>,
     /// Memberships of the multicast groups in which solicitations arrive.
     groups: Vec<UdpSocket>,
     task: AbortOnDropHandle<io::Result<()>>,
 }
 
 impl Announcer {
-    pub fn reconcile(
-        &mut self,
-        interface: &str,
-        addresses: &BTreeSet<IpAddr>,
-    ) -> anyhow::Result<()> {
+    pub fn reconcile(&mut self, interface: &str, addresses: &Addresses) -> anyhow::Result<()> {
         if addresses.is_empty() {
             self.0 = None;
             return Ok(());
@@ -63,9 +64,9 @@ impl Announcer {
             .addresses
             .send_if_modified(|old| std::mem::replace(old, addresses.clone()) != *addresses);
         if changed
-            || running.groups.len() != addresses.iter().filter(|address| address.is_ipv6()).count()
+            || running.groups.len() != addresses.keys().filter(|address| address.is_ipv6()).count()
         {
-            let groups = addresses.iter().filter_map(|address| match address {
+            let groups = addresses.keys().filter_map(|address| match address {
                 IpAddr::V6(address) => Some(join(frames::solicited_node(*address), link)),
                 IpAddr::V4(_) => None,
             });
@@ -85,7 +86,7 @@ fn join(group: std::net::Ipv6Addr, link: LinkAddr) -> io::Result<UdpSocket> {
 impl Running {
     fn start(link: LinkAddr) -> io::Result<Self> {
         let (arp, ndp) = (open(link, ARP)?, open(link, IPV6)?);
-        let (addresses, watched) = watch::channel(BTreeSet::new());
+        let (addresses, watched) = watch::channel(Addresses::new());
         let task = tokio::spawn(serve(arp, ndp, link.addr().unwrap_or_default(), watched));
         Ok(Self { link, addresses, groups: Vec::new(), task: AbortOnDropHandle::new(task) })
     }
@@ -99,20 +100,22 @@ fn open(link: LinkAddr, ether_type: u16) -> io::Result<Packets> {
     )?;
     nix::sys::socket::bind(socket.as_raw_fd(), &link)?;
     if ether_type == IPV6 {
-        socket.attach_filter(&solicitations_only())?;
+        socket.attach_filter(&neighbour_discovery_only())?;
     }
     Packets::from_std(socket.into())
 }
 
 /// A classic BPF program, which spares the helper all other IPv6 traffic.
-fn solicitations_only() -> [SockFilter; 6] {
+fn neighbour_discovery_only() -> [SockFilter; 7] {
     let load_byte = |offset| SockFilter::new(0x30, 0, 0, offset);
     let skip_unless = |value: u8, skip| SockFilter::new(0x15, 0, skip, value.into());
+    let skip_if = |value: u8, skip| SockFilter::new(0x15, skip, 0, value.into());
     let keep_bytes = |count| SockFilter::new(0x06, 0, 0, count);
     [
         load_byte(20),
-        skip_unless(ICMPV6, 3),
+        skip_unless(ICMPV6, 4),
         load_byte(54),
+        skip_if(ADVERTISEMENT, 1),
         skip_unless(SOLICITATION, 1),
         keep_bytes(128),
         keep_bytes(0),
@@ -123,31 +126,46 @@ async fn serve(
     arp: Packets,
     ndp: Packets,
     own: Mac,
-    mut addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    mut addresses: watch::Receiver<Addresses>,
 ) -> io::Result<()> {
     // A frame that cannot be sent is asked for again, or announced again.
     let send = |frame: Vec<u8>| {
         let socket = if frame[12..14] == ARP.to_be_bytes() { &arp } else { &ndp };
         SockRef::from(socket).send(&frame).ok();
     };
-    let (mut repeat, mut due) = (REPEAT, tokio::time::Instant::now());
+    let (mut repeat, mut due) = (REPEAT, Instant::now());
+    // The addresses that are left to another node, each with the end of that.
+    let mut left = HashMap::<IpAddr, Instant>::new();
     loop {
         let heard = tokio::select! {
             frame = receive(&arp) => frame?,
             frame = receive(&ndp) => frame?,
             Ok(()) = addresses.changed() => {
-                (repeat, due) = (REPEAT, tokio::time::Instant::now());
+                left.retain(|address, _| addresses.borrow().get(address) == Some(&true));
+                (repeat, due) = (REPEAT, Instant::now());
                 continue;
             }
             () = tokio::time::sleep_until(due) => {
-                for &address in addresses.borrow().iter() {
+                left.retain(|_, end| *end > due);
+                for &address in addresses.borrow().keys().filter(|it| !left.contains_key(it)) {
                     send(frames::announcement(own, address));
                 }
-                due += repeat.next();
+                due = Instant::now() + repeat.next();
                 continue;
             }
         };
-        frames::answer(&heard, own, |address| addresses.borrow().contains(&address)).map(send);
+        let addresses = addresses.borrow();
+        match frames::claim(&heard, own).and_then(|it| addresses.get_key_value(&it)) {
+            Some((&address, true)) => drop(left.insert(address, Instant::now() + GIVE_WAY)),
+            // Neighbours have just been told otherwise.
+            Some((_, false)) => {
+                repeat = REPEAT;
+                due = due.min(Instant::now() + repeat.next());
+            }
+            None => {}
+        }
+        let is_ours = |address| addresses.contains_key(&address) && !left.contains_key(&address);
+        frames::answer(&heard, own, is_ours).map(send);
     }
 }
 

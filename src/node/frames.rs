@@ -8,7 +8,7 @@ pub const ARP: u16 = 0x0806;
 pub const IPV6: u16 = 0x86dd;
 pub const ICMPV6: u8 = 58;
 pub const SOLICITATION: u8 = 135;
-const ADVERTISEMENT: u8 = 136;
+pub const ADVERTISEMENT: u8 = 136;
 
 /// Ethernet and IPv4, with their address lengths.
 const ARP_KIND: [u8; 6] = [0, 1, 8, 0, 6, 4];
@@ -35,6 +35,18 @@ pub fn answer(frame: &[u8], own: Mac, is_ours: impl Fn(IpAddr) -> bool) -> Optio
                 ((asker, from), SOLICITED | OVERRIDE)
             };
             is_ours(target.into()).then(|| advertisement(own, target, to, flags))
+        }
+        _ => None,
+    }
+}
+
+/// The address that a frame says is at another MAC than `own`.
+pub fn claim(frame: &[u8], own: Mac) -> Option<IpAddr> {
+    match u16::from_be_bytes(at(frame, 12)?) {
+        _ if at(frame, 6)? == own => None,
+        ARP if at(frame, 14)? == ARP_KIND => Some(at::<4>(frame, 28)?.into()),
+        IPV6 if at(frame, 20)? == [ICMPV6, 255] && at(frame, 54)? == [ADVERTISEMENT, 0] => {
+            Some(at::<16>(frame, 62)?.into())
         }
         _ => None,
     }
@@ -103,6 +115,14 @@ fn advertisement(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn another_nodes_announcement_is_a_claim() {
+        for address in ["192.0.2.100", "2001:db8::100"].map(crate::testing::ip) {
+            let frame = announcement([4; 6], address);
+            assert_eq!([[2; 6], [4; 6]].map(|own| claim(&frame, own)), [Some(address), None]);
+        }
+    }
 
     #[test]
     fn only_a_whole_request_for_an_own_address_is_answered() {

@@ -21,6 +21,7 @@ use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::timing::sleep_until_some;
 use crate::k8s::{Informer, Node, Pod};
+use crate::liveness::Participant;
 use crate::services::Inputs;
 use crate::topology::ForeignVips;
 
@@ -55,6 +56,7 @@ pub async fn run(
     settings: &Settings,
     metrics: &Metrics,
     foreign: watch::Receiver<ForeignVips>,
+    peers: Option<&Participant>,
     Options { node, probe_port, announce_interface, hand_back_timeout, host }: Options,
 ) -> anyhow::Result<Infallible> {
     metrics.set_ready("node", false);
@@ -65,7 +67,7 @@ pub async fn run(
     let hand_back = HandBack::new(hand_back_timeout);
     tokio::select! {
         never = helper.reconcile_rules(Host::new(host), hand_back, foreign) => Ok(never),
-        never = helper.announce(announce_interface.as_deref()) => Ok(never),
+        never = helper.announce(announce_interface.as_deref(), peers) => Ok(never),
     }
 }
 
@@ -132,7 +134,7 @@ impl Helper<'_> {
         }
     }
 
-    async fn announce(&self, interface: Option<&str>) -> Infallible {
+    async fn announce(&self, interface: Option<&str>, peers: Option<&Participant>) -> Infallible {
         let (subscription, mut repair) = (self.informer.subscribe(), repairs());
         let (mut announced, mut announcer) = (None::<Announced>, Announcer::default());
         let (mut bridge, mut errors) =
@@ -151,12 +153,18 @@ impl Helper<'_> {
                 let all = state.pool_users().map(|(name, _)| name).take_while(|_| is_new);
                 let announced = announced.get_or_insert_default();
                 is_due |= announced.update(self.node, changed.services.iter().chain(all), &state);
-                if !is_due {
+                for notice in announced.notices.drain(..) {
+                    if let Some(peers) = peers {
+                        peers.notify(notice);
+                    }
+                }
+                if !is_due && !changed.liveness {
                     continue;
                 }
+                let addresses = announced.addresses(self.node, &state);
                 state.node(self.node).inspect(|node| node.gateway_bridge().clone_into(&mut bridge));
-                self.metrics.announced.set(announced.addresses.len() as i64);
-                announcer.reconcile(interface.unwrap_or(&bridge), &announced.addresses)
+                self.metrics.announced.set(addresses.len() as i64);
+                announcer.reconcile(interface.unwrap_or(&bridge), &addresses)
             };
             self.report(&self.announcing_works, outcome.is_ok()).await;
             self.log(&mut errors, "announcer", outcome.err());

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::announced::Announced;
+use super::announced::{Addresses, Announced};
 use super::chains::{Layout, SHARES};
 use super::frontends::{Forwarding, HostFrontend};
 use super::plan::NodePlan;
@@ -13,7 +13,8 @@ use super::ruleset::Ruleset;
 use crate::base::net::{Destination, Protocol};
 use crate::base::settings::Served;
 use crate::egress::EgressServices;
-use crate::k8s::Changed;
+use crate::k8s::{Changed, Liveness};
+use crate::liveness::Notice;
 use crate::testing::*;
 use crate::topology::{ForeignVips, Side};
 
@@ -74,6 +75,10 @@ impl Helper {
                 _ => {}
             }
         }
+    }
+
+    fn announces(&self, cluster: &Cluster) -> Addresses {
+        self.announced.addresses(&self.plan.name, &cluster.state)
     }
 
     fn frontend(&self, vip: &str) -> Option<&HostFrontend> {
@@ -149,7 +154,11 @@ fn a_frozen_service_keeps_all_that_it_has() {
         let Helper { plan, announced, .. } = helper;
         assert_eq!(plan.health_ports.get(31_000), Some(&(name("web"), 1)));
         assert_eq!(
-            (plan.ip_rules.len(), plan.egress_pods.len(), announced.addresses.len()),
+            (
+                plan.ip_rules.len(),
+                plan.egress_pods.len(),
+                announced.addresses("n1", &cluster.state).len()
+            ),
             (2, 1, 1)
         );
     }
@@ -195,12 +204,60 @@ fn a_deleted_node_keeps_its_rules_but_stops_announcing_once_replaced() {
     let web = |announcer| web().assigned("192.0.2.1").annotate(ANNOUNCER, announcer);
     let mut cluster = Cluster::new(all![nodes(2), web("n1")]);
     let mut helper = Helper::start("n1", &cluster);
-    assert_eq!(helper.announced.addresses.len(), 1);
+    assert_eq!(helper.announces(&cluster).len(), 1);
     let changed = cluster.change([(node(1).0, false), (web("n2").0, true)]);
     assert_eq!(
-        (helper.update(&changed, &cluster), helper.announced.addresses.len()),
+        (helper.update(&changed, &cluster), helper.announces(&cluster).len()),
         (String::new(), 0)
     );
+}
+
+fn hosted_by(order: &str, version: &str) -> Vec<Value> {
+    let web = web().assigned("192.0.2.1").egress(&[]).set("metadata.resourceVersion", version);
+    let web = web.annotate(ANNOUNCER, &order[..2]).annotate(EGRESS_HOST, &order[..2]);
+    all![web.annotate(FAILOVER_ORDER, order), pod("p", 3, 3), slice("web", &["10.244.3.3 n3"])]
+}
+
+#[test]
+fn an_address_and_its_egress_pass_to_the_standby_together() {
+    let (address, well) = (ip("192.0.2.1"), || ejecting(&[]));
+    let moved_at = |version| Liveness { superseded: [(address, version)].into(), ..well() };
+    for (case, node, liveness, gives_way, has_egress) in [
+        ("the announcer", "n1", well(), Some(false), true),
+        ("its standby", "n2", well(), None, false),
+        ("the standby of a dead one", "n2", ejecting(&["n1"]), Some(false), true),
+        ("the second standby", "n3", ejecting(&["n1"]), None, false),
+        ("one that has lost its standby", "n1", ejecting(&["n2"]), Some(true), true),
+        ("one that is cut off", "n1", Liveness { is_fenced: true, ..well() }, None, true),
+        (
+            "one that was replaced",
+            "n1",
+            Liveness { ejected_by: ["n2".into()].into(), ..well() },
+            None,
+            false,
+        ),
+        ("one that has missed a change", "n1", moved_at(8), None, true),
+        ("one that has seen it", "n1", moved_at(7), Some(false), true),
+    ] {
+        let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2,n3", "7")]);
+        let mut helper = Helper::start(node, &cluster);
+        let changed = cluster.set_liveness(Liveness { observer: Some(node.into()), ..liveness });
+        helper.update(&changed, &cluster);
+        let found =
+            (helper.announces(&cluster).get(&address).copied(), helper.plan.egress_pods.len() == 1);
+        assert_eq!(found, (gives_way, has_egress), "{case}");
+    }
+}
+
+#[test]
+fn the_former_announcer_and_standbys_are_told_of_a_move() {
+    let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2,n3", "7")]);
+    let mut helper = Helper::start("n2", &cluster);
+    helper.update(&cluster.change([(web().0, false)]), &cluster);
+    helper.update(&cluster.put(hosted_by("n2,n1", "8")), &cluster);
+    let told =
+        ["n1", "n3"].map(|node| Notice { node: node.into(), address: ip("192.0.2.1"), version: 8 });
+    assert_eq!(helper.announced.notices, told);
 }
 
 #[test]
@@ -259,7 +316,7 @@ fn any_order_of_changes_ends_as_a_fresh_start_does() {
             assert_eq!(rendered.rows, Rendered::of(&fresh).rows, "seed {seed}");
             assert_eq!(egress, EgressServices::of(&fresh.state, &fresh.settings), "seed {seed}");
             assert_eq!(helper.elements, started.elements, "seed {seed}");
-            assert_eq!(helper.announced.addresses, started.announced.addresses, "seed {seed}");
+            assert_eq!(helper.announces(&cluster), started.announces(&fresh), "seed {seed}");
             assert!(
                 helper.plan.health_ports.iter().eq(started.plan.health_ports.iter()),
                 "seed {seed}"
@@ -281,7 +338,7 @@ fn the_outputs_agree_with_each_other() {
             cluster.state.nodes.iter().map(|(name, node)| (name.name.as_str(), node))
         {
             let helper = Helper::start(name, &cluster);
-            announced.extend(helper.announced.addresses.iter().copied());
+            announced.extend(helper.announces(&cluster).into_keys());
             let in_nb = |side, vip: SocketAddr| {
                 let row = rendered.backends(name, side, &vip.to_string()).unwrap_or_default();
                 sockets(&row.replace("169.254.169.2", &node.addresses[0].to_string()))

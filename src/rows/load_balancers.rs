@@ -20,8 +20,9 @@ use crate::services::{Clients, Model};
 use crate::topology::stored::address_variable;
 use crate::topology::{Datapaths, NodeSet, Side, Topology};
 
-/// An ingress IP's port gets no row that refuses it if that would take more references than this.
-const MOST_REFUSAL_REFERENCES: usize = 16;
+/// A row that refuses an ingress IP's port is on nearly every router and fits no group, so each new
+/// node costs a reference for each. An NB with more nodes than this leaves that to the helpers.
+const MOST_NODES_WITH_REFUSALS: usize = 16;
 
 /// What the VIPs of one row have in common, and so what names it. Backends are no part of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -138,7 +139,7 @@ impl Drafts<'_> {
                 if route.clients == Clients::Outside { all.on(Side::Router) } else { all.clone() };
             self.add(for_all_ports, on, [socket.ip().to_compact_string()], Text::default());
         } else if frontend.kind != FrontendKind::IngressIp
-            || self.groups.attach(self.topology, &route.on).len() <= MOST_REFUSAL_REFERENCES
+            || self.topology.nodes.len() <= MOST_NODES_WITH_REFUSALS
         {
             self.former_keys.insert(by_port, for_all_ports);
             self.add(by_port, route.on.clone(), [socket.to_compact_string()], Text::default());

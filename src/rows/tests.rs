@@ -38,12 +38,12 @@ fn local_refuses_other_ports_only_on_an_address_that_is_the_services_alone() {
 }
 
 #[test]
-fn a_refusal_that_would_take_many_references_is_left_to_the_helper() {
+fn in_a_large_database_an_ingress_ips_refusal_is_left_to_the_helper() {
     let objects = all![
         web().ingress("192.0.2.1").external("192.0.2.2").local(),
         slice("web", &["10.244.1.3 n1"])
     ];
-    for (count, on_ingress_ip) in [(30, Some("")), (60, None)] {
+    for (count, on_ingress_ip) in [(16, Some("")), (17, None)] {
         let rows = rows(all![nodes(count), objects]);
         let found = ["192.0.2.1:80", "192.0.2.2:80"].map(|vip| rows.backends("n4", Router, vip));
         assert_eq!(found, [on_ingress_ip, Some("")]);

@@ -8,12 +8,13 @@ use std::rc::Rc;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::base::Text;
 use crate::base::net::{Family, Protocol};
 use crate::base::settings::FeatureGates;
 use crate::base::text::some_of;
+use crate::base::{Name, Text};
 use crate::k8s::{
-    Condition, Endpoint, EndpointSlice, FrontendKind, Service, ServicePort, TrafficPolicy,
+    Condition, Endpoint, EndpointSlice, FrontendKind, Liveness, Service, ServicePort, State,
+    TrafficPolicy,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -69,6 +70,8 @@ pub enum Omission {
     Terminating,
     #[error("on another node")]
     Elsewhere,
+    #[error("its node is ejected")]
+    Ejected,
     #[error("hinted for elsewhere")]
     Hinted,
     #[error("nobody is served here")]
@@ -107,12 +110,17 @@ pub struct Endpoints<'a> {
     /// In the order of the names and protocols.
     ports: Vec<((&'a str, Protocol), u16, &'a EndpointSlice)>,
     follow_hints: bool,
+    /// Present if some nodes are ejected, and the Service follows that.
+    liveness: Option<&'a Liveness>,
 }
 
 /// The endpoints of one port in one family, each once and in its best condition.
 #[derive(Debug)]
 pub struct Candidates<'a> {
     all: Vec<(SocketAddr, &'a Endpoint)>,
+    /// Those that the Cluster set leaves out because their nodes are ejected, in order. A node's
+    /// Local set keeps them, having no others.
+    ejected: Vec<SocketAddr>,
     follow_hints: bool,
     cluster: OnceCell<Rc<Choice<'a>>>,
     local: OnceCell<Rc<Choice<'a>>>,
@@ -136,7 +144,8 @@ impl Choice<'_> {
 }
 
 impl<'a> Endpoints<'a> {
-    pub fn new(service: &Service, slices: Vec<&'a EndpointSlice>, gates: FeatureGates) -> Self {
+    pub fn new(name: &Name, service: &Service, state: &'a State, gates: FeatureGates) -> Self {
+        let slices = state.slices_of(name).collect_vec();
         let offered = |&slice: &&'a EndpointSlice| {
             slice.ports.iter().map(move |it| ((it.name.as_str(), it.protocol), it.port, slice))
         };
@@ -144,7 +153,8 @@ impl<'a> Endpoints<'a> {
         ports.sort_by_key(|(key, ..)| *key);
         let follow_hints = gates.service_traffic_distribution
             || (gates.topology_aware_hints && service.asks_for_hints);
-        Self { slices, ports, follow_hints }
+        let ejects = service.follows_ejections == Some(true) && !state.liveness.ejected.is_empty();
+        Self { slices, ports, follow_hints, liveness: ejects.then_some(&state.liveness) }
     }
 
     /// A slice knows a Service's port by its name and protocol.
@@ -159,7 +169,23 @@ impl<'a> Endpoints<'a> {
         all.sort_unstable();
         all.dedup_by_key(|(socket, _)| *socket);
         let (cluster, local) = Default::default();
-        Candidates { all, follow_hints: self.follow_hints, cluster, local }
+        Candidates {
+            ejected: self.ejected(&all),
+            all,
+            follow_hints: self.follow_hints,
+            cluster,
+            local,
+        }
+    }
+
+    /// Those on ejected nodes, unless no other would be left to serve.
+    fn ejected(&self, all: &[(SocketAddr, &Endpoint)]) -> Vec<SocketAddr> {
+        let Some(liveness) = self.liveness else { return Vec::new() };
+        let serving = all.iter().filter(|(_, endpoint)| endpoint.condition != Condition::Unready);
+        let (ejected, left): (Vec<&(_, _)>, _) = serving.partition(|(_, it)| {
+            it.node.as_ref().is_some_and(|node| liveness.ejected.contains_key(node))
+        });
+        ejected.into_iter().filter(|_| !left.is_empty()).map(|&(socket, _)| socket).collect()
     }
 
     /// The endpoints that are no candidates, because their slices do not have the port.
@@ -240,7 +266,7 @@ impl<'a> Candidates<'a> {
                 .or_else(|| self.select(Rule::Draining, Condition::Draining))
                 .unwrap_or(Selection::none(Rule::NoEndpoint));
             let hinted = |rule, hints: Places| match self.follow_hints && self.all_have(hints) {
-                true => self.select_by(hints, rule, Condition::Ready),
+                true => select_by(self.living(Condition::Ready), hints, rule),
                 false => BTreeMap::new(),
             };
             Rc::new(Choice {
@@ -257,8 +283,9 @@ impl<'a> Candidates<'a> {
     fn local(&self) -> Rc<Choice<'a>> {
         let choose = || {
             let node: Places = |endpoint| endpoint.node.as_slice();
-            let mut by_node = self.select_by(node, Rule::LocalDraining, Condition::Draining);
-            by_node.extend(self.select_by(node, Rule::LocalReady, Condition::Ready));
+            let mut by_node =
+                select_by(self.having(Condition::Draining), node, Rule::LocalDraining);
+            by_node.extend(select_by(self.having(Condition::Ready), node, Rule::LocalReady));
             let otherwise = Selection::none(Rule::NoLocalEndpoint).into();
             Rc::new(Choice { is_local: true, by_node, by_zone: BTreeMap::new(), otherwise })
         };
@@ -287,21 +314,30 @@ impl<'a> Candidates<'a> {
 
     /// The candidates that a selection does not have.
     pub fn left_out(&self, selection: &Selection) -> Vec<(SocketAddr, Omission)> {
-        let why = |endpoint: &Endpoint| match (endpoint.condition, selection.rule) {
+        let why = |socket, endpoint: &Endpoint| match (endpoint.condition, selection.rule) {
             (Condition::Unready, _) => Omission::Unready,
             (_, Rule::Unenforced) => Omission::Unenforced,
             (_, Rule::LocalDraining | Rule::NoLocalEndpoint)
             | (Condition::Ready, Rule::LocalReady) => Omission::Elsewhere,
+            _ if self.is_ejected(socket) => Omission::Ejected,
             (Condition::Draining, _) => Omission::Terminating,
             (Condition::Ready, _) => Omission::Hinted,
         };
         let others =
             self.all.iter().filter(|(socket, _)| selection.backends.binary_search(socket).is_err());
-        others.map(|(socket, endpoint)| (*socket, why(endpoint))).collect()
+        others.map(|(socket, endpoint)| (*socket, why(socket, endpoint))).collect()
     }
 
     fn ready(&self) -> impl Iterator<Item = &'a Endpoint> {
-        self.having(Condition::Ready).map(|(_, endpoint)| endpoint)
+        self.living(Condition::Ready).map(|(_, endpoint)| endpoint)
+    }
+
+    fn is_ejected(&self, socket: &SocketAddr) -> bool {
+        self.ejected.binary_search(socket).is_ok()
+    }
+
+    fn living(&self, condition: Condition) -> impl Iterator<Item = (SocketAddr, &'a Endpoint)> {
+        self.having(condition).filter(|(socket, _)| !self.is_ejected(socket))
     }
 
     fn having(&self, condition: Condition) -> impl Iterator<Item = (SocketAddr, &'a Endpoint)> {
@@ -313,27 +349,26 @@ impl<'a> Candidates<'a> {
     }
 
     fn select(&self, rule: Rule, condition: Condition) -> Option<Selection> {
-        let backends = self.having(condition).map(|(socket, _)| socket).collect_vec();
+        let backends = self.living(condition).map(|(socket, _)| socket).collect_vec();
         (!backends.is_empty()).then_some(Selection { rule, backends })
     }
+}
 
-    /// A selection for each place that an endpoint names.
-    fn select_by(
-        &self,
-        places: Places,
-        rule: Rule,
-        condition: Condition,
-    ) -> BTreeMap<&'a str, Rc<Selection>> {
-        let mut by_place = BTreeMap::<&str, Vec<_>>::new();
-        for (socket, endpoint) in self.having(condition) {
-            for place in places(endpoint) {
-                let backends = by_place.entry(place).or_default();
-                backends.extend((backends.last() != Some(&socket)).then_some(socket));
-            }
+/// A selection for each place that an endpoint names.
+fn select_by<'a>(
+    endpoints: impl Iterator<Item = (SocketAddr, &'a Endpoint)>,
+    places: Places,
+    rule: Rule,
+) -> BTreeMap<&'a str, Rc<Selection>> {
+    let mut by_place = BTreeMap::<&str, Vec<_>>::new();
+    for (socket, endpoint) in endpoints {
+        for place in places(endpoint) {
+            let backends = by_place.entry(place).or_default();
+            backends.extend((backends.last() != Some(&socket)).then_some(socket));
         }
-        let select = |(place, backends)| (place, Rc::new(Selection { rule, backends }));
-        by_place.into_iter().map(select).collect()
     }
+    let select = |(place, backends)| (place, Rc::new(Selection { rule, backends }));
+    by_place.into_iter().map(select).collect()
 }
 
 /// Some nodes or zones of an endpoint.

@@ -102,7 +102,7 @@ impl Resolved<'_> {
 impl<'a> Model<'a> {
     fn of(claimant: Claimant<'a>) -> Self {
         let Claimant { name, service, state, settings, .. } = claimant;
-        let endpoints = Endpoints::new(service, state.slices_of(name).collect(), settings.gates);
+        let endpoints = Endpoints::new(name, service, state, settings.gates);
         let sources = Family::BOTH.map(|family| allowed_sources(service, family));
         let (mut warnings, mut by_port) = (Vec::new(), BTreeMap::new());
         let serve = |frontend: Frontend<'a>| {
@@ -170,6 +170,9 @@ impl<'a> Model<'a> {
         warnings.extend(open.map(|it| Warning::OpenFamily(it.frontend.family)));
         warnings.extend(
             service.affinity.filter(|&it| it > LONGEST_AFFINITY).map(Warning::AffinityClamped),
+        );
+        warnings.extend(
+            service.follows_ejections.is_none().then_some(Warning::InvalidEjectionAnnotation),
         );
         let hazard = hand_over_hazard(self.name).filter(|_| settings.services == Served::Labelled);
         warnings.extend(hazard.map(Warning::UnsafeHandOver));

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use crate::base::Text;
 use crate::base::net::Family;
+use crate::k8s::EJECTION_ANNOTATION;
 
 /// OVN's limit on `affinity_timeout`.
 pub const LONGEST_AFFINITY: u32 = 65_535;
@@ -40,6 +41,8 @@ pub enum Warning {
          remove its service-proxy-name label"
     )]
     OwnNetwork,
+    #[error("annotation {EJECTION_ANNOTATION} is neither true nor false, so it counts as false")]
+    InvalidEjectionAnnotation,
     #[error("handing it over is unsafe: {0}")]
     UnsafeHandOver(&'static str),
     #[error("it has {0} more warnings")]
@@ -56,6 +59,7 @@ impl Warning {
             Self::InvalidSourceRange(_) | Self::OpenFamily(_) | Self::Unenforced => {
                 "SourceRangeIgnored"
             }
+            Self::InvalidEjectionAnnotation => "InvalidAnnotation",
             Self::More(_) => "TooManyWarnings",
             Self::OwnNetwork => "HandOverRefused",
             Self::UnsafeHandOver(_) => "HandOverUnsafe",

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::objects::{Object, service};
 use crate::base::Name;
 use crate::base::settings::{EgressSettings, Settings};
-use crate::k8s::{Changed, Completeness, State, Update};
+use crate::k8s::{Changed, Completeness, Ejection, Liveness, State, Update};
 use crate::services::{Inputs, Model, Resolved, resolve};
 use crate::topology::ForeignVips;
 
@@ -50,6 +50,12 @@ impl Cluster {
         changed
     }
 
+    pub fn set_liveness(&mut self, liveness: Liveness) -> Changed {
+        let mut changed = Changed::default();
+        self.state.set_liveness(liveness, &mut changed);
+        changed
+    }
+
     pub fn inputs(&self) -> Inputs<'_> {
         Inputs { state: &self.state, settings: &self.settings, foreign: &self.foreign }
     }
@@ -69,6 +75,17 @@ impl Cluster {
 
 pub fn state(objects: Vec<Value>) -> State {
     Cluster::new(objects).state
+}
+
+/// The view of a process that has ejected these nodes, as their watchers have.
+pub fn ejecting(nodes: &[&str]) -> Liveness {
+    let ejection = Ejection { since: Default::default(), is_agreed: true };
+    Liveness {
+        observer: Some("observer".into()),
+        ejected: nodes.iter().map(|&node| (node.into(), ejection.clone())).collect(),
+        unreachable: nodes.iter().map(|&node| node.into()).collect(),
+        ..Liveness::default()
+    }
 }
 
 /// A name in the default namespace.

@@ -66,7 +66,13 @@ fn gateway_of(node: &str, cache: &Cache) -> Option<Gateway> {
         Some(_) => GatewayMode::Shared,
         None => GatewayMode::Local,
     };
-    Some(Gateway { mode, bridge: None, localnet_port: localnet_port.cloned(), node_ports: true })
+    Some(Gateway {
+        next_hop: None,
+        mode,
+        bridge: None,
+        localnet_port: localnet_port.cloned(),
+        node_ports: true,
+    })
 }
 
 /// The masquerade subnets that the agent's rows were written with.

@@ -10,7 +10,7 @@ use itertools::Itertools;
 const LAYERS: [&str; 11] = [
     "base",
     "k8s nbdb",
-    "topology",
+    "topology liveness",
     "services",
     "egress ipam",
     "election",

@@ -22,8 +22,8 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn with_services() -> Self {
-        docker(&["stop", container("agent"), container("agent2")]);
         let lab = Lab::new();
+        docker(&["stop", container("agent"), container("agent2")]);
         try_in("outside", "kubectl taint nodes --all node.kubernetes.io/not-ready-");
         // A kubelet cannot start the sandbox's pods, so the slices are written here.
         let one = |n| {
@@ -130,6 +130,7 @@ fn restart_helpers(is_uninstalling: bool) {
 #[test]
 #[ignore = "needs ovnkube"]
 fn the_uninstall_hook_gives_every_service_back_and_leaves_nothing() {
+    drop(Lab::new());
     docker(&["stop", container("agent"), container("agent2")]);
     restart_helpers(true);
     sh("outside", &format!(

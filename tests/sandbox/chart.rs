@@ -44,10 +44,10 @@ fn the_last_release_and_its_sidecar_are_upgraded() {
                 .set("spec.template", json!({"metadata": {"labels": {"a": "b"}}, "spec": stand_in}))
         ]);
         laptop(&format!(
-            r#"helm install ovn-nb-agent /opt/bin/released/chart {VALUES} --skip-crds
+            r#"helm install ovn-nb-agent /opt/bin/released/deploy/chart {VALUES} --skip-crds
             alias k="kubectl -n ovn-kubernetes"
             k set env daemonset/ovn-nb-agent-node deployment/ovn-nb-agent-cluster {API_SERVER}
-            sed "s/image: .*/$(grep ^image: /opt/bin/released/chart/values.yaml)/" /opt/bin/deploy/sidecar-interconnect.yaml >/tmp/patch
+            sed "s/image: .*/$(grep ^image: /opt/bin/released/deploy/chart/values.yaml)/" /opt/bin/deploy/sidecar-interconnect.yaml >/tmp/patch
             k patch daemonset ovnkube-node --patch-file /tmp/patch
             k set env daemonset ovnkube-node -c ovn-nb-agent {API_SERVER}
             k rollout status daemonset"#

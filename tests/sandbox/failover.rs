@@ -1,72 +1,117 @@
-//! The failover benchmark, which `make bench-failover` runs.
+//! The failover benchmarks, which `make bench-failover` runs.
 
-use std::time::{Duration, Instant};
+use itertools::Itertools;
 
-use crate::egress::{leaks, leaves_as, watch_for_leaks};
+use crate::egress::leaks;
 use crate::lab::*;
-use crate::pools::{FIRST, on_link};
+use crate::liveness::{CLIENTS, host_on_n1, served_by, spread};
+use crate::pools::FIRST;
 use crate::support::*;
 
-/// From just before the cut until the other node has carried egress and ingress in both families.
-fn fail_over(lab: &Lab, with_the_leader: bool) -> Duration {
-    leaves_as("p3a", FIRST);
-    let old = lab.annotation("web", EGRESS_HOST);
-    let is_leader = |agent: &&str| {
-        try_in(agent, "curl -s 127.0.0.1:9480/metrics").out.contains("\novn_nb_agent_leader 1")
+/// For each client, the milliseconds from cutting a node off until the start of its last connection
+/// that failed. One that needs a second SYN counts as failed. The clients go on for `seconds`.
+fn outages(
+    lab: &Lab,
+    node: &str,
+    clients: &[(&str, String)],
+    seconds: u64,
+    works: fn(&str) -> bool,
+) -> Vec<u64> {
+    let start = |(place, target): &(&str, String)| {
+        Background::start(place, &format!("STAMP=1 TIMEOUT_MS=900 PACE_MS=40 peer stream {target}"))
     };
-    let leader = container(["agent", "agent2"].into_iter().find(is_leader).unwrap());
-    let inbound = FAMILIES.map(|family| ("outside", family.at(FIRST, 80)));
-    let outbound = FAMILIES.map(|family| ("p3a", family.at(&addresses("outside"), 8080)));
-    // Each client starts to connect when told to, so nothing from before the cut is counted.
-    let clients = [inbound, outbound].concat().into_iter().map(|(place, target)| {
-        Background::start(place, &format!("echo set; read go; peer stream {target}"))
-    });
-    let mut clients: Vec<_> = clients.collect();
-    clients.iter_mut().for_each(|client| assert_eq!(client.line(), "set"));
-
-    let started = Instant::now();
-    if with_the_leader {
-        docker(&["pause", leader]);
-    }
-    lab.cut_off(&old);
-    clients.iter_mut().for_each(Background::nudge);
-    let works = |answer: &str| {
-        answer.starts_with("p3a ")
-            || FIRST.split(' ').any(|source| answer == format!("outside {source}"))
+    let parse = |line: String| {
+        let (stamp, answer) = line.split_once(',').unwrap();
+        (stamp.parse::<u64>().unwrap(), works(answer))
     };
-    clients.iter_mut().for_each(|client| while !works(&client.line()) {});
-    let took = started.elapsed();
+    let mut streams = clients.iter().map(start).collect_vec();
+    streams.iter_mut().for_each(|stream| while !parse(stream.line()).1 {});
+    let cut = unix_milliseconds();
+    lab.cut_off(node);
+    let end = cut + seconds * 1000;
+    let outage = |mut stream: Background| {
+        let lines = std::iter::repeat_with(|| parse(stream.line()));
+        let mut seen = lines.take_while_inclusive(|(stamp, _)| *stamp < end).collect_vec();
+        seen.extend(stream.finish().into_iter().map(parse));
+        let last = seen.into_iter().filter(|(_, worked)| !worked).map(|(stamp, _)| stamp).max();
+        last.expect("no connection failed").saturating_sub(cut)
+    };
+    std::thread::scope(|scope| {
+        let threads = streams.into_iter().map(|it| scope.spawn(move || outage(it))).collect_vec();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
 
-    clients.iter_mut().for_each(Background::stop);
-    clients.into_iter().for_each(|client| drop(client.finish()));
-    assert_ne!(lab.annotation("web", EGRESS_HOST), old);
-    if with_the_leader {
-        docker(&["unpause", leader]);
+fn unix_milliseconds() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
+}
+
+fn report(what: &str, times: impl Iterator<Item = u64>) {
+    let times = times.sorted().collect_vec();
+    let [least, median, most] = [0, times.len() / 2, times.len() - 1].map(|at| times[at]);
+    println!("{what}: {} runs; least {least}, median {median}, most {most} ms", times.len());
+}
+
+fn outages_of_a_dead_backend(lab: &Lab, seconds: u64) -> Vec<u64> {
+    served_by("p2a p3a");
+    let clients = CLIENTS.map(|(place, target)| (place, target.to_owned()));
+    outages(lab, "n3", &clients, seconds, |answer| answer.starts_with('p'))
+}
+
+fn report_by_client(runs: &[Vec<u64>]) {
+    for (at, (client, _)) in CLIENTS.iter().enumerate() {
+        report(&format!("from {client}"), runs.iter().map(|run| run[at]));
     }
-    lab.reconnect(&old);
-    until("the old host to stand down", || {
-        !sh(&old, "nft list map inet ovn_nb_agent snat4").contains(": 192")
-    });
-    lab.sync();
-    took
 }
 
 #[test]
 #[ignore = "a benchmark"]
-fn benchmark() {
+fn benchmark_ejection() {
     let lab = Lab::new();
-    watch_for_leaks();
-    lab.apply(all![on_link(), web().in_pool("lan").egress(&["n1", "n2"]), pods(&["p3a"])]);
-    for (with_the_leader, runs) in [(false, setting("RUNS", 20)), (true, setting("LEADER_RUNS", 5))]
-    {
-        let mut times: Vec<_> = (0..runs).map(|_| fail_over(&lab, with_the_leader)).collect();
-        times.sort();
-        println!(
-            "leader lost too: {with_the_leader}; {runs} runs; least {:.2?}, median {:.2?}, most {:.2?}",
-            times[0],
-            times[runs / 2],
-            times[runs - 1]
-        );
+    lab.apply(spread());
+    let run = |_| {
+        lab.restore_nodes();
+        outages_of_a_dead_backend(&lab, 3)
+    };
+    report_by_client(&(0..setting("RUNS", 20)).map(run).collect_vec());
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn benchmark_standby() {
+    let inbound = FAMILIES.map(|family| ("outside", family.at(FIRST, 80)));
+    let outbound = FAMILIES.map(|family| ("p3a", family.at(&addresses("outside"), 8080)));
+    let works = |answer: &str| {
+        answer.starts_with("p3a ") || FIRST.split(' ').any(|it| answer == format!("outside {it}"))
+    };
+    let clients = [inbound, outbound].concat();
+    let lab = Lab::new();
+    for paused in [&[][..], &["agent", "agent2"], &["apiserver"]] {
+        let run = |_| {
+            lab.restore_nodes();
+            host_on_n1(&lab, "p3a");
+            let _paused = Paused::all(paused);
+            let outage = outages(&lab, "n1", &clients, 3, works).into_iter().max().unwrap();
+            assert!(!leaks());
+            outage
+        };
+        report(&format!("with {paused:?} paused"), (0..setting("STANDBY_RUNS", 5)).map(run));
     }
-    assert!(!leaks());
+}
+
+/// It leaves n3's pods unready, so it comes last.
+#[test]
+#[ignore = "a benchmark that needs ovnkube"]
+fn benchmark_under_ovnkube() {
+    let lab = Lab::new();
+    lab.apply(spread());
+    lab.kubectl(&format!("label service web {PROXY_LABEL}-"));
+    for_all(&node_names(), |node| control(node, "start heartbeat"));
+    control("outside", "start node_lifecycle");
+    until("the node lifecycle controller", || {
+        sh("outside", "cat /var/log/node_lifecycle.log").contains("zone is now in new state")
+    });
+    report_by_client(&[outages_of_a_dead_backend(&lab, 70)]);
+    control("outside", "stop node_lifecycle");
+    for_all(&node_names(), |node| control(node, "stop heartbeat"));
 }

@@ -1,7 +1,7 @@
 //! Drives the sandbox, in whichever form it was started. docs/sandbox.md names its places.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
@@ -157,11 +157,6 @@ impl Background {
         (&mut self.1).lines().next().expect("the client has ended").unwrap()
     }
 
-    /// Sends it an empty line.
-    pub fn nudge(&mut self) {
-        writeln!(self.0.stdin.as_ref().unwrap()).unwrap();
-    }
-
     pub fn stop(&mut self) {
         self.0.stdin.take();
     }
@@ -185,7 +180,7 @@ impl Lab {
         static TURN: Mutex<()> = Mutex::new(());
         let _turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         let lab = Self { _turn, loops_before: recirculation_loops() };
-        node_names().iter().for_each(|node| lab.reconnect(node));
+        lab.restore_nodes();
         let kinds = "service,endpointslice,pod,networkpolicy,egressservice,externalippool";
         lab.kubectl(&format!("delete {kinds} -l test --grace-period 0 --force"));
         let rows = "ovn-nbctl --bare --columns name list Load_Balancer";
@@ -246,10 +241,47 @@ impl Lab {
 
     /// Cuts a node off from everything, silently. A guest is cut off in its container.
     pub fn cut_off(&self, node: &str) {
-        let rules = "add table inet cut
-            add chain inet cut in { type filter hook input priority 0; iifname eth0 drop; }
-            add chain inet cut out { type filter hook output priority 0; oifname eth0 drop; }";
-        docker(&["exec", container(node), "nft", rules]);
+        self.drop_packets(node, "", "");
+    }
+
+    pub fn drop_packets(&self, node: &str, incoming: &str, outgoing: &str) {
+        let rules = format!(
+            "add table inet cut
+            add chain inet cut in {{ type filter hook input priority 0; iifname eth0 {incoming} drop; }}
+            add chain inet cut out {{ type filter hook output priority 0; oifname eth0 {outgoing} drop; }}"
+        );
+        docker(&["exec", container(node), "nft", &rules]);
+    }
+
+    pub fn set_ready(&self, node: &str, is_ready: bool) {
+        let status = if is_ready { "True" } else { "Unknown" };
+        let patch = json!({"status": {"conditions": [{"type": "Ready", "status": status}]}});
+        self.kubectl(&format!("patch node {node} --subresource status -p '{patch}'"));
+    }
+
+    /// Lets the nodes' switch pass everything again.
+    pub fn join_nodes(&self) {
+        sh("outside", "nft 'add table netdev cut; delete table netdev cut'");
+    }
+
+    /// Reconnects the nodes. If any has been ejected, it restarts the agents, which would otherwise
+    /// take longer to readmit it with each test.
+    pub fn restore_nodes(&self) {
+        self.join_nodes();
+        for_all(&node_names(), |node| self.reconnect(node));
+        if !on_nodes("grep -s 'is ejected\\|is cut off' /var/log/helper.log || true")
+            .concat()
+            .is_empty()
+            || self.kubectl("get nodes").contains("NotReady") && !form_has("KUBELET=on")
+        {
+            for_all(&node_names(), |node| self.set_ready(node, true));
+            on_nodes(
+                "/sandbox/start.sh stop helper; : >/var/log/helper.log; /sandbox/start.sh start helper",
+            );
+            docker(&["restart", container("agent"), container("agent2")]);
+            let is_up = "grep -c 'may announce' /var/log/helper.log || true";
+            until("the helpers", || on_nodes(is_up).iter().all(|count| count != "0"));
+        }
     }
 
     pub fn reconnect(&self, node: &str) {
@@ -290,6 +322,29 @@ fn recirculation_loops() -> Vec<String> {
 
 pub fn docker(arguments: &[&str]) {
     run(Command::new("docker").args(arguments), b"").ok();
+}
+
+/// One of an agent's metrics, without the prefix.
+pub fn metric(place: &str, name: &str) -> u64 {
+    let (metrics, start) =
+        (sh(place, "curl -s 127.0.0.1:9480/metrics"), format!("ovn_nb_agent_{name} "));
+    metrics.lines().find_map(|line| line.strip_prefix(&start)).expect(name).parse().unwrap()
+}
+
+/// Containers that stand still until this is dropped.
+pub struct Paused<'a>(&'a [&'a str]);
+
+impl<'a> Paused<'a> {
+    pub fn all(names: &'a [&'a str]) -> Self {
+        names.iter().for_each(|name| docker(&["pause", container(name)]));
+        Self(names)
+    }
+}
+
+impl Drop for Paused<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|name| docker(&["unpause", container(name)]));
+    }
 }
 
 /// Runs a function of the sandbox's scripts on a node, such as `stop helper`.

@@ -10,6 +10,7 @@ mod doctor;
 mod egress;
 mod failover;
 mod lab;
+mod liveness;
 mod matrix;
 mod ovnkube;
 mod pools;

@@ -11,7 +11,7 @@ pub fn on_link() -> Object {
 }
 
 /// Waits until the pod answers, whatever source it sees.
-fn reaches(kind: &str, target: &str, pod: &str) {
+pub fn reaches(kind: &str, target: &str, pod: &str) {
     until(&format!("{pod} at {target}"), || {
         answers("outside", &format!("{kind} {target} 1"))
             .iter()

@@ -83,12 +83,7 @@ fn a_service_that_is_handed_back_is_steered_until_ovnkube_node_has_a_rule() {
 #[test]
 fn a_hung_nft_stalls_only_the_rules_and_fails_the_health_check() {
     let lab = Lab::new();
-    let metric = |name: &str| {
-        let metrics = sh("n1", "curl -s 127.0.0.1:9480/metrics");
-        let value =
-            metrics.lines().find_map(|line| line.strip_prefix(&format!("ovn_nb_agent_{name} ")));
-        value.expect(name).parse::<u64>().unwrap()
-    };
+    let metric = |name| metric("n1", name);
     let is_healthy = || try_in("n1", "curl -sf 127.0.0.1:9480/healthz").code == Some(0);
     let web = web().in_pool("lan").local();
     lab.apply(all![crate::pools::on_link(), web, pods(&["p1a"])]);

@@ -30,7 +30,11 @@ pub struct Kube {
 
 impl Kube {
     pub fn start() -> Self {
-        let (folder, host) = (TempDir::new().unwrap(), loopback());
+        Self::at(loopback())
+    }
+
+    pub fn at(host: Ipv4Addr) -> Self {
+        let folder = TempDir::new().unwrap();
         let dir = folder.path().display();
         let etcd = command(&format!(
             "etcd --data-dir {dir}/etcd --unsafe-no-fsync --listen-client-urls http://{host}:2379 \

@@ -200,6 +200,7 @@ impl Object {
 pub const EGRESS: &str = "k8s.ovn.org/egress-service";
 pub const EGRESS_HOST: &str = "k8s.ovn.org/egress-service-host";
 pub const ANNOUNCER: &str = "ovn-nb-agent/announcer";
+pub const FAILOVER_ORDER: &str = "ovn-nb-agent/failover-order";
 
 /// A running, ready Pod with the addresses numbered `host` on node `n`.
 pub fn pod(name: &str, n: usize, host: u8) -> Object {

@@ -20,6 +20,26 @@
 {{- end }}
 {{- end }}
 
+{{/* These three give a container the cluster key. Without the Secret its pod would not start. */}}
+{{- define "keyArg" -}}
+{{- if (.Values.liveness).enabled -}}
+- --cluster-key-file=/etc/ovn-nb-agent/key
+{{- end }}
+{{- end }}
+
+{{- define "keyMount" -}}
+{{- if (.Values.liveness).enabled -}}
+- {name: cluster-key, mountPath: /etc/ovn-nb-agent, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "keyVolume" -}}
+{{- if (.Values.liveness).enabled -}}
+- name: cluster-key
+  secret: {secretName: {{ .Values.liveness.existingSecret | default (printf "%s-cluster-key" .Release.Name) | quote }}}
+{{- end }}
+{{- end }}
+
 {{/* The port and the probes of a container, given the port's number. */}}
 {{- define "health" -}}
 ports: [{name: metrics, containerPort: {{ . }}}]

@@ -25,6 +25,7 @@ spec:
             - --role=cluster
             - --listen={{ .Values.cluster.port }}
             {{- include "sharedArgs" . | nindent 12 }}
+            {{- include "keyArg" . | nindent 12 }}
             {{- with .Values.handOverNamespaces }}
             - {{ printf "--hand-over-namespaces=%s" . | quote }}
             {{- end }}
@@ -36,6 +37,10 @@ spec:
           {{- include "health" .Values.cluster.port | nindent 10 }}
           resources: {{ toJson .Values.cluster.resources }}
           securityContext: {{ include "unprivileged" . }}
+          volumeMounts:
+            {{- include "keyMount" . | nindent 12 }}
+      volumes:
+        {{- include "keyVolume" . | nindent 8 }}
 {{- if gt (int .Values.cluster.replicas) 1 }}
 ---
 apiVersion: policy/v1

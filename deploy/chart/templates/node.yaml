@@ -20,6 +20,7 @@ spec:
             - node
             - --listen={{ .Values.node.port }}
             {{- include "sharedArgs" . | nindent 12 }}
+            {{- include "keyArg" . | nindent 12 }}
             {{- with .Values.node.nb }}
             - {{ printf "--nb=%s" . | quote }}
             - --only-with-interconnect
@@ -37,5 +38,9 @@ spec:
           securityContext:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, DAC_OVERRIDE]}
-          volumeMounts: [{name: ovs, mountPath: /var/run/openvswitch}]
-      volumes: [{name: ovs, hostPath: {path: {{ .Values.node.socketFolder | default "/var/run/openvswitch" | quote }}}}]
+          volumeMounts:
+            - {name: ovs, mountPath: /var/run/openvswitch}
+            {{- include "keyMount" . | nindent 12 }}
+      volumes:
+        - {name: ovs, hostPath: {path: {{ .Values.node.socketFolder | default "/var/run/openvswitch" | quote }}}}
+        {{- include "keyVolume" . | nindent 8 }}

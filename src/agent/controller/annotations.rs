@@ -10,14 +10,15 @@ use crate::base::{Name, Text};
 use crate::egress::{EgressServices, LABEL_PREFIX, Request, node_labels};
 use crate::election::{Rejection, Role};
 use crate::k8s::{
-    ANNOUNCER_ANNOTATION, HOST_ANNOTATION, LAST_GOOD_ANNOTATION, Node, ObjectEvent, Patch, State,
-    Target,
+    ANNOUNCER_ANNOTATION, FAILOVER_ANNOTATION, HOST_ANNOTATION, LAST_GOOD_ANNOTATION, Node,
+    ObjectEvent, Patch, State, Target,
 };
 
 /// The node that has a role.
 #[derive(Clone, Copy)]
 pub struct Elected<'a> {
     pub node: Option<&'a str>,
+    pub failover_order: &'a [Text],
     /// The node before it, and why that lost the role.
     pub replaced: Option<&'a (Text, Rejection)>,
 }
@@ -56,6 +57,11 @@ impl Recorded<'_> {
         if state.knows_pools() && service.announcer() != self.announcer.node {
             changes.insert(ANNOUNCER_ANNOTATION.into(), json!(self.announcer.node));
             events.extend(self.event(Role::Announcer, self.announcer, state));
+        }
+        let elected = if self.announcer.node.is_some() { self.announcer } else { self.host };
+        if state.knows_pools() && *service.failover_order != *elected.failover_order {
+            let order = Some(elected.failover_order.join(",")).filter(|it| !it.is_empty());
+            changes.insert(FAILOVER_ANNOTATION.into(), json!(order));
         }
         let annotations = service.egress.as_deref();
         let host = self.request.filter(|request| !request.by_resource).and(self.host.node);

@@ -36,6 +36,7 @@ struct Holder {
     /// The Service's.
     uid: Text,
     node: Option<Text>,
+    failover_order: Vec<Text>,
     /// The node before it, and why that lost the role.
     replaced: Option<(Text, Rejection)>,
 }
@@ -66,6 +67,7 @@ impl Hosts {
         for request in &mut requests {
             if let Some(holder) = before.get(&(request.name.clone(), request.role)) {
                 request.current = holder.node.as_deref();
+                request.failover_order = &holder.failover_order;
             }
         }
         let mut vacancies = 0;
@@ -78,8 +80,11 @@ impl Hosts {
                 self.corrections.remove(name);
                 metrics.failovers.inc_by(current.is_some().into());
             }
-            self.holders
-                .insert(key, Holder { uid: uid(name), node: host.map(Text::from), replaced });
+            let failover_order = outcome.failover_order.iter().map(Text::new).collect();
+            self.holders.insert(
+                key,
+                Holder { uid: uid(name), node: host.map(Text::from), failover_order, replaced },
+            );
             if host.is_some() {
                 continue;
             }
@@ -157,6 +162,7 @@ impl Hosts {
         let holder = self.holders.get(&(name.clone(), role));
         Elected {
             node: holder.and_then(|it| it.node.as_deref()),
+            failover_order: holder.map_or(&[], |it| &it.failover_order),
             replaced: holder.and_then(|it| it.replaced.as_ref()),
         }
     }
@@ -173,6 +179,6 @@ impl Hosts {
             Resolved::Served(model) if model.leaves_from_every_node() => Some(EVERY_NODE),
             Resolved::Served(_) => return self.holder(name, Role::EgressHost),
         };
-        Elected { node, replaced: None }
+        Elected { node, failover_order: &[], replaced: None }
     }
 }

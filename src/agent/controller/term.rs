@@ -14,7 +14,7 @@ use crate::base::settings::Settings;
 use crate::base::timing::sleep_until_some;
 use crate::base::{Deduper, Name};
 use crate::egress::EgressServices;
-use crate::k8s::{Changed, Client, Informer, ObjectEvent, Patcher, Recorder, State};
+use crate::k8s::{Changed, Client, Informer, Node, ObjectEvent, Patcher, Recorder, State};
 use crate::services::{self, Inputs};
 use crate::topology::ForeignVips;
 
@@ -83,13 +83,16 @@ impl<'a> Term<'a> {
         let egress = self.egress.update(changed, state, self.context.settings);
         self.is_decision_due |= self.patcher.observe(state)
             || changed.nodes
+            || changed.liveness
             || changed.pools
             || !egress.is_empty()
             || changed.services.iter().any(|name| state.is_egress_name(name))
             || self.addresses.is_waiting()
             || self.hosts.is_pausing();
         let start = Instant::now();
-        if self.is_decision_due && start >= self.next_decision {
+        // A standby that has taken over should not wait to be recorded.
+        let is_urgent = changed.liveness && !state.liveness.unreachable.is_empty();
+        if self.is_decision_due && (is_urgent || start >= self.next_decision) {
             self.decide(state);
             self.is_decision_due = false;
             self.next_decision = Instant::now() + start.elapsed() * PAUSE_RATIO;
@@ -123,6 +126,7 @@ impl<'a> Term<'a> {
         self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
         self.hosts.record(state, &self.egress, settings, &mut decision);
         self.addresses.allocate(state, settings, watches, &self.patcher, metrics, &mut decision);
+        decision.warnings.extend(ejections(state));
         self.patcher.replace(decision.patches, state);
         for warning in decision.warnings.iter().filter(|it| !self.conditions.contains(it)) {
             warning.log();
@@ -150,4 +154,12 @@ impl<'a> Term<'a> {
         }
         self.has_warned |= self.dirty.is_empty();
     }
+}
+
+fn ejections(state: &State) -> impl Iterator<Item = ObjectEvent> {
+    state.liveness.ejected.iter().filter(|(_, it)| it.is_agreed).filter_map(|(node, _)| {
+        let node = state.nodes.object(&Name::global(node))?;
+        let message = "it does not answer other nodes, so its endpoints get no new connections";
+        Some(ObjectEvent::warning_on::<Node>(&node.name, node.uid.clone(), "NodeEjected", message))
+    })
 }

@@ -15,5 +15,8 @@ pub use pod::Pod;
 pub use pool::{
     ANNOUNCER_ANNOTATION, ASSIGNED_CONDITION, Pool, PoolAnnotations, SHARE_ACROSS_ANNOTATION,
 };
-pub use service::{Ingress, PROXY_LABEL, Proxy, Service, ServicePort, ServiceType, TrafficPolicy};
+pub use service::{
+    EJECTION_ANNOTATION, FAILOVER_ANNOTATION, Ingress, PROXY_LABEL, Proxy, Service, ServicePort,
+    ServiceType, TrafficPolicy,
+};
 pub use slice::{Condition, Endpoint, EndpointSlice};

@@ -44,6 +44,8 @@ pub struct Gateway {
     /// The port of the node's external switch that leads to the bridge.
     pub localnet_port: Option<Text>,
     pub node_ports: bool,
+    /// The router of the node's network.
+    pub next_hop: Option<IpAddr>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -134,6 +136,7 @@ struct RawGateway {
     bridge_id: Option<Text>,
     interface_id: Option<Text>,
     ip_addresses: Option<Vec<Text>>,
+    next_hops: Option<Vec<Text>>,
     node_port_enable: Option<Text>,
 }
 
@@ -188,7 +191,14 @@ impl RawGateway {
             _ => return None,
         };
         let node_ports = self.node_port_enable.as_deref() != Some("false");
-        Some(Gateway { mode, bridge: self.bridge_id, localnet_port: self.interface_id, node_ports })
+        let next_hop = self.next_hops.iter().flatten().find_map(|it| net::parse_address(it));
+        Some(Gateway {
+            mode,
+            bridge: self.bridge_id,
+            localnet_port: self.interface_id,
+            node_ports,
+            next_hop,
+        })
     }
 }
 

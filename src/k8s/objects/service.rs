@@ -9,15 +9,19 @@ use serde::Deserialize;
 
 use super::egress::EgressAnnotations;
 use super::pool::{ASSIGNED_CONDITION, PoolAnnotations};
-use crate::base::Text;
 use crate::base::net::{self, Family, Protocol};
 use crate::base::settings::Served;
+use crate::base::{Text, parse_bool};
 use crate::k8s::object::{self, Invalid, Kind, Metadata, each, raw_object, word};
 
 pub const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const HINT_ANNOTATIONS: [&str; 2] =
     ["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];
+pub const EJECTION_ANNOTATION: &str = "ovn-nb-agent/eject-dead-nodes";
+pub const FAILOVER_ANNOTATION: &str = "ovn-nb-agent/failover-order";
+/// The agent writes fewer, and corrects what others write.
+const LONGEST_FAILOVER_ORDER: usize = 8;
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -38,6 +42,10 @@ pub struct Service {
     pub asks_for_hints: bool,
     pub source_ranges: SourceRanges,
     pub health_check_node_port: Option<u16>,
+    /// Whether it drops the endpoints of ejected nodes, or nothing if its annotation cannot be read.
+    pub follows_ejections: Option<bool>,
+    /// Its announcer or egress host, and then the standbys.
+    pub failover_order: Box<[Text]>,
     pub egress: Option<Box<EgressAnnotations>>,
     /// Present on every `LoadBalancer`, and on a former one that still has the agent's annotations.
     pub pool: Option<Box<PoolAnnotations>>,
@@ -243,6 +251,14 @@ impl Kind for Service {
             .unwrap_or_else(|| annotated.map(Text::from).collect());
         Ok(Self {
             created: metadata.created(),
+            follows_ejections: metadata
+                .annotation(EJECTION_ANNOTATION)
+                .map_or(Some(true), |it| parse_bool(it.trim())),
+            failover_order: metadata
+                .list(FAILOVER_ANNOTATION)
+                .take(LONGEST_FAILOVER_ORDER)
+                .map(Text::from)
+                .collect(),
             egress: EgressAnnotations::of(&metadata),
             pool: (balanced || pool.assigned || pool.announcer.is_some()).then(|| Box::new(pool)),
             proxy: match metadata.label(PROXY_LABEL) {

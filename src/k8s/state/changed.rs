@@ -15,6 +15,7 @@ pub struct Changed {
     /// Services whose endpoints changed, each with when the cause of that happened.
     pub endpoints: HashMap<Name, Option<Timestamp>>,
     pub nodes: bool,
+    pub liveness: bool,
     /// The addresses that Pods have taken or left, each with the Pod's namespace.
     pub pods: HashSet<(Text, IpAddr)>,
     /// The namespaces whose Pods have been listed.
@@ -55,6 +56,7 @@ impl Changed {
         self.pod_lists.extend(later.pod_lists.iter().cloned());
         self.egress_names |= later.egress_names;
         self.nodes |= later.nodes;
+        self.liveness |= later.liveness;
         self.pools |= later.pools;
         self.unknown_claims |= later.unknown_claims;
     }

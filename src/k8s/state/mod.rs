@@ -3,9 +3,11 @@
 mod changed;
 mod claims;
 mod index;
+mod liveness;
 mod query;
 mod update;
 
 pub use self::changed::Changed;
+pub use self::liveness::{Ejection, Liveness, succession};
 pub use self::query::{Completeness, State};
 pub use self::update::Update;

@@ -8,6 +8,7 @@ use itertools::chain;
 
 use super::claims::Claims;
 use super::index::Index;
+use super::liveness::Liveness;
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
 use crate::k8s::store::Store;
@@ -33,6 +34,7 @@ pub struct State {
     pub egress_services: Store<EgressService>,
     pub pools: Store<Pool>,
     pub claims: Claims,
+    pub liveness: Liveness,
     /// Services whose slices may have been in an unreadable part of the input.
     pub in_unreadable_input: BTreeSet<Name>,
     pub(super) slices: Store<EndpointSlice>,

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use super::changed::Changed;
+use super::liveness::Liveness;
 use super::query::{State, has_unknown_claims};
-use crate::base::Name;
+use crate::base::{Name, Text};
 use crate::k8s::object::Kind;
 use crate::k8s::store::Delta;
 use crate::k8s::{
@@ -80,6 +81,24 @@ impl State {
                 let services = self.services.iter_in(&object.name.name);
                 changed.services.extend(services.map(|(name, _)| name.clone()));
             }),
+        }
+    }
+
+    /// An ejection counts as a change of endpoints, for the Services that have some on that node and
+    /// for those whose egress host may move.
+    pub fn set_liveness(&mut self, liveness: Liveness, changed: &mut Changed) {
+        let (old, new) = (std::mem::replace(&mut self.liveness, liveness), &self.liveness);
+        changed.liveness = true;
+        if (&old.ejected, &old.ejected_by) == (&new.ejected, &new.ejected_by) {
+            return;
+        }
+        let has_changed =
+            |node: &Text| old.ejected.contains_key(node) != new.ejected.contains_key(node);
+        for (name, _) in self.services.iter() {
+            let endpoints = self.slices_of(name).flat_map(|slice| &slice.endpoints);
+            if self.is_egress_name(name) || endpoints.flat_map(|it| &it.node).any(has_changed) {
+                changed.endpoints.entry(name.clone()).or_default();
+            }
         }
     }
 

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::commands;
 use super::hosts::{EgressAnswer, PoolAnswer};
 use super::question::Question;
 use crate::base::{Name, Text};
+use crate::k8s::Liveness;
 use crate::report::effect::Effects;
 use crate::report::style::node_list;
 use crate::rows::View;
@@ -20,11 +22,21 @@ use crate::topology::NodeSet;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Explanation {
     pub(super) services: Vec<ServiceAnswer>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) ejected: BTreeMap<Text, EjectionAnswer>,
     /// When the agents were asked, the nodes for which none answered, each with the cause.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) unanswered: BTreeMap<Text, String>,
     #[serde(skip)]
     pub(super) is_verbose: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct EjectionAnswer {
+    /// The hosts of the agents that have ejected the node.
+    pub(super) by: BTreeSet<Text>,
+    /// When the first of them did.
+    pub(super) since: Timestamp,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -91,7 +103,15 @@ impl Explanation {
             let (egress, pool) = (EgressAnswer::of(view, name), PoolAnswer::of(view, name));
             ServiceAnswer { service: name.clone(), notes, addresses, egress, pool }
         };
+        let Liveness { observer, ejected, .. } = &view.state.liveness;
+        let ejected = ejected.iter().map(|(node, ejection)| {
+            (
+                node.clone(),
+                EjectionAnswer { by: observer.iter().cloned().collect(), since: ejection.since },
+            )
+        });
         Self {
+            ejected: ejected.collect(),
             services: question.services(view.state).into_iter().map(answer).collect(),
             unanswered: BTreeMap::new(),
             is_verbose,

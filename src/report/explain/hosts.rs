@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::base::Name;
+use crate::base::{Name, Text};
 use crate::egress::Resolved;
 use crate::election::reachability::Reachability;
 use crate::election::{Request, Role, elect};
@@ -19,6 +19,9 @@ use crate::rows::{View, Work};
 pub struct Holder {
     pub recorded: Option<String>,
     pub elected: Option<String>,
+    /// As recorded, in their order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub standbys: Vec<Text>,
     /// Nodes by the reason.
     pub passed_over: BTreeMap<String, Vec<String>>,
 }
@@ -34,6 +37,7 @@ impl Holder {
         Some(Self {
             recorded: outcome.request.current.map(String::from),
             elected: outcome.host.map(String::from),
+            standbys: outcome.request.failover_order.iter().skip(1).cloned().collect(),
             passed_over: rejected
                 .map(|(why, nodes)| {
                     (why.to_string(), nodes.into_iter().map(String::from).collect())

@@ -1,8 +1,10 @@
 //! Joins the explanations that several agents give, each for the nodes of its own NB.
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 
-use super::answer::{AddressAnswer, Explanation, ServiceAnswer};
+use super::answer::{AddressAnswer, EjectionAnswer, Explanation, ServiceAnswer};
 use crate::base::Text;
 use crate::base::text::some_of;
 
@@ -14,6 +16,12 @@ impl Explanation {
         only: Option<&str>,
         is_verbose: bool,
     ) -> Self {
+        let mut ejected = BTreeMap::<Text, EjectionAnswer>::new();
+        for (node, part) in parts.iter().flat_map(|part| &part.ejected) {
+            let all = ejected.entry(node.clone()).or_insert_with(|| part.clone());
+            all.by.extend(part.by.iter().cloned());
+            all.since = all.since.min(part.since);
+        }
         let mut services = Vec::<ServiceAnswer>::new();
         for part in parts.into_iter().flat_map(|part| part.services) {
             match services.iter_mut().find(|known| known.service == part.service) {
@@ -29,7 +37,7 @@ impl Explanation {
                 .and_then(|it| it.pool.take());
             service.addresses.iter_mut().for_each(|address| address.name_nodes(only));
         }
-        Self { services, unanswered: Default::default(), is_verbose }
+        Self { services, ejected, unanswered: Default::default(), is_verbose }
     }
 
     pub fn with_unanswered(self, nodes: Vec<(Text, String)>) -> Self {

@@ -5,7 +5,7 @@ use std::fmt::{Display, Formatter, Result, from_fn};
 
 use itertools::Itertools;
 
-use super::answer::{AddressAnswer, Explanation, GroupAnswer, ServiceAnswer};
+use super::answer::{AddressAnswer, EjectionAnswer, Explanation, GroupAnswer, ServiceAnswer};
 use super::hosts::{EgressAnswer, Held, Holder, PoolAnswer};
 use crate::base::text::{count, some_of};
 use crate::report::style::{BAD, FAINT, GOOD, HEADING, NOTABLE, PLAIN, Styled, say};
@@ -24,6 +24,17 @@ impl Display for Explanation {
         }
         if let more @ 1.. = self.unanswered.len().saturating_sub(MOST_ITEMS) {
             say!(f, BAD, "No answer for {}; -o json names them.", count(more, "more node"))?;
+        }
+        for (node, EjectionAnswer { by, since }) in self.ejected.iter().take(MOST_ITEMS) {
+            say!(
+                f,
+                NOTABLE,
+                "Node {node} is ejected by {}, since {since:.0}.",
+                some_of(by, MOST_ITEMS)
+            )?;
+        }
+        if let more @ 1.. = self.ejected.len().saturating_sub(MOST_ITEMS) {
+            say!(f, NOTABLE, "So are {}; -o json names them.", count(more, "more node"))?;
         }
         self.services.iter().map(|it| from_fn(|f| it.write(f, self.is_verbose))).format("\n").fmt(f)
     }
@@ -201,6 +212,9 @@ impl Holder {
                 let condition = "if the cluster role runs and it answers probes";
                 say!(f, PLAIN, "  {role}: {recorded}; {elected} should be, {condition}")?
             }
+        }
+        if !self.standbys.is_empty() {
+            say!(f, PLAIN, "    standbys: {}", self.standbys.join(", then "))?;
         }
         let mut passed_over = self.passed_over.iter();
         passed_over.try_for_each(|(why, nodes)| {

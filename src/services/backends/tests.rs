@@ -90,6 +90,28 @@ fn the_policies_say_who_gets_the_local_set() {
 }
 
 #[test]
+fn an_ejected_nodes_endpoints_count_as_not_ready_unless_none_would_be_left() {
+    let (first, second, both) = ("10.0.0.1:8080", "10.0.0.2:8080", "10.0.0.1:8080 10.0.0.2:8080");
+    let asks = |value| web().annotate("ovn-nb-agent/eject-dead-nodes", value);
+    for (case, service, [one, two], wanted) in [
+        ("another is left", web(), ["n1", "n2"], second),
+        ("one with no node is left", web(), ["n1", ""], second),
+        ("a terminating one is left", web(), ["n1", "n2 draining"], second),
+        ("hints fall back to another zone", web(), ["n1 zone=a", "n2 zone=b"], second),
+        ("none would be left", web(), ["n1", "n1"], both),
+        ("only an unready one would be", web(), ["n1", "n2 unready"], first),
+        ("the node's own Local set", web().internally_local(), ["n1", "n2"], first),
+        ("it opts out", asks("false"), ["n1", "n2"], both),
+        ("it may mean to", asks("never"), ["n1", "n2"], both),
+    ] {
+        let endpoints = with(&[&format!("10.0.0.1 {one}"), &format!("10.0.0.2 {two}")]);
+        let mut cluster = Cluster::new(all![service, endpoints]);
+        assert!(cluster.set_liveness(ejecting(&["n1"])).endpoints.contains_key(&name("web")));
+        assert_eq!(backends(&cluster, "n1"), [wanted; 2], "{case}");
+    }
+}
+
+#[test]
 fn the_gates_say_whether_hints_are_followed() {
     let asks = |mode| web().annotate("service.kubernetes.io/topology-mode", mode);
     let only_hints = "ServiceTrafficDistribution=false";
@@ -159,8 +181,7 @@ fn only_a_node_with_a_backend_draws_traffic_and_passes_its_health_check() {
         let state =
             state(all![web().ingress("192.0.2.1").local().set("spec.ports", ports), slices]);
         let (name, service) = state.services.iter().next().unwrap();
-        let endpoints =
-            Endpoints::new(service, state.slices_of(name).collect(), FeatureGates::default());
+        let endpoints = Endpoints::new(name, service, &state, FeatureGates::default());
         let found = (
             endpoints.entry_nodes(service).unwrap().iter().join(" "),
             endpoints.ready_on(service, "n1"),

@@ -1,0 +1,55 @@
+//! Chooses the nodes that take over from a host that dies, with no leader to ask.
+
+use std::collections::HashMap;
+
+use itertools::{Itertools, chain};
+
+use super::reachability::{Reachability, Verdict};
+use super::request::Request;
+use crate::k8s::{Node, State};
+
+const STANDBYS: usize = 2;
+
+/// The host and then its standbys, or nothing if it has none. A standby stays while it is a
+/// candidate. A new one is in another zone if can be, and has the least `load`.
+pub fn failover_order<'a>(
+    host: &'a str,
+    requests: &[Request<'a>],
+    state: &'a State,
+    reachability: &Reachability,
+    load: &mut HashMap<&'a str, usize>,
+) -> Vec<&'a str> {
+    let liveness = &state.liveness;
+    // A standby that has lost sight of a living host would announce beside it.
+    let is_split_off = |name: &str| {
+        liveness.is_replaced(name)
+            || (liveness.unreachable.contains(name) && !liveness.unreachable.contains(host))
+    };
+    let suits = |&(name, node): &(&str, &Node)| {
+        !node.cordoned
+            && !is_split_off(name)
+            && requests.iter().all(|it| it.rejection(name, node, reachability).is_none())
+    };
+    let named = |name: &'a str| Some((name, state.node(name)?));
+    let former = requests.iter().flat_map(|it| it.failover_order).map(|name| name.as_str());
+    let kept = former.unique().filter(|&name| name != host).filter_map(named).filter(suits);
+    let mut order = chain(named(host), kept.take(STANDBYS)).collect_vec();
+    while (1..=STANDBYS).contains(&order.len()) {
+        let pool = match requests.iter().find_map(|it| it.endpoints.as_ref()) {
+            Some(with_endpoints) => with_endpoints.iter().copied().filter_map(named).collect_vec(),
+            None => state.nodes.iter().map(|(name, node)| (name.name.as_str(), node)).collect(),
+        };
+        let others = pool.into_iter().filter(|(name, _)| {
+            order.iter().all(|(taken, _)| taken != name)
+                && reachability.verdict(name) == Verdict::Alive
+        });
+        let rank = |&(name, node): &(&'a str, &Node)| {
+            let neighbours = order.iter().filter(|(_, other)| other.zone() == node.zone()).count();
+            (neighbours, load.get(name).copied(), name)
+        };
+        let Some(best) = others.filter(suits).min_by_key(rank) else { break };
+        *load.entry(best.0).or_default() += usize::from(order.len() == 1);
+        order.push(best);
+    }
+    order.iter().map(|(name, _)| *name).filter(|_| order.len() > 1).collect()
+}

@@ -1,0 +1,289 @@
+//! Decides whom to probe, what to tell the others, and when to doubt oneself. It does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::SocketAddr;
+
+use itertools::{Itertools, chain};
+use k8s_openapi::jiff::Timestamp;
+
+use super::members::{Id, Member, Members};
+use super::message::{MOST_ENTRIES, Message};
+use super::notices::{Notice, Notices};
+use super::peer::{Circumstances, Peer, SECOND, SUSPECT, Ticks};
+use crate::base::Text;
+use crate::k8s::{Ejection, Liveness};
+
+/// Each process watches this many of the living nodes after it on the ring, one in each tick.
+const WATCHED: usize = 3;
+/// How often a message is repeated that holds only for a while.
+const REPEAT: Ticks = 3;
+const EJECTED_LIFE: Ticks = SECOND;
+/// A node that was cut off or paused stays fenced long enough to hear who has replaced it.
+const FENCE_HOLD: Ticks = 15;
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Probe(Id, SocketAddr),
+    Send(Id, SocketAddr, Message),
+    /// To every node, and to the processes that listen in.
+    Broadcast(Message),
+}
+
+pub struct Detector {
+    own: Id,
+    host: Text,
+    /// Otherwise it only listens in.
+    is_node: bool,
+    now: Ticks,
+    /// In the order of the ring, from the node after this one.
+    peers: Vec<Peer>,
+    positions: HashMap<Id, usize>,
+    gateway: Option<Peer>,
+    /// The ticks at which it last looked at every node, doubted itself, and had to be fenced.
+    swept: Option<Ticks>,
+    doubted: Ticks,
+    cut_off: Ticks,
+    had_suspects: usize,
+    /// The nodes that have ejected this one, each with the tick at which it last said so.
+    ejected_by: BTreeMap<Text, Ticks>,
+    notices: Notices,
+}
+
+impl Detector {
+    pub fn new(own: Id, host: Text, is_node: bool) -> Self {
+        Self {
+            own,
+            host,
+            is_node,
+            now: 0,
+            peers: Vec::new(),
+            positions: HashMap::new(),
+            gateway: None,
+            swept: None,
+            doubted: 0,
+            cut_off: 0,
+            had_suspects: 0,
+            ejected_by: BTreeMap::new(),
+            notices: Notices::default(),
+        }
+    }
+
+    /// A node whose addresses change is unknown again.
+    pub fn set_members(&mut self, Members { nodes, gateway }: Members) {
+        let mut known: HashMap<_, _> =
+            chain(self.peers.drain(..), self.gateway.take()).map(|it| (it.id, it)).collect();
+        let mut peer = |id, member: Member| match known.remove(&id) {
+            Some(mut peer) if peer.member.targets() == member.targets() => {
+                peer.member = member;
+                peer
+            }
+            _ => Peer::new(id, member),
+        };
+        let others =
+            nodes.into_iter().map(|it| (Id::of(&it.name), it)).filter(|it| it.0 != self.own);
+        self.peers = others.map(|(id, member)| peer(id, member)).collect();
+        self.peers.sort_by_key(|peer| peer.id.0.wrapping_sub(self.own.0));
+        self.positions = self.peers.iter().enumerate().map(|(at, peer)| (peer.id, at)).collect();
+        self.gateway = gateway.map(|socket| {
+            peer(Id::GATEWAY, Member { name: "".into(), socket, management: None, is_ready: true })
+        });
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
+        self.peers.iter().map(|peer| peer.member.socket)
+    }
+
+    pub fn notify(&mut self, notice: Notice) {
+        self.notices.add(notice);
+    }
+
+    /// The process has not run for a while, or could not send a probe.
+    pub fn doubt_self(&mut self) {
+        (self.doubted, self.cut_off) = (self.now, self.now);
+    }
+
+    pub fn answered(&mut self, id: Id, target: SocketAddr) {
+        let peer = if id == Id::GATEWAY { self.gateway.as_mut() } else { self.peer(id) };
+        if let Some(peer) = peer {
+            peer.answered(target);
+        }
+    }
+
+    /// Takes in an authenticated message, and gives the reply.
+    pub fn receive(&mut self, from: Id, message: Message) -> Option<Action> {
+        let sender = *self.positions.get(&from)?;
+        match message {
+            Message::Silent(nodes) => {
+                for (id, silence) in nodes {
+                    if let Some(peer) = self.peer(id) {
+                        peer.reported(from, silence);
+                    }
+                }
+            }
+            Message::Ejected => {
+                self.ejected_by.insert(self.peers[sender].member.name.clone(), self.now);
+            }
+            Message::Superseded(addresses) => {
+                self.notices.receive(&addresses);
+                return Some(send(&self.peers[sender], Message::Noted(addresses)));
+            }
+            Message::Noted(addresses) => self.notices.acknowledge(from, &addresses),
+            Message::Subscribe => {}
+        }
+        None
+    }
+
+    /// Call it after the answers and messages of the past tick.
+    pub fn tick(&mut self) -> Vec<Action> {
+        self.now += 1;
+        self.peers.iter_mut().chain(&mut self.gateway).for_each(Peer::age);
+        self.ejected_by.retain(|_, said| self.now - *said < EJECTED_LIFE);
+        self.sweep();
+        self.count_majority();
+        let watched = self.watched();
+        let (trust, quorum) = (self.trust(), self.quorum());
+        for (at, peer) in self.peers.iter_mut().enumerate() {
+            peer.judge(Circumstances { trust, is_watcher: self.is_node && at < watched, quorum });
+        }
+        self.choose_probes(watched);
+        let probes = (self.peers.iter().chain(&self.gateway))
+            .filter_map(|peer| Some(Action::Probe(peer.id, peer.probe()?)));
+        probes.chain(self.messages(watched)).collect()
+    }
+
+    /// What the deciders need. `last` gives the ejections that go on their times.
+    pub fn view(&self, last: &Liveness, now: Timestamp) -> Liveness {
+        let quorum = self.quorum();
+        let names = |test: &dyn Fn(&Peer) -> bool| -> BTreeSet<_> {
+            self.peers.iter().filter(|it| test(it)).map(|it| it.member.name.clone()).collect()
+        };
+        let ejected = self.peers.iter().filter(|peer| peer.is_ejected).map(|peer| {
+            let since = last.ejected.get(&peer.member.name).map_or(now, |it| it.since);
+            (peer.member.name.clone(), Ejection { since, is_agreed: peer.is_agreed })
+        });
+        Liveness {
+            observer: Some(self.host.clone()),
+            ejected: ejected.collect(),
+            unreachable: names(&Peer::is_unreachable),
+            reported_dead: names(&|peer| peer.witnesses() >= quorum),
+            ejected_by: self.ejected_by.keys().cloned().collect(),
+            is_fenced: self.is_node && self.now - self.cut_off < FENCE_HOLD,
+            superseded: self.notices.received.clone(),
+        }
+    }
+
+    fn peer(&mut self, id: Id) -> Option<&mut Peer> {
+        self.peers.get_mut(*self.positions.get(&id)?)
+    }
+
+    fn voters(&self) -> usize {
+        self.peers.iter().filter(|peer| peer.is_voter()).count() + usize::from(self.is_node)
+    }
+
+    fn quorum(&self) -> usize {
+        self.voters().saturating_sub(1).clamp(1, 2)
+    }
+
+    /// How far along the ring it watches: past silent and unknown nodes, to enough that live.
+    fn watched(&self) -> usize {
+        let mut living = self.peers.iter().positions(|it| it.has_answered && !it.is_suspect());
+        living.nth(WATCHED - 1).map_or(self.peers.len(), |last| last + 1)
+    }
+
+    /// Looks at every node when several go silent together, since the fault may be its own.
+    fn sweep(&mut self) {
+        let suspects = self.peers.iter().filter(|it| it.is_suspect() && !it.is_ejected).count();
+        let has_new = suspects > std::mem::replace(&mut self.had_suspects, suspects);
+        let is_rested = self.swept.is_none_or(|swept| self.now - swept > 2 * SECOND);
+        if has_new && suspects >= 2 && is_rested {
+            self.swept = Some(self.now);
+            self.peers.iter_mut().for_each(Peer::look);
+        }
+        // The gateway's answer must be fresh by the time that it is needed.
+        if let Some(gateway) = &mut self.gateway
+            && self.peers.iter().any(|it| it.silence() > 0 && it.member.is_ready)
+        {
+            gateway.look();
+        }
+    }
+
+    /// A process that has lost most nodes ejects no more, and a node that has also lost its gateway
+    /// is fenced. Between two halves, the gateway decides.
+    fn count_majority(&mut self) {
+        let silent = self.peers.iter().filter(|it| it.is_voter() && it.is_suspect()).count();
+        let gateway = self.gateway.as_ref().filter(|it| it.has_answered);
+        let has_gateway = gateway.map(|gateway| !gateway.is_suspect());
+        let (is_doubtful, is_cut_off) = match (2 * silent).cmp(&self.voters().max(1)) {
+            std::cmp::Ordering::Less => (false, false),
+            std::cmp::Ordering::Equal => (has_gateway != Some(true), has_gateway == Some(false)),
+            std::cmp::Ordering::Greater => (true, has_gateway != Some(true)),
+        };
+        if is_doubtful {
+            self.doubted = self.now;
+        }
+        if is_cut_off {
+            self.cut_off = self.now;
+        }
+    }
+
+    /// The silence that it may count. There is none until a sweep has had its answers.
+    fn trust(&self) -> Ticks {
+        match self.swept.is_some_and(|swept| self.now - swept < SUSPECT) {
+            true => 0,
+            false => self.now - self.doubted,
+        }
+    }
+
+    /// Besides the watched and the ejected nodes, it probes all by turns, and the unknown among them
+    /// by turns of their own.
+    fn choose_probes(&mut self, watched: usize) {
+        let (now, turn) = (self.now as usize, (self.now / SECOND) as usize);
+        let mut living =
+            self.peers[..watched].iter_mut().filter(|it| it.has_answered && !it.is_suspect());
+        living.nth(now % WATCHED).into_iter().for_each(Peer::look);
+        if self.now.is_multiple_of(REPEAT) {
+            self.peers.iter_mut().filter(|peer| peer.is_ejected).for_each(Peer::look);
+        }
+        if self.now.is_multiple_of(SECOND) {
+            let mut all = self.peers.iter_mut().chain(&mut self.gateway).collect_vec();
+            let of_turn = |all: &mut [&mut Peer]| {
+                turn.checked_rem(all.len()).into_iter().for_each(|at| all[at].look_afresh());
+            };
+            of_turn(&mut all);
+            all.retain(|peer| !peer.has_answered);
+            of_turn(&mut all);
+        }
+    }
+
+    fn messages(&self, watched: usize) -> Vec<Action> {
+        let is_repeat = self.now.is_multiple_of(REPEAT);
+        if !self.is_node {
+            let living =
+                self.peers.iter().filter(|it| is_repeat && it.has_answered && !it.is_suspect());
+            let relay = living.cycle().nth((self.now / REPEAT) as usize % self.peers.len().max(1));
+            return relay.map(|peer| send(peer, Message::Subscribe)).into_iter().collect();
+        }
+        let mut actions = Vec::new();
+        let suspects = self.peers[..watched].iter().filter(|peer| peer.is_suspect());
+        // One in the minority keeps its findings to itself.
+        if self.doubted != self.now && suspects.clone().any(Peer::is_report_due) {
+            let silent = suspects.map(|it| (it.id, it.silence().min(self.now - self.doubted)));
+            actions.push(Action::Broadcast(Message::Silent(silent.take(MOST_ENTRIES).collect())));
+        }
+        let may_hear = |peer: &&Peer| peer.member.is_ready || !peer.is_suspect();
+        let replaced =
+            self.peers.iter().filter(|peer| is_repeat && peer.is_agreed).filter(may_hear);
+        actions.extend(replaced.map(|peer| send(peer, Message::Ejected)));
+        for (id, addresses) in self.notices.unacknowledged() {
+            let peer = self.positions.get(&id).map(|&at| &self.peers[at]).filter(may_hear);
+            actions.extend(
+                peer.filter(|_| is_repeat).map(|it| send(it, Message::Superseded(addresses))),
+            );
+        }
+        actions
+    }
+}
+
+fn send(to: &Peer, message: Message) -> Action {
+    Action::Send(to.id, to.member.socket, message)
+}

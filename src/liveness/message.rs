@@ -1,0 +1,168 @@
+//! What nodes tell each other, in datagrams that cannot be forged or replayed.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::keys::{Keys, TAG_BYTES};
+use super::members::Id;
+use super::peer::Ticks;
+
+/// This many entries fit a datagram that no IPv6 path fragments.
+pub const MOST_ENTRIES: usize = 40;
+pub const MOST_BYTES: usize = 1232;
+
+/// How far a sender's clock may be off, in microseconds.
+const SKEW: i64 = 30_000_000;
+
+/// Other versions read these, so new kinds go at the end.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    /// The sender watches these nodes, and each has been silent for this long.
+    Silent(Vec<(Id, Ticks)>),
+    /// The sender has ejected the recipient, and its watchers agreed.
+    Ejected,
+    /// Each address has had other announcers since this `resourceVersion`.
+    Superseded(Vec<(IpAddr, u64)>),
+    /// The reply to that.
+    Noted(Vec<(IpAddr, u64)>),
+    /// The sender is no node, and asks to be passed each `Silent` for a while.
+    Subscribe,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope {
+    from: Id,
+    /// Nothing, if it is for all.
+    to: Option<Id>,
+    /// In microseconds since 1970, and later than the sender's last.
+    sent: i64,
+    message: Message,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum Refusal {
+    #[error("it is not signed with this cluster's key")]
+    Forged,
+    #[error("it is malformed, or meant for another")]
+    Malformed,
+    #[error("it is old, or its sender's clock is more than 30 s off")]
+    Untimely,
+    /// This is usual where several nodes pass a message on.
+    #[error("it has been seen")]
+    Repeated,
+}
+
+pub struct Codec {
+    pub keys: Keys,
+    own: Id,
+    /// What was sent before this process started may have been seen by the last.
+    started: i64,
+    last_sent: i64,
+    last_seen: HashMap<Id, i64>,
+}
+
+impl Codec {
+    pub fn new(own: Id, keys: Keys, now: Timestamp) -> Self {
+        Self { keys, own, started: now.as_microsecond(), last_sent: 0, last_seen: HashMap::new() }
+    }
+
+    pub fn seal(&mut self, to: Option<Id>, message: Message, now: Timestamp) -> Vec<u8> {
+        self.last_sent = now.as_microsecond().max(self.last_sent + 1);
+        let envelope = Envelope { from: self.own, to, sent: self.last_sent, message };
+        let body = postcard::to_stdvec(&envelope).expect("a vector takes any message");
+        [&self.keys.sign(&body)[..], &body].concat()
+    }
+
+    /// Nothing is parsed before it is authenticated.
+    pub fn open(&mut self, datagram: &[u8], now: Timestamp) -> Result<(Id, Message), Refusal> {
+        let (tag, body) = datagram.split_at_checked(TAG_BYTES).ok_or(Refusal::Forged)?;
+        if !self.keys.accept(body, tag) {
+            return Err(Refusal::Forged);
+        }
+        let envelope = postcard::from_bytes::<Envelope>(body).ok();
+        let Envelope { from, sent, message, .. } = envelope
+            .filter(|it| it.to.is_none_or(|to| to == self.own))
+            .ok_or(Refusal::Malformed)?;
+        let now = now.as_microsecond();
+        if !(now - SKEW..now + SKEW).contains(&sent) {
+            return Err(Refusal::Untimely);
+        }
+        if !self.last_seen.contains_key(&from) {
+            self.last_seen.retain(|_, seen| *seen >= now - SKEW);
+        }
+        let last = self.last_seen.entry(from).or_insert(self.started);
+        if sent <= *last {
+            return Err(Refusal::Repeated);
+        }
+        *last = sent;
+        Ok((from, message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const OLD: &str = "the key that is retired";
+    const NEW: &str = "the key that replaces it";
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(1_800_000_000 + second).unwrap()
+    }
+
+    fn codec(own: u64, keys: &str) -> Codec {
+        Codec::new(Id(own), Keys::parse(keys.as_bytes()).unwrap(), at(0))
+    }
+
+    #[test]
+    fn only_a_fresh_message_with_a_known_key_is_taken_and_only_once() {
+        use Refusal::*;
+        for (case, key, to, sent, wanted) in [
+            ("to all", NEW, None, 100, Ok(())),
+            ("with the other key of a rotation", OLD, Some(Id(2)), 100, Ok(())),
+            ("with a stranger's key", "some other cluster's key", None, 100, Err(Forged)),
+            ("for another node", NEW, Some(Id(3)), 100, Err(Malformed)),
+            ("long ago", NEW, None, 60, Err(Untimely)),
+            ("from the future", NEW, None, 140, Err(Untimely)),
+        ] {
+            let mut receiver = codec(2, &format!("{NEW}\n{OLD}"));
+            let datagram = codec(1, key).seal(to, Message::Ejected, at(sent));
+            assert_eq!(receiver.open(&datagram, at(100)).map(drop), wanted, "{case}");
+            assert!(receiver.open(&datagram, at(100)).is_err(), "{case}");
+        }
+        let before_the_start = codec(1, NEW).seal(None, Message::Ejected, at(-1));
+        assert_eq!(codec(2, NEW).open(&before_the_start, at(1)), Err(Repeated));
+    }
+
+    #[test]
+    fn the_largest_message_fits() {
+        let message = Message::Superseded(vec![([0xff; 16].into(), u64::MAX); MOST_ENTRIES]);
+        assert!(codec(u64::MAX, NEW).seal(Some(Id(u64::MAX)), message, at(1)).len() <= MOST_BYTES);
+    }
+
+    proptest! {
+        /// Signed again, the damage reaches the parser.
+        #[test]
+        fn a_damaged_message_is_refused_and_none_panics(
+            edits in prop::collection::vec((0..60_usize, 1..=255_u8), 1..6),
+            tail in prop::collection::vec(any::<u8>(), 0..40),
+            length in 0..100_usize,
+        ) {
+            let (mut sender, mut receiver) = (codec(1, NEW), codec(2, NEW));
+            let whole = sender.seal(None, Message::Silent(vec![(Id(u64::MAX), 7); 2]), at(1));
+            let mut damaged = [&whole[..], &tail].concat();
+            edits.into_iter().for_each(|(place, bits)| damaged[(place + TAG_BYTES) % whole.len()] ^= bits);
+            damaged.truncate(length);
+            prop_assume!(damaged != whole);
+            prop_assert_eq!(receiver.open(&damaged, at(1)), Err(Refusal::Forged));
+            let body = damaged.get(TAG_BYTES..).unwrap_or_default();
+            let signed = [&sender.keys.sign(body)[..], body].concat();
+            prop_assert_ne!(receiver.open(&signed, at(1)), Err(Refusal::Forged));
+        }
+    }
+}

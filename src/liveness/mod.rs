@@ -1,0 +1,19 @@
+//! Notices dead nodes with no leader and no API server.
+//!
+//! Each node probes a few others, and tells all when one is silent. That only makes them look: a
+//! process ejects what it cannot itself reach.
+
+mod detector;
+mod keys;
+mod members;
+mod message;
+mod notices;
+mod peer;
+mod run;
+mod sockets;
+
+pub use self::notices::Notice;
+pub use self::run::{Options, Participant};
+
+#[cfg(test)]
+mod tests;

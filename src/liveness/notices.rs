@@ -1,0 +1,63 @@
+//! Tells a node that has lost the API server which of its addresses have moved.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use itertools::Itertools;
+
+use super::members::Id;
+use super::message::MOST_ENTRIES;
+use crate::base::Text;
+
+/// The most messages that one node is sent at a time.
+const MOST_MESSAGES: usize = 16;
+
+/// A node must not announce an address until it has seen this `resourceVersion` of the Services.
+#[derive(Debug, PartialEq)]
+pub struct Notice {
+    pub node: Text,
+    pub address: IpAddr,
+    pub version: u64,
+}
+
+#[derive(Default)]
+pub struct Notices {
+    pub received: BTreeMap<IpAddr, u64>,
+    sent: BTreeMap<Id, BTreeMap<IpAddr, u64>>,
+}
+
+impl Notices {
+    pub fn add(&mut self, Notice { node, address, version }: Notice) {
+        self.sent.entry(Id::of(&node)).or_default().insert(address, version);
+    }
+
+    pub fn receive(&mut self, addresses: &[(IpAddr, u64)]) {
+        for &(address, version) in addresses {
+            let known = self.received.entry(address).or_default();
+            *known = version.max(*known);
+        }
+    }
+
+    pub fn acknowledge(&mut self, node: Id, addresses: &[(IpAddr, u64)]) {
+        let Some(sent) = self.sent.get_mut(&node) else { return };
+        for (address, version) in addresses {
+            if sent.get(address) == Some(version) {
+                sent.remove(address);
+            }
+        }
+        if sent.is_empty() {
+            self.sent.remove(&node);
+        }
+    }
+
+    /// In pieces that each fit a message.
+    pub fn unacknowledged(&self) -> Vec<(Id, Vec<(IpAddr, u64)>)> {
+        let mut pieces = Vec::new();
+        for (&node, sent) in &self.sent {
+            let chunks =
+                sent.iter().map(|(&address, &version)| (address, version)).chunks(MOST_ENTRIES);
+            pieces.extend(chunks.into_iter().take(MOST_MESSAGES).map(|it| (node, it.collect())));
+        }
+        pieces
+    }
+}

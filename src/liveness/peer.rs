@@ -1,0 +1,163 @@
+//! What one process finds of one node, and whether it ejects it. Times are counted in ticks, so a
+//! process that does not run counts no silence.
+
+use std::net::SocketAddr;
+
+use super::members::{Id, Member};
+
+pub type Ticks = u32;
+pub const SECOND: Ticks = 10;
+
+/// The silence at which a watcher has everyone look, and that at which it takes the node for dead.
+pub const SUSPECT: Ticks = 3;
+pub const DEAD: Ticks = 7;
+/// The silence after which a process ejects a node that none, one or two watchers take for dead.
+/// Two agree only by chance if each has merely lost an ARP reply, which costs a second.
+const SILENCE_BY_WITNESSES: [Ticks; 3] = [5 * SECOND, 25, 4];
+const REPORT_LIFE: Ticks = 25;
+
+/// How long an ejected node must answer before it is back. Each flap doubles that, and each quiet
+/// minute makes up for one.
+const FIRST_HOLD: Ticks = 5 * SECOND;
+const MOST_FLAPS: u32 = 6;
+const QUIET: Ticks = 60 * SECOND;
+
+pub struct Peer {
+    pub id: Id,
+    pub member: Member,
+    /// Without this it is unknown, and never dead.
+    pub has_answered: bool,
+    pub is_ejected: bool,
+    /// Whether enough of its watchers took it for dead at some time of this ejection.
+    pub is_agreed: bool,
+    targets: Vec<SocketAddr>,
+    /// The target that last answered.
+    target: usize,
+    /// The time since the first probe that is still unanswered.
+    silence: Option<Ticks>,
+    /// The time since it was last taken for dead.
+    health: Ticks,
+    flaps: u32,
+    /// The watchers that take it for dead, each with how long that still counts.
+    witnesses: Vec<(Id, Ticks)>,
+}
+
+/// What the ejection of a node depends on, beyond its own record.
+#[derive(Clone, Copy)]
+pub struct Circumstances {
+    /// For how long this process has had no reason to doubt itself.
+    pub trust: Ticks,
+    pub is_watcher: bool,
+    /// How many watchers must agree: two, unless the cluster has no two others.
+    pub quorum: usize,
+}
+
+impl Peer {
+    pub fn new(id: Id, member: Member) -> Self {
+        Self {
+            id,
+            targets: member.targets(),
+            member,
+            has_answered: false,
+            is_ejected: false,
+            is_agreed: false,
+            target: 0,
+            silence: Some(0),
+            health: QUIET,
+            flaps: 0,
+            witnesses: Vec::new(),
+        }
+    }
+
+    pub fn silence(&self) -> Ticks {
+        self.silence.filter(|_| self.has_answered).unwrap_or(0)
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.silence() >= SUSPECT
+    }
+
+    pub fn is_unreachable(&self) -> bool {
+        self.health < SECOND
+    }
+
+    /// A node that Kubernetes has given up too no longer counts towards a majority.
+    pub fn is_voter(&self) -> bool {
+        self.has_answered && (self.member.is_ready || !self.is_suspect())
+    }
+
+    pub fn witnesses(&self) -> usize {
+        self.witnesses.len()
+    }
+
+    pub fn look(&mut self) {
+        self.silence.get_or_insert(0);
+    }
+
+    /// Looks at the first target again, which may have been unblocked.
+    pub fn look_afresh(&mut self) {
+        if self.silence.is_none() {
+            (self.silence, self.target) = (Some(0), 0);
+        }
+    }
+
+    pub fn answered(&mut self, target: SocketAddr) {
+        if let Some(at) = self.targets.iter().position(|&it| it == target) {
+            (self.has_answered, self.silence, self.target) = (true, None, at);
+        }
+    }
+
+    pub fn reported(&mut self, watcher: Id, silence: Ticks) {
+        self.look();
+        self.witnesses.retain(|&(other, _)| other != watcher);
+        self.witnesses.extend((silence >= DEAD).then_some((watcher, REPORT_LIFE)));
+    }
+
+    pub fn age(&mut self) {
+        let is_worth_it = |&silence: &Ticks| self.has_answered || silence < DEAD;
+        self.silence = self.silence.filter(is_worth_it).map(|it| it.saturating_add(1));
+        self.witnesses.retain_mut(|(_, life)| {
+            *life -= 1;
+            *life > 0
+        });
+    }
+
+    /// The probe to send in this tick. Half go where the last answer came from.
+    pub fn probe(&self) -> Option<SocketAddr> {
+        let silence = self.silence?;
+        let period = match self.is_ejected || silence > SILENCE_BY_WITNESSES[0] {
+            false => 1,
+            true if self.member.is_ready => 3,
+            true => 5 * SECOND,
+        };
+        let shift = [0, 0, 1, 2][(silence / period % 4) as usize];
+        (silence < DEAD || silence.is_multiple_of(period))
+            .then(|| self.targets[(self.target + shift) % self.targets.len()])
+    }
+
+    /// Whether its watcher tells the others of its silence in this tick.
+    pub fn is_report_due(&self) -> bool {
+        match self.silence() {
+            SUSPECT | DEAD | 9 => true,
+            silence => silence > SECOND && silence % SECOND == 5 && self.member.is_ready,
+        }
+    }
+
+    pub fn judge(&mut self, Circumstances { trust, is_watcher, quorum }: Circumstances) {
+        let silence = self.silence().min(trust);
+        let witnesses = self.witnesses() + usize::from(is_watcher && silence >= DEAD);
+        let is_ejecting = !self.is_ejected && silence >= SILENCE_BY_WITNESSES[witnesses.min(2)];
+        let is_dead = is_ejecting || self.silence() >= DEAD;
+        if is_ejecting || (is_dead && self.is_ejected && self.health > DEAD) {
+            self.flaps = MOST_FLAPS.min(self.flaps + 1);
+        }
+        self.health = if is_dead { 0 } else { self.health.saturating_add(1) };
+        if self.is_ejected && self.health >= FIRST_HOLD << (self.flaps - 1) && !self.is_suspect() {
+            self.is_ejected = false;
+        } else if !self.is_ejected && !is_dead && self.health.is_multiple_of(QUIET) {
+            self.flaps = self.flaps.saturating_sub(1);
+        }
+        self.is_ejected |= is_ejecting;
+        self.is_agreed = self.is_ejected && (self.is_agreed || witnesses >= quorum);
+    }
+}

@@ -1,0 +1,100 @@
+//! The probes and datagrams on their way. Nothing blocks, so a tick is one wake-up.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use socket2::{Domain, SockRef, Socket, Type};
+
+use super::members::Id;
+use super::message::MOST_BYTES;
+use super::peer::{SECOND, Ticks};
+
+/// A flood must not keep a tick from ending.
+const MOST_DATAGRAMS: usize = 2000;
+const SUBSCRIPTION_LIFE: Ticks = 3 * SECOND;
+
+pub struct Sockets {
+    udp: UdpSocket,
+    probes: Vec<Probe>,
+    /// The processes that listen in, each with how long it still does.
+    subscribers: HashMap<SocketAddr, Ticks>,
+}
+
+struct Probe {
+    peer: Id,
+    target: SocketAddr,
+    socket: Socket,
+    age: Ticks,
+}
+
+impl Sockets {
+    pub fn bind(port: u16) -> io::Result<Self> {
+        let choices: [SocketAddr; 2] =
+            [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+        let udp = UdpSocket::bind(&choices[..])?;
+        udp.set_nonblocking(true)?;
+        SockRef::from(&udp).set_recv_buffer_size(1 << 20)?;
+        // A lost zone takes ten sockets for each of its nodes.
+        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+        Ok(Self { udp, probes: Vec::new(), subscribers: HashMap::new() })
+    }
+
+    /// Fails only if the fault is this process's.
+    pub fn probe(&mut self, peer: Id, target: SocketAddr) -> io::Result<()> {
+        let socket = Socket::new(Domain::for_address(target), Type::STREAM.nonblocking(), None)?;
+        socket.set_linger(Some(Duration::ZERO))?;
+        match socket.connect(&target.into()) {
+            Err(error) if error.kind() == ErrorKind::AddrNotAvailable => return Err(error),
+            _ => self.probes.push(Probe { peer, target, socket, age: 0 }),
+        }
+        Ok(())
+    }
+
+    /// Ends a tick, and gives the probes that a kernel has answered with a handshake or a reset.
+    pub fn take_answers(&mut self) -> Vec<(Id, SocketAddr)> {
+        self.subscribers.retain(|_, life| {
+            *life -= 1;
+            *life > 0
+        });
+        let mut answers = Vec::new();
+        self.probes.retain_mut(|Probe { peer, target, socket, age }| {
+            let error = socket.take_error().ok().flatten().map(|error| error.kind());
+            let is_answered = match error {
+                Some(kind) => {
+                    matches!(kind, ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset)
+                }
+                None => socket.peer_addr().is_ok(),
+            };
+            answers.extend(is_answered.then_some((*peer, *target)));
+            *age += 1;
+            !is_answered && error.is_none() && *age < SECOND
+        });
+        answers
+    }
+
+    pub fn receive(&self) -> Vec<(Vec<u8>, SocketAddr)> {
+        let mut buffer = [0; MOST_BYTES];
+        let next = || {
+            let (size, source) = self.udp.recv_from(&mut buffer).ok()?;
+            Some((buffer[..size].to_vec(), source))
+        };
+        std::iter::from_fn(next).take(MOST_DATAGRAMS).collect()
+    }
+
+    /// What cannot be sent is as good as lost, and every message is repeated.
+    pub fn send(&self, datagram: &[u8], to: SocketAddr) {
+        self.udp.send_to(datagram, to).ok();
+    }
+
+    pub fn subscribe(&mut self, subscriber: SocketAddr) {
+        self.subscribers.insert(subscriber, SUBSCRIPTION_LIFE);
+    }
+
+    pub fn send_to_subscribers(&self, datagram: &[u8]) {
+        self.subscribers.keys().for_each(|&subscriber| self.send(datagram, subscriber));
+    }
+}

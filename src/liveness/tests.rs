@@ -1,0 +1,277 @@
+//! Whole clusters on a simulated clock.
+
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use fastrand::Rng;
+use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
+
+use super::Notice;
+use super::detector::{Action, Detector};
+use super::members::{Id, Member, Members};
+use super::message::Message;
+use super::peer::{SECOND, Ticks};
+use crate::k8s::Liveness;
+use crate::testing::ip;
+
+const PORT: u16 = 9484;
+const GATEWAY: usize = usize::MAX;
+
+/// Whether a packet from one node reaches another, or the gateway, at this target.
+type Network = Box<dyn FnMut(usize, usize, SocketAddr) -> bool>;
+
+struct Simulation {
+    members: Members,
+    numbers: HashMap<Id, usize>,
+    /// Nothing, while a node's helper is stopped. The last only listens in.
+    detectors: Vec<Option<Detector>>,
+    network: Network,
+}
+
+impl Simulation {
+    fn of(nodes: usize) -> Self {
+        Self::on(nodes, Box::new(|_, _, _| true))
+    }
+
+    fn on(nodes: usize, network: Network) -> Self {
+        let member = |n: usize| Member {
+            name: format!("n{n}").into(),
+            socket: (Ipv4Addr::from_bits(0xac10_0000 + n as u32), PORT).into(),
+            management: Some(Ipv4Addr::from_bits(0x0a00_0000 + n as u32).into()),
+            is_ready: true,
+        };
+        let gateway = Some((ip("192.0.2.1"), PORT).into());
+        let members = Members { nodes: (0..nodes).map(member).collect(), gateway };
+        let numbers = (0..=nodes).map(|n| (id(n), n)).chain([(Id::GATEWAY, GATEWAY)]).collect();
+        let detectors = (0..=nodes).map(|_| None).collect();
+        let mut simulation = Self { members, numbers, detectors, network };
+        (0..=nodes).for_each(|n| simulation.start(n));
+        simulation.run(2 * SECOND);
+        simulation
+    }
+
+    fn start(&mut self, n: usize) {
+        let mut detector =
+            Detector::new(id(n), format!("n{n}").into(), n < self.members.nodes.len());
+        detector.set_members(self.members.clone());
+        self.detectors[n] = Some(detector);
+    }
+
+    /// These nodes reach only each other.
+    fn cut_off(&mut self, is_cut: impl Fn(usize) -> bool + 'static) {
+        self.network = Box::new(move |from, to, _| is_cut(from) == (to != GATEWAY && is_cut(to)));
+    }
+
+    /// A message is read in the tick after it was sent, which is the latest.
+    fn tick(&mut self) {
+        let mut sent = Vec::new();
+        for (from, detector) in self.detectors.iter_mut().enumerate() {
+            let Some(detector) = detector else { continue };
+            for action in detector.tick() {
+                let Action::Probe(peer, target) = action else {
+                    sent.push((from, action));
+                    continue;
+                };
+                if (self.network)(from, self.numbers[&peer], target) {
+                    detector.answered(peer, target);
+                }
+            }
+        }
+        while let Some((from, action)) = sent.pop() {
+            let (recipients, message) = match action {
+                Action::Send(to, _, message) => (self.numbers[&to]..=self.numbers[&to], message),
+                Action::Broadcast(message) => (0..=self.members.nodes.len(), message),
+                Action::Probe(..) => unreachable!(),
+            };
+            for to in recipients {
+                let target = (Ipv4Addr::from_bits(0xac10_0000), PORT).into();
+                if let Some(detector) = &mut self.detectors[to]
+                    && (self.network)(from, to, target)
+                {
+                    sent.extend(detector.receive(id(from), message.clone()).map(|it| (to, it)));
+                }
+            }
+        }
+    }
+
+    fn run(&mut self, ticks: Ticks) {
+        (0..ticks).for_each(|_| self.tick());
+    }
+
+    fn view(&self, n: usize) -> Liveness {
+        self.detectors[n].as_ref().unwrap().view(&Liveness::default(), Timestamp::UNIX_EPOCH)
+    }
+
+    fn ejected_by(&self, n: usize) -> String {
+        self.view(n).ejected.keys().join(" ")
+    }
+
+    /// The ticks until `test` passes.
+    #[track_caller]
+    fn until(&mut self, test: impl Fn(&Self) -> bool) -> Ticks {
+        let passes = |_: &Ticks| {
+            self.tick();
+            test(self)
+        };
+        (1..200 * SECOND).find(passes).expect("it did not happen")
+    }
+
+    /// The ticks from the death of some nodes until all others have ejected exactly those.
+    fn time_to_agree(&mut self, is_dead: fn(usize) -> bool) -> Ticks {
+        let (dead, living): (Vec<_>, Vec<_>) =
+            (0..self.members.nodes.len()).partition(|&n| is_dead(n));
+        dead.iter().for_each(|&n| self.detectors[n] = None);
+        self.network = Box::new(move |_, to, _| to == GATEWAY || !is_dead(to));
+        let wanted = dead.iter().map(|n| format!("n{n}")).sorted().join(" ");
+        let listener = self.members.nodes.len();
+        self.until(|it| living.iter().chain([&listener]).all(|&n| it.ejected_by(n) == wanted))
+    }
+
+    #[track_caller]
+    fn ejects_nothing_for(&mut self, ticks: Ticks, case: &str) {
+        for _ in 0..ticks {
+            self.tick();
+            for n in self.detectors.iter().positions(Option::is_some) {
+                assert_eq!(self.ejected_by(n), "", "{case}: by n{n}");
+            }
+        }
+    }
+}
+
+fn id(n: usize) -> Id {
+    Id::of(&format!("n{n}"))
+}
+
+#[test]
+fn a_death_is_agreed_on_in_about_a_second_and_a_lost_zone_in_five() {
+    for (nodes, phase) in [3, 4, 30].into_iter().cartesian_product(0..3) {
+        let mut simulation = Simulation::of(nodes);
+        simulation.run(phase);
+        assert!(simulation.time_to_agree(|n| n == 1) <= 12, "{nodes} nodes");
+        simulation.run(2);
+        assert!(simulation.view(0).has_agreed_on("n1") && !simulation.view(0).is_fenced);
+    }
+    assert!(Simulation::of(30).time_to_agree(|n| n % 3 == 1) <= 5 * SECOND);
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn a_thousand_nodes_agree_on_a_death_in_three_seconds_and_on_a_lost_zone_in_five() {
+    let one = Simulation::of(1000).time_to_agree(|n| n == 1);
+    let zone = Simulation::of(1000).time_to_agree(|n| n % 3 == 1);
+    println!("1,000 nodes agree on one in {one}00 ms, and on a third in {zone}00 ms");
+    assert!(one <= 3 * SECOND && zone <= 5 * SECOND);
+}
+
+#[test]
+fn what_is_not_death_ejects_nothing() {
+    let mut random = Rng::with_seed(1);
+    let is_overlay = |target: SocketAddr| target.ip().to_string().starts_with("10.");
+    let cases: [(_, Network); 4] = [
+        ("one port is blocked", Box::new(|_, to, target| to != 1 || target.port() != PORT)),
+        ("only pods get through", Box::new(move |_, to, target| to != 1 || is_overlay(target))),
+        ("the gateway is lost", Box::new(|_, to, _| to != GATEWAY)),
+        ("a tenth of all round trips is lost", Box::new(move |_, _, _| random.u8(..10) != 0)),
+    ];
+    for (case, network) in cases {
+        let mut simulation = Simulation::of(5);
+        simulation.network = network;
+        simulation.ejects_nothing_for(60 * SECOND, case);
+    }
+    Simulation::on(5, Box::new(|_, to, _| to != 1))
+        .ejects_nothing_for(20 * SECOND, "never answered");
+
+    let mut simulation = Simulation::of(5);
+    simulation.detectors[1] = None;
+    simulation.ejects_nothing_for(10 * SECOND, "a helper is stopped");
+    for watcher in [2, 3] {
+        let rumour = Message::Silent(vec![(id(1), 99)]);
+        simulation.detectors[0].as_mut().unwrap().receive(id(watcher), rumour);
+    }
+    simulation.ejects_nothing_for(10 * SECOND, "two watchers are wrong");
+}
+
+#[test]
+fn a_node_that_is_cut_off_fences_itself_and_ejects_nobody() {
+    for (nodes, cut) in [(2, 1), (3, 1), (30, 1), (30, 10)] {
+        let mut simulation = Simulation::of(nodes);
+        simulation.cut_off(move |n| n < cut);
+        assert!(simulation.until(|it| it.view(0).is_fenced) <= 11, "{cut} of {nodes}");
+        for _ in 0..8 * SECOND {
+            simulation.tick();
+            assert_eq!(simulation.ejected_by(0), "", "{cut} of {nodes}");
+        }
+        assert!(simulation.view(cut).has_agreed_on("n0") && !simulation.view(cut).is_fenced);
+
+        simulation.cut_off(|_| false);
+        simulation.until(|it| !it.view(0).is_fenced);
+        assert_eq!(simulation.view(0).ejected_by.len(), nodes - cut);
+        assert_eq!(simulation.ejected_by(0), "");
+    }
+}
+
+#[test]
+fn a_node_that_keeps_its_gateway_is_not_fenced_and_neither_is_one_whose_gateway_never_answered() {
+    let mut simulation = Simulation::of(3);
+    simulation.network = Box::new(|from, to, _| to == GATEWAY || (from == 0) == (to == 0));
+    simulation.run(6 * SECOND);
+    let view = simulation.view(0);
+    assert_eq!((view.is_fenced, view.ejected.len(), view.unreachable.len()), (false, 0, 2));
+
+    let mut pair = Simulation::on(2, Box::new(|_, to, _| to != GATEWAY));
+    pair.network = Box::new(|_, _, _| false);
+    pair.ejects_nothing_for(6 * SECOND, "nothing breaks the tie");
+    assert!(!pair.view(0).is_fenced);
+}
+
+#[test]
+fn a_broken_link_ejects_only_at_its_ends_and_moves_no_address() {
+    let mut simulation = Simulation::of(8);
+    simulation.network = Box::new(|from, to, _| ![(0, 5), (5, 0)].contains(&(from, to)));
+    simulation.run(20 * SECOND);
+    let ejected = (0..8).map(|n| simulation.ejected_by(n)).collect_vec();
+    assert_eq!(ejected, ["n5", "", "", "", "", "n0", "", ""]);
+    assert!(!simulation.view(0).is_replaced("n5") && !simulation.view(5).is_replaced("n0"));
+}
+
+#[test]
+fn a_node_comes_back_more_slowly_after_each_flap() {
+    let mut simulation = Simulation::of(3);
+    let mut flap = |rest| {
+        simulation.run(rest * SECOND);
+        simulation.cut_off(|n| n == 1);
+        simulation.run(2 * SECOND);
+        simulation.cut_off(|_| false);
+        simulation.until(|it| it.ejected_by(0).is_empty()) / SECOND
+    };
+    assert_eq!([0, 0, 0, 180].map(&mut flap), [5, 10, 20, 5]);
+}
+
+#[test]
+fn a_process_that_was_paused_counts_its_timeouts_afresh() {
+    let mut simulation = Simulation::of(3);
+    simulation.cut_off(|n| n == 1);
+    for _ in 0..3 * SECOND {
+        simulation.detectors[0].as_mut().unwrap().doubt_self();
+        simulation.tick();
+    }
+    assert!(simulation.view(0).is_fenced && simulation.ejected_by(0).is_empty());
+    simulation.until(|it| it.ejected_by(0) == "n1");
+}
+
+#[test]
+fn a_node_is_told_what_has_moved_until_it_has_heard() {
+    let mut simulation = Simulation::of(3);
+    simulation.detectors[1] = None;
+    for n in 0..1000 {
+        let notice =
+            Notice { node: "n1".into(), address: Ipv4Addr::from_bits(n).into(), version: 7 };
+        simulation.detectors[0].as_mut().unwrap().notify(notice);
+    }
+    simulation.run(SECOND);
+    simulation.start(1);
+    assert!(simulation.until(|it| it.view(1).superseded.len() == 1000) < SECOND);
+    let sender = simulation.detectors[0].as_mut().unwrap();
+    assert!((0..SECOND).flat_map(|_| sender.tick()).all(|it| !matches!(it, Action::Send(..))));
+}

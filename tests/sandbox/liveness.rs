@@ -1,0 +1,241 @@
+//! Dead and cut-off nodes, as other nodes notice them.
+
+use itertools::Itertools;
+
+use crate::adoption::laptop;
+use crate::doctor::{RIGHTS, node_pod};
+use crate::egress::{leaks, leaves_as, watch_for_leaks};
+use crate::lab::*;
+use crate::pools::{FIRST, on_link, reaches};
+use crate::support::*;
+
+/// A pod, a node and an outside client, each with where it finds the Service from [`spread`].
+pub const CLIENTS: [(&str, &str); 3] =
+    [("p1b", "10.96.0.10:80"), ("n1", "10.96.0.10:80"), ("via1", "192.0.2.11:30080")];
+
+/// `web` with a pod on n2 and one on n3.
+pub fn spread() -> Vec<serde_json::Value> {
+    all![web().node_port(30080), pods(&["p2a", "p3a"])]
+}
+
+/// Waits until each client is answered by exactly these pods.
+pub fn served_by(pods: &str) {
+    for (client, target) in CLIENTS {
+        becomes((client, pods.to_owned()), || {
+            let answers = sh(client, &format!("yes tcp {target} | head -30 | peer batch 0.2 1"));
+            (
+                client,
+                answers.lines().filter_map(|it| it.split(' ').next()).sorted().dedup().join(" "),
+            )
+        });
+    }
+}
+
+/// Gives `web` an address and egress on n1, with n2 as the standby. Its pod is on `pod`'s node.
+pub fn host_on_n1(lab: &Lab, pod: &str) {
+    watch_for_leaks();
+    let web = |nodes| web().in_pool("lan").egress(nodes);
+    lab.apply(all![on_link(), web(&["n1"]), pods(&[pod])]);
+    becomes("n1".to_owned(), || lab.annotation("web", EGRESS_HOST));
+    lab.apply(all![web(&["n1", "n2"])]);
+    becomes("n1,n2".to_owned(), || lab.annotation("web", FAILOVER_ORDER));
+    works_through("n1", pod);
+}
+
+fn works_through(node: &str, pod: &str) {
+    becomes(node.to_owned(), || sh("outside", "peer arp lan 192.0.2.100"));
+    leaves_as(pod, FIRST);
+    FAMILIES.into_iter().for_each(|family| reaches("tcp", &family.at(FIRST, 80), pod));
+}
+
+/// Runs `act` while the outside asks ten times a second who has the address.
+fn with_one_announcer(pod: &str, act: impl FnOnce()) {
+    let stream = Background::start(pod, "peer stream 192.0.2.1:8080 [2001:db8::1]:8080");
+    let mut asking = Background::start("outside", "peer arp lan 192.0.2.100");
+    assert_eq!(asking.line(), "n1");
+    act();
+    let rounds = asking.finish();
+    let runs = rounds.iter().map(|round| round.contains(' ')).dedup_with_count();
+    let longest = runs.filter(|(_, is_double)| *is_double).map(|(count, _)| count).max();
+    println!(
+        "two announcers in at most {} rounds in a row, of {}",
+        longest.unwrap_or(0),
+        rounds.len()
+    );
+    assert!(longest < Some(10), "{rounds:?}");
+    stream.finish();
+    assert!(!leaks());
+}
+
+/// Lets the outside ask for this many tenths of a second.
+fn for_rounds(rounds: usize) {
+    let mut asking = Background::start("outside", "peer arp lan 192.0.2.100");
+    (0..rounds).for_each(|_| drop(asking.line()));
+    asking.finish();
+}
+
+/// The nodes' switch passes nothing between n1 and the other nodes, or with `only` just not that.
+fn split_off_n1(only: &str) {
+    let chain = |n, from| {
+        let rule = format!("ether saddr {from} {only} drop");
+        format!(
+            "add chain netdev cut n{n} {{ type filter hook egress device wire1{n} priority 0; {rule}; }}"
+        )
+    };
+    let (first, others) = ("02:00:00:00:00:11", "{ 02:00:00:00:00:12, 02:00:00:00:00:13 }");
+    let chains = [chain(1, others), chain(2, first), chain(3, first)];
+    sh("outside", &format!("nft 'add table netdev cut; {}'", chains.join("; ")));
+}
+
+#[test]
+fn a_dead_nodes_endpoints_get_no_new_connection_until_it_is_back() {
+    let lab = Lab::new();
+    lab.apply(spread());
+    served_by("p2a p3a");
+    lab.cut_off("n3");
+    served_by("p2a");
+    until("the Event", || lab.kubectl("events --for node/n3").contains("NodeEjected"));
+
+    lab.kubectl("annotate service web ovn-nb-agent/eject-dead-nodes=false");
+    served_by("p2a timeout");
+    lab.kubectl("annotate service web ovn-nb-agent/eject-dead-nodes-");
+    served_by("p2a");
+    lab.reconnect("n3");
+    served_by("p2a p3a");
+}
+
+/// These do not depend on the gateway mode, and need an NB on each node.
+mod interconnect {
+    use super::*;
+
+    #[test]
+    fn explain_names_the_ejected_node() {
+        let lab = Lab::new();
+        sh("outside", RIGHTS);
+        lab.apply(all![spread(), (1..=3).map(|n| node_pod(n).0).collect_vec()]);
+        served_by("p2a p3a");
+        lab.cut_off("n3");
+        served_by("p2a");
+        let said = laptop("ovn-nb-agent explain default/web || true");
+        for words in
+            ["Node n3 is ejected by n1, n2, since 20", "10.244.3.3:8080 (its node is ejected)"]
+        {
+            assert!(said.contains(words), "{said}");
+        }
+    }
+
+    #[test]
+    fn a_standby_takes_over_with_no_leader_and_no_api_server() {
+        let lab = Lab::new();
+        host_on_n1(&lab, "p3a");
+        with_one_announcer("p3a", || {
+            let paused = Paused::all(&["apiserver", "agent", "agent2"]);
+            lab.cut_off("n1");
+            works_through("n2", "p3a");
+            lab.reconnect("n1");
+            works_through("n1", "p3a");
+            lab.cut_off("n1");
+            works_through("n2", "p3a");
+            drop(paused);
+            becomes("n2".to_owned(), || lab.annotation("web", ANNOUNCER));
+            lab.reconnect("n1");
+            for_rounds(30);
+            works_through("n2", "p3a");
+        });
+    }
+
+    #[test]
+    fn a_node_that_loses_only_the_api_server_learns_that_it_was_replaced() {
+        let lab = Lab::new();
+        host_on_n1(&lab, "p3a");
+        with_one_announcer("p3a", || {
+            lab.drop_packets("n1", "ip saddr 198.18.0.5", "ip daddr 198.18.0.5");
+            lab.set_ready("n1", false);
+            works_through("n2", "p3a");
+            for_rounds(20);
+        });
+        assert_eq!(on_nodes("grep -c 'is ejected' /var/log/helper.log || true"), ["0"; 3]);
+    }
+
+    /// With the API server the leader settles it, and without it the old announcer hears the new.
+    #[test]
+    fn a_node_that_loses_only_its_peers_gives_way() {
+        for (only, paused) in [("", &[][..]), ("ether type ip", &["apiserver"])] {
+            let lab = Lab::new();
+            host_on_n1(&lab, "p3a");
+            with_one_announcer("p3a", || {
+                let _paused = Paused::all(paused);
+                split_off_n1(only);
+                works_through("n2", "p3a");
+                for_rounds(20);
+                lab.join_nodes();
+                for_rounds(30);
+            });
+        }
+    }
+
+    #[test]
+    fn two_nodes_that_split_have_one_announcer() {
+        let splits: [(&dyn Fn(&Lab), _); 3] = [
+            (&|lab| lab.cut_off("n1"), &["apiserver"][..]),
+            (&|_| split_off_n1("ether type ip"), &["apiserver"]),
+            (&|_| split_off_n1(""), &[]),
+        ];
+        for (split, paused) in splits {
+            let lab = Lab::new();
+            host_on_n1(&lab, "p2a");
+            lab.cut_off("n3");
+            lab.set_ready("n3", false);
+            until("n3 to be ejected", || {
+                ["n1", "n2"].map(|it| metric(it, "ejected_nodes")) == [1, 1]
+            });
+            with_one_announcer("p2a", || {
+                let _paused = Paused::all(paused);
+                split(&lab);
+                becomes(2, || metric("n2", "ejected_nodes"));
+                for_rounds(30);
+                if !paused.is_empty() {
+                    works_through("n2", "p2a");
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn a_node_that_flaps_does_not_get_its_address_back() {
+        let lab = Lab::new();
+        host_on_n1(&lab, "p3a");
+        with_one_announcer("p3a", || {
+            let _paused = Paused::all(&["apiserver"]);
+            for rounds in [20, 10, 30, 15] {
+                lab.cut_off("n1");
+                for_rounds(rounds);
+                lab.reconnect("n1");
+                for_rounds(25);
+            }
+            works_through("n2", "p3a");
+            assert_eq!(metric("n2", "ejections_total"), 1);
+        });
+    }
+
+    /// That release needs a sidecar for NB.
+    #[test]
+    #[ignore = "needs RELEASED"]
+    fn nodes_of_the_last_release_work_beside_the_others() {
+        for old in [&["n1"][..], &["n1", "n2"]] {
+            let lab = Lab::new();
+            for_all(old, |node| control(node, "run_last_release"));
+            lab.apply(spread());
+            served_by("p2a p3a");
+            lab.kubectl("delete pod web-p2a --grace-period 0 --force");
+            host_on_n1(&lab, "p3a");
+            for_rounds(100);
+            assert_eq!(["n3", "agent", "agent2"].map(|it| metric(it, "ejections_total")), [0; 3]);
+            lab.cut_off("n1");
+            works_through("n2", "p3a");
+            assert!(!leaks());
+            lab.reconnect("n1");
+            for_all(old, |node| control(node, "run_this_release"));
+        }
+    }
+}
