@@ -29,5 +29,5 @@ pub use objects::*;
 pub use patcher::{Patch, Patcher, Target};
 pub use request::query;
 pub use selector::Selector;
-pub use state::{Changed, Completeness, Ejection, Liveness, State, Update, succession};
+pub use state::{Changed, Completeness, Liveness, State, Update, succession};
 pub use watch::Watches;

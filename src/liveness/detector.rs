@@ -1,5 +1,6 @@
 //! Decides whom to probe, what to tell the others, and when to doubt oneself. It does no I/O.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 
@@ -11,10 +12,14 @@ use super::message::{MOST_ENTRIES, Message};
 use super::notices::{Notice, Notices};
 use super::peer::{Circumstances, Peer, SECOND, SUSPECT, Ticks};
 use crate::base::Text;
-use crate::k8s::{Ejection, Liveness};
+use crate::k8s::Liveness;
 
-/// Each process watches this many of the living nodes after it on the ring, one in each tick.
-const WATCHED: usize = 3;
+/// Each node is watched by this many of those before it on the ring, which each probe it in every
+/// so many ticks.
+const WATCHERS: usize = 3;
+/// Where few nodes take part, each watches more, up to this many.
+const MOST_WATCHED: usize = 12;
+const MOST_GREETINGS: u32 = 5;
 /// How often a message is repeated that holds only for a while.
 const REPEAT: Ticks = 3;
 const EJECTED_LIFE: Ticks = SECOND;
@@ -84,22 +89,33 @@ impl Detector {
         self.peers = others.map(|(id, member)| peer(id, member)).collect();
         self.peers.sort_by_key(|peer| peer.id.0.wrapping_sub(self.own.0));
         self.positions = self.peers.iter().enumerate().map(|(at, peer)| (peer.id, at)).collect();
+        self.notices.retain_nodes(|node| self.positions.contains_key(node));
         self.gateway = gateway.map(|socket| {
             peer(Id::GATEWAY, Member { name: "".into(), socket, management: None, is_ready: true })
         });
     }
 
+    /// Where a broadcast goes. Datagrams for the dead would fill the socket while they wait for ARP.
     pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
-        self.peers.iter().map(|peer| peer.member.socket)
+        self.peers.iter().filter(|peer| peer.lives()).map(|peer| peer.member.socket)
     }
 
     pub fn notify(&mut self, notice: Notice) {
         self.notices.add(notice);
     }
 
-    /// The process has not run for a while, or could not send a probe.
-    pub fn doubt_self(&mut self) {
+    /// The process has not run for a while.
+    pub fn was_paused(&mut self) {
         (self.doubted, self.cut_off) = (self.now, self.now);
+    }
+
+    /// Says whether that matters, which it does not for a node that could never be probed.
+    pub fn could_not_probe(&mut self, id: Id) -> bool {
+        let matters = self.peer(id).is_some_and(|peer| peer.has_answered);
+        if matters {
+            self.doubted = self.now;
+        }
+        matters
     }
 
     pub fn answered(&mut self, id: Id, target: SocketAddr) {
@@ -112,6 +128,9 @@ impl Detector {
     /// Takes in an authenticated message, and gives the reply.
     pub fn receive(&mut self, from: Id, message: Message) -> Option<Action> {
         let sender = *self.positions.get(&from)?;
+        if self.is_node {
+            self.peers[sender].spoke();
+        }
         match message {
             Message::Silent(nodes) => {
                 for (id, silence) in nodes {
@@ -122,13 +141,15 @@ impl Detector {
             }
             Message::Ejected => {
                 self.ejected_by.insert(self.peers[sender].member.name.clone(), self.now);
+                return Some(send(&self.peers[sender], Message::Present));
             }
             Message::Superseded(addresses) => {
                 self.notices.receive(&addresses);
                 return Some(send(&self.peers[sender], Message::Noted(addresses)));
             }
             Message::Noted(addresses) => self.notices.acknowledge(from, &addresses),
-            Message::Subscribe => {}
+            Message::Hello => return Some(send(&self.peers[sender], Message::Present)),
+            Message::Subscribe | Message::Present => {}
         }
         None
     }
@@ -146,9 +167,10 @@ impl Detector {
             peer.judge(Circumstances { trust, is_watcher: self.is_node && at < watched, quorum });
         }
         self.choose_probes(watched);
+        let messages = self.messages(watched);
         let probes = (self.peers.iter().chain(&self.gateway))
             .filter_map(|peer| Some(Action::Probe(peer.id, peer.probe()?)));
-        probes.chain(self.messages(watched)).collect()
+        probes.chain(messages).collect()
     }
 
     /// What the deciders need. `last` gives the ejections that go on their times.
@@ -158,12 +180,13 @@ impl Detector {
             self.peers.iter().filter(|it| test(it)).map(|it| it.member.name.clone()).collect()
         };
         let ejected = self.peers.iter().filter(|peer| peer.is_ejected).map(|peer| {
-            let since = last.ejected.get(&peer.member.name).map_or(now, |it| it.since);
-            (peer.member.name.clone(), Ejection { since, is_agreed: peer.is_agreed })
+            let name = &peer.member.name;
+            (name.clone(), last.ejected.get(name).copied().unwrap_or(now))
         });
         Liveness {
             observer: Some(self.host.clone()),
             ejected: ejected.collect(),
+            passed_over: names(&|peer| peer.is_passed_over),
             unreachable: names(&Peer::is_unreachable),
             reported_dead: names(&|peer| peer.witnesses() >= quorum),
             ejected_by: self.ejected_by.keys().cloned().collect(),
@@ -184,10 +207,13 @@ impl Detector {
         self.voters().saturating_sub(1).clamp(1, 2)
     }
 
-    /// How far along the ring it watches: past silent and unknown nodes, to enough that live.
+    /// How far along the ring it watches: past silent and unknown nodes, to enough others that watch.
     fn watched(&self) -> usize {
-        let mut living = self.peers.iter().positions(|it| it.has_answered && !it.is_suspect());
-        living.nth(WATCHED - 1).map_or(self.peers.len(), |last| last + 1)
+        let living = || self.peers.iter().enumerate().filter(|(_, peer)| peer.lives());
+        let last_watcher =
+            living().filter(|(_, it)| it.takes_part || !self.is_node).nth(WATCHERS - 1);
+        let ends = chain(last_watcher, living().nth(MOST_WATCHED - 1)).map(|(at, _)| at + 1);
+        ends.min().unwrap_or(self.peers.len())
     }
 
     /// Looks at every node when several go silent together, since the fault may be its own.
@@ -207,21 +233,21 @@ impl Detector {
         }
     }
 
-    /// A process that has lost most nodes ejects no more, and a node that has also lost its gateway
-    /// is fenced. Between two halves, the gateway decides.
+    /// A process that has lost most nodes ejects no more, and between two halves the gateway decides.
+    /// A node that has lost its gateway too is fenced. One that never answered cannot be lost.
     fn count_majority(&mut self) {
         let silent = self.peers.iter().filter(|it| it.is_voter() && it.is_suspect()).count();
         let gateway = self.gateway.as_ref().filter(|it| it.has_answered);
         let has_gateway = gateway.map(|gateway| !gateway.is_suspect());
-        let (is_doubtful, is_cut_off) = match (2 * silent).cmp(&self.voters().max(1)) {
-            std::cmp::Ordering::Less => (false, false),
-            std::cmp::Ordering::Equal => (has_gateway != Some(true), has_gateway == Some(false)),
-            std::cmp::Ordering::Greater => (true, has_gateway != Some(true)),
+        let is_doubtful = match (2 * silent).cmp(&self.voters().max(1)) {
+            Ordering::Less => false,
+            Ordering::Equal => has_gateway != Some(true),
+            Ordering::Greater => true,
         };
         if is_doubtful {
             self.doubted = self.now;
         }
-        if is_cut_off {
+        if is_doubtful && has_gateway == Some(false) {
             self.cut_off = self.now;
         }
     }
@@ -238,9 +264,8 @@ impl Detector {
     /// by turns of their own.
     fn choose_probes(&mut self, watched: usize) {
         let (now, turn) = (self.now as usize, (self.now / SECOND) as usize);
-        let mut living =
-            self.peers[..watched].iter_mut().filter(|it| it.has_answered && !it.is_suspect());
-        living.nth(now % WATCHED).into_iter().for_each(Peer::look);
+        let living = self.peers[..watched].iter_mut().filter(|peer| peer.lives());
+        living.skip(now % WATCHERS).step_by(WATCHERS).for_each(Peer::look);
         if self.now.is_multiple_of(REPEAT) {
             self.peers.iter_mut().filter(|peer| peer.is_ejected).for_each(Peer::look);
         }
@@ -255,11 +280,10 @@ impl Detector {
         }
     }
 
-    fn messages(&self, watched: usize) -> Vec<Action> {
+    fn messages(&mut self, watched: usize) -> Vec<Action> {
         let is_repeat = self.now.is_multiple_of(REPEAT);
         if !self.is_node {
-            let living =
-                self.peers.iter().filter(|it| is_repeat && it.has_answered && !it.is_suspect());
+            let living = self.peers.iter().filter(|peer| is_repeat && peer.lives());
             let relay = living.cycle().nth((self.now / REPEAT) as usize % self.peers.len().max(1));
             return relay.map(|peer| send(peer, Message::Subscribe)).into_iter().collect();
         }
@@ -270,14 +294,15 @@ impl Detector {
             let silent = suspects.map(|it| (it.id, it.silence().min(self.now - self.doubted)));
             actions.push(Action::Broadcast(Message::Silent(silent.take(MOST_ENTRIES).collect())));
         }
-        let may_hear = |peer: &&Peer| peer.member.is_ready || !peer.is_suspect();
-        let replaced =
-            self.peers.iter().filter(|peer| is_repeat && peer.is_agreed).filter(may_hear);
-        actions.extend(replaced.map(|peer| send(peer, Message::Ejected)));
-        for (id, addresses) in self.notices.unacknowledged() {
-            let peer = self.positions.get(&id).map(|&at| &self.peers[at]).filter(may_hear);
+        for peer in self.peers.iter_mut().filter(|peer| is_repeat && peer.lives()) {
+            if !peer.takes_part && peer.greetings < MOST_GREETINGS {
+                peer.greetings += 1;
+                actions.push(send(peer, Message::Hello));
+            }
+            actions.extend(peer.is_passed_over.then(|| send(peer, Message::Ejected)));
+            let notices = peer.takes_part.then(|| self.notices.unacknowledged(peer.id));
             actions.extend(
-                peer.filter(|_| is_repeat).map(|it| send(it, Message::Superseded(addresses))),
+                notices.into_iter().flatten().map(|it| send(peer, Message::Superseded(it))),
             );
         }
         actions

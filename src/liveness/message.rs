@@ -30,6 +30,10 @@ pub enum Message {
     Noted(Vec<(IpAddr, u64)>),
     /// The sender is no node, and asks to be passed each `Silent` for a while.
     Subscribe,
+    /// The sender takes part, and asks whether the recipient does.
+    Hello,
+    /// The reply to `Hello` and to `Ejected`.
+    Present,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,7 +74,7 @@ impl Codec {
     }
 
     pub fn seal(&mut self, to: Option<Id>, message: Message, now: Timestamp) -> Vec<u8> {
-        self.last_sent = now.as_microsecond().max(self.last_sent + 1);
+        self.last_sent = self.microseconds(now).max(self.last_sent + 1);
         let envelope = Envelope { from: self.own, to, sent: self.last_sent, message };
         let body = postcard::to_stdvec(&envelope).expect("a vector takes any message");
         [&self.keys.sign(&body)[..], &body].concat()
@@ -86,7 +90,7 @@ impl Codec {
         let Envelope { from, sent, message, .. } = envelope
             .filter(|it| it.to.is_none_or(|to| to == self.own))
             .ok_or(Refusal::Malformed)?;
-        let now = now.as_microsecond();
+        let now = self.microseconds(now);
         if !(now - SKEW..now + SKEW).contains(&sent) {
             return Err(Refusal::Untimely);
         }
@@ -99,6 +103,16 @@ impl Codec {
         }
         *last = sent;
         Ok((from, message))
+    }
+
+    /// Starts over if the clock has been set back.
+    fn microseconds(&mut self, now: Timestamp) -> i64 {
+        let now = now.as_microsecond();
+        if self.started.max(self.last_sent) > now + SKEW {
+            (self.started, self.last_sent) = (now, 0);
+            self.last_seen.clear();
+        }
+        now
     }
 }
 
@@ -137,6 +151,14 @@ mod tests {
         }
         let before_the_start = codec(1, NEW).seal(None, Message::Ejected, at(-1));
         assert_eq!(codec(2, NEW).open(&before_the_start, at(1)), Err(Repeated));
+    }
+
+    #[test]
+    fn a_clock_that_is_set_back_loses_only_a_moment() {
+        let (mut corrected, mut other) = (codec(1, NEW), codec(2, NEW));
+        corrected.seal(None, Message::Hello, at(3600));
+        assert!(other.open(&corrected.seal(None, Message::Hello, at(1)), at(1)).is_ok());
+        assert!(corrected.open(&other.seal(None, Message::Present, at(2)), at(2)).is_ok());
     }
 
     #[test]

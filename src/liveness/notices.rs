@@ -50,14 +50,15 @@ impl Notices {
         }
     }
 
+    pub fn retain_nodes(&mut self, exists: impl Fn(&Id) -> bool) {
+        self.sent.retain(|node, _| exists(node));
+    }
+
     /// In pieces that each fit a message.
-    pub fn unacknowledged(&self) -> Vec<(Id, Vec<(IpAddr, u64)>)> {
-        let mut pieces = Vec::new();
-        for (&node, sent) in &self.sent {
-            let chunks =
-                sent.iter().map(|(&address, &version)| (address, version)).chunks(MOST_ENTRIES);
-            pieces.extend(chunks.into_iter().take(MOST_MESSAGES).map(|it| (node, it.collect())));
-        }
-        pieces
+    pub fn unacknowledged(&self, node: Id) -> Vec<Vec<(IpAddr, u64)>> {
+        let Some(sent) = self.sent.get(&node) else { return Vec::new() };
+        let pieces =
+            sent.iter().map(|(&address, &version)| (address, version)).chunks(MOST_ENTRIES);
+        pieces.into_iter().take(MOST_MESSAGES).map(Iterator::collect).collect()
     }
 }

@@ -28,8 +28,13 @@ pub struct Peer {
     /// Without this it is unknown, and never dead.
     pub has_answered: bool,
     pub is_ejected: bool,
-    /// Whether enough of its watchers took it for dead at some time of this ejection.
-    pub is_agreed: bool,
+    /// From when its watchers agree on an ejection, until that ends and its helper has spoken. A node
+    /// that reboots without the API server has no helper that could announce.
+    pub is_passed_over: bool,
+    /// Whether its helper has ever sent a message, which one of version 0.1.0 does not.
+    pub takes_part: bool,
+    pub greetings: u32,
+    has_spoken_since_death: bool,
     targets: Vec<SocketAddr>,
     /// The target that last answered.
     target: usize,
@@ -60,7 +65,10 @@ impl Peer {
             member,
             has_answered: false,
             is_ejected: false,
-            is_agreed: false,
+            is_passed_over: false,
+            takes_part: false,
+            greetings: 0,
+            has_spoken_since_death: false,
             target: 0,
             silence: Some(0),
             health: QUIET,
@@ -75,6 +83,10 @@ impl Peer {
 
     pub fn is_suspect(&self) -> bool {
         self.silence() >= SUSPECT
+    }
+
+    pub fn lives(&self) -> bool {
+        self.has_answered && !self.is_suspect()
     }
 
     pub fn is_unreachable(&self) -> bool {
@@ -105,6 +117,10 @@ impl Peer {
         if let Some(at) = self.targets.iter().position(|&it| it == target) {
             (self.has_answered, self.silence, self.target) = (true, None, at);
         }
+    }
+
+    pub fn spoke(&mut self) {
+        (self.takes_part, self.has_spoken_since_death) = (true, true);
     }
 
     pub fn reported(&mut self, watcher: Id, silence: Ticks) {
@@ -158,6 +174,10 @@ impl Peer {
             self.flaps = self.flaps.saturating_sub(1);
         }
         self.is_ejected |= is_ejecting;
-        self.is_agreed = self.is_ejected && (self.is_agreed || witnesses >= quorum);
+        self.has_spoken_since_death &= !is_dead;
+        self.is_passed_over = match self.is_ejected {
+            true => self.is_passed_over || witnesses >= quorum,
+            false => self.is_passed_over && self.takes_part && !self.has_spoken_since_death,
+        };
     }
 }

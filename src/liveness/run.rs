@@ -115,7 +115,7 @@ impl Thread {
             }
             std::thread::sleep(TICK.saturating_sub(last.elapsed()));
             if std::mem::replace(&mut last, Instant::now()).elapsed() > PAUSE {
-                self.detector.doubt_self();
+                self.detector.was_paused();
             }
             for input in first.take().into_iter().chain(inputs.try_iter()) {
                 match input {
@@ -160,11 +160,11 @@ impl Thread {
     fn carry_out(&mut self, action: Action) {
         match action {
             Action::Probe(peer, target) => {
-                if let Err(error) = self.sockets.probe(peer, target) {
-                    self.detector.doubt_self();
-                    if self.complaints.insert(None) {
-                        warn!("cannot probe {target}, so no node is ejected: {error}");
-                    }
+                if let Err(error) = self.sockets.probe(peer, target)
+                    && self.detector.could_not_probe(peer)
+                    && self.complaints.insert(None)
+                {
+                    warn!("cannot probe {target}, so no node is ejected: {error}");
                 }
             }
             Action::Send(to, socket, message) => {

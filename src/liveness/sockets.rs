@@ -6,7 +6,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use socket2::{Domain, SockRef, Socket, Type};
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, Socket, Type};
 
 use super::members::Id;
 use super::message::MOST_BYTES;
@@ -14,6 +15,7 @@ use super::peer::{SECOND, Ticks};
 
 /// A flood must not keep a tick from ending.
 const MOST_DATAGRAMS: usize = 2000;
+const BUFFER_BYTES: usize = 1 << 20;
 const SUBSCRIPTION_LIFE: Ticks = 3 * SECOND;
 
 pub struct Sockets {
@@ -36,7 +38,9 @@ impl Sockets {
             [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
         let udp = UdpSocket::bind(&choices[..])?;
         udp.set_nonblocking(true)?;
-        SockRef::from(&udp).set_recv_buffer_size(1 << 20)?;
+        // Only a helper may pass the host's limits, and only it sends and receives much.
+        setsockopt(&udp, sockopt::RcvBufForce, &BUFFER_BYTES).ok();
+        setsockopt(&udp, sockopt::SndBufForce, &BUFFER_BYTES).ok();
         // A lost zone takes ten sockets for each of its nodes.
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;

@@ -150,7 +150,7 @@ fn a_death_is_agreed_on_in_about_a_second_and_a_lost_zone_in_five() {
         simulation.run(phase);
         assert!(simulation.time_to_agree(|n| n == 1) <= 12, "{nodes} nodes");
         simulation.run(2);
-        assert!(simulation.view(0).has_agreed_on("n1") && !simulation.view(0).is_fenced);
+        assert!(simulation.view(0).passed_over.contains("n1") && !simulation.view(0).is_fenced);
     }
     assert!(Simulation::of(30).time_to_agree(|n| n % 3 == 1) <= 5 * SECOND);
 }
@@ -202,7 +202,7 @@ fn a_node_that_is_cut_off_fences_itself_and_ejects_nobody() {
             simulation.tick();
             assert_eq!(simulation.ejected_by(0), "", "{cut} of {nodes}");
         }
-        assert!(simulation.view(cut).has_agreed_on("n0") && !simulation.view(cut).is_fenced);
+        assert!(simulation.view(cut).passed_over.contains("n0") && !simulation.view(cut).is_fenced);
 
         simulation.cut_off(|_| false);
         simulation.until(|it| !it.view(0).is_fenced);
@@ -223,6 +223,11 @@ fn a_node_that_keeps_its_gateway_is_not_fenced_and_neither_is_one_whose_gateway_
     pair.network = Box::new(|_, _, _| false);
     pair.ejects_nothing_for(6 * SECOND, "nothing breaks the tie");
     assert!(!pair.view(0).is_fenced);
+
+    let mut survivor = Simulation::on(3, Box::new(|_, to, _| to != GATEWAY));
+    survivor.network = Box::new(|_, _, _| false);
+    survivor.run(6 * SECOND);
+    assert!(!survivor.view(0).is_fenced);
 }
 
 #[test]
@@ -249,11 +254,37 @@ fn a_node_comes_back_more_slowly_after_each_flap() {
 }
 
 #[test]
+fn a_node_that_reboots_gets_its_addresses_back_only_with_a_helper() {
+    let mut simulation = Simulation::of(3);
+    simulation.time_to_agree(|n| n == 1);
+    simulation.cut_off(|_| false);
+    simulation.run(20 * SECOND);
+    assert_eq!((simulation.ejected_by(0), simulation.view(0).passed_over.len()), ("".into(), 1));
+    simulation.start(1);
+    assert!(simulation.until(|it| it.view(0).passed_over.is_empty()) < SECOND);
+}
+
+#[test]
+fn nodes_that_take_no_part_are_watched_but_not_counted_as_watchers() {
+    for dead in 0..12 {
+        let mut simulation = Simulation::of(12);
+        for n in 0..12 {
+            simulation.start(n);
+            simulation.detectors[n].take_if(|_| n % 2 == 1);
+        }
+        simulation.run(2 * SECOND);
+        simulation.cut_off(move |n| n == dead);
+        let witness = if dead == 0 { 2 } else { 0 };
+        assert!(simulation.until(|it| it.view(witness).passed_over.len() == 1) <= 12, "n{dead}");
+    }
+}
+
+#[test]
 fn a_process_that_was_paused_counts_its_timeouts_afresh() {
     let mut simulation = Simulation::of(3);
     simulation.cut_off(|n| n == 1);
     for _ in 0..3 * SECOND {
-        simulation.detectors[0].as_mut().unwrap().doubt_self();
+        simulation.detectors[0].as_mut().unwrap().was_paused();
         simulation.tick();
     }
     assert!(simulation.view(0).is_fenced && simulation.ejected_by(0).is_empty());
@@ -272,6 +303,7 @@ fn a_node_is_told_what_has_moved_until_it_has_heard() {
     simulation.run(SECOND);
     simulation.start(1);
     assert!(simulation.until(|it| it.view(1).superseded.len() == 1000) < SECOND);
+    simulation.tick();
     let sender = simulation.detectors[0].as_mut().unwrap();
     assert!((0..SECOND).flat_map(|_| sender.tick()).all(|it| !matches!(it, Action::Send(..))));
 }

@@ -1,8 +1,8 @@
 //! One cached table with its indexes.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 
+use foldhash::HashMap;
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use smallvec::SmallVec;
@@ -81,7 +81,7 @@ pub(super) struct Index<K>(HashMap<K, SmallVec<[Uuid; 1]>>);
 
 impl<K> Default for Index<K> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 

@@ -1,11 +1,12 @@
 //! The values that a column can hold, and their form on the wire.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::hash::Hash;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use itertools::Itertools;
 use ovsdb::schema::Atomic;
 use serde::de::value::{BoolDeserializer, I64Deserializer, StrDeserializer, U64Deserializer};

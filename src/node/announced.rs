@@ -51,9 +51,13 @@ impl Announced {
             let (before, is_own) = (before.unwrap_or_default(), nodes.contains(&node));
             has_changed |= was_own != is_own || (is_own && before != nodes);
             self.own.extend(is_own.then_some(address));
-            if is_own && before != nodes {
-                let former = before.into_iter().filter(|it| it != nodes[0] && it != node);
-                self.notices.extend(former.map(|node| Notice { node, address, version }));
+            for (at, former) in before.iter().enumerate().filter(|(_, it)| is_own && *it != node) {
+                // It need not know while it still waits for all that are before it now.
+                let waits_for = |other: &&str| before[..at].iter().any(|it| it == other);
+                let place = nodes.iter().position(|it| it == former);
+                if !place.is_some_and(|place| nodes[..place].iter().all(waits_for)) {
+                    self.notices.push(Notice { node: former.clone(), address, version });
+                }
             }
         }
         has_changed

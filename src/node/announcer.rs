@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, UdpSocket};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -21,8 +22,10 @@ use crate::base::timing::Backoff;
 /// was cut off may answer once more when it returns.
 const REPEAT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 
-/// How long a node gives way to another's announcement. That node repeats it sooner.
-const GIVE_WAY: Duration = Duration::from_secs(15);
+/// How long a node gives way to another's announcement. One alone may be stale, so that time grows
+/// with how long the other has been repeating it.
+const LEAST_WAY: Duration = Duration::from_secs(1);
+const MOST_WAY: Duration = Duration::from_secs(15);
 
 /// A packet socket. Bound to its interface, it sends and receives like any datagram socket.
 type Packets = tokio::net::UdpSocket;
@@ -134,8 +137,8 @@ async fn serve(
         SockRef::from(socket).send(&frame).ok();
     };
     let (mut repeat, mut due) = (REPEAT, Instant::now());
-    // The addresses that are left to another node, each with the end of that.
-    let mut left = HashMap::<IpAddr, Instant>::new();
+    // The addresses that are left to another node, each with the start and the end of that.
+    let mut left = HashMap::<IpAddr, Range<Instant>>::new();
     loop {
         let heard = tokio::select! {
             frame = receive(&arp) => frame?,
@@ -146,17 +149,22 @@ async fn serve(
                 continue;
             }
             () = tokio::time::sleep_until(due) => {
-                left.retain(|_, end| *end > due);
+                left.retain(|_, time| time.end > due);
                 for &address in addresses.borrow().keys().filter(|it| !left.contains_key(it)) {
                     send(frames::announcement(own, address));
                 }
-                due = Instant::now() + repeat.next();
+                due = left.values().map(|time| time.end).fold(Instant::now() + repeat.next(), Ord::min);
                 continue;
             }
         };
         let addresses = addresses.borrow();
         match frames::claim(&heard, own).and_then(|it| addresses.get_key_value(&it)) {
-            Some((&address, true)) => drop(left.insert(address, Instant::now() + GIVE_WAY)),
+            Some((&address, true)) => {
+                let now = Instant::now();
+                let time = left.entry(address).or_insert(now..now);
+                time.end = now + (3 * (now - time.start)).clamp(LEAST_WAY, MOST_WAY);
+                due = due.min(time.end);
+            }
             // Neighbours have just been told otherwise.
             Some((_, false)) => {
                 repeat = REPEAT;

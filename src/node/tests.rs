@@ -253,6 +253,9 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
 fn the_former_announcer_and_standbys_are_told_of_a_move() {
     let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2,n3", "7")]);
     let mut helper = Helper::start("n2", &cluster);
+    helper.update(&cluster.put(hosted_by("n1,n2,n3,n4", "7")), &cluster);
+    helper.update(&cluster.put(hosted_by("n1,n2,n3", "7")), &cluster);
+    assert_eq!(helper.announced.notices.drain(..).map(|it| it.node).collect_vec(), ["n4"]);
     helper.update(&cluster.change([(web().0, false)]), &cluster);
     helper.update(&cluster.put(hosted_by("n2,n1", "8")), &cluster);
     let told =

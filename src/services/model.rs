@@ -108,7 +108,7 @@ impl<'a> Model<'a> {
         let serve = |frontend: Frontend<'a>| {
             let Frontend { kind, family, service_port: port, .. } = frontend;
             let candidates = (by_port.entry((&port.name, port.protocol, family)))
-                .or_insert_with(|| endpoints.candidates(port, family));
+                .or_insert_with(|| Box::new(endpoints.candidates(port, family)));
             let [inside, outside] = candidates.traffic(service, kind);
             let cluster_ip = service.cluster_ips.iter().find(|&&address| family.has(address))?;
             Some(ServedFrontend {

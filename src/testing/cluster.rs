@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::objects::{Object, service};
 use crate::base::Name;
 use crate::base::settings::{EgressSettings, Settings};
-use crate::k8s::{Changed, Completeness, Ejection, Liveness, State, Update};
+use crate::k8s::{Changed, Completeness, Liveness, State, Update};
 use crate::services::{Inputs, Model, Resolved, resolve};
 use crate::topology::ForeignVips;
 
@@ -79,10 +79,10 @@ pub fn state(objects: Vec<Value>) -> State {
 
 /// The view of a process that has ejected these nodes, as their watchers have.
 pub fn ejecting(nodes: &[&str]) -> Liveness {
-    let ejection = Ejection { since: Default::default(), is_agreed: true };
     Liveness {
         observer: Some("observer".into()),
-        ejected: nodes.iter().map(|&node| (node.into(), ejection.clone())).collect(),
+        ejected: nodes.iter().map(|&node| (node.into(), Default::default())).collect(),
+        passed_over: nodes.iter().map(|&node| node.into()).collect(),
         unreachable: nodes.iter().map(|&node| node.into()).collect(),
         ..Liveness::default()
     }

@@ -116,7 +116,7 @@ mod interconnect {
         served_by("p2a p3a");
         lab.cut_off("n3");
         served_by("p2a");
-        let said = laptop("ovn-nb-agent explain default/web || true");
+        let said = laptop("ovn-nb-agent explain default/web --verbose || true");
         for words in
             ["Node n3 is ejected by n1, n2, since 20", "10.244.3.3:8080 (its node is ejected)"]
         {

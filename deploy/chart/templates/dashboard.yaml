@@ -10,6 +10,8 @@
   (list "Repairs of changed rows" "ops" "sum(rate(ovn_nb_agent_drift_repairs_total[5m]))")
   (list "Failures to apply a node's rules" "ops" "sum by (node) (rate(ovn_nb_agent_host_apply_failures_total[5m])) > 0")
   (list "Announced addresses" "short" "sum by (node) (ovn_nb_agent_announced_addresses) > 0")
+  (list "Ejected nodes" "short" "max(ovn_nb_agent_ejected_nodes)")
+  (list "Nodes that are fenced" "short" "sum(ovn_nb_agent_fenced)")
   (list "Failovers in the last hour" "short" "sum(increase(ovn_nb_agent_failovers_total[1h]))")
   (list "Use of pools" "percentunit" "max by (pool) (ovn_nb_agent_pool_used_addresses / ovn_nb_agent_pool_addresses)") }}
 {{- $panels = append $panels (dict "id" (add1 $at) "type" "timeseries" "title" (index $panel 0) "datasource" $source

@@ -157,7 +157,7 @@ impl<'a> Term<'a> {
 }
 
 fn ejections(state: &State) -> impl Iterator<Item = ObjectEvent> {
-    state.liveness.ejected.iter().filter(|(_, it)| it.is_agreed).filter_map(|(node, _)| {
+    state.liveness.passed_over.iter().filter_map(|node| {
         let node = state.nodes.object(&Name::global(node))?;
         let message = "it does not answer other nodes, so its endpoints get no new connections";
         Some(ObjectEvent::warning_on::<Node>(&node.name, node.uid.clone(), "NodeEjected", message))

@@ -1,8 +1,8 @@
 //! Values by a key that need not be unique.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 #[derive(Debug)]
@@ -10,7 +10,7 @@ pub struct Index<K, V>(HashMap<K, SmallVec<[V; 1]>>);
 
 impl<K, V> Default for Index<K, V> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 

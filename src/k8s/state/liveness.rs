@@ -12,7 +12,10 @@ use crate::base::Text;
 pub struct Liveness {
     /// The name of this process's host, if it takes part.
     pub observer: Option<Text>,
-    pub ejected: BTreeMap<Text, Ejection>,
+    /// The nodes whose endpoints get no new connections, each with the time since when.
+    pub ejected: BTreeMap<Text, Timestamp>,
+    /// The nodes that were ejected with their watchers' agreement, and whose standbys act for them.
+    pub passed_over: BTreeSet<Text>,
     /// The nodes that do not answer this process, or did not a moment ago.
     pub unreachable: BTreeSet<Text>,
     /// The nodes that their watchers agree are dead, whatever this process finds.
@@ -25,28 +28,24 @@ pub struct Liveness {
     pub superseded: BTreeMap<IpAddr, u64>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct Ejection {
-    pub since: Timestamp,
-    /// Whether its watchers agree. Only then do its standbys take over.
-    pub is_agreed: bool,
-}
-
 impl Liveness {
-    pub fn has_agreed_on(&self, node: &str) -> bool {
-        self.ejected.get(node).is_some_and(|ejection| ejection.is_agreed)
-    }
-
     /// Whether a node's standbys act in its place, here or elsewhere.
     pub fn is_replaced(&self, node: &str) -> bool {
-        self.has_agreed_on(node) || self.reported_dead.contains(node)
+        self.passed_over.contains(node) || self.reported_dead.contains(node)
     }
 
-    /// The first of a succession that lives, or its very first if none does.
+    /// The first of a succession that lives, or its very first if none does. This node itself steps
+    /// aside while the next that lives has ejected it.
     pub fn acting<'a>(&self, succession: &[&'a str]) -> Option<&'a str> {
-        let lives = |&(at, node): &(usize, &&str)| match self.observer.as_deref() == Some(node) {
-            true if succession[at + 1..].iter().any(|&it| self.ejected_by.contains(it)) => false,
-            _ => !self.has_agreed_on(node),
+        let is_taken_over = |standbys: &[&str]| {
+            let next = standbys
+                .iter()
+                .find(|&&it| self.ejected_by.contains(it) || !self.unreachable.contains(it));
+            next.is_some_and(|&it| self.ejected_by.contains(it))
+        };
+        let lives = |&(at, &node): &(usize, &&str)| match self.observer.as_deref() == Some(node) {
+            true => !is_taken_over(&succession[at + 1..]),
+            false => !self.passed_over.contains(node),
         };
         let first = succession.iter().enumerate().find(lives).map(|(_, node)| node);
         first.or(succession.first()).copied()
@@ -71,8 +70,7 @@ mod tests {
             ejected_by: [by.into()].into(),
             ..Liveness::default()
         };
-        let mut alone = ejecting(&["n1"]);
-        alone.ejected.values_mut().for_each(|it| it.is_agreed = false);
+        let alone = Liveness { passed_over: BTreeSet::new(), ..ejecting(&["n1"]) };
         for (case, liveness, wanted) in [
             ("all live", ejecting(&[]), "n1"),
             ("a standby is dead", ejecting(&["n2"]), "n1"),
@@ -81,6 +79,7 @@ mod tests {
             ("all are dead", ejecting(&["n1", "n2", "n3"]), "n1"),
             ("only this process cannot reach it", alone, "n1"),
             ("a standby has ejected this node", on_n1("n2"), "n2"),
+            ("only the second has", on_n1("n3"), "n1"),
             ("another node has", on_n1("n4"), "n1"),
         ] {
             assert_eq!(liveness.acting(&["n1", "n2", "n3"]), Some(wanted), "{case}");

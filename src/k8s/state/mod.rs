@@ -8,6 +8,6 @@ mod query;
 mod update;
 
 pub use self::changed::Changed;
-pub use self::liveness::{Ejection, Liveness, succession};
+pub use self::liveness::{Liveness, succession};
 pub use self::query::{Completeness, State};
 pub use self::update::Update;

@@ -89,7 +89,10 @@ impl State {
     pub fn set_liveness(&mut self, liveness: Liveness, changed: &mut Changed) {
         let (old, new) = (std::mem::replace(&mut self.liveness, liveness), &self.liveness);
         changed.liveness = true;
-        if (&old.ejected, &old.ejected_by) == (&new.ejected, &new.ejected_by) {
+        if (&old.ejected, &old.passed_over) == (&new.ejected, &new.passed_over)
+            && old.ejected_by.is_empty()
+            && new.ejected_by.is_empty()
+        {
             return;
         }
         let has_changed =

@@ -104,11 +104,8 @@ impl Explanation {
             ServiceAnswer { service: name.clone(), notes, addresses, egress, pool }
         };
         let Liveness { observer, ejected, .. } = &view.state.liveness;
-        let ejected = ejected.iter().map(|(node, ejection)| {
-            (
-                node.clone(),
-                EjectionAnswer { by: observer.iter().cloned().collect(), since: ejection.since },
-            )
+        let ejected = ejected.iter().map(|(node, &since)| {
+            (node.clone(), EjectionAnswer { by: observer.iter().cloned().collect(), since })
         });
         Self {
             ejected: ejected.collect(),
