@@ -5,7 +5,7 @@
 
 wait_for() { # DESCRIPTION COMMAND...
   local deadline=$((SECONDS + 120))
-  [[ ${SANDBOX_DATAPATH:-} != kernel ]] || deadline=$((SECONDS + 600))
+  [[ ${SANDBOX_DATAPATH:-} != kernel ]] || deadline=$((SECONDS + 900))
   until "${@:2}" &>/dev/null; do
     ((SECONDS < deadline)) || { echo "Gave up waiting for $1." >&2; return 1; }
     sleep 0.1

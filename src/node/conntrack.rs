@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use itertools::{Itertools, chain};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::command::run_line;
 use super::frontends::HostFrontend;
@@ -20,6 +21,8 @@ const SWEEPS: u8 = 4;
 pub struct Conntrack {
     sweeps_due: u8,
     former: Former,
+    /// `conntrack` reads the whole table for each deletion, and the rules must not wait for that.
+    deleting: Option<AbortOnDropHandle<anyhow::Result<String>>>,
 }
 
 /// The translations that the rules have stopped making.
@@ -44,8 +47,10 @@ impl Conntrack {
         }
         for (&pod, before) in &changes.egress_pods {
             self.former.sources.extend(before.iter().filter_map(|it| Some((pod, it.source()?))));
-            if let Some(source) = plan.egress_pods.get(pod).and_then(HostedPod::source) {
-                self.former.sources.remove(&(pod, source));
+            if let Some(source) = plan.egress_pods.get(pod).and_then(HostedPod::source)
+                && self.former.sources.remove(&(pod, source))
+            {
+                self.deleting = None;
             }
         }
         matters |=
@@ -60,18 +65,25 @@ impl Conntrack {
         self.sweeps_due = SWEEPS;
     }
 
-    /// Does one of the sweeps that are due.
+    /// Starts one of the sweeps that are due, once the last has ended.
     pub async fn sweep(&mut self, plan: &NodePlan) -> anyhow::Result<()> {
-        let Some(left) = self.sweeps_due.checked_sub(1) else { return Ok(()) };
+        if let Some(ended) = self.deleting.take_if(|task| task.is_finished()) {
+            ended.await??;
+        }
+        if self.deleting.is_some() {
+            return Ok(());
+        }
+        let Some(left) = self.sweeps_due.checked_sub(1) else {
+            self.former = Former::default();
+            return Ok(());
+        };
         self.sweeps_due = left;
         let only_udp = if self.former.sources.is_empty() { " -p udp" } else { "" };
         let listing = run_line(&format!("conntrack -L -o save -w 0{only_udp}"), "").await?;
         let deletions = deletions(&listing, plan, &self.former);
         if !deletions.is_empty() {
-            run_line("conntrack -R -", &deletions).await?;
-        }
-        if left == 0 {
-            self.former = Former::default();
+            let delete = async move { run_line("conntrack -R -", &deletions).await };
+            self.deleting = Some(AbortOnDropHandle::new(tokio::spawn(delete)));
         }
         Ok(())
     }
@@ -81,17 +93,26 @@ fn targets(frontend: &HostFrontend) -> impl Iterator<Item = &SocketAddr> {
     chain(frontend.from_outside.targets(), frontend.from_host.targets()).flatten()
 }
 
-/// The `conntrack` commands that delete the stale entries of a listing.
+/// The `conntrack` commands that delete the stale entries of a listing, one for each translation.
 fn deletions(listing: &str, plan: &NodePlan, former: &Former) -> String {
-    let flows = listing.lines().filter_map(Flow::parse);
-    let stale = flows
-        .filter(|flow| flow.has_stale_target(plan, former) || flow.has_stale_source(plan, former));
-    stale.map(|flow| format!("-D {}\n", flow.tuple)).collect()
+    let filters = listing.lines().filter_map(Flow::parse).filter_map(|flow| {
+        let Flow { client, destination, target, source, .. } = flow;
+        if former.sources.contains(&(client, source)) {
+            // A source that a pod no longer has may be another Service's by now.
+            Some(format!("-s {client} -q {source}"))
+        } else if flow.has_stale_target(plan, former) {
+            let ports =
+                format!("--dport {} --reply-port-src {}", destination.port(), target.port());
+            Some(format!("-d {} -r {} -p udp {ports}", destination.ip(), target.ip()))
+        } else {
+            flow.has_wrong_source(plan)
+                .then(|| format!("-s {client} -r {} -q {source} -p udp", target.ip()))
+        }
+    });
+    filters.unique().map(|filter| format!("-D -w 0 {filter}\n")).collect()
 }
 
 struct Flow {
-    /// The flags that name it.
-    tuple: String,
     is_udp: bool,
     client: IpAddr,
     destination: SocketAddr,
@@ -102,21 +123,13 @@ struct Flow {
 
 impl Flow {
     fn parse(line: &str) -> Option<Self> {
-        const TUPLE: [&str; 8] =
-            ["-s", "-d", "-p", "--sport", "--dport", "--icmp-type", "--icmp-code", "--icmp-id"];
         let flags: Vec<(&str, &str)> = line.split(' ').skip(1).tuples().collect();
         let value = |flag| flags.iter().find(|(name, _)| *name == flag).map(|(_, value)| *value);
         let address = |flag| value(flag)?.parse::<IpAddr>().ok();
         let socket = |ip, port| {
             Some(SocketAddr::new(address(ip)?, value(port).unwrap_or("0").parse().ok()?))
         };
-        let names_it = |flag: &str| TUPLE.contains(&flag.replace("icmpv6", "icmp").as_str());
         Some(Self {
-            tuple: flags
-                .iter()
-                .filter(|(flag, _)| names_it(flag))
-                .flat_map(|&(a, b)| [a, b])
-                .join(" "),
             is_udp: value("-p")? == "udp",
             client: address("-s")?,
             destination: socket("-d", "--dport")?,
@@ -138,16 +151,14 @@ impl Flow {
             }
     }
 
-    /// A source that a pod no longer has may be another Service's by now.
-    fn has_stale_source(&self, plan: &NodePlan, former: &Former) -> bool {
+    fn has_wrong_source(&self, plan: &NodePlan) -> bool {
         let breaks_rule = |hosted: &HostedPod| {
             let HostedPod::Snat { source, except } = hosted else { return false };
             let internal = plan.subnets.iter().flat_map(|subnets| &subnets.internal);
             let is_exempt = chain(internal, &**except).any(|it| it.contains(&self.target.ip()));
             is_exempt == (self.source == *source)
         };
-        former.sources.contains(&(self.client, self.source))
-            || (self.is_udp && plan.egress_pods.get(self.client).is_some_and(breaks_rule))
+        self.is_udp && plan.egress_pods.get(self.client).is_some_and(breaks_rule)
     }
 }
 
@@ -169,19 +180,45 @@ mod tests {
             sources: [("10.244.1.3".parse().unwrap(), "192.0.2.9".parse().unwrap())].into(),
         };
         // The protocol, the client and its destination, and both after NAT.
-        for (case, flow, is_stale) in [
-            ("translated", "udp 1.1.1.1 192.0.2.1 10.244.1.2 10.96.0.10", false),
-            ("older than its rule", "udp 1.1.1.1 192.0.2.1 1.1.1.1 192.0.2.1", true),
-            ("to a former target", "udp 1.1.1.1 192.0.2.1 1.1.1.1 10.244.1.9", true),
-            ("draining", "tcp 1.1.1.1 192.0.2.1 1.1.1.1 10.244.1.9", false),
-            ("to a former frontend", "udp 1.1.1.1 192.0.2.2 1.1.1.1 10.96.0.11", true),
-            ("someone else's", "udp 1.1.1.1 192.0.2.2 1.1.1.1 10.96.0.12", false),
-            ("with its source", "udp 10.244.1.3 1.1.1.1 192.0.2.1 1.1.1.1", false),
-            ("older than its source", "udp 10.244.1.3 1.1.1.1 172.18.0.1 1.1.1.1", true),
-            ("excepted", "udp 10.244.1.3 203.0.113.1 172.18.0.1 203.0.113.1", false),
-            ("newly excepted", "udp 10.244.1.3 203.0.113.1 192.0.2.1 203.0.113.1", true),
-            ("with a former source", "tcp 10.244.1.3 1.1.1.1 192.0.2.9 1.1.1.1", true),
-            ("another pod's", "udp 10.244.1.4 1.1.1.1 172.18.0.1 1.1.1.1", false),
+        let udp = |to, from| format!("-d {to} -r {from} -p udp --dport 53 --reply-port-src 53");
+        let from_pod = |filter| format!("-s 10.244.1.3 {filter}");
+        for (case, flow, filter) in [
+            ("translated", "udp 1.1.1.1 192.0.2.1 10.244.1.2 10.96.0.10", None),
+            (
+                "older than its rule",
+                "udp 1.1.1.1 192.0.2.1 1.1.1.1 192.0.2.1",
+                Some(udp("192.0.2.1", "192.0.2.1")),
+            ),
+            (
+                "to a former target",
+                "udp 1.1.1.1 192.0.2.1 1.1.1.1 10.244.1.9",
+                Some(udp("192.0.2.1", "10.244.1.9")),
+            ),
+            ("draining", "tcp 1.1.1.1 192.0.2.1 1.1.1.1 10.244.1.9", None),
+            (
+                "to a former frontend",
+                "udp 1.1.1.1 192.0.2.2 1.1.1.1 10.96.0.11",
+                Some(udp("192.0.2.2", "10.96.0.11")),
+            ),
+            ("someone else's", "udp 1.1.1.1 192.0.2.2 1.1.1.1 10.96.0.12", None),
+            ("with its source", "udp 10.244.1.3 1.1.1.1 192.0.2.1 1.1.1.1", None),
+            (
+                "older than its source",
+                "udp 10.244.1.3 1.1.1.1 172.18.0.1 1.1.1.1",
+                Some(from_pod("-r 1.1.1.1 -q 172.18.0.1 -p udp")),
+            ),
+            ("excepted", "udp 10.244.1.3 203.0.113.1 172.18.0.1 203.0.113.1", None),
+            (
+                "newly excepted",
+                "udp 10.244.1.3 203.0.113.1 192.0.2.1 203.0.113.1",
+                Some(from_pod("-r 203.0.113.1 -q 192.0.2.1 -p udp")),
+            ),
+            (
+                "with a former source",
+                "tcp 10.244.1.3 1.1.1.1 192.0.2.9 1.1.1.1",
+                Some(from_pod("-q 192.0.2.9")),
+            ),
+            ("another pod's", "udp 10.244.1.4 1.1.1.1 172.18.0.1 1.1.1.1", None),
         ] {
             let (protocol, client, destination, source, target) =
                 flow.split(' ').collect_tuple().unwrap();
@@ -194,8 +231,9 @@ mod tests {
             let line = format!(
                 "-A -t 9 -u UNSET {addresses} {target} {source} {ports} --reply-port-src 53"
             );
-            let wanted = format!("-D {addresses} {ports}\n").repeat(is_stale.into());
-            assert_eq!(deletions(&line, &plan, &former), wanted, "{case}");
+            let listing = format!("{line}\n{}", line.replace("--sport 7", "--sport 8"));
+            let wanted = filter.map(|filter| format!("-D -w 0 {filter}\n"));
+            assert_eq!(deletions(&listing, &plan, &former), wanted.unwrap_or_default(), "{case}");
         }
     }
 }

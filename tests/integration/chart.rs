@@ -17,6 +17,10 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
         )
     });
     helm(&format!("install ovn-nb-agent {DEPLOY}/chart --set egress.enabled=true")).ok();
+    let key = || kube.get(namespaced("v1", "Secret", "ovn-nb-agent-cluster-key"))["data"]["key"].clone();
+    let first = key();
+    helm(&format!("upgrade ovn-nb-agent {DEPLOY}/chart --set egress.enabled=true")).ok();
+    assert_eq!((key(), first.as_str().map(str::len)), (first.clone(), Some(64)));
     let flags = |role| ["--role", role, "--services", "labelled", "--egress"];
     let agents = ["nb", "cluster"].map(|role| {
         Agent::with_kubeconfig(&kube.kubeconfig(role), &world.nb.remote(), &flags(role)).ready()
@@ -82,6 +86,10 @@ fn values_reach_the_objects_and_wrong_ones_are_refused() {
         ("imagePullSecrets[0].name=key", r#"imagePullSecrets: [{"name":"key"}]"#, 3),
         ("node.tolerations[0].key=gpu", r#"tolerations: [{"key":"gpu"}]"#, 1),
         ("node.nb=", "--nb", 0),
+        ("liveness.enabled=true", "--cluster-key-file", 2),
+        ("liveness.enabled=false", "cluster-key", 0),
+        ("liveness.existingSecret=mine", "kind: Secret", 0),
+        ("liveness.existingSecret=mine", r#"secretName: "mine""#, 2),
         ("cluster.replicas=2", "kind: PodDisruptionBudget", 1),
         ("podMonitor.enabled=true", "kind: PodMonitor", 1),
         ("alerts.enabled=true", "alert: OvnNbAgentAbsent", 2),

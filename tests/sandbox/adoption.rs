@@ -28,7 +28,10 @@ impl Cluster {
         // A kubelet cannot start the sandbox's pods, so the slices are written here.
         let one = |n| {
             let name = format!("s{n}");
-            let service = service(&name, &format!("10.96.1.{n}")).node_port(30000 + n);
+            let plain = service(&name, &format!("10.96.1.{n}"));
+            // In a guest, ovnkube-node takes seconds for each NodePort.
+            let is_exposed = !form_has("DATAPATH=kernel") || n % 100 <= 1;
+            let service = if is_exposed { plain.node_port(30000 + n) } else { plain };
             all![
                 service.label("moves", &(n <= SERVICES).to_string()),
                 slice(&name, &["10.244.2.3 n2"])
