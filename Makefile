@@ -38,10 +38,10 @@ test-kube-proxy: build
 	$(ENV) cargo test --locked --test kube_proxy --no-run
 	$(ENV) unshare --map-root-user --net cargo test --offline --test kube_proxy -- --nocapture
 
-bench-liveness: WHICH = --ignored benchmark
+bench-liveness: WHICH = --ignored --skip last_release
 test-liveness bench-liveness: build
 	scripts/setup.sh kube-proxy
-	$(ENV) cargo test --locked --lib -- --ignored --nocapture liveness::
+	$(ENV) cargo test --locked --lib -- --nocapture liveness:: $(WHICH)
 	$(ENV) cargo test --locked --test liveness --no-run
 	$(ENV) unshare --map-root-user --net cargo test --offline --test liveness -- --test-threads 1 --nocapture $(WHICH)
 

@@ -28,6 +28,8 @@ metadata:
     k8s.ovn.org/zone-name: n$1
 status:
   conditions: [{type: Ready, status: "True"}]
+  # A kubelet that starts would otherwise find no room for the pods, and fail them.
+  allocatable: {pods: "110"}
   addresses: [{type: InternalIP, address: 192.0.2.1$1}, {type: InternalIP, address: "2001:db8::1$1"}]
 END
 }

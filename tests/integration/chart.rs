@@ -17,7 +17,8 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
         )
     });
     helm(&format!("install ovn-nb-agent {DEPLOY}/chart --set egress.enabled=true")).ok();
-    let key = || kube.get(namespaced("v1", "Secret", "ovn-nb-agent-cluster-key"))["data"]["key"].clone();
+    let key =
+        || kube.get(namespaced("v1", "Secret", "ovn-nb-agent-cluster-key"))["data"]["key"].clone();
     let first = key();
     helm(&format!("upgrade ovn-nb-agent {DEPLOY}/chart --set egress.enabled=true")).ok();
     assert_eq!((key(), first.as_str().map(str::len)), (first.clone(), Some(64)));

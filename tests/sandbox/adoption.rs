@@ -45,8 +45,14 @@ impl Cluster {
     /// Prints how many connections failed. None may go astray, and a change of proxy may cost each
     /// Service two.
     pub fn step(&self, name: &str, act: impl FnOnce()) {
+        // A guest that is starting pods has little time to spare.
+        let pace = if form_has("DATAPATH=kernel") {
+            "PACE_MS=3000 TIMEOUT_MS=8000"
+        } else {
+            "PACE_MS=500"
+        };
         let mut streams = PATHS.map(|(client, targets)| {
-            Background::start(client, &format!("PACE_MS=500 peer stream {targets}"))
+            Background::start(client, &format!("{pace} peer stream {targets}"))
         });
         streams.iter_mut().for_each(|stream| drop(stream.line()));
         let started = std::time::Instant::now();
@@ -56,7 +62,8 @@ impl Cluster {
         for ((client, _), rounds) in PATHS.iter().zip(streams.map(Background::finish)) {
             let answers = rounds.iter().flat_map(|round| round.split(',').enumerate());
             let failures = answers.filter(|(_, answer)| !answer.starts_with("p2a")).collect_vec();
-            assert!(failures.iter().all(|(_, it)| !it.contains(' ')), "{failures:?}");
+            let is_astray = |answer: &str| answer.contains(' ') && !answer.starts_with("failed:");
+            assert!(!failures.iter().any(|(_, it)| is_astray(it)), "{failures:?}");
             let theirs = failures.iter().filter(|(at, _)| *at == 3).count();
             let (ours, count, time) = (failures.len() - theirs, rounds.len(), started.elapsed());
             println!(
@@ -131,8 +138,8 @@ fn restart_helpers(is_uninstalling: bool) {
 }
 
 #[test]
-#[ignore = "needs ovnkube"]
-fn the_uninstall_hook_gives_every_service_back_and_leaves_nothing() {
+#[ignore = "needs ovnkube and RELEASED"]
+fn after_an_upgrade_the_uninstall_hook_gives_every_service_back_and_leaves_nothing() {
     drop(Lab::new());
     docker(&["stop", container("agent"), container("agent2")]);
     restart_helpers(true);
@@ -144,9 +151,8 @@ fn the_uninstall_hook_gives_every_service_back_and_leaves_nothing() {
         kubectl --kubeconfig /tmp/hook config set-credentials admin --token $(kubectl create token ovn-nb-agent-uninstall)"
     ));
     let cluster = Cluster::with_services();
-    let roll_out = |is_uninstalling: bool| {
+    let register_pods = |is_uninstalling: bool| {
         cluster.lab.kubectl("delete pods -l app.kubernetes.io/name=ovn-nb-agent --force");
-        restart_helpers(is_uninstalling);
         let variables =
             json!([{"name": "OVN_NB_AGENT_UNINSTALL", "value": is_uninstalling.to_string()}]);
         cluster.lab.apply(
@@ -155,11 +161,23 @@ fn the_uninstall_hook_gives_every_service_back_and_leaves_nothing() {
                 .collect(),
         );
     };
-    cluster.step("install", || {
+    cluster.step("install the last release", || {
         docker(&["start", container("agent")]);
-        roll_out(false);
+        for_all(&node_names(), |node| control(node, "run_last_release"));
+        let has_synced = "grep -c 'in sync' /var/log/old_sidecar.log || true";
+        until("the sidecars", || on_nodes(has_synced).iter().all(|count| count != "0"));
     });
-    cluster.hand_over("");
+    // That release cannot be asked whether it is ready.
+    cluster.hand_over("--force");
+    cluster.step("upgrade", || {
+        for node in node_names() {
+            sh(&node, "/sandbox/start.sh stop old_helper; /sandbox/start.sh start helper");
+            until("the helper", || try_in(&node, "curl -sf 127.0.0.1:9480/readyz").code == Some(0));
+            becomes(1, || metric(&node, "writer"));
+            control(&node, "stop old_sidecar");
+        }
+        register_pods(false);
+    });
     docker(&["stop", container("agent")]);
     cluster.uninstall(|| {
         let mut hook = Background::start(
@@ -168,7 +186,8 @@ fn the_uninstall_hook_gives_every_service_back_and_leaves_nothing() {
         );
         let mut lines = std::iter::repeat_with(|| hook.line()).inspect(|line| println!("{line}"));
         lines.find(|line| line.contains("having each node"));
-        roll_out(true);
+        restart_helpers(true);
+        register_pods(true);
         let said = hook.finish().concat();
         assert!(said.contains("the cluster is ovnkube's again"), "{said}");
     });

@@ -159,6 +159,7 @@ mod interconnect {
 
     /// With the API server the leader settles it, and without it the old announcer hears the new.
     #[test]
+    #[ignore = "takes a minute"]
     fn a_node_that_loses_only_its_peers_gives_way() {
         for (only, paused) in [("", &[][..]), ("ether type ip", &["apiserver"])] {
             let lab = Lab::new();
@@ -175,6 +176,7 @@ mod interconnect {
     }
 
     #[test]
+    #[ignore = "takes a minute"]
     fn two_nodes_that_split_have_one_announcer() {
         let splits: [(&dyn Fn(&Lab), _); 3] = [
             (&|lab| lab.cut_off("n1"), &["apiserver"][..]),
@@ -202,6 +204,7 @@ mod interconnect {
     }
 
     #[test]
+    #[ignore = "takes a minute"]
     fn a_node_that_flaps_does_not_get_its_address_back() {
         let lab = Lab::new();
         host_on_n1(&lab, "p3a");
