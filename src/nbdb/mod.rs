@@ -26,12 +26,11 @@
 //! assert!(matches!(nb.take_token().await, Outcome::Committed));
 //!
 //! let (switch, _) = nb.cache().switches.named("n1").ok_or("there is no switch n1")?;
+//! let mut row = LoadBalancer::default();
+//! row.name = "web".into();
+//! row.vips = [("10.96.0.10:80", "10.244.1.3:8080")].into_iter().collect();
 //! let mut changes = Changes::default();
-//! let web = changes.insert(LoadBalancer {
-//!     name: "web".into(),
-//!     vips: [("10.96.0.10:80", "10.244.1.3:8080")].into_iter().collect(),
-//!     ..Default::default()
-//! });
+//! let web = changes.insert(row);
 //! changes.attach(Slot::of::<LogicalSwitch>(switch, "load_balancer"), web);
 //! assert!(matches!(nb.commit(changes).await, Outcome::Committed));
 //!
