@@ -20,17 +20,21 @@ const FLOW_DELAY: Duration = Duration::from_secs(5);
 pub struct HandBack {
     timeout: Duration,
     waits: BTreeMap<Name, Wait>,
+    /// The addresses in ovnkube-node's rules, and when they last changed.
+    targets: HashSet<IpAddr>,
+    changed: Instant,
 }
 
-#[derive(Clone, Copy)]
 struct Wait {
-    end: Instant,
-    is_taken_over: bool,
+    began: Instant,
+    /// Otherwise its rule may be from before the hand-over, and yet to be deleted.
+    has_lacked_rule: bool,
+    has_rule_since: Option<Instant>,
 }
 
 impl HandBack {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, waits: BTreeMap::new() }
+        Self { timeout, waits: BTreeMap::new(), targets: HashSet::new(), changed: Instant::now() }
     }
 
     /// Of these Services, each with its cluster IP, returns those that need the helper no more.
@@ -41,36 +45,34 @@ impl HandBack {
             let rules = run_line(&format!("nft list table {table}"), "").await;
             targets.extend(addresses_in(&rules.unwrap_or_default()));
         }
-        self.decide(services, &targets)
+        self.decide(services, targets)
     }
 
-    /// The timeout starts again whenever ovnkube-node takes over any Service.
-    fn decide(
-        &mut self,
-        services: &BTreeMap<Name, IpAddr>,
-        targets: &HashSet<IpAddr>,
-    ) -> Vec<Name> {
-        let now = Instant::now();
-        let fresh = Wait { end: now + self.timeout, is_taken_over: false };
-        self.waits.retain(|name, _| services.contains_key(name));
-        let mut is_advancing = false;
-        for (name, cluster_ip) in services {
-            let wait = self.waits.entry(name.clone()).or_insert(fresh);
-            if !wait.is_taken_over && targets.contains(cluster_ip) {
-                *wait = Wait { end: now + FLOW_DELAY, is_taken_over: true };
-                is_advancing = true;
-            }
+    /// A rule counts if it is new, or once ovnkube-node has stopped changing its rules. The timeout
+    /// too starts again with each change.
+    fn decide(&mut self, services: &BTreeMap<Name, IpAddr>, targets: HashSet<IpAddr>) -> Vec<Name> {
+        let (now, timeout, mut released) = (Instant::now(), self.timeout, Vec::new());
+        if self.targets != targets {
+            (self.targets, self.changed) = (targets, now);
         }
-        let untaken = self.waits.values_mut().filter(|wait| !wait.is_taken_over);
-        untaken.filter(|_| is_advancing).for_each(|wait| *wait = fresh);
-
-        let mut released = Vec::new();
-        for (name, wait) in self.waits.extract_if(.., |_, wait| wait.end <= now) {
-            if !wait.is_taken_over {
-                let timeout = self.timeout;
+        self.waits.retain(|name, _| services.contains_key(name));
+        for (name, cluster_ip) in services {
+            let fresh = Wait { began: now, has_lacked_rule: false, has_rule_since: None };
+            let (wait, has_rule) = (
+                self.waits.entry(name.clone()).or_insert(fresh),
+                self.targets.contains(cluster_ip),
+            );
+            wait.has_lacked_rule |= !has_rule;
+            wait.has_rule_since = has_rule.then(|| wait.has_rule_since.unwrap_or(now));
+            let end = match wait.has_rule_since {
+                Some(since) if wait.has_lacked_rule => since + FLOW_DELAY,
+                Some(since) => since.max(self.changed) + FLOW_DELAY,
+                None => wait.began.max(self.changed) + timeout,
+            };
+            if end <= now && !has_rule {
                 warn!(service = %name, "Service {name}: found no DNAT rule of ovnkube's for it in {timeout:?}; removing ours");
             }
-            released.push(name);
+            released.extend((end <= now).then(|| name.clone()));
         }
         released
     }
@@ -99,16 +101,19 @@ mod tests {
     async fn a_service_is_released_once_taken_over_or_when_ovnkube_stands_still() {
         let address = |n| IpAddr::from([10, 96, 0, n]);
         let mut services: BTreeMap<_, _> =
-            (1..=3).map(|n| (name(&format!("s{n}")), address(n))).collect();
+            (1..=4).map(|n| (name(&format!("s{n}")), address(n))).collect();
         let (mut hand_back, mut releases) = (HandBack::new(Duration::from_secs(60)), Vec::new());
         for second in 0..200 {
-            let taken = [(50, 1), (100, 2)].into_iter().filter(|(since, _)| second >= *since);
-            for name in hand_back.decide(&services, &taken.map(|(_, n)| address(n)).collect()) {
+            // s4 has a rule from before, which goes when ovnkube-node has caught up that far.
+            let rules =
+                [(50..200, 1), (100..200, 2), (0..10, 4), (30..200, 4), (0..3, 5), (0..7, 6)];
+            let present = rules.into_iter().filter(|(time, _)| time.contains(&second));
+            for name in hand_back.decide(&services, present.map(|(_, n)| address(n)).collect()) {
                 services.remove(&name);
                 releases.push(format!("{} at {second}", name.name));
             }
             tokio::time::advance(Duration::from_secs(1)).await;
         }
-        assert_eq!(releases, ["s1 at 55", "s2 at 105", "s3 at 160"]);
+        assert_eq!(releases, ["s4 at 35", "s1 at 55", "s2 at 105", "s3 at 160"]);
     }
 }
