@@ -20,6 +20,8 @@ test_form() (
   [[ $SANDBOX_NETWORK == interconnect ]] || tests+=(--skip handed_back_is_steered)
   # Asking the agents and partitions do not depend on the gateway mode.
   [[ $SANDBOX_NETWORK != central && $SANDBOX_GATEWAY == shared ]] || tests+=(--skip doctor:: --skip ::interconnect::)
+  # CI has no time for a third form of this.
+  [[ $1 != interconnect,local ]] || tests+=(--skip liveness::)
   case $variant in
     # The other tests need a third node, or a faster one.
     kernel) usual=matrix && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;

@@ -156,7 +156,7 @@ fn a_death_is_agreed_on_in_about_a_second_and_a_lost_zone_in_five() {
 }
 
 #[test]
-#[ignore = "takes a minute"]
+#[ignore = "takes minutes"]
 fn a_thousand_nodes_agree_on_a_death_in_three_seconds_and_on_a_lost_zone_in_five() {
     let one = Simulation::of(1000).time_to_agree(|n| n == 1);
     let zone = Simulation::of(1000).time_to_agree(|n| n % 3 == 1);

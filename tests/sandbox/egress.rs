@@ -225,11 +225,13 @@ fn what_happens_while_the_agents_are_down_is_dealt_with_at_their_start() {
         act();
         docker(&["start", container("agent"), container("agent2")]);
     };
+    // The first standby is in the other zone.
+    becomes("n1,n3,n2".to_owned(), || lab.annotation("web", FAILOVER_ORDER));
     while_down(&|| lab.cut_off("n1"));
-    becomes((Some("n2".into()), 3), || (host(), traces("n2")));
+    becomes((Some("n3".into()), 3), || (host(), traces("n3")));
     lab.reconnect("n1");
     while_down(&|| drop(lab.kubectl("delete service web")));
-    becomes([0, 0], || ["n1", "n2"].map(traces));
+    becomes([0, 0], || ["n1", "n3"].map(traces));
     until("the rows and labels to go", || {
         !in_zones("ovn-nbctl list Address_Set").concat().contains("default/web")
             && !lab.kubectl("get nodes --show-labels").contains("egress-service")

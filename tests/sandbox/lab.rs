@@ -278,9 +278,9 @@ impl Lab {
             on_nodes(
                 "/sandbox/start.sh stop helper; : >/var/log/helper.log; /sandbox/start.sh start helper",
             );
+            let is_up = "curl -sf 127.0.0.1:9480/readyz && grep 'may announce' /var/log/helper.log";
+            for_all(&node_names(), |node| until(node, || try_in(node, is_up).code == Some(0)));
             docker(&["restart", container("agent"), container("agent2")]);
-            let is_up = "grep -c 'may announce' /var/log/helper.log || true";
-            until("the helpers", || on_nodes(is_up).iter().all(|count| count != "0"));
         }
     }
 
