@@ -23,6 +23,7 @@ type Network = Box<dyn FnMut(usize, usize, SocketAddr) -> bool>;
 
 struct Simulation {
     members: Members,
+    ids: Vec<Id>,
     numbers: HashMap<Id, usize>,
     /// Nothing, while a node's helper is stopped. The last only listens in.
     detectors: Vec<Option<Detector>>,
@@ -43,9 +44,10 @@ impl Simulation {
         };
         let gateway = Some((ip("192.0.2.1"), PORT).into());
         let members = Members { nodes: (0..nodes).map(member).collect(), gateway };
-        let numbers = (0..=nodes).map(|n| (id(n), n)).chain([(Id::GATEWAY, GATEWAY)]).collect();
+        let ids = (0..=nodes).map(id).collect_vec();
+        let numbers = ids.iter().copied().zip(0..).chain([(Id::GATEWAY, GATEWAY)]).collect();
         let detectors = (0..=nodes).map(|_| None).collect();
-        let mut simulation = Self { members, numbers, detectors, network };
+        let mut simulation = Self { members, ids, numbers, detectors, network };
         (0..=nodes).for_each(|n| simulation.start(n));
         simulation.run(2 * SECOND);
         simulation
@@ -84,12 +86,13 @@ impl Simulation {
                 Action::Broadcast(message) => (0..=self.members.nodes.len(), message),
                 Action::Probe(..) => unreachable!(),
             };
+            let sender = self.ids[from];
             for to in recipients {
                 let target = (Ipv4Addr::from_bits(0xac10_0000), PORT).into();
                 if let Some(detector) = &mut self.detectors[to]
                     && (self.network)(from, to, target)
                 {
-                    sent.extend(detector.receive(id(from), message.clone()).map(|it| (to, it)));
+                    sent.extend(detector.receive(sender, message.clone()).map(|it| (to, it)));
                 }
             }
         }
@@ -122,9 +125,9 @@ impl Simulation {
         let (dead, living): (Vec<_>, Vec<_>) =
             (0..self.members.nodes.len()).partition(|&n| is_dead(n));
         dead.iter().for_each(|&n| self.detectors[n] = None);
-        self.network = Box::new(move |_, to, _| to == GATEWAY || !is_dead(to));
-        let wanted = dead.iter().map(|n| format!("n{n}")).sorted().join(" ");
         let listener = self.members.nodes.len();
+        self.network = Box::new(move |_, to, _| [GATEWAY, listener].contains(&to) || !is_dead(to));
+        let wanted = dead.iter().map(|n| format!("n{n}")).sorted().join(" ");
         self.until(|it| living.iter().chain([&listener]).all(|&n| it.ejected_by(n) == wanted))
     }
 
@@ -144,7 +147,7 @@ fn id(n: usize) -> Id {
 }
 
 #[test]
-fn a_death_is_agreed_on_in_about_a_second_and_a_lost_zone_in_five() {
+fn a_death_is_agreed_on_in_about_a_second_and_a_lost_zone_in_two() {
     for (nodes, phase) in [3, 4, 30].into_iter().cartesian_product(0..3) {
         let mut simulation = Simulation::of(nodes);
         simulation.run(phase);
@@ -152,7 +155,9 @@ fn a_death_is_agreed_on_in_about_a_second_and_a_lost_zone_in_five() {
         simulation.run(2);
         assert!(simulation.view(0).passed_over.contains("n1") && !simulation.view(0).is_fenced);
     }
-    assert!(Simulation::of(30).time_to_agree(|n| n % 3 == 1) <= 5 * SECOND);
+    for nodes in [30, 31, 100] {
+        assert!(Simulation::of(nodes).time_to_agree(|n| n % 3 == 1) <= 2 * SECOND, "{nodes} nodes");
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The failover benchmarks, which `make bench-failover` runs.
 
 use itertools::Itertools;
+use serde_json::json;
 
 use crate::egress::leaks;
 use crate::lab::*;
@@ -52,9 +53,14 @@ fn report(what: &str, times: impl Iterator<Item = u64>) {
     println!("{what}: {} runs; least {least}, median {median}, most {most} ms", times.len());
 }
 
-fn outages_of_a_dead_backend(lab: &Lab, seconds: u64) -> Vec<u64> {
+/// Each run has ports of its own. An unanswered SYN of an earlier run leaves a conntrack entry that
+/// leads to the dead node, which a connection from the same source port would follow.
+fn outages_of_a_dead_backend(lab: &Lab, run: u16, seconds: u64) -> Vec<u64> {
     served_by("p2a p3a");
-    let clients = CLIENTS.map(|(place, target)| (place, target.to_owned()));
+    let clients = CLIENTS.map(|(place, target)| {
+        let (address, port) = target.split_once(':').unwrap();
+        (place, format!("{address}:{}", port.parse::<u16>().unwrap() + run))
+    });
     outages(lab, "n3", &clients, seconds, |answer| answer.starts_with('p'))
 }
 
@@ -67,13 +73,15 @@ fn report_by_client(runs: &[Vec<u64>]) {
 #[test]
 #[ignore = "a benchmark"]
 fn benchmark_ejection() {
-    let lab = Lab::new();
-    lab.apply(spread());
-    let run = |_| {
+    let (lab, runs) = (Lab::new(), 0..setting("RUNS", 20));
+    let port = |n| json!({"name": format!("p{n}"), "port": 80 + n, "nodePort": 30080 + n, "targetPort": 8080});
+    let service = web().node_port(30080).set("spec.ports", runs.clone().map(port).collect_vec());
+    lab.apply(all![service, pods(&["p2a", "p3a"])]);
+    let run = |n| {
         lab.restore_nodes();
-        outages_of_a_dead_backend(&lab, 3)
+        outages_of_a_dead_backend(&lab, n, 3)
     };
-    report_by_client(&(0..setting("RUNS", 20)).map(run).collect_vec());
+    report_by_client(&runs.map(run).collect_vec());
 }
 
 #[test]
@@ -111,7 +119,7 @@ fn benchmark_under_ovnkube() {
     until("the node lifecycle controller", || {
         sh("outside", "cat /var/log/node_lifecycle.log").contains("zone is now in new state")
     });
-    report_by_client(&[outages_of_a_dead_backend(&lab, 70)]);
+    report_by_client(&[outages_of_a_dead_backend(&lab, 0, 70)]);
     control("outside", "stop node_lifecycle");
     for_all(&node_names(), |node| control(node, "stop heartbeat"));
 }
