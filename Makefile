@@ -1,7 +1,7 @@
 ENV := bash scripts/env.sh
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-liveness test-ovnkube bench bench-growth bench-failover bench-liveness
+.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-liveness test-metallb test-ovnkube bench bench-growth bench-failover bench-liveness
 
 build:
 	scripts/setup.sh
@@ -45,6 +45,11 @@ test-liveness bench-liveness: build
 	$(ENV) cargo test --locked --test liveness --no-run
 	$(ENV) unshare --map-root-user --net cargo test --offline --test liveness -- --test-threads 1 --nocapture $(WHICH)
 
+test-metallb: build
+	scripts/setup.sh docker
+	$(ENV) cargo test --locked --test metallb -- --nocapture --test-threads 1
+	sandbox/test.sh $(if $(OVNKUBE),ovnkube,interconnect),shared,metallb
+
 test-ovnkube: build
 	scripts/setup.sh ovnkube
 	$(ENV) cargo test --locked --test ovnkube -- --nocapture
@@ -56,6 +61,7 @@ bench:
 bench-growth:
 	scripts/setup.sh
 	$(ENV) cargo test --locked --lib -- --ignored --nocapture benchmark_growth
+	PATIENCE=600 $(ENV) cargo test --locked --test integration -- --ignored --nocapture benchmark_assignment
 
 bench-failover: export SANDBOX_NETWORK = $(if $(OVNKUBE),ovnkube,interconnect)
 bench-failover: sandbox

@@ -4,6 +4,7 @@ RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         ovn-central ovn-host openvswitch-switch etcd-server nftables iptables conntrack iproute2 ethtool curl openssl procps tcpdump \
+        frr frr-pythontools \
     && rm -rf /var/lib/apt/lists/*
 # Debian 12's nft 1.0.6 stands for a host's own, which must be able to list the helper's tables.
 RUN cp -r /etc/apt /tmp/apt && find /tmp/apt -path '*sources*' -type f -exec sed -i s/trixie/bookworm/ {} + \

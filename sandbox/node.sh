@@ -58,11 +58,14 @@ command_of_helper() {
   echo setpriv --bounding-set -all,+net_admin,+net_raw,+dac_override \
     ovn-nb-agent node --node-name "n$NODE" --listen 0.0.0.0:9480
   echo --nb "$OVN_NB_DB" --only-with-interconnect
-  key_flag
+  shared_flags
 }
 
-# An emulated node can stand still for longer than a dead one goes unnoticed.
-key_flag() { [[ $SANDBOX_DATAPATH == kernel ]] || echo --cluster-key-file=/shared/cluster.key; }
+# An emulated node can stand still for longer than a dead one goes unnoticed, so it has no key.
+shared_flags() {
+  [[ $SANDBOX_DATAPATH == kernel ]] || echo --cluster-key-file=/shared/cluster.key
+  [[ ! -e /shared/flags ]] || cat /shared/flags
+}
 
 command_of_old_helper() { echo /opt/bin/released/ovn-nb-agent node --node-name "n$NODE"; }
 command_of_old_sidecar() { echo /opt/bin/released/ovn-nb-agent run --role nb; }

@@ -63,6 +63,7 @@ up() {
   mkdir -p target/sandbox
   cp -fL "${PROGRAM:-$built/ovn-nb-agent}" target/sandbox/ovn-nb-agent
   [[ -z ${RELEASED:-} ]] || cp -rL "$RELEASED" target/sandbox/released
+  [[ -z ${METALLB:-} ]] || cp -rL "$METALLB" target/sandbox/metallb
   cp -fL "$built/examples/peer" "$(command -v kube-apiserver)" \
     "$(command -v kube-controller-manager)" "$(command -v kubectl)" target/sandbox/
   [[ $SANDBOX_NETWORK != ovnkube ]] || gather_ovnkube

@@ -6,6 +6,7 @@ cd /
 source sandbox/cluster.sh
 source sandbox/node.sh
 source sandbox/kubelet.sh
+source sandbox/metallb.sh
 if [[ $SANDBOX_NETWORK == ovnkube ]]; then source sandbox/ovnkube.sh; else source sandbox/imitation.sh; fi
 
 # These settings belong to the container's own network namespace.
@@ -103,8 +104,8 @@ agent() { # NUMBER
     for n in $SANDBOX_NODES; do ip route add "10.244.$n.0/24" via "192.0.2.1$n"; done
   fi
   wait_for "the cluster's objects" test -e /shared/registered
-  # shellcheck disable=SC2046 # It is one word or none.
-  exec ovn-nb-agent run --role $role --listen 0.0.0.0:9480 $(key_flag)
+  # shellcheck disable=SC2046 # They are several words, or none.
+  exec ovn-nb-agent run --role $role --listen 0.0.0.0:9480 $(shared_flags)
 }
 
 node() {

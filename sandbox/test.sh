@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # test.sh FORM...
 # Runs the packet tests in each form of the sandbox, such as ovnkube,local,kernel. A form is a
-# network, a gateway mode, and at most one of kernel, kubelet, egress-ip and vlan.
+# network, a gateway mode, and at most one of kernel, kubelet, egress-ip, vlan and metallb.
 # TESTS narrows the tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -29,7 +29,8 @@ test_form() (
     egress-ip) usual=egress && export SANDBOX_EGRESS_IP=on ;;
     # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.
     vlan) usual="services::external pools::two" && export SANDBOX_VLAN=on ;;
-    *) usual="" tests+=(--skip egress_ips --skip chart::) ;;
+    metallb) usual=metallb:: tests=(--include-ignored) ;;
+    *) usual="" tests+=(--skip egress_ips --skip chart:: --skip metallb::) ;;
   esac
   read -ra names <<<"${TESTS:-$usual}"
   echo "== $1"

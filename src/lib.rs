@@ -9,6 +9,7 @@ mod testing;
 mod agent;
 mod api;
 mod base;
+mod bgp;
 mod cli;
 mod egress;
 mod election;

@@ -24,6 +24,15 @@ egress:
   # The networks that tenants may name, such as [blue=100].
   networks: []
 
+# Serves MetalLB's pools, advertisements and BGP peers, once its controller is gone.
+metallb:
+  enabled: false
+  namespace: metallb-system
+  # As MetalLB's own loadBalancerClass.
+  class: ""
+  # The namespace that frr-k8s runs in. MetalLB's chart puts it into its own.
+  frrK8sNamespace: frr-k8s-system
+
 # Nodes notice a dead node among themselves. They need UDP and TCP port 9484 of each other.
 liveness:
   enabled: true

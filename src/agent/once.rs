@@ -9,7 +9,7 @@ use super::writer::{Writer, WriterOptions, complaints, schema_notes};
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::timing::sleep_until_some;
-use crate::k8s::{Changed, Client, Pool, State, Watches};
+use crate::k8s::{Changed, Client, State, Watches};
 use crate::nbdb::{self, Notice, Replica};
 use crate::topology::ovnkube;
 
@@ -33,11 +33,12 @@ pub async fn list(
 ) -> anyhow::Result<(State, Vec<String>)> {
     let mut watches = Watches::for_services(client, settings, Metrics::default());
     if pools == Pools::List {
-        watches.watch::<Pool>();
+        watches.watch_pools(settings);
     }
     let (mut state, mut changed) = (State::default(), Changed::default());
     while !watches.are_all_loaded() {
-        state.apply(watches.next().await?, &mut changed);
+        let update = watches.next().await?;
+        watches.apply(update, &mut state, &mut changed);
         watches.follow_pods(&mut state);
     }
     Ok((state, changed.complaints))

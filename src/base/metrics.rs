@@ -119,10 +119,11 @@ impl Metrics {
         since.is_some_and(|since| since.elapsed() >= STUCK_AFTER)
     }
 
-    pub fn set_pools(&self, usage: &BTreeMap<&Name, (i64, i64)>) {
+    /// Takes each pool's total and used addresses.
+    pub fn set_pools<'a>(&self, usage: impl IntoIterator<Item = (&'a Name, i64, i64)>) {
         self.pool_size.clear();
         self.pool_used.clear();
-        for (pool, &(total, used)) in usage {
+        for (pool, total, used) in usage {
             let labels = [("pool", pool.to_string())];
             self.pool_size.get_or_create(&labels).set(total);
             self.pool_used.get_or_create(&labels).set(used);
@@ -131,7 +132,7 @@ impl Metrics {
 
     /// Drops what only the leader of the cluster role can know.
     pub fn forget_cluster(&self) {
-        self.set_pools(&BTreeMap::new());
+        self.set_pools([]);
         self.vacancies.set(0);
     }
 

@@ -21,6 +21,25 @@ pub struct Settings {
     /// Whether pools also serve Services that name no `loadBalancerClass`.
     pub claim_classless: bool,
     pub selection_method: SelectionMethod,
+    /// Present if MetalLB's resources are served.
+    pub metallb: Option<MetalLbSettings>,
+    /// Whether nodes announce despite the label that excludes them from external load balancers.
+    pub ignore_exclude_lb: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct MetalLbSettings {
+    pub namespace: String,
+    pub frr_k8s_namespace: String,
+    /// The `loadBalancerClass` of the Services that are served.
+    pub class: Option<String>,
+}
+
+impl Default for MetalLbSettings {
+    fn default() -> Self {
+        let (namespace, frr_k8s_namespace) = ("metallb-system".into(), "frr-k8s-system".into());
+        Self { namespace, frr_k8s_namespace, class: None }
+    }
 }
 
 #[derive(Debug, Clone, Default)]
@@ -58,6 +77,7 @@ impl Settings {
                 ("--egress-networks", networks),
             ]);
         }
+        flags.extend(self.metallb.as_ref().map(|it| ("--metallb-namespace", it.namespace.clone())));
         flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()
     }
 

@@ -45,7 +45,7 @@ impl Apply {
     pub async fn execute(self) -> anyhow::Result<bool> {
         let settings = self.programming.settings();
         let options = self.succession.writer_options(&settings)?;
-        let mut input = Input::from_files(&self.files)?;
+        let mut input = Input::from_files(&self.files, &self.programming.settings())?;
         let prune = self.prune && input.take_for_pruning();
         let progress = spinner("Loading the database");
         let replica = once::connect(self.programming.database_options()?).await?;

@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::flags::{AgentNamespace, Kubernetes};
+use super::flags::{AgentNamespace, Kubernetes, MetalLbFlags};
 use super::output::{Output, spinner};
 use crate::lifecycle::doctor::{Diagnosis, Facts};
 
@@ -16,12 +16,15 @@ pub struct Doctor {
     agents: AgentNamespace,
     #[command(flatten)]
     kubernetes: Kubernetes,
+    #[command(flatten)]
+    metallb: MetalLbFlags,
 }
 
 impl Doctor {
     pub async fn execute(self) -> anyhow::Result<bool> {
         let progress = spinner("Asking the cluster and the agents");
-        let facts = Facts::gather(self.agents.find(self.kubernetes.client().await?).await?).await?;
+        let agents = self.agents.find(self.kubernetes.client().await?).await?;
+        let facts = Facts::gather(agents, self.metallb.settings()).await?;
         drop(progress);
         let diagnosis = Diagnosis::of(&facts);
         self.output.show(&diagnosis)?;

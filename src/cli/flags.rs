@@ -9,14 +9,15 @@ use ipnet::IpNet;
 use itertools::Itertools;
 use tokio::sync::mpsc::Receiver;
 
-use super::values::{duration, interface, network, positive_duration, subnet};
+use super::values::{duration, interface, namespace, network, positive_duration, subnet};
 use crate::agent::inspection::Query;
 use crate::agent::writer::{Writer, WriterOptions};
 use crate::api::{self, Agents};
 use crate::base::listen::Listen;
 use crate::base::metrics::{self, Metrics};
 use crate::base::settings::{
-    EgressSettings, FeatureGates, Names, Pattern, SelectionMethod, Served, Settings,
+    EgressSettings, FeatureGates, MetalLbSettings, Names, Pattern, SelectionMethod, Served,
+    Settings,
 };
 use crate::k8s::{Client, Informer};
 use crate::liveness::{self, Participant};
@@ -186,6 +187,35 @@ pub struct Naming {
     management_port_name: Pattern,
 }
 
+#[derive(Args)]
+#[command(next_help_heading = "MetalLB's resources")]
+pub struct MetalLbFlags {
+    /// Serve MetalLB's pools, advertisements and BGP peers in its place
+    #[arg(long)]
+    metallb: bool,
+    /// The namespace of those
+    #[arg(long, value_name = "NAME", value_parser = namespace)]
+    #[arg(default_value_t = MetalLbSettings::default().namespace)]
+    metallb_namespace: String,
+    /// Serve the Services with this loadBalancerClass, and not those with none
+    #[arg(long, value_name = "CLASS")]
+    metallb_class: Option<String>,
+    /// Where FRRConfigurations go
+    #[arg(long, value_name = "NAME", value_parser = namespace)]
+    #[arg(default_value_t = MetalLbSettings::default().frr_k8s_namespace)]
+    frr_k8s_namespace: String,
+}
+
+impl MetalLbFlags {
+    pub fn settings(&self) -> Option<MetalLbSettings> {
+        self.metallb.then(|| MetalLbSettings {
+            namespace: self.metallb_namespace.clone(),
+            frr_k8s_namespace: self.frr_k8s_namespace.clone(),
+            class: self.metallb_class.clone().filter(|class| !class.is_empty()),
+        })
+    }
+}
+
 /// The flags of every command that works out rows.
 #[derive(Args)]
 pub struct Programming {
@@ -196,6 +226,9 @@ pub struct Programming {
     /// Let pools that assign unasked also serve Services with no loadBalancerClass
     #[arg(long, help_heading = "Pools")]
     claim_classless: bool,
+    /// Announce also from nodes labelled node.kubernetes.io/exclude-from-external-load-balancers
+    #[arg(long, help_heading = "Pools")]
+    ignore_exclude_lb: bool,
     /// How Open vSwitch picks a connection's backend
     #[arg(
         long,
@@ -207,6 +240,8 @@ pub struct Programming {
     selection_method: SelectionMethod,
     #[command(flatten)]
     naming: Naming,
+    #[command(flatten)]
+    metallb: MetalLbFlags,
 }
 
 impl Serving {
@@ -234,8 +269,9 @@ impl Programming {
             external_switch: self.naming.external_switch_name.clone(),
             management_port: self.naming.management_port_name.clone(),
         };
-        let Self { claim_classless, selection_method, .. } = *self;
-        Settings { names, claim_classless, selection_method, ..self.serving.settings() }
+        let Self { claim_classless, ignore_exclude_lb, selection_method, .. } = *self;
+        let (metallb, serving) = (self.metallb.settings(), self.serving.settings());
+        Settings { names, claim_classless, ignore_exclude_lb, selection_method, metallb, ..serving }
     }
 
     /// Alone, the agent must see ovnkube's rows in order to refuse to run beside them.

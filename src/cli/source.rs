@@ -34,9 +34,9 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn from_files(files: &[PathBuf]) -> anyhow::Result<Self> {
+    pub fn from_files(files: &[PathBuf], settings: &Settings) -> anyhow::Result<Self> {
         let _progress = spinner("Reading manifests");
-        let Manifests { state, problems, warnings } = Manifests::read(files)?;
+        let Manifests { state, problems, warnings } = Manifests::read(files, settings)?;
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(Self::new(state, &problems))
     }
@@ -84,7 +84,7 @@ impl Source {
 
     pub async fn input(&self, pools: Pools) -> anyhow::Result<Input> {
         if !self.files.is_empty() {
-            return Input::from_files(&self.files);
+            return Input::from_files(&self.files, &self.programming.settings());
         }
         let (_progress, client) = (spinner("Listing the cluster"), self.kubernetes.client().await?);
         let (state, problems) = once::list(client, &self.programming.settings(), pools).await?;

@@ -38,6 +38,10 @@ pub fn network(text: &str) -> Result<(String, u32), &'static str> {
         .ok_or("write NAME=NUMBER, or a table's number")
 }
 
+pub fn namespace(text: &str) -> Result<String, &'static str> {
+    interface(text)
+}
+
 pub fn interface(text: &str) -> Result<String, &'static str> {
     let name = crate::base::is_name(text).then(|| text.into());
     name.ok_or("write only letters, digits, '-', '_' and '.'")

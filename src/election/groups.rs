@@ -13,7 +13,7 @@ use crate::k8s::{Node, State};
 
 /// A host stays while it remains a candidate, unless it is ejected or cordoned and another is not.
 /// A vacancy goes to the first standby, which may be acting already. Failing that, it goes to the
-/// candidate with the fewest groups, and then by name.
+/// candidate that MetalLB would choose, or else to that with the fewest groups, and then by name.
 pub fn elect<'a>(
     requests: Vec<Request<'a>>,
     state: &'a State,
@@ -27,7 +27,8 @@ pub fn elect<'a>(
         let standbys = group.met.iter().flat_map(|it| it.failover_order).unique().collect_vec();
         let rank = |&(name, node): &(&'a str, &Node)| {
             let place = standbys.iter().position(|&standby| standby == name).unwrap_or(usize::MAX);
-            (drawback(name, node, state), place, load.get(name).copied(), name)
+            let hash = group.met.iter().find_map(|request| request.metallb_rank(name));
+            (drawback(name, node, state), place, hash, load.get(name).copied(), name)
         };
         let best = group.usable(reachability).min_by_key(rank);
         group.host = best.map(|(name, _)| name).inspect(|host| *load.entry(host).or_default() += 1);

@@ -2,6 +2,7 @@
 //!
 //! Whatever shares an address shares a node, so both roles are filled together.
 
+mod advertised;
 mod announcer;
 mod groups;
 mod outcome;
@@ -9,9 +10,11 @@ pub mod reachability;
 mod request;
 mod standbys;
 
+pub use self::advertised::Advertised;
 pub use self::announcer::announcers_of;
 pub use self::groups::elect;
-pub use self::request::{Rejection, Request, Role};
+pub use self::outcome::Rejected;
+pub use self::request::{Rejection, Request, Role, unfit_to_announce};
 
 #[cfg(test)]
 mod tests;

@@ -56,6 +56,13 @@ impl<'a> Outcome<'a> {
     }
 }
 
+impl Rejected<'_> {
+    pub fn by_reason(&self) -> BTreeMap<String, Vec<String>> {
+        let names = |nodes: &[&str]| nodes.iter().map(|&node| node.into()).collect();
+        self.0.iter().map(|(why, nodes)| (why.to_string(), names(nodes))).collect()
+    }
+}
+
 impl fmt::Display for Rejected<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let reasons = self.0.iter().map(|(why, nodes)| format!("{}: {why}", some_of(nodes, 8)));

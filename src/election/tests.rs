@@ -1,15 +1,15 @@
 use itertools::Itertools;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::egress::EgressServices;
-use crate::k8s::Liveness;
+use crate::k8s::{EXCLUDE_LABEL, Liveness};
 use crate::testing::*;
 
 /// Each request as `name=host`, with why the host changed or why there is none.
 fn outcomes(objects: Vec<Value>) -> String {
     let Cluster { state, settings, .. } =
-        &Cluster::with_egress(all![nodes(3), pool("p", &["192.0.2.0/24"]), objects]);
+        &Cluster::with_metallb(all![nodes(3), pool("p", &["192.0.2.0/24"]), objects]);
     let (egress, reachability) = (EgressServices::of(state, settings), Default::default());
     let outcomes = elect(Request::all(state, &egress, settings), state, &reachability);
     let describe = |outcome: &outcome::Outcome| {
@@ -78,6 +78,8 @@ fn hosts_are_balanced_and_stay_while_they_can() {
         (all![on("n1", "a", 1), cordoned(1)], "a=n2 (Cordoned)"),
         (all![on("n2", "a", 1), cordoned(1), cordoned(2), cordoned(3)], "a=n2"),
         (all![on("n9", "a", 1)], "a=n1 (Gone)"),
+        (all![on("n1", "a", 1), node(1).label(EXCLUDE_LABEL, "")], "a=n2 (Excluded)"),
+        (all![on("n1", "a", 1), without_network(1)], "a=n2 (NetworkUnavailable)"),
         (all![on("n1", "a", 1), only_n3], "a=n3 (NotSelected)"),
         (all![on("n2", "a", 1), node(2).annotate("k8s.ovn.org/node-subnets", "{")], "a=n2"),
         (all![on("n1", "a", 1).local(), slice("a", &["10.244.2.3 n2"])], "a=n2 (NoEndpoint)"),
@@ -87,6 +89,55 @@ fn hosts_are_balanced_and_stay_while_they_can() {
         ),
     ] {
         assert_eq!(outcomes(objects), wanted);
+    }
+}
+
+/// By the SHA-256 of `NODE#198.51.100.1`, the nodes rank n2, n3, n1.
+#[test]
+fn an_address_of_metallbs_is_announced_as_its_advertisements_say() {
+    let (web, served) = (web().adopted("198.51.100.1"), slice("web", &["10.244.2.3 n2"]));
+    let on = |it: Object, key: &str, value: &str| {
+        it.set("spec.nodeSelectors", json!([{"matchLabels": {key: value}}]))
+    };
+    let (l2, bgp) = (l2_advertisement("a"), bgp_advertisement("a"));
+    let by_pool_label =
+        l2.clone().set("spec.ipAddressPoolSelectors", json!([{"matchLabels": {"a": "b"}}]));
+    let hosted = all![web.clone().egress(&[]), pod("p", 2, 3), served];
+    let host_label = "egress-service.k8s.ovn.org/default-web";
+    let pool = address_pool("p", &["198.51.100.0/24"]);
+    for (case, objects, wanted) in [
+        ("by the hash", all![web, served, l2], "web=n2"),
+        ("the next by it", all![web, served, l2, node(2).label(EXCLUDE_LABEL, "")], "web=n3"),
+        ("it stays", all![web.clone().annotate(ANNOUNCER, "n1"), served, l2], "web=n1"),
+        ("Local", all![web.clone().local(), served, l2], "web=n2"),
+        ("no advertisement", all![web, served, bgp], ""),
+        ("no endpoint", all![web, slice("web", &["10.244.2.3 n2 unready"]), l2], ""),
+        (
+            "another pool's",
+            all![web, served, l2.clone().set("spec.ipAddressPools", json!(["q"]))],
+            "",
+        ),
+        ("a pool that is not selected", all![web, served, by_pool_label], ""),
+        ("one that is", all![web, served, by_pool_label, pool.clone().label("a", "b")], "web=n2"),
+        ("an edited pool", all![web, served, l2, address_pool("p", &["203.0.113.0/24"])], "web=n2"),
+        ("its nodes", all![web, served, on(l2.clone(), ZONE_LABEL, "b")], "web=n2"),
+        (
+            "by the egress host's label",
+            all![hosted, on(l2, host_label, "")],
+            "web egress=n2, web=n2",
+        ),
+        (
+            "a host that can advertise",
+            all![hosted, on(bgp.clone(), ZONE_LABEL, "c")],
+            "web egress=n3",
+        ),
+        (
+            "and has a peer",
+            all![hosted, bgp, on(bgp_peer("r", "192.0.2.1"), ZONE_LABEL, "b")],
+            "web egress=n2",
+        ),
+    ] {
+        assert_eq!(outcomes(all![pool, objects]), wanted, "{case}");
     }
 }
 

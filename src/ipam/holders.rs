@@ -3,12 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
-use super::sharing::Sharers;
+use super::sharing::{Sharers, Terms, terms_of};
 use super::user::User;
 use crate::base::Name;
-use crate::base::net::{self, Family};
+use crate::base::net::{self, Family, Protocol};
 use crate::base::settings::Settings;
 use crate::k8s::{Pool, State};
+
+/// Where an address comes in its pool: the number of its range in [`Pool::order`], and itself.
+type Place = (usize, IpAddr);
 
 pub struct Holders<'a> {
     state: &'a State,
@@ -16,22 +19,32 @@ pub struct Holders<'a> {
     by_address: BTreeMap<IpAddr, BTreeSet<&'a Name>>,
     /// For the addresses on which sharing has come up.
     sharers: HashMap<IpAddr, Sharers<'a>>,
+    shareable: HashMap<(&'a Name, Family, Terms<'a>), Shareable>,
     unseen: HashMap<&'a Name, Vec<IpAddr>>,
     node_addresses: HashSet<IpAddr>,
     /// For a pool's family, the range and the address before which all is taken.
     cursors: HashMap<(&'a Name, Family), (usize, Option<IpAddr>)>,
 }
 
+/// The addresses of one pool and family that are held on the same terms.
+#[derive(Default)]
+struct Shareable {
+    places: BTreeSet<Place>,
+    /// For a port, a place before which all of these have it in use.
+    cursors: HashMap<(Protocol, u16), Place>,
+}
+
 impl<'a> Holders<'a> {
     /// Every ingress IP counts as held, whoever gave it.
     pub fn new(state: &'a State, settings: &'a Settings, unseen: &[(&'a Name, IpAddr)]) -> Self {
         let node_addresses = state.nodes.iter().flat_map(|(_, it)| it.every_address()).collect();
-        let (by_address, sharers, cursors) = Default::default();
+        let (by_address, sharers, shareable, cursors) = Default::default();
         let mut holders = Self {
             state,
             settings,
             by_address,
             sharers,
+            shareable,
             unseen: HashMap::new(),
             node_addresses,
             cursors,
@@ -47,10 +60,19 @@ impl<'a> Holders<'a> {
     }
 
     pub fn hold(&mut self, address: IpAddr, name: &'a Name) {
-        if self.by_address.entry(address).or_default().insert(name)
-            && let Some(sharers) = self.sharers.get_mut(&address)
+        let is_new = self.by_address.entry(address).or_default().insert(name);
+        let Some(user) = User::of(name, self.state, self.settings).filter(|_| is_new) else {
+            return;
+        };
+        if let Some(sharers) = self.sharers.get_mut(&address) {
+            sharers.add(user);
+        }
+        if let Some(terms) = terms_of(user)
+            && let Some((name, pool)) = self.state.pool_of(address)
+            && let Some(range) = pool.order.iter().position(|range| range.contains(address))
         {
-            sharers.add(name, self.state);
+            let shareable = self.shareable.entry((name, Family::of(address), terms)).or_default();
+            shareable.places.insert((range, address));
         }
     }
 
@@ -64,47 +86,89 @@ impl<'a> Holders<'a> {
             return None;
         }
         Some(self.sharers.entry(address).or_insert_with(|| {
-            let mut sharers = Sharers::on(address);
-            self.by_address[&address].iter().for_each(|name| sharers.add(name, self.state));
+            let (mut sharers, names) = (Sharers::on(address), self.by_address[&address].iter());
+            let holders = names.filter_map(|name| User::of(name, self.state, self.settings));
+            holders.for_each(|holder| sharers.add(holder));
             sharers
         }))
     }
 
-    /// The address that is already on its way to `user`, or else the lowest that nothing in the
-    /// cluster uses.
-    pub fn lowest_free(
+    /// The address that is already on its way to `user`, or else the first that it may share or
+    /// that nothing in the cluster uses.
+    pub fn first_for(
         &mut self,
+        user: User<'a>,
         name: &'a Name,
         pool: &Pool,
         family: Family,
-        user: User,
     ) -> Option<IpAddr> {
-        let mut on_its_way = self.unseen.get(user.name).into_iter().flatten().copied();
-        let is_usable = |&it: &IpAddr| {
-            family.has(it) && pool.contains(it) && self.is_only_holder(it, user.name)
-        };
+        let mut on_its_way = self.unseen.get(user.name).cloned().unwrap_or_default().into_iter();
+        let is_usable =
+            |&it: &IpAddr| family.has(it) && pool.contains(it) && self.may_join(it, user, pool);
         if let Some(address) = on_its_way.find(is_usable) {
             return Some(address);
         }
+        let free = self.first_free(name, pool, family);
+        let key = terms_of(user).map(|terms| (name, family, terms));
+        let Some((key, mut shareable)) = key.and_then(|key| self.shareable.remove_entry(&key))
+        else {
+            return free.map(|(_, address)| address);
+        };
+        let shared = self.first_shared(&mut shareable, user, pool, free);
+        self.shareable.insert(key, shareable);
+        shared.or(free).map(|(_, address)| address)
+    }
+
+    pub fn used(&self, pool: &Pool, family: Family) -> i64 {
+        let ranges = pool.ranges_of(family).iter();
+        let held = ranges.flat_map(|range| self.by_address.range(range.first..=range.last));
+        held.filter(|(address, _)| pool.contains(**address)).count() as i64
+    }
+
+    fn may_join(&mut self, address: IpAddr, user: User<'a>, pool: &Pool) -> bool {
+        self.sharers(address, user).is_none_or(|sharers| sharers.admit(user, pool).is_ok())
+    }
+
+    fn first_free(&mut self, name: &'a Name, pool: &Pool, family: Family) -> Option<Place> {
         let (range, next) = self.cursors.entry((name, family)).or_default();
         loop {
-            let within = pool.ranges_of(family).get(*range)?;
+            let within = pool.order.get(*range)?;
             let address = next.unwrap_or(within.first);
-            if !self.by_address.contains_key(&address)
+            if family.has(address)
+                && pool.contains(address)
+                && !self.by_address.contains_key(&address)
                 && !self.node_addresses.contains(&address)
                 && self.state.with_cluster_ip(address).is_empty()
                 && (self.state.exposed_at(address).is_empty()
                     || !self.settings.allows_external_ip(address))
             {
-                return Some(address);
+                return Some((*range, address));
             }
-            *next = net::offset(address, 1).filter(|&it| it <= within.last);
+            *next = net::offset(address, 1).filter(|&it| family.has(it) && it <= within.last);
             *range += usize::from(next.is_none());
         }
     }
 
-    pub fn used(&self, pool: &Pool) -> i64 {
-        let in_ranges = pool.ranges.iter().map(|it| self.by_address.range(it.first..=it.last));
-        in_ranges.flatten().count() as i64
+    /// Only places before the first free one are looked at, so none is ever added behind a cursor.
+    fn first_shared(
+        &mut self,
+        Shareable { places, cursors }: &mut Shareable,
+        user: User<'a>,
+        pool: &Pool,
+        free: Option<Place>,
+    ) -> Option<Place> {
+        let from = |start: Place| {
+            places.range(start..).copied().take_while(move |&it| free.is_none_or(|free| it < free))
+        };
+        let first = from(*places.first()?).next()?;
+        let mut start = first;
+        for port in user.ports() {
+            let cursor = cursors.entry(port).or_insert(first);
+            let has_port =
+                |&(_, it): &Place| self.sharers(it, user).is_some_and(|it| it.has_port(port));
+            *cursor = from(*cursor).take_while(has_port).last().unwrap_or(*cursor);
+            start = start.max(*cursor);
+        }
+        from(start).find(|&(_, address)| self.may_join(address, user, pool))
     }
 }

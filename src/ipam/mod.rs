@@ -1,7 +1,10 @@
 //! Gives LoadBalancer Services addresses from pools. Service status is the only store.
 
 mod allocator;
+mod antrea;
 mod holders;
+mod metallb;
+mod pools;
 mod refusal;
 mod sharing;
 mod swap;

@@ -13,8 +13,14 @@ pub enum Refusal {
     Invalid(Invalid),
     #[error("it names a pool, but its loadBalancerClass {0} gives it to another implementation")]
     OtherClass(Text),
-    #[error("there is no ExternalIPPool {0}")]
-    UnknownPool(Text),
+    #[error("there is no {0} {1}")]
+    UnknownPool(&'static str, Text),
+    #[error("it asks for {0}, which is in no IPAddressPool")]
+    InNoPool(IpAddr),
+    #[error("its address {0} is in no IPAddressPool, so it is left to whoever gave it")]
+    Foreign(IpAddr),
+    #[error("it must ask for one address in each family that it has a cluster IP in")]
+    OtherFamilies,
     #[error("it names no pool, and none that assigns unasked has an {0} address for it")]
     NoPool(Family),
     #[error("pool {0} gives it no address: {1}")]
@@ -45,12 +51,13 @@ impl Refusal {
             | Self::OfNode(..)
             | Self::InUse { .. }
             | Self::OtherClass(_)
+            | Self::OtherFamilies
             | Self::WrongFamily(_) => "InvalidAddressRequest",
-            Self::UnknownPool(_) | Self::NoPool(_) | Self::Closed(..) | Self::NoRange(..) => {
+            Self::UnknownPool(..) | Self::NoPool(_) | Self::Closed(..) | Self::NoRange(..) => {
                 "PoolUnavailable"
             }
             Self::Full(..) => "PoolFull",
-            Self::Outside(..) => "AddressOutsidePool",
+            Self::Outside(..) | Self::InNoPool(_) | Self::Foreign(_) => "AddressOutsidePool",
             Self::Taken { .. } | Self::PortInUse { .. } => "SharingRefused",
         }
     }

@@ -10,7 +10,7 @@ use super::user::User;
 use crate::base::net::Protocol;
 use crate::base::{Name, Text};
 use crate::k8s::{
-    Claim, FrontendKind, Ingress, Pool, SHARE_ACROSS_ANNOTATION, State, TrafficPolicy,
+    Claim, FrontendKind, Ingress, Labels, Pool, PoolApi, SHARE_ACROSS_ANNOTATION, TrafficPolicy,
 };
 
 /// The holders of one address, summed up so that a question costs the same for any number of them.
@@ -23,10 +23,19 @@ pub struct Sharers<'a> {
     namespaces: Witnesses<'a, &'a Text>,
     /// The pods that each `Local` one selects.
     local: Witnesses<'a, Pods<'a>>,
+    terms: Witnesses<'a, Option<Terms<'a>>>,
     ports: BTreeMap<(Protocol, u16), BTreeSet<Claim>>,
 }
 
-type Pods<'a> = (&'a Text, &'a BTreeMap<Text, Text>);
+type Pods<'a> = (&'a Text, &'a Labels);
+
+/// What sharers have in common under MetalLB's rules: the key, and if they are `Local` the selector.
+pub type Terms<'a> = (&'a Text, Option<&'a Labels>);
+
+pub fn terms_of(user: User) -> Option<Terms> {
+    let selector = local_pods(user).map(|(_, selector)| selector).filter(|it| !it.is_empty());
+    Some((user.metallb_key()?, selector))
+}
 
 /// Two holders that differ in something, which is enough to find one that differs from any value.
 struct Witnesses<'a, T>(SmallVec<[(T, &'a Name); 2]>);
@@ -56,14 +65,16 @@ impl<'a> Sharers<'a> {
             requests: Witnesses::new(),
             namespaces: Witnesses::new(),
             local: Witnesses::new(),
+            terms: Witnesses::new(),
             ports: BTreeMap::new(),
         }
     }
 
-    pub fn add(&mut self, name: &'a Name, state: &'a State) {
-        let Some(user) = User::of(name, state) else { return };
+    pub fn add(&mut self, user: User<'a>) {
+        let name = user.name;
         self.all.add(name, name);
-        if !user.annotations.allows_sharing {
+        self.terms.add(terms_of(user), name);
+        if user.request.sharing_key.is_none() {
             self.unwilling.add(name, name);
         }
         self.requests.add(self.request_of(user), name);
@@ -76,43 +87,63 @@ impl<'a> Sharers<'a> {
         }
     }
 
+    pub fn has_port(&self, port: (Protocol, u16)) -> bool {
+        self.ports.contains_key(&port)
+    }
+
     /// Lets a newcomer join, if every holder allows it.
     pub fn admit(&self, newcomer: User<'a>, pool: &Pool) -> Result<(), Refusal> {
-        let refuse = |holder: Option<&Name>, why: &dyn Fn(&Name) -> String| match holder {
-            Some(holder) => Err(Refusal::Taken {
-                address: self.address,
-                holder: holder.clone(),
-                why: why(holder),
-            }),
-            None => Ok(()),
-        };
-        let unwilling = |name: &Name| format!("{name} does not allow sharing");
-        let anyone = self.all.other_than(newcomer.name);
-        refuse(anyone.filter(|_| !newcomer.annotations.allows_sharing), &|_| {
-            unwilling(newcomer.name)
-        })?;
-        refuse(self.unwilling.other_than(newcomer.name), &unwilling)?;
-        refuse(self.requests.other_than(self.request_of(newcomer)), &|_| {
+        if pool.api == PoolApi::MetalLb {
+            return self.admit_by_key(newcomer).and_then(|()| self.admit_ports(newcomer));
+        }
+        self.admit_willing(newcomer)?;
+        self.refuse(self.requests.other_than(self.request_of(newcomer)), |_| {
             "sharers must ask for the same address from the same pool".into()
         })?;
         let stranger = self.namespaces.other_than(&newcomer.name.namespace);
-        refuse(stranger.filter(|_| !pool.shares_across_namespaces), &|_| {
+        self.refuse(stranger.filter(|_| !pool.shares_across_namespaces), |_| {
             format!("sharing across namespaces needs {SHARE_ACROSS_ANNOTATION} on the pool")
         })?;
-        for ((protocol, port), _) in claims(newcomer, self.address) {
-            let claims = self.ports.get(&(protocol, port)).into_iter().flatten();
-            let holder = claims.map(|claim| &claim.service).find(|&it| it != newcomer.name);
-            refuse(holder, &|_| format!("both have port {port}/{protocol}"))?;
-        }
-        refuse(local_pods(newcomer).and_then(|pods| self.local.other_than(pods)), &|_| {
+        self.admit_ports(newcomer)?;
+        self.refuse(local_pods(newcomer).and_then(|pods| self.local.other_than(pods)), |_| {
             "both have externalTrafficPolicy: Local but select different pods, \
              so one node could not serve both"
                 .into()
         })
     }
 
+    pub fn admit_by_key(&self, newcomer: User<'a>) -> Result<(), Refusal> {
+        self.admit_willing(newcomer)?;
+        self.refuse(self.terms.other_than(terms_of(newcomer)), |_| {
+            "sharers need the same key, and must all be Cluster or all be Local with one selector"
+                .into()
+        })
+    }
+
+    fn admit_willing(&self, newcomer: User<'a>) -> Result<(), Refusal> {
+        let unwilling = |name: &Name| format!("{name} does not allow sharing");
+        let anyone = self.all.other_than(newcomer.name);
+        self.refuse(anyone.filter(|_| newcomer.request.sharing_key.is_none()), |_| {
+            unwilling(newcomer.name)
+        })?;
+        self.refuse(self.unwilling.other_than(newcomer.name), unwilling)
+    }
+
+    fn admit_ports(&self, newcomer: User) -> Result<(), Refusal> {
+        claims(newcomer, self.address).try_for_each(|((protocol, port), _)| {
+            let claims = self.ports.get(&(protocol, port)).into_iter().flatten();
+            let holder = claims.map(|claim| &claim.service).find(|&it| it != newcomer.name);
+            self.refuse(holder, |_| format!("both have port {port}/{protocol}"))
+        })
+    }
+
+    fn refuse(&self, holder: Option<&Name>, why: impl Fn(&Name) -> String) -> Result<(), Refusal> {
+        let Some(holder) = holder else { return Ok(()) };
+        Err(Refusal::Taken { address: self.address, holder: holder.clone(), why: why(holder) })
+    }
+
     fn request_of(&self, user: User<'a>) -> (bool, Option<&'a Text>) {
-        (user.requested().any(|it| it == self.address), user.annotations.pool.as_ref())
+        (user.requested().any(|it| it == self.address), user.request.pool.as_ref())
     }
 }
 
@@ -127,7 +158,8 @@ fn claims(user: User, address: IpAddr) -> impl Iterator<Item = ((Protocol, u16),
     frontends.map(move |it| ((it.protocol(), it.port), Claim::new(user.name, user.service, &it)))
 }
 
-/// A holder's status entry. A port that a sharer had first is marked as refused.
+/// A holder's status entry. A port that a sharer had first is marked as refused. An address from an
+/// `IPAddressPool` that is not shared stays as MetalLB writes it, with no ports.
 pub fn entry(
     holder: User,
     address: IpAddr,
@@ -144,5 +176,7 @@ pub fn entry(
         }));
         ((protocol, port), owner.is_none())
     };
-    Ingress { address, proxied: false, ports: claims(holder, address).map(status).collect() }
+    let has_ports = sharers.is_some() || holder.api != Some(PoolApi::MetalLb);
+    let ports = claims(holder, address).filter(|_| has_ports).map(status).collect();
+    Ingress { address, proxied: false, ports }
 }

@@ -4,6 +4,8 @@ use serde_json::{Value, json};
 use super::*;
 use crate::testing::*;
 
+mod metallb;
+
 fn asking(name: &str) -> Object {
     let id = name.as_bytes()[name.len() - 1];
     service(name, &format!("10.96.0.{id}")).in_pool("p").created(2000 + u32::from(id))

@@ -1,6 +1,6 @@
 //! Events.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
@@ -11,8 +11,10 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::metallb::IpAddressPool;
 use super::object::Kind;
-use super::{Client, Service, State};
+use super::store::Store;
+use super::{Client, ExternalIpPool, Service, State};
 use crate::base::Name;
 use crate::base::Text;
 use crate::base::text::{Escaped, digest};
@@ -42,8 +44,33 @@ impl ObjectEvent {
         reason: &'static str,
         message: impl Display,
     ) -> Self {
-        let uid = state.services.object(name).map(|object| object.uid.clone());
-        Self::warning_on::<Service>(name, uid.unwrap_or_default(), reason, message)
+        Self::warning_in(&state.services, name, reason, message)
+    }
+
+    pub fn warning_in<K: Kind>(
+        store: &Store<K>,
+        name: &Name,
+        reason: &'static str,
+        message: impl Display,
+    ) -> Self {
+        Self::warning_on::<K>(name, store.uid(name), reason, message)
+    }
+
+    /// A warning on one of MetalLB's resources that cannot be used as it is.
+    pub fn invalid<K: Kind>(store: &Store<K>, name: &Name, message: impl Display) -> Self {
+        Self::warning_in(store, name, "InvalidResource", message)
+    }
+
+    pub fn warning_on_pool(
+        name: &Name,
+        state: &State,
+        reason: &'static str,
+        message: impl Display,
+    ) -> Self {
+        match (name.namespace.is_empty(), state.pools.uid(name)) {
+            (true, uid) => Self::warning_on::<ExternalIpPool>(name, uid, reason, message),
+            (false, uid) => Self::warning_on::<IpAddressPool>(name, uid, reason, message),
+        }
     }
 
     /// A `Normal` Event on a Service.
@@ -51,7 +78,7 @@ impl ObjectEvent {
         Self { is_warning: false, ..Self::warning(name, state, reason, message) }
     }
 
-    pub fn warning_on<K: Kind>(
+    fn warning_on<K: Kind>(
         name: &Name,
         uid: Text,
         reason: &'static str,
@@ -72,12 +99,18 @@ impl ObjectEvent {
     }
 
     pub fn log(&self) {
-        let Self { kind, name, reason, message, .. } = self;
+        let Self { kind, name, reason, .. } = self;
         let service = (*kind == Service::KIND).then(|| tracing::field::display(name));
         match self.is_warning {
-            true => tracing::warn!(service, %reason, "{kind} {name}: {message}"),
-            false => tracing::info!(service, %reason, "{kind} {name}: {message}"),
+            true => tracing::warn!(service, %reason, "{self}"),
+            false => tracing::info!(service, %reason, "{self}"),
         }
+    }
+}
+
+impl Display for ObjectEvent {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {}: {}", self.kind, self.name, self.message)
     }
 }
 

@@ -71,7 +71,7 @@ impl Informer {
             let mut changed = Changed::default();
             while let Some(news) = next.take().or_else(|| watches.try_next()) {
                 match news {
-                    Ok(update) => state.apply(update, &mut changed),
+                    Ok(update) => watches.apply(update, &mut state, &mut changed),
                     Err(error) => warn!("{error}"),
                 }
             }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{Debug, Display};
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
@@ -10,7 +11,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::base::net;
-use crate::base::{Name, Text, parse_bool};
+use crate::base::{Name, Text, is_name, parse_bool};
 
 /// The label by which a slice names its Service.
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
@@ -43,8 +44,10 @@ pub trait Kind: Clone + Debug + PartialEq + Send + Sync + 'static {
     const NAMESPACED: bool = true;
     /// Whether the kind comes from a CRD, which may be absent.
     const CUSTOM: bool = false;
-    /// A label without which an object is of no interest.
+    /// A label selector for the objects that are of interest.
     const LABELLED: Option<&'static str> = None;
+    /// A field selector for them.
+    const FIELDS: Option<&'static str> = None;
 
     /// The fields that are read, as the API spells them.
     type Raw: DeserializeOwned + AsRef<Metadata>;
@@ -140,15 +143,22 @@ pub struct Object<K> {
     pub value: Result<K, Box<Invalid>>,
 }
 
-impl<K: Kind> Object<K> {
-    pub fn parse(raw: K::Raw) -> Self {
-        let unparsed = Self::malformed(raw.as_ref(), Invalid::new("", ""));
-        Self { value: K::parse(raw).map_err(Box::new), ..unparsed }
+impl<K> Object<K> {
+    pub(super) fn map<T>(self, convert: impl Fn(K) -> T) -> Object<T> {
+        let Self { name, uid, version, triggered, service, value } = self;
+        Object { name, uid, version, triggered, service, value: value.map(convert) }
     }
 
     /// Its `resourceVersion` as a number, which is higher for a later write to its kind.
     pub fn revision(&self) -> u64 {
         self.version.parse().unwrap_or(0)
+    }
+}
+
+impl<K: Kind> Object<K> {
+    pub fn parse(raw: K::Raw) -> Self {
+        let unparsed = Self::malformed(raw.as_ref(), Invalid::new("", ""));
+        Self { value: K::parse(raw).map_err(Box::new), ..unparsed }
     }
 
     pub fn malformed(metadata: &Metadata, why: Invalid) -> Self {
@@ -186,6 +196,25 @@ pub fn at_most(field: &str, entries: usize, limit: usize) -> Result<(), Invalid>
             Err(Invalid::new(field, format_args!("{entries} entries pass the limit of {limit}")))
         }
     }
+}
+
+pub fn within<T: PartialOrd + Display>(
+    field: &str,
+    number: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<(), Invalid> {
+    let Some(number) = number.filter(|it| !range.contains(it)) else { return Ok(()) };
+    let (least, most) = range.into_inner();
+    Err(Invalid::new(field, format_args!("{number} is not between {least} and {most}")))
+}
+
+/// Refuses what could not be the name of an interface.
+pub fn names<'a>(field: &str, texts: impl IntoIterator<Item = &'a Text>) -> Result<(), Invalid> {
+    let Some(text) = texts.into_iter().find(|text| !is_name(text)) else { return Ok(()) };
+    Err(Invalid::new(
+        field,
+        format_args!("{text:?} has more than letters, digits, '-', '_' and '.'"),
+    ))
 }
 
 /// Reads a word from a fixed list, whose first entry is the default.

@@ -7,13 +7,21 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use kube::api::{self, Api, ApiResource, DynamicObject, GroupVersionKind, PatchParams};
+use kube::api::{
+    self, Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, PatchParams, PostParams,
+    Preconditions,
+};
 use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
+use super::frr::FrrConfiguration;
+use super::metallb::IpAddressPool;
 use super::object::Kind;
-use super::{Client, EgressService, Node, ObjectEvent, Pool, RequestError, Service, State};
+use super::{
+    Client, EgressService, ExternalIpPool, Node, ObjectEvent, Password, RequestError, Service,
+    State,
+};
 use crate::base::timing::{Backoff, sleep_until_some};
 use crate::base::{Name, Text};
 
@@ -27,12 +35,22 @@ pub enum Target {
     EgressService(Name),
     Node(Name),
     Pool(Name),
+    FrrConfiguration(Name),
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Verb {
+    /// The body is a merge patch. If it has a `status`, it goes to that subresource.
+    Patch,
+    /// The body is the whole object, which is created if the state does not have it.
+    Put,
+    Delete,
+}
+
+#[derive(Clone)]
 pub struct Patch {
     pub target: Target,
-    /// A merge patch. If it has a `status`, it goes to that subresource.
+    pub verb: Verb,
     pub body: Value,
     /// The addresses that it gives to the target.
     pub grants: Vec<IpAddr>,
@@ -71,17 +89,21 @@ pub struct Patcher {
 
 impl Patch {
     pub fn new(target: Target, body: Value) -> Self {
-        Self { target, body, grants: Vec::new(), events: Vec::new() }
+        Self { target, verb: Verb::Patch, body, grants: Vec::new(), events: Vec::new() }
     }
 }
 
 impl Target {
-    fn version<'a>(&self, state: &'a State) -> Option<&'a Text> {
+    /// It is empty for an object that is yet to be created.
+    fn version<'a>(&self, state: &'a State) -> Option<&'a str> {
         Some(match self {
             Self::Service(name) => &state.services.object(name)?.version,
             Self::EgressService(name) => &state.egress_services.object(name)?.version,
             Self::Node(name) => &state.nodes.object(name)?.version,
             Self::Pool(name) => &state.pools.object(name)?.version,
+            Self::FrrConfiguration(name) => {
+                state.metallb.frr_configurations.object(name).map_or("", |it| &it.version)
+            }
         })
     }
 
@@ -94,7 +116,9 @@ impl Target {
             Self::Service(name) => (resource::<Service>(), name),
             Self::EgressService(name) => (resource::<EgressService>(), name),
             Self::Node(name) => (resource::<Node>(), name),
-            Self::Pool(name) => (resource::<Pool>(), name),
+            Self::Pool(name) if name.namespace.is_empty() => (resource::<ExternalIpPool>(), name),
+            Self::Pool(name) => (resource::<IpAddressPool>(), name),
+            Self::FrrConfiguration(name) => (resource::<FrrConfiguration>(), name),
         }
     }
 }
@@ -123,13 +147,17 @@ impl Patcher {
 
     /// Whether the server has refused the last patch of the target for good.
     pub fn is_refused(&self, target: &Target) -> bool {
-        let code = self.pending.get(target).and_then(|pending| pending.refusal.as_ref()?.code);
-        matches!(code, Some(400 | 403 | 422))
+        matches!(self.refusal(target).and_then(|it| it.code), Some(400 | 403 | 422))
+    }
+
+    /// Why the last patch of the target failed.
+    pub fn refusal(&self, target: &Target) -> Option<&RequestError> {
+        self.pending.get(target)?.refusal.as_ref()
     }
 
     /// Takes a new decision's patches in place of those that have not been sent.
     pub fn replace(&mut self, patches: Vec<Patch>, state: &State) {
-        let versioned = |patch: Patch| patch.target.version(state).map(|it| (patch, it.clone()));
+        let versioned = |patch: Patch| patch.target.version(state).map(|it| (patch, it.into()));
         self.queue = patches.into_iter().filter_map(versioned).collect();
     }
 
@@ -142,7 +170,7 @@ impl Patcher {
         }
     }
 
-    fn send(&mut self, Patch { target, mut body, grants, events }: Patch, version: Text) {
+    fn send(&mut self, Patch { target, verb, mut body, grants, events }: Patch, version: Text) {
         let pending = self.pending.entry(target.clone()).or_insert_with(|| Pending {
             version: version.clone(),
             grants: BTreeSet::new(),
@@ -159,9 +187,17 @@ impl Patcher {
         let client = self.client.clone();
         self.requests.spawn(async move {
             let (resource, name) = target.locate();
-            let outcome = timeout(REQUEST_TIMEOUT, request(&client, &resource, name, body)).await;
-            let outcome = (outcome.unwrap_or_else(|late| Err(kube::Error::Service(late.into()))))
-                .map_err(|why| client.explain(&format!("patch {} {name}", resource.kind), &why));
+            let explain = |why| {
+                let action =
+                    format!("{} {} {name}", format!("{verb:?}").to_lowercase(), resource.kind);
+                let RequestError { code, message, cause } = client.explain(&action, &why);
+                let [message, cause] = [message, cause].map(|it| Password::redact(it, &body));
+                RequestError { code, message, cause }
+            };
+            let outcome = timeout(REQUEST_TIMEOUT, request(&client, verb, &resource, name, &body));
+            let outcome =
+                outcome.await.unwrap_or_else(|late| Err(kube::Error::Service(late.into())));
+            let outcome = outcome.map_err(explain);
             (target, version, outcome.map(|()| events))
         });
     }
@@ -186,7 +222,7 @@ impl Patcher {
         if let Some(pending) = self.pending.get_mut(&target).filter(|it| it.version == version) {
             // After a success or a conflict the watch brings a new version; the retry is a safeguard.
             let pause = match &outcome {
-                Err(error) if !matches!(error.code, Some(404 | 409)) => {
+                Err(error) if version.is_empty() || !matches!(error.code, Some(404 | 409)) => {
                     if pending.refusal.replace(error.clone()).as_ref() != Some(error) {
                         tracing::warn!("{error}");
                     }
@@ -213,22 +249,36 @@ impl Patcher {
 
 async fn request(
     client: &Client,
+    verb: Verb,
     resource: &ApiResource,
     name: &Name,
-    body: Value,
+    body: &Value,
 ) -> kube::Result<()> {
     let api = match name.namespace.as_str() {
         "" => Api::<DynamicObject>::all_with(client.inner.clone(), resource),
         namespace => Api::namespaced_with(client.inner.clone(), namespace, resource),
     };
-    let (parameters, of_status) = (PatchParams::default(), body.get("status").is_some());
+    let (name, parameters) = (&name.name, PatchParams::default());
+    let version = body["metadata"]["resourceVersion"].as_str().filter(|it| !it.is_empty());
+    let object = || serde_json::from_value(body.clone()).map_err(kube::Error::SerdeError);
     // A strategic patch merges conditions by their type, but custom resources do not take one.
     let patch = match resource.group.is_empty() {
         true => api::Patch::Strategic(body),
         false => api::Patch::Merge(body),
     };
-    match of_status {
-        true => api.patch_status(&name.name, &parameters, &patch).await.map(drop),
-        false => api.patch(&name.name, &parameters, &patch).await.map(drop),
+    match verb {
+        Verb::Patch if body.get("status").is_some() => {
+            api.patch_status(name, &parameters, &patch).await.map(drop)
+        }
+        Verb::Patch => api.patch(name, &parameters, &patch).await.map(drop),
+        Verb::Put if version.is_none() => {
+            api.create(&PostParams::default(), &object()?).await.map(drop)
+        }
+        Verb::Put => api.replace(name, &PostParams::default(), &object()?).await.map(drop),
+        Verb::Delete => {
+            let unchanged =
+                Preconditions { resource_version: version.map(String::from), uid: None };
+            api.delete(name, &DeleteParams::default().preconditions(unchanged)).await.map(drop)
+        }
     }
 }

@@ -6,6 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::Text;
 
+pub type Labels = BTreeMap<Text, Text>;
+
+/// Alternatives, as MetalLB lists them. With none, everything matches.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+pub struct Selectors(Vec<Selector>);
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Selector {
@@ -50,24 +56,52 @@ impl TryFrom<Expression> for Checked {
     }
 }
 
+impl Selectors {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// At least one.
+    pub fn alternatives(&self) -> &[Selector] {
+        static EVERYTHING: [Selector; 1] =
+            [Selector { match_labels: None, match_expressions: None }];
+        if self.is_empty() { &EVERYTHING } else { &self.0 }
+    }
+
+    pub fn match_any(&self, labels: &Labels) -> bool {
+        self.alternatives().iter().any(|selector| selector.matches(labels))
+    }
+}
+
 impl Selector {
+    pub fn of_label(key: &str, value: &str) -> Self {
+        Self { match_labels: Some([(key.into(), value.into())].into()), match_expressions: None }
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &Text> {
         let tested =
             self.match_expressions.iter().flatten().map(|Checked(expression)| &expression.key);
         self.match_labels.iter().flat_map(BTreeMap::keys).chain(tested)
     }
 
-    pub fn matches(&self, labels: &BTreeMap<Text, Text>) -> bool {
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.matches_with(labels, None)
+    }
+
+    /// As if there were one more label, with an empty value.
+    pub fn matches_with(&self, labels: &Labels, more: Option<&str>) -> bool {
+        let label =
+            |key: &Text| labels.get(key).map(Text::as_str).or((more == Some(key)).then_some(""));
         let holds = |Checked(Expression { key, operator, values }): &Checked| {
-            let listed = values.iter().flatten().any(|value| labels.get(key) == Some(value));
+            let listed = values.iter().flatten().any(|value| label(key) == Some(value));
             match operator {
                 Operator::In => listed,
                 Operator::NotIn => !listed,
-                Operator::Exists => labels.contains_key(key),
-                Operator::DoesNotExist => !labels.contains_key(key),
+                Operator::Exists => label(key).is_some(),
+                Operator::DoesNotExist => label(key).is_none(),
             }
         };
-        self.match_labels.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
+        self.match_labels.iter().flatten().all(|(key, value)| label(key) == Some(value))
             && self.match_expressions.iter().flatten().all(holds)
     }
 }

@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::Object;
-use super::object::Kind;
-use crate::base::Name;
+use crate::base::{Name, Text};
 
 /// What a source says of one kind.
 #[derive(Debug)]
@@ -16,6 +15,30 @@ pub enum Delta<K> {
     },
     Put(Box<Object<K>>),
     Deleted(Name),
+}
+
+impl<K> Delta<K> {
+    pub(super) fn objects_mut(&mut self) -> &mut [Box<Object<K>>] {
+        match self {
+            Self::Listed { objects, .. } => objects,
+            Self::Put(object) => std::slice::from_mut(object),
+            Self::Deleted(_) => &mut [],
+        }
+    }
+
+    /// For a store that several kinds share. A list then stands only for its own namespace, which
+    /// is empty if the kind has none.
+    pub(super) fn map<T>(self, convert: fn(K) -> T) -> Delta<T> {
+        let object = |object: Box<Object<K>>| Box::new(object.map(convert));
+        match self {
+            Self::Listed { namespace, objects } => Delta::Listed {
+                namespace: Some(namespace.unwrap_or_default()),
+                objects: objects.into_iter().map(object).collect(),
+            },
+            Self::Put(put) => Delta::Put(object(put)),
+            Self::Deleted(name) => Delta::Deleted(name),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -30,7 +53,7 @@ impl<K> Default for Store<K> {
     }
 }
 
-impl<K: Kind> Store<K> {
+impl<K: PartialEq> Store<K> {
     /// The highest [`Object::revision`] that it has seen.
     pub fn revision(&self) -> u64 {
         self.revision
@@ -44,6 +67,11 @@ impl<K: Kind> Store<K> {
     /// The object's value, if it is well formed.
     pub fn get(&self, name: &Name) -> Option<&K> {
         self.object(name)?.value.as_ref().ok()
+    }
+
+    /// Empty, if there is no such object.
+    pub fn uid(&self, name: &Name) -> Text {
+        self.object(name).map(|object| object.uid.clone()).unwrap_or_default()
     }
 
     pub fn is_malformed(&self, name: &Name) -> bool {
@@ -65,6 +93,13 @@ impl<K: Kind> Store<K> {
         let from = self.objects.range(Name::new(namespace, "")..);
         let within = from.take_while(move |(name, _)| name.namespace == namespace);
         within.filter_map(|(name, object)| Some((name, object.value.as_ref().ok()?)))
+    }
+
+    /// Takes in an event, and says whether anything has changed.
+    pub(super) fn take_in(&mut self, event: Delta<K>) -> bool {
+        let mut has_changed = false;
+        self.apply(event, |_, _| has_changed = true);
+        has_changed
     }
 
     /// Takes in an event. `differs` is shown the old and the new form of each object whose value

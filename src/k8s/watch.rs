@@ -1,5 +1,6 @@
 //! Paged lists and watches, decoded straight into slim values.
 
+use std::any::TypeId;
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::pin::pin;
@@ -15,11 +16,16 @@ use serde::{Deserialize, Deserializer};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::frr::FrrConfiguration;
+use super::metallb::{
+    BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, IpAddressPool, L2Advertisement,
+    MetalLbPod, Resource,
+};
 use super::object::Kind;
 use super::store::Delta;
 use super::{
-    Client, EgressService, EndpointSlice, Namespace, Node, Object, Pod, RequestError, Service,
-    State, Update,
+    Changed, Client, EgressService, EndpointSlice, ExternalIpPool, Namespace, Node, Object,
+    PasswordSecret, Pod, RequestError, Service, State, Update,
 };
 use crate::base::metrics::Metrics;
 use crate::base::settings::{Served, Settings};
@@ -32,7 +38,15 @@ const WATCH_SECONDS: u32 = 60;
 const CRD_POLL: Duration = Duration::from_secs(3);
 
 /// A kind, in all namespaces or in one.
-type Subject = (&'static str, Option<String>);
+type Subject = (TypeId, Option<String>);
+
+/// What waits for a watch's first list. One that fails holds up only that.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Services,
+    Pools,
+    Bgp,
+}
 
 enum Report {
     Listed(Update),
@@ -45,6 +59,7 @@ type Signed = (Subject, u64, Report);
 
 struct Watch {
     serial: u64,
+    purpose: Purpose,
     has_listed: bool,
     _task: AbortOnDropHandle<()>,
 }
@@ -59,7 +74,7 @@ pub struct Watches {
     running: HashMap<Subject, Watch>,
     started: u64,
     /// The kinds without which nothing may be written, until their first list has come out.
-    awaited: HashSet<&'static str>,
+    awaited: HashSet<TypeId>,
 }
 
 /// An update, or a failure that differs from its watch's last.
@@ -98,29 +113,57 @@ impl Watches {
     where
         Update: From<Delta<K>>,
     {
-        self.start::<K>(None);
+        self.start::<K>(Purpose::Services, None, K::LABELLED);
     }
 
-    fn start<K: Kind>(&mut self, namespace: Option<String>)
+    /// Watches what a node needs in order to choose the interfaces that it announces on.
+    pub fn watch_l2_advertisements(&mut self, settings: &Settings) {
+        let Some(metallb) = &settings.metallb else { return };
+        self.watch_in::<IpAddressPool>(Purpose::Pools, &metallb.namespace);
+        self.watch_in::<Resource<L2Advertisement>>(Purpose::Pools, &metallb.namespace);
+    }
+
+    /// Watches all that decides addresses, and how they are announced.
+    pub fn watch_pools(&mut self, settings: &Settings) {
+        self.start::<ExternalIpPool>(Purpose::Pools, None, None);
+        self.watch_l2_advertisements(settings);
+        let Some(metallb) = &settings.metallb else { return };
+        self.start::<Namespace>(Purpose::Pools, None, None);
+        self.watch_in::<MetalLbPod>(Purpose::Pools, &metallb.namespace);
+        self.watch_in::<Resource<BgpAdvertisement>>(Purpose::Pools, &metallb.namespace);
+        self.watch_in::<Resource<BgpPeer>>(Purpose::Bgp, &metallb.namespace);
+        self.watch_in::<Resource<BfdTimers>>(Purpose::Bgp, &metallb.namespace);
+        self.watch_in::<Resource<CommunityAliases>>(Purpose::Bgp, &metallb.namespace);
+        self.watch_in::<PasswordSecret>(Purpose::Bgp, &metallb.namespace);
+        self.watch_in::<FrrConfiguration>(Purpose::Bgp, &metallb.frr_k8s_namespace);
+    }
+
+    fn watch_in<K: Kind>(&mut self, purpose: Purpose, namespace: &str)
+    where
+        Update: From<Delta<K>>,
+    {
+        self.start::<K>(purpose, Some(namespace.into()), K::LABELLED);
+    }
+
+    fn start<K: Kind>(&mut self, purpose: Purpose, namespace: Option<String>, labels: Option<&str>)
     where
         Update: From<Delta<K>>,
     {
         self.started += 1;
         let (subject, serial, sender) =
-            ((K::KIND, namespace.clone()), self.started, self.sender.clone());
+            ((TypeId::of::<K>(), namespace.clone()), self.started, self.sender.clone());
         let signature = subject.clone();
         let report = move |report| drop(sender.send((signature.clone(), serial, report)));
         let renewed = self.metrics.watch_renewed.get_or_create_owned(&[("kind", K::KIND.into())]);
         let connection = self.client.observed(move || {
             renewed.set(Timestamp::now().as_second());
         });
-        let task = AbortOnDropHandle::new(tokio::spawn(follow::<K>(
-            self.client.clone(),
-            connection,
-            namespace,
-            report,
-        )));
-        self.running.insert(subject, Watch { serial, has_listed: false, _task: task });
+        let mut config = watcher::Config::default().page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
+        config.label_selector = labels.map(String::from);
+        config.field_selector = K::FIELDS.map(String::from);
+        let follow = follow::<K>(self.client.clone(), connection, namespace, config, report);
+        let _task = AbortOnDropHandle::new(tokio::spawn(follow));
+        self.running.insert(subject, Watch { serial, purpose, has_listed: false, _task });
     }
 
     /// Whether every kind that all rows depend on has been listed.
@@ -134,7 +177,25 @@ impl Watches {
 
     /// Whether each present watch of this kind has had its list.
     pub fn have_loaded<K: Kind>(&self) -> bool {
-        self.running.iter().all(|((kind, _), watch)| *kind != K::KIND || watch.has_listed)
+        self.running.iter().all(|((kind, _), watch)| *kind != TypeId::of::<K>() || watch.has_listed)
+    }
+
+    /// Whether all that the nodes' BGP configurations depend on has been listed.
+    pub fn have_loaded_bgp(&self) -> bool {
+        self.have_loaded_for(Purpose::Pools) && self.have_loaded_for(Purpose::Bgp)
+    }
+
+    fn have_loaded_for(&self, purpose: Purpose) -> bool {
+        let watches = self.running.values().filter(|watch| watch.purpose == purpose);
+        watches.map(|watch| watch.has_listed).min() == Some(true)
+    }
+
+    /// Applies news of these watches.
+    pub fn apply(&self, update: Update, state: &mut State, changed: &mut Changed) {
+        // Even an empty list may be the last that was awaited.
+        changed.pools |= update.is_list();
+        state.apply(update, changed);
+        state.pools_listed = state.pools_listed || self.have_loaded_for(Purpose::Pools);
     }
 
     /// Waits for news. Safe to cancel.
@@ -166,11 +227,12 @@ impl Watches {
     pub fn follow_pods(&mut self, state: &mut State) {
         let names = state.egress_names().filter(|_| self.follows_pods);
         let mut wanted: HashSet<_> = names.map(|name| name.namespace.to_string()).collect();
-        self.running.retain(|(_, namespace), _| {
-            let unwanted = namespace.as_ref().filter(|&namespace| !wanted.remove(namespace));
+        self.running.retain(|(kind, namespace), _| {
+            let of_pods = namespace.as_ref().filter(|_| *kind == TypeId::of::<Pod>());
+            let unwanted = of_pods.filter(|&namespace| !wanted.remove(namespace));
             unwanted.inspect(|namespace| state.forget_pods_of(namespace)).is_none()
         });
-        wanted.into_iter().for_each(|namespace| self.start::<Pod>(Some(namespace)));
+        wanted.iter().for_each(|namespace| self.watch_in::<Pod>(Purpose::Services, namespace));
     }
 
     fn absorb(&mut self, (subject, serial, report): Signed) -> Option<News> {
@@ -178,7 +240,7 @@ impl Watches {
         Some(match report {
             Report::Listed(update) => {
                 watch.has_listed = true;
-                self.awaited.remove(subject.0);
+                self.awaited.remove(&subject.0);
                 Ok(update)
             }
             Report::Update(update) => Ok(update),
@@ -192,6 +254,7 @@ async fn follow<K: Kind>(
     client: Client,
     connection: kube::Client,
     namespace: Option<String>,
+    config: watcher::Config,
     report: impl Fn(Report) + Sync,
 ) where
     Update: From<Delta<K>>,
@@ -204,8 +267,6 @@ async fn follow<K: Kind>(
         Some(namespace) => kube::Api::<Watched<K>>::namespaced_with(connection, namespace, &()),
         None => kube::Api::all(connection),
     };
-    let mut config = watcher::Config::default().page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
-    config.label_selector = K::LABELLED.map(String::from);
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
     let (mut objects, mut last_failure, mut absent) = (Vec::new(), None, false);
     loop {

@@ -15,12 +15,12 @@ use crate::agent::controller::{FENCE_ANNOTATION, POOL_FINALIZER};
 use crate::agent::once::{self, Pools};
 use crate::api::{Agents, Status};
 use crate::base::Name;
-use crate::base::settings::{Served, Settings};
+use crate::base::settings::{MetalLbSettings, Served, Settings};
 use crate::base::text::{count, some_of};
 use crate::egress::LABEL_PREFIX;
 use crate::k8s::{
     ANNOUNCER_ANNOTATION, FAILOVER_ANNOTATION, Installation, LAST_GOOD_ANNOTATION, Part, Proxy,
-    State, name_of,
+    State, frr, name_of,
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -132,7 +132,7 @@ impl Uninstall<'_> {
     }
 
     async fn remove_metadata(&self) -> anyhow::Result<()> {
-        let (client, pools) = (&self.agents.client, "/apis/crd.antrea.io/v1beta1/externalippools");
+        let client = &self.agents.client;
         let nulls = |map: &Value, is_ours: &dyn Fn(&str) -> bool| {
             let keys = map
                 .as_object()
@@ -172,20 +172,41 @@ impl Uninstall<'_> {
                     .await?;
             }
         }
-        for pool in client.list(pools, "").await? {
+        self.release_pools("/apis/crd.antrea.io/v1beta1/externalippools").await?;
+        if let Some(MetalLbSettings { namespace, frr_k8s_namespace, .. }) = &self.settings.metallb {
+            self.release_pools(&format!(
+                "/apis/metallb.io/v1beta1/namespaces/{namespace}/ipaddresspools"
+            ))
+            .await?;
+            let all = format!(
+                "/apis/frrk8s.metallb.io/v1beta1/namespaces/{frr_k8s_namespace}/frrconfigurations"
+            );
+            for configuration in client.list(&all, frr::MANAGED).await? {
+                client.delete(&format!("{all}/{}", name_of(&configuration).name)).await?;
+            }
+        }
+        let leases =
+            format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.agents.namespace);
+        Ok(client.delete(&format!("{leases}/{}", crate::base::AGENT)).await?)
+    }
+
+    async fn release_pools(&self, path: &str) -> anyhow::Result<()> {
+        let client = &self.agents.client;
+        for pool in client.list(path, "").await? {
             let finalizers =
                 pool["metadata"]["finalizers"].as_array().map_or(&[][..], Vec::as_slice);
             let others = finalizers.iter().filter(|&it| it != POOL_FINALIZER).collect_vec();
             if others.len() < finalizers.len() {
                 let metadata = json!({"finalizers": others, "resourceVersion": pool["metadata"]["resourceVersion"]});
                 client
-                    .patch(&format!("{pools}/{}", name_of(&pool)), &json!({"metadata": metadata}))
+                    .patch(
+                        &format!("{path}/{}", name_of(&pool).name),
+                        &json!({"metadata": metadata}),
+                    )
                     .await?;
             }
         }
-        let leases =
-            format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.agents.namespace);
-        Ok(client.delete(&format!("{leases}/{}", crate::base::AGENT)).await?)
+        Ok(())
     }
 }
 

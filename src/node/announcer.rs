@@ -43,10 +43,6 @@ struct Running {
 
 impl Announcer {
     pub fn reconcile(&mut self, interface: &str, addresses: &Addresses) -> anyhow::Result<()> {
-        if addresses.is_empty() {
-            self.0 = None;
-            return Ok(());
-        }
         let mut links = nix::ifaddrs::getifaddrs()?.filter(|link| link.interface_name == interface);
         let link = links.find_map(|link| link.address?.as_link_addr().copied());
         let link = link.with_context(|| {

@@ -10,6 +10,7 @@ mod frontends;
 mod hand_back;
 mod health;
 mod host;
+mod interfaces;
 mod ip_rules;
 mod keyed;
 mod nftables;

@@ -2,6 +2,7 @@
 //! announcing an address that has moved.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use super::announcer::Announcer;
 use super::hand_back::HandBack;
 use super::health::{HealthPorts, Probe};
 use super::host::{Host, HostOptions};
+use super::interfaces::{Interfaces, host_subnets};
 use super::plan::{Changes, NodePlan};
 use crate::base::Deduper;
 use crate::base::metrics::Metrics;
@@ -60,6 +62,7 @@ pub async fn run(
     Options { node, probe_port, announce_interface, hand_back_timeout, host }: Options,
 ) -> anyhow::Result<Infallible> {
     metrics.set_ready("node", false);
+    informer.watches().watch_l2_advertisements(settings);
     let (probe, rules_work, announcing_works) =
         (Probe::serve(probe_port).await?, false.into(), true.into());
     let helper =
@@ -136,7 +139,7 @@ impl Helper<'_> {
 
     async fn announce(&self, interface: Option<&str>, peers: Option<&Participant>) -> Infallible {
         let (subscription, mut repair) = (self.informer.subscribe(), repairs());
-        let (mut announced, mut announcer) = (None::<Announced>, Announcer::default());
+        let (mut announced, mut announcers) = (None::<Announced>, BTreeMap::<_, Announcer>::new());
         let (mut bridge, mut errors) =
             (Node::default().gateway_bridge().to_owned(), Deduper::default());
         loop {
@@ -147,7 +150,7 @@ impl Helper<'_> {
             if !self.informer.is_loaded() {
                 continue;
             }
-            let outcome = {
+            let failures = {
                 let (state, changed, is_new) =
                     (self.informer.state(), subscription.take(), announced.is_none());
                 let all = state.pool_users().map(|(name, _)| name).take_while(|_| is_new);
@@ -164,10 +167,23 @@ impl Helper<'_> {
                 let addresses = announced.addresses(self.node, &state);
                 state.node(self.node).inspect(|node| node.gateway_bridge().clone_into(&mut bridge));
                 self.metrics.announced.set(addresses.len() as i64);
-                announcer.reconcile(interface.unwrap_or(&bridge), &addresses)
+                let has_use = self.settings.metallb.is_some() && !addresses.is_empty();
+                let subnets = if has_use { host_subnets().unwrap_or_default() } else { Vec::new() };
+                let interfaces =
+                    Interfaces { node: self.node, usual: interface.unwrap_or(&bridge), subnets };
+                let wanted = interfaces.share_out(&addresses, &state, self.settings);
+                announcers.retain(|name, _| wanted.contains_key(name));
+                let failures = wanted.into_iter().filter_map(|(name, addresses)| {
+                    let outcome =
+                        announcers.entry(name.clone()).or_default().reconcile(&name, &addresses);
+                    Some((name, outcome.err()?))
+                });
+                failures.collect::<BTreeMap<_, _>>()
             };
-            self.report(&self.announcing_works, outcome.is_ok()).await;
-            self.log(&mut errors, "announcer", outcome.err());
+            // An advertisement that names a wrong interface must not cost this node its other roles.
+            let works = !failures.contains_key(interface.unwrap_or(&bridge));
+            self.report(&self.announcing_works, works).await;
+            self.log(&mut errors, "announcer", failures.into_values());
         }
     }
 

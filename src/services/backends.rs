@@ -205,6 +205,11 @@ impl<'a> Endpoints<'a> {
         unmatched
     }
 
+    pub fn any_serves(&self) -> bool {
+        let mut endpoints = self.slices.iter().flat_map(|slice| &slice.endpoints);
+        endpoints.any(|endpoint| endpoint.condition != Condition::Unready)
+    }
+
     /// What a `healthCheckNodePort` reports. A dual-stack pod is one endpoint, though it is in a
     /// slice of each family.
     pub fn ready_on(&self, service: &Service, node: &str) -> usize {

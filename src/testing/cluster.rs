@@ -36,6 +36,13 @@ impl Cluster {
         }
     }
 
+    /// With `--metallb` and `--egress`.
+    pub fn with_metallb(objects: Vec<Value>) -> Self {
+        let mut cluster = Self::with_egress(objects);
+        cluster.settings.metallb = Some(Default::default());
+        cluster
+    }
+
     pub fn put(&mut self, objects: Vec<Value>) -> Changed {
         self.change(objects.into_iter().map(|object| (object, true)))
     }
@@ -99,6 +106,11 @@ pub fn ip(text: &str) -> IpAddr {
 
 pub fn web() -> Object {
     service("web", "10.96.0.10")
+}
+
+pub fn without_network(n: usize) -> Object {
+    let holds = |kind| serde_json::json!({"type": kind, "status": "True"});
+    super::objects::node(n).set("status.conditions", ["Ready", "NetworkUnavailable"].map(holds))
 }
 
 /// A slice that freezes its Service.

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::bgp::{Bgp, configurations};
 use crate::egress::EgressServices;
 use crate::election::{Request, elect};
 
@@ -29,12 +30,16 @@ fn many(count: usize, one: impl Fn(usize) -> Vec<Value>) -> Vec<Value> {
 fn seconds(objects: Vec<Value>) -> f64 {
     let once = |objects| {
         let start = Instant::now();
-        let cluster = Cluster::with_egress(objects);
+        let cluster = Cluster::with_metallb(objects);
         let Cluster { state, settings, .. } = &cluster;
         let egress = EgressServices::of(state, settings);
         black_box(Rendered::of(&cluster));
         black_box(crate::ipam::allocate(state, &[], settings));
         black_box(elect(Request::all(state, &egress, settings), state, &Default::default()));
+        black_box(
+            Bgp::new(state, settings, &egress, |_| Vec::new())
+                .map(|mut it| configurations(&mut it)),
+        );
         start.elapsed().as_secs_f64()
     };
     [(); 3].map(|()| once(objects.clone())).into_iter().fold(f64::MAX, f64::min)
@@ -49,7 +54,7 @@ fn benchmark_growth() {
     fn addresses(count: usize) -> Vec<String> {
         (1..=count).map(|n| address(12, n)).collect()
     }
-    let axes: [(_, Axis); 10] = [
+    let axes: [(_, Axis); 12] = [
         ("ports", |n| {
             all![
                 web().ingress("12.0.0.1").local().set("spec.ports", ports(n)),
@@ -79,6 +84,26 @@ fn benchmark_growth() {
             many(n, |n| {
                 all![numbered(n).assigned(&address(12, n)), numbered(n + 100_000).in_pool("p")]
             })
+        }),
+        ("users of an IPAddressPool, with BGP", |n| {
+            let users = many(n, |n| {
+                let served = slice(&format!("s{n}"), &["10.244.1.3 n1"]);
+                all![
+                    numbered(n).adopted(&address(15, n)),
+                    served,
+                    numbered(n + 100_000).load_balancer()
+                ]
+            });
+            all![
+                address_pool("p", &["15.0.0.0/8"]),
+                bgp_advertisement("a"),
+                bgp_peer("r", "192.0.2.1"),
+                users
+            ]
+        }),
+        ("those with one sharing key and one port", |n| {
+            let users = many(n, |n| all![numbered(n).asking("allow-shared-ip", "key")]);
+            all![address_pool("p", &["15.0.0.0/8"]), users]
         }),
         ("sharers of a pool address", |n| {
             many(n, |n| {

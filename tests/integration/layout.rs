@@ -14,7 +14,7 @@ const LAYERS: [&str; 11] = [
     "services",
     "egress ipam",
     "election",
-    "rows",
+    "rows bgp",
     "agent node report",
     "api",
     "lifecycle",
@@ -32,6 +32,11 @@ fn modules() -> BTreeMap<Vec<String>, String> {
     let is_product = |path: &PathBuf| {
         path.is_file()
             && !path.ends_with("tests.rs")
+            && !path
+                .strip_prefix(SOURCE)
+                .unwrap()
+                .iter()
+                .any(|part| part == "tests" || part == "snapshots")
             && !path.starts_with(Path::new(SOURCE).join("testing"))
     };
     let read = |path: PathBuf| {

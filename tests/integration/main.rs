@@ -20,6 +20,7 @@ mod hand_over;
 mod layout;
 mod lifecycle;
 mod manifests;
+mod metallb;
 mod model;
 mod one_shot;
 mod pool_history;

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::pools::addresses;
 use crate::support::*;
 
 const SERVICES: u8 = 8;
@@ -41,27 +40,27 @@ impl History {
             let event: Value = serde_json::from_str(line).unwrap();
             let (new, uid) = (&event["object"], event["object"]["metadata"]["uid"].to_string());
             self.version = new["metadata"]["resourceVersion"].as_str().expect(line).into();
-            let (old, address) = (self.now.remove(&uid).unwrap_or_default(), addresses(new));
+            let (old, address) = (self.now.remove(&uid).unwrap_or_default(), ingress_ips(new));
             if event["type"] == "DELETED" {
                 continue;
             }
-            if addresses(&old) != address && !addresses(&old).is_empty() {
+            if ingress_ips(&old) != address && !ingress_ips(&old).is_empty() {
                 // It lets go of its address for one that holds what it wants, and wants this one.
                 let is_swapping = address.is_empty()
                     && self.past.values().flatten().any(|other| {
-                        new["spec"]["loadBalancerIP"] == addresses(other)
-                            && other["spec"]["loadBalancerIP"] == addresses(&old)
+                        new["spec"]["loadBalancerIP"] == ingress_ips(other)
+                            && other["spec"]["loadBalancerIP"] == ingress_ips(&old)
                     });
                 assert!(
                     !asks(new) || new["spec"]["loadBalancerIP"] == address || is_swapping,
                     "moved without cause: {old} {new}"
                 );
             }
-            if addresses(&old) != address && !address.is_empty() {
+            if ingress_ips(&old) != address && !address.is_empty() {
                 self.grants += 1;
                 // A holder may withdraw its consent while the agent still sees it.
                 for (holder, _) in
-                    self.now.iter().filter(|(_, holder)| addresses(holder) == address)
+                    self.now.iter().filter(|(_, holder)| ingress_ips(holder) == address)
                 {
                     assert!(
                         self.past[holder].iter().any(|holder| may_share(holder, new, &address)),
@@ -120,26 +119,28 @@ fn no_address_is_given_twice_leaked_or_moved_without_cause() {
             let held = history
                 .now
                 .values()
-                .map(addresses)
+                .map(ingress_ips)
                 .filter(|address| !address.is_empty())
                 .unique()
                 .count();
             let is_waiting = |service: &Value| {
                 asks(service)
                     && service["spec"]["loadBalancerIP"].is_null()
-                    && addresses(service).is_empty()
+                    && ingress_ips(service).is_empty()
             };
-            let settled =
-                history.now.values().all(|service| asks(service) || addresses(service).is_empty())
-                    && (held == 4 || !history.now.values().any(is_waiting))
-                    && kube.get(&four)["status"]["usage"]["used"] == held;
+            let settled = history
+                .now
+                .values()
+                .all(|service| asks(service) || ingress_ips(service).is_empty())
+                && (held == 4 || !history.now.values().any(is_waiting))
+                && kube.get(&four)["status"]["usage"]["used"] == held;
             let summary = |service: &Value| {
                 format!(
                     "{} {} {} {}",
                     service["metadata"]["name"],
                     asks(service),
                     service["spec"]["loadBalancerIP"],
-                    addresses(service)
+                    ingress_ips(service)
                 )
             };
             if settled { Ok(()) } else { Err(history.now.values().map(summary).collect_vec()) }

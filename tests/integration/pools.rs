@@ -1,6 +1,5 @@
 //! Address pools, case by case.
 
-use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -18,18 +17,9 @@ fn asking(name: &str, id: u8, pool: &str) -> Object {
     service(name, &format!("10.96.0.{id}")).in_pool(pool)
 }
 
-pub fn addresses(service: &Value) -> String {
-    service["status"]["loadBalancer"]["ingress"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry["ip"].as_str())
-        .join(" ")
-}
-
 #[track_caller]
 fn expect(kube: &Kube, service: &Object, wanted: &str) {
-    becomes(wanted.to_owned(), || addresses(&kube.get(service)));
+    becomes(wanted.to_owned(), || ingress_ips(&kube.get(service)));
 }
 
 #[test]
@@ -75,7 +65,7 @@ fn addresses_are_given_kept_and_freed() {
     kube.put(&a);
     expect(kube, &a, "192.0.2.1");
     assert_eq!(
-        [&old, &b].map(|service| addresses(&kube.get(service))),
+        [&old, &b].map(|service| ingress_ips(&kube.get(service))),
         ["192.0.2.9", "192.0.2.10"]
     );
 
@@ -88,7 +78,11 @@ fn addresses_are_given_kept_and_freed() {
         json!({"metadata": {"annotations": {"service.antrea.io/external-ip-pool": null}}}),
     );
     expect(kube, &a, "");
-    assert_eq!(addresses(&kube.get(&b)), "192.0.2.10", "the finalizer holds a pool that is in use");
+    assert_eq!(
+        ingress_ips(&kube.get(&b)),
+        "192.0.2.10",
+        "the finalizer holds a pool that is in use"
+    );
     kube.patch(&b, json!({"spec": {"type": "ClusterIP"}}));
     kube.delete(&old);
     becomes((Value::Null, Value::Null), || {
@@ -115,7 +109,7 @@ fn sharing_is_checked_and_an_edit_never_disturbs_the_other_sharer() {
         "clash",
         "held by default/second and cannot be shared: both have port 81/TCP",
     );
-    assert_eq!(addresses(&kube.get(&clash)), "");
+    assert_eq!(ingress_ips(&kube.get(&clash)), "");
     kube.delete(&clash);
 
     kube.put(slice("second", &["10.244.1.3"]));
@@ -126,7 +120,7 @@ fn sharing_is_checked_and_an_edit_never_disturbs_the_other_sharer() {
     );
     world.expect("n1", "192.0.2.5:81", "10.244.1.3:8080");
     let is_refused = kube.events("second").iter().any(|event| event.contains("Refused"));
-    assert_eq!((addresses(&kube.get(&first)), is_refused), (SHARED.into(), false));
+    assert_eq!((ingress_ips(&kube.get(&first)), is_refused), (SHARED.into(), false));
 }
 
 #[test]
@@ -234,7 +228,7 @@ fn families_classes_and_kept_pools() {
 
     kube.patch(&auto, json!({"spec": pool("auto", &["198.51.100.128/25"]).0["spec"]}));
     kube.expect_event("classless", "198.51.100.4 is outside pool auto");
-    assert_eq!(addresses(&kube.get(&classless)), "198.51.100.4");
+    assert_eq!(ingress_ips(&kube.get(&classless)), "198.51.100.4");
     kube.put_all([
         pool("nodes", &["172.18.0.0/24"]),
         asking("thief", 18, "nodes").set("spec.loadBalancerIP", "172.18.0.1"),

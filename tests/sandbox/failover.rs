@@ -11,7 +11,7 @@ use crate::support::*;
 
 /// For each client, the milliseconds from cutting a node off until the start of its last connection
 /// that failed. One that needs a second SYN counts as failed. The clients go on for `seconds`.
-fn outages(
+pub fn outages(
     lab: &Lab,
     node: &str,
     clients: &[(&str, String)],
@@ -47,7 +47,7 @@ fn unix_milliseconds() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
 }
 
-fn report(what: &str, times: impl Iterator<Item = u64>) {
+pub fn report(what: &str, times: impl Iterator<Item = u64>) {
     let times = times.sorted().collect_vec();
     let [least, median, most] = [0, times.len() / 2, times.len() - 1].map(|at| times[at]);
     println!("{what}: {} runs; least {least}, median {median}, most {most} ms", times.len());

@@ -219,8 +219,9 @@ impl Lab {
         let statuses =
             objects.iter().filter(|object| object.get("status").is_some()).map(|object| {
                 let (kind, name) = (&object["kind"], &object["metadata"]["name"]);
+                let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default");
                 format!(
-                    "; kubectl patch {kind} {name} --subresource status --type merge -p '{}'",
+                    "; kubectl patch -n {namespace} {kind} {name} --subresource status --type merge -p '{}'",
                     json!({"status": object["status"]})
                 )
             });

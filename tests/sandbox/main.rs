@@ -12,6 +12,7 @@ mod failover;
 mod lab;
 mod liveness;
 mod matrix;
+mod metallb;
 mod ovnkube;
 mod pools;
 mod selection;

@@ -90,6 +90,38 @@ impl Kube {
         until("the CRDs", || self.kubectl("get eip,egressservices", "").code == Some(0));
     }
 
+    /// MetalLB's and frr-k8s' kinds and namespaces. These CRDs check nothing.
+    pub fn install_metallb_crds(&self) {
+        for (kind, plural, group, version) in [
+            ("IPAddressPool", "ipaddresspools", "metallb.io", "v1beta1"),
+            ("L2Advertisement", "l2advertisements", "metallb.io", "v1beta1"),
+            ("BGPAdvertisement", "bgpadvertisements", "metallb.io", "v1beta1"),
+            ("BGPPeer", "bgppeers", "metallb.io", "v1beta2"),
+            ("BFDProfile", "bfdprofiles", "metallb.io", "v1beta1"),
+            ("Community", "communities", "metallb.io", "v1beta1"),
+            ("FRRConfiguration", "frrconfigurations", "frrk8s.metallb.io", "v1beta1"),
+        ] {
+            let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+            let served = json!({
+                "name": version, "served": true, "storage": true,
+                "schema": {"openAPIV3Schema": schema}, "subresources": {"status": {}},
+            });
+            let spec = json!({
+                "group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+                "versions": [served],
+            });
+            let name = format!("{plural}.{group}");
+            self.put(
+                super::global("apiextensions.k8s.io/v1", "CustomResourceDefinition", &name)
+                    .set("spec", spec),
+            );
+        }
+        self.kubectl("wait crd --all --for condition=Established", "").ok();
+        self.put_all(
+            ["metallb-system", "frr-k8s-system"].map(|it| super::global("v1", "Namespace", it)),
+        );
+    }
+
     fn wait_until_ready(&self) {
         until("the API server to be ready", || {
             self.request("GET", "/readyz", &Value::Null).is_ok()
@@ -143,6 +175,12 @@ impl Kube {
             Err(kube::Error::Api(status))
                 if status.code == 409 || status.message.contains("already allocated") =>
             {
+                let mut object = object.clone();
+                // A custom resource is replaced only at a given version.
+                if path.contains("metallb.io/") {
+                    let present = self.send("GET", &path, &Value::Null).await?;
+                    object["metadata"] = present["metadata"].clone();
+                }
                 self.send("PUT", &path, &object).await?
             }
             other => other?,
@@ -223,8 +261,8 @@ pub fn paths(object: &Value) -> (String, String) {
     let root = if version == "v1" { "api" } else { "apis" };
     let namespace =
         text("/metadata/namespace").map(|name| format!("/namespaces/{name}")).unwrap_or_default();
-    let collection =
-        format!("/{root}/{version}{namespace}/{}s", text("/kind").unwrap().to_lowercase());
+    let plural = format!("{}s", text("/kind").unwrap().to_lowercase()).replace("tys", "ties");
+    let collection = format!("/{root}/{version}{namespace}/{plural}");
     let path = format!("{collection}/{}", text("/metadata/name").unwrap());
     (collection, path)
 }

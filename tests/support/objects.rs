@@ -226,7 +226,57 @@ pub fn pool(name: &str, ranges: &[&str]) -> Object {
         .set("spec.nodeSelector", json!({}))
 }
 
+/// A Service's ingress IPs, with spaces between.
+pub fn ingress_ips(service: &Value) -> String {
+    let entries = service["status"]["loadBalancer"]["ingress"].as_array().into_iter().flatten();
+    entries.filter_map(|entry| entry["ip"].as_str()).collect::<Vec<_>>().join(" ")
+}
+
+/// One of MetalLB's resources, in its namespace.
+pub fn metallb(kind: &str, name: &str) -> Object {
+    let version = if kind == "BGPPeer" { "v1beta2" } else { "v1beta1" };
+    namespaced(&format!("metallb.io/{version}"), kind, &format!("metallb-system/{name}"))
+        .set("spec", json!({}))
+}
+
+pub fn address_pool(name: &str, addresses: &[&str]) -> Object {
+    metallb("IPAddressPool", name).set("spec.addresses", addresses)
+}
+
+pub fn l2_advertisement(name: &str) -> Object {
+    metallb("L2Advertisement", name)
+}
+
+pub fn bgp_advertisement(name: &str) -> Object {
+    metallb("BGPAdvertisement", name)
+}
+
+/// A peer in AS 64500, of nodes in AS 64512.
+pub fn bgp_peer(name: &str, address: &str) -> Object {
+    metallb("BGPPeer", name)
+        .set("spec", json!({"myASN": 64512, "peerASN": 64500, "peerAddress": address}))
+}
+
+/// The Pod of MetalLB's `controller` or a `speaker`, labelled as by its manifests.
+pub fn metallb_pod(component: &str) -> Object {
+    (namespaced("v1", "Pod", &format!("metallb-system/{component}")))
+        .label("app", "metallb")
+        .label("component", component)
+        .set("spec.containers", json!([{"name": "main", "image": "none"}]))
+}
+
 impl Object {
+    /// Gives it these addresses as the agent would, from the `IPAddressPool` `p`.
+    pub fn adopted(self, addresses: &str) -> Self {
+        let condition = json!({"type": "ovn-nb-agent/MetalLBAddressAssigned", "message": "from p"});
+        self.ingress(addresses).set("status.conditions", json!([condition]))
+    }
+
+    /// Sets one of MetalLB's annotations.
+    pub fn asking(self, key: &str, value: &str) -> Self {
+        self.load_balancer().annotate(&format!("metallb.io/{key}"), value)
+    }
+
     /// Asks for an egress service on the nodes with these names, or on any.
     pub fn egress(self, nodes: &[&str]) -> Self {
         let among = json!({"nodeSelector": {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": nodes}]}});

@@ -7,6 +7,14 @@
 {{- with .Values.egress.networks }}
 - --egress-networks={{ join "," . }}
 {{- end }}
+{{- if (.Values.metallb).enabled }}
+- --metallb
+- --metallb-namespace={{ .Values.metallb.namespace | default "metallb-system" }}
+- --frr-k8s-namespace={{ .Values.metallb.frrK8sNamespace | default "frr-k8s-system" }}
+{{- with .Values.metallb.class }}
+- --metallb-class={{ . }}
+{{- end }}
+{{- end }}
 {{- range .Values.extraArgs }}
 - {{ quote . }}
 {{- end }}

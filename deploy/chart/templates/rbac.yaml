@@ -14,6 +14,9 @@ rules:
   - {apiGroups: [""], resources: [services, nodes, namespaces], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools], verbs: [list, watch]}
+  {{- if (.Values.metallb).enabled }}
+  - {apiGroups: [metallb.io], resources: [ipaddresspools, l2advertisements], verbs: [list, watch]}
+  {{- end }}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- if .Values.egress.enabled }}
@@ -42,6 +45,10 @@ rules:
   {{- end }}
   - {apiGroups: [""], resources: [events], verbs: [create, get, patch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools, externalippools/status], verbs: [patch]}
+  {{- if (.Values.metallb).enabled }}
+  # Not a Role, because the namespace of frr-k8s need not exist.
+  - {apiGroups: [frrk8s.metallb.io], resources: [frrconfigurations], verbs: [list, watch, create, update, delete]}
+  {{- end }}
   {{- if .Values.egress.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   - {apiGroups: [k8s.ovn.org], resources: [egressservices/status], verbs: [patch]}

@@ -21,6 +21,10 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [k8s.ovn.org], resources: [egressservices], verbs: [list, watch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools], verbs: [list, patch]}
+  {{- if (.Values.metallb).enabled }}
+  - {apiGroups: [metallb.io], resources: [ipaddresspools], verbs: [list, patch]}
+  - {apiGroups: [frrk8s.metallb.io], resources: [frrconfigurations], verbs: [list, delete]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -14,7 +14,7 @@ use crate::base::{Name, Text};
 use crate::egress::{EVERY_NODE, EgressServices, Resolved};
 use crate::election::reachability::Reachability;
 use crate::election::{Rejection, Request, Role, elect};
-use crate::k8s::{ObjectEvent, State};
+use crate::k8s::{ObjectEvent, State, succession};
 
 /// A host that has had to be written this often within the window is being overwritten by another
 /// controller, and is left alone until the window has passed.
@@ -59,8 +59,7 @@ impl Hosts {
         metrics: &Metrics,
         decision: &mut Decision,
     ) {
-        let uid =
-            |name: &Name| state.services.object(name).map(|it| it.uid.clone()).unwrap_or_default();
+        let uid = |name: &Name| state.services.uid(name);
         let mut before = std::mem::take(&mut self.holders);
         before.retain(|(name, _), holder| holder.uid == uid(name));
         let mut requests = Request::all(state, egress, settings);
@@ -156,6 +155,18 @@ impl Hosts {
             let host_of = |name| self.egress_host(name, egress, state).node;
             decision.patches.extend(annotations::label_patches(state, egress, host_of));
         }
+    }
+
+    /// An egress service's host and then its standbys, or nothing if it has no one host.
+    pub fn succession<'a>(
+        &'a self,
+        name: &Name,
+        egress: &'a EgressServices,
+        state: &State,
+    ) -> Vec<&'a str> {
+        let Elected { node, failover_order, .. } = self.egress_host(name, egress, state);
+        let host = node.filter(|&node| node != EVERY_NODE);
+        host.map(|host| succession(host, failover_order)).unwrap_or_default()
     }
 
     fn holder(&self, name: &Name, role: Role) -> Elected<'_> {

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod annotations;
+mod frr;
 mod hosts;
 mod patches;
 pub mod probe;

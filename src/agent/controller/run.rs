@@ -6,7 +6,7 @@ use super::probe::Probing;
 use super::term::{Context, Term};
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
-use crate::k8s::{Client, Informer, Leadership, LeaseOptions, Pool, Recorder};
+use crate::k8s::{Client, Informer, Leadership, LeaseOptions, Recorder};
 
 pub struct Options {
     pub lease: LeaseOptions,
@@ -21,7 +21,7 @@ pub async fn run(
     metrics: &Metrics,
     Options { lease, probing }: Options,
 ) -> anyhow::Result<Infallible> {
-    informer.watches().watch::<Pool>();
+    informer.watches().watch_pools(settings);
     let (subscription, mut leadership) =
         (informer.subscribe(), Leadership::contend(&client, lease)?);
     let recorder = &Recorder::new(client.clone(), metrics.dropped_events.clone());

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::addresses::Addresses;
+use super::frr;
 use super::hosts::Hosts;
 use super::patches::Decision;
 use super::probe::Probing;
@@ -13,8 +15,9 @@ use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::timing::sleep_until_some;
 use crate::base::{Deduper, Name};
+use crate::bgp::Bgp;
 use crate::egress::EgressServices;
-use crate::k8s::{Changed, Client, Informer, Node, ObjectEvent, Patcher, Recorder, State};
+use crate::k8s::{Changed, Client, Informer, ObjectEvent, Patcher, Pod, Recorder, State};
 use crate::services::{self, Inputs};
 use crate::topology::ForeignVips;
 
@@ -125,10 +128,18 @@ impl<'a> Term<'a> {
         let reachability = &self.prober.reachability;
         self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
         self.hosts.record(state, &self.egress, settings, &mut decision);
+        let succession = |name| self.hosts.succession(name, &self.egress, state);
+        if watches.have_loaded_bgp()
+            && watches.have_loaded::<Pod>()
+            && let Some(bgp) = Bgp::new(state, settings, &self.egress, succession)
+        {
+            frr::configure(bgp, state, &self.patcher, &mut decision);
+        }
         self.addresses.allocate(state, settings, watches, &self.patcher, metrics, &mut decision);
         decision.warnings.extend(ejections(state));
         self.patcher.replace(decision.patches, state);
-        for warning in decision.warnings.iter().filter(|it| !self.conditions.contains(it)) {
+        for warning in decision.warnings.iter().unique().filter(|it| !self.conditions.contains(it))
+        {
             warning.log();
             recorder.record(warning.clone(), !self.has_decided);
         }
@@ -160,6 +171,6 @@ fn ejections(state: &State) -> impl Iterator<Item = ObjectEvent> {
     state.liveness.passed_over.iter().filter_map(|node| {
         let node = state.nodes.object(&Name::global(node))?;
         let message = "it does not answer other nodes, so its endpoints get no new connections";
-        Some(ObjectEvent::warning_on::<Node>(&node.name, node.uid.clone(), "NodeEjected", message))
+        Some(ObjectEvent::warning_in(&state.nodes, &node.name, "NodeEjected", message))
     })
 }

@@ -66,6 +66,7 @@ fn levels(kind: &str) -> &'static [Level] {
             ("spec", "ipRanges nodeSelector subnetInfo"),
             ("spec.ipRanges", "cidr start end"),
         ],
+        "Secret" => &[("", "apiVersion kind metadata type data stringData immutable"), METADATA],
         "List" => &[("", "apiVersion kind metadata items")],
         _ => &[OBJECT, METADATA],
     }

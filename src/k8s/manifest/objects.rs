@@ -12,12 +12,17 @@ use super::budget::Budget;
 use super::documents::{self, Document};
 use super::outline::Step;
 use super::{fields, files};
+use crate::base::settings::Settings;
 use crate::base::{Name, is_name};
+use crate::k8s::metallb::{
+    BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, IpAddressPool, L2Advertisement,
+    Resource,
+};
 use crate::k8s::object::{Kind, Metadata};
 use crate::k8s::store::Delta;
 use crate::k8s::{
-    Changed, Completeness, EgressService, EndpointSlice, Invalid, Namespace, Node, Object, Pod,
-    Pool, Service, State, Update,
+    Changed, Completeness, EgressService, EndpointSlice, ExternalIpPool, Invalid, Namespace, Node,
+    Object, PasswordSecret, Pod, Service, State, Update,
 };
 
 /// Past this many problems the input is refused.
@@ -38,6 +43,8 @@ pub struct Manifests {
 #[derive(Default)]
 struct Reader {
     read: Manifests,
+    /// Without it, MetalLB's resources are not read.
+    metallb_namespace: Option<String>,
     budget: Budget,
     /// Where each object was given.
     places: BTreeMap<(&'static str, Name), String>,
@@ -58,8 +65,9 @@ struct Place<'a> {
 
 impl Manifests {
     /// Reads files, folders or `-`. Of two objects with the same name, the later counts.
-    pub fn read(paths: &[PathBuf]) -> anyhow::Result<Self> {
-        let mut reader = Reader::default();
+    pub fn read(paths: &[PathBuf], settings: &Settings) -> anyhow::Result<Self> {
+        let metallb_namespace = settings.metallb.as_ref().map(|it| it.namespace.clone());
+        let mut reader = Reader { metallb_namespace, ..Reader::default() };
         for path in paths {
             for file in files::expand(path)? {
                 let label =
@@ -153,10 +161,29 @@ impl Reader {
             self.add::<Node>(place, &kind, &value);
             self.add::<EgressService>(place, &kind, &value);
             self.add::<Pod>(place, &kind, &value);
-            self.add::<Pool>(place, &kind, &value);
+            self.add::<ExternalIpPool>(place, &kind, &value);
             self.add::<Namespace>(place, &kind, &value);
+            self.add_metallbs(place, &kind, value);
         }
         Ok(())
+    }
+
+    /// Adds the object if it is in MetalLB's namespace, as one that names none is taken to be.
+    fn add_metallbs(&mut self, place: &Place, kind: &str, mut value: Value) {
+        let Some(namespace) = self.metallb_namespace.as_deref() else { return };
+        let Some(metadata) = value["metadata"].as_object_mut() else { return };
+        if metadata.entry("namespace").or_insert(namespace.into()) != namespace {
+            return;
+        }
+        self.add::<IpAddressPool>(place, kind, &value);
+        self.add::<Resource<L2Advertisement>>(place, kind, &value);
+        self.add::<Resource<BgpAdvertisement>>(place, kind, &value);
+        self.add::<Resource<BgpPeer>>(place, kind, &value);
+        self.add::<Resource<BfdTimers>>(place, kind, &value);
+        self.add::<Resource<CommunityAliases>>(place, kind, &value);
+        if value["type"] == "kubernetes.io/basic-auth" {
+            self.add::<PasswordSecret>(place, kind, &value);
+        }
     }
 
     /// Adds the object if it is a `K`. Other API groups have kinds of the same names.

@@ -1,19 +1,28 @@
 //! One file for each kind of object: the fields that are read, and the small value that is kept.
 
 mod egress;
+mod external_ip_pool;
+pub mod frr;
+pub mod metallb;
 mod namespace;
 mod node;
+mod password;
 mod pod;
 mod pool;
+mod pool_request;
 mod service;
 mod slice;
 
 pub use egress::{EgressRequest, EgressService, HOST_ANNOTATION, LAST_GOOD_ANNOTATION, SourceIpBy};
+pub use external_ip_pool::{ExternalIpPool, SHARE_ACROSS_ANNOTATION};
 pub use namespace::Namespace;
-pub use node::{Gateway, GatewayMode, Node, ZONE_LABEL};
+pub use node::{EXCLUDE_LABEL, Gateway, GatewayMode, Node, ZONE_LABEL};
+pub use password::{Password, PasswordSecret};
 pub use pod::Pod;
-pub use pool::{
-    ANNOUNCER_ANNOTATION, ASSIGNED_CONDITION, Pool, PoolAnnotations, SHARE_ACROSS_ANNOTATION,
+pub use pool::{Pool, PoolApi};
+pub use pool_request::{
+    ANNOUNCER_ANNOTATION, ASSIGNED_CONDITION, FROM_POOL_ANNOTATION, METALLB_CONDITION,
+    PoolAnnotations, PoolRequest,
 };
 pub use service::{
     EJECTION_ANNOTATION, FAILOVER_ANNOTATION, Ingress, PROXY_LABEL, Proxy, Service, ServicePort,

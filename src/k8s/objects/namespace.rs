@@ -1,12 +1,19 @@
-//! Namespaces, which are read only to learn which have a network of their own.
+//! Namespaces. Only those with a network of their own are read, unless pools select by label.
 
 use crate::k8s::object::{Invalid, Kind, Metadata, raw_object};
+use crate::k8s::selector::Labels;
 
 const OWN_NETWORK_LABEL: &str = "k8s.ovn.org/primary-user-defined-network";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Namespace {
-    pub has_own_network: bool,
+    pub labels: Labels,
+}
+
+impl Namespace {
+    pub fn has_own_network(&self) -> bool {
+        self.labels.contains_key(OWN_NETWORK_LABEL)
+    }
 }
 
 raw_object!();
@@ -20,6 +27,6 @@ impl Kind for Namespace {
     type Raw = Raw;
 
     fn parse(raw: Raw) -> Result<Self, Invalid> {
-        Ok(Self { has_own_network: raw.metadata.label(OWN_NETWORK_LABEL).is_some() })
+        Ok(Self { labels: raw.metadata.labels.unwrap_or_default() })
     }
 }

@@ -13,6 +13,7 @@ use crate::base::net::{self, Family};
 use crate::k8s::object::{self, Invalid, Kind, Metadata, each, raw_object};
 
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const SUBNETS: &str = "k8s.ovn.org/node-subnets";
 const HOST_CIDRS: &str = "k8s.ovn.org/host-cidrs";
 const GATEWAY: &str = "k8s.ovn.org/l3-gateway-config";
@@ -24,6 +25,7 @@ const TRANSIT: &str = "k8s.ovn.org/node-transit-switch-port-ifaddr";
 pub struct Node {
     pub labels: BTreeMap<Text, Text>,
     pub ready: bool,
+    pub network_unavailable: bool,
     pub cordoned: bool,
     /// The gateway's addresses first.
     pub addresses: Vec<IpAddr>,
@@ -161,10 +163,12 @@ impl Kind for Node {
         if chassis.is_some_and(|id| id.contains(char::is_control)) {
             return Err(Invalid::annotation(CHASSIS, "it has a control character"));
         }
-        let is_ready =
-            |condition: &Condition| condition.r#type == "Ready" && condition.status == "True";
+        let holds = |kind| {
+            status.conditions.iter().flatten().any(|it| it.r#type == kind && it.status == "True")
+        };
         Ok(Self {
-            ready: status.conditions.iter().flatten().any(is_ready),
+            ready: holds("Ready"),
+            network_unavailable: holds("NetworkUnavailable"),
             cordoned: spec.unschedulable == Some(true),
             reported: status
                 .addresses

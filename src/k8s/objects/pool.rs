@@ -1,49 +1,61 @@
-//! Antrea's `ExternalIPPool`, and what a Service says in order to use one.
+//! An address pool, which Antrea's `ExternalIPPool` and MetalLB's `IPAddressPool` both become.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 
 use itertools::Itertools;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::base::Text;
-use crate::base::net::{self, Family};
-use crate::base::parse_bool;
-use crate::k8s::Selector;
-use crate::k8s::object::{self, Invalid, Kind, Metadata, raw_object};
-
-const POOL_ANNOTATION: &str = "service.antrea.io/external-ip-pool";
-const SHARE_ANNOTATION: &str = "service.antrea.io/allow-shared-load-balancer-ip";
-const ADDRESSES_ANNOTATION: &str = "ovn-nb-agent/load-balancer-ips";
-pub const ANNOUNCER_ANNOTATION: &str = "ovn-nb-agent/announcer";
-/// The condition that annotations a Service's ingress IPs as the agent's to release.
-pub const ASSIGNED_CONDITION: &str = "ovn-nb-agent/AddressAssigned";
-
-const AUTO_ASSIGN_ANNOTATION: &str = "ovn-nb-agent/auto-assign";
-const NAMESPACES_ANNOTATION: &str = "ovn-nb-agent/namespaces";
-pub const SHARE_ACROSS_ANNOTATION: &str = "ovn-nb-agent/share-across-namespaces";
+use crate::base::net::Family;
+use crate::k8s::object::{self, Invalid, Metadata};
+use crate::k8s::selector::{Labels, Selector, Selectors};
 
 const MOST_RANGES: usize = 10_000;
-const MOST_REQUESTED: usize = 16;
 
-#[derive(Debug, Clone, PartialEq)]
+/// Whose resource a pool is, and so by whose rules it is used.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum PoolApi {
+    #[default]
+    Antrea,
+    MetalLb,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Pool {
+    pub api: PoolApi,
     pub created: i64,
-    /// Its ranges in order, without those that cannot be read. Overlapping ones are merged.
+    pub labels: Labels,
+    /// Its ranges by address, without those that cannot be read. Overlapping ones are merged.
     pub ranges: Vec<Range>,
+    /// Its ranges in the order in which they are used up.
+    pub order: Vec<Range>,
+    /// Whether it leaves out the IPv4 addresses that end in .0 and .255.
+    pub avoids_buggy_ips: bool,
     /// Why it gives out no new address, if so. Its holders keep theirs.
     pub error: Option<Invalid>,
+    /// The fields that are not followed.
+    pub ignored: Vec<String>,
     pub node_selector: Selector,
     pub auto_assign: bool,
-    /// If not empty, the only namespaces that may use it.
-    pub namespaces: BTreeSet<Text>,
+    pub reserved_for: Option<ServiceAllocation>,
     pub shares_across_namespaces: bool,
     pub deleting: bool,
     pub finalizers: Vec<String>,
-    /// The total and the used, as its status has them.
-    pub usage: Option<(i64, i64)>,
+    pub status: Value,
+}
+
+/// The Services that may use a pool.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct ServiceAllocation {
+    /// The lowest goes first, and 0 last.
+    pub priority: u32,
+    pub namespaces: BTreeSet<Text>,
+    pub namespace_selectors: Selectors,
+    pub service_selectors: Selectors,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,18 +64,50 @@ pub struct Range {
     pub last: IpAddr,
 }
 
+impl ServiceAllocation {
+    pub fn admits_namespace(&self, name: &str, labels: &Labels) -> bool {
+        self.namespaces.contains(name)
+            || match self.namespace_selectors.is_empty() {
+                true => self.namespaces.is_empty(),
+                false => self.namespace_selectors.match_any(labels),
+            }
+    }
+}
+
 impl Range {
+    pub(super) fn new(field: &str, first: IpAddr, last: IpAddr) -> Result<Self, Invalid> {
+        let range = Self { first, last };
+        if Family::of(first) != Family::of(last) {
+            Err(Invalid::new(field, format_args!("{range} mixes families")))
+        } else if first > last {
+            Err(Invalid::new(field, format_args!("{range} is reversed")))
+        } else {
+            Ok(range)
+        }
+    }
+
+    pub fn contains(self, address: IpAddr) -> bool {
+        (self.first..=self.last).contains(&address)
+    }
+
     pub fn overlaps(self, other: Self) -> bool {
         self.first <= other.last && other.first <= self.last
     }
 
-    /// The number of addresses, as far as a status can count.
-    pub fn size(self) -> i64 {
+    /// How far its last address is from its first.
+    pub fn span(self) -> u128 {
         let bits = |address| match address {
             IpAddr::V4(v4) => v4.to_bits().into(),
             IpAddr::V6(v6) => v6.to_bits(),
         };
-        i64::try_from(bits(self.last) - bits(self.first)).unwrap_or(i64::MAX).saturating_add(1)
+        bits(self.last) - bits(self.first)
+    }
+
+    /// How many of its addresses end in .0 or .255.
+    fn buggy_ips(self) -> i64 {
+        let (IpAddr::V4(first), IpAddr::V4(last)) = (self.first, self.last) else { return 0 };
+        let below = |end: i64| (end + 255) / 256 + end / 256;
+        below(i64::from(last.to_bits()) + 1) - below(first.to_bits().into())
     }
 }
 
@@ -74,8 +118,45 @@ impl fmt::Display for Range {
 }
 
 impl Pool {
+    /// A pool with the ranges that were read from `field`, in that order.
+    pub(super) fn new(
+        metadata: Metadata,
+        field: &str,
+        listed: Vec<Result<Range, Invalid>>,
+        status: Option<Value>,
+    ) -> Self {
+        let too_many = object::at_most(field, listed.len(), MOST_RANGES).err();
+        let (order, errors): (Vec<_>, Vec<_>) = listed.into_iter().partition_result();
+        let mut error = too_many.or(errors.into_iter().next());
+        let mut ranges = order.iter().copied().sorted().collect_vec();
+        ranges.dedup_by(|next, kept| {
+            let overlaps = kept.overlaps(*next);
+            if overlaps {
+                error.get_or_insert(Invalid::new(field, format_args!("{kept} overlaps {next}")));
+                kept.last = kept.last.max(next.last);
+            }
+            overlaps
+        });
+        Self {
+            created: metadata.created(),
+            deleting: metadata.deletion_timestamp.is_some(),
+            finalizers: metadata.finalizers.unwrap_or_default(),
+            labels: metadata.labels.unwrap_or_default(),
+            status: status.unwrap_or_default(),
+            ranges,
+            order,
+            error,
+            ..Self::default()
+        }
+    }
+
     pub fn contains(&self, address: IpAddr) -> bool {
-        self.overlap(Range { first: address, last: address }).is_some()
+        let is_buggy = matches!(address, IpAddr::V4(v4) if matches!(v4.octets()[3], 0 | 255));
+        !(self.avoids_buggy_ips && is_buggy) && self.range_of(address).is_some()
+    }
+
+    pub fn range_of(&self, address: IpAddr) -> Option<Range> {
+        self.overlap(Range { first: address, last: address })
     }
 
     /// The first of its ranges that has an address in common with `other`.
@@ -88,142 +169,30 @@ impl Pool {
         let (v4, v6) = self.ranges.split_at(self.ranges.partition_point(|it| it.first.is_ipv4()));
         if family == Family::IPv4 { v4 } else { v6 }
     }
-}
 
-raw_object!(spec: Option<Value>, status: Option<Value>);
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    ip_ranges: Vec<RawRange>,
-    node_selector: Option<Selector>,
-}
-
-#[derive(Deserialize)]
-struct RawRange {
-    cidr: Option<Text>,
-    start: Option<Text>,
-    end: Option<Text>,
-}
-
-impl Kind for Pool {
-    const KIND: &'static str = "ExternalIPPool";
-    const GROUP: &'static str = "crd.antrea.io";
-    const VERSION: &'static str = "v1beta1";
-    const PLURAL: &'static str = "externalippools";
-    const NAMESPACED: bool = false;
-    const CUSTOM: bool = true;
-    type Raw = Raw;
-
-    fn parse(Raw { metadata, spec, status }: Raw) -> Result<Self, Invalid> {
-        let mut errors = Vec::new();
-        let spec: Spec = object::spec(spec.unwrap_or_default())
-            .map_err(|why| errors.push(why))
-            .unwrap_or_default();
-        errors.extend(object::at_most("spec.ipRanges", spec.ip_ranges.len(), MOST_RANGES).err());
-        let ranges = spec
-            .ip_ranges
-            .iter()
-            .enumerate()
-            .filter_map(|(at, raw)| range(at, raw).map_err(|why| errors.push(why)).ok());
-        let mut ranges = ranges.sorted().collect_vec();
-        ranges.dedup_by(|next, kept| {
-            let overlaps = kept.overlaps(*next);
-            if overlaps {
-                errors.push(Invalid::new("spec.ipRanges", format_args!("{kept} overlaps {next}")));
-                kept.last = kept.last.max(next.last);
-            }
-            overlaps
-        });
-        let mut flag = |key| metadata.flag(key).map_err(|why| errors.push(why)).unwrap_or_default();
-        let usage = |field: &str| status.as_ref()?["usage"][field].as_i64();
-        Ok(Self {
-            created: metadata.created(),
-            ranges,
-            node_selector: spec.node_selector.unwrap_or_default(),
-            auto_assign: flag(AUTO_ASSIGN_ANNOTATION),
-            namespaces: metadata.list(NAMESPACES_ANNOTATION).map(Text::from).collect(),
-            shares_across_namespaces: flag(SHARE_ACROSS_ANNOTATION),
-            deleting: metadata.deletion_timestamp.is_some(),
-            usage: usage("total").zip(usage("used")),
-            finalizers: metadata.finalizers.unwrap_or_default(),
-            error: errors.into_iter().next(),
-        })
+    /// The number of its addresses, as far as a status can count.
+    pub fn size(&self, family: Family) -> i64 {
+        let size = |range: &Range| {
+            let avoided = if self.avoids_buggy_ips { range.buggy_ips() } else { 0 };
+            i64::try_from(range.span()).unwrap_or(i64::MAX).saturating_add(1) - avoided
+        };
+        self.ranges_of(family).iter().map(size).fold(0, i64::saturating_add)
     }
-}
 
-/// A CIDR leaves out its first address, and for IPv4 its last.
-fn range(at: usize, raw: &RawRange) -> Result<Range, Invalid> {
-    let field = &format!("spec.ipRanges[{at}]");
-    let range = match raw {
-        RawRange { cidr: Some(text), start: None, end: None } => {
-            let cidr = object::cidr(field, text)?;
-            let last = match cidr.broadcast() {
-                IpAddr::V4(last) => IpAddr::V4(last.to_bits().saturating_sub(1).into()),
-                last => last,
-            };
-            let first = net::offset(cidr.network(), 1).filter(|&first| first <= last);
-            Range {
-                first: first.ok_or_else(|| {
-                    Invalid::new(field, format_args!("{cidr} is too small; use start and end"))
-                })?,
-                last,
-            }
-        }
-        RawRange { cidr: None, start: Some(start), end: Some(end) } => {
-            Range { first: object::address(field, start)?, last: object::address(field, end)? }
-        }
-        _ => return Err(Invalid::new(field, "give either cidr, or start and end")),
-    };
-    match range {
-        Range { first, last } if Family::of(first) != Family::of(last) => {
-            Err(Invalid::new(field, format_args!("{range} mixes families")))
-        }
-        Range { first, last } if first > last => {
-            Err(Invalid::new(field, format_args!("{range} is reversed")))
-        }
-        _ => Ok(range),
+    pub fn total(&self) -> i64 {
+        self.size(Family::IPv4).saturating_add(self.size(Family::IPv6))
     }
-}
 
-/// What a Service says of pools, and what the agent has noted on it.
-#[derive(Debug, Clone, PartialEq)]
-pub struct PoolAnnotations {
-    pub pool: Option<Text>,
-    /// The particular addresses that it asks for.
-    pub addresses: Result<Vec<IpAddr>, Invalid>,
-    pub allows_sharing: bool,
-    pub class: Option<Text>,
-    pub needs_both_families: bool,
-    pub selector: BTreeMap<Text, Text>,
-    /// Whether its status has the [`ASSIGNED_CONDITION`].
-    pub assigned: bool,
-    pub announcer: Option<Text>,
-}
-
-impl PoolAnnotations {
-    /// From a Service's metadata and its `spec.loadBalancerIP`.
-    pub(super) fn of(metadata: &Metadata, load_balancer_ip: Option<&str>) -> Self {
-        let field = format!("annotation {ADDRESSES_ANNOTATION}");
-        let count = metadata.list(ADDRESSES_ANNOTATION).count();
-        let listed = metadata.list(ADDRESSES_ANNOTATION).map(|text| object::address(&field, text));
-        let single = load_balancer_ip
-            .filter(|ip| !ip.is_empty())
-            .map(|ip| object::address("spec.loadBalancerIP", ip));
-        Self {
-            pool: metadata
-                .annotation(POOL_ANNOTATION)
-                .filter(|pool| !pool.is_empty())
-                .map(Text::from),
-            addresses: object::at_most(&field, count, MOST_REQUESTED)
-                .and_then(|()| single.into_iter().chain(listed).try_collect()),
-            allows_sharing: metadata.annotation(SHARE_ANNOTATION).and_then(parse_bool)
-                == Some(true),
-            class: None,
-            needs_both_families: false,
-            selector: BTreeMap::new(),
-            assigned: false,
-            announcer: metadata.annotation(ANNOUNCER_ANNOTATION).map(Text::from),
-        }
+    /// The status for this many held IPv4 and IPv6 addresses, unless it has that already.
+    pub fn new_status(&self, [v4, v6]: [i64; 2]) -> Option<Value> {
+        let status = match self.api {
+            PoolApi::Antrea => json!({"usage": {"total": self.total(), "used": v4 + v6}}),
+            PoolApi::MetalLb => json!({
+                "assignedIPv4": v4, "availableIPv4": self.size(Family::IPv4) - v4,
+                "assignedIPv6": v6, "availableIPv6": self.size(Family::IPv6) - v6,
+            }),
+        };
+        let differs = status.as_object()?.iter().any(|(key, value)| self.status[key] != *value);
+        differs.then_some(status)
     }
 }

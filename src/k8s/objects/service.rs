@@ -8,7 +8,7 @@ use itertools::Itertools;
 use serde::Deserialize;
 
 use super::egress::EgressAnnotations;
-use super::pool::{ASSIGNED_CONDITION, PoolAnnotations};
+use super::pool_request::{ASSIGNED_CONDITION, METALLB_CONDITION, PoolAnnotations};
 use crate::base::net::{self, Family, Protocol};
 use crate::base::settings::Served;
 use crate::base::{Text, parse_bool};
@@ -130,6 +130,11 @@ impl Service {
         self.pool.as_ref().is_some_and(|annotations| annotations.assigned)
     }
 
+    /// The `IPAddressPool` that those are recorded to be from.
+    pub fn metallb_pool(&self) -> Option<&Text> {
+        self.pool.as_ref()?.metallb_pool.as_ref()
+    }
+
     /// The node that is recorded as answering for those.
     pub fn announcer(&self) -> Option<&str> {
         self.pool.as_ref()?.announcer.as_deref()
@@ -198,6 +203,7 @@ struct Status {
 #[derive(Deserialize)]
 struct Condition {
     r#type: Text,
+    message: Option<Text>,
 }
 
 #[derive(Deserialize)]
@@ -231,15 +237,15 @@ impl Kind for Service {
         let balanced = kind == ServiceType::LoadBalancer;
         let status = status.unwrap_or_default();
         let entries = status.load_balancer.and_then(|status| status.ingress).filter(|_| balanced);
+        let condition = |kind| status.conditions.iter().flatten().find(|it| it.r#type == kind);
+        let metallb_pool =
+            condition(METALLB_CONDITION).and_then(|it| it.message.as_ref()?.rsplit(' ').next());
         let pool = PoolAnnotations {
             class: spec.load_balancer_class,
             needs_both_families: spec.ip_family_policy.as_deref() == Some("RequireDualStack"),
             selector: spec.selector.unwrap_or_default(),
-            assigned: status
-                .conditions
-                .iter()
-                .flatten()
-                .any(|condition| condition.r#type == ASSIGNED_CONDITION),
+            assigned: condition(ASSIGNED_CONDITION).is_some() || metallb_pool.is_some(),
+            metallb_pool: metallb_pool.map(Text::from),
             ..PoolAnnotations::of(&metadata, spec.load_balancer_ip.as_deref())
         };
         let hints = HINT_ANNOTATIONS

@@ -22,7 +22,8 @@ pub struct Changed {
     pub pod_lists: HashSet<Text>,
     /// Whether a Service began or ceased to have egress annotations or an `EgressService`.
     pub egress_names: bool,
-    /// Whether a pool changed, or a Service that may use one or that has an address of one.
+    /// Whether a pool or another of MetalLB's resources changed, or a Service that may use a pool or
+    /// that has an address of one.
     pub pools: bool,
     /// Whether a Service's claims became unknown, or known again.
     pub unknown_claims: bool,

@@ -4,6 +4,7 @@ mod changed;
 mod claims;
 mod index;
 mod liveness;
+mod metallb;
 mod query;
 mod update;
 

@@ -9,10 +9,13 @@ use itertools::chain;
 use super::claims::Claims;
 use super::index::Index;
 use super::liveness::Liveness;
+use super::metallb::MetalLb;
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
 use crate::k8s::store::Store;
-use crate::k8s::{EgressService, EndpointSlice, Namespace, Node, Object, Pod, Pool, Service};
+use crate::k8s::{
+    EgressService, EndpointSlice, Labels, Namespace, Node, Object, Pod, Pool, Service,
+};
 
 /// How much of the cluster the state has.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -32,7 +35,9 @@ pub struct State {
     pub services: Store<Service>,
     pub nodes: Store<Node>,
     pub egress_services: Store<EgressService>,
+    /// Antrea's have no namespace, and MetalLB's have one.
     pub pools: Store<Pool>,
+    pub metallb: MetalLb,
     pub claims: Claims,
     pub liveness: Liveness,
     /// Services whose slices may have been in an unreadable part of the input.
@@ -45,7 +50,8 @@ pub struct State {
     pub(super) pool_users: BTreeSet<Name>,
     /// The namespaces whose Pods have been listed.
     pub(super) pod_namespaces: HashSet<Text>,
-    pub(super) pools_listed: bool,
+    /// Whether all that allocations and elections depend on has been listed.
+    pub(in crate::k8s) pools_listed: bool,
     pub(super) pods_by_address: Index<IpAddr, Name>,
     pub(super) slices_by_service: Index<Name, Text>,
     pub(super) services_by_cluster_ip: Index<IpAddr, Name>,
@@ -161,10 +167,15 @@ impl State {
         self.completeness != Completeness::Live || self.pools_listed
     }
 
+    pub fn labels_of(&self, namespace: &str) -> &Labels {
+        static NONE: Labels = Labels::new();
+        self.namespaces.get(&Name::global(namespace)).map_or(&NONE, |it| &it.labels)
+    }
+
     /// Whether the object's namespace is on a user-defined network, with switches of its own.
     pub fn has_own_network(&self, name: &Name) -> bool {
         let namespace = self.namespaces.get(&Name::global(&name.namespace));
-        namespace.is_some_and(|namespace| namespace.has_own_network)
+        namespace.is_some_and(Namespace::has_own_network)
     }
 }
 

@@ -6,27 +6,37 @@ use super::changed::Changed;
 use super::liveness::Liveness;
 use super::query::{State, has_unknown_claims};
 use crate::base::{Name, Text};
+use crate::k8s::frr::FrrConfiguration;
+use crate::k8s::metallb::{
+    BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, IpAddressPool, L2Advertisement,
+    MetalLbPod, Resource,
+};
 use crate::k8s::object::Kind;
 use crate::k8s::store::Delta;
 use crate::k8s::{
-    Claim, EgressService, EndpointSlice, FrontendKind, Namespace, Node, Object, Pod, Pool, Service,
+    Claim, EgressService, EndpointSlice, ExternalIpPool, FrontendKind, Namespace, Node, Object,
+    PasswordSecret, Pod, Service,
 };
 
 macro_rules! updates {
-    ($($kind:ident),*) => {
+    ($($name:ident($kind:ty),)*) => {
         /// News of one kind of object.
         #[derive(Debug)]
-        pub enum Update {$($kind(Delta<$kind>),)*}
+        pub enum Update {$($name(Delta<$kind>),)*}
 
         $(impl From<Delta<$kind>> for Update {
             fn from(event: Delta<$kind>) -> Self {
-                Self::$kind(event)
+                Self::$name(event)
             }
         })*
 
-        #[cfg(test)]
         impl Update {
+            pub fn is_list(&self) -> bool {
+                matches!(self, $(Self::$name(Delta::Listed { .. }))|*)
+            }
+
             /// The news that an object exists, or that it is gone.
+            #[cfg(test)]
             pub fn of(object: &serde_json::Value, exists: bool) -> Self {
                 $(if object["kind"] == <$kind>::KIND {
                     let parsed = Object::<$kind>::parse(serde_json::from_value(object.clone()).unwrap());
@@ -37,7 +47,24 @@ macro_rules! updates {
         }
     };
 }
-updates!(Service, EndpointSlice, Node, EgressService, Pod, Pool, Namespace);
+updates! {
+    Service(Service),
+    EndpointSlice(EndpointSlice),
+    Node(Node),
+    EgressService(EgressService),
+    Pod(Pod),
+    Namespace(Namespace),
+    ExternalIpPool(ExternalIpPool),
+    IpAddressPool(IpAddressPool),
+    L2Advertisement(Resource<L2Advertisement>),
+    BgpAdvertisement(Resource<BgpAdvertisement>),
+    BgpPeer(Resource<BgpPeer>),
+    BfdProfile(Resource<BfdTimers>),
+    Community(Resource<CommunityAliases>),
+    Secret(PasswordSecret),
+    MetalLbPod(MetalLbPod),
+    FrrConfiguration(FrrConfiguration),
+}
 
 impl Changed {
     fn note<K: Kind>(&mut self, object: &Object<K>, is_new: bool) {
@@ -57,6 +84,7 @@ impl State {
     }
 
     pub fn apply(&mut self, update: Update, changed: &mut Changed) {
+        let (metallb, pools) = (&mut self.metallb, &mut changed.pools);
         match update {
             Update::Service(event) => self.apply_services(event, changed),
             Update::EndpointSlice(event) => self.apply_slices(event, changed),
@@ -70,17 +98,21 @@ impl State {
                 });
                 self.index_egress(names, changed);
             }
-            Update::Pool(event) => {
-                changed.pools |= !std::mem::replace(&mut self.pools_listed, true);
-                self.pools.apply(event, |object, is_new| {
-                    changed.note(object, is_new);
-                    changed.pools = true;
-                });
-            }
             Update::Namespace(event) => self.namespaces.apply(event, |object, _| {
                 let services = self.services.iter_in(&object.name.name);
                 changed.services.extend(services.map(|(name, _)| name.clone()));
+                *pools = true;
             }),
+            Update::ExternalIpPool(event) => *pools |= self.pools.take_in(event.map(|it| it.0)),
+            Update::IpAddressPool(event) => *pools |= self.pools.take_in(event.map(|it| it.0)),
+            Update::L2Advertisement(event) => *pools |= metallb.l2_advertisements.update(event),
+            Update::BgpAdvertisement(event) => *pools |= metallb.bgp_advertisements.update(event),
+            Update::BgpPeer(event) => *pools |= metallb.peers.update(event),
+            Update::BfdProfile(event) => *pools |= metallb.bfd_profiles.update(event),
+            Update::Community(event) => *pools |= metallb.communities.update(event),
+            Update::Secret(event) => *pools |= metallb.secrets.take_in(event),
+            Update::MetalLbPod(event) => *pools |= metallb.pods.take_in(event),
+            Update::FrrConfiguration(event) => *pools |= metallb.frr_configurations.take_in(event),
         }
     }
 

@@ -10,7 +10,7 @@ use super::facts::Facts;
 use crate::base::settings::{Served, Settings};
 use crate::base::text::{count, some_of};
 use crate::k8s::{Part, Proxy};
-use crate::report::style::{BAD, GOOD, PLAIN, Styled, say};
+use crate::report::style::{BAD, GOOD, NOTABLE, PLAIN, Styled, say};
 use crate::services::{Inputs, Resolved, Unserved, resolve};
 
 /// EndpointSlices have all their conditions since this version.
@@ -20,6 +20,8 @@ const OLDEST_KUBERNETES: u32 = 26;
 pub struct Diagnosis {
     installed: bool,
     checks: Vec<Check>,
+    /// What is not wrong yet.
+    warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -31,7 +33,7 @@ struct Check {
 
 type Judge = fn(&Facts) -> Vec<String>;
 
-const CHECKS: [(&str, Judge, &str); 10] = [
+const CHECKS: [(&str, Judge, &str); 11] = [
     ("versions", versions, "run one version everywhere, on Kubernetes 1.26 or later"),
     (
         "gateway mode",
@@ -66,6 +68,11 @@ const CHECKS: [(&str, Judge, &str); 10] = [
         "run ovnkube without --enable-egress-service, and then the agent with --adopt",
     ),
     (
+        "MetalLB",
+        |facts| facts.migration.failures(&facts.state),
+        "do as each line says; docs/metallb.md has the steps in their order",
+    ),
+    (
         "handed-over Services",
         unserved,
         "mend the other failures, or give those Services back with hand-back",
@@ -75,7 +82,8 @@ const CHECKS: [(&str, Judge, &str); 10] = [
 impl Diagnosis {
     pub fn of(facts: &Facts) -> Self {
         let checks = CHECKS.map(|(name, judge, fix)| Check { name, failures: judge(facts), fix });
-        Self { installed: is_installed(facts), checks: checks.into() }
+        let warnings = facts.migration.warning().into_iter().collect();
+        Self { installed: is_installed(facts), checks: checks.into(), warnings }
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -232,6 +240,7 @@ impl Display for Diagnosis {
                 writeln!(f, "      fix: {fix}")?;
             }
         }
+        self.warnings.iter().try_for_each(|warning| say!(f, NOTABLE, "warn  {warning}"))?;
         if !self.installed {
             writeln!(f, "The agent is not installed, so NB and its pods were not checked.")?;
         }

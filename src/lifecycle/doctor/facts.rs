@@ -2,10 +2,11 @@
 
 use itertools::Itertools;
 
+use super::metallb::MigrationFacts;
 use crate::agent::once::{self, Pools};
 use crate::api::{Agents, Answers, Status};
 use crate::base::Name;
-use crate::base::settings::{Served, Settings};
+use crate::base::settings::{MetalLbSettings, Served, Settings};
 use crate::k8s::{Installation, Part, Right, State};
 
 const READ: [Right; 6] = [
@@ -32,12 +33,12 @@ pub struct Facts {
     pub statuses: Answers<Status>,
     /// The rights that the agent's accounts lack.
     pub missing_rights: Vec<(Name, Right)>,
+    pub migration: MigrationFacts,
 }
 
 impl Facts {
-    pub async fn gather(agents: Agents) -> anyhow::Result<Self> {
-        let settings = Settings { services: Served::Labelled, ..Settings::default() };
-        let (state, _) = once::list(agents.client.clone(), &settings, Pools::Skip).await?;
+    /// Without `metallb`, the agents' own flags say whether they serve MetalLB's resources.
+    pub async fn gather(agents: Agents, metallb: Option<MetalLbSettings>) -> anyhow::Result<Self> {
         let version = agents.client.get("/version").await?.unwrap_or_default();
         let kubernetes =
             version["minor"].as_str().and_then(|minor| minor.trim_end_matches('+').parse().ok());
@@ -51,13 +52,23 @@ impl Facts {
                     .collect(),
             )
         };
-        let statuses = agents.ask("status").await.unwrap_or_else(unasked);
+        let statuses: Answers<Status> = agents.ask("status").await.unwrap_or_else(unasked);
+        let metallb = metallb.or_else(|| {
+            let mut answers = statuses.0.iter().flat_map(|(_, answer)| answer);
+            let namespace =
+                answers.find_map(|it| it.body.flags.get("--metallb-namespace"))?.clone();
+            Some(MetalLbSettings { namespace, ..MetalLbSettings::default() })
+        });
+        let pools = if metallb.is_some() { Pools::List } else { Pools::Skip };
+        let settings = Settings { services: Served::Labelled, metallb, ..Settings::default() };
+        let (state, _) = once::list(agents.client.clone(), &settings, pools).await?;
         let mut facts = Self {
             state,
             kubernetes,
             installation: agents.installation,
             statuses,
             missing_rights: Vec::new(),
+            migration: MigrationFacts::gather(&agents.client, settings.metallb).await?,
         };
         for (account, part) in
             facts.installation.pods.iter().map(|pod| (&pod.account, pod.part)).sorted().dedup()

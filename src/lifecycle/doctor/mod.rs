@@ -2,6 +2,7 @@
 
 mod checks;
 mod facts;
+mod metallb;
 
 pub use self::checks::Diagnosis;
 pub use self::facts::Facts;

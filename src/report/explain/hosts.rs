@@ -11,6 +11,9 @@ use crate::egress::Resolved;
 use crate::election::reachability::Reachability;
 use crate::election::{Request, Role, elect};
 use crate::ipam;
+use crate::k8s::PoolApi;
+use crate::k8s::metallb::MetalLbPod;
+use crate::report::announcement::{Announcement, recorded_bgp};
 use crate::rows::{View, Work};
 
 /// Who has a role. Nothing is probed, so every Ready node counts as reachable here.
@@ -33,16 +36,11 @@ impl Holder {
         let outcome = outcomes
             .iter()
             .find(|outcome| (outcome.request.name, outcome.request.role) == (name, role))?;
-        let rejected = outcome.rejected(state, &reachability).0.into_iter();
         Some(Self {
             recorded: outcome.request.current.map(String::from),
             elected: outcome.host.map(String::from),
             standbys: outcome.request.failover_order.iter().skip(1).cloned().collect(),
-            passed_over: rejected
-                .map(|(why, nodes)| {
-                    (why.to_string(), nodes.into_iter().map(String::from).collect())
-                })
-                .collect(),
+            passed_over: outcome.rejected(state, &reachability).by_reason(),
         })
     }
 }
@@ -94,6 +92,9 @@ pub struct PoolAnswer {
     pub addresses: Vec<Held>,
     pub refusals: Vec<String>,
     pub announcer: Option<Holder>,
+    /// For addresses from an `IPAddressPool`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub announcement: Option<Announcement>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -109,6 +110,11 @@ impl PoolAnswer {
     pub fn of(view: View, name: &Name) -> Option<Self> {
         let assignments = ipam::allocate(view.state, &[], view.settings).assignments;
         let assignment = assignments.iter().find(|assignment| assignment.name == name)?;
+        let waiting = (view.state.metallb.pod(MetalLbPod::Controller))
+            .filter(|_| assignment.api == Some(PoolApi::MetalLb))
+            .map(|pod| {
+                format!("the agent allocates nothing while MetalLB's controller {pod} runs")
+            });
         let held = |address| {
             let holders = assignments.iter().filter(|other| {
                 other.ingress.iter().flatten().any(|ingress| ingress.address == address)
@@ -131,7 +137,9 @@ impl PoolAnswer {
                 .flatten()
                 .map(|ingress| held(ingress.address))
                 .collect(),
-            refusals: assignment.refusals.iter().map(ToString::to_string).collect(),
+            refusals: assignment.refusals.iter().map(ToString::to_string).chain(waiting).collect(),
+            announcement: recorded_bgp(view.state, view.settings, view.egress)
+                .and_then(|mut bgp| Announcement::of(name, &mut bgp, view.state, view.settings)),
             announcer: Holder::of(view, name, Role::Announcer),
         })
     }

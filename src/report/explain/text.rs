@@ -264,6 +264,7 @@ impl Display for PoolAnswer {
                 some_of(sharers, MOST_ITEMS)
             )?;
         }
+        write!(f, "{}", self.announcement.iter().format(""))?;
         self.announcer.iter().try_for_each(|announcer| announcer.write(f, "announcer"))
     }
 }

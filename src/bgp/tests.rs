@@ -1,0 +1,208 @@
+use itertools::{Itertools, chain};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::base::Name;
+use crate::egress::EgressServices;
+use crate::k8s::frr::FrrConfiguration;
+use crate::k8s::{EXCLUDE_LABEL, resource_warnings};
+use crate::testing::*;
+
+fn holder() -> Object {
+    service("web", "10.96.0.10 fd96::10").adopted("198.51.100.1 2001:db8:f::1")
+}
+
+fn router() -> Object {
+    bgp_peer("r", "192.0.2.1").created(2020)
+}
+
+fn cluster(objects: Vec<Value>) -> Cluster {
+    let pool = address_pool("p", &["198.51.100.0/24", "2001:db8:f::/120"]);
+    let served = slice("web", &["10.244.2.3 n2"]);
+    Cluster::with_metallb(all![
+        nodes(3),
+        pool,
+        holder(),
+        served,
+        bgp_advertisement("a"),
+        router(),
+        objects
+    ])
+}
+
+/// With the warnings. An egress service is on n3, and n1 is its first standby.
+fn decide(Cluster { state, settings, .. }: &Cluster) -> (Vec<(Name, FrrConfiguration)>, String) {
+    let egress = EgressServices::of(state, settings);
+    let mut bgp = Bgp::new(state, settings, &egress, |_| vec!["n3", "n1", "n2"]).unwrap();
+    let configurations = configurations(&mut bgp).into_iter().collect();
+    (configurations, chain(resource_warnings(state), bgp.warnings).unique().join("\n"))
+}
+
+/// Each node with the prefixes of each of its neighbours.
+fn summary(configurations: &[(Name, FrrConfiguration)]) -> String {
+    let node = |(name, it): &(Name, FrrConfiguration)| {
+        let neighbors = it.bgp.routers.iter().flat_map(|router| &router.neighbors);
+        let prefixes =
+            neighbors.map(|it| format!("[{}]", it.to_advertise.allowed.prefixes.iter().join(" ")));
+        let standby = it.raw.iter().map(|_| " standby".to_owned());
+        format!("{}{}", &name.name[13..], prefixes.chain(standby).join(""))
+    };
+    configurations.iter().map(node).join(" ").replace("198.51.100", "").replace("2001:db8:f", "")
+}
+
+#[test]
+fn each_candidate_advertises() {
+    let in_zone =
+        |it: Object| it.set("spec.nodeSelectors", json!([{"matchLabels": {ZONE_LABEL: "a"}}]));
+    let (ad, second) = (bgp_advertisement("a"), bgp_peer("s", "2001:db8::1"));
+    let unfit = all![node(1).label(EXCLUDE_LABEL, ""), without_network(2), node(3).ready(false)];
+    let sharer = all![
+        service("b", "10.96.0.11").adopted("198.51.100.1").port(81),
+        slice("b", &["10.244.1.3 n1"])
+    ];
+    let earlier =
+        decide(&cluster(all![holder().local()])).0.into_iter().map(|(name, it)| it.object(&name));
+    for (case, objects, wanted) in [
+        ("Cluster", all![], "n1[.1/32] n2[.1/32] n3[.1/32]"),
+        ("Local", all![holder().local()], "n1[] n2[.1/32] n3[]"),
+        (
+            "frozen",
+            all![earlier.clone().collect_vec(), malformed_slice("web")],
+            "n1[] n2[.1/32] n3[]",
+        ),
+        ("no endpoint", all![slice("web", &["10.244.2.3 n2 unready"])], "n1[] n2[] n3[]"),
+        ("not adopted", all![holder().set("status.conditions", ())], "n1[] n2[] n3[]"),
+        ("unfit nodes", unfit, "n1[] n2[] n3[.1/32]"),
+        ("the advertisement's nodes", all![in_zone(ad.clone())], "n1[.1/32] n2[] n3[]"),
+        ("the peer's nodes", all![in_zone(router())], "n1[.1/32]"),
+        (
+            "a session for each family",
+            all![in_zone(router()), in_zone(second.clone())],
+            "n1[.1/32][::1/128]",
+        ),
+        (
+            "one for both",
+            all![in_zone(router()).set("spec.dualStackAddressFamily", true)],
+            "n1[.1/32 ::1/128]",
+        ),
+        (
+            "only some peers",
+            all![in_zone(router()), in_zone(second), ad.clone().set("spec.peers", ["s"])],
+            "n1[][::1/128]",
+        ),
+        (
+            "an aggregate",
+            all![in_zone(router()), ad.clone().set("spec.aggregationLength", 24)],
+            "n1[.0/24]",
+        ),
+        (
+            "other Services",
+            all![
+                in_zone(router()),
+                ad.set("spec.serviceSelectors", json!([{"matchLabels": {"a": "b"}}]))
+            ],
+            "n1[]",
+        ),
+        (
+            "egress, for its sharers too",
+            all![holder().egress(&[]), sharer],
+            "n1[] standby n2[] n3[.1/32]",
+        ),
+    ] {
+        let (configurations, warnings) = decide(&cluster(objects));
+        assert_eq!((&*summary(&configurations), &*warnings), (wanted, ""), "{case}");
+    }
+}
+
+#[test]
+fn a_bad_resource_gets_a_warning_and_disturbs_no_other() {
+    let peer =
+        |field: &str, value: Value| bgp_peer("z", "192.0.2.2").set(&format!("spec.{field}"), value);
+    let ad =
+        |field: &str, value: Value| bgp_advertisement("z").set(&format!("spec.{field}"), value);
+    for (object, wanted) in [
+        (
+            peer("myASN", json!(1)),
+            "BGPPeer metallb-system/z: it has no session on the nodes of the older peer metallb-system/r, which has another myASN",
+        ),
+        (peer("peerAddress", json!("192.0.2.1")), "which is the same neighbour"),
+        (
+            peer("peerAddress", json!("x")),
+            "spec.peerAddress: invalid IP address syntax; it is left out",
+        ),
+        (peer("interface", json!("eth0")), "give either this or interface"),
+        (peer("dynamicASN", json!("external")), "give either this or dynamicASN"),
+        (
+            peer("vrf", json!("red\n no router bgp")),
+            r#"spec.vrf: "red\n no router bgp" has more than"#,
+        ),
+        (peer("holdTime", json!("2s")), "spec.holdTime: give 0, or"),
+        (peer("password", json!("s3cret\nexit")), "spec.password: a password is"),
+        (peer("password", json!(["s3cret"])), "spec.password: a password is"),
+        (
+            peer("passwordSecret", json!({"name": "s"})),
+            "there is no basic-auth Secret metallb-system/s",
+        ),
+        (router().set("spec.peerASN", "x"), "its last good spec stays in force"),
+        (
+            router().set("spec.localASN", 7),
+            "BGPPeer metallb-system/r: the agent does not follow spec.localASN",
+        ),
+        (router().set("spec.bfdProfile", "b"), "it runs without BFD"),
+        (ad("aggregationLength", json!(16)), "it leaves out 198.51.100.0-198.51.100.255 of pool p"),
+        (ad("aggregationLength", json!(33)), "33 is not between 1 and 32"),
+        (
+            ad("communities", json!(["no-export"])),
+            "it advertises nothing, because \"no-export\" is no community",
+        ),
+        (ad("peers", json!(vec!["r"; 1001])), "1001 entries pass the limit"),
+        (metallb("BFDProfile", "z").set("spec.detectMultiplier", 1), "1 is not between 2 and 255"),
+        (
+            metallb("Community", "z")
+                .set("spec.communities", json!([{"name": "a", "value": "70000:1"}])),
+            "is no community",
+        ),
+    ] {
+        let (configurations, warnings) = decide(&cluster(all![object]));
+        assert!(warnings.contains(wanted) && !warnings.contains("s3cret"), "{wanted}: {warnings}");
+        assert_eq!(summary(&configurations), "n1[.1/32] n2[.1/32] n3[.1/32]", "{wanted}");
+    }
+}
+
+/// The real frr-k8s takes this form in `make test-metallb`.
+#[test]
+fn every_field_reaches_frr_k8s() {
+    let peer = metallb("BGPPeer", "r").set("spec", json!({
+        "myASN": 64512, "peerASN": 64512, "peerAddress": "192.0.2.1", "peerPort": 1179, "vrf": "red",
+        "sourceAddress": "192.0.2.11", "routerID": "10.0.0.1", "holdTime": "1m30s", "connectTime": "5s",
+        "passwordSecret": {"name": "s"}, "bfdProfile": "fast", "dualStackAddressFamily": true,
+    }));
+    let other =
+        all![service("b", "10.96.0.11").adopted("198.51.100.2"), slice("b", &["10.244.1.3 n1"])];
+    let mut cluster = cluster(all![
+        peer,
+        namespaced("v1", "Secret", "metallb-system/s").set("data.password", "czNjcmV0Cg=="),
+        metallb("BFDProfile", "fast").set("spec.receiveInterval", 100),
+        metallb("Community", "c")
+            .set("spec.communities", json!([{"name": "no-export", "value": "65535:65281"}])),
+        bgp_advertisement("a")
+            .set("spec", json!({"localPref": 50, "communities": ["no-export", "large:1:2:3"]})),
+        holder().egress(&[]),
+        other
+    ]);
+    let (configurations, warnings) = decide(&cluster);
+    let (name, standby) = &configurations[0];
+    assert!(warnings.is_empty() && !format!("{standby:?}").contains("s3cret"));
+    let raw = &standby.raw.as_ref().unwrap().raw_config;
+    insta::assert_snapshot!(format!(
+        "{:#}\n{raw}",
+        FrrConfiguration { raw: None, ..standby.clone() }.object(name)
+    ));
+
+    cluster.settings.metallb.as_mut().unwrap().frr_k8s_namespace = "metallb-system".into();
+    let neighbor = json!(decide(&cluster).0[0].1.bgp.routers[0].neighbors[0]);
+    assert_eq!(
+        (&neighbor["password"], &neighbor["passwordSecret"]["name"]),
+        (&Value::Null, &json!("s"))
+    );
+}

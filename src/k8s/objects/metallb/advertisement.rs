@@ -1,0 +1,104 @@
+//! `L2Advertisement` and `BGPAdvertisement`
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::resource::Spec;
+use crate::base::Text;
+use crate::k8s::object::{self, Invalid};
+use crate::k8s::selector::{Labels, Selectors};
+
+/// What an advertisement applies to.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Targets {
+    ip_address_pools: BTreeSet<Text>,
+    ip_address_pool_selectors: Selectors,
+    service_selectors: Selectors,
+    pub node_selectors: Selectors,
+}
+
+impl Targets {
+    /// A pool that is gone has no labels.
+    pub fn cover(&self, pool: &str, pool_labels: Option<&Labels>, service_labels: &Labels) -> bool {
+        let (names, selectors) = (&self.ip_address_pools, &self.ip_address_pool_selectors);
+        let is_selected = match selectors.is_empty() {
+            true => names.is_empty(),
+            false => pool_labels.is_some_and(|labels| selectors.match_any(labels)),
+        };
+        (is_selected || names.contains(pool)) && self.service_selectors.match_any(service_labels)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct L2Advertisement {
+    #[serde(skip)]
+    pub targets: Targets,
+    pub interfaces: Vec<Text>,
+}
+
+impl Spec for L2Advertisement {
+    const KIND: &'static str = "L2Advertisement";
+    const PLURAL: &'static str = "l2advertisements";
+    const FOLLOWED: &'static str =
+        "ipAddressPools ipAddressPoolSelectors serviceSelectors nodeSelectors interfaces";
+
+    fn parse(spec: Value) -> Result<Self, Invalid> {
+        let parsed = Self { targets: object::spec(spec.clone())?, ..object::spec(spec)? };
+        object::names("spec.interfaces", &parsed.interfaces).map(|()| parsed)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BgpAdvertisement {
+    #[serde(skip)]
+    pub targets: Targets,
+    aggregation_length: Option<u8>,
+    aggregation_length_v6: Option<u8>,
+    /// 0 is none.
+    pub local_pref: u32,
+    /// Values, or their aliases.
+    pub communities: Vec<Text>,
+    /// With none, it is for all.
+    pub peers: BTreeSet<Text>,
+}
+
+impl BgpAdvertisement {
+    pub fn prefix_of(&self, address: IpAddr) -> IpNet {
+        let length =
+            if address.is_ipv4() { self.aggregation_length } else { self.aggregation_length_v6 };
+        length.and_then(|it| IpNet::new(address, it).ok()).unwrap_or(address.into()).trunc()
+    }
+
+    pub fn is_for(&self, peer: &str) -> bool {
+        self.peers.is_empty() || self.peers.contains(peer)
+    }
+}
+
+impl Spec for BgpAdvertisement {
+    const KIND: &'static str = "BGPAdvertisement";
+    const PLURAL: &'static str = "bgpadvertisements";
+    const FOLLOWED: &'static str = "ipAddressPools ipAddressPoolSelectors serviceSelectors \
+        nodeSelectors aggregationLength aggregationLengthV6 localPref communities peers";
+
+    fn parse(spec: Value) -> Result<Self, Invalid> {
+        let parsed = Self { targets: object::spec(spec.clone())?, ..object::spec(spec)? };
+        for (field, length, longest) in [
+            ("spec.aggregationLength", parsed.aggregation_length, 32),
+            ("spec.aggregationLengthV6", parsed.aggregation_length_v6, 128),
+        ] {
+            object::within(field, length, 1..=longest)?;
+            if length.is_some_and(|it| it < longest) && !parsed.targets.service_selectors.is_empty()
+            {
+                return Err(Invalid::new(field, "it cannot go with serviceSelectors"));
+            }
+        }
+        object::at_most("spec.communities", parsed.communities.len(), 63).map(|()| parsed)
+    }
+}

@@ -1,0 +1,15 @@
+//! MetalLB's resources, and its own pods.
+
+mod advertisement;
+mod community;
+mod peer;
+mod pod;
+mod pool;
+mod resource;
+
+pub use self::advertisement::{BgpAdvertisement, L2Advertisement, Targets};
+pub use self::community::{Community, CommunityAliases};
+pub use self::peer::{BfdTimers, BgpPeer, DynamicAsn, SecretReference};
+pub use self::pod::MetalLbPod;
+pub use self::pool::IpAddressPool;
+pub use self::resource::{Resource, Spec};

@@ -1,0 +1,76 @@
+//! `IPAddressPool`
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::resource::{GROUP, ignored_fields, without_empty_fields};
+use crate::base::Text;
+use crate::k8s::object::{self, Invalid, Kind, Metadata, raw_object};
+use crate::k8s::objects::pool::{Pool, PoolApi, Range, ServiceAllocation};
+
+const FOLLOWED: &str = "addresses autoAssign avoidBuggyIPs serviceAllocation";
+const FIELD: &str = "spec.addresses";
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct IpAddressPool(pub Pool);
+
+raw_object!(spec: Option<Value>, status: Option<Value>);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Addresses {
+    addresses: Vec<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Options {
+    auto_assign: Option<bool>,
+    #[serde(rename = "avoidBuggyIPs")]
+    avoid_buggy_ips: bool,
+    service_allocation: Option<ServiceAllocation>,
+}
+
+impl Kind for IpAddressPool {
+    const KIND: &'static str = "IPAddressPool";
+    const GROUP: &'static str = GROUP;
+    const VERSION: &'static str = "v1beta1";
+    const PLURAL: &'static str = "ipaddresspools";
+    const CUSTOM: bool = true;
+    type Raw = Raw;
+
+    /// A mistake in its options does not hide which addresses it has.
+    fn parse(Raw { metadata, spec, status }: Raw) -> Result<Self, Invalid> {
+        let spec = without_empty_fields(spec);
+        let ranges = match object::spec(spec.clone()) {
+            Ok(Addresses { addresses }) if addresses.is_empty() => {
+                vec![Err(Invalid::new(FIELD, "it is empty"))]
+            }
+            Ok(Addresses { addresses }) => addresses.iter().enumerate().map(range).collect(),
+            Err(why) => vec![Err(why)],
+        };
+        let (mut pool, ignored) =
+            (Pool::new(metadata, FIELD, ranges, status), ignored_fields(&spec, FOLLOWED));
+        let options: Options =
+            object::spec(spec).map_err(|why| pool.error = Some(why)).unwrap_or_default();
+        Ok(Self(Pool {
+            api: PoolApi::MetalLb,
+            auto_assign: options.auto_assign != Some(false),
+            avoids_buggy_ips: options.avoid_buggy_ips,
+            reserved_for: options.service_allocation,
+            ignored,
+            ..pool
+        }))
+    }
+}
+
+/// A CIDR has its first and last address too.
+fn range((at, text): (usize, &Text)) -> Result<Range, Invalid> {
+    let field = &format!("{FIELD}[{at}]");
+    let address = |text: &str| object::address(field, text.trim());
+    match text.split_once('-') {
+        Some((first, last)) => Range::new(field, address(first)?, address(last)?),
+        None => object::cidr(field, text.trim())
+            .and_then(|cidr| Range::new(field, cidr.network(), cidr.broadcast())),
+    }
+}

@@ -1,0 +1,112 @@
+//! On which interfaces a node announces each address.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
+
+use super::announced::Addresses;
+use crate::base::settings::Settings;
+use crate::election::Advertised;
+use crate::k8s::State;
+
+pub struct Interfaces<'a> {
+    pub node: &'a str,
+    /// The gateway bridge, or `--announce-interface`.
+    pub usual: &'a str,
+    /// The host's subnets, each with its interface.
+    pub subnets: Vec<(IpNet, String)>,
+}
+
+impl Interfaces<'_> {
+    pub fn share_out(
+        &self,
+        addresses: &Addresses,
+        state: &State,
+        settings: &Settings,
+    ) -> BTreeMap<String, Addresses> {
+        let mut by_interface = BTreeMap::<_, Addresses>::new();
+        for (&address, &gives_way) in addresses {
+            for interface in self.of(address, state, settings) {
+                by_interface.entry(interface.into()).or_default().insert(address, gives_way);
+            }
+        }
+        by_interface
+    }
+
+    /// An `L2Advertisement` that names no interface stands for the usual one, and for any other
+    /// whose subnet has the address.
+    fn of<'a>(
+        &'a self,
+        address: IpAddr,
+        state: &'a State,
+        settings: &Settings,
+    ) -> BTreeSet<&'a str> {
+        let advertised = (state.exposed_at(address).iter())
+            .filter_map(|name| {
+                Some((name, state.services.get(name).filter(|it| it.is_assigned())?))
+            })
+            .filter_map(|(name, service)| Advertised::of(name, service, state, settings));
+        let mut interfaces = BTreeSet::new();
+        for (advertised, node) in advertised.zip(state.node(self.node).into_iter().cycle()) {
+            for (_, it) in advertised.l2.iter().filter(|it| advertised.selects(&it.1.targets, node))
+            {
+                interfaces.extend(it.interfaces.iter().map(|name| name.as_str()));
+                if it.interfaces.is_empty() {
+                    let on_link = self.subnets.iter().filter(|(it, _)| it.contains(&address));
+                    interfaces.extend(on_link.map(|(_, name)| name.as_str()).chain([self.usual]));
+                }
+            }
+        }
+        if interfaces.is_empty() { [self.usual].into() } else { interfaces }
+    }
+}
+
+/// Of the interfaces on which neighbours are resolved.
+pub fn host_subnets() -> nix::Result<Vec<(IpNet, String)>> {
+    let ip = |socket: SockaddrStorage| {
+        let v4 = socket.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+        v4.or(socket.as_sockaddr_in6().map(|it| it.ip().into()))
+    };
+    let without_neighbours = InterfaceFlags::IFF_LOOPBACK | InterfaceFlags::IFF_NOARP;
+    let links = nix::ifaddrs::getifaddrs()?.filter(|it| !it.flags.intersects(without_neighbours));
+    let subnets = links.filter_map(|link| {
+        Some((
+            IpNet::with_netmask(ip(link.address?)?, ip(link.netmask?)?).ok()?,
+            link.interface_name,
+        ))
+    });
+    Ok(subnets.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::Itertools;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::*;
+
+    #[test]
+    fn an_address_is_announced_where_its_advertisements_say() {
+        let on =
+            |name, interfaces: &[&str]| l2_advertisement(name).set("spec.interfaces", interfaces);
+        let elsewhere =
+            on("b", &["eth2"]).set("spec.nodeSelectors", json!([{"matchLabels": {"a": "b"}}]));
+        let holder = web().adopted("192.0.2.1");
+        for (objects, wanted) in [
+            (all![web().assigned("192.0.2.1"), on("a", &["eth1"])], "breth0"),
+            (all![holder, on("a", &[])], "breth0 vlan7"),
+            (all![holder, on("a", &["eth1"]), elsewhere], "eth1"),
+            (all![holder, on("a", &["eth1"]), on("b", &["eth2"])], "eth1 eth2"),
+        ] {
+            let Cluster { state, settings, .. } = &Cluster::with_metallb(all![nodes(1), objects]);
+            let subnets = [("192.0.2.7/24", "vlan7"), ("198.51.100.7/24", "vlan8")];
+            let subnets = subnets.map(|(it, name)| (it.parse().unwrap(), name.into())).into();
+            let interfaces = Interfaces { node: "n1", usual: "breth0", subnets };
+            assert_eq!(interfaces.of(ip("192.0.2.1"), state, settings).iter().join(" "), wanted);
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! `--metallb` against an API server, with the rights that the chart gives.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const FLAGS: &[&str] = &["--role", "cluster", "--lease-duration", "1s", "--metallb"];
+
+fn cluster() -> Kube {
+    let kube = Kube::start();
+    kube.install_metallb_crds();
+    kube.put_all(nodes(2));
+    let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
+    let render = format!(
+        "helm template ovn-nb-agent {chart} --set metallb.enabled=true -s templates/rbac.yaml -s templates/metallb.yaml"
+    );
+    kube.kubectl("apply -f -", &run(&mut command(&render), b"").ok()).ok();
+    kube
+}
+
+fn agent(kube: &Kube, flags: &[&str]) -> Agent {
+    Agent::with_kubeconfig(&kube.kubeconfig("cluster"), "unix:/nowhere", flags).ready()
+}
+
+fn ask(kube: &Kube, arguments: &[&str]) -> Ran {
+    cli(&[arguments, &["--kubeconfig", &kube.kubeconfig("admin")]].concat(), "")
+}
+
+fn annotation(kube: &Kube, service: &Object, key: &str) -> Value {
+    kube.get(service)["metadata"]["annotations"][key].clone()
+}
+
+#[test]
+fn addresses_are_taken_over_from_metallb_and_given_back_as_they_stand() {
+    let (kube, pool) = (&cluster(), address_pool("p", &["192.0.2.8/30"]));
+    let (old, new) = (
+        service("old", "10.96.0.10").ingress("192.0.2.10"),
+        service("new", "10.96.0.11").load_balancer(),
+    );
+    let controller = metallb_pod("controller");
+    let unfollowed =
+        bgp_peer("r", "192.0.2.1").set("spec.localASN", 7).set("spec.password", "s3cret");
+    kube.put_all(all![
+        pool,
+        l2_advertisement("a"),
+        old,
+        new,
+        slice("old", &["10.244.1.3 n1"]),
+        controller,
+        unfollowed
+    ]);
+    let plan = ask(kube, &["plan", "--metallb"]).ok();
+    insta::assert_snapshot!(plan);
+
+    let running = agent(kube, FLAGS);
+    kube.expect_event(
+        "p",
+        "allocates nothing while MetalLB's controller metallb-system/controller runs",
+    );
+    kube.expect_event("r", "does not follow spec.localASN");
+    assert_eq!(
+        (ingress_ips(&kube.get(&new)), annotation(kube, &old, ANNOUNCER)),
+        ("".into(), Value::Null)
+    );
+
+    kube.delete(&controller);
+    becomes("192.0.2.8".to_owned(), || ingress_ips(&kube.get(&new)));
+    until("an announcer", || annotation(kube, &old, ANNOUNCER).is_string());
+    assert_eq!(annotation(kube, &new, "metallb.io/ip-allocated-from-pool"), "p");
+    let status =
+        json!({"assignedIPv4": 2, "availableIPv4": 2, "assignedIPv6": 0, "availableIPv6": 0});
+    becomes(status, || kube.get(&pool)["status"].clone());
+
+    kube.put(address_pool("p", &["192.0.2.8/31"]));
+    kube.expect_event("old", "192.0.2.10 is outside pool metallb-system/p");
+    assert!(
+        annotation(kube, &old, ANNOUNCER).is_string()
+            && kube.get(&pool)["metadata"]["finalizers"].is_array()
+    );
+
+    kube.put(&controller);
+    until("the finalizer to go", || kube.get(&pool)["metadata"]["finalizers"].is_null());
+    assert_eq!((running.said("s3cret"), running.said("refused")), (0, 0));
+    drop(running);
+    let _agent = agent(kube, &FLAGS[..4]);
+    becomes((Value::Null, Value::Null), || {
+        (kube.get(&old)["status"]["conditions"].clone(), annotation(kube, &old, ANNOUNCER))
+    });
+    assert_eq!([&old, &new].map(|it| ingress_ips(&kube.get(it))), ["192.0.2.10", "192.0.2.8"]);
+}
+
+#[test]
+fn each_node_gets_a_configuration_and_no_message_has_the_password() {
+    let (kube, nb) = (&cluster(), Nb::with_nodes(2));
+    let secret = (namespaced("v1", "Secret", "metallb-system/s"))
+        .set("type", "kubernetes.io/basic-auth")
+        .set("stringData.password", "s3cret");
+    let peer = bgp_peer("r", "192.0.2.1").set("spec.passwordSecret.name", "s");
+    let web = service("web", "10.96.0.10").load_balancer().local();
+    kube.put_all(all![
+        address_pool("p", &["198.51.100.1/32"]),
+        bgp_advertisement("a"),
+        secret,
+        peer,
+        web,
+        slice("web", &["10.244.1.3 n1"])
+    ]);
+    let agent = agent(kube, FLAGS);
+    let configuration = |n| {
+        namespaced(
+            "frrk8s.metallb.io/v1beta1",
+            "FRRConfiguration",
+            &format!("frr-k8s-system/ovn-nb-agent-n{n}"),
+        )
+    };
+    let prefixes = || {
+        [1, 2].map(|n| kube.get(configuration(n))["spec"]["bgp"]["routers"][0]["prefixes"].clone())
+    };
+    let from_n1 = [json!(["198.51.100.1/32"]), json!([])];
+    becomes(from_n1.clone(), prefixes);
+    kube.patch(configuration(1), json!({"spec": {"bgp": null}}));
+    kube.delete(configuration(2));
+    becomes(from_n1, prefixes);
+
+    let explained = ask(kube, &["explain", "default/web", "--metallb", "--nb", &nb.remote()]).ok();
+    for words in ["198.51.100.1/32 from n1 to metallb-system/r", "passed over: n2 (no endpoint"] {
+        assert!(explained.contains(words) && !explained.contains("s3cret"), "{explained}");
+    }
+
+    // Like frr-k8s' webhook, this refuses a configuration and quotes from it.
+    let quoting = json!({"expression": "false", "messageExpression": "'bad ' + object.spec.bgp.routers[0].neighbors[0].password"});
+    let rule = json!({"apiGroups": ["frrk8s.metallb.io"], "apiVersions": ["*"], "resources": ["*"], "operations": ["UPDATE"]});
+    let admission =
+        |kind, spec| global("admissionregistration.k8s.io/v1", kind, "no").set("spec", spec).0;
+    let policy = manifests(&[
+        admission(
+            "ValidatingAdmissionPolicy",
+            json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [quoting]}),
+        ),
+        admission(
+            "ValidatingAdmissionPolicyBinding",
+            json!({"policyName": "no", "validationActions": ["Deny"]}),
+        ),
+    ]);
+    kube.kubectl("apply -f -", &policy).ok();
+    until("the policy", || {
+        kube.request("PATCH", &paths(&configuration(1).0).1, &json!({})).is_err()
+    });
+    kube.put(slice("web", &["10.244.2.3 n2"]));
+    kube.expect_event("r", "bad [password]");
+    assert_eq!(agent.said("s3cret"), 0);
+
+    kube.delete(&peer);
+    becomes([Value::Null, Value::Null], prefixes);
+}
+
+#[test]
+fn doctor_names_the_traps_of_a_migration() {
+    let kube = &cluster();
+    ask(kube, &["doctor", "--metallb"]).ok();
+    let trap = |object: Object, words: &str| {
+        kube.put(&object);
+        let said = ask(kube, &["doctor", "--metallb"]);
+        assert!(said.code == Some(1) && said.out.contains(words), "{}{}", said.out, said.err);
+        kube.delete(&object);
+    };
+    let webhook = json!([{
+        "name": "pools.metallb.io", "sideEffects": "None", "admissionReviewVersions": ["v1"],
+        "clientConfig": {"service": {"namespace": "metallb-system", "name": "webhook"}},
+        "rules": [{"apiGroups": ["metallb.io"], "apiVersions": ["*"], "resources": ["*"], "operations": ["UPDATE"]}],
+    }]);
+    let configuration = |name| namespaced("frrk8s.metallb.io/v1beta1", "FRRConfiguration", name);
+    trap(metallb_pod("controller"), "allocates nothing");
+    trap(metallb_pod("speaker"), "delete their DaemonSet");
+    trap(
+        global("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration", "m")
+            .set("webhooks", webhook),
+        "no pool can be edited",
+    );
+    trap(configuration("frr-k8s-system/metallb-n1"), "it still advertises");
+
+    kube.kubectl("annotate crd ipaddresspools.metallb.io meta.helm.sh/release-name=lb", "").ok();
+    assert!(ask(kube, &["doctor", "--metallb"]).ok().contains("helm uninstall lb would delete"));
+    kube.put(
+        configuration("frr-k8s-system/ovn-nb-agent-n1")
+            .label("app.kubernetes.io/managed-by", "ovn-nb-agent"),
+    );
+    assert!(ask(kube, &["doctor"]).out.contains("no agent has --metallb"));
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn benchmark_assignment_from_one_pool() {
+    for count in [500, 5000] {
+        let kube = &cluster();
+        let balancer = |n: u32| {
+            let cluster_ip = format!("10.96.{}.{}", 1 + n / 250, 1 + n % 250);
+            service(&format!("s{n}"), &cluster_ip)
+                .load_balancer()
+                .set("spec.allocateLoadBalancerNodePorts", false)
+        };
+        kube.put_all((0..count).map(balancer));
+        let agent = agent(kube, FLAGS);
+        let (start, pool) = (std::time::Instant::now(), address_pool("p", &["198.18.0.0/16"]));
+        kube.put(&pool);
+        until("the last Service", || {
+            agent.sample("pool_used_addresses") == Some(count.into())
+                && kube.get(&pool)["status"]["assignedIPv4"] == count
+                && agent.said("AddressAssigned") == count as usize
+        });
+        println!("{count} Services have their addresses after {:.1?}", start.elapsed());
+    }
+}

@@ -1,0 +1,225 @@
+//! The real MetalLB controller and the agent get the same seeded steps, each on an API server of its
+//! own. `make test-metallb` runs it.
+//!
+//! The steps leave out the differences in docs/metallb.md, and MetalLB's own ties: there is one
+//! pool that is reserved for nobody, priorities differ, and one Service at most waits.
+
+#[path = "../support/mod.rs"]
+#[macro_use]
+mod support;
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use itertools::Itertools;
+use serde_json::{Value, json};
+use support::*;
+use tempfile::TempDir;
+
+const NAMESPACES: [&str; 3] = ["default", "red", "blue"];
+const POOLS: usize = 5;
+
+struct Pair {
+    /// MetalLB's, and the agent's.
+    sides: [Kube; 2],
+    serial: u32,
+}
+
+fn start_controller(kube: &Kube, folder: &TempDir) -> Daemon {
+    let program = format!("{}/controller", metallb_folder());
+    let mut controller = command(&format!(
+        "{program} --kubeconfig {} --namespace metallb-system --webhook-mode disabled --pod-name controller",
+        kube.kubeconfig("admin")
+    ));
+    controller.env("METALLB_BGP_TYPE", "frr-k8s");
+    Daemon::start(controller, folder.path(), "controller")
+}
+
+fn metallb_folder() -> String {
+    std::env::var("METALLB").expect("set METALLB to a folder with MetalLB's programs and CRDs")
+}
+
+fn start_side() -> Kube {
+    let kube = Kube::start();
+    kube.kubectl(&format!("apply --server-side -f {}/crds", metallb_folder()), "").ok();
+    kube.kubectl("wait crd --all --for condition=Established", "").ok();
+    let namespace = |name| global("v1", "Namespace", name).label("colour", name);
+    kube.put_all(["metallb-system", "red", "blue"].map(namespace));
+    let barrier = address_pool("barrier", &["203.0.113.0/24"]).set("spec.autoAssign", false);
+    kube.put_all(all![nodes(1), barrier, metallb_pod("controller").label("app", "other")]);
+    kube
+}
+
+impl Pair {
+    fn put(&self, object: &Object) {
+        self.sides.iter().for_each(|kube| kube.put(object));
+    }
+
+    fn delete(&self, object: &Object) {
+        self.sides.iter().for_each(|kube| kube.delete(object));
+    }
+
+    /// Both have dealt with a step once they have served a Service that came after it.
+    fn settle(&mut self) {
+        let barrier =
+            self.service("default", "SingleStack", false).asking("address-pool", "barrier");
+        self.put(&barrier);
+        until("the barrier", || {
+            self.sides.iter().all(|it| !ingress_ips(&it.get(&barrier)).is_empty())
+        });
+        self.delete(&barrier);
+    }
+
+    fn service(&mut self, namespace: &str, policy: &str, is_ipv6_first: bool) -> Object {
+        self.serial += 1;
+        let n = self.serial;
+        let mut ips = [format!("10.96.{}.{}", 1 + n / 250, 1 + n % 250), format!("fd96::{n:x}")];
+        ips.rotate_left(is_ipv6_first.into());
+        let count = if policy == "SingleStack" { 1 } else { 2 };
+        (service(&format!("{namespace}/s{n}"), &ips[..count].join(" ")).load_balancer())
+            .set("spec.ipFamilyPolicy", policy)
+            .set("spec.allocateLoadBalancerNodePorts", false)
+    }
+
+    /// Waits until both say the same of every Service and pool, and gives the Services' addresses.
+    #[track_caller]
+    fn agree(&mut self, step: &str) -> BTreeMap<String, (String, Value)> {
+        self.settle();
+        let look = |kube: &Kube| {
+            let list = |path| {
+                let mut list = kube.request("GET", path, &Value::Null).unwrap();
+                let items: Vec<Value> = serde_json::from_value(list["items"].take()).unwrap();
+                items
+                    .into_iter()
+                    .map(|it| (it["metadata"]["name"].as_str().unwrap().to_owned(), it))
+            };
+            let from_pool = |it: &Value| {
+                it["metadata"]["annotations"]["metallb.io/ip-allocated-from-pool"].clone()
+            };
+            let services = list("/api/v1/services")
+                .map(|(name, it)| (name, (ingress_ips(&it), from_pool(&it))));
+            let pools = list("/apis/metallb.io/v1beta1/ipaddresspools")
+                .map(|(name, it)| (name, (String::new(), it["status"].clone())));
+            services.chain(pools).collect::<BTreeMap<_, _>>()
+        };
+        let mut agreed = BTreeMap::new();
+        becomes((step, Vec::new()), || {
+            let [theirs, ours] = self.sides.each_ref().map(look);
+            let differences = theirs.iter().filter(|(name, it)| ours.get(*name) != Some(it));
+            let differences = differences
+                .map(|(name, it)| format!("{name}: MetalLB {it:?}, ours {:?}", ours.get(name)))
+                .collect_vec();
+            agreed = ours;
+            (step, differences)
+        });
+        agreed
+    }
+}
+
+fn random_pool(n: usize, random: &mut Rng) -> Object {
+    let mut ranges = vec![
+        format!("198.18.{n}.0/30"),
+        format!("198.18.{n}.253 - 198.18.{n}.255"),
+        format!("2001:db8:{n}::/126"),
+    ];
+    random.shuffle(&mut ranges);
+    ranges.truncate(random.usize(1..=3));
+    let pool = (address_pool(&format!("p{n}"), &ranges.iter().map(String::as_str).collect_vec()))
+        .set("spec.autoAssign", random.u8(..5) > 0)
+        .set("spec.avoidBuggyIPs", random.bool());
+    let mut allocation = match random.u8(..5) {
+        0 => json!({"namespaces": [random.choice(NAMESPACES)]}),
+        1 => {
+            json!({"namespaceSelectors": [{"matchLabels": {"colour": "red"}}], "namespaces": ["blue"]})
+        }
+        2 => json!({"serviceSelectors": [{"matchLabels": {"tier": "1"}}]}),
+        3 => json!({"serviceSelectors": [{"matchLabels": {"tier": "1"}}], "namespaces": ["red"]}),
+        _ => json!({}),
+    };
+    allocation["priority"] = json!([0, 0, 30, 10, 20][n]);
+    if n == 0 { pool } else { pool.set("spec.serviceAllocation", allocation) }
+}
+
+fn random_service(pair: &mut Pair, random: &mut Rng) -> Object {
+    let policy = random
+        .choice(["SingleStack", "SingleStack", "PreferDualStack", "RequireDualStack"])
+        .unwrap();
+    let mut service =
+        (pair.service(random.choice(NAMESPACES).unwrap(), policy, random.u8(..4) == 0))
+            .port(random.u16(80..83))
+            .label("tier", random.choice(["1", "2"]).unwrap())
+            .set("spec.selector.app", random.choice(["x", "y"]).unwrap());
+    let prefix = random.choice(["metallb.io", "metallb.universe.tf"]).unwrap();
+    let n = random.usize(..POOLS);
+    let v4 = format!("198.18.{n}.{}", random.choice([0, 1, 2, 254]).unwrap());
+    let listed =
+        if policy == "SingleStack" { v4.clone() } else { format!("{v4}, 2001:db8:{n}::1") };
+    for (chance, key, value) in [
+        (0.6, "allow-shared-ip", random.choice(["a", "a", "b"]).unwrap().into()),
+        (0.25, "address-pool", format!("p{}", random.choice([n, n, 0]).unwrap())),
+        (0.15, "loadBalancerIPs", listed),
+    ] {
+        if random.f32() < chance {
+            service = service.annotate(&format!("{prefix}/{key}"), &value);
+        }
+    }
+    match random.u8(..20) {
+        0..4 => service.local(),
+        4..6 => service.set("spec.loadBalancerIP", v4),
+        6 => service.set("spec.loadBalancerClass", "example.com/other"),
+        _ => service,
+    }
+}
+
+#[test]
+fn metallb_and_the_agent_give_the_same_addresses_and_refusals() {
+    let (mut pair, folder) =
+        (Pair { sides: [start_side(), start_side()], serial: 0 }, TempDir::new().unwrap());
+    let _controller = start_controller(&pair.sides[0], &folder);
+    let _agent =
+        Agent::start(&pair.sides[1], "unix:/nowhere", &["--role", "cluster", "--metallb"]).ready();
+    let (first_seed, mut outcomes) = (setting("SEED", 1), Vec::new());
+    for seed in first_seed..first_seed + setting("ROUNDS", 8) {
+        let (random, mut services, mut pools) =
+            (&mut Rng::with_seed(seed), Vec::<Object>::new(), Vec::new());
+        for step in 0..50 {
+            // A Service that lacks an address, or one of two, waits through this step at most.
+            let waiting = services.extract_if(.., |it| {
+                let stored = pair.sides[0].get(&*it);
+                ingress_ips(&stored).split_whitespace().count()
+                    < stored["spec"]["clusterIPs"].as_array().unwrap().len()
+            });
+            let waiting = waiting.collect_vec();
+            let object = if pools.len() < POOLS && (pools.len() < 2 || step % 6 == 0) {
+                pools.push(random_pool(pools.len(), random));
+                pair.put(&pools[pools.len() - 1]);
+                pools[pools.len() - 1].clone()
+            } else if !services.is_empty() && random.u8(..4) == 0 {
+                let gone = services.swap_remove(random.usize(..services.len()));
+                pair.delete(&gone);
+                gone
+            } else {
+                services.push(random_service(&mut pair, random));
+                pair.put(&services[services.len() - 1]);
+                services[services.len() - 1].clone()
+            };
+            let agreed = pair.agree(&format!("seed {seed}, step {step}: {}", object.0));
+            let name = object.0["metadata"]["name"].as_str().unwrap();
+            outcomes.push(match agreed.get(name).map(|(addresses, _)| addresses) {
+                _ if object.0["kind"] != "Service" => "new pool",
+                None => "deleted",
+                Some(it) if it.is_empty() => "refused",
+                Some(it) if agreed.values().filter(|(other, _)| other == it).count() > 1 => {
+                    "shared"
+                }
+                Some(_) => "assigned",
+            });
+            waiting.iter().for_each(|it| pair.delete(it));
+        }
+        services.iter().chain(&pools).for_each(|it| pair.delete(it));
+        pair.agree("the end");
+    }
+    let counts = BTreeMap::from_iter(outcomes.into_iter().counts());
+    println!("the same after every step: {counts:?}");
+    assert_eq!(counts.len(), 5, "the steps did not have every outcome");
+}
