@@ -13,6 +13,7 @@ start_frr() {
 # over equal routes.
 start_bgp_router() {
   local n
+  [[ ! -e /tmp/router.conf ]] || return 0
   sysctl -qw net.ipv{4,6}.fib_multipath_hash_policy=1
   start_frr
   {
@@ -29,6 +30,7 @@ start_bgp_router() {
 }
 
 start_frr_k8s() {
+  [[ ! -e /run/frr_k8s.pid ]] || return 0
   start_frr
   start reloader
   printf %s "$(</run/reloader.pid)" >/run/reloader.number

@@ -123,9 +123,9 @@ fn random_pool(n: usize, random: &mut Rng) -> Object {
         format!("2001:db8:{n}::/126"),
     ];
     random.shuffle(&mut ranges);
-    ranges.truncate(random.usize(1..=3));
+    ranges.truncate(random.usize(1..=3).max(if n == 0 { 2 } else { 1 }));
     let pool = (address_pool(&format!("p{n}"), &ranges.iter().map(String::as_str).collect_vec()))
-        .set("spec.autoAssign", random.u8(..5) > 0)
+        .set("spec.autoAssign", n == 0 || random.u8(..5) > 0)
         .set("spec.avoidBuggyIPs", random.bool());
     let mut allocation = match random.u8(..5) {
         0 => json!({"namespaces": [random.choice(NAMESPACES)]}),
@@ -146,7 +146,7 @@ fn random_service(pair: &mut Pair, random: &mut Rng) -> Object {
         .unwrap();
     let mut service =
         (pair.service(random.choice(NAMESPACES).unwrap(), policy, random.u8(..4) == 0))
-            .port(random.u16(80..83))
+            .port(random.u16(80..85))
             .label("tier", random.choice(["1", "2"]).unwrap())
             .set("spec.selector.app", random.choice(["x", "y"]).unwrap());
     let prefix = random.choice(["metallb.io", "metallb.universe.tf"]).unwrap();
@@ -155,7 +155,7 @@ fn random_service(pair: &mut Pair, random: &mut Rng) -> Object {
     let listed =
         if policy == "SingleStack" { v4.clone() } else { format!("{v4}, 2001:db8:{n}::1") };
     for (chance, key, value) in [
-        (0.6, "allow-shared-ip", random.choice(["a", "a", "b"]).unwrap().into()),
+        (0.75, "allow-shared-ip", random.choice(["a", "a", "b"]).unwrap().into()),
         (0.25, "address-pool", format!("p{}", random.choice([n, n, 0]).unwrap())),
         (0.15, "loadBalancerIPs", listed),
     ] {
@@ -164,8 +164,8 @@ fn random_service(pair: &mut Pair, random: &mut Rng) -> Object {
         }
     }
     match random.u8(..20) {
-        0..4 => service.local(),
-        4..6 => service.set("spec.loadBalancerIP", v4),
+        0..3 => service.local(),
+        3..5 => service.set("spec.loadBalancerIP", v4),
         6 => service.set("spec.loadBalancerClass", "example.com/other"),
         _ => service,
     }
