@@ -27,7 +27,7 @@ sandbox-down:
 	sandbox/sandbox.sh down
 
 test-sandbox: FORMS = central,shared interconnect,shared interconnect,local
-test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel) \
+test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel ovnkube,$(mode),networks) \
 	ovnkube,shared,vlan ovnkube,shared,kubelet
 test-sandbox test-cluster: build
 	scripts/setup.sh docker
@@ -61,7 +61,7 @@ bench:
 bench-growth:
 	scripts/setup.sh
 	$(ENV) cargo test --locked --lib -- --ignored --nocapture benchmark_growth
-	PATIENCE=600 $(ENV) cargo test --locked --test integration -- --ignored --nocapture benchmark_assignment
+	PATIENCE=600 $(ENV) cargo test --locked --test integration -- --ignored --nocapture --test-threads 1 benchmark_
 
 bench-failover: export SANDBOX_NETWORK = $(if $(OVNKUBE),ovnkube,interconnect)
 bench-failover: sandbox

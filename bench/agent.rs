@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::churn::Churn;
 use crate::floor::Floor;
-use crate::measure::{Cost, compacted_megabytes, copy, cpu_seconds, megabytes, seconds_of};
+use crate::measure::{Cost, compacted_megabytes, copy, megabytes, seconds_of};
 use crate::report::{report, report_costs};
 use crate::support::*;
 use crate::{Bench, CHANGES, workload};
@@ -79,9 +79,9 @@ fn cold_syncs_beside_the_floor(bench: &Bench) {
     let pair = || {
         let floor = Floor::of(bench, &requests);
         let nb = copy(&bench.topology);
-        let loading = cpu_seconds(&nb.database.server);
+        let loading = nb.database.server.cpu_seconds();
         let cost = timed_start(bench, &nb, &[]).0;
-        let server = cpu_seconds(&nb.database.server) - loading;
+        let server = nb.database.server.cpu_seconds() - loading;
         bench.check(&nb, &[]).ok();
         (floor, cost, server)
     };
@@ -114,9 +114,9 @@ fn waits_in_a_bulk_sync(bench: &Bench) {
 }
 
 fn changes(bench: &Bench, nb: &Nb, agent: &Agent) {
-    let cpu = cpu_seconds(&agent.process);
+    let cpu = agent.process.cpu_seconds();
     let churn = Churn::run(&bench.kube, &Monitor::of_all(nb), 0..CHANGES);
-    let each = (cpu_seconds(&agent.process) - cpu) * 1000.0 / CHANGES as f64;
+    let each = (agent.process.cpu_seconds() - cpu) * 1000.0 / CHANGES as f64;
     report("agent: p99 of a bare watcher, ms", [churn.p99_to_watcher()]);
     report("agent: p99 to the commit, ms", [churn.p99_to_commit()]);
     report("agent: CPU for a change, ms", [each]);

@@ -16,7 +16,7 @@ pub struct Cost {
 
 impl Cost {
     pub fn of(process: &Daemon, seconds: f64) -> Self {
-        Self { seconds, cpu_seconds: cpu_seconds(process), megabytes: megabytes(process, "VmHWM") }
+        Self { seconds, cpu_seconds: process.cpu_seconds(), megabytes: megabytes(process, "VmHWM") }
     }
 }
 
@@ -24,18 +24,6 @@ pub fn seconds_of<T>(work: impl FnOnce() -> T) -> (f64, T) {
     let started = Instant::now();
     let result = work();
     (started.elapsed().as_secs_f64(), result)
-}
-
-pub fn cpu_seconds(process: &Daemon) -> f64 {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
-    stat.rsplit(')')
-        .next()
-        .unwrap()
-        .split_whitespace()
-        .skip(11)
-        .take(2)
-        .map(|ticks| ticks.parse::<f64>().unwrap() / 100.0)
-        .sum()
 }
 
 /// `field` is `VmHWM` for the peak, or `VmRSS`.
@@ -67,14 +55,14 @@ pub fn get(path: &str) -> axum::http::Request<Vec<u8>> {
 pub fn northd_cost(nb: &Nb, schema: &str) -> (f64, f64) {
     let (sb, northd) = nb.northd(schema);
     nb.ctl("--wait=sb sync");
-    let before = cpu_seconds(&northd);
+    let before = northd.cpu_seconds();
     run(
         command("ovs-appctl -t").arg(sb.folder.path().join("northd")).arg("inc-engine/recompute"),
         b"",
     )
     .ok();
     nb.ctl("--wait=sb sync");
-    let took = cpu_seconds(&northd) - before;
+    let took = northd.cpu_seconds() - before;
     let flows = run(
         &mut command(&format!(
             "ovsdb-client -f csv --no-headings dump {} Logical_Flow priority _uuid",

@@ -40,7 +40,7 @@ init() {
   mount -t tmpfs tmpfs /var/log
   # Others write here, so it may not be cached.
   mount -t 9p -o trans=virtio shared /shared
-  modprobe -a virtio_rng openvswitch vport-geneve veth nf_tables nf_conntrack_netlink sctp
+  modprobe -a virtio_rng openvswitch vport-geneve veth nf_tables nf_conntrack_netlink sctp vrf
   # SCTP would not use the masquerade addresses, which are link-local.
   sysctl -qw net.ipv6.conf.default.accept_dad=0 net.sctp.addr_scope_policy=0
   ip -batch - <<END

@@ -55,6 +55,14 @@ command_of_metallb_controller() {
   echo env METALLB_BGP_TYPE=frr-k8s $metallb/controller --namespace=metallb-system --pod-name=controller --webhook-mode=disabled
 }
 
+# Whatever an earlier test has left running.
+stop_metallb() {
+  local part
+  for part in speaker metallb_controller; do
+    [[ ! -e /proc/$(cat /run/$part.pid 2>/dev/null || echo none) ]] || stop $part
+  done
+}
+
 # With memberlist, as its manifests have it.
 command_of_speaker() {
   echo env METALLB_BGP_TYPE=frr-k8s $metallb/speaker --namespace=metallb-system --frrk8s-namespace=frr-k8s-system \

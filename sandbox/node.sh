@@ -191,9 +191,11 @@ start_node() {
   wait_for "northd" ovn-sbctl get SB_Global . options:mac_prefix
   start controller
   wait_for "the cluster's objects" test -e /shared/registered
+  [[ $SANDBOX_NETWORKS == off ]] || stand_in_for_systemd
   start_network
   start_pod a 3
   start_pod b 4
+  [[ $SANDBOX_NETWORKS == off ]] || start_network_pods
   if [[ $SANDBOX_KUBELET == on ]]; then start_kubelet; else start helper; fi
   exec peer serve "n$NODE"
 }

@@ -10,6 +10,7 @@ ovnkube_flags() {
     --host-network-namespace ovn-host-network --enable-svc-template-support \
     --gateway-v4-masquerade-subnet 169.254.0.0/17 --gateway-v6-masquerade-subnet fd69::/112
   [[ $SANDBOX_EGRESS_IP == off ]] || echo --enable-egress-ip
+  [[ $SANDBOX_NETWORKS == off ]] || echo --enable-multi-network --enable-network-segmentation
   [[ $SANDBOX_VLAN == off ]] || echo --gateway-vlanid 100
   # Newer versions have only interconnect, and no flags for it.
   ! grep -q -- --enable-interconnect /opt/bin/ovnkube.help || echo --enable-interconnect ${NODE:+--zone "n$NODE"}
@@ -31,6 +32,7 @@ start_cluster_manager() {
   kubectl create namespace ovn-kubernetes
   kubectl create namespace ovn-host-network
   kubectl apply --server-side -f /opt/bin/crds
+  [[ $SANDBOX_NETWORKS == off ]] || define_attachments
   start manager
 }
 
@@ -47,13 +49,16 @@ start_network() {
   wait_for "ovnkube" test -e $cni_configuration
 }
 
-# Calls the CNI plugin as a container runtime would, and prints the name of the host's port.
+# As a container runtime would.
+call_cni() { # NAMESPACE POD
+  wait_for "the Pod $2" test -e "/shared/$2"
+  CNI_COMMAND=ADD CNI_CONTAINERID=$(sha256sum <<<"$2" | cut -c-64) CNI_NETNS=/run/netns/$2 CNI_IFNAME=eth0 CNI_PATH=/opt/bin \
+    CNI_ARGS="K8S_POD_NAMESPACE=$1;K8S_POD_NAME=$2" ovn-k8s-cni-overlay <$cni_configuration >&2
+}
+
+# Prints the name of the host's port.
 plug_pod() { # POD HOST_NUMBER
-  local id
-  id=$(sha256sum <<<"$1" | cut -c-64)
-  wait_for "the Pod $1" test -e "/shared/$1"
-  CNI_COMMAND=ADD CNI_CONTAINERID=$id CNI_NETNS=/run/netns/$1 CNI_IFNAME=eth0 CNI_PATH=/opt/bin \
-    CNI_ARGS="K8S_POD_NAMESPACE=default;K8S_POD_NAME=$1" ovn-k8s-cni-overlay <$cni_configuration >&2 || return
+  call_cni default "$1" || return
   ip -n "$1" address show eth0 | grep -F " 10.244.$NODE.$2/" >&2 || return
-  echo "${id:0:15}"
+  sha256sum <<<"$1" | cut -c-15
 }

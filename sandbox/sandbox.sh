@@ -25,6 +25,8 @@ choose_form() {
     export SANDBOX_NB=unix:/run/ovn/ovnnb_db.sock SANDBOX_SB=unix:/run/ovn/ovnsb_db.sock SANDBOX_SERVICES=labelled
   fi
   [[ ${SANDBOX_KUBELET:-} != on || $SANDBOX_DATAPATH == kernel ]] || refuse "A kubelet needs SANDBOX_DATAPATH=kernel."
+  [[ ${SANDBOX_NETWORKS:-} != on || $SANDBOX_NETWORK,$SANDBOX_DATAPATH == ovnkube,kernel ]] ||
+    refuse "User-defined networks need SANDBOX_NETWORK=ovnkube and SANDBOX_DATAPATH=kernel."
   if [[ $SANDBOX_DATAPATH == kernel ]]; then
     # An emulated processor is too slow for a third node, and for the usual probes.
     export SANDBOX_IMAGE=guest SANDBOX_NODES="1 2" SANDBOX_PROBE_INTERVAL=1s SANDBOX_PROBE_TIMEOUT=3s
@@ -83,7 +85,7 @@ up() {
 way_to() { # PLACE
   local host=$1
   case $1 in
-    p[1-3][ab] | via[1-3] | side[1-3]) host=n${1//[a-z]/} ;;
+    [prb][1-3][ab] | via[1-3] | side[1-3]) host=n${1//[a-z]/} ;;
     far) host=outside ;;
   esac
   grep -s "^$host=" $state | cut -d= -f2 || refuse "The sandbox has no $1; start it with make sandbox."

@@ -7,6 +7,7 @@ source sandbox/cluster.sh
 source sandbox/node.sh
 source sandbox/kubelet.sh
 source sandbox/metallb.sh
+source sandbox/networks.sh
 if [[ $SANDBOX_NETWORK == ovnkube ]]; then source sandbox/ovnkube.sh; else source sandbox/imitation.sh; fi
 
 # These settings belong to the container's own network namespace.
@@ -88,6 +89,10 @@ controller_manager() {
   openssl rand -hex 32 >/shared/cluster.key
   touch /shared/registered
   for n in $SANDBOX_NODES; do register_pod "$n" a 3 && register_pod "$n" b 4; done
+  if [[ $SANDBOX_NETWORKS == on ]]; then
+    define_networks
+    for n in $SANDBOX_NODES; do register_network_pods "$n"; done
+  fi
   [[ $SANDBOX_KUBELET == off ]] || start scheduler
   exec kube-controller-manager "--kubeconfig=$KUBECONFIG" --leader-elect=false --secure-port=0 \
     --root-ca-file=/shared/api.crt \

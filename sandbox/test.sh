@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # test.sh FORM...
 # Runs the packet tests in each form of the sandbox, such as ovnkube,local,kernel. A form is a
-# network, a gateway mode, and at most one of kernel, kubelet, egress-ip, vlan and metallb.
+# network, a gateway mode, and at most one of kernel, kubelet, networks, egress-ip, vlan and metallb.
 # TESTS narrows the tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -24,13 +24,14 @@ test_form() (
   [[ $1 != interconnect,local ]] || tests+=(--skip liveness::)
   case $variant in
     # The other tests need a third node, or a faster one.
-    kernel) usual=matrix && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
+    networks) usual=networks:: && export SANDBOX_DATAPATH=kernel SANDBOX_NETWORKS=on PATIENCE=900 ;;
+    kernel) usual=matrix::a_service && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
     kubelet) usual=chart:: && export SANDBOX_DATAPATH=kernel SANDBOX_KUBELET=on PATIENCE=900 ;;
     egress-ip) usual=egress && export SANDBOX_EGRESS_IP=on ;;
     # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.
     vlan) usual="services::external pools::two" && export SANDBOX_VLAN=on ;;
     metallb) usual=metallb:: tests=(--include-ignored) ;;
-    *) usual="" tests+=(--skip egress_ips --skip chart:: --skip metallb::) ;;
+    *) usual="" tests+=(--skip egress_ips --skip chart:: --skip metallb:: --skip networks::) ;;
   esac
   read -ra names <<<"${TESTS:-$usual}"
   echo "== $1"

@@ -166,6 +166,22 @@ impl Default for Names {
     }
 }
 
+impl Names {
+    /// As ovn-kubernetes has them on the user-defined network with this prefix.
+    pub fn of_network(prefix: &str) -> Self {
+        let scoped = |it: Pattern| Pattern { before: it.before + prefix, ..it };
+        let Self { cluster_router, switch, gateway_router, external_switch, management_port } =
+            Self::default();
+        Self {
+            cluster_router: format!("{prefix}{cluster_router}"),
+            switch: scoped(switch),
+            gateway_router: scoped(gateway_router),
+            external_switch: scoped(external_switch),
+            management_port: scoped(management_port),
+        }
+    }
+}
+
 /// A name with `{node}` in it.
 #[derive(Debug, Clone)]
 pub struct Pattern {

@@ -13,7 +13,7 @@ pub use self::exempt::Exempt;
 pub use self::host::{Hosted, HostedPod};
 pub use self::label::{LABEL_PREFIX, node_labels};
 pub use self::model::{EVERY_NODE, Frozen, Model};
-pub use self::request::Request;
+pub use self::request::{Request, unserved_reason};
 pub use self::reroute::{Reroute, last_resort_hop, reroutes};
 pub use self::resolver::{EgressServices, Resolved};
 

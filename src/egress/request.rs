@@ -1,7 +1,7 @@
 //! What a Service asks for, through its annotation or through an `EgressService`.
 
 use super::label::LABEL_PREFIX;
-use crate::base::settings::EgressSettings;
+use crate::base::settings::{EgressSettings, Settings};
 use crate::base::{Name, Text};
 use crate::k8s::{EgressRequest, Invalid, ServiceType, State};
 
@@ -20,7 +20,7 @@ pub struct Request {
 impl Request {
     pub(super) fn of(name: &Name, state: &State, settings: &EgressSettings) -> Option<Self> {
         let service = state.services.get(name)?;
-        if service.kind != ServiceType::LoadBalancer || state.has_own_network(name) {
+        if service.kind != ServiceType::LoadBalancer || state.networks.of(name).is_some() {
             return None;
         }
         let (annotations, resource) = (service.egress.as_deref(), state.egress_services.get(name));
@@ -41,6 +41,12 @@ impl Request {
         let (created, by_resource) = (service.created, resource.is_some());
         Some(Self { created, by_resource, spec, error, host: host.clone() })
     }
+}
+
+/// Why a Service that asks for egress has no [`Request`].
+pub fn unserved_reason(name: &Name, state: &State, settings: &Settings) -> Option<&'static str> {
+    (settings.egress.is_some() && state.is_egress_name(name) && state.networks.of(name).is_some())
+        .then_some("its egress request is not served, because it is on a user-defined network")
 }
 
 fn permit(request: EgressRequest, settings: &EgressSettings) -> Result<EgressRequest, Invalid> {

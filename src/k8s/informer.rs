@@ -79,6 +79,7 @@ impl Informer {
             if changed.egress_names {
                 watches.follow_pods(&mut state);
             }
+            watches.follow_networks(&state);
             state.add_contenders(&mut changed);
             self.publish(was_loaded.then_some(&changed));
         }

@@ -31,5 +31,5 @@ pub use patcher::{Patch, Patcher, Target, Verb};
 pub use request::query;
 pub use resource_warnings::resource_warnings;
 pub use selector::{Labels, Selector};
-pub use state::{Changed, Completeness, Liveness, State, Update, succession};
+pub use state::{Changed, Completeness, Liveness, State, UnknownNetwork, Update, succession};
 pub use watch::Watches;

@@ -15,6 +15,8 @@ use crate::base::{Name, Text, is_name, parse_bool};
 
 /// The label by which a slice names its Service.
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
+/// The same on a slice that ovn-kubernetes mirrors for a user-defined network.
+pub const MIRRORED_SERVICE_LABEL: &str = "k8s.ovn.org/service-name";
 const TRIGGER_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
 /// What is wrong with an object.
@@ -169,7 +171,10 @@ impl<K: Kind> Object<K> {
             uid: metadata.uid.clone().unwrap_or_default(),
             triggered: metadata.annotation(TRIGGER_ANNOTATION).and_then(|time| time.parse().ok()),
             version: metadata.resource_version.clone().unwrap_or_default(),
-            service: metadata.label(SERVICE_NAME_LABEL).map(Text::from),
+            service: metadata
+                .label(MIRRORED_SERVICE_LABEL)
+                .or(metadata.label(SERVICE_NAME_LABEL))
+                .map(Text::from),
             value: Err(Box::new(why)),
         }
     }

@@ -90,9 +90,13 @@ impl<K: PartialEq> Store<K> {
 
     /// The well-formed objects of one namespace.
     pub fn iter_in(&self, namespace: &str) -> impl Iterator<Item = (&Name, &K)> {
+        self.objects_in(namespace).filter_map(|it| Some((&it.name, it.value.as_ref().ok()?)))
+    }
+
+    /// Those and the malformed ones.
+    pub fn objects_in(&self, namespace: &str) -> impl Iterator<Item = &Object<K>> {
         let from = self.objects.range(Name::new(namespace, "")..);
-        let within = from.take_while(move |(name, _)| name.namespace == namespace);
-        within.filter_map(|(name, object)| Some((name, object.value.as_ref().ok()?)))
+        from.take_while(move |(name, _)| name.namespace == namespace).map(|(_, object)| &**object)
     }
 
     /// Takes in an event, and says whether anything has changed.

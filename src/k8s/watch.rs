@@ -24,8 +24,8 @@ use super::metallb::{
 use super::object::Kind;
 use super::store::Delta;
 use super::{
-    Changed, Client, EgressService, EndpointSlice, ExternalIpPool, Namespace, Node, Object,
-    PasswordSecret, Pod, RequestError, Service, State, Update,
+    Changed, Client, EgressService, EndpointSlice, ExternalIpPool, Namespace, NetworkAttachment,
+    Node, Object, PasswordSecret, Pod, RequestError, Service, State, Update,
 };
 use crate::base::metrics::Metrics;
 use crate::base::settings::{Served, Settings};
@@ -220,6 +220,15 @@ impl Watches {
             if let Some(news) = self.absorb(report) {
                 return Some(news);
             }
+        }
+    }
+
+    /// Watches networks from when the first namespace has one of its own.
+    pub fn follow_networks(&mut self, state: &State) {
+        if !state.networks.is_empty()
+            && !self.running.contains_key(&(TypeId::of::<NetworkAttachment>(), None))
+        {
+            self.watch::<NetworkAttachment>();
         }
     }
 

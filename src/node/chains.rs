@@ -1,8 +1,10 @@
 //! The rules, which are the same for any number of Services.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use super::script::{BRIDGE, HOST, Script};
+use super::steering_port::{self, NetworkId};
 use crate::base::net::{Family, Protocol};
 use crate::topology::ovnkube::{EGRESS_IP_MARK, TO_NODE_MARK, VIA_MANAGEMENT_PORT_MARK};
 
@@ -21,8 +23,11 @@ pub const ORIGINS: [&str; 2] = ["outside", "host"];
 #[derive(Debug, Clone, PartialEq)]
 pub struct Layout {
     pub management: String,
-    /// The gateway bridge and the steering port.
-    pub steering: Option<(String, String)>,
+    pub bridge: String,
+    /// Those that are open, each with its index.
+    pub steering_ports: BTreeMap<NetworkId, u32>,
+    /// Whether any frontend is on a user-defined network.
+    pub has_networks: bool,
     pub has_egress: bool,
 }
 
@@ -32,21 +37,29 @@ pub struct Layout {
 pub struct DnatChain {
     pub origin: &'static str,
     pub family: Family,
-    pub keeps_source: bool,
+    pub source: Source,
     pub affinity: bool,
     pub targets: usize,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Masquerade,
+    Keep,
+    /// Left to ovnkube's rules for a user-defined network, which need the whole packet mark.
+    Network,
+}
+
 impl Display for DnatChain {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let source = if self.keeps_source { "keep" } else { "masquerade" };
+        let source = format!("{:?}", self.source).to_lowercase();
         let choice = if self.affinity { "hash" } else { "random" };
         write!(f, "{}{}_{source}_{choice}_{}", self.origin, self.family.version(), self.targets)
     }
 }
 
 impl Script {
-    pub fn host_table(&mut self, Layout { management, has_egress, .. }: &Layout) {
+    pub fn host_table(&mut self, Layout { management, has_networks, has_egress, .. }: &Layout) {
         self.line(format!("add table {HOST}"));
         // Each NAT chain runs just before the usual priority, because a connection's first binding
         // wins.
@@ -123,8 +136,26 @@ impl Script {
             "route_host",
             format!("{remembered} meta mark set {VIA_MANAGEMENT_PORT_MARK:#x}"),
         );
+        if *has_networks {
+            self.network_marks(management);
+        }
         if *has_egress {
             self.egress(management);
+        }
+    }
+
+    /// Marks every packet before its DNAT, so that it is routed in its network's VRF. What the default
+    /// network's pods send through their own node stays out, as it does under ovnkube.
+    fn network_marks(&mut self, management: &str) {
+        self.line(format!(
+            "add chain {HOST} route_outside {{ type filter hook prerouting priority -140; }}"
+        ));
+        for family in Family::BOTH {
+            let (name, key) = (format!("marks{}", family.version()), key_of(family));
+            self.map(&name, &key, "meta mark");
+            let mark = format!("meta mark set {key} map @{name}");
+            self.rule(HOST, "route_outside", format!("iifname != \"{management}\" {mark}"));
+            self.rule(HOST, "route_host", mark);
         }
     }
 
@@ -135,56 +166,88 @@ impl Script {
     /// first, which the bridge sends first.
     pub fn bridge_table(&mut self, layout: &Layout) {
         self.line(format!("add table {BRIDGE}"));
-        let Some((bridge, port)) = &layout.steering else { return };
-        let hook = |device| format!("type filter hook ingress device \"{device}\" priority 0");
-        // The switch floods broadcasts to the steering port, and the host must not act on them.
-        self.line(format!("add chain {BRIDGE} shut {{ {}; policy drop; }}", hook(port)));
-        self.line(format!("add chain {BRIDGE} steer {{ {}; }}", hook(bridge)));
-        for family in Family::BOTH {
-            let (ip, v, key) = (keyword(family), family.version(), key_of(family));
-            self.set(BRIDGE, &format!("addresses{v}"), &format!("{ip} daddr"));
-            self.set(BRIDGE, &format!("steered{v}"), &key);
-            self.set(BRIDGE, &format!("shared{v}"), &format!("{key} . numgen random mod 1"));
-            let in_share = format!("{key} . jhash {ip} saddr mod {SHARES} seed 2 @shared{v}");
-            let (id, first, later, error) = match family {
-                Family::IPv4 => (
-                    "ip id",
-                    "ip frag-off & 0x3fff == 0x2000",
-                    "ip frag-off & 0x1fff != 0",
-                    "icmp type { destination-unreachable, time-exceeded }",
-                ),
-                Family::IPv6 => (
-                    "frag id",
-                    "frag frag-off 0",
-                    "frag frag-off != 0",
-                    "icmpv6 type { destination-unreachable, packet-too-big, time-exceeded }",
-                ),
-            };
-            let (datagram, pass) =
-                (format!("{ip} saddr . {ip} daddr . {id}"), format!("fwd to \"{port}\""));
-            self.set(
-                BRIDGE,
-                &format!("fragments{v}"),
-                &format!("{datagram}; flags dynamic; timeout 2s; size 65535"),
-            );
-            for rule in [
-                format!("{later} {datagram} @fragments{v} {pass}"),
-                format!("{first} {key} @steered{v} update @fragments{v} {{ {datagram} }}"),
-                format!("{key} @steered{v} {pass}"),
-                format!("{first} {in_share} update @fragments{v} {{ {datagram} }}"),
-                format!("{in_share} {pass}"),
-                format!("{first} delete @fragments{v} {{ {datagram} }}"),
-                format!("{ip} daddr @addresses{v} {error} dup to \"{port}\""),
-            ] {
-                self.rule(BRIDGE, "steer", rule);
+        let hook =
+            |device: &str| format!("type filter hook ingress device \"{device}\" priority 0");
+        if layout.steering_ports.is_empty() {
+            return;
+        }
+        self.line(format!("add chain {BRIDGE} steer {{ {}; }}", hook(&layout.bridge)));
+        if layout.steering_ports.keys().any(Option::is_some) {
+            self.line(format!("add chain {BRIDGE} without_ports"));
+            for family in Family::BOTH {
+                let Matches { later, error, .. } = matches(family);
+                let (name, key) = (format!("networks{}", family.version()), key_of(family));
+                self.line(format!("add map {BRIDGE} {name} {{ typeof {key} : verdict; }}"));
+                for rule in [
+                    format!("{later} jump without_ports"),
+                    format!("{error} jump without_ports"),
+                    format!("{key} vmap @{name}"),
+                ] {
+                    self.rule(BRIDGE, "steer", rule);
+                }
             }
+        }
+        for &network in layout.steering_ports.keys() {
+            let (scope, port) = (scope_of(network), steering_port::name(network));
+            // The switch floods broadcasts to the steering port, and the host must not act on them.
+            self.line(format!(
+                "add chain {BRIDGE} {scope}shut {{ {}; policy drop; }}",
+                hook(&port)
+            ));
+            if network.is_some() {
+                self.line(format!("add chain {BRIDGE} {scope}steer"));
+            }
+            Family::BOTH.into_iter().for_each(|family| self.steer(network, family));
+        }
+    }
+
+    /// A user-defined network's chain gets only the frames that the map has chosen for it, so a
+    /// frame with ports costs the same for any number of networks.
+    fn steer(&mut self, network: NetworkId, family: Family) {
+        let (ip, v, key) = (keyword(family), family.version(), key_of(family));
+        let (scope, port) = (scope_of(network), steering_port::name(network));
+        let (addresses, fragments) =
+            (format!("{scope}addresses{v}"), format!("{scope}fragments{v}"));
+        let Matches { id, first, later, error } = matches(family);
+        let (datagram, pass) =
+            (format!("{ip} saddr . {ip} daddr . {id}"), format!("fwd to \"{port}\""));
+        self.set(BRIDGE, &addresses, &format!("{ip} daddr"));
+        self.set(BRIDGE, &fragments, &format!("{datagram}; flags dynamic; timeout 2s; size 65535"));
+        let (chain, remember) =
+            (format!("{scope}steer"), format!("update @{fragments} {{ {datagram} }}"));
+        let without_ports = if network.is_some() { "without_ports" } else { "steer" };
+        self.rule(BRIDGE, without_ports, format!("{later} {datagram} @{fragments} {pass}"));
+        self.rule(
+            BRIDGE,
+            without_ports,
+            format!("{ip} daddr @{addresses} {error} dup to \"{port}\""),
+        );
+        if network.is_some() {
+            self.rule(BRIDGE, &chain, format!("{first} {remember}"));
+            return self.rule(BRIDGE, &chain, format!("meta protocol {ip} {pass}"));
+        }
+        self.set(BRIDGE, &format!("steered{v}"), &key);
+        self.set(BRIDGE, &format!("shared{v}"), &format!("{key} . numgen random mod 1"));
+        let in_share = format!("{key} . jhash {ip} saddr mod {SHARES} seed 2 @shared{v}");
+        for rule in [
+            format!("{first} {key} @steered{v} {remember}"),
+            format!("{key} @steered{v} {pass}"),
+            format!("{first} {in_share} {remember}"),
+            format!("{in_share} {pass}"),
+            format!("{first} delete @{fragments} {{ {datagram} }}"),
+        ] {
+            self.rule(BRIDGE, &chain, rule);
         }
     }
 
     pub fn dnat_chain(&mut self, chain: &DnatChain) {
-        let DnatChain { family, keeps_source, affinity, targets, .. } = *chain;
+        let DnatChain { family, source, affinity, targets, .. } = *chain;
         let (ip, key, name) = (keyword(family), key_of(family), chain.to_string());
-        let mark = if keeps_source { KEEP_SOURCE } else { MASQUERADE };
+        let mark = match source {
+            Source::Masquerade => format!("meta mark set meta mark | {MASQUERADE:#x} "),
+            Source::Keep => format!("meta mark set meta mark | {KEEP_SOURCE:#x} "),
+            Source::Network => String::new(),
+        };
         let choice = match affinity {
             true => format!("jhash {ip} saddr mod {targets} seed 1"),
             false => format!("numgen random mod {targets}"),
@@ -192,7 +255,7 @@ impl Script {
         self.map(&name, &format!("{key} . numgen random mod 1"), &format!("{ip} daddr . th dport"));
         self.line(format!("add chain {HOST} {name}"));
         let dnat = format!("dnat {ip} addr . port to {key} . {choice} map @{name}");
-        self.rule(HOST, &name, format!("meta mark set meta mark | {mark:#x} {dnat}"));
+        self.rule(HOST, &name, format!("{mark}{dnat}"));
     }
 
     /// Gives rerouted traffic its source, and drops what has no rule yet. It is dropped before
@@ -230,6 +293,36 @@ impl Script {
             let leak = format!("{ip} daddr != @internal{v} {ip} saddr @pods{v} {may_not}");
             self.rule(HOST, "guard", format!("{} {leak} drop", leaving(management)));
         }
+    }
+}
+
+/// What the names of a network's own sets and chains start with.
+pub fn scope_of(network: NetworkId) -> String {
+    network.map(|id| format!("network{id}_")).unwrap_or_default()
+}
+
+/// A family's expressions for a datagram's number, its first and later fragments, and ICMP errors.
+struct Matches {
+    id: &'static str,
+    first: &'static str,
+    later: &'static str,
+    error: &'static str,
+}
+
+fn matches(family: Family) -> Matches {
+    match family {
+        Family::IPv4 => Matches {
+            id: "ip id",
+            first: "ip frag-off & 0x3fff == 0x2000",
+            later: "ip frag-off & 0x1fff != 0",
+            error: "icmp type { destination-unreachable, time-exceeded }",
+        },
+        Family::IPv6 => Matches {
+            id: "frag id",
+            first: "frag frag-off 0",
+            later: "frag frag-off != 0",
+            error: "icmpv6 type { destination-unreachable, packet-too-big, time-exceeded }",
+        },
     }
 }
 

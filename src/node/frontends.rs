@@ -7,9 +7,11 @@ use std::rc::Rc;
 use ipnet::IpNet;
 
 use super::chains::SHARES;
+use super::steering_port::NetworkId;
 use crate::base::net::Destination;
 use crate::k8s::{FrontendKind, GatewayMode, Node};
 use crate::services::{Clients, Model, ServedFrontend};
+use crate::topology::ovnkube::local_masquerade_address;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct HostFrontend {
@@ -22,6 +24,7 @@ pub struct HostFrontend {
     /// The only clients allowed, where the host and not OVN sees them.
     pub sources: Option<Rc<[IpNet]>>,
     pub affinity: bool,
+    pub network: NetworkId,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -46,15 +49,16 @@ impl Forwarding {
     }
 }
 
+/// A host reaches no cluster IP of a user-defined network, and nothing of one that has no number yet.
 pub fn of(model: &Model, name: &str, node: &Node) -> Vec<(Destination, HostFrontend)> {
-    let mut all = Vec::new();
-    for served in &model.frontends {
+    let (mut all, network) = (Vec::new(), model.network.and_then(|it| it.id));
+    for served in model.frontends.iter().filter(|_| model.network.is_some() == network.is_some()) {
         let on_host = match served.frontend.kind {
-            FrontendKind::ClusterIp => internal(served, name, node),
+            FrontendKind::ClusterIp => internal(served, name, node).filter(|_| network.is_none()),
             _ => Some(external(model, served, name, node)),
         };
         if let Some(on_host) = on_host {
-            let on_host = HostFrontend { affinity: model.affinity.is_some(), ..on_host };
+            let on_host = HostFrontend { affinity: model.affinity.is_some(), network, ..on_host };
             let destinations = served.frontend.destinations(node.node_port_addresses());
             all.extend(destinations.map(|destination| (destination, on_host.clone())));
         }
@@ -93,6 +97,12 @@ fn external(model: &Model, served: &ServedFrontend, name: &str, node: &Node) -> 
     let (pods, hosts) = outside.pods_and_hosts(&node.addresses);
     let (steered_shares, from_outside) = match served.outside.clients == Clients::Outside {
         false => (if is_shared { SHARES } else { 0 }, from_host.clone()),
+        true if !is_shared && model.network.is_some() && !pods.is_empty() => {
+            let address =
+                local_masquerade_address(&node.masquerade_subnets, served.frontend.family);
+            let vip = address.zip(served.frontend.service_port.node_port).map(SocketAddr::from);
+            (0, vip.map_or(from_host.clone(), |vip| Forwarding::Kept(vec![vip])))
+        }
         true if !is_shared || pods.is_empty() => (0, Forwarding::Kept(outside.backends.clone())),
         // In shared gateway mode a pod's replies leave through the router, so what does not come
         // that way can neither keep its source nor choose among the backends.
@@ -101,5 +111,5 @@ fn external(model: &Model, served: &ServedFrontend, name: &str, node: &Node) -> 
         true => ((SHARES * pods.len() / outside.backends.len()).max(1), Forwarding::Kept(hosts)),
     };
     let sources = served.allowed_sources.clone();
-    HostFrontend { steered_shares, from_outside, from_host, sources, affinity: false }
+    HostFrontend { steered_shares, from_outside, from_host, sources, ..HostFrontend::default() }
 }

@@ -9,11 +9,11 @@ use tracing::warn;
 use super::chains::Layout;
 use super::command::TimedOut;
 use super::conntrack::Conntrack;
+use super::ip_rules;
 use super::nftables::{self, Nftables};
 use super::plan::{Changes, NodePlan};
-use super::{ip_rules, steering_port};
+use super::steering_port::SteeringPorts;
 use crate::base::metrics::Metrics;
-use crate::k8s::GatewayMode;
 
 pub struct HostOptions {
     pub management_interface: String,
@@ -22,18 +22,26 @@ pub struct HostOptions {
 }
 
 pub struct Host {
-    options: HostOptions,
-    /// The index of the steering port, once the helper has set it up.
-    steering_port: Option<u32>,
+    management_interface: String,
+    steering_ports: SteeringPorts,
     nftables: Nftables,
     conntrack: Conntrack,
     has_ip_rules_in_place: bool,
 }
 
 impl Host {
-    pub fn new(options: HostOptions) -> Self {
+    pub fn new(
+        HostOptions { management_interface, integration_bridge, ovs_db }: HostOptions,
+    ) -> Self {
+        let steering_ports = SteeringPorts::new(integration_bridge, ovs_db);
         let (nftables, conntrack) = Default::default();
-        Self { options, steering_port: None, nftables, conntrack, has_ip_rules_in_place: false }
+        Self {
+            management_interface,
+            steering_ports,
+            nftables,
+            conntrack,
+            has_ip_rules_in_place: false,
+        }
     }
 
     /// Applies what has changed and, to `repair`, also what someone else has undone.
@@ -63,13 +71,17 @@ impl Host {
         changes: &Changes,
         repair: bool,
     ) -> anyhow::Result<()> {
-        let steering =
-            self.open_steering_port(plan, repair).await.context("cannot open the steering port");
+        let (ports, bridge) = (plan.steering_ports(), plan.node.gateway_bridge());
+        let steering = self
+            .steering_ports
+            .reconcile(&ports, bridge, repair)
+            .await
+            .context("cannot open the steering port");
         let layout = Layout {
-            management: self.options.management_interface.clone(),
-            steering: self
-                .steering_port
-                .map(|_| (plan.node.gateway_bridge().into(), steering_port::NAME.into())),
+            management: self.management_interface.clone(),
+            bridge: bridge.into(),
+            steering_ports: self.steering_ports.indexes(),
+            has_networks: plan.networks.len() > 0,
             has_egress: plan.subnets.is_some(),
         };
         self.has_ip_rules_in_place &= !changes.ip_rules && (!repair || plan.ip_rules.len() == 0);
@@ -90,26 +102,10 @@ impl Host {
         steering
     }
 
-    async fn open_steering_port(&mut self, plan: &NodePlan, repair: bool) -> anyhow::Result<()> {
-        let is_intact = |index| !repair || steering_port::index() == Some(index);
-        if plan.node.gateway_mode() != Some(GatewayMode::Shared) {
-            self.steering_port = None;
-        } else if !self.steering_port.is_some_and(is_intact) {
-            // The rules name the port by its index.
-            if self.steering_port.take().is_some() {
-                self.nftables = Nftables::default();
-            }
-            let HostOptions { integration_bridge, ovs_db, .. } = &self.options;
-            steering_port::open(plan, integration_bridge, ovs_db.as_deref()).await?;
-            self.steering_port = steering_port::index();
-        }
-        Ok(())
-    }
-
     /// Removes all that the helper has made.
     pub async fn clear(&self) -> anyhow::Result<()> {
         nftables::remove_tables().await?;
         ip_rules::reconcile(&BTreeSet::new()).await?;
-        steering_port::remove(self.options.ovs_db.as_deref()).await
+        self.steering_ports.remove_all().await
     }
 }

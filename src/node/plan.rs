@@ -8,6 +8,7 @@ use itertools::chain;
 
 use super::frontends::{self, Forwarding, HostFrontend};
 use super::keyed::{Before, Keyed};
+use super::steering_port::NetworkId;
 use crate::base::net::{Destination, Family, Protocol};
 use crate::base::settings::{Served, Settings};
 use crate::base::{Name, Text};
@@ -15,6 +16,7 @@ use crate::egress::{self, EgressServices, Exempt, Hosted, HostedPod};
 use crate::k8s::{Changed, GatewayMode, Node};
 use crate::services::hand_over::is_ovnkubes;
 use crate::services::{self, Inputs, Resolved, StillAsked};
+use crate::topology::stored::steering_port;
 
 #[derive(Debug, Default)]
 pub struct NodePlan {
@@ -22,6 +24,8 @@ pub struct NodePlan {
     /// As it was last seen well-formed.
     pub node: Node,
     pub frontends: Keyed<Destination, HostFrontend>,
+    /// The user-defined networks that those are on, each by its number and with its prefix.
+    pub networks: Keyed<u16, Text>,
     /// The Services that keep their outside frontends until they are released, each with a cluster IP.
     pub handed_back: BTreeMap<Name, IpAddr>,
     /// Each `healthCheckNodePort`, with its Service and the ready endpoints on this node.
@@ -96,6 +100,7 @@ impl NodePlan {
     }
 
     pub fn take_changes(&mut self) -> Changes {
+        self.networks.take_changes();
         Changes {
             frontends: self.frontends.take_changes(),
             egress_pods: self.egress_pods.take_changes(),
@@ -105,18 +110,27 @@ impl NodePlan {
         }
     }
 
-    /// Whether any port of this address is steered.
-    pub fn steers(&self, address: IpAddr) -> bool {
+    /// Each network's steering port in NB.
+    pub fn steering_ports(&self) -> BTreeMap<NetworkId, Text> {
+        let own = self.networks.iter().map(|(id, prefix)| (Some(id), prefix.as_str()));
+        let all = chain([(None, "")], own)
+            .filter(|_| self.node.gateway_mode() == Some(GatewayMode::Shared));
+        all.map(|(network, prefix)| (network, steering_port(prefix, &self.name))).collect()
+    }
+
+    /// Whether any port of this address is steered to this network.
+    pub fn steers(&self, address: IpAddr, network: NetworkId) -> bool {
         let first = Destination { socket: SocketAddr::new(address, 0), protocol: Protocol::Tcp };
         let mut ports =
             self.frontends.range(first..).take_while(|(key, _)| key.socket.ip() == address);
-        ports.any(|(_, frontend)| frontend.steered_shares > 0)
+        ports.any(|(_, frontend)| frontend.steered_shares > 0 && frontend.network == network)
     }
 
     /// Leaves a Service that was handed back to ovnkube-node.
     pub fn release(&mut self, name: &Name) {
         self.handed_back.remove(name);
         self.frontends.set(name, []);
+        self.networks.set(name, []);
     }
 
     fn update_service(&mut self, name: &Name, inputs: Inputs) {
@@ -139,6 +153,8 @@ impl NodePlan {
             Some(model) => frontends::of(&model, &self.name, &self.node),
             None => self.hand_back(name, inputs).unwrap_or_default(),
         };
+        let network = inputs.state.networks.known(name).filter(|_| !frontends.is_empty());
+        self.networks.set(name, network.and_then(|it| Some((it.id?, it.prefix()))));
         self.frontends.set(name, frontends);
     }
 
@@ -191,6 +207,6 @@ impl NodePlan {
 
 /// Elections change a node's labels often, and no rule depends on those but for the zone.
 fn gives_same_rules(a: &Node, b: &Node) -> bool {
-    (a.zone(), &a.addresses, &a.gateway, &a.pod_subnets)
-        == (b.zone(), &b.addresses, &b.gateway, &b.pod_subnets)
+    (a.zone(), &a.addresses, &a.gateway, &a.pod_subnets, &a.masquerade_subnets)
+        == (b.zone(), &b.addresses, &b.gateway, &b.pod_subnets, &b.masquerade_subnets)
 }

@@ -6,12 +6,13 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use itertools::Itertools;
 
-use super::chains::{DnatChain, Layout, ORIGINS, SHARES};
+use super::chains::{DnatChain, Layout, ORIGINS, SHARES, Source, scope_of};
 use super::frontends::{Forwarding, HostFrontend};
 use super::plan::{Changes, NodePlan, Subnets};
 use super::script::{BRIDGE, Element, HOST, Script, removal};
 use crate::base::net::{Destination, Family};
 use crate::egress::HostedPod;
+use crate::topology::ovnkube::network_mark;
 
 /// The helper's tables as they are once every script that this gave has been run.
 #[derive(Debug)]
@@ -49,14 +50,18 @@ impl Ruleset {
             old.extend(before.into_iter().flat_map(|it| self.frontend(key, it, &mut script)));
             new.extend(now.into_iter().flat_map(|it| self.frontend(key, it, &mut script)));
             let [was_steered, is_steered] =
-                [before, now].map(|it| it.is_some_and(|it| it.steered_shares > 0));
-            if was_steered != is_steered && self.layout.steering.is_some() {
-                addresses.insert(key.socket.ip());
-            }
+                [before, now].map(|it| it.filter(|it| it.steered_shares > 0).map(|it| it.network));
+            let moved = [was_steered, is_steered]
+                .into_iter()
+                .flatten()
+                .filter(|_| was_steered != is_steered);
+            let open = moved.filter(|network| self.layout.steering_ports.contains_key(network));
+            addresses.extend(open.map(|network| (key.socket.ip(), network)));
         }
-        for address in addresses {
-            let elements = if plan.steers(address) { &mut new } else { &mut old };
-            elements.insert(Element::new(BRIDGE, "addresses", Family::of(address), address));
+        for (address, network) in addresses {
+            let elements = if plan.steers(address, network) { &mut new } else { &mut old };
+            let set = format!("{}addresses", scope_of(network));
+            elements.insert(Element::new(BRIDGE, &set, Family::of(address), address));
         }
         for (&pod, before) in &changes.egress_pods {
             old.extend(before.iter().flat_map(|it| egress_pod(pod, it)));
@@ -82,8 +87,14 @@ impl Ruleset {
         let family = Family::of(socket.ip());
         let key = format!("{} . {} . {}", socket.ip(), protocol.keyword(), socket.port());
         let host = |set: &str| Element::new(HOST, set, family, &key);
+        let network = frontend.network;
+        elements.extend(network.map(|id| host("marks").to(format!("{:#x}", network_mark(id)))));
         match frontend.steered_shares {
-            _ if self.layout.steering.is_none() => {}
+            _ if !self.layout.steering_ports.contains_key(&network) => {}
+            1.. if network.is_some() => elements.push(
+                Element::new(BRIDGE, "networks", family, &key)
+                    .to(format!("goto {}steer", scope_of(network))),
+            ),
             SHARES => elements.push(Element::new(BRIDGE, "steered", family, &key)),
             some => elements.extend(
                 (0..some).map(|at| Element::new(BRIDGE, "shared", family, format!("{key} . {at}"))),
@@ -108,7 +119,11 @@ impl Ruleset {
                     let chain = DnatChain {
                         origin,
                         family,
-                        keeps_source: matches!(forwarding, Forwarding::Kept(_)),
+                        source: match forwarding {
+                            _ if network.is_some() => Source::Network,
+                            Forwarding::Kept(_) => Source::Keep,
+                            _ => Source::Masquerade,
+                        },
                         affinity: frontend.affinity,
                         targets: targets.len(),
                     };

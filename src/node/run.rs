@@ -103,7 +103,9 @@ impl Helper<'_> {
                 }
                 match &mut plan {
                     Some(plan) => plan.update(&changed, inputs),
-                    None if !self.informer.watches().have_loaded::<Pod>() => {
+                    None if !self.informer.watches().have_loaded::<Pod>()
+                        || !state.knows_all_networks() =>
+                    {
                         continue;
                     }
                     None => plan = NodePlan::new(self.node, inputs),

@@ -1,50 +1,108 @@
-//! The interface through which the host passes outside traffic to its gateway router.
+//! The interfaces through which the host passes outside traffic to its gateway routers, one for
+//! each network.
+
+use std::collections::BTreeMap;
 
 use anyhow::Context;
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 use super::command::{run, run_line};
-use super::plan::NodePlan;
-use crate::topology::stored::steering_port;
+use crate::base::Text;
 
-pub const NAME: &str = "ovn-nb-door";
+const NAME: &str = "ovn-nb-door";
 
-/// The interface's index, if it is up. Open vSwitch may make it anew when it restarts.
-pub fn index() -> Option<u32> {
-    let mut links = nix::ifaddrs::getifaddrs().ok()?;
-    links
-        .find(|link| link.interface_name == NAME && link.flags.contains(InterfaceFlags::IFF_UP))?;
-    if_nametoindex(NAME).ok()
+/// A user-defined network's number, or nothing for the default network.
+pub type NetworkId = Option<u16>;
+
+pub fn name(network: NetworkId) -> String {
+    network.map_or(NAME.into(), |id| format!("{NAME}{id}"))
 }
 
-/// Binds the interface to the agent's port on the node's external switch.
-pub async fn open(
-    plan: &NodePlan,
-    integration_bridge: &str,
-    ovs_db: Option<&str>,
-) -> anyhow::Result<()> {
-    let bridge = plan.node.gateway_bridge();
-    let mtu = std::fs::read_to_string(format!("/sys/class/net/{bridge}/mtu"));
-    let mtu = mtu.with_context(|| format!("there is no interface {bridge}"))?;
-    let mtu = format!("mtu_request={}", mtu.trim().parse::<u32>()?);
-    let id = format!("external_ids:iface-id={:?}", steering_port(&plan.name));
-    let add = ["--may-exist", "add-port", integration_bridge, NAME];
-    let set = ["--", "set", "Interface", NAME, "type=internal", &id, &mtu];
-    vsctl(ovs_db, &[&add[..], &set].concat()).await?;
-    // This fails, harmlessly, on a host without IPv6.
-    run_line(&format!("ip link set {NAME} addrgenmode none"), "").await.ok();
-    run_line(&format!("ip link set {NAME} arp off up"), "").await.map(drop)
+pub struct SteeringPorts {
+    integration_bridge: String,
+    ovs_db: Option<String>,
+    /// Each with its port in NB, and its interface's index.
+    open: BTreeMap<NetworkId, (Text, u32)>,
 }
 
-pub async fn remove(ovs_db: Option<&str>) -> anyhow::Result<()> {
-    match if_nametoindex(NAME) {
-        Ok(_) => vsctl(ovs_db, &["--if-exists", "del-port", NAME]).await,
-        Err(_) => Ok(()),
+impl SteeringPorts {
+    pub fn new(integration_bridge: String, ovs_db: Option<String>) -> Self {
+        Self { integration_bridge, ovs_db, open: BTreeMap::new() }
+    }
+
+    /// Each with its index, by which the rules name it. Open vSwitch may make one anew when it restarts.
+    pub fn indexes(&self) -> BTreeMap<NetworkId, u32> {
+        self.open.iter().map(|(&network, &(_, index))| (network, index)).collect()
+    }
+
+    /// Takes each network's port in NB. To `repair`, it also looks at the interfaces. One that
+    /// cannot be opened stops no other.
+    pub async fn reconcile(
+        &mut self,
+        wanted: &BTreeMap<NetworkId, Text>,
+        bridge: &str,
+        repair: bool,
+    ) -> anyhow::Result<()> {
+        self.open.retain(|network, (port, _)| wanted.get(network) == Some(port));
+        let mut outcome = Ok(());
+        if repair {
+            let present = interfaces()?;
+            self.open.retain(|network, (_, index)| present.get(network) == Some(&Some(*index)));
+            for &network in present.keys().filter(|it| it.is_some() && !wanted.contains_key(it)) {
+                outcome = outcome.and(self.remove(network).await);
+            }
+        }
+        for (&network, port) in wanted {
+            if !self.open.contains_key(&network) {
+                let opened = self.bind(&name(network), port, bridge).await;
+                outcome = outcome.and(
+                    opened.map(|index| drop(self.open.insert(network, (port.clone(), index)))),
+                );
+            }
+        }
+        outcome
+    }
+
+    pub async fn remove_all(&self) -> anyhow::Result<()> {
+        for network in interfaces()?.into_keys() {
+            self.remove(network).await?;
+        }
+        Ok(())
+    }
+
+    /// Binds an interface to the agent's port on an external switch.
+    async fn bind(&self, name: &str, port: &str, bridge: &str) -> anyhow::Result<u32> {
+        let mtu = std::fs::read_to_string(format!("/sys/class/net/{bridge}/mtu"));
+        let mtu = mtu.with_context(|| format!("there is no interface {bridge}"))?;
+        let mtu = format!("mtu_request={}", mtu.trim().parse::<u32>()?);
+        let id = format!("external_ids:iface-id={port:?}");
+        let add = ["--may-exist", "add-port", &self.integration_bridge, name];
+        let set = ["--", "set", "Interface", name, "type=internal", &id, &mtu];
+        self.vsctl(&[&add[..], &set].concat()).await?;
+        // This fails, harmlessly, on a host without IPv6.
+        run_line(&format!("ip link set {name} addrgenmode none"), "").await.ok();
+        run_line(&format!("ip link set {name} arp off up"), "").await?;
+        Ok(if_nametoindex(name)?)
+    }
+
+    async fn remove(&self, network: NetworkId) -> anyhow::Result<()> {
+        self.vsctl(&["--if-exists", "del-port", &name(network)]).await
+    }
+
+    async fn vsctl(&self, arguments: &[&str]) -> anyhow::Result<()> {
+        let database = self.ovs_db.as_ref().map(|remote| format!("--db={remote}"));
+        let flags: Vec<_> = database.as_deref().into_iter().chain(["--timeout=5"]).collect();
+        run("ovs-vsctl", &[&flags, arguments].concat(), "").await.map(drop)
     }
 }
 
-async fn vsctl(ovs_db: Option<&str>, arguments: &[&str]) -> anyhow::Result<()> {
-    let database = ovs_db.map(|remote| format!("--db={remote}"));
-    let flags: Vec<_> = database.as_deref().into_iter().chain(["--timeout=5"]).collect();
-    run("ovs-vsctl", &[&flags, arguments].concat(), "").await.map(drop)
+/// The host's steering ports, each with its index if it is up.
+fn interfaces() -> nix::Result<BTreeMap<NetworkId, Option<u32>>> {
+    let ports = nix::ifaddrs::getifaddrs()?.filter_map(|link| {
+        let network = link.interface_name.strip_prefix(NAME)?.parse().ok();
+        let index = link.address?.as_link_addr()?.ifindex() as u32;
+        (name(network) == link.interface_name)
+            .then_some((network, link.flags.contains(InterfaceFlags::IFF_UP).then_some(index)))
+    });
+    Ok(ports.collect())
 }

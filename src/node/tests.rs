@@ -30,9 +30,14 @@ impl Helper {
     fn start(node: &str, cluster: &Cluster) -> Self {
         let mut plan = NodePlan::new(node, cluster.inputs()).unwrap();
         plan.take_changes();
-        let steering = Some(("breth0".into(), "port".into()));
-        let (ruleset, script) =
-            Ruleset::new(Layout { management: "mp0".into(), steering, has_egress: true }, &plan);
+        let layout = Layout {
+            management: "mp0".into(),
+            bridge: "breth0".into(),
+            steering_ports: [(None, 1), (Some(7), 2)].into(),
+            has_networks: true,
+            has_egress: true,
+        };
+        let (ruleset, script) = Ruleset::new(layout, &plan);
         let mut helper =
             Self { plan, ruleset, announced: Announced::default(), elements: BTreeMap::new() };
         helper.announced.update(node, cluster.state.services.names(), &cluster.state);
@@ -117,6 +122,46 @@ fn outside_clients_of_a_local_service_keep_their_address_at_pods_and_hosts_alike
             (shares, &from_outside),
             "{mode} {endpoints:?}"
         );
+    }
+}
+
+#[test]
+fn a_service_on_a_network_of_its_own_is_marked_and_steered_to_that_network() {
+    let web = || service("red/web", "10.96.0.10").ingress("192.0.2.1").local();
+    let in_mode = |mode: &str| {
+        (node(1).annotate(
+            "k8s.ovn.org/l3-gateway-config",
+            &format!(r#"{{"default":{{"mode":"{mode}"}}}}"#),
+        ))
+        .annotate("k8s.ovn.org/node-masquerade-subnet", r#"{"ipv4":"169.254.0.0/17"}"#)
+    };
+    let cluster = |objects: Vec<serde_json::Value>| {
+        Cluster::new(all![
+            tenant("red", "layer2", 7),
+            mirror("red/web", &["10.128.0.3 n1"]),
+            objects
+        ])
+    };
+    let element = |helper: &Helper, set: &str| {
+        helper.elements.get(&(set.into(), "192.0.2.1 . tcp . 80".into())).cloned()
+    };
+
+    let mut shared = cluster(all![in_mode("shared"), web().internally_local()]);
+    let mut helper = Helper::start("n1", &shared);
+    let found = ["marks4", "networks4", "steered4"].map(|set| element(&helper, set));
+    assert_eq!(found, [Some("0x1007".into()), Some("goto network7_steer".into()), None]);
+    assert_eq!(helper.plan.steering_ports()[&Some(7)], "ovn-nb-agent-door_red_net_n1");
+    assert_eq!(helper.frontend("10.96.0.10:80"), None);
+    let changed = shared.change([(attachment("red", "red_net", "layer2", 7).0, false)]);
+    helper.update(&changed, &shared);
+    assert!(helper.elements.is_empty() && helper.plan.steering_ports().len() == 1);
+
+    for (service, wanted) in [
+        (web().node_port(30080), Forwarding::Kept(sockets("169.254.0.3:30080"))),
+        (web(), Forwarding::Masqueraded(sockets("10.96.0.10:80"))),
+    ] {
+        let helper = Helper::start("n1", &cluster(all![in_mode("local"), service]));
+        assert_eq!(helper.frontend("192.0.2.1:80").unwrap().from_outside, wanted);
     }
 }
 

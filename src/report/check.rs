@@ -6,7 +6,7 @@ use std::fmt;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::effect::{Difference, Effects};
+use super::effect::{Difference, Effects, EffectsByNetwork};
 use super::plan::{Action, OwnerPlan, Plan, RowPlan};
 use super::style::{BAD, GOOD, HEADING, PLAIN, Styled, node_list, say};
 use crate::base::text::{count, some_of};
@@ -105,13 +105,18 @@ impl Audit {
             .flat_map(|owner| owner.rows.iter().map(move |row| of_row(view, owner, row)))
             .collect_vec();
 
-        let effects = Effects::of(view);
+        let mut effects = EffectsByNetwork::default();
         let mut services = 0;
         for name in view.state.services.names() {
             let Resolved::Served(model) = view.resolve(name) else { continue };
             services += 1;
-            let found =
-                of_traffic(view, &effects, &model, rows_of_ovnkube(name).map_or(&[], |rows| rows));
+            let view = view.on_network_of(name);
+            let found = of_traffic(
+                view,
+                effects.of(view),
+                &model,
+                rows_of_ovnkube(name).map_or(&[], |rows| rows),
+            );
             findings.extend(found.into_iter().map(|(kind, detail)| Finding {
                 owner: Work::Service(name.clone()).to_string(),
                 kind,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
 use crate::base::net::Protocol;
 use crate::base::text::some_of;
@@ -14,6 +14,17 @@ use crate::rows::View;
 use crate::rows::routes::Route;
 use crate::topology::{Datapaths, NodeSet, Side};
 
+/// Those of each network, worked out when they are first needed.
+#[derive(Default)]
+pub struct EffectsByNetwork<'a>(HashMap<&'a str, Effects<'a>>);
+
+impl<'a> EffectsByNetwork<'a> {
+    pub fn of(&mut self, view: View<'a>) -> &Effects<'a> {
+        self.0.entry(&view.topology.prefix).or_insert_with(|| Effects::of(view))
+    }
+}
+
+/// On one network.
 pub struct Effects<'a> {
     view: View<'a>,
     literal: HashMap<Vip, Vec<Entry<'a>>>,
@@ -46,7 +57,7 @@ pub enum Difference {
 }
 
 impl<'a> Effects<'a> {
-    pub fn of(view: View<'a>) -> Self {
+    fn of(view: View<'a>) -> Self {
         let View { cache, topology, .. } = view;
         let mut places = HashMap::new();
         for (at, node) in topology.nodes.iter().enumerate() {
@@ -64,8 +75,18 @@ impl<'a> Effects<'a> {
                 .filter_map(|parent| places.get(parent))
                 .fold(Datapaths::default(), Datapaths::with)
         };
+        let references = |uuid: &Uuid| {
+            let switch =
+                cache.switches.get(*uuid).map(|it| (&it.load_balancer, &it.load_balancer_group));
+            switch
+                .or(cache.routers.get(*uuid).map(|it| (&it.load_balancer, &it.load_balancer_group)))
+        };
+        let (direct, groups): (Vec<_>, Vec<_>) = places.keys().filter_map(references).unzip();
         let groups =
-            cache.groups.iter().map(|(uuid, _)| (uuid, reach(&places, uuid))).collect_vec();
+            groups.into_iter().flatten().unique().map(|&it| (it, reach(&places, it))).collect_vec();
+        let grouped =
+            groups.iter().filter_map(|(uuid, _)| Some(&cache.groups.get(*uuid)?.load_balancer));
+        let rows: BTreeSet<_> = chain(direct, grouped).flatten().copied().collect();
         places.extend(groups);
 
         let variables = topology
@@ -75,7 +96,9 @@ impl<'a> Effects<'a> {
             .collect();
         let mut effects =
             Self { view, literal: HashMap::new(), templated: HashMap::new(), variables };
-        for (uuid, row) in cache.load_balancers.iter() {
+        for (uuid, row) in
+            rows.into_iter().filter_map(|it| Some((it, cache.load_balancers.get(it)?)))
+        {
             for (key, backends) in row.vips.iter() {
                 let entry = Entry { uuid, row, on: reach(&places, uuid), backends };
                 let template = key

@@ -4,9 +4,10 @@ use compact_str::format_compact;
 
 use crate::base::settings::Served;
 use crate::base::{AGENT, Text};
+use crate::k8s::Network;
 use crate::nbdb::models::{LoadBalancerGroup, LogicalRouter, LogicalSwitch, PortGroup};
 use crate::nbdb::{Cache, GROUP_PREFIX, Slot, Uuid, token_group};
-use crate::topology::stored::SOURCE_RANGE_GROUP;
+use crate::topology::stored::{SOURCE_RANGE_GROUP, source_range_group};
 use crate::topology::{Datapaths, NodeSet, Side, Topology, ovnkube};
 
 /// ovnkube detaches any other group from its switches and routers.
@@ -33,7 +34,8 @@ impl Group {
 pub struct Groups {
     /// The widest first.
     pub of_load_balancers: Vec<Group>,
-    /// The port group on which source range ACLs hang.
+    /// The port group on which source range ACLs hang. That of a user-defined network is nil while
+    /// it is missing.
     pub source_ranges: Uuid,
 }
 
@@ -43,6 +45,15 @@ impl Groups {
         Self {
             of_load_balancers: choose(topology, cache, served),
             source_ranges: port_group.map_or_else(Uuid::new_v4, |(uuid, _)| uuid),
+        }
+    }
+
+    /// On a user-defined network only ovnkube's groups are used.
+    pub fn of_network(network: &Network, topology: &Topology, cache: &Cache) -> Self {
+        let port_group = cache.port_groups.named(&source_range_group(&network.name));
+        Self {
+            of_load_balancers: borrowed(topology, cache),
+            source_ranges: port_group.map_or(Uuid::nil(), |(uuid, _)| uuid),
         }
     }
 
@@ -96,8 +107,7 @@ pub fn slots(
 }
 
 fn choose(topology: &Topology, cache: &Cache, served: Served) -> Vec<Group> {
-    let borrowed: Vec<_> =
-        OVNKUBE_GROUPS.iter().filter_map(|name| borrow(name, topology, cache)).collect();
+    let borrowed = borrowed(topology, cache);
     let ovnkube_serves =
         || cache.load_balancers.iter().any(|(_, row)| ovnkube::service_of(row).is_some());
     if !borrowed.is_empty() && (served == Served::Labelled || ovnkube_serves()) {
@@ -114,6 +124,11 @@ fn choose(topology: &Topology, cache: &Cache, served: Served) -> Vec<Group> {
         Group { name, uuid, datapaths: topology.all.of(nodes).on(side) }
     };
     scopes.flat_map(|(scope, nodes)| SIDES.map(|side| own(&scope, &nodes, side))).collect()
+}
+
+fn borrowed(topology: &Topology, cache: &Cache) -> Vec<Group> {
+    let names = OVNKUBE_GROUPS.iter().map(|name| format!("{}{name}", topology.prefix));
+    names.filter_map(|name| borrow(&name, topology, cache)).collect()
 }
 
 fn borrow(name: &str, topology: &Topology, cache: &Cache) -> Option<Group> {

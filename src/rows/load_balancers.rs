@@ -42,6 +42,8 @@ enum Form {
     Template,
     /// On a gateway router that must reach its own node as a backend.
     Host,
+    /// On the switch of a user-defined network, for the outside clients that its host passes in.
+    Management,
     /// `Local` addresses on the nodes without an endpoint.
     Refuse,
 }
@@ -70,6 +72,7 @@ pub fn of(
     let (former_keys, rows) = Default::default();
     let mut drafts = Drafts { model, topology, groups, selection_method, former_keys, rows };
     for route in routes {
+        drafts.let_host_in(route);
         match route.is_local_refusal {
             true => drafts.refuse(route),
             false => drafts.serve(route.clone()),
@@ -96,6 +99,23 @@ impl Drafts<'_> {
             }
         }
         self.place(route, Form::Plain, list(&selection.backends));
+    }
+
+    /// In local gateway mode a host cannot DNAT to the pods of a user-defined network itself, since
+    /// their router would masquerade the replies. It sends `Local` traffic to this VIP instead.
+    fn let_host_in(&mut self, route: &Route) {
+        let (topology, frontend) = (self.topology, route.served.frontend);
+        if let Scope::Node(node) = route.scope
+            && self.model.network.is_some()
+            && topology.nodes[node].is_local_gateway
+            && route.clients == Clients::Outside
+            && frontend.kind == FrontendKind::NodePort
+            && let Some(address) = topology.local_masquerade_address(frontend.family)
+        {
+            let switch = topology.all.of(&NodeSet::only(node)).on(Side::Switch);
+            let vip = SocketAddr::new(address, frontend.port).to_compact_string();
+            self.add(key(route, Form::Management), switch, [vip], list(&route.selection.backends));
+        }
     }
 
     /// Gives a route its VIPs. Templates would silently lose affinity.
@@ -228,6 +248,7 @@ impl Drafts<'_> {
             Form::Plain => "",
             Form::Template => "_nodeport",
             Form::Host => "_host",
+            Form::Management => "_management",
             Form::Refuse => "_refuse",
         };
         let (service, version, place) =

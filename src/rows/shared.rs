@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use itertools::chain;
 
 use super::groups::{self, Groups, slots};
-use super::work::topology_owner as owner;
+use super::work::{NETWORK_KIND, topology_owner as owner};
 use crate::base::net::Family;
 use crate::nbdb::models::{
     ChassisTemplateVar, LoadBalancerGroup, LogicalSwitch, LogicalSwitchPort, PortGroup,
@@ -40,23 +40,47 @@ pub fn groups(topology: &Topology, groups: &Groups, cache: &Cache) -> Changes {
         missing.for_each(|slot| changes.attach(slot, group.uuid));
     }
 
+    let group = (SOURCE_RANGE_GROUP.into(), groups.source_ranges);
+    port_group(group, topology, &owner(), cache, &mut changes);
+    changes
+}
+
+/// Keeps the port group through which a network's source ranges are enforced.
+pub fn port_group(
+    (name, uuid): (Text, Uuid),
+    topology: &Topology,
+    owner: &Owner,
+    cache: &Cache,
+    changes: &mut Changes,
+) {
     let ports = topology
         .nodes
         .iter()
         .flat_map(|node| chain(node.management_port, node.external_port))
         .collect();
-    match cache.port_groups.get(groups.source_ranges) {
-        Some(old) => {
-            let slot = Slot::of::<PortGroup>(groups.source_ranges, "ports");
-            diff::members(slot, &old.ports, &ports, Members::Rows, &mut changes);
-        }
+    match cache.port_groups.get(uuid) {
+        Some(old) => diff::members(
+            Slot::of::<PortGroup>(uuid, "ports"),
+            &old.ports,
+            &ports,
+            Members::Rows,
+            changes,
+        ),
         None => {
-            let (name, external_ids) = (SOURCE_RANGE_GROUP.into(), owner().external_ids());
-            let row = PortGroup { name, ports, external_ids, ..Default::default() };
-            changes.push(Operation::Insert(groups.source_ranges, row.into()));
+            let row =
+                PortGroup { name, ports, external_ids: owner.external_ids(), ..Default::default() };
+            changes.push(Operation::Insert(
+                if uuid.is_nil() { Uuid::new_v4() } else { uuid },
+                row.into(),
+            ));
         }
     }
-    changes
+}
+
+pub fn delete_port_groups(owner: &Owner, cache: &Cache, changes: &mut Changes) {
+    for (uuid, _) in cache.port_groups.owned_by(owner) {
+        changes.push(Operation::Delete(PortGroup::TABLE, uuid));
+    }
 }
 
 /// Detaches the groups from where they no longer belong, and deletes unused ones once empty.
@@ -78,7 +102,7 @@ pub fn sweep(topology: &Topology, groups: &Groups, cache: &Cache) -> Changes {
 /// Keeps each node's steering port and address variables, and leaves the other variables in its row alone.
 pub fn nodes(topology: &Topology, cache: &Cache) -> Changes {
     let mut changes = Changes::default();
-    steering_ports(topology, cache, &mut changes);
+    steering_ports(topology, &owner(), cache, &mut changes);
     let mut wanted: BTreeMap<_, _> = topology
         .nodes
         .iter()
@@ -120,20 +144,24 @@ pub fn removal(cache: &Cache) -> Changes {
     for (uuid, _) in cache.groups.iter().filter(|(_, row)| row.is_ours()) {
         delete_group(uuid, cache, &mut changes);
     }
-    for (uuid, _) in cache.port_groups.owned_by(&owner()) {
-        changes.push(Operation::Delete(PortGroup::TABLE, uuid));
+    delete_port_groups(&owner(), cache, &mut changes);
+    for network in cache.owners().into_iter().filter(|owner| owner.kind == NETWORK_KIND) {
+        steering_ports(&Topology::default(), network, cache, &mut changes);
+        delete_port_groups(network, cache, &mut changes);
     }
     changes
 }
 
 /// Keeps a port on each external switch, through which the node helper hands in outside traffic.
-fn steering_ports(topology: &Topology, cache: &Cache, changes: &mut Changes) {
+pub fn steering_ports(topology: &Topology, owner: &Owner, cache: &Cache, changes: &mut Changes) {
     let mut wanted: BTreeMap<_, _> = topology
         .nodes
         .iter()
-        .filter_map(|node| Some((steering_port(&node.name), node.steering_switch?)))
+        .filter_map(|node| {
+            Some((steering_port(&topology.prefix, &node.name), node.steering_switch?))
+        })
         .collect();
-    for (uuid, port) in cache.ports.owned_by(&owner()) {
+    for (uuid, port) in cache.ports.owned_by(owner) {
         let switch = port.external_ids.get(SWITCH_KEY).and_then(|name| cache.switches.named(name));
         if let (None, Some((switch, _))) = (wanted.remove(&port.name), switch) {
             changes.detach(Slot::of::<LogicalSwitch>(switch, "ports"), uuid);
@@ -146,7 +174,7 @@ fn steering_ports(topology: &Topology, cache: &Cache, changes: &mut Changes) {
         };
         let port = changes.insert(LogicalSwitchPort {
             name,
-            external_ids: owner().external_ids().with(SWITCH_KEY, &switch.name),
+            external_ids: owner.external_ids().with(SWITCH_KEY, &switch.name),
         });
         changes.attach(Slot::of::<LogicalSwitch>(uuid, "ports"), port);
     }

@@ -1,20 +1,25 @@
 //! The changes that each unit of work needs now.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
 use itertools::chain;
 
 use super::groups::Groups;
+use super::networks::NetworkRows;
 use super::work::{EGRESS_KIND, Work, egress_owner, service_owner, shared_egress_owner};
 use super::{acls, frozen, legacy, load_balancers, policies, routes, shared};
-use crate::base::Name;
 use crate::base::settings::Settings;
+use crate::base::{Name, Text};
 use crate::egress::{self, EgressServices};
 use crate::k8s::State;
 use crate::nbdb::diff::{self, Wanted};
 use crate::nbdb::{Cache, Changes};
 use crate::services::{self, Inputs, Resolved, StillAsked};
 use crate::topology::{ForeignVips, Topology};
+
+/// A network that is unknown.
+static NOWHERE: LazyLock<NetworkRows> = LazyLock::new(NetworkRows::default);
 
 /// What one unit of work comes to.
 #[derive(Debug, Default)]
@@ -35,6 +40,7 @@ impl From<Changes> for Step {
 pub struct Derived {
     pub topology: Topology,
     pub groups: Groups,
+    pub networks: BTreeMap<Text, NetworkRows>,
     pub egress: EgressServices,
     pub foreign: ForeignVips,
 }
@@ -44,6 +50,7 @@ impl Derived {
         let topology = Topology::discover(state, cache, settings);
         Self {
             groups: Groups::choose(&topology, cache, settings.services),
+            networks: NetworkRows::of_all(state, cache, &topology),
             egress: EgressServices::of(state, settings),
             foreign: ForeignVips::of(cache, state),
             topology,
@@ -56,8 +63,8 @@ impl Derived {
         cache: &'a Cache,
         settings: &'a Settings,
     ) -> View<'a> {
-        let Self { topology, groups, egress, foreign } = self;
-        View { state, cache, topology, groups, egress, foreign, settings, adopt: false }
+        let Self { topology, groups, networks, egress, foreign } = self;
+        View { state, cache, topology, groups, networks, egress, foreign, settings, adopt: false }
     }
 }
 
@@ -66,8 +73,10 @@ impl Derived {
 pub struct View<'a> {
     pub state: &'a State,
     pub cache: &'a Cache,
+    /// These two are the default network's, but for [`Self::on_network_of`].
     pub topology: &'a Topology,
     pub groups: &'a Groups,
+    pub networks: &'a BTreeMap<Text, NetworkRows>,
     pub egress: &'a EgressServices,
     pub foreign: &'a ForeignVips,
     pub settings: &'a Settings,
@@ -79,6 +88,13 @@ impl<'a> View<'a> {
     pub fn resolve(self, name: &'a Name) -> Resolved<'a> {
         let Self { state, settings, foreign, .. } = self;
         services::resolve(name, Inputs { state, settings, foreign })
+    }
+
+    /// With the topology and the groups of a Service's own network, and no others.
+    pub fn on_network_of(self, name: &Name) -> Self {
+        let Some(network) = self.state.networks.of(name) else { return self };
+        let rows = network.ok().and_then(|it| self.networks.get(&it.name)).unwrap_or(&NOWHERE);
+        Self { topology: &rows.topology, groups: &rows.groups, ..self }
     }
 
     /// Whether the rows that egress services need before their own are in place.
@@ -96,7 +112,8 @@ impl<'a> View<'a> {
                 && work.service().is_some_and(|name| self.state.services.object(name).is_some())
         });
         let services = self.state.services.names().cloned().map(Work::Service);
-        chain!(Work::SHARED, egress.cloned().map(Work::Egress), former, services)
+        let networks = self.networks.keys().cloned().map(Work::Network);
+        chain!(Work::SHARED, networks, egress.cloned().map(Work::Egress), former, services)
     }
 
     /// That, and the work for whatever else has rows.
@@ -110,6 +127,7 @@ impl<'a> View<'a> {
             Work::Groups => shared::groups(topology, groups, cache).into(),
             Work::Nodes => shared::nodes(topology, cache).into(),
             Work::NoReroute => self.no_reroute(),
+            Work::Network(name) => self.network(name).into(),
             Work::Egress(_) if self.adopt && !self.adoption().is_empty() => Step::default(),
             Work::Egress(name) => self.egress(name),
             Work::Service(name) => self.service(name),
@@ -154,6 +172,13 @@ impl<'a> View<'a> {
         step
     }
 
+    fn network(self, name: &Text) -> Changes {
+        match self.networks.get(name) {
+            None if !self.state.knows_all_networks() => Changes::default(),
+            rows => rows.unwrap_or(&NOWHERE).shared(name, self.cache),
+        }
+    }
+
     fn egress(self, name: &Name) -> Step {
         let Self { state, cache, topology, .. } = self;
         let mut notes = Vec::new();
@@ -193,7 +218,7 @@ impl<'a> View<'a> {
 
     /// The rows that a Service should have, unless it is frozen, and its warnings.
     pub fn service_rows(self, name: &'a Name) -> (Option<Wanted>, Vec<String>) {
-        let Self { topology, groups, settings, .. } = self;
+        let Self { topology, groups, settings, .. } = self.on_network_of(name);
         let resolved = self.resolve(name);
         let mut notes: Vec<_> = resolved.warnings().iter().map(ToString::to_string).collect();
         let wanted = match &resolved {
@@ -204,12 +229,20 @@ impl<'a> View<'a> {
                 );
                 None
             }
+            Resolved::Served(model) if model.network.is_some() && topology.all.is_empty() => {
+                notes.extend(topology.is_switch_shared.then(|| topology.why_empty().into()));
+                Some(Wanted::default())
+            }
             Resolved::Served(model) => {
                 let routes = routes::of(model, topology);
                 notes.extend(routes::warnings(&routes, topology).map(|it| it.to_string()));
                 let rows =
                     load_balancers::of(model, &routes, topology, groups, settings.selection_method);
-                Some(Wanted { acls: acls::of(model, groups), ..rows })
+                let has_port_group = model.network.is_none() || !groups.source_ranges.is_nil();
+                Some(Wanted {
+                    acls: if has_port_group { acls::of(model, groups) } else { Vec::new() },
+                    ..rows
+                })
             }
         };
         (wanted, notes)

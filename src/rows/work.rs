@@ -4,7 +4,7 @@ use std::fmt;
 
 use compact_str::ToCompactString;
 
-use crate::base::Name;
+use crate::base::{Name, Text};
 use crate::nbdb::models::{
     Acl, AddressSet, LogicalRouterStaticRoute, LogicalSwitchPort, PortGroup,
 };
@@ -15,6 +15,7 @@ use crate::topology::stored::SOURCE_RANGE_GROUP;
 const SERVICE_KIND: &str = "Service";
 pub const EGRESS_KIND: &str = "EgressService";
 const SHARED_KIND: &str = "Cluster";
+pub const NETWORK_KIND: &str = "Network";
 
 pub fn service_owner(name: &Name) -> Owner {
     Owner { kind: SERVICE_KIND.into(), name: name.to_compact_string() }
@@ -27,6 +28,11 @@ pub fn egress_owner(name: &Name) -> Owner {
 /// The owner of the rows that all Services share.
 pub fn topology_owner() -> Owner {
     Owner { kind: SHARED_KIND.into(), name: "topology".into() }
+}
+
+/// The owner of the rows that the Services of a user-defined network share.
+pub fn network_owner(network: &str) -> Owner {
+    Owner { kind: NETWORK_KIND.into(), name: network.into() }
 }
 
 /// The owner of the rows that all egress services share.
@@ -43,6 +49,7 @@ pub fn monitor_conditions() -> Vec<(&'static str, Condition)> {
         (AddressSet::TABLE, ours(EGRESS_KIND)),
         (LogicalRouterStaticRoute::TABLE, ours(SHARED_KIND)),
         (PortGroup::TABLE, Condition::Named(SOURCE_RANGE_GROUP.into())),
+        (PortGroup::TABLE, ours(NETWORK_KIND)),
         (LogicalSwitchPort::TABLE, ovnkube::not_a_pod_port()),
     ]
 }
@@ -53,6 +60,7 @@ pub enum Work {
     Groups,
     Nodes,
     NoReroute,
+    Network(Text),
     Egress(Name),
     Service(Name),
     /// Rows that are marked as the agent's, for an owner that cannot exist.
@@ -68,6 +76,7 @@ impl Work {
         match (owner.kind.as_str(), owner.name.parse()) {
             (SERVICE_KIND, Ok(name)) => Self::Service(name),
             (EGRESS_KIND, Ok(name)) => Self::Egress(name),
+            (NETWORK_KIND, _) => Self::Network(owner.name.clone()),
             _ if *owner == shared_egress_owner() => Self::NoReroute,
             _ if *owner == topology_owner() => Self::Nodes,
             _ => Self::Stray(Box::new(owner.clone())),
@@ -90,6 +99,7 @@ impl fmt::Display for Work {
             Self::Nodes => f.write_str("Rows of nodes"),
             Self::Service(name) => write!(f, "Service {name}"),
             Self::NoReroute => f.write_str("Shared egress policies"),
+            Self::Network(name) => write!(f, "Network {name}"),
             Self::Egress(name) => write!(f, "Egress service {name}"),
             Self::Stray(owner) => write!(f, "Rows marked {:?}", owner.to_string()),
             Self::Sweep => f.write_str("Unused groups"),

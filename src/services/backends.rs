@@ -13,8 +13,8 @@ use crate::base::settings::FeatureGates;
 use crate::base::text::some_of;
 use crate::base::{Name, Text};
 use crate::k8s::{
-    Condition, Endpoint, EndpointSlice, FrontendKind, Liveness, Service, ServicePort, State,
-    TrafficPolicy,
+    Condition, Endpoint, EndpointSlice, FrontendKind, Liveness, Network, Service, ServicePort,
+    State, TrafficPolicy,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -76,6 +76,8 @@ pub enum Omission {
     Hinted,
     #[error("nobody is served here")]
     Unenforced,
+    #[error("not an address of its network")]
+    OffNetwork,
     #[error("the Service's port is {wanted}, but its slice has {offered}")]
     NoSuchPort { wanted: String, offered: String },
 }
@@ -112,6 +114,8 @@ pub struct Endpoints<'a> {
     follow_hints: bool,
     /// Present if some nodes are ejected, and the Service follows that.
     liveness: Option<&'a Liveness>,
+    /// If it is on a user-defined network, only addresses of that count.
+    network: Option<&'a Network>,
 }
 
 /// The endpoints of one port in one family, each once and in its best condition.
@@ -154,7 +158,12 @@ impl<'a> Endpoints<'a> {
         let follow_hints = gates.service_traffic_distribution
             || (gates.topology_aware_hints && service.asks_for_hints);
         let ejects = service.follows_ejections == Some(true) && !state.liveness.ejected.is_empty();
-        Self { slices, ports, follow_hints, liveness: ejects.then_some(&state.liveness) }
+        let (liveness, network) = (ejects.then_some(&state.liveness), state.networks.known(name));
+        Self { slices, ports, follow_hints, liveness, network }
+    }
+
+    fn is_on_network(&self, endpoint: &Endpoint) -> bool {
+        self.network.is_none_or(|network| network.contains(endpoint.address))
     }
 
     /// A slice knows a Service's port by its name and protocol.
@@ -163,7 +172,10 @@ impl<'a> Endpoints<'a> {
         let from = &self.ports[self.ports.partition_point(|(other, ..)| *other < key)..];
         let mut all = Vec::new();
         for &(_, target, slice) in from.iter().take_while(|(other, ..)| *other == key) {
-            let endpoints = slice.endpoints.iter().filter(|endpoint| family.has(endpoint.address));
+            let endpoints = slice
+                .endpoints
+                .iter()
+                .filter(|it| family.has(it.address) && self.is_on_network(it));
             all.extend(endpoints.map(|it| (SocketAddr::new(it.address, target), it)));
         }
         all.sort_unstable();
@@ -188,12 +200,17 @@ impl<'a> Endpoints<'a> {
         ejected.into_iter().filter(|_| !left.is_empty()).map(|&(socket, _)| socket).collect()
     }
 
-    /// The endpoints that are no candidates, because their slices do not have the port.
+    /// The endpoints that are no candidates, because their slices lack the port or their network lacks them.
     pub fn unmatched(&self, port: &ServicePort, family: Family) -> Vec<(IpAddr, Omission)> {
         let describe = |name: &str, protocol| format!("{name:?} ({protocol})");
         let (wanted, mut unmatched) = (describe(&port.name, port.protocol), Vec::new());
         for slice in &self.slices {
             if slice.ports.iter().any(|it| it.name == port.name && it.protocol == port.protocol) {
+                let strangers = slice
+                    .endpoints
+                    .iter()
+                    .filter(|it| family.has(it.address) && !self.is_on_network(it));
+                unmatched.extend(strangers.map(|it| (it.address, Omission::OffNetwork)));
                 continue;
             }
             let offered = slice.ports.iter().map(|port| describe(&port.name, port.protocol));
@@ -207,7 +224,9 @@ impl<'a> Endpoints<'a> {
 
     pub fn any_serves(&self) -> bool {
         let mut endpoints = self.slices.iter().flat_map(|slice| &slice.endpoints);
-        endpoints.any(|endpoint| endpoint.condition != Condition::Unready)
+        endpoints.any(|endpoint| {
+            endpoint.condition != Condition::Unready && self.is_on_network(endpoint)
+        })
     }
 
     /// What a `healthCheckNodePort` reports. A dual-stack pod is one endpoint, though it is in a

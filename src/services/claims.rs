@@ -71,7 +71,14 @@ impl<'a> Claimant<'a> {
         if let Some(holder) = self.state.with_cluster_ip(address).first() {
             return Some(format!("it is the cluster IP of {holder}"));
         }
-        let subnet = self.state.pod_subnets(self.settings).find(|subnet| subnet.contains(&address));
+        let own = self
+            .state
+            .networks
+            .known(self.name)
+            .into_iter()
+            .flat_map(|it| it.subnets.iter().copied());
+        let subnet = chain(self.state.pod_subnets(self.settings), own)
+            .find(|subnet| subnet.contains(&address));
         subnet.map(|subnet| format!("it is in the pod subnet {subnet}"))
     }
 

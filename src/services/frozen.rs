@@ -16,6 +16,8 @@ pub enum Frozen {
     Malformed(Invalid),
     #[error("its EndpointSlice {0} is malformed: {1}")]
     MalformedSlice(Name, Invalid),
+    #[error("the user-defined networks have not been listed yet")]
+    NetworksUnlisted,
     #[error("an unreadable document names it")]
     Unreadable,
     #[error("its addresses times its ports, {0}, pass the limit of {limit}", limit = Service::MOST_FRONTENDS)]
@@ -97,7 +99,9 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
             }
         }
     }
-    if frontends > Service::MOST_FRONTENDS {
+    if state.awaits_network_of(name) {
+        Some(Frozen::NetworksUnlisted)
+    } else if frontends > Service::MOST_FRONTENDS {
         Some(Frozen::TooManyFrontends(frontends))
     } else if frontends * entries > MOST_ENTRIES {
         Some(Frozen::TooManyEntries { frontends, entries })

@@ -40,8 +40,8 @@ pub fn verdict(name: &Name, to: Proxy, state: &State, settings: &Settings) -> Ve
         _ if to == Proxy::Default => return Verdict::Go(Vec::new()),
         (_, Some(hazard)) => return Verdict::Skip(format!("it is unsafe: {hazard}")),
         (Resolved::Frozen(why), _) => return Verdict::Skip(why.to_string()),
-        (Resolved::Absent(Unserved::OwnNetwork), _) => {
-            return Verdict::Skip("its namespace is on a user-defined network".into());
+        (Resolved::Absent(Unserved::UnknownNetwork(why)), _) => {
+            return Verdict::Skip(why.to_string());
         }
         _ => return Verdict::Done,
     };
@@ -59,6 +59,11 @@ pub fn verdict(name: &Name, to: Proxy, state: &State, settings: &Settings) -> Ve
     differences.extend(
         proxied.map(|it| format!("pods reach {} through the real load balancer", it.address)),
     );
+    let endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
+    let strangers =
+        endpoints.filter(|it| model.network.is_some_and(|own| !own.contains(it.address)));
+    differences
+        .extend(strangers.map(|it| format!("{} is no backend, being off its network", it.address)));
     differences.extend(model.warnings.iter().map(ToString::to_string));
     Verdict::Go(differences)
 }

@@ -14,7 +14,7 @@ use super::warning::{LONGEST_AFFINITY, Warning};
 use crate::base::Name;
 use crate::base::net::Family;
 use crate::base::settings::{Served, Settings};
-use crate::k8s::{Frontend, FrontendKind, Service, State};
+use crate::k8s::{Frontend, FrontendKind, GatewayMode, Network, Service, State};
 use crate::topology::ForeignVips;
 
 const MOST_WARNINGS: usize = 32;
@@ -35,16 +35,19 @@ pub enum Resolved<'a> {
     Served(Model<'a>),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Unserved {
     NotFound,
     NoClusterIp,
     OtherProxy,
-    OwnNetwork,
+    /// With the warning that says why.
+    UnknownNetwork(Warning),
 }
 
 pub struct Model<'a> {
     pub name: &'a Name,
+    /// Nothing for the default network.
+    pub network: Option<&'a Network>,
     pub frontends: Vec<ServedFrontend<'a>>,
     /// The timeout of `ClientIP` affinity, in seconds.
     pub affinity: Option<u32>,
@@ -74,7 +77,10 @@ pub fn resolve<'a>(name: &'a Name, inputs: Inputs<'a>) -> Resolved<'a> {
     let unserved = match service {
         Some(service) if service.cluster_ips.is_empty() => Some(Unserved::NoClusterIp),
         Some(service) if !service.proxy.is_agent(settings.services) => Some(Unserved::OtherProxy),
-        Some(_) if state.has_own_network(name) => Some(Unserved::OwnNetwork),
+        Some(_) if !state.awaits_network_of(name) => {
+            (state.networks.of(name).and_then(Result::err))
+                .map(|why| Unserved::UnknownNetwork(Warning::UnknownNetwork(why.clone())))
+        }
         _ => None,
     };
     if let Some(why) = unserved {
@@ -92,7 +98,7 @@ pub fn resolve<'a>(name: &'a Name, inputs: Inputs<'a>) -> Resolved<'a> {
 impl Resolved<'_> {
     pub fn warnings(&self) -> &[Warning] {
         match self {
-            Self::Absent(Unserved::OwnNetwork) => &[Warning::OwnNetwork],
+            Self::Absent(Unserved::UnknownNetwork(warning)) => std::slice::from_ref(warning),
             Self::Absent(_) | Self::Frozen(_) => &[],
             Self::Served(model) => &model.warnings,
         }
@@ -129,7 +135,16 @@ impl<'a> Model<'a> {
             _ => None,
         }));
         let affinity = service.affinity.map(|seconds| seconds.min(LONGEST_AFFINITY));
-        let mut model = Self { name, frontends, affinity, warnings, service, endpoints };
+        let network = state.networks.known(name);
+        let has_local_gateway =
+            || state.nodes.iter().any(|(_, it)| it.gateway_mode() == Some(GatewayMode::Local));
+        let lacks_node_port =
+            service.keeps_client_address() && service.ports.iter().any(|it| it.node_port.is_none());
+        warnings.extend(
+            (network.is_some() && lacks_node_port && has_local_gateway())
+                .then_some(Warning::SourceNeedsNodePort),
+        );
+        let mut model = Self { name, network, frontends, affinity, warnings, service, endpoints };
         model.warn(settings);
         model
     }

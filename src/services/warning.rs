@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use crate::base::Text;
 use crate::base::net::Family;
-use crate::k8s::EJECTION_ANNOTATION;
+use crate::k8s::{EJECTION_ANNOTATION, UnknownNetwork};
 
 /// OVN's limit on `affinity_timeout`.
 pub const LONGEST_AFFINITY: u32 = 65_535;
@@ -36,11 +36,13 @@ pub enum Warning {
          because source ranges cannot be enforced there"
     )]
     Unenforced,
+    #[error("it is not served, because the user-defined network of its namespace is unknown: {0}")]
+    UnknownNetwork(UnknownNetwork),
     #[error(
-        "it is not served, because its namespace is on a user-defined network; \
-         remove its service-proxy-name label"
+        "in local gateway mode its pods do not see outside clients' addresses, because on a \
+         user-defined network that needs a NodePort"
     )]
-    OwnNetwork,
+    SourceNeedsNodePort,
     #[error("annotation {EJECTION_ANNOTATION} is neither true nor false, so it counts as false")]
     InvalidEjectionAnnotation,
     #[error("handing it over is unsafe: {0}")]
@@ -61,7 +63,8 @@ impl Warning {
             }
             Self::InvalidEjectionAnnotation => "InvalidAnnotation",
             Self::More(_) => "TooManyWarnings",
-            Self::OwnNetwork => "HandOverRefused",
+            Self::UnknownNetwork(_) => "HandOverRefused",
+            Self::SourceNeedsNodePort => "SourceNotKept",
             Self::UnsafeHandOver(_) => "HandOverUnsafe",
             Self::AffinityClamped(_) => "AffinityTimeoutClamped",
             Self::HintsIncomplete | Self::HintsOff | Self::NoHintForZone(_) => "HintsIgnored",

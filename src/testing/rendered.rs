@@ -35,6 +35,7 @@ impl Rendered {
                 management_port: row(3),
                 external_port: row(4),
                 steering_switch: row(5),
+                is_local_gateway: false,
             }
         });
         let topology = Topology::of(nodes.collect());

@@ -8,18 +8,24 @@ use itertools::Itertools;
 
 use super::datapaths::{Datapaths, NodeSet, Side};
 use super::node::NodeTopology;
-use super::{ovnkube, recover};
+use super::{ovnkube, recover, stored};
 use crate::base::Text;
 use crate::base::net::{self, Family};
-use crate::base::settings::Settings;
-use crate::k8s::State;
+use crate::base::settings::{Names, Settings};
+use crate::k8s::{Network, State};
 use crate::nbdb::{Cache, Set, Uuid};
 
 const DEFAULT_MASQUERADE_SUBNETS: [&str; 2] = ["169.254.169.0/29", "fd69::/125"];
 
-/// All that a Service's rows depend on, beyond the Services and their slices.
+/// One network: all that a Service's rows depend on, beyond the Services and their slices.
 #[derive(Debug, Clone, Default)]
 pub struct Topology {
+    /// What the names of its rows start with, which is nothing on the default network.
+    pub prefix: Text,
+    pub names: Names,
+    /// Whether it is left empty, because a layer 2 switch has several nodes' pods and so could not
+    /// give each node its own backends.
+    pub is_switch_shared: bool,
     /// The nodes that have a switch or a gateway router in this database, by name.
     pub nodes: Vec<NodeTopology>,
     /// The datapaths of all nodes.
@@ -64,9 +70,41 @@ impl Topology {
             masquerade_subnets: masquerade_subnets.into_iter().unique().collect(),
             has_unknown_nodes: !recovered.is_empty()
                 || state.nodes.names().any(|name| state.nodes.is_malformed(name)),
+            names: names.clone(),
             cluster_router,
             rerouted_by_ovnkube: rerouted.map(Text::from).collect(),
             selection_fields: cache.selection_fields.clone(),
+            ..topology
+        }
+    }
+
+    /// What the default network's nodes have of a user-defined one. Its source ranges are enforced
+    /// once its own port group has the ports.
+    pub fn of_network(&self, network: &Network, cache: &Cache) -> Self {
+        let (prefix, names) = (network.prefix(), Names::of_network(&network.prefix()));
+        let switch = network.is_layer2.then(|| names.switch.of("ovn_layer2_switch"));
+        let nodes =
+            self.nodes.iter().filter_map(|it| it.on_network(switch.as_deref(), cache, &names));
+        let nodes = nodes.collect_vec();
+        let is_switch_shared = network.is_layer2 && nodes.len() > 1;
+        let topology = Self::of(if is_switch_shared { Vec::new() } else { nodes });
+        let group = cache.port_groups.named(&stored::source_range_group(&network.name));
+        let lacking = |port: fn(&NodeTopology) -> Option<Uuid>| {
+            let has = |node| {
+                group.zip(port(node)).is_some_and(|((_, it), port)| it.ports.contains(&port))
+            };
+            NodeSet::matching(topology.nodes.iter().map(|node| !has(node)))
+        };
+        Self {
+            unenforced: Datapaths {
+                switches: lacking(|it| it.management_port),
+                routers: lacking(|it| it.external_port),
+            },
+            masquerade_subnets: self.masquerade_subnets.clone(),
+            selection_fields: self.selection_fields.clone(),
+            prefix,
+            names,
+            is_switch_shared,
             ..topology
         }
     }
@@ -112,8 +150,23 @@ impl Topology {
 
     pub fn gives_same_rows(&self, other: &Self) -> bool {
         self.nodes == other.nodes
+            && self.unenforced == other.unenforced
+            && self.is_switch_shared == other.is_switch_shared
             && self.cluster_router == other.cluster_router
             && self.masquerade_subnets == other.masquerade_subnets
+    }
+
+    /// Why it has no nodes.
+    pub fn why_empty(&self) -> &'static str {
+        match (self.prefix.is_empty(), self.is_switch_shared) {
+            (true, _) => {
+                "NB has no node's switch or router; check --switch-name and --gateway-router-name"
+            }
+            (_, true) => {
+                "it is not served, because its layer 2 network has several nodes in this NB; that needs interconnect with one node in each zone"
+            }
+            _ => "NB has no switch or router of its network",
+        }
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {
@@ -150,6 +203,10 @@ impl Topology {
     /// The address under which a gateway router reaches its own node.
     pub fn host_masquerade_address(&self, family: Family) -> Option<IpAddr> {
         net::host_in(&self.masquerade_subnets, family, 2)
+    }
+
+    pub fn local_masquerade_address(&self, family: Family) -> Option<IpAddr> {
+        ovnkube::local_masquerade_address(&self.masquerade_subnets, family)
     }
 
     /// The source of traffic that a pod sends to itself through a Service. NetworkPolicy allows it.

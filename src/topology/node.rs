@@ -23,6 +23,7 @@ pub struct NodeTopology {
     pub external_port: Option<Uuid>,
     /// Its external switch, in shared gateway mode.
     pub steering_switch: Option<Uuid>,
+    pub is_local_gateway: bool,
 }
 
 impl NodeTopology {
@@ -49,8 +50,36 @@ impl NodeTopology {
                 .named(&names.external_switch.of(name))
                 .filter(|_| shared)
                 .map(|(uuid, _)| uuid),
+            is_local_gateway: node.gateway_mode() == Some(GatewayMode::Local),
             management_port: port(&names.management_port.of(name)),
             external_port: localnet.or_else(|| port(&format!("etor-{router_name}"))),
+        })
+    }
+
+    /// The same node on a user-defined network, where templates do not work. It is on a layer 2
+    /// network's one switch if its gateway router is in this database too.
+    pub(super) fn on_network(
+        &self,
+        layer2_switch: Option<&str>,
+        cache: &Cache,
+        names: &Names,
+    ) -> Option<Self> {
+        let (name, router_name) = (&self.name, names.gateway_router.of(&self.name));
+        let switch = |name: &str| cache.switches.named(name).map(|(uuid, _)| uuid);
+        let port = |name: &str| cache.ports.named(name).map(|(uuid, _)| uuid);
+        let router = cache.routers.named(&router_name).map(|(uuid, _)| uuid);
+        let own = match layer2_switch {
+            Some(shared) => router.and(switch(shared)),
+            None => switch(&names.switch.of(name)),
+        };
+        (own.is_some() || router.is_some()).then(|| Self {
+            chassis: None,
+            switch: own,
+            router,
+            steering_switch: self.steering_switch.and(switch(&names.external_switch.of(name))),
+            management_port: port(&names.management_port.of(name)),
+            external_port: port(&format!("etor-{router_name}")),
+            ..self.clone()
         })
     }
 

@@ -1,6 +1,11 @@
 //! How to recognise the rows that ovn-kubernetes makes, and the packets that it marks.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
 use crate::base::Name;
+use crate::base::net::{self, Family};
 use crate::base::settings::{Served, Settings};
 use crate::nbdb::models::{LoadBalancer, LogicalRouterPolicy};
 use crate::nbdb::{Cache, Condition, Uuid};
@@ -17,6 +22,16 @@ pub const TO_NODE_MARK: u32 = 1008;
 pub const EGRESS_IP_MARK: u32 = 1009;
 /// The packet mark for which the host routes cluster IPs through the management port.
 pub const VIA_MANAGEMENT_PORT_MARK: u32 = 0x0017_45ec;
+
+/// The packet mark for which the host and the gateway bridge take a user-defined network's way.
+pub fn network_mark(id: u16) -> u32 {
+    0x1000 + u32::from(id)
+}
+
+/// The address that the host routes to a user-defined network's switch, where that is of no pod.
+pub fn local_masquerade_address(subnets: &[IpNet], family: Family) -> Option<IpAddr> {
+    net::host_in(subnets, family, 3)
+}
 
 /// The `<namespace>/<name>` of the Service for which ovnkube made a load balancer.
 pub fn service_of(row: &LoadBalancer) -> Option<&str> {

@@ -17,7 +17,8 @@ use crate::nbdb::{Cache, Owner, Text};
 
 pub fn unknown_nodes(state: &State, cache: &Cache, names: &Names) -> BTreeMap<Text, Node> {
     let recover = |switch: &LogicalSwitch| {
-        let name = names.switch.node_in(&switch.name)?;
+        // No node's name has an underscore, and every user-defined network's prefix has.
+        let name = names.switch.node_in(&switch.name).filter(|name| !name.contains('_'))?;
         let router = cache.routers.named(&names.gateway_router.of(name)).map(|(_, router)| router);
         let groups =
             || switch.load_balancer_group.iter().filter_map(|&uuid| cache.groups.get(uuid));
@@ -62,7 +63,7 @@ fn gateway_of(node: &str, cache: &Cache) -> Option<Gateway> {
     let (_, group) = cache.port_groups.named(SOURCE_RANGE_GROUP)?;
     let mut ports = group.ports.iter().filter_map(|&uuid| Some(&cache.ports.get(uuid)?.name));
     let localnet_port = ports.find(|name| name.rsplit_once('_').is_some_and(|(_, it)| it == node));
-    let mode = match cache.ports.named(&stored::steering_port(node)) {
+    let mode = match cache.ports.named(&stored::steering_port("", node)) {
         Some(_) => GatewayMode::Shared,
         None => GatewayMode::Local,
     };

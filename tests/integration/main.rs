@@ -22,6 +22,7 @@ mod lifecycle;
 mod manifests;
 mod metallb;
 mod model;
+mod networks;
 mod one_shot;
 mod pool_history;
 mod pools;

@@ -182,7 +182,7 @@ impl Lab {
         let lab = Self { _turn, loops_before: recirculation_loops() };
         lab.restore_nodes();
         let kinds = "service,endpointslice,pod,networkpolicy,egressservice,externalippool";
-        lab.kubectl(&format!("delete {kinds} -l test --grace-period 0 --force"));
+        lab.kubectl(&format!("delete {kinds} -A -l test --grace-period 0 --force"));
         let rows = "ovn-nbctl --bare --columns name list Load_Balancer";
         becomes(String::new(), || {
             in_zones(&format!("{rows} | grep -v default/kubernetes || true")).concat()

@@ -13,6 +13,7 @@ mod lab;
 mod liveness;
 mod matrix;
 mod metallb;
+mod networks;
 mod ovnkube;
 mod pools;
 mod selection;

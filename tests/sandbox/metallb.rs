@@ -27,6 +27,9 @@ fn lab() -> Lab {
         control("outside", "start_bgp_router");
         for_all(&node_names(), |node| control(node, "start_frr_k8s"));
     });
+    for_all(&[node_names(), vec!["outside".into()]].concat(), |place| {
+        control(place, "stop_metallb")
+    });
     lab.kubectl(&format!("delete -n metallb-system {KINDS} --all --grace-period 0 --force"));
     serve_metallbs_resources(false);
     lab.kubectl("delete frrconfigurations -A --all");
@@ -70,8 +73,12 @@ fn stop_controller(lab: &Lab) {
     lab.kubectl("delete pod -n metallb-system controller --grace-period 0 --force");
 }
 
+/// On the userspace datapath, a speaker would also announce the MAC address of the bridge's uplink.
 fn l2() -> Vec<Value> {
-    all![address_pool("lan", &ON_LINK), l2_advertisement("lan").set("spec.ipAddressPools", ["lan"])]
+    // The pod's node is no candidate, so that it is never cut off.
+    let nodes = json!([{"matchLabels": {ZONE_LABEL: "a"}}]);
+    let spec = json!({"ipAddressPools": ["lan"], "interfaces": ["breth0"], "nodeSelectors": nodes});
+    all![address_pool("lan", &ON_LINK), l2_advertisement("lan").set("spec", spec)]
 }
 
 /// BFD has its default timers.
@@ -277,14 +284,7 @@ fn bgp_has_an_egress_hosts_standby_ready() {
 #[ignore = "needs METALLB"]
 fn l2_failover_side_by_side() {
     let lab = lab();
-    // The pod's node is no candidate, so that it never dies.
-    let others = json!([{"matchLabels": {ZONE_LABEL: "a"}}]);
-    lab.apply(all![
-        address_pool("lan", &ON_LINK),
-        l2_advertisement("lan").set("spec.nodeSelectors", others),
-        web().load_balancer(),
-        pods(&["p3a"])
-    ]);
+    lab.apply(all![l2(), web().load_balancer(), pods(&["p3a"])]);
     let measure = |name, seconds, prepare: &dyn Fn()| {
         let run = |_| {
             lab.restore_nodes();

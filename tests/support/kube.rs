@@ -90,9 +90,9 @@ impl Kube {
         until("the CRDs", || self.kubectl("get eip,egressservices", "").code == Some(0));
     }
 
-    /// MetalLB's and frr-k8s' kinds and namespaces. These CRDs check nothing.
+    /// MetalLB's and frr-k8s' kinds and namespaces.
     pub fn install_metallb_crds(&self) {
-        for (kind, plural, group, version) in [
+        self.define(&[
             ("IPAddressPool", "ipaddresspools", "metallb.io", "v1beta1"),
             ("L2Advertisement", "l2advertisements", "metallb.io", "v1beta1"),
             ("BGPAdvertisement", "bgpadvertisements", "metallb.io", "v1beta1"),
@@ -100,7 +100,24 @@ impl Kube {
             ("BFDProfile", "bfdprofiles", "metallb.io", "v1beta1"),
             ("Community", "communities", "metallb.io", "v1beta1"),
             ("FRRConfiguration", "frrconfigurations", "frrk8s.metallb.io", "v1beta1"),
-        ] {
+        ]);
+        self.put_all(
+            ["metallb-system", "frr-k8s-system"].map(|it| super::global("v1", "Namespace", it)),
+        );
+    }
+
+    pub fn install_network_crd(&self) {
+        self.define(&[(
+            "NetworkAttachmentDefinition",
+            "network-attachment-definitions",
+            "k8s.cni.cncf.io",
+            "v1",
+        )]);
+    }
+
+    /// These CRDs check nothing.
+    fn define(&self, kinds: &[(&str, &str, &str, &str)]) {
+        for (kind, plural, group, version) in kinds {
             let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
             let served = json!({
                 "name": version, "served": true, "storage": true,
@@ -117,9 +134,6 @@ impl Kube {
             );
         }
         self.kubectl("wait crd --all --for condition=Established", "").ok();
-        self.put_all(
-            ["metallb-system", "frr-k8s-system"].map(|it| super::global("v1", "Namespace", it)),
-        );
     }
 
     fn wait_until_ready(&self) {
@@ -261,7 +275,9 @@ pub fn paths(object: &Value) -> (String, String) {
     let root = if version == "v1" { "api" } else { "apis" };
     let namespace =
         text("/metadata/namespace").map(|name| format!("/namespaces/{name}")).unwrap_or_default();
-    let plural = format!("{}s", text("/kind").unwrap().to_lowercase()).replace("tys", "ties");
+    let plural = format!("{}s", text("/kind").unwrap().to_lowercase())
+        .replace("tys", "ties")
+        .replace("kattachmentd", "k-attachment-d");
     let collection = format!("/{root}/{version}{namespace}/{plural}");
     let path = format!("{collection}/{}", text("/metadata/name").unwrap());
     (collection, path)

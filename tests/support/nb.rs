@@ -112,6 +112,20 @@ impl Nb {
         }
     }
 
+    /// What ovnkube makes on n1 for a network with this prefix.
+    pub fn add_networks(&self, prefixes: &[String], topology: &str) {
+        let commands = prefixes.iter().map(|p| {
+            let switch = if topology == "layer2" { format!("{p}ovn_layer2_switch") } else { format!("{p}n1") };
+            format!(
+                " -- --id=@{p} create Load_Balancer_Group name={p}clusterLBGroup \
+                 -- ls-add {switch} -- ls-add ext_{p}n1 -- lr-add GR_{p}n1 \
+                 -- set Logical_Switch {switch} load_balancer_group=@{p} -- set Logical_Router GR_{p}n1 load_balancer_group=@{p} \
+                 -- lsp-add {switch} k8s-{p}n1 -- lsp-add ext_{p}n1 etor-GR_{p}n1"
+            )
+        });
+        self.ctl(&commands.collect::<String>());
+    }
+
     pub fn remove_node(&self, n: usize) {
         self.ctl(&format!("ls-del n{n} -- ls-del ext_n{n} -- lr-del GR_n{n} -- lrp-del rtos-n{n}"));
     }

@@ -226,6 +226,34 @@ pub fn pool(name: &str, ranges: &[&str]) -> Object {
         .set("spec.nodeSelector", json!({}))
 }
 
+/// A namespace on the primary network `NAMESPACE_net`, whose subnet is 10.128.0.0/16.
+pub fn tenant(namespace: &str, topology: &str, id: usize) -> Vec<Value> {
+    let label = "k8s.ovn.org/primary-user-defined-network";
+    let name = format!("{namespace}_net");
+    all![
+        global("v1", "Namespace", namespace).label(label, ""),
+        attachment(namespace, &name, topology, id)
+    ]
+}
+
+pub fn attachment(namespace: &str, network: &str, topology: &str, id: usize) -> Object {
+    let config = json!({
+        "type": "ovn-k8s-cni-overlay", "role": "primary", "name": network, "topology": topology,
+        "subnets": if topology == "layer3" { "10.128.0.0/16/24" } else { "10.128.0.0/16" },
+    });
+    namespaced("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", &format!("{namespace}/net"))
+        .annotate("k8s.ovn.org/network-id", &id.to_string())
+        .set("spec.config", config.to_string())
+}
+
+/// The slice that ovn-kubernetes mirrors for a Service of such a namespace.
+pub fn mirror(service: &str, endpoints: &[&str]) -> Object {
+    let (namespace, name) = service.split_once('/').unwrap();
+    (slice(service, endpoints).named(&format!("{name}-mirror")))
+        .set("metadata.labels", json!({"k8s.ovn.org/service-name": name}))
+        .annotate("k8s.ovn.org/endpointslice-network", &format!("{namespace}_net"))
+}
+
 /// A Service's ingress IPs, with spaces between.
 pub fn ingress_ips(service: &Value) -> String {
     let entries = service["status"]["loadBalancer"]["ingress"].as_array().into_iter().flatten();

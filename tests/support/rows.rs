@@ -73,16 +73,22 @@ pub struct Rows(HashMap<String, Row>);
 
 impl Rows {
     pub fn read(remote: &str) -> Self {
-        let selects = TABLES.map(|table| json!({"op": "select", "table": table, "where": []}));
-        let query: Value = [json!("OVN_Northbound")].into_iter().chain(selects).collect();
-        let reply = run(
-            command("ovsdb-client --timeout 300 query").arg(remote).arg(query.to_string()),
-            b"",
+        Self::parse(
+            &run(command("ovsdb-client --timeout 300 query").arg(remote).arg(Self::query()), b"")
+                .ok(),
         )
-        .ok();
+    }
+
+    pub fn query() -> String {
+        let selects = TABLES.map(|table| json!({"op": "select", "table": table, "where": []}));
+        [json!("OVN_Northbound")].into_iter().chain(selects).collect::<Value>().to_string()
+    }
+
+    /// From the reply to that.
+    pub fn parse(reply: &str) -> Self {
         let mut rows = HashMap::new();
         for (table, mut result) in
-            TABLES.into_iter().zip(serde_json::from_str::<Vec<Value>>(&reply).unwrap())
+            TABLES.into_iter().zip(serde_json::from_str::<Vec<Value>>(reply).unwrap())
         {
             for row in result.get_mut("rows").and_then(Value::as_array_mut).into_iter().flatten() {
                 let mut columns = std::mem::take(row.as_object_mut().unwrap());
@@ -224,5 +230,44 @@ impl Rows {
     /// The same for an outside client.
     pub fn outside(&self, node: &str, vip: &str) -> Option<String> {
         self.pod(&format!("GR_{node}"), vip)
+    }
+
+    /// The backends of each frontend of these Services, on every datapath of a user-defined network
+    /// where it has any, with whether a router keeps the source.
+    pub fn tenants_traffic(&self, node: &str, objects: &[Value]) -> Vec<String> {
+        let socket = |ip: &str, port: &Value| {
+            std::net::SocketAddr::new(ip.parse().unwrap(), port.as_u64().unwrap() as u16)
+                .to_string()
+        };
+        let mut vips = Vec::new();
+        for service in objects.iter().filter(|it| it["kind"] == "Service") {
+            let (port, ingress) = (&service["spec"]["ports"][0], super::ingress_ips(service));
+            let cluster_ips =
+                service["spec"]["clusterIPs"].as_array().unwrap().iter().filter_map(Value::as_str);
+            vips.extend(
+                cluster_ips.chain(ingress.split_whitespace()).map(|ip| socket(ip, &port["port"])),
+            );
+            let own = [format!("192.0.2.1{}", &node[1..]), format!("2001:db8::1{}", &node[1..])];
+            vips.extend(
+                own.iter()
+                    .filter(|_| port["nodePort"].is_u64())
+                    .map(|ip| socket(ip, &port["nodePort"])),
+            );
+        }
+        let datapaths = [self.table("Logical_Switch"), self.table("Logical_Router")].concat();
+        let mut lines = Vec::new();
+        for (datapath, vip) in datapaths.iter().map(|it| it.label()).cartesian_product(&vips) {
+            for (row, backends) in
+                self.serving(&datapath, vip).into_iter().filter(|it| !it.1.is_empty())
+            {
+                let keeps_source =
+                    datapath.starts_with("GR_") && row.option("skip_snat") == Some("true");
+                lines.push(format!(
+                    "{datapath} {vip} {} {keeps_source}",
+                    backends.split(',').sorted().join(",")
+                ));
+            }
+        }
+        lines
     }
 }

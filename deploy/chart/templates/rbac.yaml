@@ -17,6 +17,7 @@ rules:
   {{- if (.Values.metallb).enabled }}
   - {apiGroups: [metallb.io], resources: [ipaddresspools, l2advertisements], verbs: [list, watch]}
   {{- end }}
+  - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- if .Values.egress.enabled }}

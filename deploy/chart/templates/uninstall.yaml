@@ -19,6 +19,7 @@ rules:
   - {apiGroups: [""], resources: [services, nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [namespaces, pods], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
   - {apiGroups: [k8s.ovn.org], resources: [egressservices], verbs: [list, watch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools], verbs: [list, patch]}
   {{- if (.Values.metallb).enabled }}

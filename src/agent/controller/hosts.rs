@@ -11,7 +11,7 @@ use super::patches::Decision;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
-use crate::egress::{EVERY_NODE, EgressServices, Resolved};
+use crate::egress::{EVERY_NODE, EgressServices, Resolved, unserved_reason};
 use crate::election::reachability::Reachability;
 use crate::election::{Rejection, Request, Role, elect};
 use crate::k8s::{ObjectEvent, State, succession};
@@ -115,6 +115,10 @@ impl Hosts {
         let names = chain(state.egress_names(), state.pool_users().map(|(name, _)| name));
         for name in names.collect::<BTreeSet<_>>() {
             let request = egress.request(name);
+            let unserved = unserved_reason(name, state, settings);
+            decision.warnings.extend(
+                unserved.map(|why| ObjectEvent::warning(name, state, "EgressNotServed", why)),
+            );
             if let Some((request, why)) = request.and_then(|it| Some((it, it.error.as_ref()?))) {
                 let consequence = match request.spec {
                     Some(_) => "its last good request stays in force",

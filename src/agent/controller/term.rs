@@ -18,7 +18,7 @@ use crate::base::{Deduper, Name};
 use crate::bgp::Bgp;
 use crate::egress::EgressServices;
 use crate::k8s::{Changed, Client, Informer, ObjectEvent, Patcher, Pod, Recorder, State};
-use crate::services::{self, Inputs};
+use crate::services::{self, Frozen, Inputs};
 use crate::topology::ForeignVips;
 
 /// A decision looks at every pool user and egress service. The next one waits this many times as
@@ -155,7 +155,8 @@ impl<'a> Term<'a> {
             let mut events: Vec<_> = (services::resolve(&name, inputs).warnings().iter())
                 .map(|warning| ObjectEvent::warning(&name, state, warning.reason(), warning))
                 .collect();
-            events.extend(services::frozen_reason(&name, state).map(|why| {
+            let frozen = services::frozen_reason(&name, state);
+            events.extend(frozen.filter(|why| *why != Frozen::NetworksUnlisted).map(|why| {
                 let message = format_args!("its rows are left as they are, because {why}");
                 ObjectEvent::warning(&name, state, why.reason(), message)
             }));

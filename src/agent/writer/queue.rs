@@ -46,7 +46,7 @@ pub struct Queue {
 impl Queue {
     pub fn mark(&mut self, work: Work, priority: Priority) {
         let priority = match work {
-            Work::Groups | Work::Nodes | Work::NoReroute => Priority::First,
+            Work::Groups | Work::Nodes | Work::NoReroute | Work::Network(_) => Priority::First,
             Work::Egress(_) => Priority::Urgent,
             Work::Sweep => Priority::Last,
             _ => priority,

@@ -9,9 +9,9 @@ use k8s_openapi::jiff::Timestamp;
 use super::queue::{Priority, Queue};
 use crate::base::Name;
 use crate::base::settings::Settings;
-use crate::k8s::{Changed, Completeness, State};
+use crate::k8s::{Changed, Completeness, Network, State};
 use crate::nbdb::{Cache, Touched};
-use crate::rows::{Derived, Groups, View, Work};
+use crate::rows::{Derived, Groups, NetworkRows, View, Work};
 use crate::topology::{ForeignVips, Topology};
 
 /// More changed Services than this at once are bulk work.
@@ -50,7 +50,7 @@ impl Tracker {
     }
 
     pub fn cluster_changed(&mut self, changed: &Changed, state: &State, settings: &Settings) {
-        self.due.topology |= changed.nodes;
+        self.due.topology |= changed.nodes || changed.networks;
         self.due.foreign_vips |= changed.unknown_claims;
         if self.due.everything {
             return;
@@ -130,10 +130,30 @@ impl Tracker {
         let is_same =
             topology.gives_same_rows(&self.derived.topology) && groups == self.derived.groups;
         (self.derived.topology, self.derived.groups) = (topology, groups);
+        self.discover_networks(state, cache);
         let mark = |work| self.queue.mark(work, Priority::Bulk);
         match is_same {
             true => Work::SHARED.into_iter().for_each(mark),
             false => self.derived.view(state, cache, settings).given_work().for_each(mark),
+        }
+    }
+
+    /// A network that changes costs only its own Services.
+    fn discover_networks(&mut self, state: &State, cache: &Cache) {
+        let now = NetworkRows::of_all(state, cache, &self.derived.topology);
+        let (before, now) =
+            (std::mem::replace(&mut self.derived.networks, now), &self.derived.networks);
+        let with_rows = cache.port_groups.owners().filter(|_| self.prune).map(Work::of);
+        let gone =
+            with_rows.filter(|it| matches!(it, Work::Network(name) if !now.contains_key(name)));
+        gone.for_each(|work| self.queue.mark(work, Priority::Bulk));
+        for (namespace, Network { name, .. }) in state.networks.iter() {
+            if !before.get(name).is_some_and(|before| before.gives_same_rows(&now[name])) {
+                let services =
+                    state.services.iter_in(namespace).map(|(it, _)| Work::Service(it.clone()));
+                chain([Work::Network(name.clone())], services)
+                    .for_each(|it| self.queue.mark(it, Priority::Bulk));
+            }
         }
     }
 

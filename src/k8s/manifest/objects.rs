@@ -21,8 +21,8 @@ use crate::k8s::metallb::{
 use crate::k8s::object::{Kind, Metadata};
 use crate::k8s::store::Delta;
 use crate::k8s::{
-    Changed, Completeness, EgressService, EndpointSlice, ExternalIpPool, Invalid, Namespace, Node,
-    Object, PasswordSecret, Pod, Service, State, Update,
+    Changed, Completeness, EgressService, EndpointSlice, ExternalIpPool, Invalid, Namespace,
+    NetworkAttachment, Node, Object, PasswordSecret, Pod, Service, State, Update,
 };
 
 /// Past this many problems the input is refused.
@@ -163,6 +163,7 @@ impl Reader {
             self.add::<Pod>(place, &kind, &value);
             self.add::<ExternalIpPool>(place, &kind, &value);
             self.add::<Namespace>(place, &kind, &value);
+            self.add::<NetworkAttachment>(place, &kind, &value);
             self.add_metallbs(place, &kind, value);
         }
         Ok(())

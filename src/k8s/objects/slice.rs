@@ -7,15 +7,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::Text;
 use crate::base::net::{Family, Protocol};
-use crate::k8s::object::{self, Invalid, Kind, Metadata, each, raw_object, word};
+use crate::k8s::object::{self, Invalid, Kind, MIRRORED_SERVICE_LABEL, Metadata, raw_object, word};
 
 const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+const NETWORK_ANNOTATION: &str = "k8s.ovn.org/endpointslice-network";
 
 /// A slice of type `FQDN`, or of a headless Service, is empty.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct EndpointSlice {
     pub ports: Box<[SlicePort]>,
     pub endpoints: Box<[Endpoint]>,
+    /// For a mirror, the network that its addresses are on.
+    pub network: Option<Box<str>>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -75,7 +78,7 @@ struct RawPort {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct RawEndpoint {
-    addresses: Vec<Text>,
+    addresses: Option<Vec<Text>>,
     conditions: Option<Conditions>,
     node_name: Option<Text>,
     hints: Option<RawHints>,
@@ -115,9 +118,17 @@ impl Kind for EndpointSlice {
         let families = [("IPv4", Family::IPv4), ("IPv6", Family::IPv6)];
         let family =
             raw.address_type.map(|text| word("addressType", Some(&text), &families)).transpose()?;
+        let mirrored = raw.metadata.label(MIRRORED_SERVICE_LABEL);
+        let network =
+            mirrored.map(|_| raw.metadata.annotation(NETWORK_ANNOTATION).unwrap_or("?").into());
+        // A mirror leaves an endpoint that is no Pod empty.
+        let is_empty =
+            |it: &RawEndpoint| mirrored.is_some() && it.addresses.iter().flatten().next().is_none();
+        let endpoints = raw.endpoints.into_iter().flatten().filter(|it| !is_empty(it));
         Ok(Self {
+            network,
             ports: raw.ports.into_iter().flatten().filter_map(port).try_collect()?,
-            endpoints: each(raw.endpoints, |raw| endpoint(family, raw))?,
+            endpoints: endpoints.map(|raw| endpoint(family, raw)).try_collect()?,
         })
     }
 }
@@ -136,7 +147,8 @@ fn port(raw: RawPort) -> Option<Result<SlicePort, Invalid>> {
 
 fn endpoint(family: Option<Family>, raw: RawEndpoint) -> Result<Endpoint, Invalid> {
     const FIELD: &str = "endpoints.addresses";
-    let address = object::address(FIELD, raw.addresses.first().map_or("", |first| first))?;
+    let address =
+        object::address(FIELD, raw.addresses.iter().flatten().next().map_or("", |first| first))?;
     if let Some(family) = family.filter(|family| !family.has(address)) {
         return Err(Invalid::new(FIELD, format_args!("{address} is not an {family} address")));
     }

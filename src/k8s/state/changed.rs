@@ -15,6 +15,8 @@ pub struct Changed {
     /// Services whose endpoints changed, each with when the cause of that happened.
     pub endpoints: HashMap<Name, Option<Timestamp>>,
     pub nodes: bool,
+    /// Whether a namespace's user-defined network changed.
+    pub networks: bool,
     pub liveness: bool,
     /// The addresses that Pods have taken or left, each with the Pod's namespace.
     pub pods: HashSet<(Text, IpAddr)>,
@@ -57,6 +59,7 @@ impl Changed {
         self.pod_lists.extend(later.pod_lists.iter().cloned());
         self.egress_names |= later.egress_names;
         self.nodes |= later.nodes;
+        self.networks |= later.networks;
         self.liveness |= later.liveness;
         self.pools |= later.pools;
         self.unknown_claims |= later.unknown_claims;

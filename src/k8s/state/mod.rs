@@ -5,10 +5,12 @@ mod claims;
 mod index;
 mod liveness;
 mod metallb;
+mod networks;
 mod query;
 mod update;
 
 pub use self::changed::Changed;
 pub use self::liveness::{Liveness, succession};
+pub use self::networks::UnknownNetwork;
 pub use self::query::{Completeness, State};
 pub use self::update::Update;

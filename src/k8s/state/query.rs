@@ -10,6 +10,7 @@ use super::claims::Claims;
 use super::index::Index;
 use super::liveness::Liveness;
 use super::metallb::MetalLb;
+use super::networks::Networks;
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
 use crate::k8s::store::Store;
@@ -38,6 +39,7 @@ pub struct State {
     /// Antrea's have no namespace, and MetalLB's have one.
     pub pools: Store<Pool>,
     pub metallb: MetalLb,
+    pub networks: Networks,
     pub claims: Claims,
     pub liveness: Liveness,
     /// Services whose slices may have been in an unreadable part of the input.
@@ -60,8 +62,11 @@ pub struct State {
 }
 
 impl State {
+    /// On a user-defined network, only the mirrors for that network count.
     pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &EndpointSlice> {
-        self.slice_objects(service).filter_map(|object| object.value.as_ref().ok())
+        let network = self.networks.of(service).map(|it| it.map_or("", |it| it.name.as_str()));
+        let slices = self.slice_objects(service).filter_map(|object| object.value.as_ref().ok());
+        slices.filter(move |slice| slice.network.as_deref() == network)
     }
 
     /// A Service's slices, malformed ones too.
@@ -172,10 +177,18 @@ impl State {
         self.namespaces.get(&Name::global(namespace)).map_or(&NONE, |it| &it.labels)
     }
 
-    /// Whether the object's namespace is on a user-defined network, with switches of its own.
-    pub fn has_own_network(&self, name: &Name) -> bool {
-        let namespace = self.namespaces.get(&Name::global(&name.namespace));
-        namespace.is_some_and(Namespace::has_own_network)
+    /// Whether a network that it lacks does not exist.
+    pub fn knows_all_networks(&self) -> bool {
+        match self.completeness {
+            Completeness::Live => self.networks.is_listed || self.networks.is_empty(),
+            other => other == Completeness::AllServices,
+        }
+    }
+
+    /// Whether the object is on a user-defined network, and those are yet to be listed.
+    pub fn awaits_network_of(&self, name: &Name) -> bool {
+        let is_listed = self.completeness != Completeness::Live || self.networks.is_listed;
+        !is_listed && self.networks.of(name).is_some()
     }
 }
 

@@ -14,8 +14,8 @@ use crate::k8s::metallb::{
 use crate::k8s::object::Kind;
 use crate::k8s::store::Delta;
 use crate::k8s::{
-    Claim, EgressService, EndpointSlice, ExternalIpPool, FrontendKind, Namespace, Node, Object,
-    PasswordSecret, Pod, Service,
+    Claim, EgressService, EndpointSlice, ExternalIpPool, FrontendKind, Namespace,
+    NetworkAttachment, Node, Object, PasswordSecret, Pod, Service,
 };
 
 macro_rules! updates {
@@ -54,6 +54,7 @@ updates! {
     EgressService(EgressService),
     Pod(Pod),
     Namespace(Namespace),
+    NetworkAttachment(NetworkAttachment),
     ExternalIpPool(ExternalIpPool),
     IpAddressPool(IpAddressPool),
     L2Advertisement(Resource<L2Advertisement>),
@@ -98,11 +99,17 @@ impl State {
                 });
                 self.index_egress(names, changed);
             }
-            Update::Namespace(event) => self.namespaces.apply(event, |object, _| {
-                let services = self.services.iter_in(&object.name.name);
-                changed.services.extend(services.map(|(name, _)| name.clone()));
-                *pools = true;
-            }),
+            Update::Namespace(event) => {
+                if self.namespaces.take_in(event) {
+                    self.refresh_networks(false, changed);
+                }
+            }
+            Update::NetworkAttachment(event) => {
+                let is_first = !std::mem::replace(&mut self.networks.is_listed, true);
+                if self.networks.attachments.take_in(event) || is_first {
+                    self.refresh_networks(is_first, changed);
+                }
+            }
             Update::ExternalIpPool(event) => *pools |= self.pools.take_in(event.map(|it| it.0)),
             Update::IpAddressPool(event) => *pools |= self.pools.take_in(event.map(|it| it.0)),
             Update::L2Advertisement(event) => *pools |= metallb.l2_advertisements.update(event),
@@ -154,6 +161,16 @@ impl State {
             }
         }
         changed.services.extend(names.into_iter().cloned());
+    }
+
+    /// After the first list, even a network that is still unknown is so for another reason.
+    fn refresh_networks(&mut self, is_first_list: bool, changed: &mut Changed) {
+        let mut namespaces = self.networks.refresh(&self.namespaces);
+        let own = self.namespaces.iter().filter(|(_, it)| is_first_list && it.has_own_network());
+        namespaces.extend(own.map(|(name, _)| name.name.clone()));
+        (changed.networks, changed.pools) = (changed.networks || !namespaces.is_empty(), true);
+        let services = namespaces.iter().flat_map(|namespace| self.services.iter_in(namespace));
+        changed.services.extend(services.map(|(name, _)| name.clone()));
     }
 
     fn apply_slices(&mut self, event: Delta<EndpointSlice>, changed: &mut Changed) {

@@ -213,9 +213,7 @@ fn unserved(facts: &Facts) -> Vec<String> {
     let ours = state.services.iter().filter(|(_, service)| service.proxy == Proxy::Ours);
     by_cause(ours.filter_map(|(name, _)| {
         let why = match resolve(name, inputs) {
-            Resolved::Absent(Unserved::OwnNetwork) => {
-                "nobody serves it, because it is on a user-defined network".into()
-            }
+            Resolved::Absent(Unserved::UnknownNetwork(why)) => why.to_string(),
             Resolved::Frozen(why) => format!("it is frozen, because {why}"),
             Resolved::Served(_) if !uncovered.is_empty() => {
                 format!(

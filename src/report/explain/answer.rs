@@ -11,8 +11,9 @@ use super::commands;
 use super::hosts::{EgressAnswer, PoolAnswer};
 use super::question::Question;
 use crate::base::{Name, Text};
+use crate::egress::unserved_reason;
 use crate::k8s::Liveness;
-use crate::report::effect::Effects;
+use crate::report::effect::{Effects, EffectsByNetwork};
 use crate::report::style::node_list;
 use crate::rows::View;
 use crate::rows::routes::{self, Route};
@@ -42,6 +43,9 @@ pub(super) struct EjectionAnswer {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct ServiceAnswer {
     pub(super) service: Name,
+    /// Nothing for the default network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) network: Option<Text>,
     pub(super) notes: Vec<String>,
     pub(super) addresses: Vec<AddressAnswer>,
     pub(super) egress: Option<EgressAnswer>,
@@ -77,14 +81,20 @@ pub(super) struct GroupAnswer {
 impl Explanation {
     /// With `node`, only for that node.
     pub fn of(view: View, question: &Question, node: Option<usize>, is_verbose: bool) -> Self {
-        let effects = Effects::of(view);
+        let mut effects = EffectsByNetwork::default();
+        let only = node.map(|node| &view.topology.nodes[node].name);
         let answer = |name: &Name| {
+            let view = view.on_network_of(name);
+            let nodes = match only {
+                Some(node) => view.topology.position(node).map(NodeSet::only).unwrap_or_default(),
+                None => view.topology.every_node(),
+            };
             let resolved = view.resolve(name);
             let mut notes = notes(view, name, &resolved);
             notes.extend(resolved.warnings().iter().map(ToString::to_string));
             let mut addresses = Vec::new();
             if let Resolved::Served(model) = &resolved {
-                let routes = routes::of(model, view.topology);
+                let (routes, effects) = (routes::of(model, view.topology), effects.of(view));
                 notes.extend(routes::warnings(&routes, view.topology).map(|it| it.to_string()));
                 let by_frontend = routes.chunk_by(|a, b| a.served.frontend == b.served.frontend);
                 let asked =
@@ -95,13 +105,14 @@ impl Explanation {
                         allowed_sources: routes[0].served.allowed_sources.as_deref().map(Vec::from),
                         groups: routes
                             .iter()
-                            .filter_map(|it| GroupAnswer::of(view, &effects, model, it, node))
+                            .filter_map(|it| GroupAnswer::of(view, effects, model, it, &nodes))
                             .collect(),
                     }
                 }));
             }
             let (egress, pool) = (EgressAnswer::of(view, name), PoolAnswer::of(view, name));
-            ServiceAnswer { service: name.clone(), notes, addresses, egress, pool }
+            let network = view.state.networks.known(name).map(|it| it.name.clone());
+            ServiceAnswer { service: name.clone(), network, notes, addresses, egress, pool }
         };
         let Liveness { observer, ejected, .. } = &view.state.liveness;
         let ejected = ejected.iter().map(|(node, &since)| {
@@ -129,13 +140,11 @@ fn notes(
         Resolved::Absent(Unserved::OtherProxy) => Some(
             "the agent does not serve it, given its service-proxy-name label and --services".into(),
         ),
-        Resolved::Served(_) if topology.nodes.is_empty() => Some(
-            "NB has no node's switch or router; check --switch-name and --gateway-router-name"
-                .into(),
-        ),
+        Resolved::Served(_) if topology.nodes.is_empty() => Some(topology.why_empty().into()),
         _ => None,
     });
     let Some(service) = state.services.get(name) else { return notes };
+    notes.extend(unserved_reason(name, state, settings).map(String::from));
     if service.egress.is_some() && settings.egress.is_none() {
         notes.push("it has egress annotations; add --egress to see what they do".into());
     }
@@ -155,13 +164,10 @@ impl GroupAnswer {
         effects: &Effects,
         model: &Model,
         route: &Route,
-        only: Option<usize>,
+        only: &NodeSet,
     ) -> Option<Self> {
         let topology = view.topology;
-        let route = Route {
-            on: route.on.of(&only.map_or(topology.every_node(), NodeSet::only)),
-            ..route.clone()
-        };
+        let route = Route { on: route.on.of(only), ..route.clone() };
         let nodes: BTreeSet<_> = route.on.iter().map(|(node, _)| node).collect();
         let (node, side) = route.on.iter().next()?;
         let mut left_out = BTreeMap::<_, Vec<_>>::new();

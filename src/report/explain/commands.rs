@@ -16,7 +16,7 @@ pub fn confirming(
     side: Side,
 ) -> Vec<String> {
     let (name, names, frontend) =
-        (&view.topology.nodes[node].name, &view.settings.names, route.served.frontend);
+        (&view.topology.nodes[node].name, &view.topology.names, route.served.frontend);
     let Some(socket) = route.sockets_at(view.topology, node).next() else { return Vec::new() };
     let hits = effects.serving(socket, frontend.protocol(), node, side);
     let row = |name: &str, uuid: crate::nbdb::Uuid| {
@@ -43,10 +43,11 @@ pub fn confirming(
         socket.ip(),
         socket.port()
     );
+    let switch = view.topology.nodes[node].switch.and_then(|uuid| view.cache.switches.get(uuid));
     let trace = match side {
         Side::Switch => format!(
             "{} 'inport==\"{}\" && {packet}'",
-            names.switch.of(name),
+            switch.map_or("", |it| &it.name),
             names.management_port.of(name)
         ),
         Side::Router => {

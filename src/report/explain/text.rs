@@ -42,7 +42,8 @@ impl Display for Explanation {
 
 impl ServiceAnswer {
     fn write(&self, f: &mut Formatter, is_verbose: bool) -> Result {
-        say!(f, HEADING, "Service {}", self.service)?;
+        let network = self.network.iter().map(|name| format!(", on the network {name}")).join("");
+        say!(f, HEADING, "Service {}{network}", self.service)?;
         self.write_verdict(f)?;
         notes(f, &self.notes)?;
         let details = self.addresses.iter().join("");

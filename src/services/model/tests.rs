@@ -1,3 +1,4 @@
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::*;
@@ -11,6 +12,71 @@ fn ports(count: u16) -> Value {
 
 fn addresses(count: u16) -> Vec<String> {
     (0..count).map(|n| format!("12.0.{}.{}", n / 256, n % 256)).collect()
+}
+
+#[test]
+fn a_service_on_a_network_of_its_own_has_only_that_networks_addresses() {
+    let (web, own) = (service("red/web", "10.96.0.10"), mirror("red/web", &["10.128.0.3 n1"]));
+    let with = |endpoint| mirror("red/web", &["10.128.0.3 n1", endpoint]);
+    let second = |network| attachment("red", network, "layer3", 1).named("second");
+    for (case, objects, wanted) in [
+        ("a mirror", all![own], "10.128.0.3:8080"),
+        ("it lags", all![], ""),
+        (
+            "it is of a former network",
+            all![own.clone().annotate("k8s.ovn.org/endpointslice-network", "x")],
+            "",
+        ),
+        ("a host-network endpoint", all![with("172.18.0.1 n1")], "10.128.0.3:8080"),
+        (
+            "one that is no Pod",
+            all![own.clone().set("endpoints", json!([{"addresses": null}]))],
+            "",
+        ),
+        (
+            "a secondary network beside it",
+            all![own, second("x").set("spec.config", "{\"role\":\"secondary\"}")],
+            "10.128.0.3:8080",
+        ),
+        (
+            "no definition",
+            all![attachment("red", "x", "layer3", 1).set("spec.config", "[")],
+            "it has no primary",
+        ),
+        ("two", all![second("other")], "describe different primary networks"),
+        ("a bad one", all![attachment("red", "a b", "layer3", 1)], "\"a b\" cannot name a network"),
+        (
+            "a topology with no router",
+            all![attachment("red", "a", "localnet", 1)],
+            "is not one of layer3, layer2",
+        ),
+        (
+            "one prefix for two",
+            all![
+                attachment("red", "a-b", "layer3", 1),
+                tenant("blue", "layer2", 2),
+                attachment("blue", "a.b", "layer2", 2)
+            ],
+            "would have the same names as those of a.b",
+        ),
+    ] {
+        let ordinary = slice("red/web", &["10.128.0.9 n1", "10.244.1.3 n1"]);
+        let cluster = Cluster::new(all![tenant("red", "layer3", 1), web, ordinary, objects]);
+        match resolve(&Name::new("red", "web"), cluster.inputs()) {
+            Resolved::Served(it) => assert_eq!(
+                it.frontends[0].inside.choice.otherwise.backends.iter().join(" "),
+                wanted,
+                "{case}"
+            ),
+            other => assert!(
+                !wanted.is_empty() && other.warnings()[0].to_string().contains(wanted),
+                "{case}"
+            ),
+        }
+    }
+    let cluster =
+        Cluster::new(all![crate::testing::web(), mirror("default/web", &["10.128.0.3 n1"])]);
+    assert!(cluster.model("web").frontends[0].inside.choice.otherwise.backends.is_empty());
 }
 
 #[test]
@@ -29,7 +95,7 @@ fn a_service_is_absent_frozen_or_served() {
         (all![web().set("spec.type", "ExternalName")], "NoClusterIp"),
         (all![web().label(PROXY_LABEL, "other")], "OtherProxy"),
         (all![web().label(PROXY_LABEL, "other"), malformed_slice("web")], "OtherProxy"),
-        (all![web(), own_network], "OwnNetwork"),
+        (all![web(), own_network], "UnknownNetwork"),
         (all![web().port(0)], "it is malformed: spec.ports.port: 0 is not between 1 and 65535"),
         (all![web(), malformed_slice("web")], "its EndpointSlice default/web-ipv4 is malformed"),
         (all![large(1000, 100)], "its addresses times its ports, 100100, pass the limit of 100000"),

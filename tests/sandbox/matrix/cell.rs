@@ -16,6 +16,30 @@ pub enum Policy {
     BothLocal,
 }
 
+/// The pods of a user-defined network stand in for those of the default network.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Network {
+    Default,
+    Red,
+    Blue,
+}
+
+impl Network {
+    pub fn namespace(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    /// Its own place for one of the matrix's, and the other way round.
+    pub fn swap_pod(self, text: &str) -> String {
+        let own = ['p', 'r', 'b'][self as usize];
+        match text.as_bytes() {
+            [b'p', b'1'..=b'3', ..] => format!("{own}{}", &text[1..]),
+            [first, b'1'..=b'3', ..] if *first == own as u8 => format!("p{}", &text[1..]),
+            _ => text.into(),
+        }
+    }
+}
+
 /// A Service's one endpoint, which is on n1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backend {
@@ -37,6 +61,7 @@ pub enum Frontend {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Service {
+    pub network: Network,
     pub policy: Policy,
     pub backend: Backend,
 }
@@ -51,11 +76,13 @@ pub struct Cell {
     pub kind: &'static str,
 }
 
-pub fn services() -> Vec<Service> {
+/// A user-defined network has no backends on the host network.
+pub fn services(network: Network) -> Vec<Service> {
     use {Backend::*, Policy::*};
     let usual = iproduct!([Cluster, ExternalLocal, InternalLocal], [Pod, Host, None]);
     let rare = [(BothLocal, Pod), (Cluster, HostSecond), (ExternalLocal, HostSecond)];
-    usual.chain(rare).map(|(policy, backend)| Service { policy, backend }).collect()
+    let all = usual.chain(rare).map(|(policy, backend)| Service { network, policy, backend });
+    all.filter(|it| network == Network::Default || matches!(it.backend, Pod | None)).collect()
 }
 
 /// Only a guest's kernel has SCTP.
@@ -91,9 +118,9 @@ fn paths() -> Vec<(&'static str, Frontend)> {
     clients.into_iter().flat_map(with_addresses).collect()
 }
 
-pub fn cells() -> Vec<Cell> {
+pub fn cells(network: Network) -> Vec<Cell> {
     let kinds = protocols().iter().chain(large_kinds());
-    let all = iproduct!(services(), paths(), FAMILIES, kinds).map(
+    let all = iproduct!(services(network), paths(), FAMILIES, kinds).map(
         |(service, (client, frontend), family, &kind)| Cell {
             service,
             client,
@@ -105,6 +132,12 @@ pub fn cells() -> Vec<Cell> {
     // `far` is not in a guest, and a refusal has no size.
     all.filter(|cell| (cell.client, cell.kind) != ("far", "sctp"))
         .filter(|cell| !cell.is_large() || cell.due().is_some())
+        // A node is on the default network.
+        .filter(|it| {
+            network == Network::Default
+                || it.frontend != Frontend::ClusterIp
+                || it.client.starts_with('p')
+        })
         .collect()
 }
 
@@ -116,7 +149,7 @@ fn node_of(place: &str) -> char {
 impl Service {
     /// What its addresses and its NodePort end in.
     fn number(self) -> u16 {
-        10 * (self.policy as u16 + 1) + self.backend as u16
+        50 * self.network as u16 + 10 * (self.policy as u16 + 1) + self.backend as u16
     }
 
     fn addresses(self, frontend: Frontend) -> String {
@@ -154,14 +187,17 @@ impl Service {
             Backend::None => "none",
         };
         let external = self.addresses(Frontend::ExternalIp);
-        service(&self.to_string(), &self.addresses(Frontend::ClusterIp))
-            .ingress(&self.addresses(Frontend::IngressIp))
-            .set("spec.allocateLoadBalancerNodePorts", true)
-            .set("spec.externalIPs", external.split(' ').collect::<Value>())
-            .set("spec.ports", protocols().iter().map(port).collect::<Value>())
-            .set("spec.selector.pod", pod)
-            .set("spec.externalTrafficPolicy", policy(self.is_externally_local()))
-            .set("spec.internalTrafficPolicy", policy(self.is_internally_local()))
+        service(
+            &format!("{}/{self}", self.network.namespace()),
+            &self.addresses(Frontend::ClusterIp),
+        )
+        .ingress(&self.addresses(Frontend::IngressIp))
+        .set("spec.allocateLoadBalancerNodePorts", true)
+        .set("spec.externalIPs", external.split(' ').collect::<Value>())
+        .set("spec.ports", protocols().iter().map(port).collect::<Value>())
+        .set("spec.selector.pod", pod)
+        .set("spec.externalTrafficPolicy", policy(self.is_externally_local()))
+        .set("spec.internalTrafficPolicy", policy(self.is_internally_local()))
     }
 }
 

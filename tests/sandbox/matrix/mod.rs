@@ -8,8 +8,9 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
+pub use self::cell::Network;
 use self::cell::{Cell, cells, services};
-use self::verdict::judge;
+use self::verdict::{is_as_due, judge};
 use crate::lab::*;
 use crate::support::*;
 
@@ -22,8 +23,13 @@ fn ask(cells: Vec<Cell>) -> Answers {
     let clients = cells.into_iter().into_group_map_by(|cell| cell.client).into_iter().collect_vec();
     let batches = for_all(&clients, |(client, cells)| {
         let questions: String = cells.iter().map(Cell::question).collect();
-        let answers = run(&mut shell(client, &batch), questions.as_bytes());
-        cells.iter().copied().zip_eq(answers.ok().lines().map(String::from)).collect_vec()
+        let network = cells[0].service.network;
+        let answers = run(&mut shell(&network.swap_pod(client), &batch), questions.as_bytes());
+        cells
+            .iter()
+            .copied()
+            .zip_eq(answers.ok().lines().map(|it| network.swap_pod(it)))
+            .collect_vec()
     });
     batches.into_iter().flatten().collect()
 }
@@ -31,10 +37,10 @@ fn ask(cells: Vec<Cell>) -> Answers {
 /// A first packet may be spent on finding a neighbour or the path's MTU, and refusals are limited
 /// to so many a second. So wrong answers are asked for again, of either proxy alike, until two
 /// rounds in a row have corrected none.
-fn ask_all(lab: &Lab) -> Answers {
+fn ask_all(lab: &Lab, cells: Vec<Cell>) -> Answers {
     lab.sync();
     lab.forget_connections();
-    let (mut answers, mut wrong, mut vain) = (Answers::new(), cells(), 0);
+    let (mut answers, mut wrong, mut vain) = (Answers::new(), cells, 0);
     while !wrong.is_empty() && vain < 2 {
         answers.extend(ask(wrong.clone()));
         let asked = wrong.len();
@@ -45,18 +51,21 @@ fn ask_all(lab: &Lab) -> Answers {
     answers
 }
 
-fn create_services(lab: &Lab, label: impl Fn(Object) -> Object) {
-    let services = services().into_iter().map(|service| label(service.object()).0).collect_vec();
+fn create_services(lab: &Lab, network: Network, label: impl Fn(Object) -> Object) {
+    let services =
+        services(network).into_iter().map(|service| label(service.object()).0).collect_vec();
     lab.apply(all![host_pod("n1"), host_pod("second1"), services]);
     lab.route("198.51.100.0/24 2001:db8:f::/64", "n1");
     lab.route("203.0.113.0/24 2001:db8:e::/64", "n1");
-    becomes(2 * services.len(), || lab.kubectl("get endpointslices -o name").lines().count());
+    let list = format!("get endpointslices -n {} -o name", network.namespace());
+    let with_mirrors = if network == Network::Default { 1 } else { 2 };
+    becomes(2 * with_mirrors * services.len(), || lab.kubectl(&list).lines().count());
 }
 
 /// How many of the Services' NodePorts the nodes' rules name: one number, if the nodes agree.
-fn node_ports_in(rules: &str) -> Vec<usize> {
+fn node_ports_in(rules: &str, network: Network) -> Vec<usize> {
     let count = |rules: &String| {
-        services().iter().filter(|it| rules.contains(&it.node_port().to_string())).count()
+        services(network).iter().filter(|it| rules.contains(&it.node_port().to_string())).count()
     };
     on_nodes(rules).iter().map(count).dedup().collect()
 }
@@ -65,15 +74,15 @@ const HELPERS_RULES: &str = "nft list table inet ovn_nb_agent";
 const OVNKUBES_RULES: &str = "iptables-save -t nat; ip6tables-save -t nat; \
     nft list table inet ovn-kubernetes; ovs-ofctl dump-flows --no-stats breth0 | sed 's/cookie=[^ ]*//'";
 
-fn wait_for_the_agent() {
-    becomes(vec![services().len()], || node_ports_in(HELPERS_RULES));
+fn wait_for_the_agent(network: Network) {
+    becomes(vec![services(network).len()], || node_ports_in(HELPERS_RULES, network));
     let check = "ovn-nb-agent check";
     until("NB to be in sync", || {
         for_all(&zones(), |it| try_in(it, check).code) == vec![Some(0); zones().len()]
     });
 }
 
-fn without_ovnkube(act: impl FnOnce()) {
+pub fn without_ovnkube(act: impl FnOnce()) {
     for_all(&node_names(), |node| control(node, "stop ovnkube"));
     act();
     for_all(&node_names(), |node| control(node, "start_network"));
@@ -96,11 +105,11 @@ fn record(answers: &Answers) {
 #[test]
 #[ignore = "needs ovnkube"]
 fn a_service_that_is_handed_over_answers_as_it_did_under_ovnkube() {
-    let lab = Lab::new();
+    let (lab, network) = (Lab::new(), Network::Default);
     // ovnkube-node misses the endpoints that come while it is writing their Service's rules.
-    without_ovnkube(|| create_services(&lab, |service| service));
-    becomes(vec![services().len()], || node_ports_in(OVNKUBES_RULES));
-    let theirs = ask_all(&lab);
+    without_ovnkube(|| create_services(&lab, network, |service| service));
+    becomes(vec![services(network).len()], || node_ports_in(OVNKUBES_RULES, network));
+    let theirs = ask_all(&lab, cells(network));
 
     let hand_over =
         || drop(lab.kubectl(&format!("label services -l test {PROXY_LABEL}=ovn-nb-agent")));
@@ -110,9 +119,9 @@ fn a_service_that_is_handed_over_answers_as_it_did_under_ovnkube() {
     } else {
         hand_over()
     }
-    becomes(vec![0], || node_ports_in(OVNKUBES_RULES));
-    wait_for_the_agent();
-    let ours = ask_all(&lab);
+    becomes(vec![0], || node_ports_in(OVNKUBES_RULES, network));
+    wait_for_the_agent(network);
+    let ours = ask_all(&lab, cells(network));
     if setting("RECORD", false) {
         record(&theirs);
     }
@@ -122,11 +131,29 @@ fn a_service_that_is_handed_over_answers_as_it_did_under_ovnkube() {
 
 #[test]
 fn every_cell_has_the_answer_that_ovnkube_was_recorded_to_give() {
-    let lab = Lab::new();
-    create_services(&lab, Object::handed_over);
-    wait_for_the_agent();
+    let (lab, network) = (Lab::new(), Network::Default);
+    create_services(&lab, network, Object::handed_over);
+    wait_for_the_agent(network);
     let recorded = std::fs::read_to_string(recording()).unwrap();
     let answers = recorded.lines().flat_map(|line| line.split_once(": ").unwrap().1.split(", "));
-    let theirs = cells().into_iter().sorted().zip_eq(answers.map(String::from)).collect();
-    judge(&ask_all(&lab), &theirs);
+    let theirs = cells(network).into_iter().sorted().zip_eq(answers.map(String::from)).collect();
+    judge(&ask_all(&lab, cells(network)), &theirs);
+}
+
+/// Each cell must have the answer that Kubernetes promises. ovnkube is asked only for those that do
+/// not, since a guest needs minutes for all.
+pub fn check_on(network: Network) {
+    let lab = Lab::new();
+    create_services(&lab, network, Object::handed_over);
+    wait_for_the_agent(network);
+    let mut ours = ask_all(&lab, cells(network));
+    let all = ours.len();
+    ours.retain(|cell, answer| !is_as_due(cell, answer));
+    println!("{} of {all} cells are as Kubernetes promises", all - ours.len());
+    if !ours.is_empty() {
+        let hand_back = format!("label services -n {} -l test {PROXY_LABEL}-", network.namespace());
+        without_ovnkube(|| drop(lab.kubectl(&hand_back)));
+        becomes(vec![0], || node_ports_in(HELPERS_RULES, network));
+        judge(&ours, &ask_all(&lab, ours.keys().copied().collect()));
+    }
 }

@@ -1,0 +1,80 @@
+# shellcheck shell=bash
+# Two primary user-defined networks on one subnet: red of layer 3, and blue of layer 2. Each is in
+# a namespace of that name, with the pods r1a, r1b and r2b, or b1a, b1b and b2b.
+
+network_pods() { # NODE
+  if (($1 == 1)); then echo r1a r1b b1a b1b; else echo r2b b2b; fi
+}
+
+namespace_of() { if [[ $1 == r* ]]; then echo red; else echo blue; fi; }
+
+# With such networks, ovnkube-node does not start unless it can listen to systemd.
+stand_in_for_systemd() {
+  mkdir -p /run/systemd
+  dbus-daemon --session --fork --address=unix:path=/run/systemd/private
+}
+
+# Multus would bring this CRD.
+define_attachments() {
+  kubectl apply -f - <<END
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: network-attachment-definitions.k8s.cni.cncf.io}
+spec:
+  group: k8s.cni.cncf.io
+  scope: Namespaced
+  names: {kind: NetworkAttachmentDefinition, plural: network-attachment-definitions}
+  versions:
+    - {name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
+END
+}
+
+# Blue is cluster-wide.
+define_networks() {
+  local name
+  for name in red blue; do
+    echo "{apiVersion: v1, kind: Namespace, metadata: {name: $name, labels: {k8s.ovn.org/primary-user-defined-network: ''}}}" |
+      sed 's/^/--- /' | kubectl apply -f -
+  done
+  kubectl apply -f - <<END
+apiVersion: k8s.ovn.org/v1
+kind: UserDefinedNetwork
+metadata: {name: tenant-net, namespace: red}
+spec:
+  topology: Layer3
+  layer3: {role: Primary, subnets: [{cidr: 10.128.0.0/16, hostSubnet: 24}, {cidr: "fd10::/48", hostSubnet: 64}]}
+---
+apiVersion: k8s.ovn.org/v1
+kind: ClusterUserDefinedNetwork
+metadata: {name: blue}
+spec:
+  namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: blue}}
+  network:
+    topology: Layer2
+    layer2: {role: Primary, subnets: [10.128.0.0/16, "fd10::/64"]}
+END
+}
+
+# A Pod's status has its addresses on the default network, which ovnkube gives out in order.
+register_network_pods() { # NODE
+  local pod host=5 namespace
+  for pod in $(network_pods "$1"); do
+    namespace=$(namespace_of "$pod")
+    kubectl run -n "$namespace" "$pod" --image=none --labels="pod=p${pod:1}" --overrides="{\"spec\":{\"nodeName\":\"n$1\"}}"
+    wait_for "the addresses of $pod" sh -c "kubectl get pod -n $namespace $pod -o yaml | grep -F 10.128. | grep -F 10.244."
+    kubectl patch pod -n "$namespace" "$pod" --subresource=status --type=merge -p "status: {phase: Running,
+      podIP: 10.244.$1.$host, podIPs: [{ip: 10.244.$1.$host}, {ip: 'fd00:$1::$host'}], conditions: [{type: Ready, status: 'True'}]}"
+    touch "/shared/$pod"
+    host=$((host + 1))
+  done
+}
+
+start_network_pods() {
+  local pod
+  for pod in $(network_pods "$NODE"); do
+    ip netns add "$pod"
+    ip -n "$pod" link set lo up
+    wait_for "the network of $pod" call_cni "$(namespace_of "$pod")" "$pod"
+    ip netns exec "$pod" peer serve "$pod" &
+  done
+}
