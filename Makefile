@@ -1,7 +1,7 @@
 ENV := bash scripts/env.sh
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-liveness test-metallb test-ovnkube bench bench-growth bench-failover bench-liveness
+.PHONY: build release demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-liveness test-metallb test-ovnkube bench bench-central bench-growth bench-failover bench-liveness
 
 build:
 	scripts/setup.sh
@@ -17,7 +17,7 @@ lint:
 	scripts/setup.sh lint
 	$(ENV) cargo fmt --check
 	$(ENV) cargo clippy --locked --all-targets --test '*' -- -D warnings
-	shellcheck -x .ci/run scripts/*.sh sandbox/*.sh
+	shellcheck -x .ci/run scripts/*.sh sandbox/*.sh bench/node/run.sh
 
 sandbox: build
 	scripts/setup.sh docker
@@ -54,12 +54,23 @@ test-ovnkube: build
 	scripts/setup.sh ovnkube
 	$(ENV) cargo test --locked --test ovnkube -- --nocapture
 
-bench:
+# A harness is built for debugging, which is quicker, and measures the release build.
+RELEASE := $(or $(CARGO_TARGET_DIR),target)/release/ovn-nb-agent
+HARNESS := PROGRAM=$(or $(PROGRAM),$(RELEASE)) PATIENCE=1800 $(ENV) cargo bench --locked --profile dev
+
+release: build
+	$(ENV) cargo build --locked --release
+
+bench: release
+	scripts/setup.sh docker kube-proxy
+	$(HARNESS) --bench node --config 'target."cfg(unix)".runner="bench/node/run.sh"' -- $(STEPS)
+
+bench-central:
 	scripts/setup.sh $(if $(OVNKUBE),ovnkube)
 	PATIENCE=1800 $(ENV) cargo bench --locked --bench scale
 
-bench-growth:
-	scripts/setup.sh
+bench-growth: release
+	$(HARNESS) --bench growth
 	$(ENV) cargo test --locked --lib -- --ignored --nocapture benchmark_growth
 	PATIENCE=600 $(ENV) cargo test --locked --test integration -- --ignored --nocapture --test-threads 1 benchmark_
 

@@ -2,8 +2,6 @@
 
 use itertools::Itertools;
 
-use crate::measure::Cost;
-
 pub fn report(what: &str, values: impl IntoIterator<Item = f64>) {
     let values = values.into_iter().sorted_by(f64::total_cmp).collect_vec();
     match values[..] {
@@ -14,10 +12,4 @@ pub fn report(what: &str, values: impl IntoIterator<Item = f64>) {
             println!("  {what:<52}{median:>10.2}  ({least:.2} to {most:.2}, of {count})");
         }
     }
-}
-
-pub fn report_costs(what: &str, costs: &[Cost]) {
-    report(&format!("{what}, s"), costs.iter().map(|cost| cost.seconds));
-    report(&format!("{what}, CPU, s"), costs.iter().map(|cost| cost.cpu_seconds));
-    report(&format!("{what}, peak memory, MB"), costs.iter().map(|cost| cost.megabytes));
 }

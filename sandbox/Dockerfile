@@ -23,4 +23,3 @@ RUN apt-get update \
     && printf '%s\n' virtio_pci virtio_net 9pnet_virtio 9p >>/etc/initramfs-tools/modules \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends linux-image-amd64 \
     && rm -rf /var/lib/apt/lists/*
-RUN apt-get update && apt-get install -y --no-install-recommends dbus-daemon dbus-session-bus-common && rm -rf /var/lib/apt/lists/*

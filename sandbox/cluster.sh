@@ -4,11 +4,11 @@
 # 10.244.N.0/24 and fd00:N::/64. Nodes 1 and 2 are in zone a, node 3 in zone b.
 
 wait_for() { # DESCRIPTION COMMAND...
-  local deadline=$((SECONDS + 120))
-  [[ ${SANDBOX_DATAPATH:-} != kernel ]] || deadline=$((SECONDS + 900))
+  local deadline=$((SECONDS + 120)) pause=0.1
+  [[ ${SANDBOX_DATAPATH:-} != kernel ]] || deadline=$((SECONDS + 900)) pause=2
   until "${@:2}" &>/dev/null; do
     ((SECONDS < deadline)) || { echo "Gave up waiting for $1." >&2; return 1; }
-    sleep 0.1
+    sleep $pause
   done
 }
 
@@ -57,6 +57,6 @@ END
   printf '%s\n' "--etcd-servers=$3" "--bind-address=$2" --advertise-address=192.0.2.1 --endpoint-reconciler-type=none \
     "--tls-cert-file=$1/api.crt" "--tls-private-key-file=$1/api.key" "--token-auth-file=$1/tokens.csv" \
     "--service-account-key-file=$1/api.key" "--service-account-signing-key-file=$1/api.key" \
-    --service-account-issuer=lab --service-cluster-ip-range=10.96.0.0/16,fd96::/112 \
+    --service-account-issuer=lab --service-cluster-ip-range=10.96.0.0/16,fd96::/112 --service-node-port-range=20000-32767 \
     --kubelet-preferred-address-types=InternalIP --authorization-mode=RBAC --disable-admission-plugins=ServiceAccount
 }

@@ -8,12 +8,6 @@ network_pods() { # NODE
 
 namespace_of() { if [[ $1 == r* ]]; then echo red; else echo blue; fi; }
 
-# With such networks, ovnkube-node does not start unless it can listen to systemd.
-stand_in_for_systemd() {
-  mkdir -p /run/systemd
-  dbus-daemon --session --fork --address=unix:path=/run/systemd/private
-}
-
 # Multus would bring this CRD.
 define_attachments() {
   kubectl apply -f - <<END

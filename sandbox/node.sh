@@ -92,17 +92,22 @@ END
 
 # shellcheck disable=SC2120 # start.sh gives the arguments.
 start_databases() { # [NB_REMOTE SB_REMOTE]
-  local db extra=("$@") schemas=/usr/share/ovn
+  local db schemas=/usr/share/ovn
   [[ $SANDBOX_NETWORK != ovnkube ]] || schemas=/opt/bin
   mkdir -p /run/ovn /run/openvswitch
+  for db in nb sb; do ovsdb-tool create "/run/ovn/$db.db" "$schemas/ovn-$db.ovsschema"; done
+  serve_databases "$@"
+  ovn-nbctl init
+  start northd
+}
+
+serve_databases() { # [NB_REMOTE SB_REMOTE]
+  local db extra=("$@")
   for db in nb sb; do
-    ovsdb-tool create "/run/ovn/$db.db" "$schemas/ovn-$db.ovsschema"
     ovsdb-server "/run/ovn/$db.db" "--remote=punix:/run/ovn/ovn${db}_db.sock" ${extra:+"--remote=${extra[0]}"} \
       "--unixctl=/run/ovn/ovn${db}_db.ctl" "--pidfile=/run/ovn/ovn${db}_db.pid" --detach --no-chdir
     extra=("${extra[@]:1}")
   done
-  ovn-nbctl init
-  start northd
 }
 
 # Stands for a switch on which the nodes' network is VLAN 100. It has to leave the tunnels untagged,
@@ -191,7 +196,7 @@ start_node() {
   wait_for "northd" ovn-sbctl get SB_Global . options:mac_prefix
   start controller
   wait_for "the cluster's objects" test -e /shared/registered
-  [[ $SANDBOX_NETWORKS == off ]] || stand_in_for_systemd
+  if [[ $SANDBOX_NETWORKS == on ]]; then systemd-stand-in & fi
   start_network
   start_pod a 3
   start_pod b 4

@@ -17,7 +17,7 @@ refuse() { echo "$1" >&2; exit 2; }
 
 choose_form() {
   export SANDBOX_NETWORK=${SANDBOX_NETWORK:-central} SANDBOX_GATEWAY=${SANDBOX_GATEWAY:-shared}
-  export SANDBOX_DATAPATH=${SANDBOX_DATAPATH:-userspace} SANDBOX_NODES="1 2 3"
+  export SANDBOX_DATAPATH=${SANDBOX_DATAPATH:-userspace} SANDBOX_NODES=${SANDBOX_NODES:-1 2 3}
   [[ $SANDBOX_NETWORK =~ ^(central|interconnect|ovnkube)$ ]] || refuse "SANDBOX_NETWORK is central, interconnect or ovnkube."
   [[ $SANDBOX_GATEWAY =~ ^(shared|local)$ ]] || refuse "SANDBOX_GATEWAY is shared or local."
   [[ $SANDBOX_DATAPATH =~ ^(userspace|kernel)$ ]] || refuse "SANDBOX_DATAPATH is userspace or kernel."
@@ -66,6 +66,7 @@ up() {
   cp -fL "${PROGRAM:-$built/ovn-nb-agent}" target/sandbox/ovn-nb-agent
   [[ -z ${RELEASED:-} ]] || cp -rL "$RELEASED" target/sandbox/released
   [[ -z ${METALLB:-} ]] || cp -rL "$METALLB" target/sandbox/metallb
+  cp -fL "$built/examples/systemd" target/sandbox/systemd-stand-in
   cp -fL "$built/examples/peer" "$(command -v kube-apiserver)" \
     "$(command -v kube-controller-manager)" "$(command -v kubectl)" target/sandbox/
   [[ $SANDBOX_NETWORK != ovnkube ]] || gather_ovnkube

@@ -8,6 +8,7 @@ source sandbox/node.sh
 source sandbox/kubelet.sh
 source sandbox/metallb.sh
 source sandbox/networks.sh
+source sandbox/bench.sh
 if [[ $SANDBOX_NETWORK == ovnkube ]]; then source sandbox/ovnkube.sh; else source sandbox/imitation.sh; fi
 
 # These settings belong to the container's own network namespace.

@@ -16,6 +16,8 @@ test_form() (
   [[ $SANDBOX_NETWORK != ovnkube ]] || tests+=(--include-ignored --skip recorded)
   # A central NB is not open to the helpers.
   [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner)
+  # Nor do they write it.
+  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip cost::)
   # Only there are Services labelled, with no ovnkube-node to take them back.
   [[ $SANDBOX_NETWORK == interconnect ]] || tests+=(--skip handed_back_is_steered)
   # Asking the agents and partitions do not depend on the gateway mode.

@@ -82,6 +82,7 @@ metrics! {
     host_frontends: Gauge, "host_frontends", "The addresses and ports in this node's rules";
     host_apply_time: Histogram = seconds(), "host_apply_duration_seconds",
         "The time to apply a change to this node's rules";
+    host_rule_bytes: Counter, "host_rule_bytes", "The size of the commands that were given to nft";
     host_apply_failures: Counter, "host_apply_failures", "Failures to apply this node's rules";
     ejected_nodes: Gauge, "ejected_nodes", "The nodes that this process has ejected";
     ejections: Counter, "ejections", "Times that this process has ejected a node";

@@ -21,6 +21,10 @@ pub struct Settings {
     /// Whether pools also serve Services that name no `loadBalancerClass`.
     pub claim_classless: bool,
     pub selection_method: SelectionMethod,
+    /// Whether gateway routers get no rows for the Services that have only cluster IPs.
+    pub cluster_ips_on_switches: bool,
+    /// Whether the API server is asked only for the Services and slices with the agent's label.
+    pub watches_only_labelled: bool,
     /// Present if MetalLB's resources are served.
     pub metallb: Option<MetalLbSettings>,
     /// Whether nodes announce despite the label that excludes them from external load balancers.
@@ -77,6 +81,8 @@ impl Settings {
                 ("--egress-networks", networks),
             ]);
         }
+        let on_switches = self.cluster_ips_on_switches.then(|| "true".into());
+        flags.extend(on_switches.map(|it| ("--cluster-ips-on-switches", it)));
         flags.extend(self.metallb.as_ref().map(|it| ("--metallb-namespace", it.namespace.clone())));
         flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()
     }

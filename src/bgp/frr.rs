@@ -58,6 +58,17 @@ pub fn configurations(bgp: &mut Bgp) -> BTreeMap<Name, FrrConfiguration> {
     configurations
 }
 
+/// Those that exist and must go. A malformed Node keeps what it has.
+pub fn unwanted<'a>(bgp: &Bgp<'a>, wanted: &BTreeMap<Name, FrrConfiguration>) -> Vec<&'a Name> {
+    let Bgp { state, metallb, .. } = *bgp;
+    let malformed = state.nodes.names().filter(|node| state.nodes.is_malformed(node));
+    let kept: BTreeSet<_> = malformed
+        .map(|it| FrrConfiguration::name_for(&it.name, &metallb.frr_k8s_namespace))
+        .collect();
+    let present = state.metallb.frr_configurations.names();
+    present.filter(|name| !wanted.contains_key(name) && !kept.contains(name)).collect()
+}
+
 /// By node and peer. Of several local preferences for one prefix, the highest counts.
 fn prefixes_by_session<'a>(bgp: &mut Bgp<'a>) -> HashMap<(&'a str, &'a Name), Prefixes> {
     let (mut all, mut contested) = (HashMap::<_, Prefixes>::new(), BTreeSet::new());

@@ -135,7 +135,7 @@ impl<'a> Bgp<'a> {
             .map(|it| it.name)
     }
 
-    /// An aggregate that is larger than the pool's range would draw traffic for others' addresses.
+    /// An aggregate that reaches past the pool's range would draw traffic for others' addresses.
     fn fits_pool(
         &mut self,
         name: &Name,
@@ -143,15 +143,14 @@ impl<'a> Bgp<'a> {
         address: IpAddr,
         advertised: &Advertised,
     ) -> bool {
-        let span =
-            u128::MAX.checked_shr(128 - u32::from(prefix.max_prefix_len() - prefix.prefix_len()));
-        let range = advertised.pool.and_then(|pool| pool.range_of(address));
-        let Some(range) = range.filter(|range| range.span() < span.unwrap_or(0)) else {
+        let range_of = |address| advertised.pool.and_then(|pool| pool.range_of(address));
+        let (range, ends) = (range_of(address), [prefix.network(), prefix.broadcast()]);
+        if ends[0] == ends[1] || (range.is_some() && ends.map(range_of) == [range; 2]) {
             return true;
-        };
+        }
         let (length, pool) = (prefix.prefix_len(), advertised.pool_name);
-        let message =
-            format_args!("it leaves out {range} of pool {pool}, which is less than a /{length}");
+        let part = range.map_or_else(|| address.to_string(), |range| range.to_string());
+        let message = format_args!("it leaves out {part} of pool {pool}, which fills no /{length}");
         let warning = ObjectEvent::invalid(&self.state.metallb.bgp_advertisements, name, message);
         self.warnings.push(warning);
         false

@@ -51,6 +51,33 @@ fn summary(configurations: &[(Name, FrrConfiguration)]) -> String {
 }
 
 #[test]
+fn an_aggregate_covers_only_its_pools_addresses() {
+    let aggregating = bgp_advertisement("a").set("spec.aggregationLength", 24);
+    for (range, is_advertised) in [
+        ("198.51.100.0/23", true),
+        ("198.51.99.128-198.51.100.127", false),
+        ("203.0.113.0/24", false),
+    ] {
+        let (configurations, _) = decide(&cluster(all![aggregating, address_pool("p", &[range])]));
+        assert_eq!(summary(&configurations).contains("/24"), is_advertised, "{range}");
+    }
+}
+
+#[test]
+fn a_malformed_node_keeps_its_configuration_and_a_deleted_one_does_not() {
+    let mut cluster = cluster(Vec::new());
+    let written =
+        decide(&cluster).0.iter().map(|(name, it)| FrrConfiguration::object(it, name)).collect();
+    cluster.put(written);
+    cluster.change([(node(1).addresses(&["x"]).0, true), (node(2).0, false)]);
+    let Cluster { state, settings, .. } = &cluster;
+    let egress = EgressServices::of(state, settings);
+    let mut bgp = Bgp::new(state, settings, &egress, |_| Vec::new()).unwrap();
+    let wanted = configurations(&mut bgp);
+    assert_eq!(unwanted(&bgp, &wanted).iter().map(|it| &it.name).join(" "), "ovn-nb-agent-n2");
+}
+
+#[test]
 fn each_candidate_advertises() {
     let in_zone =
         |it: Object| it.set("spec.nodeSelectors", json!([{"matchLabels": {ZONE_LABEL: "a"}}]));

@@ -127,6 +127,30 @@ impl Kubernetes {
 }
 
 #[derive(Args)]
+pub struct Watching {
+    /// Which Services and EndpointSlices to read; labelled reads less, but loses connections in
+    /// a hand-over or a hand-back
+    #[arg(long, value_name = "SERVICES", default_value = "all", help_heading = "Kubernetes")]
+    #[arg(value_parser = ["all", "labelled"])]
+    watch: String,
+}
+
+impl Watching {
+    pub fn apply_to(&self, settings: Settings) -> anyhow::Result<Settings> {
+        let watches_only_labelled = self.watch == "labelled";
+        ensure!(
+            !watches_only_labelled || settings.services == Served::Labelled,
+            "--watch labelled needs --services labelled"
+        );
+        ensure!(
+            !watches_only_labelled || (settings.egress.is_none() && settings.metallb.is_none()),
+            "--watch labelled cannot go with --egress or --metallb, which serve unlabelled Services too"
+        );
+        Ok(Settings { watches_only_labelled, ..settings })
+    }
+}
+
+#[derive(Args)]
 pub struct AgentNamespace {
     /// The namespace of the agent's pods [default: the one that has them]
     #[arg(long, value_name = "NAME")]
@@ -155,6 +179,10 @@ pub struct Serving {
     /// The pods' subnets as in ovnkube, such as 10.244.0.0/16/24 [default: the nodes' own]
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = subnet)]
     cluster_subnets: Vec<IpNet>,
+    /// Keep ClusterIP Services off the gateway routers, which spares OVN's daemons; a node then
+    /// reaches them from its management address
+    #[arg(long)]
+    cluster_ips_on_switches: bool,
     /// Serve egress services; ovnkube's own must be off
     #[arg(long)]
     egress: bool,
@@ -251,6 +279,7 @@ impl Serving {
             gates: self.feature_gates.unwrap_or_default(),
             allowed_external_ips: self.allowed_external_ips.clone(),
             cluster_subnets: self.cluster_subnets.clone(),
+            cluster_ips_on_switches: self.cluster_ips_on_switches,
             egress: self.egress.then(|| EgressSettings {
                 join_subnets: self.join_subnets.clone(),
                 networks: self.egress_networks.iter().cloned().collect(),

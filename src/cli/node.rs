@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use super::daemon;
 use super::flags::{
-    HostFlags, Kubernetes, LivenessFlags, Monitoring, Programming, Succession, host_name,
+    HostFlags, Kubernetes, LivenessFlags, Monitoring, Programming, Succession, Watching, host_name,
 };
 use super::values::interface;
 use crate::agent::inspection::answer_without_nb;
@@ -51,6 +51,8 @@ pub struct Node {
     #[command(flatten)]
     kubernetes: Kubernetes,
     #[command(flatten)]
+    watching: Watching,
+    #[command(flatten)]
     programming: Programming,
     #[command(flatten)]
     liveness: LivenessFlags,
@@ -73,8 +75,8 @@ impl Node {
         let (programming, metrics) = (&self.programming, &Metrics::default());
         let writer =
             programming.database.is_given().then(|| programming.writer(&self.succession, true));
-        let (writer, client, settings) =
-            (writer.transpose()?, self.kubernetes.client().await?, &programming.settings());
+        let settings = &self.watching.apply_to(programming.settings())?;
+        let (writer, client) = (writer.transpose()?, self.kubernetes.client().await?);
         let (_server, mut queries) = self.monitoring.serve(&client, settings, metrics)?;
         let informer = &Informer::new(Watches::for_services(client, settings, metrics.clone()));
 

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use futures::FutureExt;
 
 use super::daemon;
-use super::flags::{Kubernetes, LivenessFlags, Monitoring, Programming, Succession};
+use super::flags::{Kubernetes, LivenessFlags, Monitoring, Programming, Succession, Watching};
 use super::values::{duration, positive_duration};
 use crate::agent::controller::probe::{Method, Probing};
 use crate::agent::inspection::answer_without_nb;
@@ -45,6 +45,8 @@ pub struct Run {
     lease_duration: Duration,
     #[command(flatten)]
     kubernetes: Kubernetes,
+    #[command(flatten)]
+    watching: Watching,
     #[command(flatten)]
     programming: Programming,
     #[command(flatten)]
@@ -102,7 +104,12 @@ impl Run {
     }
 
     async fn serve(self) -> anyhow::Result<Infallible> {
-        let (settings, metrics) = (&self.programming.settings(), &Metrics::default());
+        let settings = &self.watching.apply_to(self.programming.settings())?;
+        ensure!(
+            !settings.watches_only_labelled || self.role == Role::Nb,
+            "--watch labelled needs --role nb, since the cluster role must see every Service"
+        );
+        let metrics = &Metrics::default();
         let writer =
             (self.role != Role::Cluster).then(|| self.programming.writer(&self.succession, false));
         let (writer, client) = (writer.transpose()?, &self.kubernetes.client().await?);

@@ -80,7 +80,10 @@ impl Informer {
                 watches.follow_pods(&mut state);
             }
             watches.follow_networks(&state);
-            state.add_contenders(&mut changed);
+            watches.follow_unlabelled(&mut state, &mut changed);
+            if was_loaded {
+                state.add_contenders(&mut changed);
+            }
             self.publish(was_loaded.then_some(&changed));
         }
     }

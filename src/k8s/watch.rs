@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures::StreamExt;
+use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use kube::core::DynamicResourceScope;
@@ -15,6 +16,7 @@ use kube::runtime::watcher;
 use serde::{Deserialize, Deserializer};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::task::AbortOnDropHandle;
+use tracing::info;
 
 use super::frr::FrrConfiguration;
 use super::metallb::{
@@ -25,8 +27,9 @@ use super::object::Kind;
 use super::store::Delta;
 use super::{
     Changed, Client, EgressService, EndpointSlice, ExternalIpPool, Namespace, NetworkAttachment,
-    Node, Object, PasswordSecret, Pod, RequestError, Service, State, Update,
+    Node, Object, PROXY_LABEL, PasswordSecret, Pod, RequestError, Service, State, Update,
 };
+use crate::base::AGENT;
 use crate::base::metrics::Metrics;
 use crate::base::settings::{Served, Settings};
 use crate::base::timing::Backoff;
@@ -46,6 +49,15 @@ enum Purpose {
     Services,
     Pools,
     Bgp,
+}
+
+/// Which Services and slices are watched.
+#[derive(Clone, Copy, PartialEq)]
+enum Breadth {
+    Labelled,
+    /// All, but those are yet to be listed.
+    Widening,
+    All,
 }
 
 enum Report {
@@ -69,6 +81,7 @@ pub struct Watches {
     client: Client,
     metrics: Metrics,
     follows_pods: bool,
+    breadth: Breadth,
     sender: UnboundedSender<Signed>,
     reports: UnboundedReceiver<Signed>,
     running: HashMap<Subject, Watch>,
@@ -89,14 +102,14 @@ impl Watches {
             client,
             metrics,
             follows_pods,
+            breadth: if settings.watches_only_labelled { Breadth::Labelled } else { Breadth::All },
             sender,
             reports,
             running: HashMap::new(),
             started: 0,
             awaited: HashSet::new(),
         };
-        watches.watch::<EndpointSlice>();
-        watches.watch::<Service>();
+        watches.watch_services();
         watches.watch::<Node>();
         if settings.services == Served::Labelled {
             watches.watch::<Namespace>();
@@ -108,6 +121,13 @@ impl Watches {
         watches
     }
 
+    fn watch_services(&mut self) {
+        let ours = (self.breadth == Breadth::Labelled).then(|| format!("{PROXY_LABEL}={AGENT}"));
+        let of_slices = chain(EndpointSlice::LABELLED, ours.as_deref()).join(",");
+        self.start::<EndpointSlice>(Purpose::Services, None, Some(&of_slices));
+        self.start::<Service>(Purpose::Services, None, ours.as_deref());
+    }
+
     /// Starts to watch a kind in all namespaces, or starts over with a fresh list.
     pub fn watch<K: Kind>(&mut self)
     where
@@ -116,8 +136,11 @@ impl Watches {
         self.start::<K>(Purpose::Services, None, K::LABELLED);
     }
 
-    /// Watches what a node needs in order to choose the interfaces that it announces on.
-    pub fn watch_l2_advertisements(&mut self, settings: &Settings) {
+    /// Watches what a node needs in order to announce addresses on the right interfaces.
+    pub fn watch_for_announcing(&mut self, settings: &Settings) {
+        if self.breadth == Breadth::Labelled {
+            self.watch::<ExternalIpPool>();
+        }
         let Some(metallb) = &settings.metallb else { return };
         self.watch_in::<IpAddressPool>(Purpose::Pools, &metallb.namespace);
         self.watch_in::<Resource<L2Advertisement>>(Purpose::Pools, &metallb.namespace);
@@ -126,7 +149,7 @@ impl Watches {
     /// Watches all that decides addresses, and how they are announced.
     pub fn watch_pools(&mut self, settings: &Settings) {
         self.start::<ExternalIpPool>(Purpose::Pools, None, None);
-        self.watch_l2_advertisements(settings);
+        self.watch_for_announcing(settings);
         let Some(metallb) = &settings.metallb else { return };
         self.start::<Namespace>(Purpose::Pools, None, None);
         self.watch_in::<MetalLbPod>(Purpose::Pools, &metallb.namespace);
@@ -180,6 +203,15 @@ impl Watches {
         self.running.iter().all(|((kind, _), watch)| *kind != TypeId::of::<K>() || watch.has_listed)
     }
 
+    fn have_loaded_services(&self) -> bool {
+        self.have_loaded::<Service>() && self.have_loaded::<EndpointSlice>()
+    }
+
+    /// Whether the Pods and the unlabelled Services are in, as far as they are needed.
+    pub fn have_loaded_followers(&self) -> bool {
+        self.have_loaded::<Pod>() && self.breadth != Breadth::Widening
+    }
+
     /// Whether all that the nodes' BGP configurations depend on has been listed.
     pub fn have_loaded_bgp(&self) -> bool {
         self.have_loaded_for(Purpose::Pools) && self.have_loaded_for(Purpose::Bgp)
@@ -229,6 +261,22 @@ impl Watches {
             && !self.running.contains_key(&(TypeId::of::<NetworkAttachment>(), None))
         {
             self.watch::<NetworkAttachment>();
+        }
+    }
+
+    /// Watches all Services and slices from when the first Service needs more than the labelled ones.
+    pub fn follow_unlabelled(&mut self, state: &mut State, changed: &mut Changed) {
+        if self.breadth == Breadth::Widening && self.have_loaded_services() {
+            self.breadth = Breadth::All;
+            changed.services.extend(state.services.names().cloned());
+        }
+        state.has_only_labelled = self.breadth != Breadth::All;
+        if self.breadth == Breadth::Labelled
+            && let Some(why) = state.reason_to_read_all(changed)
+        {
+            info!("watching all Services from now on, because {why}");
+            self.breadth = Breadth::Widening;
+            self.watch_services();
         }
     }
 

@@ -1,7 +1,6 @@
 //! What a host does with the traffic for a Service that reaches it before OVN.
 
 use std::net::SocketAddr;
-
 use std::rc::Rc;
 
 use ipnet::IpNet;
@@ -10,7 +9,7 @@ use super::chains::SHARES;
 use super::steering_port::NetworkId;
 use crate::base::net::Destination;
 use crate::k8s::{FrontendKind, GatewayMode, Node};
-use crate::services::{Clients, Model, ServedFrontend};
+use crate::services::{Clients, HostRoute, Model, ServedFrontend};
 use crate::topology::ovnkube::local_masquerade_address;
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -54,7 +53,9 @@ pub fn of(model: &Model, name: &str, node: &Node) -> Vec<(Destination, HostFront
     let (mut all, network) = (Vec::new(), model.network.and_then(|it| it.id));
     for served in model.frontends.iter().filter(|_| model.network.is_some() == network.is_some()) {
         let on_host = match served.frontend.kind {
-            FrontendKind::ClusterIp => internal(served, name, node).filter(|_| network.is_none()),
+            FrontendKind::ClusterIp => {
+                internal(model, served, name, node).filter(|_| network.is_none())
+            }
             _ => Some(external(model, served, name, node)),
         };
         if let Some(on_host) = on_host {
@@ -67,17 +68,23 @@ pub fn of(model: &Model, name: &str, node: &Node) -> Vec<(Destination, HostFront
 }
 
 /// ovnkube routes a host's traffic for cluster IPs to the gateway router. That cannot refuse it,
-/// since the two share a MAC address, and may not have the Local set.
-fn internal(served: &ServedFrontend, name: &str, node: &Node) -> Option<HostFrontend> {
+/// since the two share a MAC address, and may have no row for it or not the Local set.
+fn internal(
+    model: &Model,
+    served: &ServedFrontend,
+    name: &str,
+    node: &Node,
+) -> Option<HostFrontend> {
     node.gateway.as_ref()?;
     let choice = &served.inside.choice;
     let backends = &choice.at(name, node.zone()).backends;
-    let from_host = match choice.is_local {
-        false if !backends.is_empty() => return None,
+    let is_own_backend = backends.iter().any(|it| node.addresses.contains(&it.ip()));
+    let from_host = match model.only_on_switches {
+        _ if backends.is_empty() => Forwarding::ViaManagementPort,
+        None if !choice.is_local => return None,
+        Some(HostRoute::Direct) => Forwarding::Masqueraded(backends.clone()),
         // The host drops a packet of its own that the switch sends back to it.
-        true if backends.iter().any(|it| node.addresses.contains(&it.ip())) => {
-            Forwarding::Masqueraded(backends.clone())
-        }
+        _ if is_own_backend => Forwarding::Masqueraded(backends.clone()),
         _ => Forwarding::ViaManagementPort,
     };
     Some(HostFrontend { from_host, ..HostFrontend::default() })

@@ -54,7 +54,7 @@ impl Host {
     ) -> anyhow::Result<()> {
         let start = Instant::now();
         metrics.set_busy(true);
-        let outcome = self.apply(plan, changes, repair).await;
+        let outcome = self.apply(plan, changes, repair, metrics).await;
         metrics.set_busy(outcome.as_ref().is_err_and(|error| error.is::<TimedOut>()));
         metrics.host_apply_failures.inc_by(outcome.is_err().into());
         if *changes != Changes::default() {
@@ -70,6 +70,7 @@ impl Host {
         plan: &NodePlan,
         changes: &Changes,
         repair: bool,
+        metrics: &Metrics,
     ) -> anyhow::Result<()> {
         let (ports, bridge) = (plan.steering_ports(), plan.node.gateway_bridge());
         let steering = self
@@ -86,7 +87,7 @@ impl Host {
         };
         self.has_ip_rules_in_place &= !changes.ip_rules && (!repair || plan.ip_rules.len() == 0);
         let makes_flows_stale = self.conntrack.note(plan, changes);
-        let replaced = self.nftables.reconcile(layout, plan, changes).await?;
+        let replaced = self.nftables.reconcile(layout, plan, changes, metrics).await?;
         if replaced {
             self.conntrack.schedule();
         }

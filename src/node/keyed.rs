@@ -11,7 +11,7 @@ use crate::base::Name;
 #[derive(Debug)]
 pub struct Keyed<K, V> {
     entries: BTreeMap<K, SmallVec<[(Name, V); 1]>>,
-    keys: HashMap<Name, Vec<K>>,
+    keys: HashMap<Name, SmallVec<[K; 1]>>,
     changes: Before<K, V>,
 }
 
@@ -42,7 +42,7 @@ impl<K: Ord + Copy, V: Clone + PartialEq> Keyed<K, V> {
     }
 
     pub fn keys_of(&self, service: &Name) -> &[K] {
-        self.keys.get(service).map_or(&[], Vec::as_slice)
+        self.keys.get(service).map_or(&[], SmallVec::as_slice)
     }
 
     /// Leaves a Service with exactly these entries.

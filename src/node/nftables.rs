@@ -14,6 +14,7 @@ use super::command::{TimedOut, run_line};
 use super::plan::{Changes, NodePlan};
 use super::ruleset::Ruleset;
 use super::script::{self, TABLE_NAME};
+use crate::base::metrics::Metrics;
 
 /// The tables as they were written, unless they may be anything.
 #[derive(Default)]
@@ -26,9 +27,11 @@ impl Nftables {
         layout: Layout,
         plan: &NodePlan,
         changes: &Changes,
+        metrics: &Metrics,
     ) -> anyhow::Result<bool> {
         if let Some((mut ruleset, monitor)) = self.0.take().filter(|(it, _)| it.layout == layout) {
             let script = ruleset.update(plan, changes);
+            metrics.host_rule_bytes.inc_by(script.len() as u64);
             let own = usize::from(!script.is_empty());
             let applied = if own == 0 { Ok(()) } else { apply(&script).await };
             match (applied, monitor.transactions()) {
@@ -44,6 +47,7 @@ impl Nftables {
             }
         }
         let (ruleset, script) = Ruleset::new(layout, plan);
+        metrics.host_rule_bytes.inc_by(script.len() as u64);
         apply(&script).await?;
         let monitor = Monitor::open().context("cannot monitor nftables")?;
         // The tables may have been flushed before the monitor was there.

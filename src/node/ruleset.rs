@@ -35,12 +35,15 @@ impl Ruleset {
             ip_rules: false,
         };
         let mut ruleset = Self { layout, dnat_chains: BTreeSet::new() };
-        let elements = ruleset.update(plan, &everything);
-        (ruleset, script.0 + &elements)
+        let script = ruleset.extend(script, plan, &everything);
+        (ruleset, script)
     }
 
     pub fn update(&mut self, plan: &NodePlan, changes: &Changes) -> String {
-        let mut script = Script::default();
+        self.extend(Script::default(), plan, changes)
+    }
+
+    fn extend(&mut self, mut script: Script, plan: &NodePlan, changes: &Changes) -> String {
         if let Some(subnets) = plan.subnets.as_ref().filter(|_| changes.subnets) {
             replace_subnets(subnets, &mut script);
         }
@@ -71,8 +74,8 @@ impl Ruleset {
             let elements = if before.is_some() { &mut old } else { &mut new };
             elements.insert(Element::new(HOST, "sources", Family::of(source), source));
         }
-        script.elements("delete", old.difference(&new).cloned().collect());
-        script.elements("add", new.difference(&old).cloned().collect());
+        script.elements("delete", old.into_iter().filter(|it| !new.remove(it)).collect());
+        script.elements("add", new.into_iter().collect());
         script.0
     }
 

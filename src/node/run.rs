@@ -22,7 +22,7 @@ use crate::base::Deduper;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::timing::sleep_until_some;
-use crate::k8s::{Informer, Node, Pod};
+use crate::k8s::{Informer, Node};
 use crate::liveness::Participant;
 use crate::services::Inputs;
 use crate::topology::ForeignVips;
@@ -62,7 +62,7 @@ pub async fn run(
     Options { node, probe_port, announce_interface, hand_back_timeout, host }: Options,
 ) -> anyhow::Result<Infallible> {
     metrics.set_ready("node", false);
-    informer.watches().watch_l2_advertisements(settings);
+    informer.watches().watch_for_announcing(settings);
     let (probe, rules_work, announcing_works) =
         (Probe::serve(probe_port).await?, false.into(), true.into());
     let helper =
@@ -103,7 +103,7 @@ impl Helper<'_> {
                 }
                 match &mut plan {
                     Some(plan) => plan.update(&changed, inputs),
-                    None if !self.informer.watches().have_loaded::<Pod>()
+                    None if !self.informer.watches().have_loaded_followers()
                         || !state.knows_all_networks() =>
                     {
                         continue;

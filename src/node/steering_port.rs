@@ -2,14 +2,16 @@
 //! each network.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 use super::command::{run, run_line};
 use crate::base::Text;
 
 const NAME: &str = "ovn-nb-door";
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A user-defined network's number, or nothing for the default network.
 pub type NetworkId = Option<u16>;
@@ -23,20 +25,23 @@ pub struct SteeringPorts {
     ovs_db: Option<String>,
     /// Each with its port in NB, and its interface's index.
     open: BTreeMap<NetworkId, (Text, u32)>,
+    /// Those that could not be bound, each with the cause, and its index if it is up from before.
+    failed: BTreeMap<NetworkId, (String, Option<u32>)>,
 }
 
 impl SteeringPorts {
     pub fn new(integration_bridge: String, ovs_db: Option<String>) -> Self {
-        Self { integration_bridge, ovs_db, open: BTreeMap::new() }
+        Self { integration_bridge, ovs_db, open: BTreeMap::new(), failed: BTreeMap::new() }
     }
 
     /// Each with its index, by which the rules name it. Open vSwitch may make one anew when it restarts.
     pub fn indexes(&self) -> BTreeMap<NetworkId, u32> {
-        self.open.iter().map(|(&network, &(_, index))| (network, index)).collect()
+        let open = self.open.iter().map(|(&network, &(_, index))| (network, index));
+        open.chain(self.failed.iter().filter_map(|(&network, it)| Some((network, it.1?)))).collect()
     }
 
-    /// Takes each network's port in NB. To `repair`, it also looks at the interfaces. One that
-    /// cannot be opened stops no other.
+    /// Takes each network's port in NB. To `repair`, it also looks at the interfaces, and tries
+    /// the failed ones again. One that cannot be opened stops no other, unless Open vSwitch hangs.
     pub async fn reconcile(
         &mut self,
         wanted: &BTreeMap<NetworkId, Text>,
@@ -44,6 +49,7 @@ impl SteeringPorts {
         repair: bool,
     ) -> anyhow::Result<()> {
         self.open.retain(|network, (port, _)| wanted.get(network) == Some(port));
+        self.failed.retain(|network, _| !repair && wanted.contains_key(network));
         let mut outcome = Ok(());
         if repair {
             let present = interfaces()?;
@@ -52,15 +58,27 @@ impl SteeringPorts {
                 outcome = outcome.and(self.remove(network).await);
             }
         }
+        let mut hang = None;
         for (&network, port) in wanted {
-            if !self.open.contains_key(&network) {
-                let opened = self.bind(&name(network), port, bridge).await;
-                outcome = outcome.and(
-                    opened.map(|index| drop(self.open.insert(network, (port.clone(), index)))),
-                );
+            if self.open.contains_key(&network) || self.failed.contains_key(&network) {
+                continue;
+            }
+            let start = Instant::now();
+            let bound = match hang.clone() {
+                Some(cause) => Err(cause),
+                None => {
+                    self.bind(&name(network), port, bridge).await.map_err(|it| format!("{it:#}"))
+                }
+            };
+            match bound {
+                Ok(index) => drop(self.open.insert(network, (port.clone(), index))),
+                Err(cause) => {
+                    hang = hang.or((start.elapsed() >= TIMEOUT).then(|| cause.clone()));
+                    self.failed.insert(network, (cause, interfaces()?.remove(&network).flatten()));
+                }
             }
         }
-        outcome
+        self.failed.values().next().map_or(outcome, |(cause, _)| Err(anyhow!("{cause}")))
     }
 
     pub async fn remove_all(&self) -> anyhow::Result<()> {
@@ -91,7 +109,8 @@ impl SteeringPorts {
 
     async fn vsctl(&self, arguments: &[&str]) -> anyhow::Result<()> {
         let database = self.ovs_db.as_ref().map(|remote| format!("--db={remote}"));
-        let flags: Vec<_> = database.as_deref().into_iter().chain(["--timeout=5"]).collect();
+        let timeout = format!("--timeout={}", TIMEOUT.as_secs());
+        let flags: Vec<_> = database.as_deref().into_iter().chain([&*timeout]).collect();
         run("ovs-vsctl", &[&flags, arguments].concat(), "").await.map(drop)
     }
 }

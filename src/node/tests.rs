@@ -309,6 +309,45 @@ fn the_former_announcer_and_standbys_are_told_of_a_move() {
 }
 
 #[test]
+fn a_change_sends_as_much_with_ten_thousand_services_as_with_two_hundred() {
+    let scripts = |count| {
+        let mut cluster = Cluster::new(all![nodes(3), workload::services(count, 3).collect_vec()]);
+        let mut helper = Helper::start("n1", &cluster);
+        let new = service("web", "10.96.250.1").node_port(32_700).local();
+        let (near, far) = (slice("web", &["10.244.1.3 n1"]), slice("web", &["10.244.2.3 n2"]));
+        let steps = [(new.clone(), true), (near, true), (far, true), (new, false)];
+        steps.map(|(object, exists)| {
+            let changed = cluster.change([(object.0, exists)]);
+            helper.update(&changed, &cluster)
+        })
+    };
+    let few = scripts(200);
+    assert!(few.iter().all(|it| (1..1500).contains(&it.len())), "{few:?}");
+    assert_eq!(scripts(10_000), few);
+}
+
+#[test]
+fn a_host_reaches_a_cluster_ip_that_is_only_on_switches_without_its_router() {
+    let direct = |list| Some(Forwarding::Masqueraded(sockets(list)));
+    for (service, endpoint, from_host, on_router) in [
+        (web(), "10.244.2.3 n2", Some(Forwarding::ViaManagementPort), None),
+        (web(), "172.18.0.1 n1", direct("172.18.0.1:8080"), None),
+        (web(), "172.18.0.2 n2", direct("172.18.0.2:8080"), None),
+        (web(), "192.0.2.9", direct("192.0.2.9:8080"), None),
+        (web().internally_local(), "10.244.2.3 n2", Some(Forwarding::ViaManagementPort), None),
+        (web().node_port(30_080), "10.244.2.3 n2", None, Some("10.244.2.3:8080")),
+    ] {
+        let mut cluster = Cluster::new(all![nodes(2), service, slice("web", &[endpoint])]);
+        cluster.settings.cluster_ips_on_switches = true;
+        let (helper, rows, vip) =
+            (Helper::start("n1", &cluster), Rendered::of(&cluster), "10.96.0.10:80");
+        assert_eq!(helper.frontend(vip).map(|it| it.from_host.clone()), from_host, "{endpoint}");
+        assert_eq!(rows.backends("n1", Side::Router, vip), on_router, "{endpoint}");
+        assert!(rows.backends("n1", Side::Switch, vip).is_some());
+    }
+}
+
+#[test]
 fn a_change_sends_only_its_own_elements() {
     let one = |n: u8, host: u8| {
         let name = format!("s{n}");

@@ -155,8 +155,11 @@ impl Drafts<'_> {
         let for_all_ports = Key { protocol: None, ..by_port };
         if route.served.owns_address {
             // A VIP without a port lies beneath those that have one, so it can be everywhere.
-            let on =
-                if route.clients == Clients::Outside { all.on(Side::Router) } else { all.clone() };
+            let on = match route.clients {
+                Clients::Outside => all.on(Side::Router),
+                _ if self.model.only_on_switches.is_some() => all.on(Side::Switch),
+                _ => all.clone(),
+            };
             self.add(for_all_ports, on, [socket.ip().to_compact_string()], Text::default());
         } else if frontend.kind != FrontendKind::IngressIp
             || self.topology.nodes.len() <= MOST_NODES_WITH_REFUSALS
@@ -190,9 +193,12 @@ impl Drafts<'_> {
         let mut rows = Vec::new();
         for (key, drafts) in std::mem::take(&mut self.rows) {
             for (index, (on, vips)) in drafts.into_iter().enumerate() {
-                // A node that joined a group would get a row that is meant for another.
+                // A node that joined a group would get a row that is meant for another. But northd
+                // recomputes when a row goes that was attached without one.
                 let to = || match key.scope {
-                    Scope::Node(_) => slots(self.topology, &on, "load_balancer").collect(),
+                    Scope::Node(_) if !self.topology.is_one_node_zone => {
+                        slots(self.topology, &on, "load_balancer").collect()
+                    }
                     _ => self.groups.attach(self.topology, &on),
                 };
                 let mut row = |name, vips: Vec<(Text, Text)>, skip_snat| {

@@ -68,11 +68,14 @@ impl Route<'_> {
     }
 }
 
-/// For each frontend, routes that cover every datapath once.
+/// For each frontend, routes that cover once every datapath that serves it.
 pub fn of<'a>(model: &'a Model<'a>, topology: &Topology) -> Vec<Route<'a>> {
     let mut routes = Vec::new();
     for served in &model.frontends {
         let sides = match served.inside.clients == served.outside.clients {
+            _ if model.only_on_switches.is_some() => {
+                vec![(&served.inside, topology.all.on(Side::Switch))]
+            }
             true => vec![(&served.inside, topology.all.clone())],
             false => vec![
                 (&served.inside, topology.all.on(Side::Switch)),

@@ -116,6 +116,7 @@ pub struct Endpoints<'a> {
     liveness: Option<&'a Liveness>,
     /// If it is on a user-defined network, only addresses of that count.
     network: Option<&'a Network>,
+    state: &'a State,
 }
 
 /// The endpoints of one port in one family, each once and in its best condition.
@@ -159,11 +160,17 @@ impl<'a> Endpoints<'a> {
             || (gates.topology_aware_hints && service.asks_for_hints);
         let ejects = service.follows_ejections == Some(true) && !state.liveness.ejected.is_empty();
         let (liveness, network) = (ejects.then_some(&state.liveness), state.networks.known(name));
-        Self { slices, ports, follow_hints, liveness, network }
+        Self { slices, ports, follow_hints, liveness, network, state }
     }
 
-    fn is_on_network(&self, endpoint: &Endpoint) -> bool {
-        self.network.is_none_or(|network| network.contains(endpoint.address))
+    /// A network's subnet may overlap the nodes', and their addresses are never its own.
+    fn is_on_network(&self, &Endpoint { address, .. }: &Endpoint) -> bool {
+        self.network.is_none_or(|it| it.contains(address) && self.state.node_at(address).is_none())
+    }
+
+    pub fn off_network(&self) -> impl Iterator<Item = IpAddr> {
+        let endpoints = self.slices.iter().flat_map(|slice| &slice.endpoints);
+        endpoints.filter(|it| !self.is_on_network(it)).map(|it| it.address)
     }
 
     /// A slice knows a Service's port by its name and protocol.

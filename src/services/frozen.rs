@@ -18,6 +18,8 @@ pub enum Frozen {
     MalformedSlice(Name, Invalid),
     #[error("the user-defined networks have not been listed yet")]
     NetworksUnlisted,
+    #[error("it needs objects that lack the label which --watch labelled asks for")]
+    AwaitsUnlabelled,
     #[error("an unreadable document names it")]
     Unreadable,
     #[error("its addresses times its ports, {0}, pass the limit of {limit}", limit = Service::MOST_FRONTENDS)]
@@ -101,6 +103,8 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
     }
     if state.awaits_network_of(name) {
         Some(Frozen::NetworksUnlisted)
+    } else if state.awaits_unlabelled(name) {
+        Some(Frozen::AwaitsUnlabelled)
     } else if frontends > Service::MOST_FRONTENDS {
         Some(Frozen::TooManyFrontends(frontends))
     } else if frontends * entries > MOST_ENTRIES {

@@ -45,6 +45,13 @@ pub fn verdict(name: &Name, to: Proxy, state: &State, settings: &Settings) -> Ve
         }
         _ => return Verdict::Done,
     };
+    let nodes = state.linux_nodes().filter_map(|name| state.node(name));
+    if to == Proxy::Ours
+        && model.network.is_some_and(|it| it.is_layer2)
+        && nodes.filter(|it| !it.has_own_nb).nth(1).is_some()
+    {
+        return Verdict::Skip("its layer 2 network has several nodes in one NB".into());
+    }
     let mut differences = Vec::new();
     let choices =
         model.frontends.iter().map(|served| &served.inside.choice).filter(|it| !it.is_local);
@@ -59,11 +66,9 @@ pub fn verdict(name: &Name, to: Proxy, state: &State, settings: &Settings) -> Ve
     differences.extend(
         proxied.map(|it| format!("pods reach {} through the real load balancer", it.address)),
     );
-    let endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
     let strangers =
-        endpoints.filter(|it| model.network.is_some_and(|own| !own.contains(it.address)));
-    differences
-        .extend(strangers.map(|it| format!("{} is no backend, being off its network", it.address)));
+        model.off_network().map(|it| format!("{it} is no backend, being off its network"));
+    differences.extend(strangers);
     differences.extend(model.warnings.iter().map(ToString::to_string));
     Verdict::Go(differences)
 }
@@ -79,7 +84,10 @@ mod tests {
         let own_network = global("v1", "Namespace", "default")
             .label("k8s.ovn.org/primary-user-defined-network", "");
         let ingress = || web().ingress("192.0.2.1");
+        let on_layer2 = all![web(), tenant("default", "layer2", 1)];
         for (objects, to, wanted) in [
+            (all![on_layer2, nodes(2)], Over, "several nodes in one NB"),
+            (all![on_layer2, nodes(1)], Over, "Go([])"),
             (all![web()], Over, "Go([])"),
             (all![web().handed_over()], Over, "Done"),
             (all![web()], Back, "Done"),

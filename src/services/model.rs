@@ -1,7 +1,7 @@
 //! A Service with every rule of Kubernetes applied.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use ipnet::IpNet;
@@ -14,7 +14,7 @@ use super::warning::{LONGEST_AFFINITY, Warning};
 use crate::base::Name;
 use crate::base::net::Family;
 use crate::base::settings::{Served, Settings};
-use crate::k8s::{Frontend, FrontendKind, GatewayMode, Network, Service, State};
+use crate::k8s::{Endpoint, Frontend, FrontendKind, GatewayMode, Network, Service, State};
 use crate::topology::ForeignVips;
 
 const MOST_WARNINGS: usize = 32;
@@ -51,9 +51,19 @@ pub struct Model<'a> {
     pub frontends: Vec<ServedFrontend<'a>>,
     /// The timeout of `ClientIP` affinity, in seconds.
     pub affinity: Option<u32>,
+    /// Present if gateway routers have no rows for it.
+    pub only_on_switches: Option<HostRoute>,
     pub warnings: Vec<Warning>,
     service: &'a Service,
     endpoints: Endpoints<'a>,
+}
+
+/// How a host reaches a Service that is only on switches.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum HostRoute {
+    ViaSwitch,
+    /// By itself, since the switch may send it back a packet for an endpoint that is no pod.
+    Direct,
 }
 
 #[derive(Debug)]
@@ -144,7 +154,19 @@ impl<'a> Model<'a> {
             (network.is_some() && lacks_node_port && has_local_gateway())
                 .then_some(Warning::SourceNeedsNodePort),
         );
-        let mut model = Self { name, network, frontends, affinity, warnings, service, endpoints };
+        let only_on_switches =
+            (settings.cluster_ips_on_switches && network.is_none() && !service.is_exposed())
+                .then(|| host_route(name, state));
+        let mut model = Self {
+            name,
+            network,
+            frontends,
+            affinity,
+            only_on_switches,
+            warnings,
+            service,
+            endpoints,
+        };
         model.warn(settings);
         model
     }
@@ -158,6 +180,10 @@ impl<'a> Model<'a> {
     /// Its `healthCheckNodePort`, with the ready endpoints on a node.
     pub fn health_check(&self, node: &str) -> Option<(u16, usize)> {
         Some((self.service.health_check_node_port?, self.endpoints.ready_on(self.service, node)))
+    }
+
+    pub fn off_network(&self) -> impl Iterator<Item = IpAddr> {
+        self.endpoints.off_network()
     }
 
     /// The endpoints that a frontend's selection does not have, each with the reason.
@@ -195,6 +221,15 @@ impl<'a> Model<'a> {
             warnings.splice(MOST_WARNINGS.., [Warning::More(more)]);
         }
     }
+}
+
+fn host_route(service: &Name, state: &State) -> HostRoute {
+    let is_pod = |endpoint: &Endpoint| {
+        let node = endpoint.node.as_ref().and_then(|it| state.node(it));
+        node.is_some_and(|node| node.pod_subnets.iter().any(|it| it.contains(&endpoint.address)))
+    };
+    let mut endpoints = state.slices_of(service).flat_map(|slice| &slice.endpoints);
+    if endpoints.all(is_pod) { HostRoute::ViaSwitch } else { HostRoute::Direct }
 }
 
 /// The clients allowed in a family, or nothing if all are. An entry that does not parse may have

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
 use super::datapaths::{Datapaths, NodeSet, Side};
 use super::node::NodeTopology;
@@ -26,6 +26,8 @@ pub struct Topology {
     /// Whether it is left empty, because a layer 2 switch has several nodes' pods and so could not
     /// give each node its own backends.
     pub is_switch_shared: bool,
+    /// Whether this database is that of one node of an interconnect, which no other is to join.
+    pub is_one_node_zone: bool,
     /// The nodes that have a switch or a gateway router in this database, by name.
     pub nodes: Vec<NodeTopology>,
     /// The datapaths of all nodes.
@@ -56,17 +58,18 @@ impl Topology {
             .filter_map(|(name, node)| NodeTopology::find(name, node, cache, names));
         let topology = Self::of(nodes.sorted_by(|a, b| a.name.cmp(&b.name)).collect());
 
+        let own = || topology.nodes.iter().filter_map(|it| state.node(&it.name));
+        let own_first = chain(own(), state.nodes.iter().map(|(_, node)| node));
         let mut masquerade_subnets = match state.nodes.iter().next() {
             None => recover::masquerade_subnets(cache),
-            Some(_) => {
-                state.nodes.iter().flat_map(|(_, it)| &it.masquerade_subnets).copied().collect()
-            }
+            Some(_) => own_first.flat_map(|it| &it.masquerade_subnets).copied().collect(),
         };
         masquerade_subnets.extend(&topology.masquerade_subnets);
         let cluster_router = cache.routers.named(&names.cluster_router).map(|(uuid, _)| uuid);
         let policies = ovnkube::reroute_policies(cache, cluster_router);
         let rerouted = policies.filter_map(|(_, row)| ovnkube::egress_service_of(row));
         Self {
+            is_one_node_zone: topology.nodes.len() == 1 && own().any(|it| it.has_own_nb),
             masquerade_subnets: masquerade_subnets.into_iter().unique().collect(),
             has_unknown_nodes: !recovered.is_empty()
                 || state.nodes.names().any(|name| state.nodes.is_malformed(name)),
@@ -102,6 +105,7 @@ impl Topology {
             },
             masquerade_subnets: self.masquerade_subnets.clone(),
             selection_fields: self.selection_fields.clone(),
+            is_one_node_zone: self.is_one_node_zone,
             prefix,
             names,
             is_switch_shared,
@@ -152,6 +156,7 @@ impl Topology {
         self.nodes == other.nodes
             && self.unenforced == other.unenforced
             && self.is_switch_shared == other.is_switch_shared
+            && self.is_one_node_zone == other.is_one_node_zone
             && self.cluster_router == other.cluster_router
             && self.masquerade_subnets == other.masquerade_subnets
     }

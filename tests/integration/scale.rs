@@ -1,5 +1,8 @@
 //! The counts that do not depend on the clock.
 
+use itertools::Itertools;
+use serde_json::Value;
+
 use crate::support::*;
 
 #[test]
@@ -94,4 +97,72 @@ fn a_change_waits_only_for_the_batch_that_is_under_way() {
     let transactions = requests.split(r#""method":"transact""#).skip(1);
     let rows = transactions.map(|text| text.matches(r#""table":"Load_Balancer","#).count());
     assert_eq!(rows.collect::<Vec<_>>(), [1, 150, 150, 149]);
+}
+
+#[test]
+fn a_zone_of_one_node_moves_its_own_rows_into_groups_and_out_when_a_second_joins() {
+    let (nb, vip) = (Nb::with_nodes(1), "10.96.0.10:80");
+    let web =
+        all![service("web", "10.96.0.10").internally_local(), slice("web", &["10.244.1.3 n1"])];
+    let zoned = node(1)
+        .annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", r#"{"ipv4":"100.88.0.2/16"}"#);
+    let place = |objects: Vec<Value>| {
+        let rows = nb.apply(&all![objects, web]);
+        assert_eq!(rows.pod("n1", vip).unwrap(), "10.244.1.3:8080");
+        let uuid = rows.named("default/web_tcp4_node:n1").unwrap().uuid.clone();
+        (rows.parents()[&uuid].iter().sorted().join(" "), uuid)
+    };
+    let (direct, uuid) = place(nodes(1));
+    assert_eq!(direct, "GR_n1 n1");
+    assert_eq!(
+        place(all![zoned]),
+        ("ovn-nb-agent_routers ovn-nb-agent_switches".into(), uuid.clone())
+    );
+    nb.add_nodes([2]);
+    assert_eq!(place(all![zoned, node(2)]), (direct, uuid));
+    assert_eq!(nb.rows().pod("n2", vip).unwrap(), "");
+}
+
+#[test]
+fn watching_the_labelled_reads_less_until_a_service_needs_the_others() {
+    let world = World::new(1);
+    let kube = &world.kube;
+    let is_ours = |it: &Value| {
+        workload::number_of(it["metadata"]["name"].as_str().unwrap()).unwrap() % 101 == 0
+    };
+    kube.put_all(workload::services(600, 3).map(|mut it| {
+        if !is_ours(&it) {
+            it["metadata"]["labels"].as_object_mut().unwrap().remove(PROXY_LABEL);
+        }
+        it
+    }));
+    let start = |which| {
+        let relay = Relay::to(&format!("{}:6443", kube.host));
+        let kubeconfig = kube.kubeconfig_through(&relay.address, "admin");
+        let flags = ["--role", "nb", "--services", "labelled", "--watch", which];
+        let agent = Agent::with_kubeconfig(&kubeconfig, &world.nb.remote(), &flags).ready();
+        (relay.bytes().1, agent, relay)
+    };
+    let (all, ..) = start("all");
+    let (labelled, agent, _relay) = start("labelled");
+    // Uncompressed, each Service and its slice are over 2 kB.
+    assert!(all < 600 * 500 && labelled < all / 3, "{labelled} of {all} bytes");
+    assert_eq!(agent.metric("operations"), 0);
+
+    let web = service("web", "10.96.0.10").handed_over().set("spec.selector.app", "web");
+    kube.put_all([web, slice("web", &["10.244.1.3"]).handed_over()]);
+    world.expect("n1", "10.96.0.10:80", "10.244.1.3:8080");
+    assert_eq!(agent.said("watching all Services"), 0);
+
+    // The first external IP is the cluster IP of a Service that it has not read.
+    let greedy = service("greedy", "10.96.0.11")
+        .handed_over()
+        .set("spec.externalIPs", ["10.96.1.3", "192.0.2.9"]);
+    kube.put(slice("greedy", &["10.244.1.4"]));
+    kube.put(greedy);
+    world.expect("n1", "192.0.2.9:80", "10.244.1.4:8080");
+    assert_eq!(
+        (world.nb.rows().pod("n1", "10.96.1.3:80"), agent.said("watching all Services")),
+        (None, 1)
+    );
 }

@@ -353,6 +353,15 @@ pub fn control(node: &str, line: &str) {
     sh(node, &format!("/sandbox/start.sh {line}"));
 }
 
+/// An agent that restarts later has these flags too.
+pub fn restart_helpers_with(flags: &str) {
+    sh("outside", &format!("echo {flags} >/shared/flags"));
+    for node in node_names() {
+        control(&node, "stop helper; /sandbox/start.sh start helper");
+        until(&node, || try_in(&node, "curl -sf 127.0.0.1:9480/readyz").code == Some(0));
+    }
+}
+
 /// Runs `act` while a node's helper is stopped by a signal.
 pub fn with_helper_paused<R>(node: &str, act: impl FnOnce() -> R) -> R {
     struct Resume<'a>(&'a str);

@@ -6,6 +6,7 @@ mod support;
 
 mod adoption;
 mod chart;
+mod cost;
 mod doctor;
 mod egress;
 mod failover;

@@ -38,11 +38,7 @@ fn lab() -> Lab {
 
 /// Restarts the agent's parts as a Helm upgrade would.
 fn serve_metallbs_resources(is_on: bool) {
-    sh("outside", &format!("echo {} >/shared/flags", if is_on { "--metallb" } else { "" }));
-    for node in node_names() {
-        control(&node, "stop helper; /sandbox/start.sh start helper");
-        until(&node, || try_in(&node, "curl -sf 127.0.0.1:9480/readyz").code == Some(0));
-    }
+    restart_helpers_with(if is_on { "--metallb" } else { "" });
     docker(&["restart", container("agent"), container("agent2")]);
 }
 

@@ -3,12 +3,10 @@
 use std::fs;
 use std::net::Ipv4Addr;
 
-use futures::StreamExt;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Daemon, Ran, command, loopback, run, until};
+use super::{Api, Daemon, Ran, command, loopback, run, until};
 
 /// The users that have a token, which is their name. Only the first has rights of its own.
 const USERS: [(&str, &str); 5] = [
@@ -23,9 +21,16 @@ pub struct Kube {
     pub server: std::sync::Mutex<Daemon>,
     pub etcd: Daemon,
     pub host: Ipv4Addr,
-    pub client: kube::Client,
-    pub runtime: tokio::runtime::Runtime,
+    api: Api,
     folder: TempDir,
+}
+
+impl std::ops::Deref for Kube {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.api
+    }
 }
 
 impl Kube {
@@ -59,16 +64,8 @@ impl Kube {
              --disable-admission-plugins ServiceAccount --allow-privileged --enable-priority-and-fairness=false"
         ));
         let server = Daemon::start(server, folder.path(), "kube-apiserver");
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let file = Kubeconfig::from_yaml(&kubeconfig(&format!("{host}:6443"), "admin")).unwrap();
-        let client = runtime.block_on(async {
-            kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-                .await
-                .unwrap()
-                .try_into()
-                .unwrap()
-        });
-        let kube = Self { server: server.into(), etcd, host, client, runtime, folder };
+        let api = Api::of(&kubeconfig(&format!("{host}:6443"), "admin"));
+        let kube = Self { server: server.into(), etcd, host, api, folder };
         let elsewhere =
             json!({"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": "none"}}});
         until("the API server", || {
@@ -164,98 +161,6 @@ impl Kube {
             input.as_bytes(),
         )
     }
-
-    pub async fn send(&self, method: &str, path: &str, body: &Value) -> kube::Result<Value> {
-        let kind =
-            if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-        let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
-        let request =
-            axum::http::Request::builder().method(method).uri(path).header("content-type", kind);
-        Ok(serde_json::from_str(&self.client.request_text(request.body(body).unwrap()).await?)
-            .unwrap_or_default())
-    }
-
-    pub fn request(&self, method: &str, path: &str, body: &Value) -> kube::Result<Value> {
-        self.runtime.block_on(self.send(method, path, body))
-    }
-
-    /// Creates an object or replaces it, with its status if it has one.
-    pub async fn write(&self, object: Value) -> kube::Result<()> {
-        let (collection, path) = paths(&object);
-        match self.send("POST", &collection, &object).await {
-            Err(kube::Error::Api(status)) if status.code == 409 && object["kind"] == "Pod" => {
-                Value::Null
-            }
-            Err(kube::Error::Api(status))
-                if status.code == 409 || status.message.contains("already allocated") =>
-            {
-                let mut object = object.clone();
-                // A custom resource is replaced only at a given version.
-                if path.contains("metallb.io/") {
-                    let present = self.send("GET", &path, &Value::Null).await?;
-                    object["metadata"] = present["metadata"].clone();
-                }
-                self.send("PUT", &path, &object).await?
-            }
-            other => other?,
-        };
-        if let Some(status) = object.get("status") {
-            self.send("PATCH", &format!("{path}/status"), &json!({"status": status})).await?;
-        }
-        Ok(())
-    }
-
-    pub fn put(&self, object: impl Into<Value>) {
-        self.put_all([object]);
-    }
-
-    pub fn put_all(&self, objects: impl IntoIterator<Item: Into<Value>>) {
-        let write = async |object: Value| {
-            self.write(object.clone()).await.unwrap_or_else(|error| panic!("{error}: {object}"))
-        };
-        self.runtime.block_on(
-            futures::stream::iter(objects).map(Into::into).for_each_concurrent(16, write),
-        );
-    }
-
-    pub fn get(&self, object: impl Into<Value>) -> Value {
-        self.request("GET", &paths(&object.into()).1, &Value::Null).unwrap_or_default()
-    }
-
-    pub fn patch(&self, object: impl Into<Value>, patch: Value) {
-        self.request("PATCH", &paths(&object.into()).1, &patch).unwrap();
-    }
-
-    /// Deletes an object, if it exists.
-    pub fn delete(&self, object: impl Into<Value>) {
-        match self.request("DELETE", &paths(&object.into()).1, &json!({"gracePeriodSeconds": 0})) {
-            Err(kube::Error::Api(status)) if status.code == 404 => {}
-            other => drop(other.unwrap()),
-        }
-    }
-
-    /// The Events on the objects of this name, each as `count reason: message`.
-    pub fn events(&self, name: &str) -> Vec<String> {
-        let path = format!("/api/v1/events?fieldSelector=involvedObject.name%3D{name}");
-        let list = self.request("GET", &path, &Value::Null).unwrap();
-        let line = |e: &Value| {
-            format!(
-                "{} {}: {}",
-                e["count"],
-                e["reason"].as_str().unwrap(),
-                e["message"].as_str().unwrap()
-            )
-        };
-        list["items"].as_array().unwrap().iter().map(line).collect()
-    }
-
-    #[track_caller]
-    pub fn expect_event(&self, name: &str, words: &str) {
-        super::becomes(Ok(words), || {
-            let events = self.events(name);
-            if events.iter().any(|event| event.contains(words)) { Ok(words) } else { Err(events) }
-        });
-    }
 }
 
 fn kubeconfig(address: &str, token: &str) -> String {
@@ -266,19 +171,4 @@ fn kubeconfig(address: &str, token: &str) -> String {
         "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
     });
     config.to_string()
-}
-
-/// The paths of an object's collection and of the object.
-pub fn paths(object: &Value) -> (String, String) {
-    let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
-    let version = text("/apiVersion").unwrap();
-    let root = if version == "v1" { "api" } else { "apis" };
-    let namespace =
-        text("/metadata/namespace").map(|name| format!("/namespaces/{name}")).unwrap_or_default();
-    let plural = format!("{}s", text("/kind").unwrap().to_lowercase())
-        .replace("tys", "ties")
-        .replace("kattachmentd", "k-attachment-d");
-    let collection = format!("/{root}/{version}{namespace}/{plural}");
-    let path = format!("{collection}/{}", text("/metadata/name").unwrap());
-    (collection, path)
 }

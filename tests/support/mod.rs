@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports, unused_macros, reason = "each test program uses a part")]
 
 mod agent;
+mod api;
 mod kube;
 mod nb;
 #[macro_use]
@@ -9,17 +10,21 @@ mod objects;
 mod monitor;
 mod ovnkube;
 mod process;
+mod procfs;
 mod raft;
 mod relay;
 mod rows;
+pub mod workload;
 
 pub use self::agent::*;
+pub use self::api::*;
 pub use self::kube::*;
 pub use self::monitor::*;
 pub use self::nb::*;
 pub use self::objects::*;
 pub use self::ovnkube::*;
 pub use self::process::*;
+pub use self::procfs::*;
 pub use self::raft::*;
 pub use self::relay::*;
 pub use self::rows::*;

@@ -2,6 +2,7 @@
 
 use std::io::{BufReader, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,8 @@ use serde_json::{Value, json};
 
 use super::{Nb, setting};
 
+const NB: &str = "OVN_Northbound";
+
 pub struct Monitor {
     stream: UnixStream,
     updates: Receiver<(Instant, String)>,
@@ -17,11 +20,11 @@ pub struct Monitor {
 
 impl Monitor {
     /// Follows the load balancers that meet any of the conditions, from now on.
-    fn start(nb: &Nb, conditions: Value) -> Self {
-        let mut stream = UnixStream::connect(nb.database.folder.path().join("sock")).unwrap();
+    fn start(socket: &Path, database: &str, conditions: Value) -> Self {
+        let mut stream = UnixStream::connect(socket).unwrap();
         let select = json!({"initial": false});
         let rows = json!([{"columns": ["name", "vips"], "where": conditions, "select": select}]);
-        let parameters = json!(["OVN_Northbound", null, {"Load_Balancer": rows}]);
+        let parameters = json!([database, null, {"Load_Balancer": rows}]);
         let request = json!({"id": 1, "method": "monitor_cond", "params": parameters});
         stream.write_all(request.to_string().as_bytes()).unwrap();
         let (reader, (sender, updates)) = (BufReader::new(stream.try_clone().unwrap()), channel());
@@ -38,13 +41,23 @@ impl Monitor {
         Self { stream, updates }
     }
 
+    pub fn at(socket: &Path, database: &str) -> Self {
+        Self::start(socket, database, json!([true]))
+    }
+
     pub fn of_all(nb: &Nb) -> Self {
-        Self::start(nb, json!([true]))
+        Self::at(&nb.database.folder.path().join("sock"), NB)
     }
 
     /// Follows the rows with this key and value in `external_ids`.
     pub fn marked(nb: &Nb, key: &str, value: &str) -> Self {
-        Self::start(nb, json!([["external_ids", "includes", ["map", [[key, value]]]]]))
+        let conditions = json!([["external_ids", "includes", ["map", [[key, value]]]]]);
+        Self::start(&nb.database.folder.path().join("sock"), NB, conditions)
+    }
+
+    /// When each of the updates came that have not been taken.
+    pub fn waiting(&self) -> impl Iterator<Item = Instant> {
+        self.updates.try_iter().map(|(when, _)| when)
     }
 
     /// Each update with when it came, until none has come for `PATIENCE` seconds.

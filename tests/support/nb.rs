@@ -182,6 +182,19 @@ pub fn edited_schema(edit: impl FnOnce(&mut Value)) -> tempfile::NamedTempFile {
     file
 }
 
+/// The nodes that have recomputed, each with how often, from `inc-engine/show-stats`. A node that
+/// stands for a table counts every run as a recompute, and is left out.
+pub fn recomputes(statistics: &str) -> Vec<(String, u64)> {
+    let node = |text: &str| {
+        let name = text.lines().next()?;
+        let count = text.split_once("recompute:")?.1.split_whitespace().next()?.parse().ok()?;
+        let is_table = ["NB_", "SB_", "OVS_"].iter().any(|it| name.starts_with(it));
+        (count > 0 && !is_table).then(|| (name.into(), count))
+    };
+    assert!(statistics.contains("recompute:"), "{statistics}");
+    statistics.split("Node: ").filter_map(node).collect()
+}
+
 /// A node's switch with one pod, its gateway router and its external switch.
 pub fn node_commands(n: usize) -> String {
     let (v4, v6) = subnet(n);

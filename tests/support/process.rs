@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 
 pub use nix::sys::signal::Signal;
 
+use super::Process;
+
 const ADVICE: &str = "run the tests through make, which installs what they need";
 
 /// Polls until `probe` gives `wanted`, for up to `PATIENCE` seconds.
@@ -133,10 +135,12 @@ impl Daemon {
         self.child.id()
     }
 
+    pub fn process(&self) -> Process {
+        Process(self.pid())
+    }
+
     pub fn cpu_seconds(&self) -> f64 {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
-        let ticks = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
-        ticks.map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
+        self.process().cpu_seconds()
     }
 
     pub fn log(&self) -> String {

@@ -9,7 +9,7 @@ use crate::k8s::{ObjectEvent, Patch, Patcher, State, Target, Verb};
 
 pub fn configure(mut bgp: Bgp, state: &State, patcher: &Patcher, decision: &mut Decision) {
     let (wanted, present) = (bgp::configurations(&mut bgp), &state.metallb.frr_configurations);
-    for name in present.names().filter(|name| !wanted.contains_key(name)) {
+    for name in bgp::unwanted(&bgp, &wanted) {
         let target = Target::FrrConfiguration(name.clone());
         decision.patches.push(Patch { verb: Verb::Delete, ..Patch::new(target, json!({})) });
     }

@@ -11,7 +11,7 @@ use crate::agent::inspection::{self, Query};
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::timing::sleep_until_some;
-use crate::k8s::{Informer, Pod};
+use crate::k8s::Informer;
 use crate::topology::ForeignVips;
 
 /// Runs until dropped, or until it finds that it must not go on. It tells `foreign` of the VIPs
@@ -42,7 +42,7 @@ pub async fn run(
         let may_write = writer.replica.may_write();
         if !is_synced
             && is_loaded
-            && informer.watches().have_loaded::<Pod>()
+            && informer.watches().have_loaded_followers()
             && writer.is_caught_up()
         {
             info!(operations = writer.operations, "in sync");

@@ -19,6 +19,7 @@ const HOST_CIDRS: &str = "k8s.ovn.org/host-cidrs";
 const GATEWAY: &str = "k8s.ovn.org/l3-gateway-config";
 const CHASSIS: &str = "k8s.ovn.org/node-chassis-id";
 const MASQUERADE: &str = "k8s.ovn.org/node-masquerade-subnet";
+const OVN_ZONE: &str = "k8s.ovn.org/zone-name";
 const TRANSIT: &str = "k8s.ovn.org/node-transit-switch-port-ifaddr";
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -37,6 +38,8 @@ pub struct Node {
     pub masquerade_subnets: Vec<IpNet>,
     /// Its addresses on the transit switch, with interconnect.
     pub transit: Vec<IpNet>,
+    /// Whether it has an NB to itself.
+    pub has_own_nb: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -166,7 +169,10 @@ impl Kind for Node {
         let holds = |kind| {
             status.conditions.iter().flatten().any(|it| it.r#type == kind && it.status == "True")
         };
+        let transit = by_family(&metadata, TRANSIT)?;
+        let is_own_zone = metadata.annotation(OVN_ZONE).is_none_or(|it| it == metadata.name);
         Ok(Self {
+            has_own_nb: is_own_zone && !transit.is_empty(),
             ready: holds("Ready"),
             network_unavailable: holds("NetworkUnavailable"),
             cordoned: spec.unschedulable == Some(true),
@@ -181,7 +187,7 @@ impl Kind for Node {
             chassis: chassis.map(Text::from),
             gateway: gateway.parse(),
             masquerade_subnets: by_family(&metadata, MASQUERADE)?,
-            transit: by_family(&metadata, TRANSIT)?,
+            transit,
             labels: metadata.labels.unwrap_or_default(),
         })
     }

@@ -42,6 +42,7 @@ impl Kind for Pod {
     const KIND: &'static str = "Pod";
     const GROUP: &'static str = "";
     const PLURAL: &'static str = "pods";
+    const FIELDS: Option<&'static str> = Some("status.phase!=Succeeded,status.phase!=Failed");
     type Raw = Raw;
 
     fn parse(Raw { spec, status, .. }: Raw) -> Result<Self, Invalid> {

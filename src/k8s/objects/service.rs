@@ -40,6 +40,7 @@ pub struct Service {
     /// The timeout of `ClientIP` affinity, in seconds.
     pub affinity: Option<u32>,
     pub asks_for_hints: bool,
+    pub has_selector: bool,
     pub source_ranges: SourceRanges,
     pub health_check_node_port: Option<u16>,
     /// Whether it drops the endpoints of ejected nodes, or nothing if its annotation cannot be read.
@@ -240,6 +241,7 @@ impl Kind for Service {
         let condition = |kind| status.conditions.iter().flatten().find(|it| it.r#type == kind);
         let metallb_pool =
             condition(METALLB_CONDITION).and_then(|it| it.message.as_ref()?.rsplit(' ').next());
+        let has_selector = spec.selector.as_ref().is_some_and(|it| !it.is_empty());
         let pool = PoolAnnotations {
             class: spec.load_balancer_class,
             needs_both_families: spec.ip_family_policy.as_deref() == Some("RequireDualStack"),
@@ -273,6 +275,7 @@ impl Kind for Service {
                 Some(_) => Proxy::Other,
             },
             kind,
+            has_selector,
             cluster_ips: cluster_ips(kind, spec.cluster_ip, spec.cluster_ips)?,
             ports: each(spec.ports, |port| service_port(kind, port))?,
             external_ips: each(spec.external_ips, |ip| object::address("spec.externalIPs", &ip))?,

@@ -107,6 +107,7 @@ impl Kind for EndpointSlice {
     const KIND: &'static str = "EndpointSlice";
     const GROUP: &'static str = "discovery.k8s.io";
     const PLURAL: &'static str = "endpointslices";
+    const LABELLED: Option<&'static str> = Some("!service.kubernetes.io/headless");
     type Raw = Raw;
 
     fn parse(raw: Raw) -> Result<Self, Invalid> {

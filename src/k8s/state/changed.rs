@@ -39,6 +39,7 @@ pub struct Changed {
 pub struct Contested {
     pub ports: HashSet<Port>,
     pub addresses: HashSet<IpAddr>,
+    pub external_ips: bool,
     pub everything: bool,
 }
 

@@ -3,6 +3,7 @@
 mod changed;
 mod claims;
 mod index;
+mod labelled;
 mod liveness;
 mod metallb;
 mod networks;

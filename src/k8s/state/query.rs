@@ -54,6 +54,8 @@ pub struct State {
     pub(super) pod_namespaces: HashSet<Text>,
     /// Whether all that allocations and elections depend on has been listed.
     pub(in crate::k8s) pools_listed: bool,
+    /// Whether Services and slices without the agent's label are missing.
+    pub(in crate::k8s) has_only_labelled: bool,
     pub(super) pods_by_address: Index<IpAddr, Name>,
     pub(super) slices_by_service: Index<Name, Text>,
     pub(super) services_by_cluster_ip: Index<IpAddr, Name>,

@@ -149,6 +149,8 @@ impl State {
         let contested = std::mem::take(&mut changed.contested);
         let all = self.exposed().map(|(name, _)| name);
         let mut names: Vec<_> = if contested.everything { all.collect() } else { Vec::new() };
+        names
+            .extend(contested.external_ips.then(|| self.with_external_ips()).into_iter().flatten());
         names.extend(contested.addresses.into_iter().flat_map(|it| self.services_at(it)));
         for port in contested.ports {
             names.extend(self.claims.on(port).map(|claim| &claim.service));
@@ -225,7 +227,11 @@ impl State {
             let side = if is_new { &mut after } else { &mut before };
             side.push((node.addresses.clone(), node.pod_subnets.clone()));
         });
-        changed.contested.everything |= before != after;
+        if before != after {
+            let addresses = before.into_iter().chain(after).flat_map(|(addresses, _)| addresses);
+            changed.contested.addresses.extend(addresses);
+            changed.contested.external_ips = true;
+        }
     }
 
     fn apply_services(&mut self, event: Delta<Service>, changed: &mut Changed) {

@@ -29,6 +29,11 @@ fn a_service_on_a_network_of_its_own_has_only_that_networks_addresses() {
         ),
         ("a host-network endpoint", all![with("172.18.0.1 n1")], "10.128.0.3:8080"),
         (
+            "a node's address within its subnet",
+            all![with("10.128.9.9 n1"), node(1).addresses(&["10.128.9.9/16"])],
+            "10.128.0.3:8080",
+        ),
+        (
             "one that is no Pod",
             all![own.clone().set("endpoints", json!([{"addresses": null}]))],
             "",

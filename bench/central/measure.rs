@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use crate::report::report;
 use crate::support::*;
 
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/endpointslices";
@@ -16,7 +17,11 @@ pub struct Cost {
 
 impl Cost {
     pub fn of(process: &Daemon, seconds: f64) -> Self {
-        Self { seconds, cpu_seconds: process.cpu_seconds(), megabytes: megabytes(process, "VmHWM") }
+        Self {
+            seconds,
+            cpu_seconds: process.cpu_seconds(),
+            megabytes: process.process().megabytes("VmHWM"),
+        }
     }
 }
 
@@ -26,11 +31,10 @@ pub fn seconds_of<T>(work: impl FnOnce() -> T) -> (f64, T) {
     (started.elapsed().as_secs_f64(), result)
 }
 
-/// `field` is `VmHWM` for the peak, or `VmRSS`.
-pub fn megabytes(process: &Daemon, field: &str) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
-    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
+pub fn report_costs(what: &str, costs: &[Cost]) {
+    report(&format!("{what}, s"), costs.iter().map(|cost| cost.seconds));
+    report(&format!("{what}, CPU, s"), costs.iter().map(|cost| cost.cpu_seconds));
+    report(&format!("{what}, peak memory, MB"), costs.iter().map(|cost| cost.megabytes));
 }
 
 pub fn compacted_megabytes(nb: &Nb) -> f64 {
@@ -45,10 +49,6 @@ pub fn copy(nb: &Nb) -> Nb {
     let copy = Nb { database: Database::serve(folder, "") };
     copy.ctl("--columns=_uuid list NB_Global");
     copy
-}
-
-pub fn get(path: &str) -> axum::http::Request<Vec<u8>> {
-    axum::http::Request::get(path).body(Vec::new()).unwrap()
 }
 
 /// The SB logical flows that a database comes to, and the seconds of northd's CPU for a recompute.

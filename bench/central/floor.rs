@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use serde_json::value::RawValue;
 
 use crate::Bench;
-use crate::measure::{SLICES, copy, get, seconds_of};
+use crate::measure::{SLICES, copy, seconds_of};
 use crate::support::*;
 
 /// The same as the agent's.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::{AsyncBufReadExt, StreamExt};
 use serde_json::Value;
 
-use crate::measure::{SLICES, get};
+use crate::measure::SLICES;
 use crate::support::*;
 use crate::workload::{self, CHANGING};
 

@@ -8,8 +8,8 @@ use serde_json::json;
 
 use crate::churn::Churn;
 use crate::floor::Floor;
-use crate::measure::{Cost, compacted_megabytes, copy, megabytes, seconds_of};
-use crate::report::{report, report_costs};
+use crate::measure::{Cost, compacted_megabytes, copy, report_costs, seconds_of};
+use crate::report::report;
 use crate::support::*;
 use crate::{Bench, CHANGES, workload};
 
@@ -41,15 +41,6 @@ pub fn alone(bench: &Bench) {
         let cost = bench.new_node_cost(&nb, |remote| start(bench, remote, NB_ROLE), add_its_rows);
         report("agent: sent for a new node, kB", [cost]);
     }
-}
-
-pub fn in_one_zone(bench: &Bench) {
-    let zone = Nb::with_nodes(1);
-    report_costs("one zone: cold sync", &runs(|| cold_sync(bench, &zone, &[]).0));
-    let relay = Relay::to(&format!("{}:6443", bench.kube.host));
-    let kubeconfig = bench.kube.kubeconfig_through(&relay.address, "admin");
-    Agent::with_kubeconfig(&kubeconfig, &zone.remote(), NB_ROLE).ready();
-    report("one zone: read from the API server, MB", [relay.bytes().1 as f64 / 1e6]);
 }
 
 /// Hands every Service over, for good.
@@ -122,7 +113,7 @@ fn changes(bench: &Bench, nb: &Nb, agent: &Agent) {
     report("agent: CPU for a change, ms", [each]);
     for soaked in (SOAK_ROUND..=setting("SOAK", 0)).step_by(SOAK_ROUND) {
         bench.kube.put_all((soaked..soaked + SOAK_ROUND).map(|at| workload::change(at).0));
-        let memory = megabytes(&agent.process, "VmRSS");
+        let memory = agent.process.process().megabytes("VmRSS");
         report(&format!("agent: memory after {soaked} changes, MB"), [memory]);
     }
     agent.settle();

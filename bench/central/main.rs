@@ -1,6 +1,6 @@
-//! `make bench`. docs/performance.md says what is measured and how.
+//! `make bench-central`. docs/performance.md says what is measured and how.
 
-#[path = "../tests/support/mod.rs"]
+#[path = "../../tests/support/mod.rs"]
 #[macro_use]
 mod support;
 
@@ -9,6 +9,7 @@ mod churn;
 mod floor;
 mod measure;
 mod peer;
+#[path = "../report.rs"]
 mod report;
 mod workload;
 
@@ -40,9 +41,6 @@ fn main() {
         agent::alone(&bench);
         if has_peer {
             peer::with_services(&bench);
-        }
-        if nodes > 25 {
-            agent::in_one_zone(&bench);
         }
         // Only ovnkube's topology has the groups that a sidecar must make do with.
         if nodes > 25 && has_peer {

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use crate::churn::Churn;
-use crate::measure::{Cost, compacted_megabytes, copy};
-use crate::report::{report, report_costs};
+use crate::measure::{Cost, compacted_megabytes, copy, report_costs};
+use crate::report::report;
 use crate::support::*;
 use crate::{Bench, CHANGES};
 

@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# What the benchmark of one node asks of that node.
+
+is_running() { [[ -e /run/$1.pid && -e /proc/$(<"/run/$1.pid")/fd/0 ]]; }
+
+compact_databases() {
+  local db
+  for db in nb sb; do ovs-appctl -t "/run/ovn/ovn${db}_db.ctl" ovsdb-server/compact; done
+}
+
+stop_proxies() {
+  local part table
+  for part in helper ovnkube; do ! is_running $part || stop $part; done
+  for table in {inet,netdev}\ ovn_nb_agent {ip,ip6}\ kube-proxy; do nft "add table $table; delete table $table"; done
+}
+
+save_topology() {
+  stop_proxies
+  compact_databases
+  mkdir -p /run/topology
+  cp /run/ovn/{nb,sb}.db /run/topology
+}
+
+# Every daemon starts anew, on the databases that were saved.
+restart_ovn() {
+  local part
+  stop_proxies
+  for part in controller northd ovn/ovnnb_db ovn/ovnsb_db; do
+    kill -KILL "$(<"/run/$part.pid")"
+    wait_for "$part to end" test ! -e "/proc/$(<"/run/$part.pid")/fd/0"
+  done
+  cp /run/topology/*.db /run/ovn
+  serve_databases
+  start northd
+  restart_open_vswitch
+  start controller
+  ovn-nbctl --wait=hv sync
+}
+
+resume_network() {
+  if [[ $SANDBOX_NETWORK == ovnkube ]]; then start_network; else program_bridge; fi
+}

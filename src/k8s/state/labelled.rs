@@ -1,0 +1,75 @@
+//! What can be decided while only the Services and slices with the agent's label are read.
+
+use super::changed::Changed;
+use super::query::State;
+use crate::base::Name;
+
+impl State {
+    pub(in crate::k8s) fn reason_to_read_all(&self, changed: &Changed) -> Option<String> {
+        let of_pool = |pool| format!("pool {pool} may give an address to any Service");
+        let of_service = |name| Some(format!("of {name}: {}", self.needs_unlabelled(name)?));
+        self.pools
+            .names()
+            .next()
+            .map(of_pool)
+            .or_else(|| changed.services.iter().find_map(of_service))
+    }
+
+    /// Why a Service depends on objects that are not being read.
+    fn needs_unlabelled(&self, name: &Name) -> Option<&'static str> {
+        let service = self.services.get(name).filter(|_| self.has_only_labelled)?;
+        if service.cluster_ips.is_empty() {
+            None
+        } else if !service.external_ips.is_empty() {
+            Some("its external IPs must give way to every other Service")
+        } else if self.networks.of(name).is_some() {
+            Some("the mirrors of its EndpointSlices lack the label")
+        } else {
+            (!service.has_selector)
+                .then_some("it has no selector, so its slices may lack the label")
+        }
+    }
+
+    /// Kubernetes keeps a slice for each family of a Service, even an empty one, and copies the
+    /// Service's labels to them a moment late.
+    pub fn awaits_unlabelled(&self, name: &Name) -> bool {
+        let service = self.services.get(name).filter(|_| self.has_only_labelled);
+        service.is_some_and(|it| self.slice_objects(name).count() < it.cluster_ips.len())
+            || self.needs_unlabelled(name).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::*;
+
+    #[test]
+    fn a_service_waits_for_its_slices_and_needs_the_rest_only_where_labels_cannot_tell() {
+        let selecting = |it: Object| it.set("spec.selector.app", "web");
+        let (plain, pods) = (selecting(web()), slice("web", &["10.244.1.3"]));
+        let dual_stack = selecting(service("web", "10.96.0.10 fd96::10"));
+        for (case, objects, awaits, needs) in [
+            ("with its slice", all![plain, pods], false, false),
+            ("headless", all![service("web", "None")], false, false),
+            ("without a slice", all![plain], true, false),
+            ("with one family's slice", all![dual_stack, pods], true, false),
+            ("without a selector", all![web(), pods], true, true),
+            ("with an external IP", all![plain.clone().external("192.0.2.1"), pods], true, true),
+            ("on its own network", all![plain, pods, tenant("default", "layer3", 1)], true, true),
+        ] {
+            let (mut state, web) = (state(objects), &name("web"));
+            assert!(!state.awaits_unlabelled(web), "{case}");
+            state.has_only_labelled = true;
+            let found = (state.awaits_unlabelled(web), state.needs_unlabelled(web).is_some());
+            assert_eq!(found, (awaits, needs), "{case}");
+        }
+    }
+
+    #[test]
+    fn a_pool_is_a_reason_to_read_all() {
+        let reason = |objects| state(objects).reason_to_read_all(&Default::default());
+        assert!(
+            reason(Vec::new()).is_none() && reason(all![pool("p", &["192.0.2.0/24"])]).is_some()
+        );
+    }
+}
