@@ -27,8 +27,11 @@ END
 define_networks() {
   local name
   for name in red blue; do
-    echo "{apiVersion: v1, kind: Namespace, metadata: {name: $name, labels: {k8s.ovn.org/primary-user-defined-network: ''}}}" |
-      sed 's/^/--- /' | kubectl apply -f -
+    kubectl apply -f - <<END
+apiVersion: v1
+kind: Namespace
+metadata: {name: $name, labels: {k8s.ovn.org/primary-user-defined-network: ""}}
+END
   done
   kubectl apply -f - <<END
 apiVersion: k8s.ovn.org/v1
@@ -58,7 +61,7 @@ register_network_pods() { # NODE
     wait_for "the addresses of $pod" sh -c "kubectl get pod -n $namespace $pod -o yaml | grep -F 10.128. | grep -F 10.244."
     kubectl patch pod -n "$namespace" "$pod" --subresource=status --type=merge -p "status: {phase: Running,
       podIP: 10.244.$1.$host, podIPs: [{ip: 10.244.$1.$host}, {ip: 'fd00:$1::$host'}], conditions: [{type: Ready, status: 'True'}]}"
-    touch "/shared/$pod"
+    publish_pod "$namespace" "$pod"
     host=$((host + 1))
   done
 }
@@ -68,7 +71,7 @@ start_network_pods() {
   for pod in $(network_pods "$NODE"); do
     ip netns add "$pod"
     ip -n "$pod" link set lo up
-    wait_for "the network of $pod" call_cni "$(namespace_of "$pod")" "$pod"
+    wait_for "the network of $pod" attach_pod "$(namespace_of "$pod")" "$pod"
     ip netns exec "$pod" peer serve "$pod" &
   done
 }

@@ -49,16 +49,20 @@ start_network() {
   wait_for "ovnkube" test -e $cni_configuration
 }
 
+call_cni() { # NAMESPACE POD COMMAND
+  CNI_COMMAND=$3 CNI_CONTAINERID=$(sha256sum <<<"$2" | cut -c-64) CNI_NETNS=/run/netns/$2 CNI_IFNAME=eth0 CNI_PATH=/opt/bin \
+    CNI_ARGS="K8S_POD_NAMESPACE=$1;K8S_POD_NAME=$2;K8S_POD_UID=$(<"/shared/$2")" ovn-k8s-cni-overlay <$cni_configuration >&2
+}
+
 # As a container runtime would.
-call_cni() { # NAMESPACE POD
-  wait_for "the Pod $2" test -e "/shared/$2"
-  CNI_COMMAND=ADD CNI_CONTAINERID=$(sha256sum <<<"$2" | cut -c-64) CNI_NETNS=/run/netns/$2 CNI_IFNAME=eth0 CNI_PATH=/opt/bin \
-    CNI_ARGS="K8S_POD_NAMESPACE=$1;K8S_POD_NAME=$2" ovn-k8s-cni-overlay <$cni_configuration >&2
+attach_pod() { # NAMESPACE POD
+  test -e "/shared/$2" || return
+  call_cni "$@" ADD || { call_cni "$@" DEL && false; }
 }
 
 # Prints the name of the host's port.
 plug_pod() { # POD HOST_NUMBER
-  call_cni default "$1" || return
+  wait_for "the network of $1" attach_pod default "$1" || return
   ip -n "$1" address show eth0 | grep -F " 10.244.$NODE.$2/" >&2 || return
   sha256sum <<<"$1" | cut -c-15
 }

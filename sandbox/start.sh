@@ -78,7 +78,13 @@ register_pod() { # N LETTER HOST_NUMBER
   await_addresses "p$1$2"
   kubectl patch pod "p$1$2" --subresource=status --type=merge -p "status: {phase: Running, podIP: 10.244.$1.$3,
     podIPs: [{ip: 10.244.$1.$3}, {ip: 'fd00:$1::$3'}], conditions: [{type: Ready, status: 'True'}]}"
-  touch "/shared/p$1$2"
+  publish_pod default "p$1$2"
+}
+
+# Its node waits for this file, which has its UID.
+publish_pod() { # NAMESPACE POD
+  kubectl get pod -n "$1" "$2" -o 'jsonpath={.metadata.uid}' >/shared/uid
+  mv /shared/uid "/shared/$2"
 }
 
 controller_manager() {

@@ -207,9 +207,11 @@ impl Watches {
         self.have_loaded::<Service>() && self.have_loaded::<EndpointSlice>()
     }
 
-    /// Whether the Pods and the unlabelled Services are in, as far as they are needed.
+    /// Whether the Pods, networks and unlabelled Services are in, as far as they are needed.
     pub fn have_loaded_followers(&self) -> bool {
-        self.have_loaded::<Pod>() && self.breadth != Breadth::Widening
+        self.have_loaded::<Pod>()
+            && self.have_loaded::<NetworkAttachment>()
+            && self.breadth != Breadth::Widening
     }
 
     /// Whether all that the nodes' BGP configurations depend on has been listed.

@@ -103,11 +103,7 @@ impl Helper<'_> {
                 }
                 match &mut plan {
                     Some(plan) => plan.update(&changed, inputs),
-                    None if !self.informer.watches().have_loaded_followers()
-                        || !state.knows_all_networks() =>
-                    {
-                        continue;
-                    }
+                    None if !self.informer.watches().have_loaded_followers() => continue,
                     None => plan = NodePlan::new(self.node, inputs),
                 }
             }

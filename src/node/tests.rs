@@ -311,7 +311,11 @@ fn the_former_announcer_and_standbys_are_told_of_a_move() {
 #[test]
 fn a_change_sends_as_much_with_ten_thousand_services_as_with_two_hundred() {
     let scripts = |count| {
-        let mut cluster = Cluster::new(all![nodes(3), workload::services(count, 3).collect_vec()]);
+        let one = |n: u16| {
+            let address = format!("10.96.{}.{}", n / 250, 1 + n % 250);
+            service(&format!("s{n}"), &address).node_port(20_000 + n).0
+        };
+        let mut cluster = Cluster::new(nodes(3).into_iter().chain((0..count).map(one)).collect());
         let mut helper = Helper::start("n1", &cluster);
         let new = service("web", "10.96.250.1").node_port(32_700).local();
         let (near, far) = (slice("web", &["10.244.1.3 n1"]), slice("web", &["10.244.2.3 n2"]));

@@ -9,9 +9,6 @@ mod cluster;
 mod growth;
 mod random;
 mod rendered;
-#[allow(dead_code, reason = "the benchmarks use the rest")]
-#[path = "../../tests/support/workload.rs"]
-pub mod workload;
 
 pub use self::cluster::*;
 pub use self::objects::*;
