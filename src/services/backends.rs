@@ -274,7 +274,13 @@ impl<'a> Endpoints<'a> {
 
 impl<'a> Candidates<'a> {
     /// What a node's pods and the node itself get, and what its gateway router's clients get.
-    pub fn traffic(&self, service: &Service, kind: FrontendKind) -> [Traffic<'a>; 2] {
+    /// `is_forwarded` says that a cluster IP's row on the router is only for other frontends' clients.
+    pub fn traffic(
+        &self,
+        service: &Service,
+        kind: FrontendKind,
+        is_forwarded: bool,
+    ) -> [Traffic<'a>; 2] {
         let cluster = |clients| Traffic { clients, choice: self.cluster() };
         let local = |clients| Traffic { clients, choice: self.local() };
         let is_internal = kind == FrontendKind::ClusterIp;
@@ -283,7 +289,7 @@ impl<'a> Candidates<'a> {
             TrafficPolicy::Local if !is_internal => {
                 [cluster(Clients::Inside), local(Clients::Outside)]
             }
-            TrafficPolicy::Local if service.is_exposed() => {
+            TrafficPolicy::Local if is_forwarded => {
                 [local(Clients::All), cluster(Clients::Forwarded)]
             }
             TrafficPolicy::Local => [local(Clients::All), local(Clients::All)],

@@ -120,12 +120,14 @@ impl<'a> Model<'a> {
         let Claimant { name, service, state, settings, .. } = claimant;
         let endpoints = Endpoints::new(name, service, state, settings.gates);
         let sources = Family::BOTH.map(|family| allowed_sources(service, family));
+        let network = state.networks.known(name);
+        let is_forwarded = service.is_exposed() || network.is_some();
         let (mut warnings, mut by_port) = (Vec::new(), BTreeMap::new());
         let serve = |frontend: Frontend<'a>| {
             let Frontend { kind, family, service_port: port, .. } = frontend;
             let candidates = (by_port.entry((&port.name, port.protocol, family)))
                 .or_insert_with(|| Box::new(endpoints.candidates(port, family)));
-            let [inside, outside] = candidates.traffic(service, kind);
+            let [inside, outside] = candidates.traffic(service, kind, is_forwarded);
             let cluster_ip = service.cluster_ips.iter().find(|&&address| family.has(address))?;
             Some(ServedFrontend {
                 frontend,
@@ -145,7 +147,6 @@ impl<'a> Model<'a> {
             _ => None,
         }));
         let affinity = service.affinity.map(|seconds| seconds.min(LONGEST_AFFINITY));
-        let network = state.networks.known(name);
         let has_local_gateway =
             || state.nodes.iter().any(|(_, it)| it.gateway_mode() == Some(GatewayMode::Local));
         let lacks_node_port =
