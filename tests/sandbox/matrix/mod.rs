@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 pub use self::cell::Network;
-use self::cell::{Cell, cells, services};
+use self::cell::{Backend, Cell, Service, cells, services};
 use self::verdict::{is_as_due, judge};
 use crate::lab::*;
 use crate::support::*;
@@ -58,8 +58,10 @@ fn create_services(lab: &Lab, network: Network, label: impl Fn(Object) -> Object
     lab.route("198.51.100.0/24 2001:db8:f::/64", "n1");
     lab.route("203.0.113.0/24 2001:db8:e::/64", "n1");
     let list = format!("get endpointslices -n {} -o name", network.namespace());
-    let with_mirrors = if network == Network::Default { 1 } else { 2 };
-    becomes(2 * with_mirrors * services.len(), || lab.kubectl(&list).lines().count());
+    // ovnkube mirrors no empty slice.
+    let is_mirrored = |it: &Service| network != Network::Default && it.backend == Backend::Pod;
+    let mirrored = cell::services(network).into_iter().filter(is_mirrored).count();
+    becomes(2 * (services.len() + mirrored), || lab.kubectl(&list).lines().count());
 }
 
 /// How many of the Services' NodePorts the nodes' rules name: one number, if the nodes agree.
