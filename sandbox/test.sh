@@ -20,8 +20,8 @@ test_form() (
   [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip cost::)
   # Only there are Services labelled, with no ovnkube-node to take them back.
   [[ $SANDBOX_NETWORK == interconnect ]] || tests+=(--skip handed_back_is_steered)
-  # Asking the agents and partitions do not depend on the gateway mode.
-  [[ $SANDBOX_NETWORK != central && $SANDBOX_GATEWAY == shared ]] || tests+=(--skip doctor:: --skip ::interconnect::)
+  # Asking the agents, partitions and recomputes do not depend on the gateway mode.
+  [[ $SANDBOX_NETWORK != central && $SANDBOX_GATEWAY == shared ]] || tests+=(--skip doctor:: --skip ::interconnect:: --skip recompute)
   # CI has no time for a third form of this.
   [[ $1 != interconnect,local ]] || tests+=(--skip liveness::)
   case $variant in

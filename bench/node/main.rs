@@ -24,8 +24,10 @@ const SERVICES: usize = 10_000;
 const FEW_SERVICES: usize = 200;
 const NODES: usize = 250;
 
+type Step = fn(&Api);
+
 /// Each needs the cluster as those before it have left it.
-const STEPS: [(&str, fn(&Api)); 9] = [
+const STEPS: [(&str, Step); 9] = [
     ("baseline", without_services),
     ("few", with_few_services),
     ("load", load),
@@ -34,7 +36,11 @@ const STEPS: [(&str, fn(&Api)); 9] = [
     ("bytes", bytes_at_a_start),
     ("hand-back", |api| hand_back(api, |_| true)),
     ("kube-proxy", |api| measure(api, Kind::KubeProxy)),
-    ("ovnkube", |api| host::has_ovnkube().then(|| measure(api, Kind::Ovnkube)).unwrap_or(())),
+    ("ovnkube", |api| {
+        if host::has_ovnkube() {
+            measure(api, Kind::Ovnkube);
+        }
+    }),
 ];
 
 fn main() {

@@ -128,7 +128,7 @@ fn watching_the_labelled_reads_less_until_a_service_needs_the_others() {
     let world = World::new(1);
     let kube = &world.kube;
     let is_ours = |it: &Value| {
-        workload::number_of(it["metadata"]["name"].as_str().unwrap()).unwrap() % 101 == 0
+        workload::number_of(it["metadata"]["name"].as_str().unwrap()).unwrap().is_multiple_of(101)
     };
     kube.put_all(workload::services(600, 3).map(|mut it| {
         if !is_ours(&it) {
