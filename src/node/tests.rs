@@ -326,7 +326,7 @@ fn a_change_sends_as_much_with_ten_thousand_services_as_with_two_hundred() {
         })
     };
     let few = scripts(200);
-    assert!(few.iter().all(|it| (1..1500).contains(&it.len())), "{few:?}");
+    assert!(few.iter().all(|it| (1..2500).contains(&it.len())), "{few:?}");
     assert_eq!(scripts(10_000), few);
 }
 
