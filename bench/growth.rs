@@ -1,4 +1,4 @@
-//! What the agent's own process costs at ten times the size. docs/performance.md has the method.
+//! What the agent's own process costs at ten times the size. `make bench-node` runs it.
 
 #[path = "../tests/support/mod.rs"]
 #[macro_use]

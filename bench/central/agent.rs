@@ -43,6 +43,15 @@ pub fn alone(bench: &Bench) {
     }
 }
 
+pub fn in_one_zone(bench: &Bench) {
+    let zone = Nb::with_nodes(1);
+    report_costs("one zone: cold sync", &runs(|| cold_sync(bench, &zone, &[]).0));
+    let relay = Relay::to(&format!("{}:6443", bench.kube.host));
+    let kubeconfig = bench.kube.kubeconfig_through(&relay.address, "admin");
+    Agent::with_kubeconfig(&kubeconfig, &zone.remote(), NB_ROLE).ready();
+    report("one zone: read from the API server, MB", [relay.bytes().1 as f64 / 1e6]);
+}
+
 /// Hands every Service over, for good.
 pub fn as_sidecar(bench: &Bench) {
     let label = json!({"metadata": {"labels": {PROXY_LABEL: "ovn-nb-agent"}}});

@@ -1,4 +1,4 @@
-//! `make bench-central`. docs/performance.md says what is measured and how.
+//! `make bench`. docs/performance.md says what is measured and how.
 
 #[path = "../../tests/support/mod.rs"]
 #[macro_use]
@@ -41,6 +41,9 @@ fn main() {
         agent::alone(&bench);
         if has_peer {
             peer::with_services(&bench);
+        }
+        if nodes > 25 {
+            agent::in_one_zone(&bench);
         }
         // Only ovnkube's topology has the groups that a sidecar must make do with.
         if nodes > 25 && has_peer {

@@ -1,5 +1,5 @@
-//! What Services cost one node of a large cluster. `make bench` runs this inside the sandbox's n1,
-//! and docs/performance.md says what is measured and how. Arguments choose some of the steps.
+//! What Services cost one node of a large cluster. `make bench-node` runs this inside the
+//! sandbox's n1. Arguments choose some of the steps.
 
 #[path = "../../tests/support/mod.rs"]
 #[macro_use]
