@@ -43,8 +43,10 @@ start() { # PART
 }
 
 stop() { # PART
-  kill "$(<"/run/$1.pid")"
-  wait_for "$1 to stop" test ! -e "/proc/$(<"/run/$1.pid")/fd/0"
+  local pid
+  pid=$(<"/run/$1.pid")
+  kill "$pid"
+  wait_for "$1 to stop" test ! -e "/proc/$pid/fd/0"
 }
 
 command_of_vswitchd() {

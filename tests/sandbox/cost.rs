@@ -5,8 +5,26 @@ use itertools::{Itertools, iproduct};
 use crate::lab::*;
 use crate::support::*;
 
-/// OVN 25.03 has no handler for these, so any change to a load balancer runs them.
-const ALWAYS_RECOMPUTED: [&str; 2] = ["sync_to_sb_addr_set", "sync_to_sb_pb"];
+/// OVN 25.03 runs these whatever the rows are. None of them builds flows.
+const ALWAYS_RECOMPUTED: [&str; 15] = [
+    // They have no handler for a change to a load balancer.
+    "sync_to_sb",
+    "sync_to_sb_addr_set",
+    "sync_to_sb_pb",
+    "mac_binding_aging",
+    "fdb_aging",
+    "dynamic_routes",
+    "advertised_route_sync",
+    // They are inputs, which count every run.
+    "mac_binding_aging_waker",
+    "fdb_aging_waker",
+    "ofctrl_is_connected",
+    "postponed_ports",
+    "sb_ro",
+    "activated_ports",
+    "mff_ovn_geneve",
+    "route_table_notify",
+];
 
 fn recomputed() -> Vec<(String, u64)> {
     let of = |daemon| {
@@ -22,7 +40,7 @@ fn a_zones_daemons_recompute_for_no_endpoint_and_no_service_that_comes_or_goes()
     let lab = Lab::new();
     let kinds = |at: u16| {
         let one = |name: &str, n: u16| {
-            service(&format!("{name}{at}"), &format!("10.96.{at}.{n} fd96::{at}:{n}")).handed_over()
+            service(&format!("{name}{at}"), &format!("10.96.{at}.{n} fd96::{at}0{n}")).handed_over()
         };
         [
             one("plain", 1),
