@@ -2,14 +2,14 @@
 # test.sh FORM...
 # Runs the packet tests in each form of the sandbox, such as ovnkube,local,kernel. A form is a
 # network, a gateway mode, and at most one of kernel, kubelet, networks, egress-ip, vlan and metallb.
-# TESTS narrows the tests.
+# TESTS narrows the tests, and SKIP leaves some out.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/env.sh
 trap 'sandbox/sandbox.sh down &>/dev/null' EXIT
 
 test_form() (
-  local tests=(--skip benchmark) variant usual names
+  local tests=(--skip benchmark) variant usual names name
   IFS=, read -r SANDBOX_NETWORK SANDBOX_GATEWAY variant <<<"$1"
   export SANDBOX_NETWORK SANDBOX_GATEWAY
   # With ovnkube at hand, its recorded answers are not needed.
@@ -22,8 +22,6 @@ test_form() (
   [[ $SANDBOX_NETWORK == interconnect ]] || tests+=(--skip handed_back_is_steered)
   # Asking the agents, partitions and recomputes do not depend on the gateway mode.
   [[ $SANDBOX_NETWORK != central && $SANDBOX_GATEWAY == shared ]] || tests+=(--skip doctor:: --skip ::interconnect:: --skip recompute)
-  # CI has no time for a third form of this.
-  [[ $1 != interconnect,local ]] || tests+=(--skip liveness::)
   case $variant in
     # The other tests need a third node, or a faster one.
     networks) usual=networks:: && export SANDBOX_DATAPATH=kernel SANDBOX_NETWORKS=on PATIENCE=900 ;;
@@ -35,6 +33,7 @@ test_form() (
     metallb) usual=metallb:: tests=(--include-ignored) ;;
     *) usual="" tests+=(--skip egress_ips --skip chart:: --skip metallb:: --skip networks::) ;;
   esac
+  for name in ${SKIP:-}; do tests+=(--skip "$name"); done
   read -ra names <<<"${TESTS:-$usual}"
   echo "== $1"
   sandbox/sandbox.sh up
