@@ -200,7 +200,7 @@ fn benchmark_assignment_from_one_pool() {
                 .set("spec.allocateLoadBalancerNodePorts", false)
         };
         kube.put_all((0..count).map(balancer));
-        let agent = agent(kube, FLAGS);
+        let agent = agent(kube, &["--role", "cluster", "--metallb"]);
         let (start, pool) = (std::time::Instant::now(), address_pool("p", &["198.18.0.0/16"]));
         kube.put(&pool);
         until("the last Service", || {
