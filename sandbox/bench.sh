@@ -1,16 +1,14 @@
 # shellcheck shell=bash
 # What the benchmark of one node asks of that node.
 
-is_running() { [[ -e /run/$1.pid && -e /proc/$(<"/run/$1.pid")/fd/0 ]]; }
-
 compact_databases() {
   local db
   for db in nb sb; do ovs-appctl -t "/run/ovn/ovn${db}_db.ctl" ovsdb-server/compact; done
 }
 
 stop_proxies() {
-  local part table
-  for part in helper ovnkube; do ! is_running $part || stop $part; done
+  local table
+  stop_if_running helper ovnkube
   for table in {inet,netdev}\ ovn_nb_agent {ip,ip6}\ kube-proxy; do nft "add table $table; delete table $table"; done
 }
 

@@ -56,12 +56,7 @@ command_of_metallb_controller() {
 }
 
 # Whatever an earlier test has left running.
-stop_metallb() {
-  local part
-  for part in speaker metallb_controller; do
-    [[ ! -e /proc/$(cat /run/$part.pid 2>/dev/null || echo none) ]] || stop $part
-  done
-}
+stop_metallb() { stop_if_running speaker metallb_controller; }
 
 # With memberlist, as its manifests have it.
 command_of_speaker() {

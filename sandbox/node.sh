@@ -49,6 +49,13 @@ stop() { # PART
   wait_for "$1 to stop" test ! -e "/proc/$pid/fd/0"
 }
 
+stop_if_running() { # PART...
+  local part
+  for part in "$@"; do
+    [[ ! -e /run/$part.pid || ! -e /proc/$(<"/run/$part.pid")/fd/0 ]] || stop "$part"
+  done
+}
+
 command_of_vswitchd() {
   echo ovs-vswitchd --pidfile
   [[ $SANDBOX_DATAPATH == kernel ]] || echo --disable-system
