@@ -352,6 +352,32 @@ fn a_host_reaches_a_cluster_ip_that_is_only_on_switches_without_its_router() {
 }
 
 #[test]
+fn a_change_of_another_node_reaches_the_services_whose_endpoints_it_makes_a_hosts() {
+    let on_red = all![
+        tenant("red", "layer3", 7),
+        service("red/web", "10.96.0.10").ingress("192.0.2.1"),
+        mirror("red/web", &["10.128.9.9 n1"])
+    ];
+    let elsewhere = r#"{"default":["10.244.9.0/24"]}"#;
+    for (objects, new_node) in [
+        (on_red, node(2).addresses(&["10.128.9.9/16"])),
+        (
+            all![web(), slice("web", &["10.244.2.3 n2"])],
+            node(2).annotate("k8s.ovn.org/node-subnets", elsewhere),
+        ),
+    ] {
+        let mut cluster = Cluster::new(all![nodes(2), objects]);
+        cluster.settings.cluster_ips_on_switches = true;
+        let mut helper = Helper::start("n1", &cluster);
+        let before = helper.elements.clone();
+        helper.update(&cluster.put(all![new_node]), &cluster);
+        let frontends = |it: &Helper| format!("{:?}", it.plan.frontends.iter().collect_vec());
+        assert_ne!(helper.elements, before);
+        assert_eq!(frontends(&helper), frontends(&Helper::start("n1", &cluster)));
+    }
+}
+
+#[test]
 fn a_change_sends_only_its_own_elements() {
     let one = |n: u8, host: u8| {
         let name = format!("s{n}");

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use itertools::chain;
+
 use super::changed::Changed;
 use super::liveness::Liveness;
 use super::query::{State, has_unknown_claims};
@@ -14,7 +16,7 @@ use crate::k8s::metallb::{
 use crate::k8s::object::Kind;
 use crate::k8s::store::Delta;
 use crate::k8s::{
-    Claim, EgressService, EndpointSlice, ExternalIpPool, FrontendKind, Namespace,
+    Claim, EgressService, Endpoint, EndpointSlice, ExternalIpPool, FrontendKind, Namespace,
     NetworkAttachment, Node, Object, PasswordSecret, Pod, Service,
 };
 
@@ -136,12 +138,15 @@ impl State {
         }
         let has_changed =
             |node: &Text| old.ejected.contains_key(node) != new.ejected.contains_key(node);
-        for (name, _) in self.services.iter() {
-            let endpoints = self.slices_of(name).flat_map(|slice| &slice.endpoints);
-            if self.is_egress_name(name) || endpoints.flat_map(|it| &it.node).any(has_changed) {
-                changed.endpoints.entry(name.clone()).or_default();
-            }
+        let on_those = self.with_endpoint(|it| it.node.as_ref().is_some_and(has_changed));
+        for name in chain(on_those, self.egress_names()) {
+            changed.endpoints.entry(name.clone()).or_default();
         }
+    }
+
+    fn with_endpoint(&self, test: impl Fn(&Endpoint) -> bool) -> impl Iterator<Item = &Name> {
+        let endpoints = |name| self.slices_of(name).flat_map(|slice| &slice.endpoints);
+        self.services.names().filter(move |name| endpoints(name).any(&test))
     }
 
     /// Adds the Services whose claims may come out differently after a run of updates.
@@ -225,13 +230,21 @@ impl State {
                 self.nodes_by_address.set(address, &object.name.name, is_new);
             }
             let side = if is_new { &mut after } else { &mut before };
-            side.push((node.addresses.clone(), node.pod_subnets.clone()));
+            side.push((object.name.name.clone(), node.addresses.clone(), node.pod_subnets.clone()));
         });
-        if before != after {
-            let addresses = before.into_iter().chain(after).flat_map(|(addresses, _)| addresses);
-            changed.contested.addresses.extend(addresses);
-            changed.contested.external_ips = true;
+        if before == after {
+            return;
         }
+        let (nodes, addresses): (HashSet<_>, Vec<_>) =
+            chain(before, after).map(|(name, addresses, _)| (name, addresses)).unzip();
+        let addresses: HashSet<_> = addresses.into_iter().flatten().collect();
+        // These tell a pod's endpoint from a host's.
+        let on_those = self.with_endpoint(|it| {
+            addresses.contains(&it.address) || it.node.as_ref().is_some_and(|it| nodes.contains(it))
+        });
+        changed.services.extend(on_those.cloned());
+        changed.contested.addresses.extend(addresses);
+        changed.contested.external_ips = true;
     }
 
     fn apply_services(&mut self, event: Delta<Service>, changed: &mut Changed) {
