@@ -16,6 +16,7 @@ const ALLOW_PRIORITY: i64 = 1101;
 
 /// An `allow` above a `drop`: one ACL with `!=` would cost a thousand times the flows.
 pub fn of(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
+    let Some(slot) = groups.acl_slot() else { return Vec::new() };
     let mut restricted = BTreeMap::<_, (_, BTreeSet<u16>)>::new();
     for served in &model.frontends {
         let frontend = served.frontend;
@@ -33,7 +34,7 @@ pub fn of(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
             let (direction, action) = ("from-lport".into(), action.into());
             let row =
                 Acl { priority, direction, condition, action, external_ids, ..Default::default() };
-            acls.push(Attached { row, to: vec![groups.acl_slot()] });
+            acls.push(Attached { row, to: vec![slot] });
         };
         let target = format_compact!(
             "ip{ip}.dst == {address} && {protocol}.dst == {{{}}}",

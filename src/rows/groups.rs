@@ -34,9 +34,9 @@ impl Group {
 pub struct Groups {
     /// The widest first.
     pub of_load_balancers: Vec<Group>,
-    /// The port group on which source range ACLs hang. That of a user-defined network is nil while
-    /// it is missing.
-    pub source_ranges: Uuid,
+    /// The port group on which source range ACLs hang. A user-defined network has none until that
+    /// is in NB.
+    pub source_ranges: Option<Uuid>,
 }
 
 impl Groups {
@@ -44,7 +44,7 @@ impl Groups {
         let port_group = cache.port_groups.named(SOURCE_RANGE_GROUP);
         Self {
             of_load_balancers: choose(topology, cache, served),
-            source_ranges: port_group.map_or_else(Uuid::new_v4, |(uuid, _)| uuid),
+            source_ranges: Some(port_group.map_or_else(Uuid::new_v4, |(uuid, _)| uuid)),
         }
     }
 
@@ -53,7 +53,7 @@ impl Groups {
         let port_group = cache.port_groups.named(&source_range_group(&network.name));
         Self {
             of_load_balancers: borrowed(topology, cache),
-            source_ranges: port_group.map_or(Uuid::nil(), |(uuid, _)| uuid),
+            source_ranges: port_group.map(|(uuid, _)| uuid),
         }
     }
 
@@ -61,12 +61,12 @@ impl Groups {
         self.of_load_balancers.iter().find(|group| group.uuid == uuid)
     }
 
-    pub fn acl_slot(&self) -> Slot {
-        Slot::of::<PortGroup>(self.source_ranges, "acls")
+    pub fn acl_slot(&self) -> Option<Slot> {
+        Some(Slot::of::<PortGroup>(self.source_ranges?, "acls"))
     }
 
     pub fn all_exist(&self, cache: &Cache) -> bool {
-        cache.port_groups.get(self.source_ranges).is_some()
+        self.source_ranges.is_some_and(|uuid| cache.port_groups.get(uuid).is_some())
             && self.of_load_balancers.iter().all(|group| cache.groups.get(group.uuid).is_some())
     }
 

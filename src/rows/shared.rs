@@ -47,7 +47,7 @@ pub fn groups(topology: &Topology, groups: &Groups, cache: &Cache) -> Changes {
 
 /// Keeps the port group through which a network's source ranges are enforced.
 pub fn port_group(
-    (name, uuid): (Text, Uuid),
+    (name, uuid): (Text, Option<Uuid>),
     topology: &Topology,
     owner: &Owner,
     cache: &Cache,
@@ -58,6 +58,7 @@ pub fn port_group(
         .iter()
         .flat_map(|node| chain(node.management_port, node.external_port))
         .collect();
+    let uuid = uuid.unwrap_or_else(Uuid::new_v4);
     match cache.port_groups.get(uuid) {
         Some(old) => diff::members(
             Slot::of::<PortGroup>(uuid, "ports"),
@@ -69,10 +70,7 @@ pub fn port_group(
         None => {
             let row =
                 PortGroup { name, ports, external_ids: owner.external_ids(), ..Default::default() };
-            changes.push(Operation::Insert(
-                if uuid.is_nil() { Uuid::new_v4() } else { uuid },
-                row.into(),
-            ));
+            changes.push(Operation::Insert(uuid, row.into()));
         }
     }
 }

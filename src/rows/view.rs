@@ -238,11 +238,7 @@ impl<'a> View<'a> {
                 notes.extend(routes::warnings(&routes, topology).map(|it| it.to_string()));
                 let rows =
                     load_balancers::of(model, &routes, topology, groups, settings.selection_method);
-                let has_port_group = model.network.is_none() || !groups.source_ranges.is_nil();
-                Some(Wanted {
-                    acls: if has_port_group { acls::of(model, groups) } else { Vec::new() },
-                    ..rows
-                })
+                Some(Wanted { acls: acls::of(model, groups), ..rows })
             }
         };
         (wanted, notes)

@@ -36,9 +36,13 @@ impl Frozen {
         matches!(self, Self::TooManyFrontends(_) | Self::TooManyEntries { .. })
     }
 
-    /// The `reason` of its Event.
-    pub fn reason(&self) -> &'static str {
-        if self.is_limit() { "LimitExceeded" } else { "Malformed" }
+    /// The `reason` of its Event. One that only waits for a list has none.
+    pub fn reason(&self) -> Option<&'static str> {
+        match self {
+            Self::NetworksUnlisted | Self::AwaitsUnlabelled => None,
+            Self::TooManyFrontends(_) | Self::TooManyEntries { .. } => Some("LimitExceeded"),
+            Self::Malformed(_) | Self::MalformedSlice(..) | Self::Unreadable => Some("Malformed"),
+        }
     }
 }
 

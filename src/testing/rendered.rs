@@ -40,7 +40,7 @@ impl Rendered {
         });
         let topology = Topology::of(nodes.collect());
         let mut groups = Groups::choose(&topology, &Cache::default(), cluster.settings.services);
-        groups.source_ranges = Uuid::nil();
+        groups.source_ranges = Some(Uuid::nil());
         for (at, group) in groups.of_load_balancers.iter_mut().enumerate() {
             group.uuid = Uuid::from_u64_pair(6, at as u64);
         }

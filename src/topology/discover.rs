@@ -84,7 +84,8 @@ impl Topology {
     /// What the default network's nodes have of a user-defined one. Its source ranges are enforced
     /// once its own port group has the ports.
     pub fn of_network(&self, network: &Network, cache: &Cache) -> Self {
-        let (prefix, names) = (network.prefix(), Names::of_network(&network.prefix()));
+        let prefix = network.prefix();
+        let names = Names::of_network(&prefix);
         let switch = network.is_layer2.then(|| names.switch.of("ovn_layer2_switch"));
         let nodes =
             self.nodes.iter().filter_map(|it| it.on_network(switch.as_deref(), cache, &names));

@@ -29,31 +29,23 @@ pub struct NodeTopology {
 impl NodeTopology {
     /// Gives nothing for a node that has neither a switch nor a router in this database.
     pub(super) fn find(name: &str, node: &Node, cache: &Cache, names: &Names) -> Option<Self> {
-        let switch = cache.switches.named(&names.switch.of(name)).map(|(uuid, _)| uuid);
-        let router_name = names.gateway_router.of(name);
-        let router = cache.routers.named(&router_name);
-        let port = |name: &str| cache.ports.named(name).map(|(uuid, _)| uuid);
-        let localnet =
-            node.gateway.as_ref().and_then(|gateway| port(gateway.localnet_port.as_ref()?));
-        let shared = node.gateway_mode() == Some(GatewayMode::Shared);
+        let router = cache.routers.named(&names.gateway_router.of(name));
         let chassis = node.chassis.as_deref().or_else(|| router?.1.options.get("chassis"));
-        (switch.is_some() || router.is_some()).then(|| Self {
-            name: name.into(),
+        let localnet = node.gateway.as_ref().and_then(|it| it.localnet_port.as_ref());
+        let localnet = localnet.and_then(|port| cache.ports.named(port)).map(|(uuid, _)| uuid);
+        let is_shared = node.gateway_mode() == Some(GatewayMode::Shared);
+        let rows = Self::named(name, cache, names);
+        let found = Self {
             zone: node.zone().map(Text::from),
             addresses: node.addresses.clone(),
             serves_node_ports: !node.node_port_addresses().is_empty(),
             chassis: chassis.filter(|_| cache.has_templates).map(Text::from),
-            switch,
-            router: router.map(|(uuid, _)| uuid),
-            steering_switch: cache
-                .switches
-                .named(&names.external_switch.of(name))
-                .filter(|_| shared)
-                .map(|(uuid, _)| uuid),
+            steering_switch: rows.steering_switch.filter(|_| is_shared),
             is_local_gateway: node.gateway_mode() == Some(GatewayMode::Local),
-            management_port: port(&names.management_port.of(name)),
-            external_port: localnet.or_else(|| port(&format!("etor-{router_name}"))),
-        })
+            external_port: localnet.or(rows.external_port),
+            ..rows
+        };
+        found.has_datapath().then_some(found)
     }
 
     /// The same node on a user-defined network, where templates do not work. It is on a layer 2
@@ -64,23 +56,38 @@ impl NodeTopology {
         cache: &Cache,
         names: &Names,
     ) -> Option<Self> {
-        let (name, router_name) = (&self.name, names.gateway_router.of(&self.name));
+        let rows = Self::named(&self.name, cache, names);
+        let shared = |name| rows.router.and(cache.switches.named(name)).map(|(uuid, _)| uuid);
+        let found = Self {
+            zone: self.zone.clone(),
+            addresses: self.addresses.clone(),
+            serves_node_ports: self.serves_node_ports,
+            switch: layer2_switch.map_or(rows.switch, shared),
+            steering_switch: self.steering_switch.and(rows.steering_switch),
+            is_local_gateway: self.is_local_gateway,
+            ..rows
+        };
+        found.has_datapath().then_some(found)
+    }
+
+    /// Only the rows that are named after a node.
+    fn named(name: &str, cache: &Cache, names: &Names) -> Self {
         let switch = |name: &str| cache.switches.named(name).map(|(uuid, _)| uuid);
         let port = |name: &str| cache.ports.named(name).map(|(uuid, _)| uuid);
-        let router = cache.routers.named(&router_name).map(|(uuid, _)| uuid);
-        let own = match layer2_switch {
-            Some(shared) => router.and(switch(shared)),
-            None => switch(&names.switch.of(name)),
-        };
-        (own.is_some() || router.is_some()).then(|| Self {
-            chassis: None,
-            switch: own,
-            router,
-            steering_switch: self.steering_switch.and(switch(&names.external_switch.of(name))),
+        let router = names.gateway_router.of(name);
+        Self {
+            name: name.into(),
+            switch: switch(&names.switch.of(name)),
+            router: cache.routers.named(&router).map(|(uuid, _)| uuid),
+            steering_switch: switch(&names.external_switch.of(name)),
             management_port: port(&names.management_port.of(name)),
-            external_port: port(&format!("etor-{router_name}")),
-            ..self.clone()
-        })
+            external_port: port(&format!("etor-{router}")),
+            ..Self::default()
+        }
+    }
+
+    fn has_datapath(&self) -> bool {
+        self.switch.is_some() || self.router.is_some()
     }
 
     /// The address that it shares with its gateway router.

@@ -18,7 +18,7 @@ use crate::base::{Deduper, Name};
 use crate::bgp::Bgp;
 use crate::egress::EgressServices;
 use crate::k8s::{Changed, Client, Informer, ObjectEvent, Patcher, Pod, Recorder, State};
-use crate::services::{self, Frozen, Inputs};
+use crate::services::{self, Inputs};
 use crate::topology::ForeignVips;
 
 /// A decision looks at every pool user and egress service. The next one waits this many times as
@@ -156,9 +156,9 @@ impl<'a> Term<'a> {
                 .map(|warning| ObjectEvent::warning(&name, state, warning.reason(), warning))
                 .collect();
             let frozen = services::frozen_reason(&name, state);
-            events.extend(frozen.filter(|why| *why != Frozen::NetworksUnlisted).map(|why| {
+            events.extend(frozen.and_then(|why| {
                 let message = format_args!("its rows are left as they are, because {why}");
-                ObjectEvent::warning(&name, state, why.reason(), message)
+                Some(ObjectEvent::warning(&name, state, why.reason()?, message))
             }));
             for event in self.warnings.fresh(&name, events) {
                 recorder.record(event, !self.has_warned);
