@@ -55,7 +55,7 @@ fn a_zones_daemons_recompute_for_no_endpoint_and_no_service_that_comes_or_goes()
         lab.apply(all![kinds(at).map(|it| it.0), kinds(at).iter().map(of).collect_vec()]);
         until("NB to be in sync", || try_in("n1", "ovn-nb-agent check").code == Some(0));
     };
-    // The first of a kind makes northd's datapath groups, and the first backend's ACLs.
+    // The first of a kind makes northd's datapath groups.
     give(1, &["10.244.1.3 n1"]);
     lab.sync();
     recomputed();

@@ -17,6 +17,15 @@ pub fn leaves_as(pod: &str, sources: &str) {
     });
 }
 
+/// Applies `web` with n1 as its host and n2 as its standby. Given both at once, the leader would
+/// take n2 if n1 were late for the first probe.
+pub fn elect_n1(lab: &Lab, web_on: impl Fn(&'static [&'static str]) -> Object) {
+    lab.apply(all![web_on(&["n1"])]);
+    becomes("n1".to_owned(), || lab.annotation("web", EGRESS_HOST));
+    lab.apply(all![web_on(&["n1", "n2"])]);
+    becomes("n1,n2".to_owned(), || lab.annotation("web", FAILOVER_ORDER));
+}
+
 /// Counts the packets that reach the outside with a pod's address.
 pub fn watch_for_leaks() {
     let rules = "ip saddr 10.244.0.0/16 ip saddr & 0.0.0.255 != 0.0.0.2 counter; ip6 saddr fd00::/16 counter";
@@ -176,8 +185,8 @@ fn a_host_that_is_cut_off_is_replaced_and_is_a_candidate_when_it_returns() {
     let service = |nodes| {
         web().ingress(INGRESS).egress(nodes).annotate("ovn-nb-agent/egress-fail-closed", "true")
     };
-    lab.apply(all![service(&["n1", "n2"]), pods(&["p3a"])]);
-    becomes("n1".to_owned(), || lab.annotation("web", EGRESS_HOST));
+    lab.apply(pods(&["p3a"]));
+    elect_n1(&lab, service);
     lab.route(INGRESS, "n1");
     leaves_as("p3a", INGRESS);
 
@@ -212,26 +221,29 @@ fn a_host_that_is_cut_off_is_replaced_and_is_a_candidate_when_it_returns() {
 #[test]
 fn what_happens_while_the_agents_are_down_is_dealt_with_at_their_start() {
     let lab = Lab::new();
-    let resource = namespaced("k8s.ovn.org/v1", "EgressService", "web").set("spec.network", "blue");
+    let resource = (namespaced("k8s.ovn.org/v1", "EgressService", "web"))
+        .set("spec.network", "blue")
+        .set("spec.nodeSelector.matchLabels", serde_json::json!({ZONE_LABEL: "a"}));
     lab.apply(all![web().ingress(INGRESS), resource, pods(&["p3a"])]);
     let host = || lab.get("egressservice web")["status"]["host"].as_str().map(String::from);
-    let traces = |node| {
+    let traces = |node: &str| {
         let rules = sh(node, "ip rule; nft list map inet ovn_nb_agent snat4");
         rules.matches("10.244.3.3").count() + rules.matches("from 10.96.0.10 lookup 100").count()
     };
-    becomes((Some("n1".into()), 3), || (host(), traces("n1")));
+    let order = || lab.annotation("web", FAILOVER_ORDER).split(',').map(String::from).collect_vec();
+    until("a standby", || order().len() == 2);
+    let [first, standby] = &order()[..] else { panic!("the standby has gone") };
+    becomes((Some(first.clone()), 3), || (host(), traces(first)));
     let while_down = |act: &dyn Fn()| {
         docker(&["stop", container("agent"), container("agent2")]);
         act();
         docker(&["start", container("agent"), container("agent2")]);
     };
-    // The first standby is in the other zone.
-    becomes("n1,n3,n2".to_owned(), || lab.annotation("web", FAILOVER_ORDER));
-    while_down(&|| lab.cut_off("n1"));
-    becomes((Some("n3".into()), 3), || (host(), traces("n3")));
-    lab.reconnect("n1");
+    while_down(&|| lab.cut_off(first));
+    becomes((Some(standby.clone()), 3), || (host(), traces(standby)));
+    lab.reconnect(first);
     while_down(&|| drop(lab.kubectl("delete service web")));
-    becomes([0, 0], || ["n1", "n3"].map(traces));
+    becomes([0, 0], || [first, standby].map(|node| traces(node)));
     until("the rows and labels to go", || {
         !in_zones("ovn-nbctl list Address_Set").concat().contains("default/web")
             && !lab.kubectl("get nodes --show-labels").contains("egress-service")

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::adoption::laptop;
 use crate::doctor::{RIGHTS, node_pod};
-use crate::egress::{leaks, leaves_as, watch_for_leaks};
+use crate::egress::{elect_n1, leaks, leaves_as, watch_for_leaks};
 use crate::lab::*;
 use crate::pools::{FIRST, on_link, reaches};
 use crate::support::*;
@@ -35,10 +35,8 @@ pub fn served_by(pods: &str) {
 pub fn host_on_n1(lab: &Lab, pod: &str) {
     watch_for_leaks();
     let web = |nodes| web().in_pool("lan").egress(nodes);
-    lab.apply(all![on_link(), web(&["n1"]), pods(&[pod])]);
-    becomes("n1".to_owned(), || lab.annotation("web", EGRESS_HOST));
-    lab.apply(all![web(&["n1", "n2"])]);
-    becomes("n1,n2".to_owned(), || lab.annotation("web", FAILOVER_ORDER));
+    lab.apply(all![on_link(), pods(&[pod])]);
+    elect_n1(lab, web);
     works_through("n1", pod);
 }
 

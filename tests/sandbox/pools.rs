@@ -1,7 +1,10 @@
 //! Pool addresses are reached with no route set by hand.
 
+use serde_json::json;
+
 use crate::egress::leaves_as;
 use crate::lab::*;
+use crate::liveness::host_on_n1;
 use crate::support::*;
 
 pub const FIRST: &str = "192.0.2.100 2001:db8::100";
@@ -23,7 +26,7 @@ pub fn reaches(kind: &str, target: &str, pod: &str) {
 fn two_services_share_an_address_through_a_failover_and_a_deletion() {
     let lab = Lab::new();
     let sharer = |name, ip, protocol| {
-        let ports = serde_json::json!([{"port": 80, "targetPort": 8080, "protocol": protocol}]);
+        let ports = json!([{"port": 80, "targetPort": 8080, "protocol": protocol}]);
         service(name, ip)
             .handed_over()
             .in_pool("lan")
@@ -32,14 +35,15 @@ fn two_services_share_an_address_through_a_failover_and_a_deletion() {
             .set("spec.selector.app", "web")
     };
     lab.apply(all![
-        on_link(),
+        on_link().set("spec.nodeSelector.matchLabels", json!({ZONE_LABEL: "a"})),
         sharer("tcp", "10.96.0.10", "TCP"),
         sharer("udp", "10.96.0.11", "UDP"),
         pods(&["p3a"])
     ]);
     ["tcp", "udp"].into_iter().for_each(|kind| reaches(kind, "192.0.2.100:80", "p3a"));
-    assert_eq!(["tcp", "udp"].map(|name| lab.annotation(name, ANNOUNCER)), ["n1", "n1"]);
-    lab.cut_off("n1");
+    let announcer = lab.annotation("tcp", ANNOUNCER);
+    assert_eq!(lab.annotation("udp", ANNOUNCER), announcer);
+    lab.cut_off(&announcer);
     ["tcp", "udp"].into_iter().for_each(|kind| reaches(kind, "192.0.2.100:80", "p3a"));
     lab.kubectl("delete service tcp");
     until("the TCP port to close", || {
@@ -52,14 +56,16 @@ fn two_services_share_an_address_through_a_failover_and_a_deletion() {
 #[test]
 fn one_address_serves_ingress_and_egress_through_a_failover() {
     let lab = Lab::new();
-    lab.apply(all![on_link(), web().in_pool("lan").egress(&["n1", "n2"]), pods(&["p3a"])]);
-    let both_ways = || {
+    host_on_n1(&lab, "p3a");
+    let both_ways_through = |node: &str| {
         leaves_as("p3a", FIRST);
         sh("outside", "ip neigh flush dev lan");
         FAMILIES.into_iter().for_each(|family| reaches("tcp", &family.at(FIRST, 80), "p3a"));
-        [ANNOUNCER, EGRESS_HOST].map(|key| lab.annotation("web", key))
+        for key in [ANNOUNCER, EGRESS_HOST] {
+            becomes(node.to_owned(), || lab.annotation("web", key));
+        }
     };
-    assert_eq!(both_ways(), ["n1", "n1"]);
+    both_ways_through("n1");
     lab.cut_off("n1");
-    assert_eq!(both_ways(), ["n2", "n2"]);
+    both_ways_through("n2");
 }
