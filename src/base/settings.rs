@@ -72,6 +72,7 @@ impl Settings {
                 self.allowed_external_ips.as_deref().map_or("any".into(), subnets),
             ),
             ("--cluster-subnets", subnets(&self.cluster_subnets)),
+            ("--cluster-ips-on-switches", self.cluster_ips_on_switches.to_string()),
             ("--egress", self.egress.is_some().to_string()),
         ];
         if let Some(EgressSettings { join_subnets, networks }) = &self.egress {
@@ -81,8 +82,6 @@ impl Settings {
                 ("--egress-networks", networks),
             ]);
         }
-        let on_switches = self.cluster_ips_on_switches.then(|| "true".into());
-        flags.extend(on_switches.map(|it| ("--cluster-ips-on-switches", it)));
         flags.extend(self.metallb.as_ref().map(|it| ("--metallb-namespace", it.namespace.clone())));
         flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()
     }

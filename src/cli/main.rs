@@ -74,7 +74,20 @@ fn command() -> clap::Command {
     let is_plugin = program.file_stem().is_some_and(|name| name == "kubectl-ovn_nb");
     let command =
         if is_plugin { Cli::command().bin_name("kubectl ovn-nb") } else { Cli::command() };
-    command.mut_args(from_environment).mut_subcommands(|command| command.mut_args(from_environment))
+    with_ignored_flags(command)
+        .mut_args(from_environment)
+        .mut_subcommands(|command| command.mut_args(from_environment))
+}
+
+/// The chart's `extraArgs` go to `run`, `node` and `uninstall` alike. So the last takes every flag
+/// that the other two share, and ignores those that it has no use for.
+fn with_ignored_flags(command: clap::Command) -> clap::Command {
+    let flags = |name| command.find_subcommand(name).into_iter().flat_map(|it| it.get_arguments());
+    let takes = |name, flag: &clap::Arg| flags(name).any(|it| it.get_long() == flag.get_long());
+    let ignored = flags("run").filter(|flag| takes("node", flag) && !takes("uninstall", flag));
+    let ignored: Vec<_> = ignored.map(|flag| flag.clone().hide(true)).collect();
+    // This keeps the order in which the help lists them.
+    command.mut_subcommands(|it| if it.get_name() == "uninstall" { it.args(&ignored) } else { it })
 }
 
 impl Command {
@@ -107,5 +120,12 @@ mod tests {
     #[test]
     fn the_flags_are_consistent() {
         super::command().debug_assert();
+    }
+
+    #[test]
+    fn uninstall_takes_the_flags_that_both_daemons_do() {
+        let parses = |line: &str| super::command().try_get_matches_from(line.split(' ')).is_ok();
+        assert!(parses("agent uninstall --liveness-port=1 --egress-probe-port=2 --adopt --egress"));
+        assert!(!parses("agent uninstall --role=nb"));
     }
 }
