@@ -4,7 +4,7 @@ use itertools::{Itertools, iproduct};
 use serde_json::{Value, json};
 
 use crate::lab::*;
-use crate::matrix::{Network, check_on, without_ovnkube};
+use crate::matrix::{Network, compare_with_ovnkube, without_ovnkube};
 use crate::support::*;
 
 const RECORDING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/networks");
@@ -215,11 +215,11 @@ fn source_ranges_affinity_and_pool_addresses_hold() {
 #[test]
 #[ignore = "needs ovnkube"]
 fn the_matrix_passes_on_layer_3() {
-    check_on(Network::Red);
+    compare_with_ovnkube(Network::Red);
 }
 
 #[test]
 #[ignore = "needs ovnkube"]
 fn the_matrix_passes_on_layer_2() {
-    check_on(Network::Blue);
+    compare_with_ovnkube(Network::Blue);
 }

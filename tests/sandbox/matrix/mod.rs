@@ -10,7 +10,7 @@ use itertools::Itertools;
 
 pub use self::cell::Network;
 use self::cell::{Backend, Cell, Service, cells, services};
-use self::verdict::{is_as_due, judge};
+use self::verdict::judge;
 use crate::lab::*;
 use crate::support::*;
 
@@ -18,7 +18,7 @@ type Answers = BTreeMap<Cell, String>;
 
 fn ask(cells: Vec<Cell>) -> Answers {
     let (each_second, timeout) =
-        if form_has("DATAPATH=kernel") { (16.0, 4.0) } else { (300.0, 0.8) };
+        if form_has("DATAPATH=kernel") { (setting("GUEST_RATE", 16.0), 4.0) } else { (300.0, 0.8) };
     let batch = format!("peer batch {} {timeout}", cells.len() as f32 / each_second);
     let clients = cells.into_iter().into_group_map_by(|cell| cell.client).into_iter().collect_vec();
     let batches = for_all(&clients, |(client, cells)| {
@@ -107,14 +107,22 @@ fn record(answers: &Answers) {
 #[test]
 #[ignore = "needs ovnkube"]
 fn a_service_that_is_handed_over_answers_as_it_did_under_ovnkube() {
-    let (lab, network) = (Lab::new(), Network::Default);
+    let theirs = compare_with_ovnkube(Network::Default);
+    if setting("RECORD", false) {
+        record(&theirs);
+    }
+}
+
+/// Returns ovnkube's answers.
+pub fn compare_with_ovnkube(network: Network) -> Answers {
+    let lab = Lab::new();
     // ovnkube-node misses the endpoints that come while it is writing their Service's rules.
     without_ovnkube(|| create_services(&lab, network, |service| service));
     becomes(vec![services(network).len()], || node_ports_in(OVNKUBES_RULES, network));
     let theirs = ask_all(&lab, cells(network));
 
     let hand_over =
-        || drop(lab.kubectl(&format!("label services -l test {PROXY_LABEL}=ovn-nb-agent")));
+        || drop(lab.kubectl(&format!("label services -A -l test {PROXY_LABEL}=ovn-nb-agent")));
     // In a guest, ovnkube takes many minutes to delete its rules one by one.
     if form_has("DATAPATH=kernel") {
         without_ovnkube(hand_over)
@@ -123,12 +131,8 @@ fn a_service_that_is_handed_over_answers_as_it_did_under_ovnkube() {
     }
     becomes(vec![0], || node_ports_in(OVNKUBES_RULES, network));
     wait_for_the_agent(network);
-    let ours = ask_all(&lab, cells(network));
-    if setting("RECORD", false) {
-        record(&theirs);
-    }
-
-    judge(&ours, &theirs);
+    judge(&ask_all(&lab, cells(network)), &theirs);
+    theirs
 }
 
 #[test]
@@ -140,22 +144,4 @@ fn every_cell_has_the_answer_that_ovnkube_was_recorded_to_give() {
     let answers = recorded.lines().flat_map(|line| line.split_once(": ").unwrap().1.split(", "));
     let theirs = cells(network).into_iter().sorted().zip_eq(answers.map(String::from)).collect();
     judge(&ask_all(&lab, cells(network)), &theirs);
-}
-
-/// Each cell must have the answer that Kubernetes promises. ovnkube is asked only for those that do
-/// not, since a guest needs minutes for all.
-pub fn check_on(network: Network) {
-    let lab = Lab::new();
-    create_services(&lab, network, Object::handed_over);
-    wait_for_the_agent(network);
-    let mut ours = ask_all(&lab, cells(network));
-    let all = ours.len();
-    ours.retain(|cell, answer| !is_as_due(cell, answer));
-    println!("{} of {all} cells are as Kubernetes promises", all - ours.len());
-    if !ours.is_empty() {
-        let hand_back = format!("label services -n {} -l test {PROXY_LABEL}-", network.namespace());
-        without_ovnkube(|| drop(lab.kubectl(&hand_back)));
-        becomes(vec![0], || node_ports_in(HELPERS_RULES, network));
-        judge(&ours, &ask_all(&lab, ours.keys().copied().collect()));
-    }
 }

@@ -38,11 +38,6 @@ fn verdict(cell: &Cell, ours: &str, theirs: &str) -> Verdict {
     }
 }
 
-/// Whether an answer would pass even if ovnkube gave none.
-pub fn is_as_due(cell: &Cell, ours: &str) -> bool {
-    !matches!(verdict(cell, ours, "timeout"), Verdict::Wrong | Verdict::EquallyLost)
-}
-
 pub fn judge(ours: &Answers, theirs: &Answers) {
     let verdicts = ours.iter().into_group_map_by(|(cell, ours)| verdict(cell, ours, &theirs[cell]));
     let counts = verdicts.iter().map(|(verdict, cells)| (verdict, cells.len())).sorted();
