@@ -6,7 +6,9 @@ use std::fmt::{self, Display};
 use super::script::{BRIDGE, HOST, Script};
 use super::steering_port::{self, NetworkId};
 use crate::base::net::{Family, Protocol};
-use crate::topology::ovnkube::{EGRESS_IP_MARK, TO_NODE_MARK, VIA_MANAGEMENT_PORT_MARK};
+use crate::topology::ovnkube::{
+    EGRESS_IP_MARK, MOST_NETWORKS, TO_NODE_MARK, VIA_MANAGEMENT_PORT_MARK, network_mark,
+};
 
 /// Packet marks that last from a connection's DNAT to its source NAT.
 const MASQUERADE: u32 = 0x0100_0000;
@@ -59,7 +61,8 @@ impl Display for DnatChain {
 }
 
 impl Script {
-    pub fn host_table(&mut self, Layout { management, has_networks, has_egress, .. }: &Layout) {
+    pub fn host_table(&mut self, layout: &Layout) {
+        let Layout { management, has_networks, has_egress, .. } = layout;
         self.line(format!("add table {HOST}"));
         // Each NAT chain runs just before the usual priority, because a connection's first binding
         // wins.
@@ -113,7 +116,16 @@ impl Script {
                     format!("ct state new {key} @refused_{origin}{v} goto refuse"),
                 );
                 self.map(&format!("from_{origin}{v}"), &key, "verdict");
-
+            }
+            if *has_networks {
+                // A network's VRF has no route for replies to another interface, so the source
+                // cannot be kept there.
+                let (first, last) = (network_mark(1), network_mark(MOST_NETWORKS));
+                let is_aside =
+                    format!("iifname != \"{}\" meta mark {first:#x}-{last:#x}", layout.bridge);
+                self.rule(HOST, "from_outside", format!("{is_aside} {key} vmap @from_host{v}"));
+            }
+            for origin in ORIGINS {
                 self.rule(HOST, &format!("from_{origin}"), format!("{key} vmap @from_{origin}{v}"));
             }
             self.set(HOST, &format!("via_management_port{v}"), &key);

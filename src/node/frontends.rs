@@ -38,6 +38,14 @@ pub enum Forwarding {
     Kept(Vec<SocketAddr>),
 }
 
+impl HostFrontend {
+    /// The user-defined network to which the host routes its IPv6 clients by their marks.
+    pub fn ipv6_routed_to(&self) -> NetworkId {
+        let Forwarding::Kept(targets) = &self.from_outside else { return None };
+        self.network.filter(|_| targets.iter().any(SocketAddr::is_ipv6))
+    }
+}
+
 impl Forwarding {
     /// Nothing, if the destination is not translated.
     pub fn targets(&self) -> Option<&[SocketAddr]> {

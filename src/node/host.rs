@@ -1,7 +1,5 @@
 //! Puts a node's plan into its kernel and its Open vSwitch, and takes it out again.
 
-use std::collections::BTreeSet;
-
 use anyhow::Context;
 use tokio::time::Instant;
 use tracing::warn;
@@ -85,14 +83,17 @@ impl Host {
             has_networks: plan.networks.len() > 0,
             has_egress: plan.subnets.is_some(),
         };
-        self.has_ip_rules_in_place &= !changes.ip_rules && (!repair || plan.ip_rules.len() == 0);
+        let needs_ip_rules = plan.ip_rules.len() + plan.routed_ipv6.len() > 0;
+        if changes.ip_rules || (repair && needs_ip_rules) {
+            self.has_ip_rules_in_place = false;
+        }
         let makes_flows_stale = self.conntrack.note(plan, changes);
         let replaced = self.nftables.reconcile(layout, plan, changes, metrics).await?;
         if replaced {
             self.conntrack.schedule();
         }
         if !self.has_ip_rules_in_place {
-            ip_rules::reconcile(&plan.ip_rules.iter().map(|(rule, ())| rule).collect()).await?;
+            ip_rules::reconcile(plan).await?;
             self.has_ip_rules_in_place = true;
         }
         if (makes_flows_stale || replaced || repair)
@@ -106,7 +107,7 @@ impl Host {
     /// Removes all that the helper has made.
     pub async fn clear(&self) -> anyhow::Result<()> {
         nftables::remove_tables().await?;
-        ip_rules::reconcile(&BTreeSet::new()).await?;
+        ip_rules::reconcile(&NodePlan::default()).await?;
         self.steering_ports.remove_all().await
     }
 }

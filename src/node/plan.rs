@@ -26,6 +26,8 @@ pub struct NodePlan {
     pub frontends: Keyed<Destination, HostFrontend>,
     /// The user-defined networks that those are on, each by its number and with its prefix.
     pub networks: Keyed<u16, Text>,
+    /// Those of them to which the host routes IPv6 clients by their marks.
+    pub routed_ipv6: Keyed<u16, ()>,
     /// The Services that keep their outside frontends until they are released, each with a cluster IP.
     pub handed_back: BTreeMap<Name, IpAddr>,
     /// Each `healthCheckNodePort`, with its Service and the ready endpoints on this node.
@@ -101,12 +103,13 @@ impl NodePlan {
 
     pub fn take_changes(&mut self) -> Changes {
         self.networks.take_changes();
+        let (by_source, by_mark) = (self.ip_rules.take_changes(), self.routed_ipv6.take_changes());
         Changes {
             frontends: self.frontends.take_changes(),
             egress_pods: self.egress_pods.take_changes(),
             egress_sources: self.egress_sources.take_changes(),
             subnets: std::mem::take(&mut self.has_new_subnets),
-            ip_rules: !self.ip_rules.take_changes().is_empty(),
+            ip_rules: !by_source.is_empty() || !by_mark.is_empty(),
         }
     }
 
@@ -131,6 +134,7 @@ impl NodePlan {
         self.handed_back.remove(name);
         self.frontends.set(name, []);
         self.networks.set(name, []);
+        self.routed_ipv6.set(name, []);
     }
 
     fn update_service(&mut self, name: &Name, inputs: Inputs) {
@@ -155,6 +159,8 @@ impl NodePlan {
         };
         let network = inputs.state.networks.known(name).filter(|_| !frontends.is_empty());
         self.networks.set(name, network.and_then(|it| Some((it.id?, it.prefix()))));
+        let routed = frontends.iter().find_map(|(_, it)| it.ipv6_routed_to());
+        self.routed_ipv6.set(name, routed.map(|id| (id, ())));
         self.frontends.set(name, frontends);
     }
 

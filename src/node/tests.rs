@@ -166,6 +166,25 @@ fn a_service_on_a_network_of_its_own_is_marked_and_steered_to_that_network() {
 }
 
 #[test]
+fn only_a_local_gateway_routes_ipv6_to_a_network_by_its_mark() {
+    let web = service("red/web", "10.96.0.10 fd96::10").ingress("2001:db8:f::1").node_port(30080);
+    for (mode, service, pod, is_routed) in [
+        ("local", web.clone().local(), "fd10::3 n1", true),
+        ("local", web.clone().local(), "fd10::3 n2", false),
+        ("local", web.clone().local(), "10.128.0.3 n1", false),
+        ("local", web.clone(), "fd10::3 n1", false),
+        ("shared", web.clone().local(), "fd10::3 n1", false),
+    ] {
+        let gateway = format!(r#"{{"default":{{"mode":"{mode}"}}}}"#);
+        let node = (node(1).annotate("k8s.ovn.org/l3-gateway-config", &gateway))
+            .annotate("k8s.ovn.org/node-masquerade-subnet", r#"{"ipv6":"fd69::/112"}"#);
+        let objects = all![node, tenant("red", "layer2", 7), service, mirror("red/web", &[pod])];
+        let helper = Helper::start("n1", &Cluster::new(objects));
+        assert_eq!(helper.plan.routed_ipv6.get(7).is_some(), is_routed, "{mode} {pod}");
+    }
+}
+
+#[test]
 fn an_external_ip_that_another_owner_has_gets_no_rule() {
     let mut cluster = Cluster::new(all![nodes(1), web().external("192.0.2.1")]);
     assert!(Helper::start("n1", &cluster).frontend("192.0.2.1:80").is_some());

@@ -14,8 +14,8 @@ use crate::base::net::{Family, Protocol};
 use crate::base::settings::SelectionMethod;
 use crate::k8s::FrontendKind;
 use crate::nbdb::diff::{Attached, Wanted};
-use crate::nbdb::models::LoadBalancer;
-use crate::nbdb::{Map, SharedSet};
+use crate::nbdb::models::{LoadBalancer, LogicalRouter};
+use crate::nbdb::{Map, SharedSet, Slot};
 use crate::services::{Clients, Model};
 use crate::topology::stored::address_variable;
 use crate::topology::{Datapaths, NodeSet, Side, Topology};
@@ -42,7 +42,8 @@ enum Form {
     Template,
     /// On a gateway router that must reach its own node as a backend.
     Host,
-    /// On the switch of a user-defined network, for the outside clients that its host passes in.
+    /// For the outside clients that a host passes to a user-defined network. It is on the
+    /// distributed router, which would masquerade the replies if the switch had translated.
     Management,
     /// `Local` addresses on the nodes without an endpoint.
     Refuse,
@@ -196,6 +197,11 @@ impl Drafts<'_> {
                 // A node that joined a group would get a row that is meant for another. But northd
                 // recomputes when a row goes that was attached without one.
                 let to = || match key.scope {
+                    _ if key.form == Form::Management
+                        && let Some(router) = self.topology.cluster_router =>
+                    {
+                        vec![Slot::of::<LogicalRouter>(router, "load_balancer")]
+                    }
                     Scope::Node(_) if !self.topology.is_one_node_zone => {
                         slots(self.topology, &on, "load_balancer").collect()
                     }
@@ -213,8 +219,9 @@ impl Drafts<'_> {
                     rows.push(Attached { row, to: to() });
                 };
                 // The node answers a router's masquerade address only, so a host row cannot skip
-                // it.
-                let keeps_source = key.clients == Clients::Outside && key.form != Form::Host;
+                // it. A distributed router has none, and with that option leaves replies untranslated.
+                let keeps_source = key.clients == Clients::Outside
+                    && !matches!(key.form, Form::Host | Form::Management);
                 // A router masquerades its own TCP reset, which is then lost, unless told not to.
                 let must_skip = |(_, backends): &(Text, Text)| {
                     keeps_source || (backends.is_empty() && key.clients != Clients::Inside)

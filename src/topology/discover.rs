@@ -37,6 +37,7 @@ pub struct Topology {
     pub untemplated: NodeSet,
     /// The datapaths on which no port is known through which source ranges could be enforced.
     pub unenforced: Datapaths,
+    /// The distributed router. That of a user-defined network is known only in a one-node zone.
     pub cluster_router: Option<Uuid>,
     /// The Services for which ovnkube has egress policies on that router.
     pub rerouted_by_ovnkube: HashSet<Text>,
@@ -99,7 +100,12 @@ impl Topology {
             };
             NodeSet::matching(topology.nodes.iter().map(|node| !has(node)))
         };
+        let router = match network.is_layer2 {
+            true => cache.routers.named(&format!("{prefix}transit_router")),
+            false => cache.routers.named(&names.cluster_router),
+        };
         Self {
+            cluster_router: router.filter(|_| self.is_one_node_zone).map(|(uuid, _)| uuid),
             unenforced: Datapaths {
                 switches: lacking(|it| it.management_port),
                 routers: lacking(|it| it.external_port),

@@ -135,6 +135,29 @@ fn a_service_follows_its_network_as_that_is_built_and_deleted() {
 }
 
 #[test]
+fn in_local_gateway_mode_the_distributed_router_translates_for_outside_clients() {
+    for (topology, router) in
+        [("layer3", "red_net_ovn_cluster_router"), ("layer2", "red_net_transit_router")]
+    {
+        let nb = Nb::with_nodes(1);
+        nb.add_networks(&["red_net_".into()], topology);
+        nb.ctl(&format!("lr-add {router}"));
+        let transit = r#"{"ipv4":"100.88.0.2/16"}"#;
+        let node = (node(1).annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", transit))
+            .annotate("k8s.ovn.org/l3-gateway-config", r#"{"default":{"mode":"local"}}"#);
+        let rows = nb.apply(&all![
+            node,
+            tenant("red", topology, 1),
+            service("red/web", "10.96.0.10").node_port(30080).local(),
+            mirror("red/web", &["10.128.0.3 n1"])
+        ]);
+        let row = rows.named("red/web_tcp4_node:n1_outside_management").unwrap();
+        assert_eq!(rows.parents()[&row.uuid], [router]);
+        assert_eq!(row.option("skip_snat"), None);
+    }
+}
+
+#[test]
 fn a_layer_2_switch_with_several_nodes_is_left_alone() {
     let nb = Nb::with_nodes(2);
     nb.add_networks(&["red_net_".into()], "layer2");

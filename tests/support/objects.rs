@@ -226,7 +226,7 @@ pub fn pool(name: &str, ranges: &[&str]) -> Object {
         .set("spec.nodeSelector", json!({}))
 }
 
-/// A namespace on the primary network `NAMESPACE_net`, whose subnet is 10.128.0.0/16.
+/// A namespace on the primary network `NAMESPACE_net`, whose subnets have 10.128.0.0/16 and fd10::/64.
 pub fn tenant(namespace: &str, topology: &str, id: usize) -> Vec<Value> {
     let label = "k8s.ovn.org/primary-user-defined-network";
     let name = format!("{namespace}_net");
@@ -239,7 +239,7 @@ pub fn tenant(namespace: &str, topology: &str, id: usize) -> Vec<Value> {
 pub fn attachment(namespace: &str, network: &str, topology: &str, id: usize) -> Object {
     let config = json!({
         "type": "ovn-k8s-cni-overlay", "role": "primary", "name": network, "topology": topology,
-        "subnets": if topology == "layer3" { "10.128.0.0/16/24" } else { "10.128.0.0/16" },
+        "subnets": if topology == "layer3" { "10.128.0.0/16/24,fd10::/48/64" } else { "10.128.0.0/16,fd10::/64" },
     });
     namespaced("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", &format!("{namespace}/net"))
         .annotate("k8s.ovn.org/network-id", &id.to_string())

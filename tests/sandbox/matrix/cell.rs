@@ -232,9 +232,10 @@ impl Cell {
         }
     }
 
-    /// In shared gateway mode a pod's replies cannot go back through a second interface untranslated.
+    /// In shared gateway mode, and from a user-defined network, a pod's replies cannot go back
+    /// through a second interface untranslated.
     pub fn must_keep_source(&self) -> bool {
-        let cannot = form_has("GATEWAY=shared")
+        let cannot = (form_has("GATEWAY=shared") || self.service.network != Network::Default)
             && self.client.starts_with("side")
             && self.service.backend == Backend::Pod;
         self.is_local() && self.frontend != Frontend::ClusterIp && !cannot
