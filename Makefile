@@ -1,7 +1,7 @@
 ENV := bash scripts/env.sh
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build release demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-liveness test-metallb test-ovnkube bench bench-node bench-growth bench-failover bench-liveness
+.PHONY: build release demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-liveness test-metallb test-ovnkube bench bench-central bench-growth bench-failover bench-liveness
 
 build:
 	scripts/setup.sh
@@ -61,12 +61,12 @@ HARNESS := PROGRAM=$(or $(PROGRAM),$(RELEASE)) PATIENCE=1800 $(ENV) cargo bench 
 release: build
 	$(ENV) cargo build --locked --release
 
-bench-node: release
+bench: release
 	scripts/setup.sh docker kube-proxy
 	$(HARNESS) --bench node --config 'target."cfg(unix)".runner="bench/node/run.sh"' -- $(STEPS)
 	$(HARNESS) --bench growth
 
-bench:
+bench-central:
 	scripts/setup.sh $(if $(OVNKUBE),ovnkube)
 	PATIENCE=1800 $(ENV) cargo bench --locked --bench scale
 

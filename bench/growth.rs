@@ -1,4 +1,4 @@
-//! What the agent's own process costs at ten times the size. `make bench-node` runs it.
+//! What the agent's own process costs at ten times the size. `make bench` runs it.
 
 #[path = "../tests/support/mod.rs"]
 #[macro_use]

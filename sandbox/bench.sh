@@ -6,9 +6,20 @@ compact_databases() {
   for db in nb sb; do ovs-appctl -t "/run/ovn/ovn${db}_db.ctl" ovsdb-server/compact; done
 }
 
+# ovnkube hangs if it is asked to stop soon after its start.
+end() { # PART...
+  local part pid
+  for part in "$@"; do
+    pid=$(cat "/run/$part.pid" 2>/dev/null) || continue
+    [[ ! -e /proc/$pid/fd/0 ]] || kill -KILL "$pid"
+    wait_for "$part to end" test ! -e "/proc/$pid/fd/0"
+    rm "/run/$part.pid"
+  done
+}
+
 stop_proxies() {
   local table
-  stop_if_running helper ovnkube
+  end helper ovnkube
   for table in {inet,netdev}\ ovn_nb_agent {ip,ip6}\ kube-proxy; do nft "add table $table; delete table $table"; done
 }
 
@@ -21,12 +32,8 @@ save_topology() {
 
 # Every daemon starts anew, on the databases that were saved.
 restart_ovn() {
-  local part
   stop_proxies
-  for part in controller northd ovn/ovnnb_db ovn/ovnsb_db; do
-    kill -KILL "$(<"/run/$part.pid")"
-    wait_for "$part to end" test ! -e "/proc/$(<"/run/$part.pid")/fd/0"
-  done
+  end controller northd ovn/ovnnb_db ovn/ovnsb_db
   cp /run/topology/*.db /run/ovn
   serve_databases
   start northd

@@ -1,4 +1,4 @@
-//! `make bench`. docs/performance.md says what is measured and how.
+//! `make bench-central`. docs/performance.md says what is measured and how.
 
 #[path = "../../tests/support/mod.rs"]
 #[macro_use]

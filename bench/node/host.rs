@@ -23,7 +23,7 @@ const PID_FILES: [(&str, &str); 6] = [
 pub type Processes = Vec<(&'static str, Process)>;
 
 pub fn api() -> Api {
-    Api::of(&read_to_string(KUBECONFIG).expect("this runs in the sandbox; use make bench-node"))
+    Api::of(&read_to_string(KUBECONFIG).expect("this runs in the sandbox; use make bench"))
 }
 
 pub fn has_ovnkube() -> bool {

@@ -1,4 +1,4 @@
-//! What Services cost one node of a large cluster. `make bench-node` runs this inside the
+//! What Services cost one node of a large cluster. `make bench` runs this inside the
 //! sandbox's n1. Arguments choose some of the steps.
 
 #[path = "../../tests/support/mod.rs"]
@@ -32,9 +32,15 @@ const STEPS: [(&str, Step); 9] = [
     ("few", with_few_services),
     ("load", load),
     ("agent", |api| measure(api, Kind::Agent(&[]))),
-    ("switches", |api| measure(api, Kind::Agent(&["--cluster-ips-on-switches"]))),
+    ("switches", |_| {
+        cost::report_cold_starts(Kind::Agent(&["--cluster-ips-on-switches"]), SERVICES);
+    }),
     ("bytes", bytes_at_a_start),
-    ("hand-back", |api| hand_back(api, |_| true)),
+    ("hand-back", |api| {
+        // This leaves kube-proxy a network that works, and in which OVN serves next to nothing.
+        drop(Proxy::start_cold(Kind::Ovnkube));
+        hand_back(api, |_| true);
+    }),
     ("kube-proxy", |api| measure(api, Kind::KubeProxy)),
     ("ovnkube", |api| {
         if host::has_ovnkube() {

@@ -36,20 +36,21 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// Every daemon starts anew, on databases that have only the topology.
+    /// Every daemon starts anew, on databases that have only the topology. kube-proxy has no use
+    /// for those, and starts on the network as it is.
     pub fn start_cold(kind: Kind) -> Self {
-        host::control("restart_ovn");
+        let uses_ovn = kind != Kind::KubeProxy;
+        host::control(if uses_ovn { "restart_ovn" } else { "stop_proxies" });
         let start = Instant::now();
         let daemon = match kind {
             Kind::Agent(flags) => Some(agent(flags)),
-            _ => None,
+            Kind::KubeProxy => Some(kube_proxy()),
+            Kind::Ovnkube => None,
         };
-        host::control("resume_network");
-        // kube-proxy needs the network that ovnkube has made, and must not have it as a rival.
-        let daemon = daemon.or_else(|| (kind == Kind::KubeProxy).then(kube_proxy));
-        let mut processes = host::daemons();
-        if kind == Kind::KubeProxy {
-            processes.clear();
+        let mut processes = Processes::new();
+        if uses_ovn {
+            host::control("resume_network");
+            processes = host::daemons();
         }
         processes.extend(daemon.iter().map(|it| (kind.name(), it.process())));
         match kind {
@@ -102,7 +103,6 @@ fn agent(flags: &[&str]) -> Daemon {
 
 /// It syncs at once, and not a second after the last time.
 fn kube_proxy() -> Daemon {
-    host::control("stop_proxies");
     let line = format!(
         "kube-proxy --proxy-mode nftables --kubeconfig {KUBECONFIG} --hostname-override n1 -v 2 \
          --cluster-cidr 10.244.0.0/16,fd00::/16 --iptables-min-sync-period 1ms --oom-score-adj 0 \

@@ -6,8 +6,9 @@ use std::fmt::{self, Display};
 use super::script::{BRIDGE, HOST, Script};
 use super::steering_port::{self, NetworkId};
 use crate::base::net::{Family, Protocol};
+use crate::k8s::MOST_NETWORKS;
 use crate::topology::ovnkube::{
-    EGRESS_IP_MARK, MOST_NETWORKS, TO_NODE_MARK, VIA_MANAGEMENT_PORT_MARK, network_mark,
+    EGRESS_IP_MARK, TO_NODE_MARK, VIA_MANAGEMENT_PORT_MARK, network_mark,
 };
 
 /// Packet marks that last from a connection's DNAT to its source NAT.
@@ -101,12 +102,12 @@ impl Script {
             for origin in ORIGINS {
                 let screen = format!("screen_{origin}");
                 for protocol in protocols {
-                    let stranger =
+                    let disallowed =
                         format!("meta l4proto {protocol} {client} != @allowed_{protocol}{v}");
                     self.rule(
                         HOST,
                         &screen,
-                        format!("ct state new {key} @restricted{v} {stranger} drop"),
+                        format!("ct state new {key} @restricted{v} {disallowed} drop"),
                     );
                 }
                 self.set(HOST, &format!("refused_{origin}{v}"), &key);
@@ -121,9 +122,13 @@ impl Script {
                 // A network's VRF has no route for replies to another interface, so the source
                 // cannot be kept there.
                 let (first, last) = (network_mark(1), network_mark(MOST_NETWORKS));
-                let is_aside =
+                let from_other_interface =
                     format!("iifname != \"{}\" meta mark {first:#x}-{last:#x}", layout.bridge);
-                self.rule(HOST, "from_outside", format!("{is_aside} {key} vmap @from_host{v}"));
+                self.rule(
+                    HOST,
+                    "from_outside",
+                    format!("{from_other_interface} {key} vmap @from_host{v}"),
+                );
             }
             for origin in ORIGINS {
                 self.rule(HOST, &format!("from_{origin}"), format!("{key} vmap @from_{origin}{v}"));

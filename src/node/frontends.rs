@@ -38,14 +38,6 @@ pub enum Forwarding {
     Kept(Vec<SocketAddr>),
 }
 
-impl HostFrontend {
-    /// The user-defined network to which the host routes its IPv6 clients by their marks.
-    pub fn ipv6_routed_to(&self) -> NetworkId {
-        let Forwarding::Kept(targets) = &self.from_outside else { return None };
-        self.network.filter(|_| targets.iter().any(SocketAddr::is_ipv6))
-    }
-}
-
 impl Forwarding {
     /// Nothing, if the destination is not translated.
     pub fn targets(&self) -> Option<&[SocketAddr]> {
@@ -115,7 +107,8 @@ fn external(model: &Model, served: &ServedFrontend, name: &str, node: &Node) -> 
         true if !is_shared && model.network.is_some() && !pods.is_empty() => {
             let address =
                 local_masquerade_address(&node.masquerade_subnets, served.frontend.family);
-            let vip = address.zip(served.frontend.service_port.node_port).map(SocketAddr::from);
+            let port = served.frontend.service_port.node_port.filter(|_| node.has_own_nb);
+            let vip = address.zip(port).map(SocketAddr::from);
             (0, vip.map_or(from_host.clone(), |vip| Forwarding::Kept(vec![vip])))
         }
         true if !is_shared || pods.is_empty() => (0, Forwarding::Kept(outside.backends.clone())),

@@ -83,7 +83,7 @@ impl Host {
             has_networks: plan.networks.len() > 0,
             has_egress: plan.subnets.is_some(),
         };
-        let needs_ip_rules = plan.ip_rules.len() + plan.routed_ipv6.len() > 0;
+        let needs_ip_rules = plan.ip_rules.len() + plan.ipv6_networks().count() > 0;
         if changes.ip_rules || (repair && needs_ip_rules) {
             self.has_ip_rules_in_place = false;
         }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use itertools::chain;
 use serde::Deserialize;
 
-use super::command::{TimedOut, run_line};
+use super::command::run_line;
 use super::plan::NodePlan;
 use crate::base::net::Family;
 use crate::topology::ovnkube::{NETWORK_RULE_PRIORITY, network_mark};
@@ -39,9 +39,9 @@ pub async fn reconcile(plan: &NodePlan) -> anyhow::Result<()> {
     let sources =
         plan.ip_rules.iter().map(|((source, table), ())| (Selector::Source(source), table));
     let mut wanted: BTreeSet<_> = sources.collect();
-    if plan.routed_ipv6.len() > 0 {
-        let networks = plan.routed_ipv6.iter().map(|(id, ())| id);
-        wanted.extend(missing_for_ipv6(networks, &list(NETWORK_RULE_PRIORITY, |_| true).await?));
+    if plan.ipv6_networks().next().is_some() {
+        let ovnkubes = list(NETWORK_RULE_PRIORITY, |_| true).await?;
+        wanted.extend(missing_for_ipv6(plan.ipv6_networks(), &ovnkubes));
     }
     let present = list(PRIORITY, |it| it.protocol.as_deref() == Some(PROTOCOL)).await?;
     let missing = wanted.difference(&present).map(|rule| ("add", rule));
@@ -71,13 +71,13 @@ fn missing_for_ipv6(networks: impl Iterator<Item = u16>, ovnkubes: &BTreeSet<Rul
 async fn list(priority: u32, test: impl Fn(&Listed) -> bool) -> anyhow::Result<BTreeSet<Rule>> {
     let mut rules = BTreeSet::new();
     for family in Family::BOTH {
-        // A kernel without policy routing for a family has no rule in it either.
         let line = format!("ip -{} -N -d -j rule show priority {priority}", family.version());
         let listed = match run_line(&line, "").await {
-            Err(error) if error.is::<TimedOut>() => return Err(error),
-            listed => listed.unwrap_or_default(),
+            // A kernel without policy routing for a family has no rule in it either.
+            Err(error) if error.to_string().contains("not supported") => continue,
+            listed => listed?,
         };
-        let listed: Vec<Listed> = serde_json::from_str(&listed).unwrap_or_default();
+        let listed: Vec<Listed> = serde_json::from_str(&listed)?;
         rules.extend(listed.into_iter().filter(&test).filter_map(|it| it.parse(family)));
     }
     Ok(rules)
@@ -96,6 +96,19 @@ impl Listed {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rule_is_read_as_ip_lists_it() {
+        let read = |text| serde_json::from_str::<Listed>(text).unwrap().parse(Family::IPv6);
+        assert_eq!(
+            read(r#"{"priority":5000,"src":"all","fwmark":"0x1007","table":"1010"}"#),
+            Some((Selector::Mark(Family::IPv6, network_mark(7)), 1010))
+        );
+        assert_eq!(
+            read(r#"{"priority":5000,"src":"fd00::3","table":"7"}"#),
+            Some((Selector::Source("fd00::3".parse().unwrap()), 7))
+        );
+    }
 
     #[test]
     fn only_a_network_that_has_just_its_ipv4_rule_gets_one_for_ipv6() {

@@ -49,7 +49,7 @@ impl<K: Ord + Copy, V: Clone + PartialEq> Keyed<K, V> {
     pub fn set(&mut self, service: &Name, entries: impl IntoIterator<Item = (K, V)>) {
         for key in self.keys.remove(service).unwrap_or_default() {
             let values = self.about_to_change(key);
-            values.retain(|(owner, _)| owner != service);
+            values.remove(values.partition_point(|(owner, _)| owner < service));
             if values.is_empty() {
                 self.entries.remove(&key);
             }

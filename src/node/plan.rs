@@ -26,8 +26,6 @@ pub struct NodePlan {
     pub frontends: Keyed<Destination, HostFrontend>,
     /// The user-defined networks that those are on, each by its number and with its prefix.
     pub networks: Keyed<u16, Text>,
-    /// Those of them to which the host routes IPv6 clients by their marks.
-    pub routed_ipv6: Keyed<u16, ()>,
     /// The Services that keep their outside frontends until they are released, each with a cluster IP.
     pub handed_back: BTreeMap<Name, IpAddr>,
     /// Each `healthCheckNodePort`, with its Service and the ready endpoints on this node.
@@ -102,8 +100,7 @@ impl NodePlan {
     }
 
     pub fn take_changes(&mut self) -> Changes {
-        self.networks.take_changes();
-        let (by_source, by_mark) = (self.ip_rules.take_changes(), self.routed_ipv6.take_changes());
+        let (by_source, by_mark) = (self.ip_rules.take_changes(), self.networks.take_changes());
         Changes {
             frontends: self.frontends.take_changes(),
             egress_pods: self.egress_pods.take_changes(),
@@ -121,6 +118,13 @@ impl NodePlan {
         all.map(|(network, prefix)| (network, steering_port(prefix, &self.name))).collect()
     }
 
+    /// The user-defined networks to which the host routes IPv6 by their marks.
+    pub fn ipv6_networks(&self) -> impl Iterator<Item = u16> {
+        let is_routed = self.node.gateway_mode() == Some(GatewayMode::Local)
+            && self.node.addresses.iter().any(IpAddr::is_ipv6);
+        self.networks.iter().map(|(id, _)| id).take_while(move |_| is_routed)
+    }
+
     /// Whether any port of this address is steered to this network.
     pub fn steers(&self, address: IpAddr, network: NetworkId) -> bool {
         let first = Destination { socket: SocketAddr::new(address, 0), protocol: Protocol::Tcp };
@@ -134,7 +138,6 @@ impl NodePlan {
         self.handed_back.remove(name);
         self.frontends.set(name, []);
         self.networks.set(name, []);
-        self.routed_ipv6.set(name, []);
     }
 
     fn update_service(&mut self, name: &Name, inputs: Inputs) {
@@ -159,8 +162,6 @@ impl NodePlan {
         };
         let network = inputs.state.networks.known(name).filter(|_| !frontends.is_empty());
         self.networks.set(name, network.and_then(|it| Some((it.id?, it.prefix()))));
-        let routed = frontends.iter().find_map(|(_, it)| it.ipv6_routed_to());
-        self.routed_ipv6.set(name, routed.map(|id| (id, ())));
         self.frontends.set(name, frontends);
     }
 

@@ -15,6 +15,7 @@ use crate::base::settings::Served;
 use crate::egress::EgressServices;
 use crate::k8s::{Changed, Liveness};
 use crate::liveness::Notice;
+use crate::services::Warning;
 use crate::testing::*;
 use crate::topology::{ForeignVips, Side};
 
@@ -156,31 +157,35 @@ fn a_service_on_a_network_of_its_own_is_marked_and_steered_to_that_network() {
     helper.update(&changed, &shared);
     assert!(helper.elements.is_empty() && helper.plan.steering_ports().len() == 1);
 
-    for (service, wanted) in [
-        (web().node_port(30080), Forwarding::Kept(sockets("169.254.0.3:30080"))),
-        (web(), Forwarding::Masqueraded(sockets("10.96.0.10:80"))),
+    let own_nb = in_mode("local")
+        .annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", r#"{"ipv4":"100.88.0.2/16"}"#);
+    let masqueraded = Forwarding::Masqueraded(sockets("10.96.0.10:80"));
+    for (node, service, wanted) in [
+        (own_nb.clone(), web().node_port(30080), Forwarding::Kept(sockets("169.254.0.3:30080"))),
+        (own_nb, web(), masqueraded.clone()),
+        (in_mode("local"), web().node_port(30080), masqueraded.clone()),
     ] {
-        let helper = Helper::start("n1", &cluster(all![in_mode("local"), service]));
+        let cluster = cluster(all![node, service]);
+        let helper = Helper::start("n1", &cluster);
         assert_eq!(helper.frontend("192.0.2.1:80").unwrap().from_outside, wanted);
+        let warnings = cluster.model("red/web").warnings;
+        assert_eq!(warnings.contains(&Warning::SourceNotKept), wanted == masqueraded);
     }
 }
 
 #[test]
 fn only_a_local_gateway_routes_ipv6_to_a_network_by_its_mark() {
     let web = service("red/web", "10.96.0.10 fd96::10").ingress("2001:db8:f::1").node_port(30080);
-    for (mode, service, pod, is_routed) in [
-        ("local", web.clone().local(), "fd10::3 n1", true),
-        ("local", web.clone().local(), "fd10::3 n2", false),
-        ("local", web.clone().local(), "10.128.0.3 n1", false),
-        ("local", web.clone(), "fd10::3 n1", false),
-        ("shared", web.clone().local(), "fd10::3 n1", false),
+    for (mode, addresses, is_routed) in [
+        ("local", &["172.18.0.1/16", "fc00::1/64"][..], true),
+        ("local", &["172.18.0.1/16"], false),
+        ("shared", &["172.18.0.1/16", "fc00::1/64"], false),
     ] {
         let gateway = format!(r#"{{"default":{{"mode":"{mode}"}}}}"#);
-        let node = (node(1).annotate("k8s.ovn.org/l3-gateway-config", &gateway))
-            .annotate("k8s.ovn.org/node-masquerade-subnet", r#"{"ipv6":"fd69::/112"}"#);
-        let objects = all![node, tenant("red", "layer2", 7), service, mirror("red/web", &[pod])];
+        let node = node(1).annotate("k8s.ovn.org/l3-gateway-config", &gateway).addresses(addresses);
+        let objects = all![node, tenant("red", "layer2", 7), web.clone()];
         let helper = Helper::start("n1", &Cluster::new(objects));
-        assert_eq!(helper.plan.routed_ipv6.get(7).is_some(), is_routed, "{mode} {pod}");
+        assert_eq!(helper.plan.ipv6_networks().eq([7]), is_routed, "{mode} {addresses:?}");
     }
 }
 

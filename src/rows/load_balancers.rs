@@ -73,7 +73,7 @@ pub fn of(
     let (former_keys, rows) = Default::default();
     let mut drafts = Drafts { model, topology, groups, selection_method, former_keys, rows };
     for route in routes {
-        drafts.let_host_in(route);
+        drafts.add_management_vip(route);
         match route.is_local_refusal {
             true => drafts.refuse(route),
             false => drafts.serve(route.clone()),
@@ -104,10 +104,11 @@ impl Drafts<'_> {
 
     /// In local gateway mode a host cannot DNAT to the pods of a user-defined network itself, since
     /// their router would masquerade the replies. It sends `Local` traffic to this VIP instead.
-    fn let_host_in(&mut self, route: &Route) {
+    fn add_management_vip(&mut self, route: &Route) {
         let (topology, frontend) = (self.topology, route.served.frontend);
         if let Scope::Node(node) = route.scope
             && self.model.network.is_some()
+            && topology.cluster_router.is_some()
             && topology.nodes[node].is_local_gateway
             && route.clients == Clients::Outside
             && frontend.kind == FrontendKind::NodePort
@@ -219,7 +220,7 @@ impl Drafts<'_> {
                     rows.push(Attached { row, to: to() });
                 };
                 // The node answers a router's masquerade address only, so a host row cannot skip
-                // it. A distributed router has none, and with that option leaves replies untranslated.
+                // it. With `skip_snat`, a distributed router leaves replies untranslated.
                 let keeps_source = key.clients == Clients::Outside
                     && !matches!(key.form, Form::Host | Form::Management);
                 // A router masquerades its own TCP reset, which is then lost, unless told not to.

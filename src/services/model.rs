@@ -14,7 +14,7 @@ use super::warning::{LONGEST_AFFINITY, Warning};
 use crate::base::Name;
 use crate::base::net::Family;
 use crate::base::settings::{Served, Settings};
-use crate::k8s::{Endpoint, Frontend, FrontendKind, GatewayMode, Network, Service, State};
+use crate::k8s::{Endpoint, Frontend, FrontendKind, GatewayMode, Network, Node, Service, State};
 use crate::topology::ForeignVips;
 
 const MOST_WARNINGS: usize = 32;
@@ -147,14 +147,14 @@ impl<'a> Model<'a> {
             _ => None,
         }));
         let affinity = service.affinity.map(|seconds| seconds.min(LONGEST_AFFINITY));
-        let has_local_gateway =
-            || state.nodes.iter().any(|(_, it)| it.gateway_mode() == Some(GatewayMode::Local));
-        let lacks_node_port =
-            service.keeps_client_address() && service.ports.iter().any(|it| it.node_port.is_none());
-        warnings.extend(
-            (network.is_some() && lacks_node_port && has_local_gateway())
-                .then_some(Warning::SourceNeedsNodePort),
-        );
+        let lacks_node_port = service.ports.iter().any(|it| it.node_port.is_none());
+        let masquerades = |node: &Node| {
+            node.gateway_mode() == Some(GatewayMode::Local) && (lacks_node_port || !node.has_own_nb)
+        };
+        let loses_source = network.is_some()
+            && service.keeps_client_address()
+            && state.nodes.iter().any(|(_, node)| masquerades(node));
+        warnings.extend(loses_source.then_some(Warning::SourceNotKept));
         let only_on_switches =
             (settings.cluster_ips_on_switches && network.is_none() && !service.is_exposed())
                 .then(|| host_route(name, state));

@@ -40,9 +40,9 @@ pub enum Warning {
     UnknownNetwork(UnknownNetwork),
     #[error(
         "in local gateway mode its pods do not see outside clients' addresses, because on a \
-         user-defined network that needs a NodePort"
+         user-defined network that needs a NodePort, and an NB for each node"
     )]
-    SourceNeedsNodePort,
+    SourceNotKept,
     #[error("annotation {EJECTION_ANNOTATION} is neither true nor false, so it counts as false")]
     InvalidEjectionAnnotation,
     #[error("handing it over is unsafe: {0}")]
@@ -64,7 +64,7 @@ impl Warning {
             Self::InvalidEjectionAnnotation => "InvalidAnnotation",
             Self::More(_) => "TooManyWarnings",
             Self::UnknownNetwork(_) => "HandOverRefused",
-            Self::SourceNeedsNodePort => "SourceNotKept",
+            Self::SourceNotKept => "SourceNotKept",
             Self::UnsafeHandOver(_) => "HandOverUnsafe",
             Self::AffinityClamped(_) => "AffinityTimeoutClamped",
             Self::HintsIncomplete | Self::HintsOff | Self::NoHintForZone(_) => "HintsIgnored",

@@ -26,9 +26,6 @@ pub const VIA_MANAGEMENT_PORT_MARK: u32 = 0x0017_45ec;
 /// The priority of the `ip rule`s that route by [`network_mark`].
 pub const NETWORK_RULE_PRIORITY: u32 = 2000;
 
-/// The highest number of a user-defined network.
-pub const MOST_NETWORKS: u16 = 4096;
-
 /// The packet mark by which the host and the gateway bridge route to a user-defined network.
 pub fn network_mark(id: u16) -> u32 {
     0x1000 + u32::from(id)

@@ -17,7 +17,7 @@ mod slice;
 pub use egress::{EgressRequest, EgressService, HOST_ANNOTATION, LAST_GOOD_ANNOTATION, SourceIpBy};
 pub use external_ip_pool::{ExternalIpPool, SHARE_ACROSS_ANNOTATION};
 pub use namespace::Namespace;
-pub use network::{Network, NetworkAttachment};
+pub use network::{MOST_NETWORKS, Network, NetworkAttachment};
 pub use node::{EXCLUDE_LABEL, Gateway, GatewayMode, Node, ZONE_LABEL};
 pub use password::{Password, PasswordSecret};
 pub use pod::Pod;

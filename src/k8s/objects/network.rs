@@ -10,7 +10,9 @@ use crate::base::{Text, is_name};
 use crate::k8s::object::{self, Invalid, Kind, Metadata, raw_object, word};
 
 const ID_ANNOTATION: &str = "k8s.ovn.org/network-id";
-const MOST_NETWORKS: u16 = 4096;
+
+/// The highest number of a user-defined network.
+pub const MOST_NETWORKS: u16 = 4096;
 
 /// A primary user-defined network.
 #[derive(Debug, Clone, PartialEq)]
