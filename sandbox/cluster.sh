@@ -4,7 +4,7 @@
 # 10.244.N.0/24 and fd00:N::/64. Nodes 1 and 2 are in zone a, node 3 in zone b.
 
 wait_for() { # DESCRIPTION COMMAND...
-  local deadline=$((SECONDS + 120)) pause=0.1
+  local deadline=$((SECONDS + ${PATIENCE:-120})) pause=0.1
   [[ ${SANDBOX_DATAPATH:-} != kernel ]] || deadline=$((SECONDS + 900)) pause=2
   until "${@:2}" &>/dev/null; do
     ((SECONDS < deadline)) || { echo "Gave up waiting for $1." >&2; return 1; }

@@ -36,17 +36,12 @@ const STEPS: [(&str, Step); 9] = [
         cost::report_cold_starts(Kind::Agent(&["--cluster-ips-on-switches"]), SERVICES);
     }),
     ("bytes", bytes_at_a_start),
-    ("hand-back", |api| {
-        // This leaves kube-proxy a network that works, and in which OVN serves next to nothing.
-        drop(Proxy::start_cold(Kind::Ovnkube));
-        hand_back(api, |_| true);
+    ("hand-back", |api| hand_back(api, |_| true)),
+    ("ovnkube", |api| match host::has_ovnkube() {
+        true => measure(api, Kind::Ovnkube),
+        false => host::control("resume_network"),
     }),
     ("kube-proxy", |api| measure(api, Kind::KubeProxy)),
-    ("ovnkube", |api| {
-        if host::has_ovnkube() {
-            measure(api, Kind::Ovnkube);
-        }
-    }),
 ];
 
 fn main() {

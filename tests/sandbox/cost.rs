@@ -6,7 +6,7 @@ use crate::lab::*;
 use crate::support::*;
 
 /// OVN 25.03 runs these whatever the rows are. None of them builds flows.
-const ALWAYS_RECOMPUTED: [&str; 15] = [
+const ALWAYS_RECOMPUTED: [&str; 16] = [
     // They have no handler for a change to a load balancer.
     "sync_to_sb",
     "sync_to_sb_addr_set",
@@ -15,6 +15,8 @@ const ALWAYS_RECOMPUTED: [&str; 15] = [
     "fdb_aging",
     "dynamic_routes",
     "advertised_route_sync",
+    // It runs when a router learns a neighbour, and no load balancer is among its inputs.
+    "ecmp_nexthop",
     // They are inputs, which count every run.
     "mac_binding_aging_waker",
     "fdb_aging_waker",
