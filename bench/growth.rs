@@ -20,13 +20,11 @@ fn main() {
     for (services, nodes) in [(10_000, 250), (100_000, 2500)] {
         println!("\n{services} Services on {nodes} nodes");
         let kube = Kube::start();
-        kube.server.lock().unwrap().kill();
         let remote = (2..=nodes).map(|n| workload::remote_node(n, &Value::Null).0);
         store(
             &kube,
             [node(1).0].into_iter().chain(remote).chain(workload::services(services, nodes)),
         );
-        kube.restart();
         let start = |_| {
             let nb = Nb::with_nodes(1);
             let agent = Agent::start(&kube, &nb.remote(), &["--role", "nb"]);
