@@ -95,9 +95,10 @@ pub fn ejecting(nodes: &[&str]) -> Liveness {
     }
 }
 
-/// A name in the default namespace.
+/// `namespace/name`, or a name in the default namespace.
 pub fn name(name: &str) -> Name {
-    Name::new("default", name)
+    let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
+    Name::new(namespace, name)
 }
 
 pub fn ip(text: &str) -> IpAddr {
