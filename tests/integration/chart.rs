@@ -68,6 +68,14 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
         )
         .fails(1, &["no"]);
     }
+
+    // No kubelet runs the hook's Job, so this is the manual's way back from a failed uninstall.
+    helm("uninstall ovn-nb-agent --timeout 1s").fails(1, &[]);
+    helm(&format!("upgrade ovn-nb-agent {DEPLOY}/chart")).fails(1, &["no deployed releases"]);
+    helm("rollback ovn-nb-agent 2").ok();
+    helm(&format!("upgrade ovn-nb-agent {DEPLOY}/chart")).ok();
+    assert_eq!(key(), first);
+
     helm("uninstall ovn-nb-agent --no-hooks").ok();
     kube.kubectl("get externalippool p", "").ok();
 }
