@@ -52,17 +52,16 @@ spec:
 END
 }
 
-# A Pod's status has its addresses on the default network, which ovnkube gives out in order.
+# A Pod's status has its addresses on the default network, where ovnkube sometimes skips one.
 register_network_pods() { # NODE
-  local pod host=5 namespace
+  local pod namespace addresses
   for pod in $(network_pods "$1"); do
     namespace=$(namespace_of "$pod")
     kubectl run -n "$namespace" "$pod" --image=none --labels="pod=p${pod:1}" --overrides="{\"spec\":{\"nodeName\":\"n$1\"}}"
     wait_for "the addresses of $pod" sh -c "kubectl get pod -n $namespace $pod -o yaml | grep -F 10.128. | grep -F 10.244."
-    kubectl patch pod -n "$namespace" "$pod" --subresource=status --type=merge -p "status: {phase: Running,
-      podIP: 10.244.$1.$host, podIPs: [{ip: 10.244.$1.$host}, {ip: 'fd00:$1::$host'}], conditions: [{type: Ready, status: 'True'}]}"
-    publish_pod "$namespace" "$pod"
-    host=$((host + 1))
+    mapfile -t addresses < <(kubectl get pod -n "$namespace" "$pod" -o yaml |
+      grep -oP '"default":\{"ip_addresses":\[\K[^]]*' | grep -oP '[^"]+(?=/)')
+    run_pod "$namespace" "$pod" "${addresses[@]}"
   done
 }
 

@@ -76,13 +76,13 @@ apiserver() {
 register_pod() { # N LETTER HOST_NUMBER
   kubectl run "p$1$2" --image=none --labels="app=whoami,pod=p$1$2" --overrides="{\"spec\":{\"nodeName\":\"n$1\"}}"
   await_addresses "p$1$2"
-  kubectl patch pod "p$1$2" --subresource=status --type=merge -p "status: {phase: Running, podIP: 10.244.$1.$3,
-    podIPs: [{ip: 10.244.$1.$3}, {ip: 'fd00:$1::$3'}], conditions: [{type: Ready, status: 'True'}]}"
-  publish_pod default "p$1$2"
+  run_pod default "p$1$2" "10.244.$1.$3" "fd00:$1::$3"
 }
 
-# Its node waits for this file, which has its UID.
-publish_pod() { # NAMESPACE POD
+run_pod() { # NAMESPACE POD IPV4 IPV6
+  kubectl patch pod -n "$1" "$2" --subresource=status --type=merge -p "status: {phase: Running, podIP: $3,
+    podIPs: [{ip: $3}, {ip: '$4'}], conditions: [{type: Ready, status: 'True'}]}"
+  # Its node waits for this file.
   kubectl get pod -n "$1" "$2" -o 'jsonpath={.metadata.uid}' >/shared/uid
   mv /shared/uid "/shared/$2"
 }
