@@ -170,9 +170,16 @@ impl Script {
         for family in Family::BOTH {
             let (name, key) = (format!("marks{}", family.version()), key_of(family));
             self.map(&name, &key, "meta mark");
-            let mark = format!("meta mark set {key} map @{name}");
-            self.rule(HOST, "route_outside", format!("iifname != \"{management}\" {mark}"));
-            self.rule(HOST, "route_host", mark);
+            // An ICMP error has no port. Unmarked, it could not tell a backend the path's MTU.
+            let ip = keyword(family);
+            let errors = format!(
+                "ct state related ct direction original meta mark set \
+                 ct original {ip} daddr . ct protocol . ct original proto-dst map @{name}"
+            );
+            for mark in [format!("meta mark set {key} map @{name}"), errors] {
+                self.rule(HOST, "route_outside", format!("iifname != \"{management}\" {mark}"));
+                self.rule(HOST, "route_host", mark);
+            }
         }
     }
 

@@ -241,6 +241,12 @@ impl Cell {
         self.is_local() && self.frontend != Frontend::ClusterIp && !cannot
     }
 
+    pub fn is_on_a_tenants_second_interface(&self) -> bool {
+        self.is_local()
+            && self.service.network != Network::Default
+            && self.client.starts_with("side")
+    }
+
     /// The address with which it reaches the entry node. A pod leaves its node as that node.
     pub fn client_address(&self) -> String {
         match self.client.starts_with('p') {

@@ -15,7 +15,10 @@ enum Verdict {
     RefusedWhereOvnkubeIsSilent,
     RefusedWhereOvnkubeIgnoresLocal,
     AnsweredWhereOvnkubeIsSilent,
+    AnsweredWhereOvnkubeResets,
     HostSeesTheClient,
+    /// A user-defined network's VRF has no route back through the second interface.
+    MasqueradedOnSecondInterface,
     Wrong,
 }
 
@@ -33,7 +36,11 @@ fn verdict(cell: &Cell, ours: &str, theirs: &str) -> Verdict {
         ("refused", _) if cell.is_local() => Verdict::RefusedWhereOvnkubeIgnoresLocal,
         _ if cell.must_keep_source() && source != Some(&cell.client_address()) => Verdict::Wrong,
         (_, "timeout") => Verdict::AnsweredWhereOvnkubeIsSilent,
+        _ if theirs.contains("Connection reset") => Verdict::AnsweredWhereOvnkubeResets,
         _ if cell.must_keep_source() && is_on_host => Verdict::HostSeesTheClient,
+        _ if cell.is_on_a_tenants_second_interface() && cell.kind == "sctp" => {
+            Verdict::MasqueradedOnSecondInterface
+        }
         _ => Verdict::Wrong,
     }
 }
