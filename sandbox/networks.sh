@@ -65,8 +65,22 @@ register_network_pods() { # NODE
   done
 }
 
+# In local gateway mode, ovnkube v1.3.0 routes these networks' Local IPv6 traffic to the default
+# network, which sends it back until its hop limit is spent. That load would stall a guest.
+drop_looping_packets() {
+  nft -f - <<END
+table ip6 sandbox_loop {
+  chain forward {
+    type filter hook forward priority -10
+    iifname ovn-k8s-mp0 oifname ovn-k8s-mp0 ip6 daddr fd69::3 drop
+  }
+}
+END
+}
+
 start_network_pods() {
   local pod
+  drop_looping_packets
   for pod in $(network_pods "$NODE"); do
     ip netns add "$pod"
     ip -n "$pod" link set lo up
