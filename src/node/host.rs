@@ -24,7 +24,8 @@ pub struct Host {
     steering_ports: SteeringPorts,
     nftables: Nftables,
     conntrack: Conntrack,
-    has_ip_rules_in_place: bool,
+    /// There once the `ip rule`s have been put in place.
+    ip_rules: Option<ip_rules::Monitor>,
 }
 
 impl Host {
@@ -33,13 +34,7 @@ impl Host {
     ) -> Self {
         let steering_ports = SteeringPorts::new(integration_bridge, ovs_db);
         let (nftables, conntrack) = Default::default();
-        Self {
-            management_interface,
-            steering_ports,
-            nftables,
-            conntrack,
-            has_ip_rules_in_place: false,
-        }
+        Self { management_interface, steering_ports, nftables, conntrack, ip_rules: None }
     }
 
     /// Applies what has changed and, to `repair`, also what someone else has undone.
@@ -84,17 +79,17 @@ impl Host {
             has_egress: plan.subnets.is_some(),
         };
         let needs_ip_rules = plan.ip_rules.len() + plan.ipv6_networks().count() > 0;
-        if changes.ip_rules || (repair && needs_ip_rules) {
-            self.has_ip_rules_in_place = false;
-        }
+        self.ip_rules
+            .take_if(|it| changes.ip_rules || (repair && needs_ip_rules && !it.is_quiet()));
         let makes_flows_stale = self.conntrack.note(plan, changes);
         let replaced = self.nftables.reconcile(layout, plan, changes, metrics).await?;
         if replaced {
             self.conntrack.schedule();
         }
-        if !self.has_ip_rules_in_place {
+        if self.ip_rules.is_none() {
+            let monitor = ip_rules::Monitor::open().context("cannot monitor ip rules")?;
             ip_rules::reconcile(plan).await?;
-            self.has_ip_rules_in_place = true;
+            self.ip_rules = Some(monitor);
         }
         if (makes_flows_stale || replaced || repair)
             && let Err(error) = self.conntrack.sweep(plan).await

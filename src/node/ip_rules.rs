@@ -2,10 +2,15 @@
 //! a user-defined network where ovnkube has no rule for that.
 
 use std::collections::BTreeSet;
+use std::io::{self, ErrorKind, Read};
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 
 use itertools::chain;
+use nix::libc;
+use nix::sys::socket::{NetlinkAddr, bind};
 use serde::Deserialize;
+use socket2::{Socket, Type};
 
 use super::command::run_line;
 use super::plan::NodePlan;
@@ -32,6 +37,23 @@ struct Listed {
     fwmark: Option<String>,
     table: Option<String>,
     protocol: Option<String>,
+}
+
+/// The kernel's notifications of changes to any rule, which spare running `ip` to look for them.
+pub struct Monitor(Socket);
+
+impl Monitor {
+    pub fn open() -> io::Result<Self> {
+        let groups = 1 << (libc::RTNLGRP_IPV4_RULE - 1) | 1 << (libc::RTNLGRP_IPV6_RULE - 1);
+        let protocol = Some(libc::NETLINK_ROUTE.into());
+        let socket = Socket::new(libc::AF_NETLINK.into(), Type::RAW.nonblocking(), protocol)?;
+        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+        Ok(Self(socket))
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        (&self.0).read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    }
 }
 
 /// Leaves the helper with exactly the rules that the plan needs.

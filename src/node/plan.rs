@@ -39,6 +39,7 @@ pub struct NodePlan {
     pub ip_rules: Keyed<(IpAddr, u32), ()>,
     egress: EgressServices,
     has_new_subnets: bool,
+    has_new_node: bool,
 }
 
 /// What the egress rules know of the cluster.
@@ -81,7 +82,7 @@ impl NodePlan {
             .filter(|&node| changed.nodes && !gives_same_rules(node, &self.node))
         {
             Some(node) => {
-                self.node = node.clone();
+                (self.node, self.has_new_node) = (node.clone(), true);
                 let gone =
                     changed.services.iter().filter(|name| state.services.object(name).is_none());
                 chain(state.services.names(), gone)
@@ -106,7 +107,9 @@ impl NodePlan {
             egress_pods: self.egress_pods.take_changes(),
             egress_sources: self.egress_sources.take_changes(),
             subnets: std::mem::take(&mut self.has_new_subnets),
-            ip_rules: !by_source.is_empty() || !by_mark.is_empty(),
+            ip_rules: std::mem::take(&mut self.has_new_node)
+                || !by_source.is_empty()
+                || !by_mark.is_empty(),
         }
     }
 

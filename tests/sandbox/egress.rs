@@ -234,6 +234,9 @@ fn what_happens_while_the_agents_are_down_is_dealt_with_at_their_start() {
     until("a standby", || order().len() == 2);
     let [first, standby] = &order()[..] else { panic!("the standby has gone") };
     becomes((Some(first.clone()), 3), || (host(), traces(first)));
+    // A rule that someone deletes comes back.
+    sh(first, "ip rule del from 10.96.0.10 lookup 100");
+    becomes(3, || traces(first));
     let while_down = |act: &dyn Fn()| {
         docker(&["stop", container("agent"), container("agent2")]);
         act();
