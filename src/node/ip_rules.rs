@@ -4,15 +4,14 @@
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read};
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
 
 use itertools::chain;
 use nix::libc;
-use nix::sys::socket::{NetlinkAddr, bind};
 use serde::Deserialize;
-use socket2::{Socket, Type};
+use socket2::Socket;
 
 use super::command::run_line;
+use super::netlink;
 use super::plan::NodePlan;
 use crate::base::net::Family;
 use crate::topology::ovnkube::{NETWORK_RULE_PRIORITY, network_mark};
@@ -44,11 +43,8 @@ pub struct Monitor(Socket);
 
 impl Monitor {
     pub fn open() -> io::Result<Self> {
-        let groups = 1 << (libc::RTNLGRP_IPV4_RULE - 1) | 1 << (libc::RTNLGRP_IPV6_RULE - 1);
-        let protocol = Some(libc::NETLINK_ROUTE.into());
-        let socket = Socket::new(libc::AF_NETLINK.into(), Type::RAW.nonblocking(), protocol)?;
-        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
-        Ok(Self(socket))
+        let groups = [libc::RTNLGRP_IPV4_RULE, libc::RTNLGRP_IPV6_RULE];
+        netlink::subscribe(libc::NETLINK_ROUTE, &groups).map(Self)
     }
 
     pub fn is_quiet(&self) -> bool {

@@ -13,6 +13,7 @@ mod host;
 mod interfaces;
 mod ip_rules;
 mod keyed;
+mod netlink;
 mod nftables;
 mod plan;
 mod ruleset;

@@ -1,16 +1,16 @@
 //! Keeps the helper's tables in the kernel.
 
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsRawFd;
 
 use anyhow::Context;
 use nix::libc;
-use nix::sys::socket::{NetlinkAddr, bind, setsockopt, sockopt};
-use socket2::{Socket, Type};
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::Socket;
 use tracing::{info, warn};
 
 use super::chains::Layout;
 use super::command::{TimedOut, run_line};
+use super::netlink;
 use super::plan::{Changes, NodePlan};
 use super::ruleset::Ruleset;
 use super::script::{self, TABLE_NAME};
@@ -72,12 +72,10 @@ struct Monitor(Socket);
 impl Monitor {
     fn open() -> io::Result<Self> {
         const BUFFER: usize = 8 << 20;
-        let protocol = Some(libc::NETLINK_NETFILTER.into());
-        let socket = Socket::new(libc::AF_NETLINK.into(), Type::RAW.nonblocking(), protocol)?;
+        let socket = netlink::subscribe(libc::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])?;
         // Only the first passes net.core.rmem_max, and it is refused in a user namespace.
         setsockopt(&socket, sockopt::RcvBufForce, &BUFFER)
             .or_else(|_| socket.set_recv_buffer_size(BUFFER))?;
-        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, 1 << (libc::NFNLGRP_NFTABLES - 1)))?;
         Ok(Self(socket))
     }
 
