@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use crate::lab::*;
+use crate::liveness::for_rounds;
 use crate::support::*;
 
 const PODS: [&str; 3] = ["p1a", "p2a", "p3a"];
@@ -18,12 +19,17 @@ pub fn leaves_as(pod: &str, sources: &str) {
 }
 
 /// Applies `web` with n1 as its host and n2 as its standby. Given both at once, the leader would
-/// take n2 if n1 were late for the first probe.
+/// take n2 if n1 were late for the first probe. It also does while n1 is ejected, as a node is for
+/// some seconds after its Open vSwitch has stalled on the flows of the test before.
 pub fn elect_n1(lab: &Lab, web_on: impl Fn(&'static [&'static str]) -> Object) {
-    lab.apply(all![web_on(&["n1"])]);
-    becomes("n1".to_owned(), || lab.annotation("web", EGRESS_HOST));
-    lab.apply(all![web_on(&["n1", "n2"])]);
-    becomes("n1,n2".to_owned(), || lab.annotation("web", FAILOVER_ORDER));
+    let order = || lab.annotation("web", FAILOVER_ORDER);
+    becomes("n1,n2".to_owned(), || {
+        lab.apply(all![web_on(&["n1"])]);
+        becomes(("n1".to_owned(), String::new()), || (lab.annotation("web", EGRESS_HOST), order()));
+        lab.apply(all![web_on(&["n1", "n2"])]);
+        until("a standby", || !order().is_empty());
+        order()
+    });
 }
 
 /// Counts the packets that reach the outside with a pod's address.
@@ -234,7 +240,13 @@ fn what_happens_while_the_agents_are_down_is_dealt_with_at_their_start() {
     until("a standby", || order().len() == 2);
     let [first, standby] = &order()[..] else { panic!("the standby has gone") };
     becomes((Some(first.clone()), 3), || (host(), traces(first)));
-    // A rule that someone deletes comes back.
+    // The helper runs no command while its rules are in place, yet restores one that is deleted.
+    until("the helper to be idle", || {
+        let childrens_faults = || sh(first, "cut -d' ' -f11 /proc/$(cat /run/helper.pid)/stat");
+        let before = childrens_faults();
+        for_rounds(25);
+        childrens_faults() == before
+    });
     sh(first, "ip rule del from 10.96.0.10 lookup 100");
     becomes(3, || traces(first));
     let while_down = |act: &dyn Fn()| {

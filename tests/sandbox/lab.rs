@@ -307,12 +307,23 @@ impl Drop for Lab {
         if std::thread::panicking() {
             let crash = "ovs-appctl version >/dev/null || { echo ovs-vswitchd has died; tail /var/log/vswitchd.log; }";
             node_names().iter().for_each(|node| eprint!("{}", try_in(node, crash).out));
+            print_warnings();
         } else {
             let complaint =
                 "grep 'cannot update the nftables\\|conntrack' /var/log/helper.log || true";
             assert_eq!(on_nodes(complaint).concat(), "");
             assert_eq!(recirculation_loops(), self.loops_before);
         }
+    }
+}
+
+/// The agents' last warnings, which name a node that they took for dead.
+fn print_warnings() {
+    let of_helpers = node_names().into_iter().map(|it| try_in(&it, "cat /var/log/helper.log").out);
+    let of_agents = ["agent", "agent2"]
+        .map(|it| run(Command::new("docker").args(["logs", container(it)]), b"").err);
+    for log in of_helpers.chain(of_agents) {
+        eprintln!("{}", log.lines().filter(|line| line.contains("WARN")).tail(3).join("\n"));
     }
 }
 

@@ -66,7 +66,7 @@ fn with_one_announcer(pod: &str, act: impl FnOnce()) {
 }
 
 /// Lets the outside ask for this many tenths of a second.
-fn for_rounds(rounds: usize) {
+pub fn for_rounds(rounds: usize) {
     let mut asking = Background::start("outside", "peer arp lan 192.0.2.100");
     (0..rounds).for_each(|_| drop(asking.line()));
     asking.finish();
