@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use fastrand::Rng;
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 use serde_json::Value;
 
 use super::announced::{Addresses, Announced};
@@ -170,6 +170,21 @@ fn a_service_on_a_network_of_its_own_is_marked_and_steered_to_that_network() {
         assert_eq!(helper.frontend("192.0.2.1:80").unwrap().from_outside, wanted);
         let warnings = cluster.model("red/web").warnings;
         assert_eq!(warnings.contains(&Warning::SourceNotKept), wanted == masqueraded);
+    }
+}
+
+/// Without its network's mark, such an error does not reach the backend, and a client behind a
+/// narrow path gets no large reply.
+#[test]
+fn an_icmp_error_is_marked_by_its_connections_frontend() {
+    let helper = Helper::start("n1", &Cluster::new(all![node(1)]));
+    let (_, script) = Ruleset::new(helper.ruleset.layout, &helper.plan);
+    for (chain, (ip, v)) in iproduct!(["route_outside", "route_host"], [("ip", 4), ("ip6", 6)]) {
+        let by_connection =
+            format!("{ip} daddr . ct protocol . ct original proto-dst map @marks{v}");
+        let parts = [chain, "ct state related", &by_connection];
+        let rules = script.lines().filter(|rule| parts.iter().all(|part| rule.contains(part)));
+        assert_eq!(rules.count(), 1, "{chain} {ip}");
     }
 }
 
