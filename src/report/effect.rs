@@ -48,6 +48,12 @@ pub struct Hit<'a> {
     backends: &'a str,
 }
 
+impl Hit<'_> {
+    fn backends(&self) -> BTreeSet<SocketAddr> {
+        self.backends.split(',').filter_map(|backend| backend.trim().parse().ok()).collect()
+    }
+}
+
 /// How NB differs from a route on one datapath.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Difference {
@@ -68,6 +74,7 @@ impl<'a> Effects<'a> {
                     .filter_map(|(uuid, side)| Some((uuid?, own.on(side)))),
             );
         }
+        places.extend(topology.management_router().map(|it| (it, topology.all.on(Side::Switch))));
         let reach = |places: &HashMap<Uuid, Datapaths>, row| {
             cache
                 .parents(row)
@@ -155,7 +162,21 @@ impl<'a> Effects<'a> {
                 }
             }
         }
+        if let Some((node, difference)) = self.management_difference(route) {
+            differences.entry(difference).or_default().insert(node);
+        }
         differences
+    }
+
+    fn management_difference(&self, route: &Route) -> Option<(usize, Difference)> {
+        let (node, vip) = route.management_vip(self.view.topology)?;
+        let wanted: BTreeSet<_> = route.selection.backends.iter().copied().collect();
+        let hits = self.serving(vip, route.served.frontend.protocol(), node, Side::Switch);
+        (!hits.iter().any(|hit| hit.backends() == wanted)).then(|| {
+            let wanted = some_of(&wanted, 5);
+            let text = format!("no row gives {wanted} to the clients whom the host sends to {vip}");
+            (node, Difference::Other(text))
+        })
     }
 
     fn difference(
@@ -194,8 +215,7 @@ impl<'a> Effects<'a> {
                 ));
             }
         };
-        let found =
-            hit.backends.split(',').filter_map(|backend| backend.trim().parse().ok()).collect();
+        let found = hit.backends();
         let is_set = |option| hit.row.options.get(option) == Some("true");
         let keeps_source = route.keeps_source(self.view.topology, node);
         Some(Difference::Other(if found != wanted {

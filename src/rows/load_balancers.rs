@@ -102,21 +102,11 @@ impl Drafts<'_> {
         self.place(route, Form::Plain, list(&selection.backends));
     }
 
-    /// In local gateway mode a host cannot DNAT to the pods of a user-defined network itself, since
-    /// their router would masquerade the replies. It sends `Local` traffic to this VIP instead.
     fn add_management_vip(&mut self, route: &Route) {
-        let (topology, frontend) = (self.topology, route.served.frontend);
-        if let Scope::Node(node) = route.scope
-            && self.model.network.is_some()
-            && topology.cluster_router.is_some()
-            && topology.nodes[node].is_local_gateway
-            && route.clients == Clients::Outside
-            && frontend.kind == FrontendKind::NodePort
-            && let Some(address) = topology.local_masquerade_address(frontend.family)
-        {
-            let switch = topology.all.of(&NodeSet::only(node)).on(Side::Switch);
-            let vip = SocketAddr::new(address, frontend.port).to_compact_string();
-            self.add(key(route, Form::Management), switch, [vip], list(&route.selection.backends));
+        if let Some((node, vip)) = route.management_vip(self.topology) {
+            let switch = self.topology.all.of(&NodeSet::only(node)).on(Side::Switch);
+            let (vip, backends) = (vip.to_compact_string(), list(&route.selection.backends));
+            self.add(key(route, Form::Management), switch, [vip], backends);
         }
     }
 
@@ -199,7 +189,7 @@ impl Drafts<'_> {
                 // recomputes when a row goes that was attached without one.
                 let to = || match key.scope {
                     _ if key.form == Form::Management
-                        && let Some(router) = self.topology.cluster_router =>
+                        && let Some(router) = self.topology.management_router() =>
                     {
                         vec![Slot::of::<LogicalRouter>(router, "load_balancer")]
                     }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use itertools::{Itertools, chain};
 
+use crate::k8s::FrontendKind;
 use crate::services::{Choice, Clients, Model, Rule, Selection, ServedFrontend, Warning};
 use crate::topology::{Datapaths, NodeSet, Side, Topology};
 
@@ -59,6 +60,18 @@ impl Route<'_> {
     pub fn keeps_source(&self, topology: &Topology, node: usize) -> bool {
         self.clients == Clients::Outside
             && !self.selection.pods_and_hosts(&topology.nodes[node].addresses).0.is_empty()
+    }
+
+    /// In local gateway mode a host cannot DNAT to the pods of a user-defined network itself, since
+    /// their router would masquerade the replies. This node sends `Local` traffic to this VIP instead.
+    pub fn management_vip(&self, topology: &Topology) -> Option<(usize, SocketAddr)> {
+        let (frontend, Scope::Node(node)) = (self.served.frontend, self.scope) else { return None };
+        let address = topology.local_masquerade_address(frontend.family)?;
+        let is_needed = topology.management_router().is_some()
+            && topology.nodes[node].is_local_gateway
+            && self.clients == Clients::Outside
+            && frontend.kind == FrontendKind::NodePort;
+        is_needed.then_some((node, SocketAddr::new(address, frontend.port)))
     }
 
     /// Moves some of the datapaths to a route of their own.

@@ -120,6 +120,11 @@ impl Topology {
         }
     }
 
+    /// The router that translates what a host sends through a user-defined network's management port.
+    pub fn management_router(&self) -> Option<Uuid> {
+        self.cluster_router.filter(|_| !self.prefix.is_empty())
+    }
+
     /// From nodes in the order of their names.
     pub fn of(nodes: Vec<NodeTopology>) -> Self {
         let having =

@@ -145,15 +145,25 @@ fn in_local_gateway_mode_the_distributed_router_translates_for_outside_clients()
         let transit = r#"{"ipv4":"100.88.0.2/16"}"#;
         let node = (node(1).annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", transit))
             .annotate("k8s.ovn.org/l3-gateway-config", r#"{"default":{"mode":"local"}}"#);
-        let rows = nb.apply(&all![
+        let objects = all![
             node,
             tenant("red", topology, 1),
             service("red/web", "10.96.0.10").node_port(30080).local(),
             mirror("red/web", &["10.128.0.3 n1"])
-        ]);
+        ];
+        let rows = nb.apply(&objects);
         let row = rows.named("red/web_tcp4_node:n1_outside_management").unwrap();
         assert_eq!(rows.parents()[&row.uuid], [router]);
         assert_eq!(row.option("skip_snat"), None);
+
+        let lacks_row = || {
+            let explained = nb.cli("explain red/web", &objects).out;
+            assert!(explained.contains("10.128.0.3"), "{explained}");
+            explained.contains("the clients whom the host sends to")
+        };
+        assert!(!lacks_row());
+        nb.ctl(&format!("lr-lb-del {router}"));
+        assert!(lacks_row());
     }
 }
 
