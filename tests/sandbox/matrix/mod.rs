@@ -16,11 +16,25 @@ use crate::support::*;
 
 type Answers = BTreeMap<Cell, String>;
 
-fn ask(cells: Vec<Cell>) -> Answers {
-    let (each_second, timeout) =
-        if form_has("DATAPATH=kernel") { (setting("GUEST_RATE", 16.0), 4.0) } else { (300.0, 0.8) };
-    let batch = format!("peer batch {} {timeout}", cells.len() as f32 / each_second);
-    let clients = cells.into_iter().into_group_map_by(|cell| cell.client).into_iter().collect_vec();
+/// An emulated guest that falls behind with its upcalls stays behind while clients retransmit. So
+/// it is asked for half a minute at a time, and only once it has time to spare.
+fn ask(cells: &[Cell]) -> Answers {
+    if !form_has("DATAPATH=kernel") {
+        return ask_at_once(cells, 300, 0.8);
+    }
+    let each_second = setting("GUEST_RATE", 10);
+    let idle_percent = "vmstat 1 2 | awk 'END { print $15 }'";
+    let is_calm = |idle: &String| idle.trim().parse::<u8>().unwrap() >= 40;
+    let ask_part = |part| {
+        until("the guests to have time to spare", || on_nodes(idle_percent).iter().all(is_calm));
+        ask_at_once(part, each_second, 4.0)
+    };
+    cells.chunks(30 * each_second).flat_map(ask_part).collect()
+}
+
+fn ask_at_once(cells: &[Cell], each_second: usize, timeout: f32) -> Answers {
+    let batch = format!("peer batch {} {timeout}", cells.len() as f32 / each_second as f32);
+    let clients = cells.iter().copied().into_group_map_by(|it| it.client).into_iter().collect_vec();
     let batches = for_all(&clients, |(client, cells)| {
         let questions: String = cells.iter().map(Cell::question).collect();
         let network = cells[0].service.network;
@@ -42,7 +56,7 @@ fn ask_all(lab: &Lab, cells: Vec<Cell>) -> Answers {
     lab.forget_connections();
     let (mut answers, mut wrong, mut vain) = (Answers::new(), cells, 0);
     while !wrong.is_empty() && vain < 2 {
-        answers.extend(ask(wrong.clone()));
+        answers.extend(ask(&wrong));
         let asked = wrong.len();
         wrong.retain(|cell| !cell.is_right(&answers[cell]));
         println!("{} of {asked} answers were wrong", wrong.len());
