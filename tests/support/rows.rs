@@ -143,7 +143,9 @@ impl Rows {
     pub fn ours(&self) -> Vec<String> {
         let parents = self.parents();
         let describe = |row: &Row| {
-            let plain = row.columns.iter().filter(|(_, value)| {
+            // northd writes `up`, in its own time.
+            let written = row.columns.iter().filter(|(column, _)| *column != "up");
+            let plain = written.filter(|(_, value)| {
                 !value.to_string().contains("\"uuid\"") && value[1] != json!([]) && *value != ""
             });
             let members =
