@@ -16,7 +16,7 @@ spec:
             # The chart's key, so that dead nodes' endpoints leave NB.
             - {name: OVN_NB_AGENT_CLUSTER_KEY_FILE, value: /etc/ovn-nb-agent/key}
           volumeMounts: [{name: ovn-nb-agent-key, mountPath: /etc/ovn-nb-agent, readOnly: true}]
-          livenessProbe: {httpGet: {path: /healthz, port: 9480}, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: 9480}, timeoutSeconds: 10, failureThreshold: 18}
           resources: {requests: {cpu: 20m, memory: 96Mi}}
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}
       volumes: [{name: ovn-nb-agent-key, secret: {secretName: ovn-nb-agent-cluster-key}}]

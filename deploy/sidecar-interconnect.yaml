@@ -12,7 +12,7 @@ spec:
             - {name: OVN_NB_AGENT_NB, value: "unix:/var/run/ovn/ovnnb_db.sock"}
             # This, and all other flags under "What to serve" in --help, must be as in the chart.
             - {name: OVN_NB_AGENT_EGRESS, value: "false"}
-          livenessProbe: {httpGet: {path: /healthz, port: 9480}, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: 9480}, timeoutSeconds: 10, failureThreshold: 18}
           resources: {requests: {cpu: 20m, memory: 96Mi}}
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}
           volumeMounts: [{name: ovn-nb-agent-socket, mountPath: /var/run/ovn}]

@@ -22,6 +22,13 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
     let first = key();
     helm(&format!("upgrade ovn-nb-agent {DEPLOY}/chart --set egress.enabled=true")).ok();
     assert_eq!((key(), first.as_str().map(str::len)), (first.clone(), Some(64)));
+    for (kind, name) in [("DaemonSet", "ovn-nb-agent-node"), ("Deployment", "ovn-nb-agent-cluster")]
+    {
+        let pod = kube.get(namespaced("apps/v1", kind, name))["spec"]["template"]["spec"].take();
+        let probe = |field: &str| pod["containers"][0]["livenessProbe"][field].as_u64().unwrap();
+        let patience = probe("failureThreshold") * probe("periodSeconds");
+        assert!(patience >= 180, "a kubelet would kill {name} when it is only short of CPU");
+    }
     let flags = |role| ["--role", role, "--services", "labelled", "--egress"];
     let agents = ["nb", "cluster"].map(|role| {
         Agent::with_kubeconfig(&kube.kubeconfig(role), &world.nb.remote(), &flags(role)).ready()

@@ -51,7 +51,7 @@
 {{/* The port and the probes of a container, given the port's number. */}}
 {{- define "health" -}}
 ports: [{name: metrics, containerPort: {{ . }}}]
-livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5}
+livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 10, failureThreshold: 18}
 readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5}
 {{- end }}
 
