@@ -7,9 +7,9 @@ use itertools::Itertools;
 
 use super::writer::{Writer, WriterOptions, complaints, schema_notes};
 use crate::base::metrics::Metrics;
-use crate::base::settings::{Served, Settings};
+use crate::base::settings::Settings;
 use crate::base::timing::sleep_until_some;
-use crate::k8s::{Changed, Client, Namespace, State, Watches};
+use crate::k8s::{Changed, Client, State, Watches};
 use crate::nbdb::{self, Notice, Replica};
 use crate::topology::ovnkube;
 
@@ -32,10 +32,6 @@ pub async fn list(
     pools: Pools,
 ) -> anyhow::Result<(State, Vec<String>)> {
     let mut watches = Watches::for_services(client, settings, Metrics::default());
-    // With `--services all` too, a report must not put a tenant's Services on the default network.
-    if settings.services == Served::All {
-        watches.watch::<Namespace>();
-    }
     if pools == Pools::List {
         watches.watch_pools(settings);
     }

@@ -48,6 +48,7 @@ impl Default for MetalLbSettings {
 
 #[derive(Debug, Clone, Default)]
 pub struct EgressSettings {
+    /// If this is empty, NB shows them.
     pub join_subnets: Vec<IpNet>,
     /// The networks that tenants may name, each with its routing table.
     pub networks: BTreeMap<String, u32>,

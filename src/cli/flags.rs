@@ -88,7 +88,7 @@ impl Database {
         let secure = options.remotes.iter().any(|remote| matches!(remote, Remote::Ssl(..)));
         ensure!(!secure || options.tls.is_some(), "an ssl: remote needs -p, -c and -C");
 
-        options.conditions = rows::monitor_conditions();
+        options.conditions = rows::monitor_conditions(&Names::default());
         if ovnkube_rows == OvnkubeRows::Skip {
             options.conditions.push((LoadBalancer::TABLE, ovnkube::not_a_service_row()));
         }

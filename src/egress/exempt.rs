@@ -16,9 +16,13 @@ pub struct Exempt {
 }
 
 impl Exempt {
-    pub fn of(state: &State, settings: &Settings) -> Self {
+    /// `discovered` has the join subnets that NB shows, which count unless the operator gave some.
+    pub fn of(state: &State, settings: &Settings, discovered: &[IpNet]) -> Self {
         let nodes = || state.nodes.iter().map(|(_, node)| node);
-        let join = settings.egress.iter().flat_map(|egress| &egress.join_subnets);
+        let join = match &settings.egress {
+            Some(egress) if !egress.join_subnets.is_empty() => &egress.join_subnets,
+            _ => discovered,
+        };
         let routers = chain(join, nodes().flat_map(|node| &node.transit)).map(IpNet::trunc);
         Self {
             nodes: nodes().flat_map(|node| node.every_address()).collect(),

@@ -126,7 +126,7 @@ mod tests {
         let client = Client::new(Some(file.path()), None).await.unwrap();
         let mut watches = Watches::for_services(client, &Default::default(), Default::default());
         let mut hung = Vec::new();
-        for _kind in ["Service", "EndpointSlice", "Node"] {
+        for _kind in ["Service", "EndpointSlice", "Node", "Namespace"] {
             let (connection, _) = server.accept().await.unwrap();
             connection.readable().await.unwrap();
             hung.push(connection);

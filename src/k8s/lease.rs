@@ -12,14 +12,20 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Client, RequestError};
+use crate::base::timing::sleep_until_some;
 
 const RESIGN_TIMEOUT: Duration = Duration::from_secs(1);
+/// A leader asks for a Lease that lasts at least this many of its recent round trips.
+const ROUND_TRIPS_PER_LEASE: u32 = 6;
+/// An API server that takes longer than this for a request cannot have a leader.
+const MAX_ROUND_TRIP: Duration = Duration::from_secs(10);
+const CONFLICT: u16 = 409;
 
 #[derive(Clone)]
 pub struct LeaseOptions {
     pub namespace: String,
     pub name: String,
-    /// How long the others wait for a silent leader.
+    /// How long the others wait for a silent leader. A leader with a slow API server asks for more.
     pub duration: Duration,
 }
 
@@ -120,11 +126,13 @@ struct Contender<S> {
     seen: Option<(Option<String>, Instant)>,
     /// The Lease as this agent last wrote it.
     held: Option<Lease>,
+    /// The longest recent round trip to the API server.
+    round_trip: Duration,
 }
 
 impl<S: Store> Contender<S> {
     fn new(store: S, identity: String, duration: Duration) -> Self {
-        Self { store, identity, duration, seen: None, held: None }
+        Self { store, identity, duration, seen: None, held: None, round_trip: Duration::ZERO }
     }
 
     /// Contends until nobody listens, and then lets a standby lead at once. If that fails, the
@@ -141,61 +149,104 @@ impl<S: Store> Contender<S> {
     }
 
     async fn contend(&mut self, tenure: &watch::Sender<Tenure>) {
-        let (duration, mut last_error) = (self.duration, None);
+        let mut last_error = None;
         loop {
             let started = Instant::now();
-            let was_leading = tenure.borrow().is_some();
-            match timeout(duration / 2, self.attempt()).await {
-                Ok(Ok(term)) => {
+            let outcome = tokio::select! {
+                outcome = self.attempt() => outcome,
+                never = expire(tenure) => match never {},
+            };
+            match outcome {
+                Ok(new_tenure) => {
                     last_error = None;
-                    tenure.send_replace(term.map(|term| (term, started + duration * 3 / 4)));
+                    announce(tenure, new_tenure);
                 }
-                Ok(Err(error)) if error.code != Some(409) && last_error != Some(error.code) => {
-                    last_error = Some(error.code);
-                    warn!("{error}");
+                Err(error) if error.code == Some(CONFLICT) => self.held = None,
+                Err(error) => {
+                    if last_error.replace(error.code) != Some(error.code) {
+                        warn!("{error}");
+                    }
                 }
-                Ok(Err(_)) | Err(_) => {}
             }
-            tenure.send_if_modified(|tenure| {
-                tenure.take_if(|(_, until)| *until <= Instant::now()).is_some()
-            });
-            let leading = tenure.borrow().is_some();
-            match (was_leading, leading) {
-                (false, true) => info!("this agent now leads the cluster role"),
-                (true, false) => warn!("this agent no longer leads the cluster role"),
-                _ => {}
-            }
-            sleep(if leading { duration / 5 } else { duration / 10 }).await;
+            let period =
+                if tenure.borrow().is_some() { self.duration / 5 } else { self.duration / 10 };
+            sleep(period.saturating_sub(started.elapsed())).await;
         }
     }
 
-    /// Renews or takes the Lease if it can, and returns the term.
-    async fn attempt(&mut self) -> Result<Option<i32>, RequestError> {
-        let mut lease = self.store.get().await?;
-        let (version, old) =
-            (lease.metadata.resource_version.clone(), lease.spec.take().unwrap_or_default());
+    /// Renews or takes the Lease if it can. A renewal is one request.
+    async fn attempt(&mut self) -> Result<Tenure, RequestError> {
+        let mut lease = match &self.held {
+            Some(held) => held.clone(),
+            None => self.timed(async |store| store.get().await).await?,
+        };
+        let version = lease.metadata.resource_version.clone();
+        let old = lease.spec.take().unwrap_or_default();
         self.seen.take_if(|(seen, _)| *seen != version);
         let standing = self.seen.get_or_insert((version, Instant::now())).1.elapsed();
         let holder = old.holder_identity.as_deref().filter(|holder| !holder.is_empty());
-        let ours = holder == Some(&self.identity);
+        let is_ours = holder == Some(&self.identity);
         let lasts =
             Duration::from_secs(old.lease_duration_seconds.unwrap_or(0).unsigned_abs().into());
-        if !ours && holder.is_some() && standing < lasts {
-            self.held = None;
+        if !is_ours && holder.is_some() && standing < lasts {
             return Ok(None);
         }
         let now = Some(MicroTime(Timestamp::now()));
-        let term = old.lease_transitions.unwrap_or(0).saturating_add((!ours).into());
+        let term = old.lease_transitions.unwrap_or(0).saturating_add((!is_ours).into());
+        let duration = self.wanted_duration(if is_ours { lasts } else { Duration::ZERO });
         lease.spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
-            lease_duration_seconds: Some(self.duration.as_secs_f64().ceil() as i32),
-            acquire_time: if ours { old.acquire_time } else { now.clone() },
+            lease_duration_seconds: Some(duration.as_secs_f64().ceil() as i32),
+            acquire_time: if is_ours { old.acquire_time } else { now.clone() },
             renew_time: now,
             lease_transitions: Some(term),
             ..Default::default()
         });
-        self.held = Some(self.store.put(&lease).await?);
-        Ok(Some(term))
+        let sent = Instant::now();
+        let written = self.timed(async |store| store.put(&lease).await).await;
+        // The Lease may have been deleted, or a write whose answer was lost may have landed.
+        self.held = written.as_ref().ok().cloned();
+        written.map(|_| Some((term, sent + duration * 3 / 4)))
+    }
+
+    /// The duration to ask for. It shrinks slowly, so that a renewal which lands unanswered cannot
+    /// let a standby in before the tenure of the `present` duration has ended.
+    fn wanted_duration(&self, present: Duration) -> Duration {
+        self.duration.max(self.round_trip * ROUND_TRIPS_PER_LEASE).max(present * 3 / 4)
+    }
+
+    /// Makes one request, and learns from it how slow the API server is.
+    async fn timed(
+        &mut self,
+        request: impl AsyncFnOnce(&S) -> Result<Lease, RequestError>,
+    ) -> Result<Lease, RequestError> {
+        let patience = (self.round_trip * 2).min(MAX_ROUND_TRIP).max(self.duration / 2);
+        let started = Instant::now();
+        let outcome = timeout(patience, request(&self.store)).await;
+        self.round_trip = started.elapsed().max(self.round_trip / 2);
+        outcome.unwrap_or_else(|_| {
+            let message = format!(
+                "cannot hold the Lease, because the API server did not answer within {patience:.1?}"
+            );
+            Err(RequestError { message, ..RequestError::default() })
+        })
+    }
+}
+
+fn announce(tenure: &watch::Sender<Tenure>, new: Tenure) {
+    match (tenure.send_replace(new), new) {
+        (None, Some(_)) => info!("this agent now leads the cluster role"),
+        (Some(_), None) => warn!("this agent no longer leads the cluster role"),
+        _ => {}
+    }
+}
+
+/// Ends the tenure on time, even while a request hangs.
+async fn expire(tenure: &watch::Sender<Tenure>) -> std::convert::Infallible {
+    loop {
+        let end = tenure.borrow().map(|(_, until)| until);
+        sleep_until_some(end).await;
+        announce(tenure, None);
     }
 }
 
@@ -207,21 +258,22 @@ mod tests {
 
     const DURATION: Duration = Duration::from_secs(5);
 
+    const HANGS: Duration = Duration::from_secs(86_400);
+
     /// One agent's way to a Lease in memory.
     struct Link<'a> {
         lease: &'a RefCell<Lease>,
-        hangs: &'a Cell<bool>,
+        delay: &'a Cell<Duration>,
     }
 
     impl Store for Link<'_> {
         async fn get(&self) -> Result<Lease, RequestError> {
-            if self.hangs.get() {
-                std::future::pending::<()>().await;
-            }
+            sleep(self.delay.get()).await;
             Ok(self.lease.borrow().clone())
         }
 
         async fn put(&self, lease: &Lease) -> Result<Lease, RequestError> {
+            sleep(self.delay.get()).await;
             let mut stored = self.lease.borrow_mut();
             if stored.metadata.resource_version != lease.metadata.resource_version {
                 return Err(RequestError { code: Some(409), ..Default::default() });
@@ -232,21 +284,47 @@ mod tests {
         }
     }
 
+    fn contend<'a>(
+        lease: &'a RefCell<Lease>,
+        delay: &'a Cell<Duration>,
+        identity: &str,
+    ) -> (Leadership, impl Future<Output = ()>) {
+        let (sender, tenure) = watch::channel(None);
+        let running = Contender::new(Link { lease, delay }, identity.into(), DURATION).run(sender);
+        (Leadership { tenure, _thread: JoinOnDrop(None) }, running)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_agent_leads_without_a_break_while_each_request_takes_seconds() {
+        for seconds in [1, 3, 6] {
+            let lease = RefCell::default();
+            let delay = Cell::new(Duration::from_secs(seconds));
+            let (first, first_runs) = contend(&lease, &delay, "a");
+            let (second, second_runs) = contend(&lease, &delay, "b");
+            let observe = async move {
+                sleep(Duration::from_secs(30)).await;
+                let terms = (first.term(), second.term());
+                assert!(terms.0.is_some() != terms.1.is_some(), "{seconds} s: {terms:?}");
+                for _ in 0..3000 {
+                    sleep(Duration::from_millis(100)).await;
+                    assert_eq!((first.term(), second.term()), terms, "{seconds} s");
+                }
+            };
+            tokio::join!(first_runs, second_runs, observe);
+        }
+    }
+
     /// How long after the leader's `fault` the standby leads. It checks that both never do.
-    async fn takeover(fault: impl FnOnce(&Cell<bool>, &mut Option<Leadership>)) -> Duration {
-        let (lease, hangs) = (RefCell::default(), [Cell::new(false), Cell::new(false)]);
-        let contend = |at: usize| {
-            let (sender, tenure) = watch::channel(None);
-            let link = Link { lease: &lease, hangs: &hangs[at] };
-            let running = Contender::new(link, at.to_string(), DURATION).run(sender);
-            (Leadership { tenure, _thread: JoinOnDrop(None) }, running)
-        };
-        let ((leader, leading), (standby, waiting)) = (contend(0), contend(1));
+    async fn takeover(fault: impl FnOnce(&Cell<Duration>, &mut Option<Leadership>)) -> Duration {
+        let lease = RefCell::default();
+        let delays = [Cell::new(Duration::ZERO), Cell::new(Duration::from_millis(1))];
+        let (leader, leading) = contend(&lease, &delays[0], "leader");
+        let (standby, waiting) = contend(&lease, &delays[1], "standby");
         let observe = async {
             sleep(10 * DURATION).await;
             assert_eq!((leader.term(), standby.term()), (Some(1), None));
             let (mut leader, start) = (Some(leader), Instant::now());
-            fault(&hangs[0], &mut leader);
+            fault(&delays[0], &mut leader);
             while standby.term().is_none() {
                 assert!(start.elapsed() < 10 * DURATION);
                 sleep(Duration::from_millis(10)).await;
@@ -260,7 +338,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_leader_that_is_cut_off_has_stepped_down_when_the_standby_takes_over() {
-        let took = takeover(|hangs, _| hangs.set(true)).await;
+        let took = takeover(|delay, _| delay.set(HANGS)).await;
         assert!((DURATION * 4 / 5..DURATION * 5 / 4).contains(&took), "{took:?}");
     }
 

@@ -11,6 +11,7 @@ pub mod manifest;
 mod object;
 mod objects;
 mod patcher;
+mod reflector;
 mod request;
 mod resource_warnings;
 mod selector;

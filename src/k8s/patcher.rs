@@ -8,8 +8,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use kube::api::{
-    self, Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, PatchParams, PostParams,
-    Preconditions,
+    self, Api, ApiResource, DeleteParams, DynamicObject, PatchParams, PostParams, Preconditions,
 };
 use serde_json::Value;
 use tokio::task::JoinSet;
@@ -17,7 +16,7 @@ use tokio::time::{Instant, timeout};
 
 use super::frr::FrrConfiguration;
 use super::metallb::IpAddressPool;
-use super::object::Kind;
+use super::reflector::api_resource;
 use super::{
     Client, EgressService, ExternalIpPool, Node, ObjectEvent, Password, RequestError, Service,
     State,
@@ -108,17 +107,15 @@ impl Target {
     }
 
     fn locate(&self) -> (ApiResource, &Name) {
-        fn resource<K: Kind>() -> ApiResource {
-            let kind = GroupVersionKind::gvk(K::GROUP, K::VERSION, K::KIND);
-            ApiResource::from_gvk_with_plural(&kind, K::PLURAL)
-        }
         match self {
-            Self::Service(name) => (resource::<Service>(), name),
-            Self::EgressService(name) => (resource::<EgressService>(), name),
-            Self::Node(name) => (resource::<Node>(), name),
-            Self::Pool(name) if name.namespace.is_empty() => (resource::<ExternalIpPool>(), name),
-            Self::Pool(name) => (resource::<IpAddressPool>(), name),
-            Self::FrrConfiguration(name) => (resource::<FrrConfiguration>(), name),
+            Self::Service(name) => (api_resource::<Service>(), name),
+            Self::EgressService(name) => (api_resource::<EgressService>(), name),
+            Self::Node(name) => (api_resource::<Node>(), name),
+            Self::Pool(name) if name.namespace.is_empty() => {
+                (api_resource::<ExternalIpPool>(), name)
+            }
+            Self::Pool(name) => (api_resource::<IpAddressPool>(), name),
+            Self::FrrConfiguration(name) => (api_resource::<FrrConfiguration>(), name),
         }
     }
 }

@@ -12,6 +12,8 @@ pub enum Delta<K> {
     Listed {
         namespace: Option<String>,
         objects: Vec<Box<Object<K>>>,
+        /// The `resourceVersion` of the list.
+        revision: u64,
     },
     Put(Box<Object<K>>),
     Deleted(Name),
@@ -31,7 +33,8 @@ impl<K> Delta<K> {
     pub(super) fn map<T>(self, convert: fn(K) -> T) -> Delta<T> {
         let object = |object: Box<Object<K>>| Box::new(object.map(convert));
         match self {
-            Self::Listed { namespace, objects } => Delta::Listed {
+            Self::Listed { namespace, objects, revision } => Delta::Listed {
+                revision,
                 namespace: Some(namespace.unwrap_or_default()),
                 objects: objects.into_iter().map(object).collect(),
             },
@@ -54,7 +57,7 @@ impl<K> Default for Store<K> {
 }
 
 impl<K: PartialEq> Store<K> {
-    /// The highest [`Object::revision`] that it has seen.
+    /// The `resourceVersion` up to which the store is current. It falls only if etcd is restored.
     pub fn revision(&self) -> u64 {
         self.revision
     }
@@ -116,7 +119,8 @@ impl<K: PartialEq> Store<K> {
                     differs(&old, false);
                 }
             }
-            Delta::Listed { namespace, objects } => {
+            Delta::Listed { namespace, objects, revision } => {
+                self.revision = revision;
                 let listed: HashSet<_> = objects.iter().map(|object| &object.name).collect();
                 self.objects.retain(|name, old| {
                     let covered = namespace.as_ref().is_none_or(|only| name.namespace == only);

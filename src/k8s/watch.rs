@@ -1,19 +1,11 @@
-//! Paged lists and watches, decoded straight into slim values.
+//! Which kinds are watched, and which of them have been listed.
 
 use std::any::TypeId;
-use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
-use std::pin::pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
-use futures::StreamExt;
 use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::ObjectMeta;
-use kube::core::DynamicResourceScope;
-use kube::runtime::watcher;
-use serde::{Deserialize, Deserializer};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
@@ -24,21 +16,15 @@ use super::metallb::{
     MetalLbPod, Resource,
 };
 use super::object::Kind;
+use super::reflector::Reflector;
 use super::store::Delta;
 use super::{
     Changed, Client, EgressService, EndpointSlice, ExternalIpPool, Namespace, NetworkAttachment,
-    Node, Object, PROXY_LABEL, PasswordSecret, Pod, RequestError, Service, State, Update,
+    Node, PROXY_LABEL, PasswordSecret, Pod, RequestError, Service, State, Update,
 };
 use crate::base::AGENT;
 use crate::base::metrics::Metrics;
-use crate::base::settings::{Served, Settings};
-use crate::base::timing::Backoff;
-
-const PAGE_SIZE: u32 = 500;
-/// A watch is renewed this often, which also bounds how long a dead connection goes unnoticed.
-const WATCH_SECONDS: u32 = 60;
-/// How often to look whether a missing CRD has been installed.
-const CRD_POLL: Duration = Duration::from_secs(3);
+use crate::base::settings::Settings;
 
 /// A kind, in all namespaces or in one.
 type Subject = (TypeId, Option<String>);
@@ -60,14 +46,8 @@ enum Breadth {
     All,
 }
 
-enum Report {
-    Listed(Update),
-    Update(Update),
-    Failed(RequestError),
-}
-
-/// A report, with the subject and the serial number of the watch that made it.
-type Signed = (Subject, u64, Report);
+/// News, with the subject and the serial number of the watch that it comes from.
+type Signed = (Subject, u64, News);
 
 struct Watch {
     serial: u64,
@@ -111,9 +91,7 @@ impl Watches {
         };
         watches.watch_services();
         watches.watch::<Node>();
-        if settings.services == Served::Labelled {
-            watches.watch::<Namespace>();
-        }
+        watches.watch::<Namespace>();
         if follows_pods {
             watches.watch::<EgressService>();
         }
@@ -176,16 +154,16 @@ impl Watches {
         let (subject, serial, sender) =
             ((TypeId::of::<K>(), namespace.clone()), self.started, self.sender.clone());
         let signature = subject.clone();
-        let report = move |report| drop(sender.send((signature.clone(), serial, report)));
+        let report = move |news: Result<Delta<K>, _>| {
+            sender.send((signature.clone(), serial, news.map(Update::from))).ok();
+        };
         let renewed = self.metrics.watch_renewed.get_or_create_owned(&[("kind", K::KIND.into())]);
         let connection = self.client.observed(move || {
             renewed.set(Timestamp::now().as_second());
         });
-        let mut config = watcher::Config::default().page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
-        config.label_selector = labels.map(String::from);
-        config.field_selector = K::FIELDS.map(String::from);
-        let follow = follow::<K>(self.client.clone(), connection, namespace, config, report);
-        let _task = AbortOnDropHandle::new(tokio::spawn(follow));
+        let labels = labels.map(String::from);
+        let reflector = Reflector::<K>::new(self.client.clone(), connection, namespace, labels);
+        let _task = AbortOnDropHandle::new(tokio::spawn(reflector.run(report)));
         self.running.insert(subject, Watch { serial, purpose, has_listed: false, _task });
     }
 
@@ -294,127 +272,12 @@ impl Watches {
         wanted.iter().for_each(|namespace| self.watch_in::<Pod>(Purpose::Services, namespace));
     }
 
-    fn absorb(&mut self, (subject, serial, report): Signed) -> Option<News> {
+    fn absorb(&mut self, (subject, serial, news): Signed) -> Option<News> {
         let watch = self.running.get_mut(&subject).filter(|watch| watch.serial == serial)?;
-        Some(match report {
-            Report::Listed(update) => {
-                watch.has_listed = true;
-                self.awaited.remove(&subject.0);
-                Ok(update)
-            }
-            Report::Update(update) => Ok(update),
-            Report::Failed(error) => Err(error),
-        })
-    }
-}
-
-/// Reports each list whole, so that the state is never that of half a list.
-async fn follow<K: Kind>(
-    client: Client,
-    connection: kube::Client,
-    namespace: Option<String>,
-    config: watcher::Config,
-    report: impl Fn(Report) + Sync,
-) where
-    Update: From<Delta<K>>,
-{
-    let listed = |objects| {
-        report(Report::Listed(Delta::Listed { namespace: namespace.clone(), objects }.into()))
-    };
-    let changed = |event: Delta<K>| report(Report::Update(event.into()));
-    let api = match &namespace {
-        Some(namespace) => kube::Api::<Watched<K>>::namespaced_with(connection, namespace, &()),
-        None => kube::Api::all(connection),
-    };
-    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
-    let (mut objects, mut last_failure, mut absent) = (Vec::new(), None, false);
-    loop {
-        let mut events = pin!(watcher(api.clone(), config.clone()));
-        while let Some(event) = events.next().await {
-            match event.map_err(|error| explain::<K>(&client, error)) {
-                Ok(watcher::Event::Init) => {
-                    objects.clear();
-                    continue;
-                }
-                Ok(watcher::Event::InitApply(watched)) => {
-                    objects.push(watched.object);
-                    continue;
-                }
-                Ok(watcher::Event::InitDone) => listed(std::mem::take(&mut objects)),
-                Ok(watcher::Event::Apply(watched)) => changed(Delta::Put(watched.object)),
-                Ok(watcher::Event::Delete(watched)) => changed(Delta::Deleted(watched.object.name)),
-                Err(error) if K::CUSTOM && error.code == Some(404) => break,
-                Err(error) => {
-                    let expired = error.code == Some(410);
-                    if !expired && last_failure.replace(error.code) != Some(error.code) {
-                        report(Report::Failed(error));
-                    }
-                    tokio::time::sleep(backoff.next()).await;
-                    continue;
-                }
-            }
-            (last_failure, absent) = (None, false);
-            backoff.reset();
+        if news.as_ref().is_ok_and(Update::is_list) {
+            watch.has_listed = true;
+            self.awaited.remove(&subject.0);
         }
-        if !std::mem::replace(&mut absent, true) {
-            listed(Vec::new());
-        }
-        tokio::time::sleep(CRD_POLL).await;
-    }
-}
-
-fn explain<K: Kind>(client: &Client, error: watcher::Error) -> RequestError {
-    use watcher::Error::*;
-    let (verb, error) = match error {
-        InitialListFailed(error) => ("list", error),
-        WatchStartFailed(error) | WatchFailed(error) => ("watch", error),
-        WatchError(status) => ("watch", kube::Error::Api(status)),
-        other => ("watch", kube::Error::Service(other.into())),
-    };
-    client.explain(&format!("{verb} {}", K::PLURAL), &error)
-}
-
-/// An object in the form that `kube` needs: of its metadata, only the version is filled in.
-#[derive(Debug, Clone)]
-pub(super) struct Watched<K> {
-    metadata: ObjectMeta,
-    pub object: Box<Object<K>>,
-}
-
-impl<'de, K: Kind> Deserialize<'de> for Watched<K> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let object = Box::new(Object::<K>::parse(K::Raw::deserialize(from)?));
-        let metadata =
-            ObjectMeta { resource_version: Some(object.version.to_string()), ..Default::default() };
-        Ok(Self { metadata, object })
-    }
-}
-
-impl<K: Kind> kube::Resource for Watched<K> {
-    type DynamicType = ();
-    type Scope = DynamicResourceScope;
-
-    fn kind((): &()) -> Cow<'_, str> {
-        K::KIND.into()
-    }
-
-    fn group((): &()) -> Cow<'_, str> {
-        K::GROUP.into()
-    }
-
-    fn version((): &()) -> Cow<'_, str> {
-        K::VERSION.into()
-    }
-
-    fn plural((): &()) -> Cow<'_, str> {
-        K::PLURAL.into()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
+        Some(news)
     }
 }

@@ -19,6 +19,8 @@ pub struct Cache {
     pub ports: Table<LogicalSwitchPort>,
     /// `Logical_Router`.
     pub routers: Table<LogicalRouter>,
+    /// `Logical_Router_Port`.
+    pub router_ports: Table<LogicalRouterPort>,
     /// `Logical_Router_Policy`.
     pub policies: Table<LogicalRouterPolicy>,
     /// `Logical_Router_Static_Route`.
@@ -91,6 +93,7 @@ impl Cache {
             || updates.groups.go_beyond(&["load_balancer"])
             || updates.port_groups.go_beyond(&["acls"])
             || updates.ports.go_beyond(&[])
+            || updates.router_ports.go_beyond(&[])
             || updates.template_vars.go_beyond(&[]);
         let mut touched = Touched { layout, ..Touched::default() };
 
@@ -101,6 +104,7 @@ impl Cache {
         };
         self.switches.apply(updates.switches, &mut toggle, |_, _| ());
         self.routers.apply(updates.routers, &mut toggle, |_, _| ());
+        self.router_ports.apply(updates.router_ports, &mut toggle, |_, _| ());
         self.groups.apply(updates.groups, &mut toggle, |_, _| ());
 
         let owners = &mut touched.owners;

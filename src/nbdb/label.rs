@@ -24,7 +24,7 @@ macro_rules! labelled_by {
 }
 
 labelled_by! {
-    name: LogicalSwitch, LogicalSwitchPort, LogicalRouter, LoadBalancer, LoadBalancerGroup;
+    name: LogicalSwitch, LogicalSwitchPort, LogicalRouter, LogicalRouterPort, LoadBalancer, LoadBalancerGroup;
     name: AddressSet, PortGroup;
     chassis: ChassisTemplateVar;
 }

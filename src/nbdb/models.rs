@@ -27,6 +27,11 @@ model!(LogicalRouter = "Logical_Router" {
     options: Map,
 });
 
+model!(LogicalRouterPort = "Logical_Router_Port" {
+    name: Text,
+    networks: Set<Text>,
+});
+
 model!(LogicalRouterPolicy = "Logical_Router_Policy" {
     priority: i64,
     condition as "match": Text,
@@ -164,6 +169,7 @@ macro_rules! with_tables {
             switches: LogicalSwitch,
             ports: LogicalSwitchPort,
             routers: LogicalRouter,
+            router_ports: LogicalRouterPort,
             policies: LogicalRouterPolicy,
             static_routes: LogicalRouterStaticRoute,
             load_balancers: LoadBalancer,
@@ -201,6 +207,7 @@ macro_rules! indexed {
 indexed!(LogicalSwitch, name: name, refers: load_balancer load_balancer_group);
 indexed!(LogicalSwitchPort, name: name, owner: external_ids);
 indexed!(LogicalRouter, name: name, refers: load_balancer load_balancer_group policies static_routes);
+indexed!(LogicalRouterPort, name: name);
 indexed!(LogicalRouterStaticRoute, owner: external_ids);
 indexed!(LogicalRouterPolicy, owner: external_ids);
 indexed!(LoadBalancerGroup, name: name, refers: load_balancer);

@@ -8,11 +8,12 @@ use super::value::{Set, Shape, Text};
 use super::{Condition, Error, Model};
 
 /// What a schema may lack, as table, column and the consequence.
-const OPTIONAL: [(&str, Option<&str>, &str); 4] = [
+const OPTIONAL: [(&str, Option<&str>, &str); 5] = [
     (ChassisTemplateVar::TABLE, None, "templates are off, so NodePorts cost rows for each node"),
     (LoadBalancer::TABLE, Some("selection_fields"), "backends are chosen by dp_hash"),
     (LogicalRouter::TABLE, Some("static_routes"), NO_ROUTES),
     (LogicalRouterStaticRoute::TABLE, None, NO_ROUTES),
+    (LogicalRouterPort::TABLE, None, "the join subnets cannot be discovered"),
 ];
 
 const NO_ROUTES: &str = "egress services cannot cross zones";

@@ -205,7 +205,9 @@ impl NodePlan {
 
     fn update_subnets(&mut self, Inputs { state, settings, .. }: Inputs) {
         let subnets = settings.egress.as_ref().map(|_| {
-            let (exempt, own_pods) = (Exempt::of(state, settings), self.node.pod_subnets.clone());
+            // OVN routes the join subnets itself, so the host need not know them.
+            let exempt = Exempt::of(state, settings, &[]);
+            let own_pods = self.node.pod_subnets.clone();
             let is_local_gateway = self.node.gateway_mode() == Some(GatewayMode::Local);
             let passing = if is_local_gateway { own_pods.clone() } else { Vec::new() };
             Subnets { internal: exempt.all(), pods: exempt.pods, own_pods, passing }

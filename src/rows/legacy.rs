@@ -12,7 +12,8 @@ use crate::topology::{Topology, ovnkube};
 
 /// Removes ovnkube's reroutes, and the no-reroute policies that its old releases had beside them.
 pub fn removal(state: &State, cache: &Cache, topology: &Topology, settings: &Settings) -> Changes {
-    let Exempt { pods, routers, .. } = Exempt::of(state, settings);
+    let join_subnets = ovnkube::join_subnets(cache, &settings.names);
+    let Exempt { pods, routers, .. } = Exempt::of(state, settings, &join_subnets);
     let meets = |subnets: &[IpNet], other: IpNet| {
         subnets.iter().any(|own| own.contains(&other) || other.contains(own))
     };

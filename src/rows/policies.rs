@@ -22,7 +22,7 @@ use crate::nbdb::models::{
 };
 use crate::nbdb::{Cache, Owner, Slot};
 use crate::topology::Topology;
-use crate::topology::ovnkube::REROUTE_PRIORITY;
+use crate::topology::ovnkube::{self, REROUTE_PRIORITY};
 
 const NO_REROUTE_PRIORITY: i64 = 102;
 
@@ -32,7 +32,8 @@ pub fn shared(state: &State, cache: &Cache, topology: &Topology, settings: &Sett
     else {
         return Wanted::default();
     };
-    let Exempt { nodes, pods, routers } = Exempt::of(state, settings);
+    let join_subnets = ovnkube::join_subnets(cache, &settings.names);
+    let Exempt { nodes, pods, routers } = Exempt::of(state, settings, &join_subnets);
     for family in Family::BOTH {
         let mut set = |purpose, members: Vec<Text>| {
             // What an unknown node contributed cannot be told from the rest, so nothing is dropped.

@@ -4,9 +4,10 @@ use std::fmt;
 
 use compact_str::ToCompactString;
 
+use crate::base::settings::Names;
 use crate::base::{Name, Text};
 use crate::nbdb::models::{
-    Acl, AddressSet, LogicalRouterStaticRoute, LogicalSwitchPort, PortGroup,
+    Acl, AddressSet, LogicalRouterPort, LogicalRouterStaticRoute, LogicalSwitchPort, PortGroup,
 };
 use crate::nbdb::{Condition, KIND_KEY, Model, Owner};
 use crate::topology::ovnkube;
@@ -41,13 +42,14 @@ pub fn shared_egress_owner() -> Owner {
 }
 
 /// Limits the large tables to the rows that the agent needs.
-pub fn monitor_conditions() -> Vec<(&'static str, Condition)> {
+pub fn monitor_conditions(names: &Names) -> Vec<(&'static str, Condition)> {
     let ours = |kind: &str| Condition::Marked(KIND_KEY, kind.into());
     vec![
         (Acl::TABLE, ours(SERVICE_KIND)),
         (AddressSet::TABLE, ours(SHARED_KIND)),
         (AddressSet::TABLE, ours(EGRESS_KIND)),
         (LogicalRouterStaticRoute::TABLE, ours(SHARED_KIND)),
+        (LogicalRouterPort::TABLE, Condition::Named(ovnkube::join_port(names))),
         (PortGroup::TABLE, Condition::Named(SOURCE_RANGE_GROUP.into())),
         (PortGroup::TABLE, ours(NETWORK_KIND)),
         (LogicalSwitchPort::TABLE, ovnkube::not_a_pod_port()),

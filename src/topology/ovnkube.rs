@@ -4,14 +4,15 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::base::Name;
 use crate::base::net::{self, Family};
-use crate::base::settings::{Served, Settings};
+use crate::base::settings::{Names, Served, Settings};
+use crate::base::{Name, Text};
 use crate::nbdb::models::{LoadBalancer, LogicalRouterPolicy};
 use crate::nbdb::{Cache, Condition, Uuid};
 
 const KIND_KEY: &str = "k8s.ovn.org/kind";
 const OWNER_KEY: &str = "k8s.ovn.org/owner";
+const DEFAULT_JOIN_SUBNETS: [&str; 2] = ["100.64.0.0/16", "fd98::/64"];
 
 /// The priority of an egress service's reroute policies.
 pub const REROUTE_PRIORITY: i64 = 101;
@@ -34,6 +35,20 @@ pub fn network_mark(id: u16) -> u32 {
 /// The address that the host routes to a user-defined network's switch, where that is of no pod.
 pub fn local_masquerade_address(subnets: &[IpNet], family: Family) -> Option<IpAddr> {
     net::host_in(subnets, family, 3)
+}
+
+/// The cluster router's port on the join switch.
+pub fn join_port(names: &Names) -> Text {
+    format!("rtoj-{}", names.cluster_router).into()
+}
+
+/// The subnets between the cluster router and the gateway routers, or ovnkube's defaults if NB has
+/// no such port.
+pub fn join_subnets(cache: &Cache, names: &Names) -> Vec<IpNet> {
+    let Some((_, port)) = cache.router_ports.named(&join_port(names)) else {
+        return DEFAULT_JOIN_SUBNETS.into_iter().filter_map(net::parse_cidr).collect();
+    };
+    port.networks.iter().filter_map(|network| net::parse_cidr(network)).collect()
 }
 
 /// The `<namespace>/<name>` of the Service for which ovnkube made a load balancer.

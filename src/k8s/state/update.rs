@@ -80,7 +80,7 @@ impl Changed {
 impl State {
     pub(in crate::k8s) fn forget_pods_of(&mut self, namespace: &str) {
         self.apply_pods(
-            Delta::Listed { namespace: Some(namespace.into()), objects: Vec::new() },
+            Delta::Listed { namespace: Some(namespace.into()), objects: Vec::new(), revision: 0 },
             &mut Changed::default(),
         );
         self.pod_namespaces.remove(namespace);
