@@ -1,7 +1,7 @@
 ENV := bash scripts/env.sh
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build release demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-liveness test-metallb test-ovnkube bench bench-central bench-growth bench-failover bench-liveness
+.PHONY: build release demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-life-cycle test-liveness test-metallb test-ovnkube bench bench-central bench-growth bench-failover bench-liveness
 
 build:
 	scripts/setup.sh
@@ -16,7 +16,8 @@ test: build
 lint:
 	scripts/setup.sh lint
 	$(ENV) cargo fmt --check
-	$(ENV) cargo clippy --locked --all-targets --test '*' -- -D warnings
+	$(ENV) cargo clippy --locked --all-targets -- -D warnings
+	$(ENV) cargo clippy --locked --test '*' -- -D warnings
 	shellcheck -x .ci/run scripts/*.sh sandbox/*.sh bench/node/run.sh
 
 sandbox: build
@@ -37,6 +38,11 @@ test-kube-proxy: build
 	scripts/setup.sh kube-proxy
 	$(ENV) cargo test --locked --test kube_proxy --no-run
 	$(ENV) unshare --map-root-user --net cargo test --offline --test kube_proxy -- --nocapture
+
+test-life-cycle: build
+	scripts/setup.sh kube-proxy
+	$(ENV) cargo test --locked --test life_cycle --no-run
+	$(ENV) unshare --map-root-user --net cargo test --offline --test life_cycle -- --test-threads 1 --nocapture $(TESTS)
 
 bench-liveness: WHICH = --ignored --skip last_release
 test-liveness bench-liveness: build

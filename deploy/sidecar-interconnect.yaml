@@ -6,7 +6,7 @@ spec:
     spec:
       containers:
         - name: ovn-nb-agent
-          image: ovn-nb-agent:0.2.0
+          image: ovn-nb-agent:0.3.0
           args: [run, --role=nb, --services=labelled, --listen=9480]
           env:
             - {name: OVN_NB_AGENT_NB, value: "unix:/var/run/ovn/ovnnb_db.sock"}

@@ -43,7 +43,7 @@ register_nodes() {
 prepare_api_server() { # FOLDER ADDRESS ETCD_URL
   local token
   token=$(openssl rand -hex 16)
-  openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=kubernetes -addext "subjectAltName=IP:$2" \
+  openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=kubernetes -addext "subjectAltName=IP:$2,IP:10.96.0.1" \
     -addext basicConstraints=CA:FALSE -keyout "$1/api.key" -out "$1/api.crt" 2>/dev/null
   echo "$token,admin,admin,system:masters" >"$1/tokens.csv"
   cat >"$1/kubeconfig" <<END

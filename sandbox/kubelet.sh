@@ -11,10 +11,18 @@ start_kubelet() {
   local folder
   modprobe overlay
   mount -t cgroup2 cgroup2 /sys/fs/cgroup
-  for folder in /var/lib/{containerd,kubelet} /dev/shm; do mkdir -p "$folder" && mount -t tmpfs tmpfs "$folder"; done
+  for folder in /var/lib/{containerd,kubelet,ovn-nb-agent} /dev/shm; do mkdir -p "$folder" && mount -t tmpfs tmpfs "$folder"; done
   mount --make-rshared /
   # Where ovn-kubernetes' chart keeps it.
   ln /run/ovn/ovnnb_db.sock /run/openvswitch/
+  # The API server has no EndpointSlice here, so ovnkube cannot serve its cluster IP.
+  nft -f - <<END
+add table ip api
+add chain ip api destination { type nat hook output priority -150; }
+add rule ip api destination ip daddr 10.96.0.1 tcp dport 443 dnat to 198.18.0.5:6443
+add chain ip api source { type nat hook postrouting priority 50; }
+add rule ip api source ip daddr 198.18.0.5 masquerade
+END
   cat >/run/containerd.toml <<END
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]

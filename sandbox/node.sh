@@ -76,11 +76,6 @@ shared_flags() {
   [[ ! -e /shared/flags ]] || cat /shared/flags
 }
 
-command_of_old_helper() { echo /opt/bin/released/ovn-nb-agent node --node-name "n$NODE"; }
-command_of_old_sidecar() { echo /opt/bin/released/ovn-nb-agent run --role nb; }
-run_last_release() { stop helper && start old_helper && start old_sidecar; }
-run_this_release() { stop old_helper && stop old_sidecar && start helper; }
-
 command_of_node_lifecycle() {
   echo kube-controller-manager "--kubeconfig=$KUBECONFIG" --leader-elect=false --secure-port=0 --controllers=nodelifecycle
 }

@@ -6,7 +6,7 @@
 //! peer ask KIND TARGET COUNT [SOURCE]   one line for each attempt
 //! peer batch SECONDS TIMEOUT            asks each `KIND TARGET` of stdin, spread over this time
 //! peer stream TARGET...                 new connections, one to each every PACE_MS, until stdin closes
-//! peer hold TARGET                      one connection, used when stdin closes
+//! peer hold TARGET...                   one connection to each, used when stdin closes
 //! peer arp INTERFACE ADDRESS            the nodes that answer ARP, ten times a second, until stdin closes
 //! ```
 //!
@@ -79,11 +79,16 @@ fn main() -> anyhow::Result<()> {
         ["stream", ref targets @ ..] => {
             stream(&targets.iter().map(|target| target.parse()).collect::<Result<Vec<_>, _>>()?);
         }
-        ["hold", target] => {
-            let socket = open(TCP, target.parse()?, None, TIMEOUT)?;
+        ["hold", ref targets @ ..] => {
+            let mut sockets = Vec::new();
+            for target in targets {
+                sockets.push(open(TCP, target.parse()?, None, TIMEOUT)?);
+            }
             println!("open");
             wait_for_stdin();
-            println!("{}", outcome(exchange(TCP, socket)));
+            for socket in sockets {
+                println!("{}", outcome(exchange(TCP, socket)));
+            }
         }
         ["arp", interface, address] => arp(interface, address.parse()?)?,
         _ => bail!("usage: peer serve|ask|batch|stream|hold|arp …"),

@@ -38,7 +38,6 @@ gather_ovnkube() {
   cp -fL "$binary" target/sandbox/ovnkube
   cp -fL "$(dirname "$binary")/ovn-k8s-cni-overlay" "${OVN_SCHEMAS:?set it to a folder with the schemas of OVN}"/ovn-{nb,sb}.ovsschema target/sandbox/
   cp -rL "${OVNKUBE_CRDS:?set it to a folder with the CRDs of ovn-kubernetes}" target/sandbox/crds
-  rm -f target/sandbox/crds/*egressservices*
   "$binary" --help >target/sandbox/ovnkube.help
 }
 
@@ -47,7 +46,7 @@ gather_for_kubelet() {
   mkdir target/sandbox/image
   for program in "$released/ovn-nb-agent" target/sandbox/ovn-nb-agent; do
     strip -o target/sandbox/image/ovn-nb-agent "$program"
-    images+=("$("$program" --version | tr ' ' :)")
+    images+=("example.com/$("$program" --version | tr ' ' :)")
     sandbox/image.sh product "$PWD/target/sandbox/image" "${images[-1]}"
   done
   docker save -o target/sandbox/images.tar "${images[@]}" ovn-nb-agent-pause
@@ -71,7 +70,8 @@ up() {
     "$(command -v kube-controller-manager)" "$(command -v kubectl)" target/sandbox/
   [[ $SANDBOX_NETWORK != ovnkube ]] || gather_ovnkube
   [[ ${SANDBOX_KUBELET:-} != on ]] || gather_for_kubelet
-  cp -rL deploy "$(command -v helm)" target/sandbox/
+  cp -rL deploy target/sandbox/
+  cp -L "$(command -v helm4)" target/sandbox/helm
   compose up -d --no-build outside central etcd apiserver controller-manager agent agent2 "${nodes[@]}"
   {
     docker ps -a -f "label=com.docker.compose.project=$project" --format '{{.Label "com.docker.compose.service"}}={{.ID}}'

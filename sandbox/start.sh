@@ -91,7 +91,9 @@ controller_manager() {
   wait_for "the API server" kubectl get service kubernetes
   kubectl create serviceaccount default
   register_nodes
-  ovn-nb-agent crds | kubectl apply --server-side -f -
+  # ovnkube brings its own EgressService, and under kubelets the chart brings what is missing.
+  [[ $SANDBOX_NETWORK == ovnkube ]] || ovn-nb-agent crds egressservices | kubectl apply --server-side -f -
+  [[ $SANDBOX_KUBELET == on ]] || ovn-nb-agent crds externalippools | kubectl apply --server-side -f -
   start_cluster_manager
   openssl rand -hex 32 >/shared/cluster.key
   touch /shared/registered

@@ -7,7 +7,7 @@ set -euo pipefail
 source "$(dirname "$0")/env.sh"
 
 kubernetes_version=1.34.3
-helm_version=3.19.0
+helm_versions=(3.19.0 4.2.0)
 
 has() { command -v "$1" >/dev/null; }
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
@@ -32,12 +32,11 @@ install_packages() {
   done
 }
 
-from_conda_forge() {
+from_conda_forge() { # FOLDER PACKAGE...
   local manager
   for manager in micromamba mamba conda; do
     has "$manager" || continue
-    "$manager" create -q -y -p "$tools/conda" --override-channels -c conda-forge \
-      "kubernetes-server=$kubernetes_version" "kubernetes-client=$kubernetes_version" kubernetes-helm && return
+    "$manager" create -q -y -p "$tools/$1" --override-channels -c conda-forge "${@:2}" && return
   done
   return 1
 }
@@ -58,10 +57,21 @@ from_official_releases() {
     download "$url" "$tools/bin/$program" "$url.sha256"
     chmod +x "$tools/bin/$program"
   done
-  has helm && return
-  url=https://get.helm.sh/helm-v$helm_version-linux-$arch.tar.gz
-  download "$url" "$tools/helm.tar.gz" "$url.sha256sum"
-  tar -xzf "$tools/helm.tar.gz" -C "$tools/bin" --strip-components=1 "linux-$arch/helm"
+}
+
+# The chart is tested with both major versions, as helm3 and helm4.
+install_helm() { # VERSION
+  local name=helm${1%%.*} arch url
+  has "$name" && return
+  mkdir -p "$tools/bin"
+  if ! from_conda_forge "$name" "kubernetes-helm=$1"; then
+    arch=$(dpkg --print-architecture)
+    url=https://get.helm.sh/helm-v$1-linux-$arch.tar.gz
+    download "$url" "$tools/helm.tar.gz" "$url.sha256sum"
+    mkdir -p "$tools/$name/bin"
+    tar -xzf "$tools/helm.tar.gz" -C "$tools/$name/bin" --strip-components=1 "linux-$arch/helm"
+  fi
+  ln -sf "$tools/$name/bin/helm" "$tools/bin/$name"
 }
 
 missing=()
@@ -97,6 +107,7 @@ done
 ((${#missing[@]} == 0)) || install_packages "${missing[@]}"
 
 has cargo || curl -fsSL https://sh.rustup.rs | sh -s -- -y --no-modify-path
-if ! { has kube-apiserver && has kube-controller-manager && has kube-proxy && has kubectl && has helm; }; then
-  from_conda_forge || from_official_releases
+if ! { has kube-apiserver && has kube-controller-manager && has kube-proxy && has kubectl; }; then
+  from_conda_forge conda "kubernetes-server=$kubernetes_version" "kubernetes-client=$kubernetes_version" || from_official_releases
 fi
+for version in "${helm_versions[@]}"; do install_helm "$version"; done

@@ -1,5 +1,5 @@
 # Build the image from deploy/Dockerfile, and push it where the nodes can pull it.
-# One string, such as ovn-nb-agent:0.2.0, works too.
+# One string, such as ovn-nb-agent:0.3.0, works too.
 image:
   repository: ovn-nb-agent
   # The chart's own version, if empty.
@@ -7,7 +7,12 @@ image:
   pullPolicy: ""
 imagePullSecrets: []
 
-# "labelled" beside ovnkube, "all" without it. A sidecar must be given the same.
+# Any setting, by its flag's name in camelCase, such as allowedExternalIps: [192.0.2.0/24].
+# "ovn-nb-agent run --help" lists them. They win over the values below, and every part and command
+# reads them from the ConfigMap ovn-nb-agent.
+config: {}
+
+# "labelled" beside ovnkube, "all" without it.
 services: labelled
 
 # New Services are handed over in the namespaces with these labels, such as proxy=ovn-nb-agent.
@@ -36,17 +41,15 @@ metallb:
 # Nodes notice a dead node among themselves. They need UDP and TCP port 9484 of each other.
 liveness:
   enabled: true
-  # A Secret with the entry "key". If empty, the chart makes one and keeps it through upgrades,
-  # which helm template cannot do.
+  # A Secret with the entry "key". If empty, a key is made, and kept through upgrades.
   existingSecret: ""
 
-# More flags for all parts, such as --cluster-subnets=10.244.0.0/16.
+# More flags for all parts, such as --log-level=debug. Those that are settings count as config too.
 extraArgs: []
 
-# The service accounts of the pods that get the nb sidecar.
-sidecarAccounts:
-  - {namespace: ovn-kubernetes, name: ovnkube-master}
-  - {namespace: ovn-kubernetes, name: ovnkube-node}
+# The service accounts of the pods that get the nb sidecar, such as [{namespace: a, name: b}]. If null,
+# they are ovnkube-master and ovnkube-node in a release in ovn-kubernetes, and none in any other.
+sidecarAccounts: null
 
 cluster:
   replicas: 2
@@ -61,6 +64,8 @@ node:
   port: 9483
   # The host's folder with the sockets of Open vSwitch and NB. The pod has it as /var/run/openvswitch.
   socketFolder: /var/run/openvswitch
+  # The host's folder in which a node keeps what it needs to restart without the API server.
+  stateDir: /var/lib/ovn-nb-agent
   # With interconnect, each node's NB. Make it empty to leave NB to sidecars.
   nb: unix:/var/run/openvswitch/ovnnb_db.sock
   extraArgs: []
@@ -69,6 +74,9 @@ node:
   resources: {requests: {cpu: 20m, memory: 96Mi}}
 
 uninstall:
+  # Whether to render the pre-delete Job. "auto" leaves it out of helm template, since kubectl apply
+  # would run it at once. Set true for a tool that follows Helm's hooks, such as Argo CD 3.3.
+  hook: auto
   # Such as --force, --rate=50, or --nb=REMOTE for a central NB.
   extraArgs: []
 

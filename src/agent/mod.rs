@@ -1,6 +1,5 @@
 //! The two roles of `run`, and the same work done once.
 
-pub mod cleanup;
 pub mod controller;
 pub mod inspection;
 pub mod once;

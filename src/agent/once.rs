@@ -8,7 +8,6 @@ use itertools::Itertools;
 use super::writer::{Writer, WriterOptions, complaints, schema_notes};
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
-use crate::base::timing::sleep_until_some;
 use crate::k8s::{Changed, Client, State, Watches};
 use crate::nbdb::{self, Notice, Replica};
 use crate::topology::ovnkube;
@@ -84,14 +83,14 @@ pub async fn apply(
             "another agent keeps writing to this database; stop it first"
         );
         let batch = writer.next_batch(state, settings);
-        if writer.finish(batch).await {
+        let had_turn = writer.finish(batch).await;
+        let seen = writer.look_at_ovnkube().await;
+        if writer.release(seen, state, settings) || had_turn {
             progress(writer.backlog());
         } else if !writer.replica.is_live() {
             let next = tokio::time::timeout(TIMEOUT, reconnected(&mut writer.replica)).await;
             notice =
                 Some(next.context("lost the database; some Services may not have been written")?);
-        } else if writer.is_handing_back() {
-            sleep_until_some(writer.deadline()).await;
         } else {
             return Ok(Applied { operations: writer.operations, refused: writer.failing() });
         }

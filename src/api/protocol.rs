@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::base::Text;
+use crate::k8s::query;
+use crate::services::hand_over::{Awaited, MAX_SERVICES_ASKED, Question};
 
 /// The API server keeps `Authorization` for itself.
 pub const TOKEN_HEADER: &str = "x-ovn-nb-agent-token";
@@ -25,9 +28,41 @@ pub struct Status {
     /// Why it does not follow its NB or the cluster, if so.
     pub problem: Option<String>,
     pub schema_notes: Vec<String>,
-    /// How many Services have rows in its NB.
-    pub services_with_rows: usize,
-    /// How many frontends have rules on its node.
-    pub host_frontends: usize,
+    /// Whether it has removed all that it made, because of an uninstall.
+    pub is_uninstalled: bool,
     pub rerouted_by_ovnkube: Vec<Text>,
+}
+
+/// A [`Question`] as the query of a URL.
+#[derive(Deserialize)]
+pub struct ConfirmQuery {
+    awaited: Awaited,
+    /// Names with commas between.
+    services: String,
+    revision: u64,
+}
+
+impl From<&Question> for ConfirmQuery {
+    fn from(Question { awaited, services, revision }: &Question) -> Self {
+        Self { awaited: *awaited, services: services.iter().join(","), revision: *revision }
+    }
+}
+
+impl ConfirmQuery {
+    pub fn encode(&self) -> String {
+        let awaited = serde_json::json!(self.awaited);
+        query(&[
+            ("awaited", awaited.as_str().unwrap_or_default()),
+            ("services", &self.services),
+            ("revision", &self.revision.to_string()),
+        ])
+    }
+
+    pub fn decode(&self) -> Result<Question, &'static str> {
+        let services: Vec<_> = self.services.split_terminator(',').map(str::parse).try_collect()?;
+        if services.len() > MAX_SERVICES_ASKED {
+            return Err("it names too many Services");
+        }
+        Ok(Question { awaited: self.awaited, services, revision: self.revision })
+    }
 }

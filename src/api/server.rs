@@ -1,10 +1,11 @@
 //! Answers questions, read-only and bounded, for callers that may list Services.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use axum::extract::{self, Request, State};
+use anyhow::Context;
+use axum::extract::{self, ConnectInfo, Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -12,19 +13,27 @@ use axum::routing::get;
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::protocol::{Answer, Status, TOKEN_HEADER};
+use super::listener::{DualListener, Transport};
+use super::protocol::{Answer, ConfirmQuery, Status, TOKEN_HEADER};
 use crate::agent::inspection::{Inspection, Query};
+use crate::base::listen::Listen;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
-use crate::k8s::Client;
+use crate::k8s::{Client, RequestError};
 use crate::report::check::Audit;
-use crate::report::explain::{Explanation, Question};
-use crate::rows::Work;
+use crate::report::explain::{self, Explanation};
+use crate::services::hand_over::{Confirmation, Inquiry, Question, Unconfirmed};
 
 const AT_ONCE: usize = 4;
 const TIMEOUT: Duration = Duration::from_secs(8);
+const REVIEW_LIFE: Duration = Duration::from_secs(60);
+/// An agent that is about to confirm keeps the question open for this long, so as to be asked once.
+const CONFIRM_WAIT: Duration = Duration::from_secs(2);
+const CONFIRM_POLL: Duration = Duration::from_millis(250);
 const MOST_BYTES: usize = 4 << 20;
 const MOST_SERVICES: usize = 20;
 const MOST_FINDINGS: usize = 200;
@@ -32,9 +41,12 @@ const MOST_FINDINGS: usize = 200;
 struct Server {
     client: Client,
     queries: mpsc::Sender<Query>,
+    about_rules: mpsc::Sender<Inquiry>,
     flags: BTreeMap<String, String>,
     metrics: Metrics,
     turns: Semaphore,
+    /// The digests of the tokens that have passed a review, each with when.
+    reviewed: Mutex<HashMap<Vec<u8>, Instant>>,
 }
 
 /// An error in the form of the API server's own, which its clients know how to show.
@@ -47,40 +59,65 @@ impl IntoResponse for Refusal {
     }
 }
 
-/// The routes, and the queries that the process must answer for them.
-pub fn routes(
-    client: Client,
+/// The questions that a process's loops must answer.
+pub struct Loops {
+    pub queries: mpsc::Receiver<Query>,
+    /// For the loop that writes the host's rules. A process that has none drops this.
+    pub about_rules: mpsc::Receiver<Inquiry>,
+    _server: Option<AbortOnDropHandle<std::io::Result<()>>>,
+}
+
+/// Serves the answers, the metrics and the health checks, on the thread that makes the decisions.
+pub fn serve(
+    address: Option<Listen>,
+    client: &Client,
     settings: &Settings,
-    metrics: Metrics,
-) -> (Router, mpsc::Receiver<Query>) {
-    let (queries, receiver) = mpsc::channel(AT_ONCE);
+    metrics: &Metrics,
+) -> anyhow::Result<Loops> {
+    let (query_sender, queries) = mpsc::channel(AT_ONCE);
+    let (rules_sender, about_rules) = mpsc::channel(AT_ONCE);
+    let Some(address) = address else { return Ok(Loops { queries, about_rules, _server: None }) };
     let server = Arc::new(Server {
-        client,
-        queries,
+        client: client.clone(),
+        queries: query_sender,
+        about_rules: rules_sender,
         flags: settings.shared_flags(),
-        metrics,
+        metrics: metrics.clone(),
         turns: Semaphore::new(AT_ONCE),
+        reviewed: Mutex::default(),
     });
     let routes = Router::new()
         .route("/v1/status", get(status))
         .route("/v1/check", get(check))
         .route("/v1/explain", get(explain))
-        .route_layer(middleware::from_fn_with_state(server.clone(), authorize));
-    (routes.with_state(server), receiver)
+        .route("/v1/confirm", get(confirm))
+        .route_layer(middleware::from_fn_with_state(server.clone(), authorize))
+        .with_state(server)
+        .merge(metrics.routes());
+    let listener =
+        address.open().with_context(|| format!("cannot listen on {address}; change --listen"))?;
+    tracing::info!("serving health and metrics on {}", listener.local_addr()?);
+    let service = routes.into_make_service_with_connect_info::<Transport>();
+    let task = tokio::spawn(axum::serve(DualListener::new(listener)?, service).into_future());
+    Ok(Loops { queries, about_rules, _server: Some(AbortOnDropHandle::new(task)) })
 }
 
 async fn authorize(
     State(server): State<Arc<Server>>,
+    ConnectInfo(transport): ConnectInfo<Transport>,
     request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
+    if transport != Transport::Tls {
+        return Err(Refusal(StatusCode::FORBIDDEN, "the agent takes a token only over TLS".into()));
+    }
     let unknown =
         || Refusal(StatusCode::UNAUTHORIZED, "the agent needs a token that is meant for it".into());
     let token = request.headers().get(TOKEN_HEADER).and_then(|it| it.to_str().ok());
     let token = token.filter(|it| !it.is_empty()).ok_or_else(unknown)?;
     let busy = |_| Refusal(StatusCode::TOO_MANY_REQUESTS, "the agent is answering others".into());
     let _turn = server.turns.try_acquire().map_err(busy)?;
-    match server.client.may_bearer(token, ("list", "services")).await {
+    match server.review(token).await {
         Ok(Some(true)) => Ok(next.run(request).await),
         Ok(Some(false)) => {
             Err(Refusal(StatusCode::FORBIDDEN, "the token's account may not list Services".into()))
@@ -94,22 +131,67 @@ async fn authorize(
 }
 
 impl Server {
+    /// A token that has passed is not reviewed again for a while, which spares the API server two
+    /// requests for each node and question.
+    async fn review(&self, token: &str) -> Result<Option<bool>, RequestError> {
+        let digest = Sha256::digest(token).to_vec();
+        if let Ok(mut reviewed) = self.reviewed.lock() {
+            reviewed.retain(|_, passed| passed.elapsed() < REVIEW_LIFE);
+            if reviewed.contains_key(&digest) {
+                return Ok(Some(true));
+            }
+        }
+        let may_ask = self.client.may_bearer(token, ("list", "services")).await?;
+        if may_ask == Some(true)
+            && let Ok(mut reviewed) = self.reviewed.lock()
+        {
+            reviewed.insert(digest, Instant::now());
+        }
+        Ok(may_ask)
+    }
+
+    /// Asks the loop that writes NB, and on a node also the one that writes the host's rules.
+    async fn confirm(&self, question: &Question) -> Result<Answer<Unconfirmed>, String> {
+        let (reply, answer) = oneshot::channel();
+        let query = Query::Confirm(Inquiry { question: question.clone(), reply });
+        let Confirmation { nodes, mut unconfirmed } =
+            ask(&self.queries, query, answer, "NB").await?;
+        if !self.about_rules.is_closed() {
+            let (reply, answer) = oneshot::channel();
+            let inquiry = Inquiry { question: question.clone(), reply };
+            let mut all = ask(&self.about_rules, inquiry, answer, "its rules").await?.unconfirmed;
+            all.append(&mut unconfirmed);
+            unconfirmed = all;
+        }
+        Ok(Answer { nodes, body: unconfirmed })
+    }
+
     async fn inspect<T: Send + 'static>(
         &self,
         look: impl FnOnce(&Inspection) -> Result<T, String> + Send + 'static,
     ) -> Result<Answer<T>, String> {
         let (sender, answer) = oneshot::channel();
-        let query: Query = Box::new(move |inspection| {
+        let query = Query::Inspect(Box::new(move |inspection| {
             let answer = inspection.and_then(|it| {
                 let nodes = it.view.topology.nodes.iter().map(|node| node.name.clone()).collect();
                 Ok(Answer { nodes, body: look(&it)? })
             });
             sender.send(answer).ok();
-        });
-        let ask = async { self.queries.send(query).await.ok().and(answer.await.ok()) };
-        let answer = tokio::time::timeout(TIMEOUT, ask).await.ok().flatten();
-        answer.unwrap_or_else(|| Err("it is still waiting for NB".into()))
+        }));
+        ask(&self.queries, query, answer, "NB").await
     }
+}
+
+/// Sends a loop a question, and waits for its answer unless that loop is held up by `subject`.
+async fn ask<Q, A>(
+    to: &mpsc::Sender<Q>,
+    question: Q,
+    answer: oneshot::Receiver<Result<A, String>>,
+    subject: &str,
+) -> Result<A, String> {
+    let exchange = async { to.send(question).await.ok().and(answer.await.ok()) };
+    let answer = tokio::time::timeout(TIMEOUT, exchange).await.ok().flatten();
+    answer.unwrap_or_else(|| Err(format!("it is still waiting for {subject}")))
 }
 
 fn respond(answer: Result<Answer<impl Serialize>, String>) -> Result<Response, Refusal> {
@@ -123,10 +205,8 @@ fn respond(answer: Result<Answer<impl Serialize>, String>) -> Result<Response, R
 
 async fn status(State(server): State<Arc<Server>>) -> Result<Response, Refusal> {
     let look = |Inspection { view, schema_notes }: &Inspection| {
-        let owners = view.cache.owners().into_iter().map(Work::of);
         Ok(Status {
             schema_notes: schema_notes.to_vec(),
-            services_with_rows: owners.filter(|work| work.service().is_some()).count(),
             rerouted_by_ovnkube: view
                 .topology
                 .rerouted_by_ovnkube
@@ -144,7 +224,7 @@ async fn status(State(server): State<Arc<Server>>) -> Result<Response, Refusal> 
     let mut answer = server.inspect(look).await.unwrap_or_else(failed);
     (answer.body.version, answer.body.flags) =
         (env!("CARGO_PKG_VERSION").into(), server.flags.clone());
-    answer.body.host_frontends = server.metrics.host_frontends.get() as usize;
+    answer.body.is_uninstalled = server.metrics.is_uninstalled();
     respond(Ok(answer))
 }
 
@@ -165,11 +245,27 @@ async fn explain(
     State(server): State<Arc<Server>>,
     query: extract::Query<About>,
 ) -> Result<Response, Refusal> {
-    let question: Question =
+    let question: explain::Question =
         query.about.parse().map_err(|why: &str| Refusal(StatusCode::BAD_REQUEST, why.into()))?;
     let look = move |it: &Inspection| match question.services(it.view.state).len() {
         ..=MOST_SERVICES => Ok(Explanation::of(it.view, &question, None, false)),
         _ => Err(format!("more than {MOST_SERVICES} Services have that address; add a port")),
     };
     respond(server.inspect(look).await)
+}
+
+async fn confirm(
+    State(server): State<Arc<Server>>,
+    query: extract::Query<ConfirmQuery>,
+) -> Result<Response, Refusal> {
+    let question = query.decode().map_err(|why| Refusal(StatusCode::BAD_REQUEST, why.into()))?;
+    let asked = Instant::now();
+    loop {
+        let answer = server.confirm(&question).await;
+        let is_confirmed = answer.as_ref().is_ok_and(|answer| answer.body.is_empty());
+        if is_confirmed || asked.elapsed() >= CONFIRM_WAIT {
+            return respond(answer);
+        }
+        tokio::time::sleep(CONFIRM_POLL).await;
+    }
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Context;
 use axum::http::StatusCode;
 use axum::routing::get;
 use prometheus_client::metrics::counter::Counter;
@@ -13,18 +12,13 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::Name;
-use super::listen::Listen;
 
 /// `/healthz` fails once a loop has been held up for this long.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
-/// Serves for as long as it lives.
-pub type Server = AbortOnDropHandle<std::io::Result<()>>;
 
 pub type Labelled<M> = Family<[(&'static str, String); 1], M>;
 
@@ -73,6 +67,9 @@ metrics! {
     drift_repairs: Counter, "drift_repairs", "Repairs of rows that something else had changed";
     failovers: Counter, "failovers", "Times that an egress host or an announcer was replaced";
     vacancies: Gauge, "vacancies", "Egress services and addresses that no node can take";
+    waiting_hand_overs: Gauge, "waiting_hand_overs", "Services whose hand-over or hand-back a node holds up";
+    overdue_hand_backs: Labelled<Gauge>, "overdue_hand_backs",
+        "Services that keep their rows or rules because ovnkube is late to serve them";
     pool_size: Labelled<Gauge>, "pool_addresses", "A pool's addresses";
     pool_used: Labelled<Gauge>, "pool_used_addresses", "A pool's addresses that are held";
     dropped_events: Counter, "dropped_events", "Events that were dropped from a full queue";
@@ -99,6 +96,7 @@ struct Health {
     /// Whether each part of the process is ready.
     parts: BTreeMap<&'static str, bool>,
     busy_since: Option<Instant>,
+    is_uninstalled: bool,
 }
 
 impl Metrics {
@@ -107,6 +105,24 @@ impl Metrics {
         let Ok(mut health) = self.health.lock() else { return };
         health.parts.insert(part, is_ready);
         self.ready.set(health.parts.values().all(|&is_ready| is_ready).into());
+    }
+
+    /// Forgets the parts, which have all stopped, and says whether they have left nothing behind.
+    pub fn set_uninstalled(&self, is_uninstalled: bool) {
+        let Ok(mut health) = self.health.lock() else { return };
+        *health = Health { is_uninstalled, ..Health::default() };
+        self.ready.set(is_uninstalled.into());
+        self.writer.set(0);
+        self.leader.set(0);
+    }
+
+    pub fn is_uninstalled(&self) -> bool {
+        self.health.lock().is_ok_and(|health| health.is_uninstalled)
+    }
+
+    /// `kept` is `rows` or `rules`.
+    pub fn set_overdue_hand_backs(&self, kept: &str, services: usize) {
+        self.overdue_hand_backs.get_or_create(&[("kept", kept.into())]).set(services as i64);
     }
 
     /// Says whether a loop is in the middle of work that must end soon.
@@ -137,8 +153,8 @@ impl Metrics {
         self.vacancies.set(0);
     }
 
-    /// Serves `/metrics`, `/healthz` and `/readyz`, on the thread that makes the decisions.
-    pub fn serve(&self, address: Listen, other_routes: axum::Router) -> anyhow::Result<Server> {
+    /// `/metrics`, `/healthz` and `/readyz`.
+    pub fn routes(&self) -> axum::Router {
         let (registry, ready, all) = (Arc::new(self.registry()), self.ready.clone(), self.clone());
         let metrics = move || async move {
             let mut text = String::new();
@@ -159,15 +175,10 @@ impl Metrics {
                 false => (StatusCode::OK, "ok\n"),
             }
         };
-        let routes = other_routes
+        axum::Router::new()
             .route("/metrics", get(metrics))
             .route("/readyz", get(readiness))
-            .route("/healthz", get(liveness));
-        let listener = address
-            .open()
-            .with_context(|| format!("cannot listen on {address}; change --listen"))?;
-        tracing::info!("serving health and metrics on {}", listener.local_addr()?);
-        Ok(AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future())))
+            .route("/healthz", get(liveness))
     }
 }
 

@@ -8,6 +8,7 @@ pub mod net;
 pub mod settings;
 pub mod text;
 pub mod timing;
+pub mod tls;
 
 pub use self::deduper::Deduper;
 pub use self::name::{AGENT, Name, is_name};

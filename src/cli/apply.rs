@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::Serialize;
 
-use super::flags::{Programming, Succession};
+use super::flags::{Adoption, Programming};
 use super::output::{Output, spinner};
 use super::source::Input;
 use crate::agent::once::{self, Applied};
@@ -27,11 +27,11 @@ pub struct Apply {
     #[arg(long)]
     prune: bool,
     #[command(flatten)]
-    succession: Succession,
+    adoption: Adoption,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    programming: Programming,
+    pub programming: Programming,
 }
 
 #[derive(Serialize)]
@@ -44,7 +44,7 @@ struct Summary {
 impl Apply {
     pub async fn execute(self) -> anyhow::Result<bool> {
         let settings = self.programming.settings();
-        let options = self.succession.writer_options(&settings)?;
+        let options = self.programming.writer_options(&self.adoption)?;
         let mut input = Input::from_files(&self.files, &self.programming.settings())?;
         let prune = self.prune && input.take_for_pruning();
         let progress = spinner("Loading the database");

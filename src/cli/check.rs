@@ -21,7 +21,7 @@ pub struct Check {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
 }
 
 impl Check {

@@ -5,15 +5,17 @@ use std::collections::BTreeSet;
 use anyhow::{Context, ensure};
 use clap::Args;
 
-use super::flags::{Database, HostFlags, Kubernetes, OvnkubeRows};
+use super::flags::{Database, OvnkubeRows, StateDirFlag};
+use super::kubernetes::Kubernetes;
 use super::output::{print, spinner};
-use crate::agent::cleanup;
+use super::settings::{Fallback, SettingFlags};
 use crate::agent::once::{self, Pools};
 use crate::base::Name;
-use crate::base::settings::{Served, Settings};
+use crate::base::settings::Settings;
 use crate::base::text::{count, some_of};
+use crate::handover::cleanup;
 use crate::k8s::State;
-use crate::node::Host;
+use crate::node::{Host, remove_state};
 
 /// Removes everything that the agent owns
 #[derive(Args)]
@@ -29,34 +31,43 @@ pub struct Cleanup {
     /// Clean this node of what the node helper made, in place of NB
     #[arg(long)]
     this_node: bool,
-    /// With --this-node, the Services that its helper was serving
-    #[arg(long, value_enum, default_value_t)]
-    services: Served,
     #[command(flatten)]
     kubernetes: Kubernetes,
     #[command(flatten)]
     database: Database,
     #[command(flatten)]
-    host: HostFlags,
+    state: StateDirFlag,
+    #[command(flatten)]
+    settings: SettingFlags,
 }
 
 impl Cleanup {
+    /// No setting changes which rows are the agent's, and `--force` asks Kubernetes nothing.
+    pub fn setting_sources(&mut self) -> (&mut SettingFlags, Fallback<'_>) {
+        if self.force || !self.this_node {
+            return (&mut self.settings, Fallback::None);
+        }
+        (&mut self.settings, Fallback::Cluster(&self.kubernetes, None))
+    }
+
     pub async fn execute(self) -> anyhow::Result<()> {
         if self.this_node { self.clean_node().await } else { self.clean_database().await }
     }
 
     async fn clean_node(self) -> anyhow::Result<()> {
         if !self.force {
-            let settings = Settings { services: self.services, ..Settings::default() };
+            let settings = self.settings.config.settings();
             spare(cleanup::dependants_of_nodes(&self.list().await?, &settings))?;
         }
-        Host::new(self.host.into()).clear().await?;
+        Host::new(self.settings.config.host_options()).clear().await?;
+        remove_state(&self.state.state_dir)?;
         print("Nothing of the agent's is left on this node.\n")
     }
 
     async fn clean_database(self) -> anyhow::Result<()> {
         let progress = spinner("Removing");
-        let mut replica = once::connect(self.database.options(OvnkubeRows::Skip)?).await?;
+        let names = &self.settings.config.settings().names;
+        let mut replica = once::connect(self.database.options(OvnkubeRows::Skip, names)?).await?;
         if !self.force && cleanup::has_rows_of_services(replica.cache()) {
             spare(cleanup::dependants_of_rows(&replica, &self.list().await?).await?)?;
         }

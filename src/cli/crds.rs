@@ -2,6 +2,8 @@
 
 use clap::{Args, ValueEnum};
 
+use crate::install::crds::{EGRESS_SERVICES, EXTERNAL_IP_POOLS};
+
 /// Prints the CRDs
 #[derive(Args)]
 #[command(
@@ -24,10 +26,8 @@ enum Crd {
 
 impl Crds {
     pub fn execute(self) -> anyhow::Result<()> {
-        let all = [
-            (Crd::EgressServices, include_str!("../../deploy/chart/crds/egressservices.yaml")),
-            (Crd::ExternalIpPools, include_str!("../../deploy/chart/crds/externalippools.yaml")),
-        ];
+        let all =
+            [(Crd::EgressServices, EGRESS_SERVICES), (Crd::ExternalIpPools, EXTERNAL_IP_POOLS)];
         let chosen = all.into_iter().filter(|(crd, _)| self.only.is_none_or(|only| only == *crd));
         super::output::print(chosen.map(|(_, text)| format!("---\n{text}")).collect::<String>())
     }

@@ -2,9 +2,9 @@
 
 use clap::Args;
 
-use super::flags::{AgentNamespace, Kubernetes, MetalLbFlags};
+use super::flags::InstalledCluster;
 use super::output::{Output, spinner};
-use crate::lifecycle::doctor::{Diagnosis, Facts};
+use crate::doctor::{Diagnosis, Facts};
 
 /// Checks what an install depends on, before or after it, and says how to fix each failure
 #[derive(Args)]
@@ -13,18 +13,13 @@ pub struct Doctor {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    agents: AgentNamespace,
-    #[command(flatten)]
-    kubernetes: Kubernetes,
-    #[command(flatten)]
-    metallb: MetalLbFlags,
+    pub cluster: InstalledCluster,
 }
 
 impl Doctor {
     pub async fn execute(self) -> anyhow::Result<bool> {
         let progress = spinner("Asking the cluster and the agents");
-        let agents = self.agents.find(self.kubernetes.client().await?).await?;
-        let facts = Facts::gather(agents, self.metallb.settings()).await?;
+        let facts = Facts::gather(self.cluster.agents().await?, self.cluster.settings()).await?;
         drop(progress);
         let diagnosis = Diagnosis::of(&facts);
         self.output.show(&diagnosis)?;

@@ -33,7 +33,7 @@ pub struct Explain {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
 }
 
 impl Explain {

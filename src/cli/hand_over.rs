@@ -1,18 +1,25 @@
 //! `hand-over` and `hand-back`
 
-use anyhow::{Context, ensure};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
 use clap::{ArgGroup, Args};
 use indicatif::{ProgressBar, ProgressStyle};
+use tracing::{error, info, warn};
 
-use super::flags::{AgentNamespace, Kubernetes, Serving};
+use super::flags::InstalledCluster;
 use super::output::{Output, spinner};
-use crate::agent::once::{self, Pools};
 use crate::api::{Agents, Status};
+use crate::base::metrics::Metrics;
 use crate::base::settings::{Served, Settings};
 use crate::base::text::{count, some_of};
-use crate::base::{Name, is_name};
-use crate::k8s::{Client, Proxy, State, name_of};
-use crate::lifecycle::hand_over::{Plan, USUAL_RATE};
+use crate::base::{Name, Text, is_name};
+use crate::config::values::positive_duration;
+use crate::handover::campaign::{Campaign, Mode};
+use crate::handover::driver::{DEFAULT_RATE, Driver};
+use crate::handover::gate::{Gate, OvnkubeFeatures};
+use crate::handover::plan::Plan;
+use crate::k8s::{Client, Direction, Informer, Watches, name_of};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("which").required(true).multiple(true)))]
@@ -21,8 +28,8 @@ use crate::lifecycle::hand_over::{Plan, USUAL_RATE};
   ovn-nb-agent hand-over -n shop -l tier=front
   ovn-nb-agent hand-back -A
 
-It can be run again after an interruption.
-Exit status: 0 done, 1 a Service was refused, or was named and skipped, 2 failed.")]
+It waits for every node, and can be run again after an interruption.
+Exit status: 0 done, 1 a Service was refused, held up, or named and skipped, 2 failed.")]
 pub struct HandOver {
     /// NAMESPACE/NAME, or a name in the namespace
     #[arg(value_name = "SERVICE", group = "which", conflicts_with_all = ["selector", "all_namespaces"])]
@@ -40,47 +47,85 @@ pub struct HandOver {
     #[arg(long)]
     dry_run: bool,
     /// Services a second
-    #[arg(long, value_name = "COUNT", default_value_t = USUAL_RATE)]
+    #[arg(long, value_name = "COUNT", default_value_t = DEFAULT_RATE)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
     rate: u32,
-    /// Hand over even if a node's agent is not ready, or does not answer
+    /// How long to wait with no progress; the cluster role then finishes what was begun
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = positive_duration)]
+    timeout: Duration,
+    /// Change the label at once, and wait for no node
     #[arg(long)]
     force: bool,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    agents: AgentNamespace,
-    #[command(flatten)]
-    kubernetes: Kubernetes,
-    #[command(flatten)]
-    serving: Serving,
+    pub cluster: InstalledCluster,
 }
 
 impl HandOver {
-    pub async fn execute(self, to: Proxy) -> anyhow::Result<bool> {
-        let settings = Settings { services: Served::Labelled, ..self.serving.settings() };
-        let (listing, client) = (spinner("Listing the cluster"), self.kubernetes.client().await?);
-        let names = self.select(&client).await?;
-        let (state, _) = once::list(client.clone(), &settings, Pools::Skip).await?;
-        let plan = Plan::of(names.iter(), to, &state, &settings);
-        drop(listing);
-        self.output.show(&plan)?;
-        let is_whole = self.names.is_empty() || plan.skipped.is_empty();
-        if self.dry_run || plan.moves.is_empty() {
-            return Ok(is_whole);
+    pub async fn execute(self, direction: Direction) -> anyhow::Result<bool> {
+        let settings = &Settings { services: Served::Labelled, ..self.cluster.settings() };
+        let agents = self.cluster.agents().await?;
+        // Egress services' Pods decide nothing here.
+        let watched = &Settings { egress: None, ..settings.clone() };
+        let watches = Watches::for_services(agents.client.clone(), watched, Metrics::default());
+        let informer = &Informer::new(watches);
+        let mut driver = Driver::new(agents, informer, settings, self.rate);
+        informer
+            .run_beside(async {
+                let plan = self.plan(&driver, direction).await?;
+                self.output.show(&plan)?;
+                let is_whole = self.names.is_empty() || plan.skipped.is_empty();
+                if self.dry_run || plan.moves.is_empty() {
+                    return Ok(is_whole);
+                }
+                Ok(self.carry_out(&mut driver, &plan).await? && is_whole)
+            })
+            .await
+    }
+
+    async fn plan(&self, driver: &Driver<'_>, direction: Direction) -> anyhow::Result<Plan> {
+        let _progress = spinner("Listing the cluster");
+        let names = self.select(&driver.agents.client).await?;
+        let features = &match direction {
+            Direction::Over => OvnkubeFeatures::read(&driver.agents).await?,
+            Direction::Back => OvnkubeFeatures::default(),
+        };
+        driver.informer.load().await?;
+        let gate = Gate { state: &driver.informer.state(), settings: driver.settings, features };
+        if direction == Direction::Over
+            && let Some(obstacle) = gate.cluster_obstacle()
+        {
+            bail!("nothing was handed over, because {obstacle}");
         }
-        if to == Proxy::Ours && !self.force {
-            let agents = self.agents.find(client.clone()).await?;
-            require_agents(&agents, &state)
-                .await
-                .context("nothing was handed over; run doctor, or add --force")?;
-        }
+        Ok(Plan::new(names.iter(), direction, |name| gate.verdict_for_command(name, direction)))
+    }
+
+    /// Returns whether every Service got there.
+    async fn carry_out(&self, driver: &mut Driver<'_>, plan: &Plan) -> anyhow::Result<bool> {
+        let mode = match plan.direction {
+            _ if self.force => Mode::Forced,
+            Direction::Over => {
+                let refusal = "nothing was handed over; run doctor, or add --force";
+                require_agents(&driver.agents, driver.informer).await.context(refusal)?;
+                Mode::Confirmed(self.timeout)
+            }
+            Direction::Back if driver.agents.installation.pods.is_empty() => {
+                warn!("the cluster has no pods of the agent's, so no node is waited for");
+                Mode::Forced
+            }
+            Direction::Back => Mode::Confirmed(self.timeout),
+        };
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left")?;
         let progress = ProgressBar::new(plan.moves.len() as u64).with_style(style);
-        let failures = plan.carry_out(&client, self.rate, || progress.inc(1)).await;
+        let outcome =
+            Campaign::new(driver, plan, mode).run(|done| progress.set_position(done as u64)).await;
         progress.finish_and_clear();
-        tracing::info!("labelled {}", count(plan.moves.len() - failures, "Service"));
-        Ok(is_whole && failures == 0)
+        info!("handed {} {}", plan.way(), count(outcome.moved, "Service"));
+        if let Some(waiting) = &outcome.timed_out {
+            error!("gave up after {:?} with {waiting}; nothing was taken away", self.timeout);
+        }
+        Ok(outcome.failed == 0 && outcome.timed_out.is_none())
     }
 
     async fn select(&self, client: &Client) -> anyhow::Result<Vec<Name>> {
@@ -102,10 +147,11 @@ impl HandOver {
     }
 }
 
-async fn require_agents(agents: &Agents, state: &State) -> anyhow::Result<()> {
-    let unready = agents.installation.unready_nodes(state, false);
-    ensure!(unready.is_empty(), "no agent is ready on {}", some_of(unready, 5));
-    let missing = agents.ask::<Status>("status").await?.missing(state.linux_nodes());
+async fn require_agents(agents: &Agents, informer: &Informer) -> anyhow::Result<()> {
+    let unready = some_of(agents.installation.unready_nodes(&informer.state()), 5);
+    ensure!(unready.is_empty(), "no agent is ready on {unready}");
+    let nodes: Vec<_> = informer.state().linux_nodes().map(Text::from).collect();
+    let missing = agents.ask::<Status>("status").await?.missing(nodes.iter().map(Text::as_str));
     ensure!(
         missing.is_empty(),
         "{}",

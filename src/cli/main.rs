@@ -3,13 +3,15 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::logging::Logging;
+use super::settings::Fallback;
 use super::{
     apply, check, cleanup, crds, doctor, explain, hand_over, node, output, plan, run, uninstall,
 };
-use crate::k8s::Proxy;
+use crate::config::{DAEMON_HEADINGS, NODE_HEADING};
+use crate::k8s::Direction;
 
 /// The exit status when a command ran and found something amiss.
 const AMISS: u8 = 1;
@@ -51,14 +53,18 @@ enum Command {
 
 /// Runs the program with the process's arguments.
 pub fn main() -> ExitCode {
-    let cli = Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
+    let matches = command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
     cli.logging.start(matches!(cli.command, Command::Run(_) | Command::Node(_)));
     let outcome =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into);
-    outcome.and_then(|runtime| runtime.block_on(cli.command.execute())).unwrap_or_else(|error| {
-        tracing::error!("{error:#}");
-        ExitCode::from(FAILED)
-    })
+    outcome.and_then(|runtime| runtime.block_on(cli.command.execute(flags))).unwrap_or_else(
+        |error| {
+            tracing::error!("{error:#}");
+            ExitCode::from(FAILED)
+        },
+    )
 }
 
 /// The parser, in which every flag also reads from `OVN_NB_AGENT_<FLAG>`.
@@ -75,6 +81,7 @@ fn command() -> clap::Command {
     let command =
         if is_plugin { Cli::command().bin_name("kubectl ovn-nb") } else { Cli::command() };
     with_ignored_flags(command)
+        .mut_subcommands(hide_unused_settings)
         .mut_args(from_environment)
         .mut_subcommands(|command| command.mut_args(from_environment))
 }
@@ -90,8 +97,41 @@ fn with_ignored_flags(command: clap::Command) -> clap::Command {
     command.mut_subcommands(|it| if it.get_name() == "uninstall" { it.args(&ignored) } else { it })
 }
 
+/// Every command takes every setting, but its help shows only those that it may have a use for.
+fn hide_unused_settings(command: clap::Command) -> clap::Command {
+    let name = command.get_name().to_owned();
+    command.mut_args(|flag| {
+        let heading = flag.get_help_heading().unwrap_or_default();
+        let is_used = match name.as_str() {
+            "node" => true,
+            "run" | "uninstall" => heading != NODE_HEADING,
+            "cleanup" => !DAEMON_HEADINGS.contains(&heading),
+            _ => heading != NODE_HEADING && !DAEMON_HEADINGS.contains(&heading),
+        };
+        if is_used { flag } else { flag.hide(true) }
+    })
+}
+
 impl Command {
-    async fn execute(self) -> anyhow::Result<ExitCode> {
+    async fn load_settings(&mut self, flags: &ArgMatches) -> anyhow::Result<()> {
+        let (settings, fallback) = match self {
+            Self::Run(run) => (&mut run.programming.settings, Fallback::AwaitFile),
+            Self::Node(node) => (&mut node.programming.settings, Fallback::None),
+            Self::Apply(apply) => (&mut apply.programming.settings, Fallback::None),
+            Self::Plan(plan) => plan.source.setting_sources(),
+            Self::Check(check) => check.source.setting_sources(),
+            Self::Explain(explain) => explain.source.setting_sources(),
+            Self::Doctor(doctor) => doctor.cluster.setting_sources(),
+            Self::HandOver(command) | Self::HandBack(command) => command.cluster.setting_sources(),
+            Self::Uninstall(uninstall) => uninstall.setting_sources(),
+            Self::Cleanup(cleanup) => cleanup.setting_sources(),
+            Self::Crds(_) | Self::Completions { .. } => return Ok(()),
+        };
+        settings.load(flags, fallback).await
+    }
+
+    async fn execute(mut self, flags: &ArgMatches) -> anyhow::Result<ExitCode> {
+        self.load_settings(flags).await?;
         let fine = match self {
             Self::Run(run) => run.execute().await.map(|()| true),
             Self::Apply(apply) => apply.execute().await,
@@ -99,8 +139,8 @@ impl Command {
             Self::Check(check) => check.execute().await,
             Self::Explain(explain) => explain.execute().await.map(|()| true),
             Self::Doctor(doctor) => doctor.execute().await,
-            Self::HandOver(hand_over) => hand_over.execute(Proxy::Ours).await,
-            Self::HandBack(hand_back) => hand_back.execute(Proxy::Default).await,
+            Self::HandOver(hand_over) => hand_over.execute(Direction::Over).await,
+            Self::HandBack(hand_back) => hand_back.execute(Direction::Back).await,
             Self::Uninstall(uninstall) => uninstall.execute().await.map(|()| true),
             Self::Cleanup(cleanup) => cleanup.execute().await.map(|()| true),
             Self::Node(node) => node.execute().await.map(|()| true),

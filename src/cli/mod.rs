@@ -9,6 +9,7 @@ mod doctor;
 mod explain;
 mod flags;
 mod hand_over;
+mod kubernetes;
 mod logging;
 mod main;
 mod node;
@@ -16,8 +17,8 @@ mod output;
 mod plan;
 mod remote;
 mod run;
+mod settings;
 mod source;
 mod uninstall;
-mod values;
 
 pub use self::main::main;

@@ -6,17 +6,20 @@ use clap::Args;
 use futures::FutureExt;
 use tokio::sync::watch;
 
-use super::daemon;
+use super::daemon::{self, Daemon};
 use super::flags::{
-    HostFlags, Kubernetes, LivenessFlags, Monitoring, Programming, Succession, Watching, host_name,
+    Adoption, LivenessFlags, Monitoring, Programming, StateDirFlag, Watching, host_name,
 };
-use super::values::interface;
+use super::kubernetes::Kubernetes;
 use crate::agent::inspection::answer_without_nb;
-use crate::agent::{cleanup, once, writer};
+use crate::agent::writer::ToNode;
+use crate::agent::{once, writer};
+use crate::api::{self, Loops};
 use crate::base::metrics::Metrics;
 use crate::election::reachability::HELPER_PORT;
-use crate::k8s::{Informer, Watches};
-use crate::node::{self, Host};
+use crate::handover::cleanup;
+use crate::k8s::{Informer, State, Watches};
+use crate::node::{self, FromNb, Host, StateDir};
 
 /// The helper on each node: steers outside traffic into OVN, does source NAT, announces addresses
 #[derive(Args)]
@@ -32,28 +35,19 @@ pub struct Node {
     node_name: Option<String>,
     #[command(flatten)]
     monitoring: Monitoring,
-    /// The port of the gRPC health probe
-    #[arg(long, value_name = "PORT", default_value_t = HELPER_PORT)]
-    egress_probe_port: u16,
-    /// Where to answer ARP and NDP [default: the gateway bridge]
-    #[arg(long, value_name = "NAME", value_parser = interface)]
-    announce_interface: Option<String>,
     /// Leave --nb alone while the Node has no transit switch address, as in a central cluster
     #[arg(long)]
     only_with_interconnect: bool,
-    /// Remove the node's rules and port and the agent's rows in --nb, and then only report ready
-    #[arg(long)]
-    uninstall: bool,
     #[command(flatten)]
-    succession: Succession,
+    adoption: Adoption,
     #[command(flatten)]
-    host: HostFlags,
+    state: StateDirFlag,
     #[command(flatten)]
     kubernetes: Kubernetes,
     #[command(flatten)]
     watching: Watching,
     #[command(flatten)]
-    programming: Programming,
+    pub programming: Programming,
     #[command(flatten)]
     liveness: LivenessFlags,
 }
@@ -64,56 +58,75 @@ impl Node {
     }
 
     async fn serve(self) -> anyhow::Result<Infallible> {
-        let node = self.node_name.map_or_else(host_name, Ok)?;
-        let options = node::Options {
-            node,
-            probe_port: self.egress_probe_port,
-            announce_interface: self.announce_interface,
-            hand_back_timeout: self.succession.hand_back_timeout,
-            host: self.host.into(),
-        };
-        let (programming, metrics) = (&self.programming, &Metrics::default());
-        let writer =
-            programming.database.is_given().then(|| programming.writer(&self.succession, true));
-        let settings = &self.watching.apply_to(programming.settings())?;
-        let (writer, client) = (writer.transpose()?, self.kubernetes.client().await?);
-        let (_server, mut queries) = self.monitoring.serve(&client, settings, metrics)?;
-        let informer = &Informer::new(Watches::for_services(client, settings, metrics.clone()));
-
-        let name = options.node.clone();
-        let nb_is_wanted = informer.until(|state| {
-            !self.only_with_interconnect
-                || state.node(&name).is_some_and(|node| !node.transit.is_empty())
-        });
-        if self.uninstall {
-            let clean = async {
-                Host::new(options.host).clear().await?;
-                informer.until(|_| true).await;
-                if writer.is_some() && nb_is_wanted.now_or_never().is_some() {
-                    cleanup::remove_all(&mut once::connect(programming.database_options()?).await?)
-                        .await?;
-                }
-                tracing::info!("nothing of the agent's is left on this node");
-                metrics.set_ready("uninstall", true);
-                std::future::pending().await
-            };
-            return daemon::run_together(informer, vec![clean.boxed_local()]).await;
+        let name = &self.node_name.clone().map_or_else(host_name, Ok)?;
+        let programming = &self.programming;
+        let config = &programming.settings.config;
+        let mut start_writer = None;
+        if programming.database.is_given() {
+            start_writer = Some(programming.writer(&self.adoption, true)?);
         }
-
-        let (sender, foreign) = watch::channel(Default::default());
-        let sender = writer.is_some().then_some(sender);
-        // It takes NB from a sidecar, whose version may be older, once it is able to write.
-        let nb = async {
-            let start = tokio::select! {
-                never = answer_without_nb(&mut queries, informer, settings) => match never {},
-                Some(start) = nb_is_wanted.map(|()| writer) => start,
-            };
-            writer::run(start(metrics), informer, settings, metrics, &mut queries, sender).await
+        let settings = &self.watching.apply_to(programming.settings())?;
+        let client = &self.kubernetes.client().await?;
+        let metrics = &Metrics::default();
+        let questions = api::serve(self.monitoring.listen, client, settings, metrics)?;
+        let informer =
+            &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
+        let is_nb_own = |state: &State| {
+            !self.only_with_interconnect
+                || state.node(name).is_some_and(|it| !it.transit.is_empty())
         };
-        let peers = self.liveness.start(Some(&name), informer, metrics)?;
-        let host = node::run(informer, settings, metrics, foreign, peers.as_ref(), options);
-        let mut loops = vec![nb.boxed_local(), host.boxed_local()];
-        loops.extend(peers.iter().map(|peers| peers.run(informer).boxed_local()));
-        daemon::run_together(informer, loops).await
+
+        let work = async |Loops { queries, about_rules, .. }: &mut Loops| {
+            let (foreign_sender, foreign) = watch::channel(Default::default());
+            let (returning_sender, returning) = watch::channel(Default::default());
+            let to_node = ToNode { foreign: foreign_sender, returning: returning_sender };
+            // It takes NB from a sidecar, whose version may be older, once it is able to write.
+            let nb = async {
+                let Some(start) = &start_writer else {
+                    drop(to_node);
+                    return Ok(answer_without_nb(queries, informer, settings).await);
+                };
+                tokio::select! {
+                    never = answer_without_nb(queries, informer, settings) => match never {},
+                    () = informer.until(is_nb_own) => {}
+                }
+                writer::run(start(metrics), informer, settings, metrics, queries, Some(to_node))
+                    .await
+            };
+            let peers = self.liveness.start(Some(name), config, informer, metrics)?;
+            let options = node::Options {
+                state_dir: StateDir {
+                    path: self.state.state_dir.clone(),
+                    cluster: client.cluster_id(),
+                    node: name.clone(),
+                },
+                probe_port: config.egress_probe_port.unwrap_or(HELPER_PORT),
+                announce_interface: config.announce_interface.clone(),
+                hand_back_timeout: config.hand_back_timeout,
+                host: config.host_options(),
+            };
+            let from_nb = FromNb { foreign, returning };
+            let host = node::run(
+                informer,
+                settings,
+                metrics,
+                from_nb,
+                about_rules,
+                peers.as_ref(),
+                options,
+            );
+            let mut loops = vec![nb.boxed_local(), host.boxed_local()];
+            loops.extend(peers.iter().map(|peers| peers.run(informer).boxed_local()));
+            daemon::run_together(loops).await
+        };
+        let clean = async || {
+            Host::new(config.host_options()).clear().await?;
+            if start_writer.is_some() && is_nb_own(&informer.state()) {
+                let mut replica = once::connect(programming.database_options()?).await?;
+                cleanup::remove_all(&mut replica).await?;
+            }
+            Ok(node::remove_state(&self.state.state_dir)?)
+        };
+        Daemon { client, informer, config, metrics }.run(questions, work, clean).await
     }
 }

@@ -32,7 +32,7 @@ pub struct Plan {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
 }
 
 #[derive(Serialize)]

@@ -1,22 +1,26 @@
 //! `run`
 
 use std::convert::Infallible;
-use std::time::Duration;
 
 use anyhow::ensure;
 use clap::{Args, ValueEnum};
 use futures::FutureExt;
+use tokio::sync::watch;
 
-use super::daemon;
-use super::flags::{Kubernetes, LivenessFlags, Monitoring, Programming, Succession, Watching};
-use super::values::{duration, positive_duration};
-use crate::agent::controller::probe::{Method, Probing};
+use super::daemon::{self, Daemon, Loop};
+use super::flags::{Adoption, LivenessFlags, Monitoring, Programming, Watching};
+use super::kubernetes::Kubernetes;
 use crate::agent::inspection::answer_without_nb;
-use crate::agent::{controller, writer};
+use crate::agent::{controller, once, writer};
+use crate::api::{self, Agents, Loops};
+use crate::base::Name;
 use crate::base::metrics::Metrics;
-use crate::base::settings::Served;
+use crate::base::settings::{Served, Settings};
+use crate::handover::cleanup;
+use crate::handover::controller::Controller;
+use crate::handover::driver::{DEFAULT_RATE, Driver};
+use crate::install;
 use crate::k8s::{Informer, LeaseOptions, Watches};
-use crate::lifecycle::automatic;
 
 /// Watches the cluster and programs NB until stopped
 #[derive(Args)]
@@ -30,62 +34,15 @@ pub struct Run {
     #[command(flatten)]
     monitoring: Monitoring,
     #[command(flatten)]
-    succession: Succession,
-    /// Hand over the Services that are created in the namespaces with these labels, as in kubectl
-    #[arg(long, value_name = "SELECTOR")]
-    hand_over_namespaces: Option<String>,
-    /// The namespace of the cluster role's Lease, and of the agent's pods [default: the pod's or the context's]
-    #[arg(long, value_name = "NAME")]
-    lease_namespace: Option<String>,
-    /// The name of that Lease
-    #[arg(long, value_name = "NAME", default_value = crate::base::AGENT)]
-    lease_name: String,
-    /// How long standbys of the cluster role wait for a silent leader
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = positive_duration)]
-    lease_duration: Duration,
+    adoption: Adoption,
     #[command(flatten)]
     kubernetes: Kubernetes,
     #[command(flatten)]
     watching: Watching,
     #[command(flatten)]
-    programming: Programming,
-    #[command(flatten)]
-    probes: Probes,
+    pub programming: Programming,
     #[command(flatten)]
     liveness: LivenessFlags,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Probing egress hosts and announcers")]
-struct Probes {
-    /// How to probe a node's management address
-    #[arg(long, value_enum, value_name = "METHOD", default_value = "grpc")]
-    egress_probe_method: Method,
-    /// The port to probe [default: 9481 for grpc, 9 for tcp]
-    #[arg(long, value_name = "PORT")]
-    egress_probe_port: Option<u16>,
-    /// The time between probes
-    #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = positive_duration)]
-    egress_probe_interval: Duration,
-    /// How long a probe may take; 0 turns probing off, and every Ready node counts as reachable
-    #[arg(long, value_name = "TIME", default_value = "300ms", value_parser = duration)]
-    egress_probe_timeout: Duration,
-    /// The misses in a row after which a node counts as dead
-    #[arg(long, value_name = "COUNT", default_value_t = 3)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    egress_probe_misses: u32,
-}
-
-impl Probes {
-    fn probing(&self) -> Option<Probing> {
-        (!self.egress_probe_timeout.is_zero()).then_some(Probing {
-            method: self.egress_probe_method,
-            port: self.egress_probe_port,
-            interval: self.egress_probe_interval,
-            timeout: self.egress_probe_timeout,
-            misses: self.egress_probe_misses,
-        })
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -109,40 +66,78 @@ impl Run {
             !settings.watches_only_labelled || self.role == Role::Nb,
             "--watch labelled needs --role nb, since the cluster role must see every Service"
         );
-        let metrics = &Metrics::default();
-        let writer =
-            (self.role != Role::Cluster).then(|| self.programming.writer(&self.succession, false));
-        let (writer, client) = (writer.transpose()?, &self.kubernetes.client().await?);
-        let selector = self.hand_over_namespaces.as_deref();
+        let config = &self.programming.settings.config;
+        let start_writer = match self.role {
+            Role::All | Role::Nb => Some(self.programming.writer(&self.adoption, false)?),
+            Role::Cluster => None,
+        };
+        let client = &self.kubernetes.client().await?;
         ensure!(
-            selector.is_none() || settings.services == Served::Labelled,
+            config.hand_over_namespaces.is_none() || settings.services == Served::Labelled,
             "--hand-over-namespaces needs --services labelled"
         );
-        let (_server, mut queries) = self.monitoring.serve(client, settings, metrics)?;
+        let metrics = &Metrics::default();
+        let questions = api::serve(self.monitoring.listen, client, settings, metrics)?;
         let informer =
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
+        let daemon = &Daemon { client, informer, config, metrics };
 
-        let peers = self.liveness.start(None, informer, metrics)?;
-        let mut loops = vec![match writer {
-            Some(start) => {
-                writer::run(start(metrics), informer, settings, metrics, &mut queries, None)
-                    .boxed_local()
+        let work = async |Loops { queries, about_rules, .. }: &mut Loops| {
+            about_rules.close();
+            let peers = self.liveness.start(None, config, informer, metrics)?;
+            let mut loops = vec![match &start_writer {
+                Some(start) => {
+                    writer::run(start(metrics), informer, settings, metrics, queries, None)
+                        .boxed_local()
+                }
+                None => answer_without_nb(queries, informer, settings).map(Ok).boxed_local(),
+            }];
+            loops.extend(peers.iter().map(|peers| peers.run(informer).boxed_local()));
+            if self.role != Role::Nb {
+                loops.extend(cluster_role(daemon, settings));
             }
-            None => answer_without_nb(&mut queries, informer, settings).map(Ok).boxed_local(),
-        }];
-        loops.extend(peers.iter().map(|peers| peers.run(informer).boxed_local()));
-        let namespace = self.lease_namespace.as_deref().unwrap_or(&client.namespace);
-        if self.role != Role::Nb {
-            let (name, duration) = (self.lease_name.clone(), self.lease_duration);
-            let lease = LeaseOptions { namespace: namespace.into(), name, duration };
-            let options = controller::Options { lease, probing: self.probes.probing() };
-            loops.push(
-                controller::run(client.clone(), informer, settings, metrics, options).boxed_local(),
-            );
-            let handing_over =
-                selector.map(|it| automatic::run(client, informer, settings, it, namespace));
-            loops.extend(handing_over.map(|it| it.map(Ok).boxed_local()));
-        }
-        daemon::run_together(informer, loops).await
+            daemon::run_together(loops).await
+        };
+        let clean = async || {
+            if start_writer.is_some() {
+                let mut replica = once::connect(self.programming.database_options()?).await?;
+                cleanup::remove_all(&mut replica).await?;
+            }
+            Ok(())
+        };
+        daemon.run(questions, work, clean).await
     }
+}
+
+fn cluster_role<'a>(daemon: &'a Daemon, settings: &'a Settings) -> Vec<Loop<'a>> {
+    let Daemon { client, informer, config, metrics } = *daemon;
+    let namespace = daemon.namespace();
+    let lease = LeaseOptions {
+        namespace: namespace.into(),
+        name: config.lease_name.clone(),
+        duration: config.lease_duration,
+    };
+    let options = controller::Options { lease, probing: config.probing() };
+    let (leading, is_leading) = watch::channel(false);
+    let leader = controller::run(client.clone(), informer, settings, metrics, options, leading);
+    let mut loops = vec![leader.boxed_local()];
+    if settings.services == Served::Labelled {
+        let agents = Agents::new(client.clone(), namespace.into());
+        let driver = Driver::new(agents, informer, settings, DEFAULT_RATE);
+        let hand_overs = Controller::new(driver, config.hand_over_namespaces.as_deref(), metrics);
+        loops.push(hand_overs.run(is_leading).map(Ok).boxed_local());
+    }
+    if settings.metallb.is_some() {
+        loops.push(controller::last_good::run(client, informer).map(Ok).boxed_local());
+    }
+    if config.install_crds {
+        let ensure = async move || install::crds::ensure(client).await;
+        loops.push(install::keep(ensure).map(Ok).boxed_local());
+    }
+    if let Some(secret) = &config.cluster_key_secret {
+        let secret = Name::new(namespace, secret);
+        let ensure = async move || install::cluster_key::ensure(client, &secret).await;
+        loops.push(install::keep(ensure).map(Ok).boxed_local());
+    }
+    loops
 }

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::flags::{AgentNamespace, Kubernetes, OvnkubeRows, Programming};
+use super::flags::{AgentNamespace, OvnkubeRows, Programming};
+use super::kubernetes::Kubernetes;
 use super::output::spinner;
+use super::settings::{Fallback, SettingFlags};
 use crate::agent::once::{self, Pools};
 use crate::base::settings::Settings;
 use crate::k8s::manifest::Manifests;
@@ -77,6 +79,14 @@ pub struct Snapshot {
 }
 
 impl Source {
+    pub fn setting_sources(&mut self) -> (&mut SettingFlags, Fallback<'_>) {
+        if !self.files.is_empty() {
+            return (&mut self.programming.settings, Fallback::None);
+        }
+        let namespace = self.agents.agent_namespace.as_deref();
+        (&mut self.programming.settings, Fallback::Cluster(&self.kubernetes, namespace))
+    }
+
     /// Whether to ask the agents in the cluster, for want of an NB.
     pub fn is_remote(&self) -> bool {
         self.files.is_empty() && !self.programming.database.is_at_hand()
@@ -97,7 +107,9 @@ impl Source {
         ovnkube_rows: OvnkubeRows,
     ) -> anyhow::Result<Snapshot> {
         let (_progress, settings) = (spinner("Loading the database"), self.programming.settings());
-        let replica = once::connect(self.programming.database.options(ovnkube_rows)?).await?;
+        let replica =
+            once::connect(self.programming.database.options(ovnkube_rows, &settings.names)?)
+                .await?;
         let derived = Derived::of(&input.state, replica.cache(), &settings);
         Ok(Snapshot { input, replica, derived, settings })
     }

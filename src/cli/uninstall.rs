@@ -4,25 +4,30 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::flags::{Kubernetes, Programming};
-use super::values::positive_duration;
-use crate::agent::{cleanup, once};
+use super::flags::Programming;
+use super::kubernetes::Kubernetes;
+use super::settings::{Fallback, SettingFlags};
+use crate::agent::once;
 use crate::api::Agents;
-use crate::lifecycle::hand_over::USUAL_RATE;
-use crate::lifecycle::uninstall;
+use crate::base::Name;
+use crate::base::metrics::Metrics;
+use crate::config::values::positive_duration;
+use crate::handover::driver::{DEFAULT_RATE, Driver};
+use crate::handover::{cleanup, uninstall};
+use crate::k8s::{Informer, Watches};
 
 /// Hands every Service back and removes all that the agent made; helm uninstall runs this
 #[derive(Args)]
-#[command(after_help = "Each node cleans its own NB. For a central NB, give --nb.")]
+#[command(
+    after_help = "Each node and each sidecar cleans its own NB. For a central NB whose sidecar is gone, give --nb.
+With Argo CD or kubectl apply, run this before you delete the chart's objects."
+)]
 pub struct Uninstall {
-    /// The Helm release
-    #[arg(long, value_name = "NAME", default_value = crate::base::AGENT)]
-    release: String,
-    /// Its namespace [default: the pod's or the context's]
+    /// The release's namespace [default: the one that has the agent's pods]
     #[arg(short, long, value_name = "NAME")]
     namespace: Option<String>,
     /// Services a second
-    #[arg(long, value_name = "COUNT", default_value_t = USUAL_RATE)]
+    #[arg(long, value_name = "COUNT", default_value_t = DEFAULT_RATE)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
     rate: u32,
     /// How long a step may make no progress
@@ -38,14 +43,36 @@ pub struct Uninstall {
 }
 
 impl Uninstall {
+    pub fn setting_sources(&mut self) -> (&mut SettingFlags, Fallback<'_>) {
+        let fallback = Fallback::Cluster(&self.kubernetes, self.namespace.as_deref());
+        (&mut self.programming.settings, fallback)
+    }
+
     pub async fn execute(self) -> anyhow::Result<()> {
-        let client = self.kubernetes.client().await?;
-        let namespace = self.namespace.unwrap_or(client.namespace.clone());
-        let (agents, settings) =
-            (Agents::find(client, Some(&namespace)).await?, &self.programming.settings());
-        let Self { rate, timeout, force, .. } = self;
-        uninstall::Uninstall { agents, release: &self.release, settings, rate, timeout, force }
-            .run()
+        let agents =
+            Agents::find(self.kubernetes.client().await?, self.namespace.as_deref()).await?;
+        let settings = &self.programming.settings();
+        let mut watches =
+            Watches::for_services(agents.client.clone(), settings, Metrics::default());
+        watches.watch_uninstall(&agents.namespace);
+        if let Some(metallb) = &settings.metallb {
+            watches.watch_for_announcing(settings);
+            watches.watch_bgp_resources(&metallb.namespace);
+        }
+        let informer = &Informer::new(watches);
+        let config = &self.programming.settings.config;
+        let lease_namespace = config.lease_namespace.as_ref().unwrap_or(&agents.namespace);
+        let uninstall = uninstall::Uninstall {
+            lease: Name::new(lease_namespace, &config.lease_name),
+            driver: Driver::new(agents, informer, settings, self.rate),
+            timeout: self.timeout,
+            force: self.force,
+        };
+        informer
+            .run_beside(async {
+                informer.load().await?;
+                uninstall.run().await
+            })
             .await?;
         if self.programming.database.is_given() {
             let mut replica = once::connect(self.programming.database_options()?).await?;

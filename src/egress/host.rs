@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use ipnet::IpNet;
 use itertools::{Itertools, chain};
+use serde::{Deserialize, Serialize};
 
 use super::model::{EVERY_NODE, Model};
 
@@ -15,7 +16,7 @@ pub struct Hosted {
     pub tables: Vec<(IpAddr, u32)>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum HostedPod {
     /// It leaves with its own address.
     Untranslated,

@@ -5,7 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use kube::client::retry::RetryPolicy;
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use tower::retry::Retry;
+
+use crate::base::text::digest;
 
 /// The API server ends a request of its own accord after a minute, and so does each watch.
 const LONGEST_SILENCE: Duration = Duration::from_secs(70);
@@ -13,7 +17,10 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(70);
 /// A client that can say in its errors which server it talks to.
 #[derive(Clone)]
 pub struct Client {
+    /// It repeats a request that gets status 429, 503 or 504, for up to minutes.
     pub(super) inner: kube::Client,
+    /// The same connections, for requests to which such a status is the answer.
+    pub(super) without_retries: kube::Client,
     config: Arc<kube::Config>,
     /// The namespace of the kubeconfig's context, or of the pod.
     pub namespace: String,
@@ -28,6 +35,13 @@ pub struct RequestError {
     pub(super) message: String,
     /// The message without the action and the advice.
     pub cause: String,
+}
+
+impl RequestError {
+    /// Whether the server was down or busy, so that the same request may succeed later.
+    pub fn is_transient(&self) -> bool {
+        self.code.is_none_or(|code| code == 429 || code >= 500)
+    }
 }
 
 impl Client {
@@ -51,14 +65,31 @@ impl Client {
         };
         config.connect_timeout = Some(Duration::from_secs(5));
         config.read_timeout = Some(LONGEST_SILENCE);
+        config.default_retry = false;
         Self::connect(config.into())
     }
 
     /// The connections belong to the present Tokio runtime.
     fn connect(config: Arc<kube::Config>) -> anyhow::Result<Self> {
-        let inner = (kube::Config::clone(&config).try_into().map_err(plain))
-            .with_context(|| format!("cannot make a client for {}", config.cluster_url))?;
-        Ok(Self { inner, namespace: config.default_namespace.clone(), config })
+        let without_retries: kube::Client =
+            (kube::Config::clone(&config).try_into().map_err(plain))
+                .with_context(|| format!("cannot make a client for {}", config.cluster_url))?;
+        let shared = without_retries.clone();
+        let send = tower::service_fn(move |request| {
+            let shared = shared.clone();
+            async move { shared.send(request).await.map_err(tower::BoxError::from) }
+        });
+        let namespace = config.default_namespace.clone();
+        let inner = kube::Client::new(Retry::new(RetryPolicy::server_retry(), send), &namespace);
+        Ok(Self { inner, without_retries, namespace, config })
+    }
+
+    /// What tells this cluster from others, even while its API server is down.
+    pub fn cluster_id(&self) -> String {
+        match &self.config.root_cert {
+            Some(authorities) => digest(&format!("{authorities:?}")),
+            None => digest(&self.config.cluster_url.to_string()),
+        }
     }
 
     /// A client for the same server, with connections of its own on the present runtime.

@@ -5,16 +5,19 @@ use std::cell::{Ref, RefCell, RefMut};
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::sync::Notify;
 use tracing::warn;
 
-use super::{Changed, Liveness, State, Watches};
+use super::{Changed, Liveness, RequestError, State, Watches};
 
 pub struct Informer {
     watches: RefCell<Watches>,
     state: RefCell<State>,
     subscriptions: RefCell<Vec<Rc<Subscription>>>,
+    /// The last failure of a list or a watch.
+    failure: RefCell<Option<RequestError>>,
 }
 
 /// The changes that one loop has not seen. There are none until the state is loaded, so each loop
@@ -31,6 +34,7 @@ impl Informer {
             watches: watches.into(),
             state: Default::default(),
             subscriptions: Default::default(),
+            failure: Default::default(),
         }
     }
 
@@ -63,7 +67,38 @@ impl Informer {
         }
     }
 
-    pub async fn run(&self) -> Infallible {
+    /// Waits until every kind that is watched has been listed, or fails with the first error.
+    pub async fn load(&self) -> Result<(), RequestError> {
+        let subscription = self.subscribe();
+        while !self.watches().are_all_loaded() {
+            self.failure.borrow().clone().map_or(Ok(()), Err)?;
+            subscription.wait().await;
+        }
+        Ok(())
+    }
+
+    /// Waits until the state is loaded, unless the API server fails or takes longer than `patience`.
+    pub async fn try_to_load(&self, patience: Duration) {
+        let subscription = self.subscribe();
+        let outcome = async {
+            while !self.is_loaded() && self.failure.borrow().is_none() {
+                subscription.wait().await;
+            }
+        };
+        tokio::time::timeout(patience, outcome).await.ok();
+    }
+
+    /// Runs `work`, and keeps the state up to date meanwhile.
+    pub async fn run_beside<T>(&self, work: impl Future<Output = T>) -> T {
+        tokio::select! {
+            // A loop that wakes should find the state up to date.
+            biased;
+            never = self.run() => match never {},
+            outcome = work => outcome,
+        }
+    }
+
+    async fn run(&self) -> Infallible {
         loop {
             let was_loaded = self.is_loaded();
             let mut next = Some(poll_fn(|context| self.watches().poll_next(context)).await);
@@ -72,7 +107,10 @@ impl Informer {
             while let Some(news) = next.take().or_else(|| watches.try_next()) {
                 match news {
                     Ok(update) => watches.apply(update, &mut state, &mut changed),
-                    Err(error) => warn!("{error}"),
+                    Err(error) => {
+                        warn!("{error}");
+                        self.failure.replace(Some(error));
+                    }
                 }
             }
             changed.complaints.iter().for_each(|complaint| warn!("{complaint}"));
@@ -80,7 +118,7 @@ impl Informer {
                 watches.follow_pods(&mut state);
             }
             watches.follow_networks(&state);
-            watches.follow_unlabelled(&mut state, &mut changed);
+            watches.follow_unlabelled(&mut state, &mut changed, was_loaded);
             if was_loaded {
                 state.add_contenders(&mut changed);
             }

@@ -27,8 +27,6 @@ pub struct AgentPod {
     /// Where it serves its health and its answers.
     pub port: Option<u64>,
     pub is_ready: bool,
-    /// Whether it was started to remove what the agent made.
-    pub is_uninstalling: bool,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -39,16 +37,6 @@ pub struct Installation {
 }
 
 impl Installation {
-    /// The chart's pods in one namespace. Anyone can label a pod, so no others are trusted.
-    pub async fn of_chart(client: &Client, namespace: &str) -> Result<Self, RequestError> {
-        Self::list(client, namespace, &format!("app.kubernetes.io/name={AGENT}")).await
-    }
-
-    /// Those, and ovnkube's pods there with their sidecars.
-    pub async fn beside_ovnkube(client: &Client, namespace: &str) -> Result<Self, RequestError> {
-        Self::list(client, namespace, "").await
-    }
-
     /// The namespaces that have pods with the labels of the chart's DaemonSet, on the host network.
     pub async fn namespaces(client: &Client) -> Result<BTreeSet<String>, RequestError> {
         let pods = client
@@ -58,8 +46,10 @@ impl Installation {
         Ok(on_host.map(|pod| name_of(pod).namespace.into()).collect())
     }
 
-    async fn list(client: &Client, namespace: &str, selector: &str) -> Result<Self, RequestError> {
-        let pods = client.list(&format!("/api/v1/namespaces/{namespace}/pods"), selector).await?;
+    /// The chart's pods in one namespace, and ovnkube's there with their sidecars. Anyone can label
+    /// a pod, so no other namespace is trusted.
+    pub async fn list(client: &Client, namespace: &str) -> Result<Self, RequestError> {
+        let pods = client.list(&format!("/api/v1/namespaces/{namespace}/pods"), "").await?;
         let has_egress = |container: &Value| {
             has_variable(container, "OVN_EGRESSSERVICE_ENABLE")
                 || items(&container["args"])
@@ -80,11 +70,9 @@ impl Installation {
         self.pods.iter().filter(move |pod| pod.part == part)
     }
 
-    /// The nodes on which no pod of the DaemonSet is ready, in this mode.
-    pub fn unready_nodes<'a>(&self, state: &'a State, is_uninstalling: bool) -> Vec<&'a str> {
-        let ready = self
-            .of_part(Part::Node)
-            .filter(|pod| pod.is_ready && pod.is_uninstalling == is_uninstalling);
+    /// The nodes on which no pod of the DaemonSet is ready.
+    pub fn unready_nodes<'a>(&self, state: &'a State) -> Vec<&'a str> {
+        let ready = self.of_part(Part::Node).filter(|pod| pod.is_ready);
         let ready: BTreeSet<_> = ready.map(|pod| pod.node.as_str()).collect();
         state.linux_nodes().filter(|node| !ready.contains(node)).collect()
     }
@@ -113,7 +101,6 @@ impl AgentPod {
                 .or(container["livenessProbe"]["httpGet"]["port"].as_u64()),
             is_ready: items(&pod["status"]["conditions"]).any(is_ready)
                 && pod["metadata"]["deletionTimestamp"].is_null(),
-            is_uninstalling: has_variable(container, "OVN_NB_AGENT_UNINSTALL"),
             name,
         })
     }

@@ -6,6 +6,7 @@ use axum::http::{Method, Request};
 use serde_json::Value;
 
 use super::client::{Client, RequestError};
+use crate::base::AGENT;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -39,8 +40,14 @@ impl Client {
         self.request(Method::POST, path, Some(("application/json", body)), None).await
     }
 
-    /// Does nothing to an object that does not exist.
-    pub async fn patch(&self, path: &str, body: &Value) -> Result<(), RequestError> {
+    /// Creates an object by server-side apply, which unlike a POST can be granted for one name.
+    pub async fn apply(&self, path: &str, body: &Value) -> Result<Value, RequestError> {
+        let path = format!("{path}?fieldManager={AGENT}");
+        self.request(Method::PATCH, &path, Some(("application/apply-patch+yaml", body)), None).await
+    }
+
+    /// Returns the patched object, or nothing if it does not exist.
+    pub async fn patch(&self, path: &str, body: &Value) -> Result<Option<Value>, RequestError> {
         // Only built-in kinds take a strategic patch, which merges lists by their keys.
         let is_custom = path.split('/').nth(2).is_some_and(|group| group.contains('.'));
         let kind = if is_custom {
@@ -48,13 +55,14 @@ impl Client {
         } else {
             "application/strategic-merge-patch+json"
         };
-        unless_absent(self.request(Method::PATCH, path, Some((kind, body)), None).await).map(drop)
+        unless_absent(self.request(Method::PATCH, path, Some((kind, body)), None).await)
     }
 
     pub async fn delete(&self, path: &str) -> Result<(), RequestError> {
         unless_absent(self.request(Method::DELETE, path, None, None).await).map(drop)
     }
 
+    /// For the API server's proxy to a pod, whose refusal is its answer and is not asked for again.
     pub async fn get_with(&self, path: &str, header: (&str, &str)) -> Result<Value, RequestError> {
         self.request(Method::GET, path, None, Some(header)).await
     }
@@ -79,7 +87,8 @@ impl Client {
         let send = async {
             let request =
                 request.body(body.map(|(_, it)| it.to_string().into()).unwrap_or_default());
-            let answer = self.inner.request(request.map_err(kube::Error::HttpError)?);
+            let client = if header.is_some() { &self.without_retries } else { &self.inner };
+            let answer = client.request(request.map_err(kube::Error::HttpError)?);
             tokio::time::timeout(TIMEOUT, answer)
                 .await
                 .map_err(|late| kube::Error::Service(late.into()))?

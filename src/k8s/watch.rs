@@ -19,8 +19,9 @@ use super::object::Kind;
 use super::reflector::Reflector;
 use super::store::Delta;
 use super::{
-    Changed, Client, EgressService, EndpointSlice, ExternalIpPool, Namespace, NetworkAttachment,
-    Node, PROXY_LABEL, PasswordSecret, Pod, RequestError, Service, State, Update,
+    Changed, Client, EgressService, EndpointSlice, ExternalIpPool, MovingService, Namespace,
+    NetworkAttachment, Node, PROXY_LABEL, PasswordSecret, Pod, RequestError, Service, State,
+    UninstallStep, Update,
 };
 use crate::base::AGENT;
 use crate::base::metrics::Metrics;
@@ -35,6 +36,7 @@ enum Purpose {
     Services,
     Pools,
     Bgp,
+    Uninstall,
 }
 
 /// Which Services and slices are watched.
@@ -92,6 +94,9 @@ impl Watches {
         watches.watch_services();
         watches.watch::<Node>();
         watches.watch::<Namespace>();
+        if settings.watches_only_labelled {
+            watches.watch::<MovingService>();
+        }
         if follows_pods {
             watches.watch::<EgressService>();
         }
@@ -124,6 +129,11 @@ impl Watches {
         self.watch_in::<Resource<L2Advertisement>>(Purpose::Pools, &metallb.namespace);
     }
 
+    /// Watches how far an uninstall in the agent's namespace has come.
+    pub fn watch_uninstall(&mut self, namespace: &str) {
+        self.watch_in::<UninstallStep>(Purpose::Uninstall, namespace);
+    }
+
     /// Watches all that decides addresses, and how they are announced.
     pub fn watch_pools(&mut self, settings: &Settings) {
         self.start::<ExternalIpPool>(Purpose::Pools, None, None);
@@ -131,12 +141,16 @@ impl Watches {
         let Some(metallb) = &settings.metallb else { return };
         self.start::<Namespace>(Purpose::Pools, None, None);
         self.watch_in::<MetalLbPod>(Purpose::Pools, &metallb.namespace);
-        self.watch_in::<Resource<BgpAdvertisement>>(Purpose::Pools, &metallb.namespace);
-        self.watch_in::<Resource<BgpPeer>>(Purpose::Bgp, &metallb.namespace);
-        self.watch_in::<Resource<BfdTimers>>(Purpose::Bgp, &metallb.namespace);
-        self.watch_in::<Resource<CommunityAliases>>(Purpose::Bgp, &metallb.namespace);
+        self.watch_bgp_resources(&metallb.namespace);
         self.watch_in::<PasswordSecret>(Purpose::Bgp, &metallb.namespace);
         self.watch_in::<FrrConfiguration>(Purpose::Bgp, &metallb.frr_k8s_namespace);
+    }
+
+    pub fn watch_bgp_resources(&mut self, namespace: &str) {
+        self.watch_in::<Resource<BgpAdvertisement>>(Purpose::Pools, namespace);
+        self.watch_in::<Resource<BgpPeer>>(Purpose::Bgp, namespace);
+        self.watch_in::<Resource<BfdTimers>>(Purpose::Bgp, namespace);
+        self.watch_in::<Resource<CommunityAliases>>(Purpose::Bgp, namespace);
     }
 
     fn watch_in<K: Kind>(&mut self, purpose: Purpose, namespace: &str)
@@ -245,7 +259,12 @@ impl Watches {
     }
 
     /// Watches all Services and slices from when the first Service needs more than the labelled ones.
-    pub fn follow_unlabelled(&mut self, state: &mut State, changed: &mut Changed) {
+    pub fn follow_unlabelled(
+        &mut self,
+        state: &mut State,
+        changed: &mut Changed,
+        was_loaded: bool,
+    ) {
         if self.breadth == Breadth::Widening && self.have_loaded_services() {
             self.breadth = Breadth::All;
             changed.services.extend(state.services.names().cloned());
@@ -256,6 +275,10 @@ impl Watches {
         {
             info!("watching all Services from now on, because {why}");
             self.breadth = Breadth::Widening;
+            // At a start, the rows of a Service that is changing proxies must not pass for orphans.
+            if !was_loaded {
+                self.awaited.extend([TypeId::of::<Service>(), TypeId::of::<EndpointSlice>()]);
+            }
             self.watch_services();
         }
     }

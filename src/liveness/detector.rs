@@ -2,14 +2,14 @@
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
 
 use super::members::{Id, Member, Members};
 use super::message::{MOST_ENTRIES, Message};
-use super::notices::{Notice, Notices};
+use super::notices::{Notice, Notices, ResumedAddresses};
 use super::peer::{Circumstances, Peer, SECOND, SUSPECT, Ticks};
 use crate::base::Text;
 use crate::k8s::Liveness;
@@ -25,6 +25,8 @@ const REPEAT: Ticks = 3;
 const EJECTED_LIFE: Ticks = SECOND;
 /// A node that was cut off or paused stays fenced long enough to hear who has replaced it.
 const FENCE_HOLD: Ticks = 15;
+/// How often a node that runs on saved state asks again, in case a peer has come back.
+const RESUMED_REPEAT: Ticks = 5 * SECOND;
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
@@ -32,6 +34,8 @@ pub enum Action {
     Send(Id, SocketAddr, Message),
     /// To every node, and to the processes that listen in.
     Broadcast(Message),
+    /// Have the node agent compare these with the addresses that it knows.
+    Compare(ResumedAddresses),
 }
 
 pub struct Detector {
@@ -52,6 +56,8 @@ pub struct Detector {
     /// The nodes that have ejected this one, each with the tick at which it last said so.
     ejected_by: BTreeMap<Text, Ticks>,
     notices: Notices,
+    /// The addresses that this node holds by its saved state.
+    resumed: Vec<(IpAddr, u64)>,
 }
 
 impl Detector {
@@ -70,6 +76,7 @@ impl Detector {
             had_suspects: 0,
             ejected_by: BTreeMap::new(),
             notices: Notices::default(),
+            resumed: Vec::new(),
         }
     }
 
@@ -102,6 +109,19 @@ impl Detector {
 
     pub fn notify(&mut self, notice: Notice) {
         self.notices.add(notice);
+    }
+
+    /// Fences this node until its peers have had time to object to these addresses.
+    pub fn set_resumed(&mut self, addresses: Vec<(IpAddr, u64)>) {
+        if !addresses.is_empty() {
+            self.cut_off = self.now;
+        }
+        self.resumed = addresses;
+    }
+
+    /// After etcd is restored, the versions in all notices are of a future that never comes.
+    pub fn forget_notices(&mut self) {
+        self.notices = Notices::default();
     }
 
     /// The process has not run for a while.
@@ -149,6 +169,10 @@ impl Detector {
             }
             Message::Noted(addresses) => self.notices.acknowledge(from, &addresses),
             Message::Hello => return Some(send(&self.peers[sender], Message::Present)),
+            Message::Resumed(addresses) => {
+                let node = self.peers[sender].member.name.clone();
+                return Some(Action::Compare(ResumedAddresses { node, addresses }));
+            }
             Message::Subscribe | Message::Present => {}
         }
         None
@@ -304,6 +328,13 @@ impl Detector {
             actions.extend(
                 notices.into_iter().flatten().map(|it| send(peer, Message::Superseded(it))),
             );
+        }
+        let is_fenced = self.now - self.cut_off < FENCE_HOLD;
+        if (is_fenced && is_repeat) || self.now.is_multiple_of(RESUMED_REPEAT) {
+            for peer in self.peers[..watched].iter().filter(|peer| peer.lives()) {
+                let pieces = self.resumed.chunks(MOST_ENTRIES);
+                actions.extend(pieces.map(|piece| send(peer, Message::Resumed(piece.to_vec()))));
+            }
         }
         actions
     }

@@ -24,7 +24,7 @@ impl Id {
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub name: Text,
     /// Where its helper takes messages.
@@ -34,7 +34,7 @@ pub struct Member {
     pub is_ready: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Members {
     pub nodes: Vec<Member>,
     pub gateway: Option<SocketAddr>,

@@ -34,6 +34,9 @@ pub enum Message {
     Hello,
     /// The reply to `Hello` and to `Ejected`.
     Present,
+    /// The sender has restarted without the API server. It holds each address by what it knew at this
+    /// `resourceVersion`, and asks to be told if that is `Superseded`.
+    Resumed(Vec<(IpAddr, u64)>),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -12,7 +12,8 @@ mod peer;
 mod run;
 mod sockets;
 
-pub use self::notices::Notice;
+pub use self::members::Members;
+pub use self::notices::{Notice, ResumedAddresses};
 pub use self::run::{Options, Participant};
 
 #[cfg(test)]

@@ -20,6 +20,13 @@ pub struct Notice {
     pub version: u64,
 }
 
+/// The addresses that a node holds by its saved state, each with the `resourceVersion` of that.
+#[derive(Debug, PartialEq)]
+pub struct ResumedAddresses {
+    pub node: Text,
+    pub addresses: Vec<(IpAddr, u64)>,
+}
+
 #[derive(Default)]
 pub struct Notices {
     pub received: BTreeMap<IpAddr, u64>,

@@ -2,25 +2,26 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use k8s_openapi::jiff::Timestamp;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, mpsc, watch};
 use tracing::{info, warn};
 
 use super::detector::{Action, Detector};
 use super::keys::Keys;
 use super::members::{Id, Members};
 use super::message::{Codec, Message, Refusal};
-use super::notices::Notice;
+use super::notices::{Notice, ResumedAddresses};
 use super::peer::{SECOND, Ticks};
 use super::sockets::Sockets;
-use crate::base::Text;
 use crate::base::metrics::Metrics;
-use crate::k8s::{Informer, Liveness};
+use crate::base::{Deduper, Text};
+use crate::k8s::{Informer, Liveness, State};
 
 const TICK: Duration = Duration::from_millis(1000 / SECOND as u64);
 /// A tick that comes this much later than the last shows that the process was paused.
@@ -42,28 +43,66 @@ pub struct Participant {
     port: u16,
     inputs: Sender<Input>,
     views: watch::Receiver<Liveness>,
+    resumed: Mutex<mpsc::UnboundedReceiver<ResumedAddresses>>,
 }
 
 enum Input {
     Members(Members),
     Notice(Notice),
+    ForgetNotices,
+    Resumed(Vec<(IpAddr, u64)>),
 }
 
 impl Participant {
     pub fn start(options: Options, informer: &Informer, metrics: &Metrics) -> anyhow::Result<Self> {
         let Options { key_file, port, host, is_node } = options;
         let own = if is_node { Id::of(&host) } else { Id(fastrand::u64(1..)) };
-        let codec = Codec::new(own, Keys::read(&key_file)?, Timestamp::now());
+        // The chart's Secret may be empty at first, and must not keep anything from starting.
+        let keys = if key_file.exists() { Some(Keys::read(&key_file)?) } else { None };
         let sockets = Sockets::bind(if is_node { port } else { 0 })
             .with_context(|| format!("cannot listen on UDP port {port}; change --liveness-port"))?;
         let detector = Detector::new(own, host.clone(), is_node);
-        let first = detector.view(&Liveness::default(), Timestamp::now());
+        let first = match keys {
+            Some(_) => detector.view(&Liveness::default(), Timestamp::now()),
+            None => Liveness::default(),
+        };
         informer.set_liveness(first.clone());
-        let ((inputs, received), (view, views)) = (channel(), watch::channel(first));
-        let (metrics, complaints) = (metrics.clone(), HashSet::new());
-        let thread = Thread { detector, codec, sockets, key_file, view, metrics, complaints };
-        std::thread::Builder::new().name("liveness".into()).spawn(|| thread.run(received))?;
-        Ok(Self { host, port, inputs, views })
+        let (inputs, received) = channel();
+        let (view, views) = watch::channel(first);
+        let (comparisons, resumed) = mpsc::unbounded_channel();
+        let metrics = metrics.clone();
+        std::thread::Builder::new().name("liveness".into()).spawn(move || {
+            let Some(keys) = keys.or_else(|| wait_for_keys(&key_file, &view)) else { return };
+            let codec = Codec::new(own, keys, Timestamp::now());
+            let complaints = HashSet::new();
+            Thread { detector, codec, sockets, key_file, view, comparisons, metrics, complaints }
+                .run(received);
+        })?;
+        Ok(Self { host, port, inputs, views, resumed: resumed.into() })
+    }
+
+    pub fn members(&self, state: &State) -> Members {
+        Members::of(state, &self.host, self.port)
+    }
+
+    /// Starts from saved state, and asks the peers whether these addresses have moved since.
+    pub fn resume(&self, members: Members, addresses: Vec<(IpAddr, u64)>) {
+        self.inputs.send(Input::Members(members)).ok();
+        self.inputs.send(Input::Resumed(addresses)).ok();
+    }
+
+    /// Stops asking, because the API server has answered.
+    pub fn end_resumption(&self) {
+        self.inputs.send(Input::Resumed(Vec::new())).ok();
+    }
+
+    /// Waits for a peer that has resumed from its saved state. Safe to cancel.
+    pub async fn next_resumed_peer(&self) -> Option<ResumedAddresses> {
+        self.resumed.lock().await.recv().await
+    }
+
+    pub fn forget_notices(&self) {
+        self.inputs.send(Input::ForgetNotices).ok();
     }
 
     pub fn notify(&self, notice: Notice) {
@@ -73,12 +112,12 @@ impl Participant {
     /// Keeps the detector's Nodes and the informer's [`Liveness`] up to date.
     pub async fn run(&self, informer: &Informer) -> anyhow::Result<Infallible> {
         let (subscription, mut views) = (informer.subscribe(), self.views.clone());
-        informer.until(|_| true).await;
-        let mut has_new_nodes = true;
+        let mut has_sent_members = false;
         loop {
-            if has_new_nodes {
-                let members = Members::of(&informer.state(), &self.host, self.port);
-                self.inputs.send(Input::Members(members)).ok();
+            let has_new_nodes = subscription.take().nodes;
+            if informer.is_loaded() && (has_new_nodes || !has_sent_members) {
+                self.inputs.send(Input::Members(self.members(&informer.state()))).ok();
+                has_sent_members = true;
             }
             tokio::select! {
                 () = subscription.wait() => {}
@@ -87,9 +126,25 @@ impl Participant {
                     informer.set_liveness(views.borrow_and_update().clone());
                 }
             }
-            has_new_nodes = subscription.take().nodes;
         }
     }
+}
+
+/// Gives nothing if the process stops first.
+fn wait_for_keys(file: &Path, view: &watch::Sender<Liveness>) -> Option<Keys> {
+    let mut errors = Deduper::default();
+    while !view.is_closed() {
+        match Keys::read(file) {
+            Ok(keys) => return Some(keys),
+            Err(error) => {
+                for error in errors.fresh(&(), vec![format!("{error:#}")]) {
+                    warn!("{error}; no node is ejected until there is a key");
+                }
+            }
+        }
+        std::thread::sleep(TICK * SECOND);
+    }
+    None
 }
 
 struct Thread {
@@ -98,6 +153,7 @@ struct Thread {
     sockets: Sockets,
     key_file: PathBuf,
     view: watch::Sender<Liveness>,
+    comparisons: mpsc::UnboundedSender<ResumedAddresses>,
     metrics: Metrics,
     /// The kinds of trouble that have been logged since the last refresh.
     complaints: HashSet<Option<Refusal>>,
@@ -121,6 +177,8 @@ impl Thread {
                 match input {
                     Input::Members(members) => self.detector.set_members(members),
                     Input::Notice(notice) => self.detector.notify(notice),
+                    Input::ForgetNotices => self.detector.forget_notices(),
+                    Input::Resumed(addresses) => self.detector.set_resumed(addresses),
                 }
             }
             self.listen();
@@ -170,6 +228,7 @@ impl Thread {
             Action::Send(to, socket, message) => {
                 self.sockets.send(&self.codec.seal(Some(to), message, Timestamp::now()), socket);
             }
+            Action::Compare(resumed) => _ = self.comparisons.send(resumed),
             Action::Broadcast(message) => {
                 let datagram = self.codec.seal(None, message, Timestamp::now());
                 self.sockets.send_to_subscribers(&datagram);

@@ -7,11 +7,11 @@ use fastrand::Rng;
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 
-use super::Notice;
 use super::detector::{Action, Detector};
 use super::members::{Id, Member, Members};
 use super::message::Message;
 use super::peer::{SECOND, Ticks};
+use super::{Notice, ResumedAddresses};
 use crate::k8s::Liveness;
 use crate::testing::ip;
 
@@ -84,6 +84,14 @@ impl Simulation {
             let (recipients, message) = match action {
                 Action::Send(to, _, message) => (self.numbers[&to]..=self.numbers[&to], message),
                 Action::Broadcast(message) => (0..=self.members.nodes.len(), message),
+                // Here every peer knows that the addresses have moved.
+                Action::Compare(ResumedAddresses { node, addresses }) => {
+                    for (address, revision) in addresses {
+                        let notice = Notice { node: node.clone(), address, version: revision + 1 };
+                        self.detectors[from].as_mut().unwrap().notify(notice);
+                    }
+                    continue;
+                }
                 Action::Probe(..) => unreachable!(),
             };
             let sender = self.ids[from];
@@ -311,4 +319,14 @@ fn a_node_is_told_what_has_moved_until_it_has_heard() {
     simulation.tick();
     let sender = simulation.detectors[0].as_mut().unwrap();
     assert!((0..SECOND).flat_map(|_| sender.tick()).all(|it| !matches!(it, Action::Send(..))));
+}
+
+#[test]
+fn a_node_that_resumes_hears_what_has_moved_before_its_fence_is_lifted() {
+    let mut simulation = Simulation::of(20);
+    simulation.start(1);
+    let addresses = (0..1000).map(|n| (Ipv4Addr::from_bits(n).into(), 7)).collect();
+    simulation.detectors[1].as_mut().unwrap().set_resumed(addresses);
+    simulation.until(|it| !it.view(1).is_fenced);
+    assert_eq!(simulation.view(1).superseded.len(), 1000);
 }

@@ -1,7 +1,7 @@
 //! The cache together with the means to write: the face of this module.
 
-use serde_json::json;
 use serde_json::value::to_raw_value;
+use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -130,13 +130,26 @@ impl Replica {
     /// For each list of conditions, whether a row of `table` meets them all, be it monitored or
     /// not.
     pub async fn exist(&self, table: &str, tests: &[Vec<Condition>]) -> Result<Vec<bool>, Error> {
-        let select = |test| json!({"op": "select", "table": table, "where": test, "columns": []});
+        let results = self.select(table, tests, &[]).await?;
+        Ok(results.iter().map(|rows| !rows.is_empty()).collect())
+    }
+
+    /// For each list of conditions, some columns of the rows of `table` that meet them all, as the
+    /// server spells them.
+    pub async fn select(
+        &self,
+        table: &str,
+        tests: &[Vec<Condition>],
+        columns: &[&str],
+    ) -> Result<Vec<Vec<Value>>, Error> {
+        let select =
+            |test| json!({"op": "select", "table": table, "where": test, "columns": columns});
         let parameters: Vec<_> =
             [json!(DATABASE)].into_iter().chain(tests.iter().map(select)).collect();
         let caller = self.caller.as_ref().ok_or(Error::Closed)?;
         let results: Vec<OperationResult> =
             caller.call("transact", to_raw_value(&parameters)?).await?;
-        Ok(results.iter().map(|result| !result.rows.is_empty()).collect())
+        Ok(results.into_iter().map(|result| result.rows).collect())
     }
 
     async fn transact(&mut self, transaction: Result<Transaction, Error>) -> Outcome {

@@ -61,11 +61,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
 
 impl TlsFiles {
     pub(super) fn load(&self) -> Result<Connector, Error> {
-        #[expect(
-            deprecated,
-            reason = "it lacks only post-quantum key exchange, and `kube` uses it too"
-        )]
-        let provider = Arc::new(crypto::ring::default_provider());
+        let provider = crate::base::tls::provider();
         let key = PrivateKeyDer::from_pem_file(&self.private_key)
             .map_err(|error| unusable(&self.private_key, error))?;
         let key = (provider.key_provider.load_private_key(key))

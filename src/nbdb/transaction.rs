@@ -84,7 +84,7 @@ pub struct OperationResult {
     error: Option<String>,
     details: Option<String>,
     #[serde(default)]
-    pub rows: Vec<serde::de::IgnoredAny>,
+    pub rows: Vec<serde_json::Value>,
 }
 
 /// Turns the reply to a guarded transaction into its outcome.

@@ -174,7 +174,7 @@ mod tests {
             .set("spec.ports.0", serde_json::json!({"port": 53, "protocol": "UDP"}));
         let endpoints = slice("web", &["10.244.1.3"]).set("ports.0.protocol", "UDP");
         let cluster = Cluster::with_egress(all![nodes(1), web, endpoints, pod("p", 1, 3)]);
-        let plan = NodePlan::new("n1", cluster.inputs()).unwrap();
+        let plan = NodePlan::new("n1", cluster.state.node("n1").unwrap(), None, cluster.inputs());
         let former = Former {
             targets: [("192.0.2.2:53".parse().unwrap(), "10.96.0.11:53".parse().unwrap())].into(),
             sources: [("10.244.1.3".parse().unwrap(), "192.0.2.9".parse().unwrap())].into(),

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use super::chains::SHARES;
 use super::steering_port::NetworkId;
@@ -12,7 +13,7 @@ use crate::k8s::{FrontendKind, GatewayMode, Node};
 use crate::services::{Clients, HostRoute, Model, ServedFrontend};
 use crate::topology::ovnkube::local_masquerade_address;
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct HostFrontend {
     /// How many of the [`SHARES`] of what arrives on the gateway bridge are passed unchanged to
     /// the gateway router.
@@ -26,7 +27,7 @@ pub struct HostFrontend {
     pub network: NetworkId,
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub enum Forwarding {
     #[default]
     Untouched,

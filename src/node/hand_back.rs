@@ -1,11 +1,12 @@
 //! Says when ovnkube-node has taken over the outside traffic of a Service that was handed back.
 //! It adds one Service at a time, and can be minutes behind.
 
-use std::collections::{BTreeMap, HashSet};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
 use tracing::warn;
 
 use super::command::run_line;
@@ -13,69 +14,150 @@ use crate::base::Name;
 
 /// Where ovnkube-node keeps its DNAT rules: iptables' tables up to v1.3, and later its own.
 const OVNKUBE_TABLES: [&str; 3] = ["ip nat", "ip6 nat", "inet ovn-kubernetes"];
+/// On a host with legacy iptables, the kernel's list of tables and the program that shows them.
+const LEGACY_TABLES: [(&str, &str); 2] = [
+    ("/proc/net/ip_tables_names", "iptables-legacy-save -t nat"),
+    ("/proc/net/ip6_tables_names", "ip6tables-legacy-save -t nat"),
+];
 
 /// ovnkube-node adds a Service's bridge flows in the background, after its DNAT rules.
 const FLOW_DELAY: Duration = Duration::from_secs(5);
+const LOOPBACK_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// What ovnkube-node has on this node once it serves a Service.
+#[derive(Debug, Default, PartialEq)]
+pub struct Successor {
+    /// Its DNAT rules lead to these cluster IPs. It has none for a Service that is not exposed.
+    pub dnat_targets: Vec<IpAddr>,
+    pub health_port: Option<u16>,
+}
+
+/// The addresses in ovnkube-node's NAT rules.
+#[derive(Default, PartialEq)]
+pub struct OvnkubeRules(HashSet<IpAddr>);
+
+impl OvnkubeRules {
+    pub async fn read() -> Self {
+        let mut commands = OVNKUBE_TABLES.map(|table| format!("nft list table {table}")).to_vec();
+        for (tables, command) in LEGACY_TABLES {
+            // The program would make the kernel load a table that is not there.
+            if std::fs::read_to_string(tables).is_ok_and(|names| names.contains("nat")) {
+                commands.push(command.into());
+            }
+        }
+        let mut addresses = HashSet::new();
+        for command in commands {
+            // No version has all of the tables.
+            addresses.extend(addresses_in(&run_line(&command, "").await.unwrap_or_default()));
+        }
+        Self(addresses)
+    }
+
+    pub fn lead_to(&self, cluster_ips: &[IpAddr]) -> bool {
+        cluster_ips.iter().any(|address| self.0.contains(address))
+    }
+}
 
 pub struct HandBack {
     timeout: Duration,
     waits: BTreeMap<Name, Wait>,
-    /// The addresses in ovnkube-node's rules, and when they last changed.
-    targets: HashSet<IpAddr>,
-    changed: Instant,
+    /// The Services for which ovnkube-node has been seen to have no rule. For any other, a rule may
+    /// be from before the hand-over, and yet to be deleted.
+    seen_without_rules: HashSet<Name>,
+    rules: OvnkubeRules,
+    rules_changed: Instant,
 }
 
 struct Wait {
     began: Instant,
-    /// Otherwise its rule may be from before the hand-over, and yet to be deleted.
-    has_lacked_rule: bool,
     has_rule_since: Option<Instant>,
+    is_overdue: bool,
 }
 
 impl HandBack {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, waits: BTreeMap::new(), targets: HashSet::new(), changed: Instant::now() }
+        Self {
+            timeout,
+            waits: BTreeMap::new(),
+            seen_without_rules: HashSet::new(),
+            rules: OvnkubeRules::default(),
+            rules_changed: Instant::now(),
+        }
     }
 
-    /// Of these Services, each with its cluster IP, returns those that need the helper no more.
-    pub async fn poll(&mut self, services: &BTreeMap<Name, IpAddr>) -> Vec<Name> {
-        let mut targets = HashSet::new();
-        for table in OVNKUBE_TABLES.into_iter().filter(|_| !services.is_empty()) {
-            // No version has all of the tables.
-            let rules = run_line(&format!("nft list table {table}"), "").await;
-            targets.extend(addresses_in(&rules.unwrap_or_default()));
-        }
-        self.decide(services, targets)
+    pub fn note_without_rules<'a>(&mut self, services: impl Iterator<Item = &'a Name>) {
+        self.seen_without_rules.extend(services.cloned());
     }
 
-    /// A rule counts if it is new, or once ovnkube-node has stopped changing its rules. The timeout
-    /// too starts again with each change.
-    fn decide(&mut self, services: &BTreeMap<Name, IpAddr>, targets: HashSet<IpAddr>) -> Vec<Name> {
-        let (now, timeout, mut released) = (Instant::now(), self.timeout, Vec::new());
-        if self.targets != targets {
-            (self.targets, self.changed) = (targets, now);
-        }
-        self.waits.retain(|name, _| services.contains_key(name));
-        for (name, cluster_ip) in services {
-            let fresh = Wait { began: now, has_lacked_rule: false, has_rule_since: None };
-            let (wait, has_rule) = (
-                self.waits.entry(name.clone()).or_insert(fresh),
-                self.targets.contains(cluster_ip),
-            );
-            wait.has_lacked_rule |= !has_rule;
-            wait.has_rule_since = has_rule.then(|| wait.has_rule_since.unwrap_or(now));
-            let end = match wait.has_rule_since {
-                Some(since) if wait.has_lacked_rule => since + FLOW_DELAY,
-                Some(since) => since.max(self.changed) + FLOW_DELAY,
-                None => wait.began.max(self.changed) + timeout,
+    pub fn overdue(&self) -> usize {
+        self.waits.values().filter(|wait| wait.is_overdue).count()
+    }
+
+    /// Returns those of these Services that need the agent's rules no more. Those that are
+    /// `with_rows` of the agent's in NB still do.
+    pub async fn poll(
+        &mut self,
+        services: &BTreeMap<Name, Successor>,
+        with_rows: &BTreeSet<Name>,
+    ) -> Vec<Name> {
+        let rules =
+            if services.is_empty() { OvnkubeRules::default() } else { OvnkubeRules::read().await };
+        let mut released = Vec::new();
+        for name in self.decide(services, rules) {
+            let has_health_port = match services[&name].health_port {
+                Some(port) => is_listening(port).await,
+                None => true,
             };
-            if end <= now && !has_rule {
-                warn!(service = %name, "Service {name}: found no DNAT rule of ovnkube's for it in {timeout:?}; removing ours");
+            if has_health_port && !with_rows.contains(&name) {
+                self.seen_without_rules.remove(&name);
+                self.waits.remove(&name);
+                released.push(name);
             }
-            released.extend((end <= now).then(|| name.clone()));
         }
         released
     }
+
+    /// The Services for which ovnkube-node has rules. A rule counts if it is new, or once
+    /// ovnkube-node has stopped changing its rules.
+    fn decide(&mut self, services: &BTreeMap<Name, Successor>, rules: OvnkubeRules) -> Vec<Name> {
+        let now = Instant::now();
+        if self.rules != rules {
+            self.rules = rules;
+            self.rules_changed = now;
+        }
+        self.waits.retain(|name, _| services.contains_key(name));
+        let mut taken_over = Vec::new();
+        for (name, Successor { dnat_targets, .. }) in services {
+            let fresh = Wait { began: now, has_rule_since: None, is_overdue: false };
+            let wait = self.waits.entry(name.clone()).or_insert(fresh);
+            if !wait.is_overdue && now >= wait.began + FLOW_DELAY + self.timeout {
+                wait.is_overdue = true;
+                let late = self.timeout;
+                warn!(service = %name, "Service {name}: ovnkube has not served it for {late:?}; our rules stay");
+            }
+            if !dnat_targets.is_empty() && !self.rules.lead_to(dnat_targets) {
+                self.seen_without_rules.insert(name.clone());
+                wait.has_rule_since = None;
+                continue;
+            }
+            let mut since = *wait.has_rule_since.get_or_insert(now);
+            if !dnat_targets.is_empty() && !self.seen_without_rules.contains(name) {
+                since = since.max(self.rules_changed);
+            }
+            if now >= since + FLOW_DELAY {
+                taken_over.push(name.clone());
+            }
+        }
+        taken_over
+    }
+}
+
+/// The detour of a health port is only for the node's own addresses, so this reaches ovnkube.
+async fn is_listening(port: u16) -> bool {
+    matches!(
+        timeout(LOOPBACK_TIMEOUT, TcpStream::connect((Ipv4Addr::LOCALHOST, port))).await,
+        Ok(Ok(_))
+    )
 }
 
 fn addresses_in(rules: &str) -> impl Iterator<Item = IpAddr> {
@@ -93,27 +175,37 @@ mod tests {
     #[test]
     fn targets_are_found_in_rules_and_in_maps() {
         let rules = "tcp dport 30080 counter packets 0 dnat to 10.96.0.1:80
-            dnat to [fd96::1]:80 elements = { tcp . 30081 : 10.96.0.2 . 80, 10.96.0.0/16 }";
-        assert_eq!(addresses_in(rules).join(" "), "10.96.0.1 fd96::1 10.96.0.2");
+            dnat to [fd96::1]:80 elements = { tcp . 30081 : 10.96.0.2 . 80, 10.96.0.0/16 }
+            -A OVN-KUBE-NODEPORT -p tcp -j DNAT --to-destination 10.96.0.3:80";
+        assert_eq!(addresses_in(rules).join(" "), "10.96.0.1 fd96::1 10.96.0.2 10.96.0.3");
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_service_is_released_once_taken_over_or_when_ovnkube_stands_still() {
+    async fn a_service_is_released_once_taken_over_and_never_by_a_timeout() {
         let address = |n| IpAddr::from([10, 96, 0, n]);
-        let mut services: BTreeMap<_, _> =
-            (1..=4).map(|n| (name(&format!("s{n}")), address(n))).collect();
+        let mut services: BTreeMap<_, _> = (1..=4)
+            .map(|n| {
+                (
+                    name(&format!("s{n}")),
+                    Successor { dnat_targets: vec![address(n)], health_port: None },
+                )
+            })
+            .collect();
         let (mut hand_back, mut releases) = (HandBack::new(Duration::from_secs(60)), Vec::new());
         for second in 0..200 {
             // s4 has a rule from before, which goes when ovnkube-node has caught up that far.
             let rules =
                 [(50..200, 1), (100..200, 2), (0..10, 4), (30..200, 4), (0..3, 5), (0..7, 6)];
             let present = rules.into_iter().filter(|(time, _)| time.contains(&second));
-            for name in hand_back.decide(&services, present.map(|(_, n)| address(n)).collect()) {
+            for name in hand_back
+                .decide(&services, OvnkubeRules(present.map(|(_, n)| address(n)).collect()))
+            {
                 services.remove(&name);
                 releases.push(format!("{} at {second}", name.name));
             }
             tokio::time::advance(Duration::from_secs(1)).await;
         }
-        assert_eq!(releases, ["s4 at 35", "s1 at 55", "s2 at 105", "s3 at 160"]);
+        assert_eq!(releases, ["s4 at 35", "s1 at 55", "s2 at 105"]);
+        assert_eq!((hand_back.overdue(), services.len()), (1, 1));
     }
 }

@@ -1,10 +1,12 @@
 //! The ports on which a node tells how it is: the gRPC probe, and each `healthCheckNodePort`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
@@ -41,78 +43,151 @@ impl Probe {
     }
 }
 
-/// A Service, and its ready endpoints here.
-type Answer = (Name, usize);
+/// What a `healthCheckNodePort` answers.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct HealthCheck {
+    pub service: Name,
+    /// The ready endpoints on this node.
+    pub ready: usize,
+    /// Whether the Service is changing proxies, so that ovnkube must be able to listen on the port.
+    pub is_ovnkubes_port: bool,
+}
 
-/// At a hand-over ovnkube holds the port for a moment longer. For this long that is no fault, and
-/// the port is tried at short intervals.
+/// After a hand-over ovnkube holds the port for a moment longer. For this long that is no fault.
 const HAND_OVER_GRACE: Duration = Duration::from_secs(60);
-const HAND_OVER_RETRY: Duration = Duration::from_millis(20);
+const HAND_OVER_RETRY: Duration = Duration::from_millis(200);
 
+type HttpServer = AbortOnDropHandle<io::Result<()>>;
+
+/// Two processes cannot listen on one port. So while ovnkube has it or is about to, the checks take
+/// a **detour**: the host's rules redirect them to another port, where the agent answers.
+///
+/// Call [`Self::open`], apply [`Self::detours`] to the rules, and then call [`Self::settle`].
 #[derive(Default)]
 pub struct HealthPorts {
-    open: BTreeMap<u16, (watch::Sender<Answer>, AbortOnDropHandle<std::io::Result<()>>)>,
-    /// The ports that are not open yet, each with the end of its grace.
-    waiting: BTreeMap<u16, (Answer, Instant)>,
+    ports: BTreeMap<u16, Port>,
+    /// The ports that are not simply open.
+    unsettled: BTreeSet<u16>,
     works: watch::Sender<bool>,
 }
 
-impl HealthPorts {
-    pub fn close(&mut self, port: u16) {
-        self.open.remove(&port);
-        self.waiting.remove(&port);
+struct Port {
+    check: watch::Sender<HealthCheck>,
+    is_wanted: bool,
+    direct: Option<HttpServer>,
+    detour: Option<(u16, HttpServer)>,
+    /// Why the port cannot be opened, and the end of its grace.
+    failure: Option<(io::Error, Instant)>,
+}
+
+impl Port {
+    fn is_ovnkubes(&self) -> bool {
+        self.check.borrow().is_ovnkubes_port
     }
 
-    /// Takes in new answers, and tries the ports that are not open. Returns an error for each that
-    /// has stayed closed for too long.
-    pub fn update(
-        &mut self,
-        answers: impl Iterator<Item = (u16, Answer)>,
-        works: bool,
-    ) -> Vec<anyhow::Error> {
-        let (now, mut errors) = (Instant::now(), Vec::new());
-        self.works.send_replace(works);
-        for (port, answer) in answers {
-            if let Some((current, _)) = self.open.get(&port) {
-                current.send_replace(answer);
-            } else {
-                let grace = self.waiting.get(&port).map_or(now + HAND_OVER_GRACE, |(_, end)| *end);
-                self.waiting.insert(port, (answer, grace));
+    fn is_in_grace(&self) -> bool {
+        self.failure.as_ref().is_some_and(|(_, end)| Instant::now() < *end)
+    }
+
+    fn needs_detour(&self) -> bool {
+        self.is_wanted && (self.is_ovnkubes() || self.is_in_grace())
+    }
+
+    fn listen(&self, port: u16, works: &watch::Sender<bool>) -> io::Result<(u16, HttpServer)> {
+        let listener = Listen::Port(port).open()?;
+        let port = listener.local_addr()?.port();
+        let (check, works) = (self.check.subscribe(), works.subscribe());
+        let routes = axum::Router::new()
+            .fallback(move || async move { respond(check.borrow().clone(), *works.borrow()) });
+        Ok((
+            port,
+            AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future())),
+        ))
+    }
+}
+
+impl HealthPorts {
+    /// Takes in the checks that have changed or are gone, and opens what is missing.
+    pub fn open(&mut self, changes: impl Iterator<Item = (u16, Option<HealthCheck>)>) {
+        for (number, check) in changes {
+            self.note(number, check);
+        }
+        for &number in &self.unsettled {
+            let Some(port) = self.ports.get_mut(&number) else { continue };
+            let grace = port.failure.take().map(|(_, end)| end);
+            if port.is_wanted && !port.is_ovnkubes() && port.direct.is_none() {
+                match port.listen(number, &self.works) {
+                    Ok((_, server)) => port.direct = Some(server),
+                    Err(error) => {
+                        port.failure =
+                            Some((error, grace.unwrap_or(Instant::now() + HAND_OVER_GRACE)));
+                    }
+                }
+            }
+            if port.needs_detour() && port.detour.is_none() {
+                port.detour = port.listen(0, &self.works).ok();
             }
         }
-        self.waiting.retain(|&port, (answer, grace)| match Listen::Port(port).open() {
-            Ok(listener) => {
-                let ((sender, current), works) =
-                    (watch::channel(answer.clone()), self.works.subscribe());
-                let routes = axum::Router::new().fallback(move || async move {
-                    respond(current.borrow().clone(), *works.borrow())
-                });
-                let server = tokio::spawn(axum::serve(listener, routes).into_future());
-                self.open.insert(port, (sender, AbortOnDropHandle::new(server)));
-                false
+    }
+
+    fn note(&mut self, number: u16, check: Option<HealthCheck>) {
+        match (self.ports.get_mut(&number), check) {
+            (None, None) => return,
+            (Some(port), None) => port.is_wanted = false,
+            (Some(port), Some(check)) => _ = port.check.send_replace(check),
+            (None, Some(check)) => {
+                let check = watch::Sender::new(check);
+                let port =
+                    Port { check, is_wanted: true, direct: None, detour: None, failure: None };
+                self.ports.insert(number, port);
             }
-            Err(error) => {
-                let error = anyhow!(
-                    "Service {}: cannot open healthCheckNodePort {port}: {error}",
-                    answer.0
-                );
-                errors.extend((now >= *grace).then_some(error));
-                true
+        }
+        self.unsettled.insert(number);
+    }
+
+    /// Each port that needs a detour, with the port of that.
+    pub fn detours(&self) -> impl Iterator<Item = (u16, u16)> {
+        self.unsettled.iter().filter_map(|&number| {
+            let port = self.ports.get(&number).filter(|port| port.needs_detour())?;
+            Some((number, port.detour.as_ref()?.0))
+        })
+    }
+
+    /// Closes what the rules no longer lead to. Returns an error for each port that has been
+    /// another's for too long.
+    pub fn settle(&mut self, works: bool) -> Vec<anyhow::Error> {
+        self.works.send_replace(works);
+        let mut errors = Vec::new();
+        self.unsettled.retain(|&number| {
+            let Some(port) = self.ports.get_mut(&number).filter(|port| port.is_wanted) else {
+                self.ports.remove(&number);
+                return false;
+            };
+            if port.is_ovnkubes() {
+                port.direct = None;
             }
+            if port.needs_detour() {
+                return true;
+            }
+            port.detour = None;
+            let Some((error, _)) = &port.failure else { return false };
+            let service = &port.check.borrow().service;
+            errors.push(anyhow!(
+                "Service {service}: cannot open healthCheckNodePort {number}: {error}"
+            ));
+            true
         });
         errors
     }
 
     pub fn next_try(&self) -> Option<Instant> {
-        let now = Instant::now();
-        self.waiting.values().any(|&(_, end)| now < end).then(|| now + HAND_OVER_RETRY)
+        let is_waiting = self.unsettled.iter().any(|number| self.ports[number].is_in_grace());
+        is_waiting.then(|| Instant::now() + HAND_OVER_RETRY)
     }
 }
 
-fn respond(
-    (Name { namespace, name }, endpoints): Answer,
-    works: bool,
-) -> impl axum::response::IntoResponse {
+fn respond(check: HealthCheck, works: bool) -> impl axum::response::IntoResponse {
+    let HealthCheck { service: Name { namespace, name }, ready: endpoints, .. } = check;
     let status =
         if endpoints > 0 && works { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     let headers = [
@@ -131,16 +206,45 @@ fn respond(
 mod tests {
     use super::*;
 
+    /// One turn of the loop. Gives the number of detours and of errors.
+    fn turn(ports: &mut HealthPorts, change: Option<(u16, bool)>) -> (usize, usize) {
+        let check = |(port, is_ovnkubes_port)| {
+            (
+                port,
+                Some(HealthCheck {
+                    service: Name::new("default", "web"),
+                    ready: 1,
+                    is_ovnkubes_port,
+                }),
+            )
+        };
+        ports.open(change.map(check).into_iter());
+        (ports.detours().count(), ports.settle(true).len())
+    }
+
     #[tokio::test(start_paused = true)]
-    async fn a_port_that_another_holds_is_tried_quietly_at_first() {
+    async fn a_port_that_another_holds_takes_a_detour_at_first_and_is_then_reported() {
         let holder = Listen::Port(0).open().unwrap();
-        let wanted = (holder.local_addr().unwrap().port(), (Name::new("default", "web"), 1));
+        let number = holder.local_addr().unwrap().port();
         let mut ports = HealthPorts::default();
-        let errors = ports.update([wanted].into_iter(), true);
-        assert_eq!((errors.len(), ports.next_try().is_some()), (0, true));
+        assert_eq!(turn(&mut ports, Some((number, false))), (1, 0));
+        assert!(ports.next_try().is_some());
         tokio::time::advance(HAND_OVER_GRACE).await;
-        assert_eq!((ports.update(std::iter::empty(), true).len(), ports.next_try()), (1, None));
+        assert_eq!((turn(&mut ports, None), ports.next_try()), ((0, 1), None));
         drop(holder);
-        assert_eq!((ports.update(std::iter::empty(), true).len(), ports.open.len()), (0, 1));
+        assert_eq!(turn(&mut ports, None), (0, 0));
+        assert!(ports.ports[&number].direct.is_some());
+    }
+
+    #[tokio::test]
+    async fn a_port_that_ovnkube_needs_is_closed_only_once_its_detour_is_open() {
+        let number = Listen::Port(0).open().unwrap().local_addr().unwrap().port();
+        let mut ports = HealthPorts::default();
+        assert_eq!(turn(&mut ports, Some((number, false))), (0, 0));
+        assert_eq!(turn(&mut ports, Some((number, true))), (1, 0));
+        assert!(ports.ports[&number].direct.is_none());
+        ports.open([(number, None)].into_iter());
+        assert_eq!((ports.detours().count(), ports.ports.len()), (0, 1));
+        assert_eq!((ports.settle(true).len(), ports.ports.len()), (0, 0));
     }
 }

@@ -99,6 +99,11 @@ impl Host {
         steering
     }
 
+    /// Fails unless OVN is ready for the traffic that the rules steer to it.
+    pub(super) async fn require_steering(&self) -> anyhow::Result<()> {
+        self.steering_ports.require_installed().await
+    }
+
     /// Removes all that the helper has made.
     pub async fn clear(&self) -> anyhow::Result<()> {
         nftables::remove_tables().await?;

@@ -1,13 +1,12 @@
 //! On which interfaces a node announces each address.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
-use super::announced::Addresses;
 use crate::base::settings::Settings;
 use crate::election::Advertised;
 use crate::k8s::State;
@@ -21,24 +20,9 @@ pub struct Interfaces<'a> {
 }
 
 impl Interfaces<'_> {
-    pub fn share_out(
-        &self,
-        addresses: &Addresses,
-        state: &State,
-        settings: &Settings,
-    ) -> BTreeMap<String, Addresses> {
-        let mut by_interface = BTreeMap::<_, Addresses>::new();
-        for (&address, &gives_way) in addresses {
-            for interface in self.of(address, state, settings) {
-                by_interface.entry(interface.into()).or_default().insert(address, gives_way);
-            }
-        }
-        by_interface
-    }
-
     /// An `L2Advertisement` that names no interface stands for the usual one, and for any other
     /// whose subnet has the address.
-    fn of<'a>(
+    pub fn of<'a>(
         &'a self,
         address: IpAddr,
         state: &'a State,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeFrom;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
 use crate::base::Name;
@@ -39,6 +40,10 @@ impl<K: Ord + Copy, V: Clone + PartialEq> Keyed<K, V> {
 
     pub fn range(&self, keys: RangeFrom<K>) -> impl Iterator<Item = (K, &V)> {
         self.entries.range(keys).map(|(&key, values)| (key, &values[0].1))
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Name> {
+        self.keys.keys()
     }
 
     pub fn keys_of(&self, service: &Name) -> &[K] {
@@ -85,5 +90,32 @@ impl<K: Ord + Copy, V: Clone + PartialEq> Keyed<K, V> {
         let values = self.entries.entry(key).or_default();
         self.changes.entry(key).or_insert_with(|| values.first().map(|(_, value)| value.clone()));
         values
+    }
+}
+
+/// It is stored as a list of key, Service and value.
+impl<K: Serialize, V: Serialize> Serialize for Keyed<K, V> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(self.entries.iter().flat_map(|(key, values)| {
+            values.iter().map(move |(service, value)| (key, service, value))
+        }))
+    }
+}
+
+impl<'de, K, V> Deserialize<'de> for Keyed<K, V>
+where
+    K: Deserialize<'de> + Ord + Copy,
+    V: Deserialize<'de> + Clone + PartialEq,
+{
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let mut by_service = BTreeMap::<Name, BTreeMap<K, V>>::new();
+        for (key, service, value) in Vec::deserialize(from)? {
+            by_service.entry(service).or_default().insert(key, value);
+        }
+        let mut keyed = Self::default();
+        for (service, entries) in by_service {
+            keyed.set(&service, entries);
+        }
+        Ok(keyed)
     }
 }

@@ -2,6 +2,7 @@
 
 mod announced;
 mod announcer;
+mod announcing;
 mod chains;
 mod command;
 mod conntrack;
@@ -16,13 +17,18 @@ mod keyed;
 mod netlink;
 mod nftables;
 mod plan;
+mod rules;
 mod ruleset;
 mod run;
 mod script;
+mod state_file;
+mod status;
 mod steering_port;
 
 pub use self::host::{Host, HostOptions};
+pub use self::rules::FromNb;
 pub use self::run::{Options, run};
+pub use self::state_file::{StateDir, remove_state};
 
 #[cfg(test)]
 mod tests;

@@ -4,21 +4,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
-use itertools::chain;
+use itertools::{Itertools, chain};
+use serde::{Deserialize, Serialize};
 
 use super::frontends::{self, Forwarding, HostFrontend};
+use super::hand_back::Successor;
+use super::health::HealthCheck;
 use super::keyed::{Before, Keyed};
 use super::steering_port::NetworkId;
-use crate::base::net::{Destination, Family, Protocol};
-use crate::base::settings::{Served, Settings};
+use crate::base::net::{Destination, Protocol};
 use crate::base::{Name, Text};
 use crate::egress::{self, EgressServices, Exempt, Hosted, HostedPod};
-use crate::k8s::{Changed, GatewayMode, Node};
+use crate::k8s::{Changed, GatewayMode, Node, Phase, Service};
 use crate::services::hand_over::is_ovnkubes;
-use crate::services::{self, Inputs, Resolved, StillAsked};
+use crate::services::{self, Inputs, Model, Resolved, StillAsked};
 use crate::topology::stored::steering_port;
 
-#[derive(Debug, Default)]
+/// Owns the frontends that redirect health ports. No Service has an empty name.
+static HEALTH_DETOURS: Name = Name { namespace: Text::const_new(""), name: Text::const_new("") };
+
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct NodePlan {
     pub name: Text,
     /// As it was last seen well-formed.
@@ -26,10 +31,10 @@ pub struct NodePlan {
     pub frontends: Keyed<Destination, HostFrontend>,
     /// The user-defined networks that those are on, each by its number and with its prefix.
     pub networks: Keyed<u16, Text>,
-    /// The Services that keep their outside frontends until they are released, each with a cluster IP.
-    pub handed_back: BTreeMap<Name, IpAddr>,
-    /// Each `healthCheckNodePort`, with its Service and the ready endpoints on this node.
-    pub health_ports: Keyed<u16, (Name, usize)>,
+    /// The Services that keep their rules until ovnkube-node has its own.
+    #[serde(skip)]
+    pub handed_back: BTreeMap<Name, Successor>,
+    pub health_ports: Keyed<u16, HealthCheck>,
     /// Present if egress services are served.
     pub subnets: Option<Subnets>,
     pub egress_pods: Keyed<IpAddr, HostedPod>,
@@ -37,13 +42,16 @@ pub struct NodePlan {
     pub egress_sources: Keyed<IpAddr, ()>,
     /// Sources, each with the number of its routing table.
     pub ip_rules: Keyed<(IpAddr, u32), ()>,
+    #[serde(skip)]
     egress: EgressServices,
+    #[serde(skip)]
     has_new_subnets: bool,
+    #[serde(skip)]
     has_new_node: bool,
 }
 
 /// What the egress rules know of the cluster.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Subnets {
     pub pods: Vec<IpNet>,
     pub own_pods: Vec<IpNet>,
@@ -64,15 +72,31 @@ pub struct Changes {
 }
 
 impl NodePlan {
-    /// Gives nothing while there is no well-formed Node.
-    pub fn new(name: &str, inputs: Inputs) -> Option<Self> {
+    /// Of the `saved` plan it keeps what a restart could not work out again: the rules of frozen
+    /// Services, and which Services ovnkube is yet to take back.
+    pub fn new(name: &str, node: &Node, saved: Option<Self>, inputs: Inputs) -> Self {
         let Inputs { state, settings, .. } = inputs;
-        let (node, egress) = (state.node(name)?.clone(), EgressServices::of(state, settings));
-        let mut plan = Self { name: name.into(), node, egress, ..Self::default() };
-        state.services.names().for_each(|name| plan.update_service(name, inputs));
-        state.egress_names().for_each(|name| plan.update_egress(name, inputs));
+        let mut plan = Self {
+            name: name.into(),
+            node: node.clone(),
+            egress: EgressServices::of(state, settings),
+            has_new_node: true,
+            ..saved.unwrap_or_default()
+        };
+        let had_rules: BTreeSet<_> =
+            chain(plan.frontends.services(), plan.health_ports.services()).cloned().collect();
+        let gone = had_rules.iter().filter(|name| state.services.object(name).is_none());
+        for name in chain(state.services.names(), gone).filter(|&name| *name != HEALTH_DETOURS) {
+            // The label stands in for a saved plan that is missing.
+            let phase = state.services.get(name).and_then(|service| service.hand_over.phase);
+            let may_have_rules = had_rules.contains(name) || phase == Some(Phase::Returning);
+            plan.program(name, may_have_rules, inputs);
+        }
+        let hosted: BTreeSet<_> =
+            chain(plan.egress_pods.services(), plan.ip_rules.services()).cloned().collect();
+        chain(state.egress_names(), &hosted).for_each(|name| plan.update_egress(name, inputs));
         plan.update_subnets(inputs);
-        Some(plan)
+        plan
     }
 
     pub fn update(&mut self, changed: &Changed, inputs: Inputs) {
@@ -136,59 +160,92 @@ impl NodePlan {
         ports.any(|(_, frontend)| frontend.steered_shares > 0 && frontend.network == network)
     }
 
-    /// Leaves a Service that was handed back to ovnkube-node.
+    pub fn has_rules(&self, name: &Name) -> bool {
+        !self.frontends.keys_of(name).is_empty() || !self.health_ports.keys_of(name).is_empty()
+    }
+
+    /// Removes a Service's rules, and its health port.
     pub fn release(&mut self, name: &Name) {
         self.handed_back.remove(name);
         self.frontends.set(name, []);
         self.networks.set(name, []);
+        self.health_ports.set(name, []);
+    }
+
+    /// Redirects each of these health ports to the other port with it.
+    pub fn set_health_detours(&mut self, detours: impl Iterator<Item = (u16, u16)>) {
+        let frontends =
+            detours.cartesian_product(&self.node.addresses).map(|((port, detour), &ip)| {
+                let forwarding = Forwarding::Kept(vec![SocketAddr::new(ip, detour)]);
+                let frontend = HostFrontend {
+                    from_outside: forwarding.clone(),
+                    from_host: forwarding,
+                    ..HostFrontend::default()
+                };
+                (
+                    Destination { socket: SocketAddr::new(ip, port), protocol: Protocol::Tcp },
+                    frontend,
+                )
+            });
+        self.frontends.set(&HEALTH_DETOURS, frontends);
     }
 
     fn update_service(&mut self, name: &Name, inputs: Inputs) {
-        self.handed_back.remove(name);
-        let model = match services::resolve(name, inputs) {
+        self.program(name, self.has_rules(name), inputs);
+    }
+
+    /// A Service that `had_rules` and is ovnkube's again is served as before, until it is released.
+    fn program(&mut self, name: &Name, had_rules: bool, inputs: Inputs) {
+        let Inputs { state, settings, .. } = inputs;
+        let is_returning = had_rules && is_ovnkubes(name, state, settings);
+        let resolve = if is_returning { services::resolve_as_ours } else { services::resolve };
+        match resolve(name, inputs) {
+            Resolved::Absent(_) => return self.release(name),
+            Resolved::Served(model) => self.serve(&model, inputs),
             Resolved::Frozen(_) => {
-                let Some(asked) = StillAsked::of(name, inputs.state) else { return };
+                let Some(asked) = StillAsked::of(name, state) else { return };
                 self.health_ports.retain(name, |port| asked.health_check_node_port == Some(port));
-                let is_asked = |it: Destination| {
-                    asked.frontend(Some(it.socket.ip()), it.protocol, it.socket.port())
-                };
-                return self.frontends.retain(name, is_asked);
+                self.frontends.retain(name, |Destination { socket, protocol }| {
+                    asked.frontend(Some(socket.ip()), protocol, socket.port())
+                });
             }
-            Resolved::Absent(_) => None,
-            Resolved::Served(model) => Some(model),
-        };
-        let health = model.as_ref().and_then(|model| model.health_check(&self.name));
-        self.health_ports.set(name, health.map(|(port, ready)| (port, (name.clone(), ready))));
-        let frontends = match model {
-            Some(model) => frontends::of(&model, &self.name, &self.node),
-            None => self.hand_back(name, inputs).unwrap_or_default(),
-        };
-        let network = inputs.state.networks.known(name).filter(|_| !frontends.is_empty());
+        }
+        self.handed_back.remove(name);
+        if let Some(service) = state.services.get(name)
+            && is_returning
+            && self.has_rules(name)
+        {
+            self.handed_back.insert(name.clone(), self.successor(name, service));
+        }
+    }
+
+    fn serve(&mut self, model: &Model, Inputs { state, settings, .. }: Inputs) {
+        let name = model.name;
+        let is_moving = state.services.get(name).is_some_and(|service| {
+            !service.proxy.is_agent(settings.services)
+                || service.hand_over.phase == Some(Phase::Returning)
+        });
+        let health = model.health_check(&self.name).map(|(port, ready)| {
+            (port, HealthCheck { service: name.clone(), ready, is_ovnkubes_port: is_moving })
+        });
+        self.health_ports.set(name, health);
+        let frontends = frontends::of(model, &self.name, &self.node);
+        let network = model.network.filter(|_| !frontends.is_empty());
         self.networks.set(name, network.and_then(|it| Some((it.id?, it.prefix()))));
         self.frontends.set(name, frontends);
     }
 
-    /// The outside frontends that a Service has here, if ovnkube-node is about to take them over.
-    /// They go on following its endpoints.
-    fn hand_back(
-        &mut self,
-        name: &Name,
-        inputs: Inputs,
-    ) -> Option<Vec<(Destination, HostFrontend)>> {
-        let present: BTreeSet<_> = self.frontends.keys_of(name).iter().collect();
-        if present.is_empty() || !is_ovnkubes(name, inputs.state, inputs.settings) {
-            return None;
+    /// What ovnkube-node will have for a Service once it serves it. Without `--nodeport` that is nothing.
+    fn successor(&self, name: &Name, service: &Service) -> Successor {
+        if !self.node.gateway.as_ref().is_some_and(|gateway| gateway.node_ports) {
+            return Successor::default();
         }
-        let settings = &Settings { services: Served::All, ..inputs.settings.clone() };
-        let Resolved::Served(model) = services::resolve(name, Inputs { settings, ..inputs }) else {
-            return None;
-        };
-        let mut kept = frontends::of(&model, &self.name, &self.node);
-        kept.retain(|(key, it)| present.contains(key) && it.from_outside != Forwarding::Untouched);
-        let family = Family::of(kept.first()?.0.socket.ip());
-        let served = model.frontends.iter().find(|it| it.frontend.family == family)?;
-        self.handed_back.insert(name.clone(), served.cluster_ip.ip());
-        Some(kept)
+        let is_for_outside = |key: &Destination| !service.cluster_ips.contains(&key.socket.ip());
+        let has_dnat = self.frontends.keys_of(name).iter().any(is_for_outside);
+        Successor {
+            dnat_targets: if has_dnat { service.cluster_ips.to_vec() } else { Vec::new() },
+            health_port: self.health_ports.keys_of(name).first().copied(),
+        }
     }
 
     fn update_egress(&mut self, name: &Name, inputs: Inputs) {

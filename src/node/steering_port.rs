@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 use super::command::{run, run_line};
@@ -81,6 +81,19 @@ impl SteeringPorts {
         self.failed.values().next().map_or(outcome, |(cause, _)| Err(anyhow!("{cause}")))
     }
 
+    /// Fails unless ovn-controller has installed each open port's flows.
+    pub async fn require_installed(&self) -> anyhow::Result<()> {
+        if self.open.is_empty() {
+            return Ok(());
+        }
+        let find = "--bare --columns=name find Interface external_ids:ovn-installed=true";
+        let installed = self.vsctl(&find.split(' ').collect::<Vec<_>>()).await?;
+        for name in self.open.keys().map(|&network| name(network)) {
+            ensure!(installed.lines().any(|it| it == name), "ovn-controller has not bound {name}");
+        }
+        Ok(())
+    }
+
     pub async fn remove_all(&self) -> anyhow::Result<()> {
         for network in interfaces()?.into_keys() {
             self.remove(network).await?;
@@ -104,14 +117,14 @@ impl SteeringPorts {
     }
 
     async fn remove(&self, network: NetworkId) -> anyhow::Result<()> {
-        self.vsctl(&["--if-exists", "del-port", &name(network)]).await
+        self.vsctl(&["--if-exists", "del-port", &name(network)]).await.map(drop)
     }
 
-    async fn vsctl(&self, arguments: &[&str]) -> anyhow::Result<()> {
+    async fn vsctl(&self, arguments: &[&str]) -> anyhow::Result<String> {
         let database = self.ovs_db.as_ref().map(|remote| format!("--db={remote}"));
         let timeout = format!("--timeout={}", TIMEOUT.as_secs());
         let flags: Vec<_> = database.as_deref().into_iter().chain([&*timeout]).collect();
-        run("ovs-vsctl", &[&flags, arguments].concat(), "").await.map(drop)
+        run("ovs-vsctl", &[&flags, arguments].concat(), "").await
     }
 }
 

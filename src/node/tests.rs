@@ -14,7 +14,7 @@ use crate::base::net::{Destination, Protocol};
 use crate::base::settings::Served;
 use crate::egress::EgressServices;
 use crate::k8s::{Changed, Liveness};
-use crate::liveness::Notice;
+use crate::liveness::{Notice, ResumedAddresses};
 use crate::services::Warning;
 use crate::testing::*;
 use crate::topology::{ForeignVips, Side};
@@ -29,7 +29,24 @@ struct Helper {
 
 impl Helper {
     fn start(node: &str, cluster: &Cluster) -> Self {
-        let mut plan = NodePlan::new(node, cluster.inputs()).unwrap();
+        Self::with_saved(node, None, Announced::default(), cluster)
+    }
+
+    /// Starts again from what `--state-dir` would have.
+    fn restart(&self, cluster: &Cluster) -> Self {
+        let saved = serde_json::to_string(&(&self.plan, &self.announced)).unwrap();
+        let (plan, announced) = serde_json::from_str(&saved).unwrap();
+        Self::with_saved(&self.plan.name, Some(plan), announced, cluster)
+    }
+
+    fn with_saved(
+        node: &str,
+        saved: Option<NodePlan>,
+        announced: Announced,
+        cluster: &Cluster,
+    ) -> Self {
+        let mut plan =
+            NodePlan::new(node, cluster.state.node(node).unwrap(), saved, cluster.inputs());
         plan.take_changes();
         let layout = Layout {
             management: "mp0".into(),
@@ -39,9 +56,8 @@ impl Helper {
             has_egress: true,
         };
         let (ruleset, script) = Ruleset::new(layout, &plan);
-        let mut helper =
-            Self { plan, ruleset, announced: Announced::default(), elements: BTreeMap::new() };
-        helper.announced.update(node, cluster.state.services.names(), &cluster.state);
+        let mut helper = Self { plan, ruleset, announced, elements: BTreeMap::new() };
+        helper.announced.start(node, &cluster.state);
         helper.run(&script);
         helper
     }
@@ -235,8 +251,13 @@ fn a_frozen_service_keeps_all_that_it_has() {
         let (rows, changed) = (rendered.rows.clone(), cluster.put(all![bad]));
         rendered.update(&cluster, changed.dirty_services());
         assert_eq!((helper.update(&changed, &cluster), rendered.rows), (String::new(), rows));
-        let Helper { plan, announced, .. } = helper;
-        assert_eq!(plan.health_ports.get(31_000), Some(&(name("web"), 1)));
+        let restarted = helper.restart(&cluster);
+        assert_eq!(restarted.elements, helper.elements);
+        let Helper { plan, announced, .. } = restarted;
+        assert_eq!(
+            plan.health_ports.get(31_000).map(|it| (&it.service, it.ready)),
+            Some((&name("web"), 1))
+        );
         assert_eq!(
             (
                 plan.ip_rules.len(),
@@ -275,8 +296,15 @@ fn a_service_that_is_handed_back_is_steered_to_its_endpoints_until_it_is_release
     helper.update(&changed, &cluster);
     let kept = &helper.frontend("192.0.2.1:80").unwrap().from_outside;
     assert_eq!(*kept, Forwarding::Kept(sockets("172.18.0.1:8080")));
-    assert_eq!(helper.plan.frontends.len(), 1);
-    assert_eq!(helper.plan.handed_back, [(name("web"), "10.96.0.10".parse().unwrap())].into());
+    assert_eq!(helper.plan.frontends.len(), 2);
+    assert_eq!(helper.plan.handed_back[&name("web")].dnat_targets, [ip("10.96.0.10")]);
+
+    let restarted = helper.restart(&cluster);
+    assert_eq!(
+        (&restarted.elements, &restarted.plan.handed_back),
+        (&helper.elements, &helper.plan.handed_back)
+    );
+    assert_eq!(Helper::start("n1", &cluster).elements.len(), 0);
 
     helper.plan.release(&name("web"));
     helper.update(&cluster.put(all![slice("web", &["10.244.1.3 n1"])]), &cluster);
@@ -294,6 +322,49 @@ fn a_deleted_node_keeps_its_rules_but_stops_announcing_once_replaced() {
         (helper.update(&changed, &cluster), helper.announces(&cluster).len()),
         (String::new(), 0)
     );
+}
+
+#[test]
+fn the_phase_label_gives_a_service_rules_before_its_hand_over_and_with_no_saved_state_after() {
+    for (phase, has_rules) in [("Requested", false), ("Preparing", true), ("Returning", true)] {
+        let web = web().ingress("192.0.2.1").label("ovn-nb-agent/hand-over-phase", phase);
+        let mut cluster = Cluster::new(all![nodes(1), web]);
+        cluster.settings.services = Served::Labelled;
+        let plan = Helper::start("n1", &cluster).plan;
+        let found = (plan.has_rules(&name("web")), plan.handed_back.len());
+        assert_eq!(found, (has_rules, usize::from(phase == "Returning")), "{phase}");
+    }
+}
+
+#[test]
+fn a_restart_drops_what_was_saved_of_a_service_that_is_gone() {
+    let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2", "5")]);
+    let helper = Helper::start("n1", &cluster);
+    assert_eq!((helper.announces(&cluster).len(), helper.plan.egress_pods.len()), (1, 1));
+    cluster.change([(web().0, false)]);
+    let restarted = helper.restart(&cluster);
+    assert_eq!(restarted.elements, Helper::start("n1", &cluster).elements);
+    assert_eq!(restarted.announces(&cluster).len(), 0);
+}
+
+#[test]
+fn a_peer_objects_to_saved_addresses_only_if_it_knows_better() {
+    let other =
+        |version: &str| service("other", "10.96.0.11").set("metadata.resourceVersion", version);
+    for (case, objects, objection) in [
+        ("unchanged", all![hosted_by("n1,n2", "5"), other("9")], None),
+        ("another standby", hosted_by("n1,n3", "9"), None),
+        ("moved", hosted_by("n3,n2", "9"), Some(9)),
+        ("freed", all![other("7")], Some(8)),
+        ("the peer is behind", hosted_by("n3,n2", "3"), None),
+    ] {
+        let mut announced = Helper::start("n2", &Cluster::new(all![nodes(3), objects])).announced;
+        announced.object_to(&ResumedAddresses {
+            node: "n1".into(),
+            addresses: vec![(ip("192.0.2.1"), 7)],
+        });
+        assert_eq!(announced.notices.first().map(|it| it.version), objection, "{case}");
+    }
 }
 
 fn hosted_by(order: &str, version: &str) -> Vec<Value> {
@@ -529,10 +600,13 @@ fn the_outputs_agree_with_each_other() {
                         through(&host.from_host).into_iter().eq(in_nb(Side::Switch, vip)),
                         "seed {seed}: {vip} on {name}"
                     );
-                    let health =
-                        helper.plan.health_ports.iter().find(|(_, (owner, _))| owner == service);
+                    let health = helper
+                        .plan
+                        .health_ports
+                        .iter()
+                        .find(|(_, check)| check.service == *service);
                     assert!(
-                        health.is_none_or(|(_, (_, ready))| *ready == 0 || !outside.is_empty()),
+                        health.is_none_or(|(_, check)| check.ready == 0 || !outside.is_empty()),
                         "seed {seed}"
                     );
                     compared += 1;

@@ -88,11 +88,8 @@ impl Audit {
             .iter()
             .filter_map(|(_, row)| Some((ovnkube::service_of(row)?, row)))
             .into_group_map();
-        let rows_of_ovnkube = |name: &Name| {
-            let has_ours =
-                view.cache.load_balancers.owned_by(&service_owner(name)).next().is_some();
-            theirs.get(name.to_string().as_str()).filter(|_| !has_ours)
-        };
+        let rows_of_ovnkube =
+            |name: &Name| theirs.get(name.to_string().as_str()).filter(|_| !view.has_rows(name));
         let never_ran = !theirs.is_empty() && view.cache.owners().is_empty();
         let by_rows = view.all_work().into_iter().filter(|work| match work {
             Work::Service(name) => rows_of_ovnkube(name).is_none(),

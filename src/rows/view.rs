@@ -15,6 +15,7 @@ use crate::egress::{self, EgressServices};
 use crate::k8s::State;
 use crate::nbdb::diff::{self, Wanted};
 use crate::nbdb::{Cache, Changes};
+use crate::services::hand_over::is_ovnkubes;
 use crate::services::{self, Inputs, Resolved, StillAsked};
 use crate::topology::{ForeignVips, Topology};
 
@@ -43,6 +44,8 @@ pub struct Derived {
     pub networks: BTreeMap<Text, NetworkRows>,
     pub egress: EgressServices,
     pub foreign: ForeignVips,
+    /// The Services that ovnkube has been seen to serve again, while they still have rows.
+    pub taken_back: BTreeSet<Name>,
 }
 
 impl Derived {
@@ -53,6 +56,7 @@ impl Derived {
             networks: NetworkRows::of_all(state, cache, &topology),
             egress: EgressServices::of(state, settings),
             foreign: ForeignVips::of(cache, state),
+            taken_back: BTreeSet::new(),
             topology,
         }
     }
@@ -63,8 +67,19 @@ impl Derived {
         cache: &'a Cache,
         settings: &'a Settings,
     ) -> View<'a> {
-        let Self { topology, groups, networks, egress, foreign } = self;
-        View { state, cache, topology, groups, networks, egress, foreign, settings, adopt: false }
+        let Self { topology, groups, networks, egress, foreign, taken_back } = self;
+        View {
+            state,
+            cache,
+            topology,
+            groups,
+            networks,
+            egress,
+            foreign,
+            taken_back,
+            settings,
+            adopt: false,
+        }
     }
 }
 
@@ -79,6 +94,7 @@ pub struct View<'a> {
     pub networks: &'a BTreeMap<Text, NetworkRows>,
     pub egress: &'a EgressServices,
     pub foreign: &'a ForeignVips,
+    pub taken_back: &'a BTreeSet<Name>,
     pub settings: &'a Settings,
     /// Whether to replace ovnkube's egress service policies with the agent's.
     pub adopt: bool,
@@ -87,7 +103,21 @@ pub struct View<'a> {
 impl<'a> View<'a> {
     pub fn resolve(self, name: &'a Name) -> Resolved<'a> {
         let Self { state, settings, foreign, .. } = self;
-        services::resolve(name, Inputs { state, settings, foreign })
+        let inputs = Inputs { state, settings, foreign };
+        if self.is_returning(name) && !self.taken_back.contains(name) {
+            return services::resolve_as_ours(name, inputs);
+        }
+        services::resolve(name, inputs)
+    }
+
+    pub fn has_rows(self, name: &Name) -> bool {
+        self.cache.load_balancers.owned_by(&service_owner(name)).next().is_some()
+    }
+
+    /// Whether a Service is ovnkube's again and still has rows of the agent's. Those rows are the
+    /// only record of that, so it outlasts a restart.
+    pub fn is_returning(self, name: &Name) -> bool {
+        is_ovnkubes(name, self.state, self.settings) && self.has_rows(name)
     }
 
     /// With the topology and the groups of a Service's own network, and no others.

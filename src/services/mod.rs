@@ -9,5 +9,7 @@ mod warning;
 
 pub use self::backends::{Choice, Clients, Endpoints, Rule, Selection};
 pub use self::frozen::{Frozen, StillAsked, frozen_reason};
-pub use self::model::{HostRoute, Inputs, Model, Resolved, ServedFrontend, Unserved, resolve};
+pub use self::model::{
+    HostRoute, Inputs, Model, Resolved, ServedFrontend, Unserved, resolve, resolve_as_ours,
+};
 pub use self::warning::Warning;

@@ -10,6 +10,7 @@ use itertools::Itertools;
 use super::backends::{Endpoints, Omission, Rule, Selection, Traffic};
 use super::claims::Claimant;
 use super::frozen::{Frozen, frozen_reason};
+use super::hand_over::hazard;
 use super::warning::{LONGEST_AFFINITY, Warning};
 use crate::base::Name;
 use crate::base::net::Family;
@@ -82,11 +83,19 @@ pub struct ServedFrontend<'a> {
 }
 
 pub fn resolve<'a>(name: &'a Name, inputs: Inputs<'a>) -> Resolved<'a> {
+    let service = inputs.state.services.get(name).filter(|service| !service.cluster_ips.is_empty());
+    if service.is_some_and(|service| !service.is_agents(inputs.settings.services)) {
+        return Resolved::Absent(Unserved::OtherProxy);
+    }
+    resolve_as_ours(name, inputs)
+}
+
+/// Resolves a Service whichever proxy its label names.
+pub fn resolve_as_ours<'a>(name: &'a Name, inputs: Inputs<'a>) -> Resolved<'a> {
     let Inputs { state, settings, foreign } = inputs;
     let service = state.services.get(name);
     let unserved = match service {
         Some(service) if service.cluster_ips.is_empty() => Some(Unserved::NoClusterIp),
-        Some(service) if !service.proxy.is_agent(settings.services) => Some(Unserved::OtherProxy),
         Some(_) if !state.awaits_network_of(name) => {
             (state.networks.of(name).and_then(Result::err))
                 .map(|why| Unserved::UnknownNetwork(Warning::UnknownNetwork(why.clone())))
@@ -106,6 +115,18 @@ pub fn resolve<'a>(name: &'a Name, inputs: Inputs<'a>) -> Resolved<'a> {
 }
 
 impl Resolved<'_> {
+    /// Why it has no model.
+    pub fn obstacle(&self) -> Option<String> {
+        match self {
+            Self::Served(_) => None,
+            Self::Frozen(why) => Some(why.to_string()),
+            Self::Absent(Unserved::UnknownNetwork(why)) => Some(why.to_string()),
+            Self::Absent(Unserved::NotFound) => Some("there is no such Service".into()),
+            Self::Absent(Unserved::NoClusterIp) => Some("it has no cluster IP".into()),
+            Self::Absent(Unserved::OtherProxy) => Some("it is another proxy's".into()),
+        }
+    }
+
     pub fn warnings(&self) -> &[Warning] {
         match self {
             Self::Absent(Unserved::UnknownNetwork(warning)) => std::slice::from_ref(warning),
@@ -216,8 +237,10 @@ impl<'a> Model<'a> {
         warnings.extend(
             service.follows_ejections.is_none().then_some(Warning::InvalidEjectionAnnotation),
         );
-        let hazard = hand_over_hazard(self.name).filter(|_| settings.services == Served::Labelled);
-        warnings.extend(hazard.map(Warning::UnsafeHandOver));
+        let hazard = hazard(self.name, service);
+        if settings.services == Served::Labelled {
+            warnings.extend(hazard.map(Warning::UnsafeHandOver));
+        }
         if let Some(more @ 1..) = warnings.len().checked_sub(MOST_WARNINGS) {
             warnings.splice(MOST_WARNINGS.., [Warning::More(more)]);
         }
@@ -239,16 +262,6 @@ fn allowed_sources(service: &Service, family: Family) -> Option<Rc<[IpNet]>> {
     let ranges = &service.source_ranges;
     let allowed = ranges.valid.iter().copied().filter(|it| family.has(it.addr())).collect_vec();
     (!allowed.is_empty() || !ranges.invalid.is_empty()).then(|| allowed.into())
-}
-
-pub(super) fn hand_over_hazard(name: &Name) -> Option<&'static str> {
-    match (name.namespace.as_str(), name.name.as_str()) {
-        ("default", "kubernetes") => Some("the agent can lock itself out of the API server"),
-        ("kube-system", "kube-dns") | ("openshift-dns", "dns-default") => {
-            Some("KubeVirt and user-defined networks need ovnkube's rows for it")
-        }
-        _ => None,
-    }
 }
 
 #[cfg(test)]

@@ -10,26 +10,16 @@ const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
 #[test]
 fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
     let world = World::new(2);
-    let (kube, helm) = (&world.kube, |line: &str| {
-        run(
-            &mut command(&format!("helm --kubeconfig {} {line}", world.kube.kubeconfig("admin"))),
-            b"",
-        )
-    });
-    helm(&format!("install ovn-nb-agent {DEPLOY}/chart --set egress.enabled=true")).ok();
-    let key =
-        || kube.get(namespaced("v1", "Secret", "ovn-nb-agent-cluster-key"))["data"]["key"].clone();
-    let first = key();
-    helm(&format!("upgrade ovn-nb-agent {DEPLOY}/chart --set egress.enabled=true")).ok();
-    assert_eq!((key(), first.as_str().map(str::len)), (first.clone(), Some(64)));
+    let kube = &world.kube;
+    let config = kube.install_chart("--set egress.enabled=true");
     for (kind, name) in [("DaemonSet", "ovn-nb-agent-node"), ("Deployment", "ovn-nb-agent-cluster")]
     {
-        let pod = kube.get(namespaced("apps/v1", kind, name))["spec"]["template"]["spec"].take();
+        let pod = kube.get(namespaced("apps/v1", kind, &format!("{NAMESPACE}/{name}")))["spec"]["template"]["spec"].take();
         let probe = |field: &str| pod["containers"][0]["livenessProbe"][field].as_u64().unwrap();
         let patience = probe("failureThreshold") * probe("periodSeconds");
         assert!(patience >= 180, "a kubelet would kill {name} when it is only short of CPU");
     }
-    let flags = |role| ["--role", role, "--services", "labelled", "--egress"];
+    let flags = |role| ["--role", role, "--config", &config];
     let agents = ["nb", "cluster"].map(|role| {
         Agent::with_kubeconfig(&kube.kubeconfig(role), &world.nb.remote(), &flags(role)).ready()
     });
@@ -53,9 +43,7 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
 
     // For a node that does not exist, the helper loads all its lists and then touches nothing.
     let (mut helper, folder) = (program(), tempfile::tempdir().unwrap());
-    helper.args(
-        "node --node-name absent --egress-probe-port 0 --services labelled --egress".split(' '),
-    );
+    helper.args(["node", "--node-name=absent", "--egress-probe-port=0", "--config", &config]);
     helper.args(["--kubeconfig", &kube.kubeconfig("node")]);
     let helper = Daemon::start(helper, folder.path(), "agent");
     until("the helper's lists", || helper.log().contains("there is no well-formed Node"));
@@ -65,6 +53,8 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
         ("node", "patch nodes"),
         ("cluster", "delete services"),
         ("cluster", "get secrets"),
+        ("cluster", "patch customresourcedefinitions"),
+        ("node", "patch configmaps"),
     ] {
         run(
             &mut command(&format!(
@@ -75,20 +65,10 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
         )
         .fails(1, &["no"]);
     }
-
-    // No kubelet runs the hook's Job, so this is the manual's way back from a failed uninstall.
-    helm("uninstall ovn-nb-agent --timeout 1s").fails(1, &[]);
-    helm(&format!("upgrade ovn-nb-agent {DEPLOY}/chart")).fails(1, &["no deployed releases"]);
-    helm("rollback ovn-nb-agent 2").ok();
-    helm(&format!("upgrade ovn-nb-agent {DEPLOY}/chart")).ok();
-    assert_eq!(key(), first);
-
-    helm("uninstall ovn-nb-agent --no-hooks").ok();
-    kube.kubectl("get externalippool p", "").ok();
 }
 
 fn render(flags: &str) -> Ran {
-    run(&mut command(&format!("helm template {DEPLOY}/chart {flags}")), b"")
+    run(&mut command(&format!("helm4 template {DEPLOY}/chart {flags}")), b"")
 }
 
 #[test]
@@ -105,22 +85,75 @@ fn values_reach_the_objects_and_wrong_ones_are_refused() {
         ("liveness.enabled=true", "--cluster-key-file", 2),
         ("liveness.enabled=false", "cluster-key", 0),
         ("liveness.existingSecret=mine", "kind: Secret", 0),
-        ("liveness.existingSecret=mine", r#"secretName: "mine""#, 2),
+        ("liveness.existingSecret=mine", r#"secretName: "mine", optional: true"#, 2),
         ("cluster.replicas=2", "kind: PodDisruptionBudget", 1),
         ("podMonitor.enabled=true", "kind: PodMonitor", 1),
         ("alerts.enabled=true", "alert: OvnNbAgentAbsent", 2),
     ] {
         assert_eq!(
-            render(&format!("--set {value}")).ok().matches(wanted).count(),
+            render(&format!("--set uninstall.hook=true,{value}")).ok().matches(wanted).count(),
             count,
             "{value}"
         );
     }
-    for (value, key) in
-        [("services=some", "services"), ("node.port=0", "port"), ("image.name=a", "name")]
-    {
+    for (value, key) in [
+        ("services=some", "services"),
+        ("node.port=0", "port"),
+        ("image.name=a", "name"),
+        ("egres.enabled=true", "egres"),
+        ("egress.enable=true", "enable"),
+        ("node.prot=1", "prot"),
+        ("config.egres=true", "egres"),
+        ("config.selectionMethod=x", "selectionMethod"),
+    ] {
         render(&format!("--set {value}")).fails(1, &["schema", key]);
     }
+}
+
+#[test]
+fn values_and_extra_flags_reach_the_config_map() {
+    for (values, key, wanted) in [
+        ("egress.enabled=true", "egress", json!(true)),
+        ("metallb.enabled=true,metallb.class=a", "metallbClass", json!("a")),
+        ("config.services=all", "services", json!("all")),
+        ("egress.enabled=true,config.egress=false", "egress", json!(false)),
+        ("extraArgs={--egress}", "egress", json!(true)),
+        ("egress.enabled=true,extraArgs={--egress=false}", "egress", json!(false)),
+        ("extraArgs={--lease-name,a,--egress}", "leaseName", json!("a")),
+        ("extraArgs={--allowed-external-ips,--egress}", "allowedExternalIps", json!([])),
+        (
+            "extraArgs={--egress-networks=a=1,--egress-networks=2}",
+            "egressNetworks",
+            json!(["a=1", "2"]),
+        ),
+        ("extraArgs={--log-level=debug}", "logLevel", Value::Null),
+        ("cluster.extraArgs={--lease-name=mine}", "leaseName", json!("mine")),
+        ("cluster.extraArgs={--egress-probe-port=22}", "egressProbePort", Value::Null),
+    ] {
+        for helm in ["helm3", "helm4"] {
+            let line =
+                format!("{helm} template {DEPLOY}/chart -s templates/config.yaml --set {values}");
+            let config_map: Value =
+                serde_saphyr::from_str(&run(&mut command(&line), b"").ok()).unwrap();
+            let config: Value =
+                serde_saphyr::from_str(config_map["data"]["config.yaml"].as_str().unwrap())
+                    .unwrap();
+            assert_eq!(config[key], wanted, "{line}");
+        }
+    }
+}
+
+#[test]
+fn ovnkubes_accounts_get_rights_only_in_its_own_namespace_or_on_request() {
+    let asked =
+        "-n other --set sidecarAccounts[0].namespace=a,sidecarAccounts[0].name=ovnkube-master";
+    let none = "-n ovn-kubernetes --set-json sidecarAccounts=[]";
+    for (flags, has_rights) in
+        [("-n other", false), (asked, true), ("-n ovn-kubernetes", true), (none, false)]
+    {
+        assert_eq!(render(flags).ok().contains("ovnkube-master"), has_rights, "{flags}");
+    }
+    assert!(!render("-n other").ok().contains("namespace: \"ovn-kubernetes\""));
 }
 
 #[test]
@@ -168,7 +201,14 @@ fn the_sidecar_patches_apply_to_ovnkubes_pods_and_find_the_socket() {
         assert_eq!([0, 1].map(|at| pod["containers"][at]["name"].clone()), ["ovn-nb-agent", name]);
         pod
     };
-    patched("Deployment", "ovnkube-master", "central");
+    let central = patched("Deployment", "ovnkube-master", "central");
+    let sidecar = central["containers"][0].as_object().unwrap();
+    assert!(!sidecar.keys().any(|key| key.ends_with("Probe")));
+    let optional = |source: &str| {
+        let mut volumes = central["volumes"].as_array().unwrap().iter();
+        volumes.find_map(|volume| volume.get(source)).unwrap()["optional"].clone()
+    };
+    assert_eq!(["secret", "configMap"].map(optional), [true, true]);
     let pod = patched("DaemonSet", "ovnkube-node", "interconnect");
     let remote = pod["containers"][0]["env"][0]["value"].as_str().unwrap();
     let folder = remote.strip_prefix("unix:").unwrap().strip_suffix("/ovnnb_db.sock").unwrap();

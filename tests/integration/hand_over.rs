@@ -1,25 +1,12 @@
-//! Moving Services between the proxies, by command and by namespace, and refusing to uninstall.
+//! Moving Services between the proxies, by command, and refusing to uninstall.
 
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn ask(kube: &Kube, line: &str) -> Ran {
-    run(program().args(line.split(' ')).args(["--kubeconfig", &kube.kubeconfig("admin")]), b"")
-}
-
 /// The names of the Services that have the agent's label.
 fn ours(kube: &Kube) -> String {
-    let query =
-        format!("get services -A -l {PROXY_LABEL}=ovn-nb-agent -o jsonpath={{..metadata.name}}");
-    kube.kubectl(&query, "").ok()
-}
-
-fn node_agent(n: usize, is_ready: bool) -> Object {
-    pod(&format!("agent-{n}"), n, 0)
-        .label("app.kubernetes.io/name", "ovn-nb-agent")
-        .label("app.kubernetes.io/component", "node")
-        .set("status.conditions.0.status", if is_ready { "True" } else { "False" })
+    kube.services_with(&format!("{PROXY_LABEL}=ovn-nb-agent"))
 }
 
 #[test]
@@ -36,7 +23,7 @@ fn services_are_chosen_by_name_namespace_or_selector_and_unsafe_ones_are_skipped
         service("theirs", "10.96.0.14").label(PROXY_LABEL, "other"),
         service("kube-system/kube-dns", "10.96.0.10")
     ]);
-    let said = ask(&kube, "hand-over -A --dry-run").ok();
+    let said = kube.cli("hand-over -A --dry-run").ok();
     for words in [
         "default/b: from now on: 192.0.2.1 is open only",
         "kube-dns: skipped: it is unsafe",
@@ -44,10 +31,10 @@ fn services_are_chosen_by_name_namespace_or_selector_and_unsafe_ones_are_skipped
     ] {
         assert!(said.contains(words), "{said}");
     }
-    ask(&kube, "hand-over a").fails(2, &["nothing was handed over", "no agent is ready on n1"]);
-    ask(&kube, "hand-over theirs --force").fails(1, &["another proxy's"]);
-    ask(&kube, "hand-over absent --force").fails(1, &["there is no such Service"]);
-    ask(&kube, "hand-over -l tier=none --force").fails(2, &["no Service matches"]);
+    kube.cli("hand-over a").fails(2, &["nothing was handed over", "no agent is ready on n1"]);
+    kube.cli("hand-over theirs --force").fails(1, &["another proxy's"]);
+    kube.cli("hand-over absent --force").fails(1, &["there is no such Service"]);
+    kube.cli("hand-over -l tier=none --force").fails(2, &["no Service matches"]);
     assert_eq!(ours(&kube), "");
 
     for (line, wanted) in [
@@ -58,45 +45,36 @@ fn services_are_chosen_by_name_namespace_or_selector_and_unsafe_ones_are_skipped
         ("hand-back shop/c b", "a"),
         ("hand-back -A", ""),
     ] {
-        ask(&kube, line).ok();
+        kube.cli(line).ok();
         assert_eq!(ours(&kube), wanted, "{line}");
     }
     assert_eq!(kube.get(service("theirs", ""))["metadata"]["labels"][PROXY_LABEL], "other");
 }
 
 #[test]
-fn new_services_are_handed_over_only_while_every_nodes_agent_is_ready() {
-    let world = World::new(2);
-    let kube = &world.kube;
-    let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
-    let install = format!(
-        "helm --kubeconfig {} install ovn-nb-agent {chart} --set handOverNamespaces=proxy=ours",
-        kube.kubeconfig("admin")
-    );
-    run(&mut command(&install), b"").ok();
-    kube.put(global("v1", "Namespace", "shop").label("proxy", "ours"));
-    kube.put_all([node_agent(1, true), node_agent(2, false)]);
-    let flags =
-        ["--role", "cluster", "--services", "labelled", "--hand-over-namespaces", "proxy=ours"];
-    let agent =
-        Agent::with_kubeconfig(&kube.kubeconfig("cluster"), &world.nb.remote(), &flags).ready();
+fn a_hand_over_that_would_take_something_away_is_refused_and_doctor_says_so() {
+    let kube = Kube::start();
+    kube.install_crds();
+    let web = service("web", "10.96.0.11").ingress("192.0.2.1");
+    kube.put_all(all![node(1), web, namespaced("k8s.ovn.org/v1", "EgressService", "web")]);
+    kube.cli("hand-over web --force").fails(1, &["ovnkube would stop serving its EgressService"]);
+    assert_eq!(ours(&kube), "");
+    kube.cli("hand-over web --force --egress").ok();
+    kube.cli("doctor").fails(1, &["default/web"]);
 
-    kube.put_all([service("shop/a", "10.96.0.11"), service("elsewhere", "10.96.0.12")]);
-    agent.says("new Services stay with ovnkube for now: no agent is ready on n2");
-    assert_eq!(ours(kube), "");
-    kube.put(node_agent(2, true));
-    becomes("a".to_owned(), || ours(kube));
-
-    ask(kube, "hand-back shop/a").ok();
-    kube.put(service("shop/b", "10.96.0.13"));
-    becomes("b".to_owned(), || ours(kube));
+    kube.put_all([node(2).label("kubernetes.io/os", "windows"), service("other", "10.96.0.12")]);
+    kube.cli("hand-over -A --force").fails(2, &["nothing was handed over", "Windows (n2)"]);
+    kube.cli("doctor").fails(1, &["FAIL  platform", "Windows (n2)"]);
+    assert_eq!(ours(&kube), "web");
+    kube.cli("hand-back -A").ok();
+    assert_eq!(ours(&kube), "");
 }
 
 #[test]
 fn an_uninstall_that_would_lose_an_address_changes_nothing() {
     let kube = Kube::start();
     kube.put(service("web", "10.96.0.11").handed_over().assigned("192.0.2.1"));
-    ask(&kube, "uninstall --services labelled")
+    kube.cli("uninstall --services labelled")
         .fails(2, &["would lose the pool addresses of default/web", "nothing was changed"]);
     assert_eq!(ours(&kube), "web");
 }
@@ -119,8 +97,9 @@ fn an_agent_answers_only_a_token_that_is_meant_for_it_and_may_list_services() {
     world.expect("n1", "10.96.0.11:80", "");
     let token = |line: &str| kube.kubectl(&format!("create token {line}"), "").ok();
     let good = token("reader --audience ovn-nb-agent");
-    let send = |line, token: &str| {
-        agent.send(line, &format!("x-ovn-nb-agent-token: {}\r\n", token.trim())).unwrap()
+    let send = |line: &str, token: &str| {
+        let (method, path) = line.split_once(' ').unwrap();
+        agent.send_token(method, path, token.trim())
     };
     let explain = "GET /v1/explain?about=default/web";
     for (line, token, code) in [
@@ -130,6 +109,8 @@ fn an_agent_answers_only_a_token_that_is_meant_for_it_and_may_list_services() {
         (explain, &token("stranger --audience ovn-nb-agent"), 403),
         ("GET /v1/check", "", 401),
         ("GET /v1/status", "", 401),
+        ("GET /v1/confirm?awaited=ready&services=&revision=0", "", 401),
+        ("GET /v1/confirm?awaited=ready&services=%1b&revision=0", &good, 400),
         ("POST /v1/check", &good, 405),
         ("GET /v1/explain?about=%1b", &good, 400),
     ] {
@@ -140,6 +121,11 @@ fn an_agent_answers_only_a_token_that_is_meant_for_it_and_may_list_services() {
             "{line} with {token:?}: {body}"
         );
     }
+    let in_the_clear = agent.send(explain, &format!("x-ovn-nb-agent-token: {}\r\n", good.trim()));
+    assert_eq!(
+        in_the_clear.map(|(code, body)| (code, body.contains("only over TLS"))),
+        Some((403, true))
+    );
     let answer: Value = serde_json::from_str(&send(explain, &good).1).unwrap();
     assert_eq!(answer["nodes"], json!(["n1"]));
     assert!(answer["body"].to_string().contains("10.96.0.11"));

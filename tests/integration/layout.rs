@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use itertools::Itertools;
 
 /// From the bottom up. A module may use only those on earlier lines.
-const LAYERS: [&str; 11] = [
+const LAYERS: [&str; 13] = [
     "base",
     "k8s nbdb",
     "topology liveness",
@@ -17,7 +17,9 @@ const LAYERS: [&str; 11] = [
     "rows bgp",
     "agent node report",
     "api",
-    "lifecycle",
+    "handover",
+    "doctor install",
+    "config",
     "cli",
 ];
 

@@ -166,7 +166,7 @@ fn nothing_is_written_until_every_list_is_in_and_nothing_at_all_if_nothing_chang
             )
             .ok();
     };
-    grant("first", "services,nodes");
+    grant("first", "services,nodes,namespaces");
     let agent = Agent::with_kubeconfig(
         &world.kube.kubeconfig("nobody"),
         &world.nb.remote(),

@@ -4,8 +4,10 @@
 #[macro_use]
 mod support;
 
+mod api_server;
 mod bad_input;
 mod chart;
+mod chart_install;
 mod check;
 mod churn;
 mod convergence;
@@ -30,6 +32,7 @@ mod released;
 mod replicas;
 mod scale;
 mod services;
+mod settings;
 mod sidecar;
 mod stored;
 mod tls;

@@ -10,11 +10,12 @@ fn cluster() -> Kube {
     let kube = Kube::start();
     kube.install_metallb_crds();
     kube.put_all(nodes(2));
-    let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
+    kube.put(global("v1", "Namespace", NAMESPACE));
+    let rights = "-s templates/rbac.yaml -s templates/metallb.yaml -s templates/callers.yaml";
     let render = format!(
-        "helm template ovn-nb-agent {chart} --set metallb.enabled=true -s templates/rbac.yaml -s templates/metallb.yaml"
+        "helm4 template ovn-nb-agent deploy/chart -n {NAMESPACE} --set metallb.enabled=true {rights}"
     );
-    kube.kubectl("apply -f -", &run(&mut command(&render), b"").ok()).ok();
+    kube.kubectl("apply -f -", &kube.helm(&render).ok()).ok();
     kube
 }
 
@@ -152,6 +153,34 @@ fn each_node_gets_a_configuration_and_no_message_has_the_password() {
 
     kube.delete(&peer);
     becomes([Value::Null, Value::Null], prefixes);
+}
+
+#[test]
+fn the_last_good_spec_outlasts_the_agent_that_saw_it() {
+    const LAST_GOOD: &str = "ovn-nb-agent/last-good-spec";
+    let kube = cluster();
+    let web = service("web", "10.96.0.10").load_balancer();
+    let good = l2_advertisement("a")
+        .set("spec.nodeSelectors", json!([{"matchLabels": {"kubernetes.io/hostname": "n2"}}]));
+    kube.put_all(all![
+        nodes(2),
+        address_pool("p", &["192.0.2.0/24"]),
+        good,
+        web,
+        slice("web", &["10.244.1.3 n1"])
+    ]);
+    let first = agent(&kube, FLAGS);
+    becomes(json!("n2"), || annotation(&kube, &web, ANNOUNCER));
+    kube.patch(&good, json!({"spec": {"interfaces": ["not a name"]}}));
+    until("the record", || annotation(&kube, &good, LAST_GOOD).is_string());
+    drop(first);
+
+    let later = service("later", "10.96.0.11").load_balancer();
+    kube.put_all(all![later, slice("later", &["10.244.1.3 n1"])]);
+    let _second = agent(&kube, FLAGS);
+    becomes(json!("n2"), || annotation(&kube, &later, ANNOUNCER));
+    kube.patch(&good, json!({"spec": {"interfaces": null}}));
+    becomes(Value::Null, || annotation(&kube, &good, LAST_GOOD));
 }
 
 #[test]

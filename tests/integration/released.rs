@@ -70,7 +70,9 @@ fn interface(kube: &Kube, agent: &Agent) -> BTreeSet<String> {
         let help = cli(&[command, "--help"], "").ok();
         let flags =
             help.lines().map(str::trim).filter(|line| line.starts_with('-') && line.contains("--"));
-        lines.extend(flags.map(|line| format!("{command} {}", line.split("  ").next().unwrap())));
+        // A switch may now also be given a value.
+        let usage = |line: &str| line.split("  ").next().unwrap().replace("[=<BOOL>]", "");
+        lines.extend(flags.map(|line| format!("{command} {}", usage(line))));
     }
     let (empty, kubeconfig) = (Nb::with_nodes(3), kube.kubeconfig("admin"));
     for report in REPORTS {

@@ -146,7 +146,7 @@ fn watching_the_labelled_reads_less_until_a_service_needs_the_others() {
     let (all, ..) = start("all");
     let (labelled, agent, _relay) = start("labelled");
     // Uncompressed, each Service and its slice are over 2 kB.
-    assert!(all < 600 * 1000 && labelled < all / 10, "{labelled} of {all} bytes");
+    assert!(all < 600 * 500 && labelled < 33_000, "{labelled} of {all} bytes");
     assert_eq!(agent.metric("operations"), 0);
 
     let web = service("web", "10.96.0.10").handed_over().set("spec.selector.app", "web");

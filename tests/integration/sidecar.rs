@@ -6,7 +6,7 @@ use crate::egress::{reroutes, served};
 use crate::support::*;
 
 const FLAGS: &[&str] = &["--services", "labelled", "--egress"];
-const THEIR_ROW: &str = "create Load_Balancer name=Service_default/web_TCP_cluster external_ids:k8s.ovn.org/kind=Service external_ids:k8s.ovn.org/owner=default/web";
+const THEIR_ROW: &str = "create Load_Balancer name=Service_default/web_TCP_cluster vips={\"10.96.0.10:80\"=\"\"} external_ids:k8s.ovn.org/kind=Service external_ids:k8s.ovn.org/owner=default/web";
 
 /// Puts ovnkube's three groups on its datapaths, in place of any others.
 fn reset_groups(nb: &Nb) {
@@ -65,7 +65,7 @@ fn what_ovnkube_overwrites_at_its_start_is_none_of_ours() {
 }
 
 #[test]
-fn a_service_that_is_handed_back_keeps_its_rows_until_ovnkubes_appear_or_time_runs_out() {
+fn a_service_that_is_handed_back_keeps_its_rows_until_ovnkubes_appear_however_late() {
     let world = beside_ovnkube();
     let (World { kube, nb }, ours) =
         (&world, |name, ip| service(name, ip).label(PROXY_LABEL, "ovn-nb-agent"));
@@ -82,9 +82,12 @@ fn a_service_that_is_handed_back_keeps_its_rows_until_ovnkubes_appear_or_time_ru
     becomes([0, 1], || ["web", "forgotten"].map(|name| nb.rows().of(name).len()));
 
     drop(agent);
-    world
-        .agent(&[FLAGS, &["--hand-back-timeout", "100ms"]].concat())
-        .says("default/forgotten: ovnkube made no rows");
+    let agent = world.agent(&[FLAGS, &["--hand-back-timeout", "100ms"]].concat());
+    agent.says("default/forgotten: ovnkube has had no current rows");
+    kube.put(slice("forgotten", &["10.244.1.3"]));
+    world.expect("n1", "10.96.0.11:80", "10.244.1.3:8080");
+    assert_eq!(agent.metric("overdue_hand_backs"), 1);
+    drop(agent);
     let mut alone = Agent::start(kube, &nb.remote(), &[]);
     assert_eq!(
         (alone.process.exit_status().code(), alone.said("--services labelled")),

@@ -6,7 +6,6 @@
 mod support;
 
 use std::fs;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
@@ -15,28 +14,18 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-const GATEWAY: &str = "172.18.0.254";
-
 struct Cluster {
     /// The helpers of the nodes from n1 on, and last a `cluster` role.
     agents: Vec<Daemon>,
-    namespaces: Vec<Daemon>,
+    hosts: Hosts,
     _kube: Kube,
     _folder: TempDir,
-}
-
-fn sh(line: &str) -> String {
-    run(Command::new("sh").args(["-ec", line]), b"").ok()
 }
 
 impl Cluster {
     /// The nodes for which `released` gives a program run that, with no key.
     fn start(count: usize, released: impl Fn(usize) -> Option<String>) -> Self {
-        assert_eq!(sh("ip route show default"), "", "run this through make test-liveness");
-        sh(&format!(
-            "ip link set lo up; ip link delete lan 2>/dev/null || true
-            ip link add lan address 02:00:00:00:00:fe up type bridge; ip address add {GATEWAY}/16 dev lan"
-        ));
+        let hosts = Hosts::plug_in(count);
         let (kube, folder) = (Kube::at(GATEWAY.parse().unwrap()), TempDir::new().unwrap());
         let gateway = json!({"default": {"mode": "local", "next-hops": [GATEWAY]}}).to_string();
         kube.put_all(
@@ -45,7 +34,6 @@ impl Cluster {
         let key = folder.path().join("key");
         fs::write(&key, "a key for this test only\n").unwrap();
 
-        let namespaces = (1..=count).map(|n| plug_in(n, count, &folder)).collect_vec();
         let ours = setting("PROGRAM", PROGRAM.to_owned());
         let (kubeconfig, key) = (kube.kubeconfig("admin"), key.display());
         let mut lines = (1..=count)
@@ -54,10 +42,7 @@ impl Cluster {
                     Some(program) => (program, String::new()),
                     None => (ours.clone(), format!("--cluster-key-file {key}")),
                 };
-                format!(
-                    "nsenter -t {} -n {program} node --node-name n{n} {flag}",
-                    namespaces[n - 1].pid()
-                )
+                hosts.enter(n, &format!("{program} node --node-name n{n} {flag}"))
             })
             .collect_vec();
         lines.push(format!("{ours} run --role cluster --cluster-key-file {key}"));
@@ -69,17 +54,7 @@ impl Cluster {
         for n in (1..=count).filter(|&n| released(n).is_none()) {
             until("a helper", || agents[n - 1].log().contains("may announce"));
         }
-        Self { agents, namespaces, _kube: kube, _folder: folder }
-    }
-
-    fn on(&self, n: usize, line: &str) -> String {
-        sh(&format!("nsenter -t {} -n {line}", self.namespaces[n - 1].pid()))
-    }
-
-    fn drop_incoming(&self, n: usize, matching: &str) {
-        let chain =
-            format!("{{ type filter hook ingress device eth0 priority 0; {matching} drop; }}");
-        self.on(n, &format!("nft 'add table netdev test; add chain netdev test in {chain}'"));
+        Self { agents, hosts, _kube: kube, _folder: folder }
     }
 
     fn said(&self, words: &str) -> Vec<String> {
@@ -90,28 +65,10 @@ impl Cluster {
     /// Shows that nothing has been ejected so far, and that these agents do eject a dead node.
     fn ejects_only(&self, n: usize, agents: usize) {
         assert_eq!(self.said("is ejected"), [""; 0]);
-        self.drop_incoming(n, "");
+        self.hosts.drop_incoming(n, "");
         becomes(agents, || self.said(&format!("node n{n} does not answer, and is ejected")).len());
         assert_eq!(self.said("is ejected").len(), agents);
     }
-}
-
-/// The kernel has one limit for the neighbours of all namespaces, which fixed entries escape.
-fn plug_in(n: usize, count: usize, folder: &TempDir) -> Daemon {
-    let holder = Daemon::start(command("unshare --net sleep infinity"), folder.path(), "namespace");
-    let (pid, mac) = (holder.pid(), |n| format!("02:00:00:00:00:{n:02x}"));
-    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
-    until("a namespace", || namespace(&pid.to_string()) != namespace("self"));
-    let fixed = (1..=count).filter(|_| count > 20);
-    let neighbours =
-        fixed.map(|it| format!("neighbour add 172.18.0.{it} lladdr {} dev eth0\n", mac(it)));
-    sh(&format!(
-        "ip link add port{pid} master lan up type veth peer name eth0 address {} netns {pid}
-        printf 'link set lo up\naddress add 172.18.0.{n}/16 dev eth0\nlink set eth0 up\n{}' | nsenter -t {pid} -n ip -batch -",
-        mac(n),
-        neighbours.collect::<String>()
-    ));
-    holder
 }
 
 /// Each step restarts one agent, stops another, and lasts until the first has come up.
@@ -119,7 +76,7 @@ fn plug_in(n: usize, count: usize, folder: &TempDir) -> Daemon {
 fn load_loss_and_restarts_eject_nothing() {
     const NODES: usize = 10;
     let mut cluster = Cluster::start(NODES, |_| None);
-    (1..=NODES).for_each(|n| cluster.drop_incoming(n, "numgen random mod 100 < 5"));
+    (1..=NODES).for_each(|n| cluster.hosts.drop_incoming(n, "numgen random mod 100 < 5"));
     let end = Instant::now() + Duration::from_secs(setting("SECONDS_OF_LOAD", 20));
     let mut restarts = 0;
     std::thread::scope(|scope| {
@@ -146,13 +103,13 @@ fn load_loss_and_restarts_eject_nothing() {
 #[test]
 fn a_blocked_port_and_forged_messages_eject_nothing() {
     let cluster = Cluster::start(4, |_| None);
-    cluster.drop_incoming(2, "meta l4proto { tcp, udp } th dport 9484 counter");
+    cluster.hosts.drop_incoming(2, "meta l4proto { tcp, udp } th dport 9484 counter");
     let stranger = std::net::UdpSocket::bind((GATEWAY, 0)).unwrap();
     // Each watcher tries that port again every four seconds, so this outlasts every timeout.
     until("twenty lost probes", || {
         let forged = std::iter::repeat_with(|| fastrand::u8(..)).take(fastrand::usize(..2000));
         stranger.send_to(&forged.collect_vec(), "172.18.0.1:9484").unwrap();
-        let rules = cluster.on(2, "nft list table netdev test");
+        let rules = cluster.hosts.on(2, "nft list table netdev test");
         rules
             .split_whitespace()
             .skip_while(|&it| it != "packets")
@@ -172,7 +129,7 @@ fn nodes_of_the_last_release_are_ejected_only_when_dead() {
     let folder = std::env::var("RELEASED").expect("set RELEASED to the folder of the last release");
     let cluster = Cluster::start(10, |n| (n % 2 == 0).then(|| format!("{folder}/ovn-nb-agent")));
     let probes = |n| {
-        let counters = cluster.on(n, "nstat -asz TcpOutRsts");
+        let counters = cluster.hosts.on(n, "nstat -asz TcpOutRsts");
         counters.split_whitespace().nth(2).unwrap().parse::<u32>().unwrap()
     };
     until("a minute of probes", || (1..=10).map(probes).sum::<u32>() > 4000);

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::doctor::{RIGHTS, node_pod};
+use crate::doctor::register_agents;
 use crate::lab::*;
 use crate::support::*;
 
@@ -42,9 +42,14 @@ impl Cluster {
         Self { before: traces(&lab), lab }
     }
 
-    /// Prints how many connections failed. None may go astray, and a change of proxy may cost each
-    /// Service two.
+    /// Prints how many connections failed. None may go astray, and no larger share may fail than of
+    /// those to ovnkube's Service, which shows what the sandbox itself loses.
     pub fn step(&self, name: &str, act: impl FnOnce()) {
+        self.step_allowing(0, name, act);
+    }
+
+    /// The last release may lose this many more connections to each Service in a change of proxy.
+    pub fn step_allowing(&self, losses: usize, name: &str, act: impl FnOnce()) {
         // A guest that is starting pods has little time to spare.
         let pace = if form_has("DATAPATH=kernel") {
             "PACE_MS=3000 TIMEOUT_MS=8000"
@@ -70,13 +75,13 @@ impl Cluster {
                 "{name}, {time:.0?}, from {client}: {ours} of {} failed, and {theirs} of {count} to ovnkube's Service",
                 3 * count
             );
-            assert!(ours <= 3 * (theirs + 2), "{rounds:?}");
+            assert!(ours <= 3 * (theirs + losses), "{rounds:?}");
         }
     }
 
-    pub fn hand_over(&self, flags: &str) {
-        self.step("hand over", || {
-            laptop(&format!("ovn-nb-agent hand-over -l moves=true {flags}"));
+    pub fn hand_over(&self, program: &str, losses: usize) {
+        self.step_allowing(losses, "hand over", || {
+            laptop(&format!("{program} hand-over -l moves=true"));
             let count = "ovn-nbctl --bare --columns name list Load_Balancer | grep -c ^Service_default/s || true";
             // The Service that stays has a row for its cluster IP and one for its NodePort.
             until("ovnkube to let go", || in_zones(count).iter().all(|it| it.parse::<u8>().is_ok_and(|rows| rows <= 3)));
@@ -84,8 +89,8 @@ impl Cluster {
     }
 
     /// Checks that all is as it was before the install.
-    pub fn uninstall(&self, act: impl FnOnce()) {
-        self.step("uninstall", act);
+    pub fn uninstall(&self, losses: usize, act: impl FnOnce()) {
+        self.step_allowing(losses, "uninstall", act);
         let difference = |a: &[String], b: &[String]| {
             a.iter().filter(|it| !b.contains(it)).cloned().collect_vec()
         };
@@ -98,7 +103,7 @@ impl Cluster {
 }
 
 pub fn laptop(line: &str) -> String {
-    sh("outside", &format!("env -i PATH=$PATH KUBECONFIG=$KUBECONFIG sh -ec '{line}'"))
+    sh("outside", &format!("cd /opt/bin; env -i PATH=$PATH KUBECONFIG=$KUBECONFIG sh -ec '{line}'"))
 }
 
 fn all_paths_work() {
@@ -128,69 +133,31 @@ fn traces(lab: &Lab) -> Vec<String> {
     nodes.chain(objects["items"].as_array().unwrap().iter().map(describe)).collect()
 }
 
-/// Does for the helpers what the DaemonSet and the kubelets would.
-fn restart_helpers(is_uninstalling: bool) {
-    on_nodes(&format!(
-        "/sandbox/start.sh stop helper; OVN_NB_AGENT_UNINSTALL={is_uninstalling} /sandbox/start.sh start helper"
-    ));
-    let is_ready = "curl -s 127.0.0.1:9480/readyz || true";
-    until("the helpers", || on_nodes(is_ready).iter().all(|it| it == "ok"));
-}
-
 #[test]
-#[ignore = "needs ovnkube and RELEASED"]
-fn after_an_upgrade_the_uninstall_hook_gives_every_service_back_and_leaves_nothing() {
+#[ignore = "needs ovnkube"]
+fn an_uninstall_gives_every_service_back_and_leaves_nothing() {
     drop(Lab::new());
-    docker(&["stop", container("agent"), container("agent2")]);
-    restart_helpers(true);
-    sh("outside", &format!(
-        "{RIGHTS}; kubectl delete lease ovn-nb-agent --ignore-not-found
-        helm template ovn-nb-agent /opt/bin/deploy/chart -s templates/uninstall.yaml | kubectl apply -f -
-        kubectl delete job ovn-nb-agent-uninstall
-        cp $KUBECONFIG /tmp/hook
-        kubectl --kubeconfig /tmp/hook config set-credentials admin --token $(kubectl create token ovn-nb-agent-uninstall)"
-    ));
-    let cluster = Cluster::with_services();
-    let register_pods = |is_uninstalling: bool| {
-        cluster.lab.kubectl("delete pods -l app.kubernetes.io/name=ovn-nb-agent --force");
-        let variables =
-            json!([{"name": "OVN_NB_AGENT_UNINSTALL", "value": is_uninstalling.to_string()}]);
-        cluster.lab.apply(
-            (1..=3)
-                .map(|n| node_pod(n).set("spec.containers.0.env", variables.clone()).0)
-                .collect(),
-        );
-    };
-    cluster.step("install the last release", || {
+    on_nodes(
+        "/sandbox/start.sh stop helper; ovn-nb-agent cleanup --force; ovn-nb-agent cleanup --this-node --force",
+    );
+    sh("outside", "echo --release=ovn-nb-agent >/shared/flags");
+    let mut cluster = Cluster::with_services();
+    cluster.lab.kubectl("delete lease ovn-nb-agent --ignore-not-found");
+    register_agents(&cluster.lab);
+    cluster
+        .lab
+        .kubectl("create configmap ovn-nb-agent --from-literal 'config.yaml=services: labelled'");
+    cluster.before = traces(&cluster.lab);
+    cluster.step("install", || {
         docker(&["start", container("agent")]);
-        for_all(&node_names(), |node| control(node, "run_last_release"));
-        let has_synced = "grep -c 'in sync' /var/log/old_sidecar.log || true";
-        until("the sidecars", || on_nodes(has_synced).iter().all(|count| count != "0"));
+        on_nodes("/sandbox/start.sh start helper");
+        until("the helpers", || {
+            on_nodes("curl -s 127.0.0.1:9480/readyz || true").iter().all(|it| it == "ok")
+        });
     });
-    // That release cannot be asked whether it is ready.
-    cluster.hand_over("--force");
-    cluster.step("upgrade", || {
-        for node in node_names() {
-            sh(&node, "/sandbox/start.sh stop old_helper; /sandbox/start.sh start helper");
-            until("the helper", || try_in(&node, "curl -sf 127.0.0.1:9480/readyz").code == Some(0));
-            becomes(1, || metric(&node, "writer"));
-            control(&node, "stop old_sidecar");
-        }
-        register_pods(false);
-    });
-    docker(&["stop", container("agent")]);
-    cluster.uninstall(|| {
-        let mut hook = Background::start(
-            "outside",
-            "KUBECONFIG=/tmp/hook env -u OVN_NB_DB ovn-nb-agent uninstall 2>&1",
-        );
-        let mut lines = std::iter::repeat_with(|| hook.line()).inspect(|line| println!("{line}"));
-        lines.find(|line| line.contains("having each node"));
-        restart_helpers(true);
-        register_pods(true);
-        let said = hook.finish().concat();
-        assert!(said.contains("the cluster is ovnkube's again"), "{said}");
-    });
-    docker(&["start", container("agent"), container("agent2")]);
-    restart_helpers(false);
+    cluster.hand_over("ovn-nb-agent", 0);
+    cluster.uninstall(0, || drop(laptop("ovn-nb-agent uninstall")));
+    cluster.lab.kubectl("delete configmap ovn-nb-agent ovn-nb-agent-uninstall --ignore-not-found");
+    restart_helpers_with("");
+    docker(&["restart", container("agent"), container("agent2")]);
 }

@@ -1,17 +1,32 @@
 //! The chart's whole life, from the product's images, under real kubelets and steady traffic.
 
-use serde_json::json;
-
 use crate::adoption::{Cluster, laptop};
 use crate::lab::*;
 use crate::support::*;
 
-/// The sandbox does not serve the API server's cluster IP.
-const VALUES: &str = "-n ovn-kubernetes --set apiServer.host=198.18.0.5,cluster.replicas=1";
-const API_SERVER: &str = "KUBERNETES_SERVICE_HOST=198.18.0.5 KUBERNETES_SERVICE_PORT=6443";
+const RELEASED: &str = "/opt/bin/released";
 
+/// What follows `helm install` in the README.
+fn readme_command() -> &'static str {
+    let mut lines = include_str!("../../README.md").lines();
+    lines.find_map(|line| line.strip_prefix("helm install ")).unwrap()
+}
+
+/// Runs a command of Helm's, and waits until all pods run `program`'s version and it finds all well.
+fn roll_out(helm: &str, program: &str) {
+    laptop(helm);
+    laptop("kubectl -n ovn-kubernetes rollout status daemonset,deployment --timeout 20m");
+    let doctor = format!("{program} doctor >/tmp/doctor 2>&1 && echo ok || cat /tmp/doctor");
+    becomes("ok".to_owned(), || laptop(&doctor));
+    let image = laptop(&format!("{program} --version")).replace(' ', ":");
+    let images =
+        laptop("kubectl -n ovn-kubernetes get pods -o jsonpath={..spec.containers[0].image}");
+    assert!(images.split(' ').all(|it| it.ends_with(&image)), "{images}");
+}
+
+/// An emulated ovnkube-node needs more than Helm's five minutes for 200 Services.
 fn helm_uninstall() {
-    laptop("helm uninstall ovn-nb-agent -n ovn-kubernetes --timeout 15m --wait");
+    laptop("helm uninstall ovn-nb-agent -n ovn-kubernetes --timeout 20m --wait");
 }
 
 #[test]
@@ -19,50 +34,35 @@ fn helm_uninstall() {
 fn a_cluster_is_taken_over_and_given_back() {
     let cluster = Cluster::with_services();
     cluster.step("install", || {
-        laptop(&format!("helm install ovn-nb-agent /opt/bin/deploy/chart {VALUES} --skip-crds --wait --timeout 15m"));
-        becomes("ok".to_owned(), || laptop("ovn-nb-agent doctor >/tmp/doctor && echo ok || cat /tmp/doctor"));
+        roll_out(&format!("helm install {}", readme_command()), "ovn-nb-agent")
     });
-    cluster.hand_over("");
-    cluster.uninstall(helm_uninstall);
+    cluster.hand_over("ovn-nb-agent", 0);
+    cluster.uninstall(0, helm_uninstall);
+    assert_eq!(on_nodes("ls /var/lib/ovn-nb-agent").concat(), "");
 }
 
 #[test]
 #[ignore = "needs SANDBOX_KUBELET=on"]
-fn the_last_release_and_its_sidecar_are_upgraded() {
-    // ovnkube runs outside a pod here, so the sidecar joins one that only has its name.
-    let stand_in = json!({
-        "hostNetwork": true, "serviceAccountName": "ovnkube-node", "terminationGracePeriodSeconds": 1,
-        "containers": [{"name": "ovnkube", "image": "ovn-nb-agent-pause", "imagePullPolicy": "Never"}],
-    });
-    sh("outside", "kubectl -n ovn-kubernetes create serviceaccount ovnkube-node");
+fn the_last_release_is_upgraded_rolled_back_and_uninstalled() {
     let cluster = Cluster::with_services();
+    let old_program = &format!("{RELEASED}/ovn-nb-agent");
+    let short_names = || {
+        laptop("kubectl get crd externalippools.crd.antrea.io -o jsonpath={.spec.names.shortNames}")
+    };
     cluster.step("install the last release", || {
-        cluster.lab.apply(all![
-            namespaced("apps/v1", "DaemonSet", "ovn-kubernetes/ovnkube-node")
-                .set("spec.selector.matchLabels.a", "b")
-                .set("spec.updateStrategy.rollingUpdate.maxUnavailable", 2)
-                .set("spec.template", json!({"metadata": {"labels": {"a": "b"}}, "spec": stand_in}))
-        ]);
-        laptop(&format!(
-            r#"helm install ovn-nb-agent /opt/bin/released/deploy/chart {VALUES} --skip-crds
-            alias k="kubectl -n ovn-kubernetes"
-            k set env daemonset/ovn-nb-agent-node deployment/ovn-nb-agent-cluster {API_SERVER}
-            sed "s/image: .*/$(grep ^image: /opt/bin/released/deploy/chart/values.yaml)/" /opt/bin/deploy/sidecar-interconnect.yaml >/tmp/patch
-            k patch daemonset ovnkube-node --patch-file /tmp/patch
-            k set env daemonset ovnkube-node -c ovn-nb-agent {API_SERVER}
-            k rollout status daemonset"#
-        ));
+        // On Helm 4 that chart's CRDs conflict with ovnkube's.
+        laptop(&format!("{old_program} crds externalippools | kubectl apply -f -"));
+        let arguments = readme_command().replace("deploy/chart", "released/deploy/chart");
+        roll_out(&format!("helm install {arguments} --skip-crds"), old_program);
     });
-    // That release cannot be asked whether it is ready.
-    cluster.hand_over("--force");
+    assert_eq!(short_names(), r#"["eip"]"#);
+    cluster.hand_over(old_program, 2);
     cluster.step("upgrade", || {
-        laptop(&format!(
-            "helm upgrade ovn-nb-agent /opt/bin/deploy/chart {VALUES} --wait --timeout 15m"
-        ));
-        laptop("kubectl -n ovn-kubernetes rollout status daemonset ovn-nb-agent-node");
-        let is_writer = "curl -s 127.0.0.1:9483/metrics | grep ^ovn_nb_agent_writer";
-        becomes(vec!["ovn_nb_agent_writer 1".to_owned(); 2], || on_nodes(is_writer));
-        laptop("kubectl -n ovn-kubernetes delete daemonset ovnkube-node --cascade=foreground");
+        roll_out(&format!("helm upgrade {}", readme_command()), "ovn-nb-agent")
     });
-    cluster.uninstall(helm_uninstall);
+    assert_eq!(short_names(), "");
+    cluster.step("roll back", || {
+        roll_out("helm rollback ovn-nb-agent -n ovn-kubernetes", old_program)
+    });
+    cluster.uninstall(2, helm_uninstall);
 }

@@ -8,26 +8,20 @@ use crate::support::*;
 pub const RIGHTS: &str = "helm template ovn-nb-agent /opt/bin/deploy/chart --set egress.enabled=true \
     -s templates/rbac.yaml -s templates/callers.yaml | kubectl apply -f -";
 
-/// The Pod that stands for a running part of the sandbox.
-fn agent_pod(component: &str, n: usize, address: &str) -> Object {
-    pod(&format!("{component}-{n}"), n, 0)
-        .label("app.kubernetes.io/name", "ovn-nb-agent")
-        .label("app.kubernetes.io/component", component)
-        .set("spec.hostNetwork", true)
-        .set("spec.serviceAccountName", format!("ovn-nb-agent-{component}"))
-        .set("spec.containers.0.ports", json!([{"containerPort": 9480}]))
-        .set("status.podIP", address)
-        .set("status.podIPs", json!([{"ip": address}]))
+pub fn node_pod(n: usize) -> Object {
+    agent_pod("default", "node", n, &format!("192.0.2.1{n}"))
 }
 
-pub fn node_pod(n: usize) -> Object {
-    agent_pod("node", n, &format!("192.0.2.1{n}"))
+/// Gives the running parts the Pods and the rights that the chart would.
+pub fn register_agents(lab: &Lab) {
+    sh("outside", RIGHTS);
+    let node_pods: Vec<_> = (1..=node_names().len()).map(|n| node_pod(n).0).collect();
+    lab.apply(all![node_pods, agent_pod("default", "cluster", 1, "192.0.2.7")]);
 }
 
 fn install() -> Lab {
     let lab = Lab::new();
-    sh("outside", RIGHTS);
-    lab.apply(all![node_pod(1), node_pod(2), node_pod(3), agent_pod("cluster", 1, "192.0.2.7")]);
+    register_agents(&lab);
     lab
 }
 

@@ -181,7 +181,11 @@ impl Lab {
         let _turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         let lab = Self { _turn, loops_before: recirculation_loops() };
         lab.restore_nodes();
-        let kinds = "service,endpointslice,pod,networkpolicy,egressservice,externalippool";
+        let mut kinds = "service,endpointslice,pod,networkpolicy,egressservice".to_owned();
+        // Under kubelets, the chart is yet to bring that kind.
+        if !form_has("KUBELET=on") {
+            kinds += ",externalippool";
+        }
         lab.kubectl(&format!("delete {kinds} -A -l test --grace-period 0 --force"));
         let rows = "ovn-nbctl --bare --columns name list Load_Balancer";
         becomes(String::new(), || {

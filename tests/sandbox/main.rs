@@ -10,6 +10,7 @@ mod cost;
 mod doctor;
 mod egress;
 mod failover;
+mod hand_over;
 mod lab;
 mod liveness;
 mod matrix;

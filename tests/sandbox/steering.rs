@@ -73,11 +73,17 @@ fn a_service_that_is_handed_back_is_steered_until_ovnkube_node_has_a_rule() {
 
     let rule = "PREROUTING -p tcp --dport 1 -j DNAT --to-destination 10.96.0.10:80";
     sh("n1", &format!("iptables -t nat -A {rule}"));
-    becomes(false, is_steered);
+    let rows = ["10.96.0.10:80 10.244.2.3:8080", "[fd96::10]:80 [fd00:2::3]:8080"];
+    let marks = "external_ids:k8s.ovn.org/kind=Service external_ids:k8s.ovn.org/owner=default/web";
     sh(
         "n1",
-        &format!("iptables -t nat -D {rule}; ! grep 'found no DNAT rule' /var/log/helper.log"),
+        &format!(
+            "ovn-nbctl lb-add theirs {} -- lb-add theirs {} -- set Load_Balancer theirs {marks}",
+            rows[0], rows[1]
+        ),
     );
+    becomes(false, is_steered);
+    sh("n1", &format!("iptables -t nat -D {rule}; ovn-nbctl lb-del theirs"));
 }
 
 #[test]

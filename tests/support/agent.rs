@@ -6,7 +6,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Daemon, Kube, Ran, loopback, run, setting, until};
+use super::{Daemon, Kube, Ran, command, loopback, run, setting, until};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_ovn-nb-agent");
 
@@ -67,6 +67,14 @@ impl Agent {
         stream.read_to_string(&mut reply).ok()?;
         let (head, body) = reply.split_once("\r\n\r\n")?;
         Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned()))
+    }
+
+    /// The status and the body of the answer to a request over TLS, with this token.
+    pub fn send_token(&self, method: &str, path: &str, token: &str) -> (u16, String) {
+        let mut curl = command(&format!("curl -skg --noproxy * -X {method} -w %{{http_code}}"));
+        curl.arg(format!("https://{}{path}", self.address));
+        let mut body = run(curl.arg("-H").arg(format!("x-ovn-nb-agent-token: {token}")), b"").ok();
+        (body.split_off(body.len() - 3).parse().unwrap(), body)
     }
 
     /// The sum of the samples that start with `name`, less the program's prefix.

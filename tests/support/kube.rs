@@ -2,19 +2,24 @@
 
 use std::fs;
 use std::net::Ipv4Addr;
+use std::process::Command;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Api, Daemon, Ran, command, loopback, run, until};
+use super::{Api, Daemon, Ran, Signal, command, loopback, run, until};
+
+/// Where ovn-kubernetes runs, and the chart is installed.
+pub const NAMESPACE: &str = "ovn-kubernetes";
 
 /// The users that have a token, which is their name. Only the first has rights of its own.
-const USERS: [(&str, &str); 5] = [
+const USERS: [(&str, &str); 6] = [
     ("admin", "admin,admin,system:masters"),
     ("nobody", "nobody,nobody"),
     ("nb", "system:serviceaccount:ovn-kubernetes:ovnkube-master,nb"),
-    ("cluster", "system:serviceaccount:default:ovn-nb-agent-cluster,cluster"),
-    ("node", "system:serviceaccount:default:ovn-nb-agent-node,node"),
+    ("uninstall", "system:serviceaccount:ovn-kubernetes:ovn-nb-agent-uninstall,uninstall"),
+    ("cluster", "system:serviceaccount:ovn-kubernetes:ovn-nb-agent-cluster,cluster"),
+    ("node", "system:serviceaccount:ovn-kubernetes:ovn-nb-agent-node,node"),
 ];
 
 pub struct Kube {
@@ -39,11 +44,16 @@ impl Kube {
     }
 
     pub fn at(host: Ipv4Addr) -> Self {
+        Self::with_flags(host, "", "")
+    }
+
+    pub fn with_flags(host: Ipv4Addr, etcd_flags: &str, flags: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let dir = folder.path().display();
         let etcd = command(&format!(
             "etcd --data-dir {dir}/etcd --unsafe-no-fsync --listen-client-urls http://{host}:2379 \
-             --advertise-client-urls http://{host}:2379 --listen-peer-urls http://{host}:2380"
+             --advertise-client-urls http://{host}:2379 --listen-peer-urls http://{host}:2380 \
+             --experimental-watch-progress-notify-interval 200ms {etcd_flags}"
         ));
         let etcd = Daemon::start(etcd, folder.path(), "etcd");
         let keys = format!(
@@ -61,7 +71,7 @@ impl Kube {
              --token-auth-file {dir}/tokens --authorization-mode RBAC --service-account-issuer test \
              --service-account-key-file {dir}/cert --service-account-signing-key-file {dir}/key \
              --service-cluster-ip-range 10.96.0.0/16,fd96::/112 --service-node-port-range 20000-39999 \
-             --disable-admission-plugins ServiceAccount --allow-privileged --enable-priority-and-fairness=false"
+             --disable-admission-plugins ServiceAccount --allow-privileged --enable-priority-and-fairness=false {flags}"
         ));
         let server = Daemon::start(server, folder.path(), "kube-apiserver");
         let api = Api::of(&kubeconfig(&format!("{host}:6443"), "admin"));
@@ -82,9 +92,82 @@ impl Kube {
         self.wait_until_ready();
     }
 
+    /// Saves etcd's data for [`Self::restore`].
+    pub fn snapshot(&mut self) {
+        self.with_servers_stopped("cp -r etcd snapshot");
+    }
+
+    pub fn restore(&mut self) {
+        self.with_servers_stopped("rm -r etcd && mv snapshot etcd");
+    }
+
+    fn with_servers_stopped(&mut self, line: &str) {
+        self.server.lock().unwrap().kill();
+        self.etcd.signal(Signal::SIGTERM);
+        self.etcd.exit_status();
+        run(command("sh -c").arg(line).current_dir(&self.folder), b"").ok();
+        self.etcd.restart();
+        self.restart();
+    }
+
+    /// The sum of the API server's samples of a metric that have all these labels.
+    pub fn metric(&self, name: &str, labels: &[&str]) -> u64 {
+        let text = self.kubectl("get --raw /metrics", "").ok();
+        let samples = text.lines().filter(|line| {
+            line.starts_with(&format!("{name}{{"))
+                && labels.iter().all(|label| line.contains(label))
+        });
+        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum()
+    }
+
+    /// Runs a line that starts with `helm3` or `helm4` from the repository's root.
+    pub fn helm(&self, line: &str) -> Ran {
+        let mut helm = command(line);
+        helm.env("KUBECONFIG", self.kubeconfig("admin")).current_dir(env!("CARGO_MANIFEST_DIR"));
+        run(&mut helm, b"")
+    }
+
+    /// Installs the chart into ovnkube's namespace, and returns the path of its `config.yaml`.
+    pub fn install_chart(&self, flags: &str) -> String {
+        self.put(super::global("v1", "Namespace", NAMESPACE));
+        self.helm(&format!(
+            "helm4 upgrade --install ovn-nb-agent deploy/chart -n {NAMESPACE} {flags}"
+        ))
+        .ok();
+        self.installed_config()
+    }
+
+    /// The path of a copy of the installed chart's `config.yaml`.
+    pub fn installed_config(&self) -> String {
+        let config =
+            self.get(super::namespaced("v1", "ConfigMap", &format!("{NAMESPACE}/ovn-nb-agent")));
+        let path = self.folder.path().join("config.yaml");
+        fs::write(&path, config["data"]["config.yaml"].as_str().unwrap()).unwrap();
+        path.display().to_string()
+    }
+
+    /// Runs a command of the program as the administrator.
+    pub fn cli(&self, line: &str) -> Ran {
+        run(&mut self.cli_command(line), b"")
+    }
+
+    pub fn cli_command(&self, line: &str) -> Command {
+        let mut command = super::program();
+        command.args(line.split_whitespace()).args(["--kubeconfig", &self.kubeconfig("admin")]);
+        command
+    }
+
+    /// The names of the Services that a label selector matches, with spaces between.
+    pub fn services_with(&self, selector: &str) -> String {
+        self.kubectl(&format!("get services -A -l {selector} -o jsonpath={{..metadata.name}}"), "")
+            .ok()
+    }
+
     pub fn install_crds(&self) {
         self.kubectl("apply -f -", &super::cli(&["crds"], "").ok()).ok();
-        until("the CRDs", || self.kubectl("get eip,egressservices", "").code == Some(0));
+        until("the CRDs", || {
+            self.kubectl("get externalippools,egressservices", "").code == Some(0)
+        });
     }
 
     /// MetalLB's and frr-k8s' kinds and namespaces.
@@ -164,11 +247,12 @@ impl Kube {
 }
 
 fn kubeconfig(address: &str, token: &str) -> String {
+    let namespace = if ["admin", "nobody"].contains(&token) { "default" } else { NAMESPACE };
     let config = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "test",
         "clusters": [{"name": "test", "cluster": {"server": format!("https://{address}"), "insecure-skip-tls-verify": true}}],
         "users": [{"name": "test", "user": {"token": token}}],
-        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": namespace}}],
     });
     config.to_string()
 }

@@ -3,6 +3,7 @@
 
 mod agent;
 mod api;
+mod hosts;
 mod kube;
 mod nb;
 #[macro_use]
@@ -18,6 +19,7 @@ pub mod workload;
 
 pub use self::agent::*;
 pub use self::api::*;
+pub use self::hosts::*;
 pub use self::kube::*;
 pub use self::monitor::*;
 pub use self::nb::*;

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 pub const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub const PHASE_LABEL: &str = "ovn-nb-agent/hand-over-phase";
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 #[derive(Debug, Clone)]
@@ -213,6 +214,18 @@ pub fn pod(name: &str, n: usize, host: u8) -> Object {
         )
         .set("status", json!({"phase": "Running", "podIP": v4, "podIPs": [{"ip": v4}, {"ip": v6}]}))
         .ready(true)
+}
+
+/// The Pod that stands for a running `node` or `cluster` part on node `n`.
+pub fn agent_pod(namespace: &str, component: &str, n: usize, address: &str) -> Object {
+    pod(&format!("{namespace}/{component}-{n}"), n, 0)
+        .label("app.kubernetes.io/name", "ovn-nb-agent")
+        .label("app.kubernetes.io/component", component)
+        .set("spec.hostNetwork", true)
+        .set("spec.serviceAccountName", format!("ovn-nb-agent-{component}"))
+        .set("spec.containers.0.ports", json!([{"containerPort": 9480}]))
+        .set("status.podIP", address)
+        .set("status.podIPs", json!([{"ip": address}]))
 }
 
 /// A pool whose ranges are each a CIDR or `START-END`.

@@ -125,6 +125,7 @@ impl Daemon {
         let file = File::options().create(true).append(true).open(&log).unwrap();
         command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
         command.env("OVS_RUNDIR", folder).env("OVN_RUNDIR", folder);
+        command.env("OVN_NB_AGENT_STATE_DIR", log.with_extension("state"));
         let child = command
             .spawn()
             .unwrap_or_else(|error| panic!("cannot start {name}: {error}; {ADVICE}"));

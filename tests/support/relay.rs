@@ -3,8 +3,11 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use super::{loopback, until};
+
+const TLS_APPLICATION_DATA: u8 = 23;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fault {
@@ -16,6 +19,8 @@ pub enum Fault {
     LoseReply(&'static str),
     /// Holds back what the server says on the connections that are open now, until released.
     StallOpen,
+    /// Delays each request that is sent over TLS, but no handshake.
+    Slow(Duration),
     /// Hangs up on everyone, until released.
     Down,
 }
@@ -123,6 +128,13 @@ fn pump(
         let has = |words: &str| {
             upstream && memchr::memmem::find(&buffer[..size], words.as_bytes()).is_some()
         };
+        let fault = shared.lock().unwrap().fault;
+        if let Some(Fault::Slow(delay)) = fault
+            && upstream
+            && buffer[0] == TLS_APPLICATION_DATA
+        {
+            std::thread::sleep(delay);
+        }
         let mut state = shared.lock().unwrap();
         let answering = !upstream && std::mem::take(&mut *armed.lock().unwrap());
         let hold = match state.fault {

@@ -1,22 +1,93 @@
-{{/* The flags that all roles must agree on. */}}
-{{- define "sharedArgs" -}}
-- --services={{ .Values.services }}
-{{- if .Values.egress.enabled }}
-- --egress
+{{/* "true" under helm install, upgrade and Flux. Empty under helm template and Argo CD, which see no cluster. */}}
+{{- define "seesCluster" -}}
+{{- if lookup "v1" "Namespace" "" "kube-system" }}true{{ end }}
 {{- end }}
-{{- with .Values.egress.networks }}
-- --egress-networks={{ join "," . }}
+
+{{/* The settings among some flags, as YAML. It takes the flags, and the table in flags.json. */}}
+{{- define "settingsInFlags" -}}
+{{- $settings := dict }}
+{{- range $at, $word := .words }}
+  {{- $parts := splitn "=" 2 $word }}
+  {{- with get $.table $parts._0 }}
+    {{- $value := $parts._1 }}
+    {{- $next := index (append $.words "-") (add1 $at) }}
+    {{- if not (or (contains "=" $word) (eq .type "boolean") (hasPrefix "-" $next)) }}
+      {{- $value = $next }}
+    {{- end }}
+    {{- if eq .type "boolean" }}
+      {{- $_ := set $settings .key (ne (toString $value) "false") }}
+    {{- else if eq .type "array" }}
+      {{- $_ := set $settings .key (concat (get $settings .key | default list) ($value | default "" | splitList "," | compact) | default list) }}
+    {{- else }}
+      {{- $_ := set $settings .key $value }}
+    {{- end }}
+  {{- end }}
 {{- end }}
+{{- toYaml $settings }}
+{{- end }}
+
+{{/* The text of config.yaml. Later sources win: the named values, then config, then extraArgs. */}}
+{{- define "config" -}}
+{{- $config := dict "release" .Release.Name "services" .Values.services "installCrds" true }}
+{{- $named := dict
+  "handOverNamespaces" .Values.handOverNamespaces
+  "egress" .Values.egress.enabled
+  "egressNetworks" .Values.egress.networks
+  "metallb" (.Values.metallb).enabled }}
 {{- if (.Values.metallb).enabled }}
-- --metallb
-- --metallb-namespace={{ .Values.metallb.namespace | default "metallb-system" }}
-- --frr-k8s-namespace={{ .Values.metallb.frrK8sNamespace | default "frr-k8s-system" }}
-{{- with .Values.metallb.class }}
-- --metallb-class={{ . }}
+  {{- $_ := set $named "metallbNamespace" .Values.metallb.namespace }}
+  {{- $_ := set $named "metallbClass" .Values.metallb.class }}
+  {{- $_ := set $named "frrK8sNamespace" .Values.metallb.frrK8sNamespace }}
 {{- end }}
+{{- if and (.Values.liveness).enabled (not .Values.liveness.existingSecret) }}
+  {{- $_ := set $named "clusterKeySecret" (printf "%s-cluster-key" .Release.Name) }}
 {{- end }}
-{{- range .Values.extraArgs }}
+{{- range $key, $value := $named }}
+  {{- if $value }}{{ $_ := set $config $key $value }}{{ end }}
+{{- end }}
+{{- $table := .Files.Get "flags.json" | fromJson }}
+{{- $ofAll := include "settingsInFlags" (dict "words" (.Values.extraArgs | default list) "table" $table) | fromYaml }}
+{{- $ofCluster := include "settingsInFlags" (dict "words" (.Values.cluster.extraArgs | default list) "table" $table) | fromYaml }}
+{{- /* Nodes ignore these, and the commands need them. */}}
+{{- $ofCluster = pick $ofCluster "leaseName" "leaseNamespace" "claimClassless" "ignoreExcludeLb" }}
+{{- range list (.Values.config | default dict) $ofAll $ofCluster }}
+  {{- range $key, $value := . }}{{ $_ := set $config $key $value }}{{ end }}
+{{- end }}
+{{- toYaml $config }}
+{{- end }}
+
+{{/* These three give a container the settings. It is in the environment so that kubectl exec has it too. */}}
+{{- define "configEnv" -}}
+- {name: OVN_NB_AGENT_CONFIG, value: /etc/ovn-nb-agent-config/config.yaml}
+{{- end }}
+
+{{- define "configMount" -}}
+- {name: config, mountPath: /etc/ovn-nb-agent-config, readOnly: true}
+{{- end }}
+
+{{- define "configVolume" -}}
+- {name: config, configMap: {name: ovn-nb-agent}}
+{{- end }}
+
+{{/* A part reads its settings when it starts, so its pod is replaced when they change. */}}
+{{- define "configChecksum" -}}
+{ovn-nb-agent/config: {{ include "config" . | sha256sum | trunc 16 | quote }}}
+{{- end }}
+
+{{- define "extraArgs" -}}
+{{- range . }}
 - {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{/* The subjects of a binding for the sidecars. Any other namespace than the release's must be asked for. */}}
+{{- define "sidecarSubjects" -}}
+{{- $accounts := .Values.sidecarAccounts }}
+{{- if and (kindIs "invalid" $accounts) (eq .Release.Namespace "ovn-kubernetes") }}
+  {{- $accounts = list (dict "namespace" "ovn-kubernetes" "name" "ovnkube-master") (dict "namespace" "ovn-kubernetes" "name" "ovnkube-node") }}
+{{- end }}
+{{- range $accounts }}
+- {kind: ServiceAccount, name: {{ quote .name }}, namespace: {{ quote .namespace }}}
 {{- end }}
 {{- end }}
 
@@ -28,7 +99,7 @@
 {{- end }}
 {{- end }}
 
-{{/* These three give a container the cluster key. Without the Secret its pod would not start. */}}
+{{/* These three give a container the cluster key. */}}
 {{- define "keyArg" -}}
 {{- if (.Values.liveness).enabled -}}
 - --cluster-key-file=/etc/ovn-nb-agent/key
@@ -44,7 +115,7 @@
 {{- define "keyVolume" -}}
 {{- if (.Values.liveness).enabled -}}
 - name: cluster-key
-  secret: {secretName: {{ .Values.liveness.existingSecret | default (printf "%s-cluster-key" .Release.Name) | quote }}}
+  secret: {secretName: {{ .Values.liveness.existingSecret | default (printf "%s-cluster-key" .Release.Name) | quote }}, optional: true}
 {{- end }}
 {{- end }}
 

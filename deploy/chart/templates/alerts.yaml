@@ -17,6 +17,8 @@ spec:
           (list "NodeEjected" "max(ovn_nb_agent_ejected_nodes) > 0" "warning" "A node does not answer other nodes, and its endpoints get no new connections.")
           (list "Fenced" "ovn_nb_agent_fenced == 1" "critical" "A node reaches neither most nodes nor its gateway, and announces nothing.")
           (list "MessagesRefused" "rate(ovn_nb_agent_refused_messages_total[5m]) > 0" "warning" "Liveness messages are refused; compare the nodes' keys and clocks.")
+          (list "HandOverWaiting" "ovn_nb_agent_waiting_hand_overs > 0" "warning" "A node holds up a hand-over or a hand-back; the Service's Events name it.")
+          (list "HandBackOverdue" "ovn_nb_agent_overdue_hand_backs > 0" "warning" "ovnkube has not taken a Service back on a node, so the agent still serves it there.")
           (list "Vacancy" "ovn_nb_agent_vacancies > 0" "warning" "No node can take an egress service or an address.")
           (list "RowsRefused" "ovn_nb_agent_failing_owners > 0" "warning" "NB keeps refusing a Service's rows.")
           (list "Drift" "rate(ovn_nb_agent_drift_repairs_total[5m]) > 0.05" "warning" "Something keeps changing the agent's rows.")

@@ -20,3 +20,4 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [{{ $name }}-reader], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [ovn-nb-agent, ovnkube-config], verbs: [get]}

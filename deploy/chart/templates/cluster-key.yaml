@@ -4,6 +4,9 @@
 apiVersion: v1
 kind: Secret
 metadata: {name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+{{- /* Without a cluster to look at, each rendering would have another key. The cluster role makes one then. */}}
+{{- if include "seesCluster" . }}
 data:
   key: {{ ($present.data).key | default (randAlphaNum 48 | b64enc) | quote }}
+{{- end }}
 {{- end }}

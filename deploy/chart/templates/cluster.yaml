@@ -8,7 +8,7 @@ spec:
   selector:
     matchLabels: &labels {app.kubernetes.io/name: ovn-nb-agent, app.kubernetes.io/component: cluster}
   template:
-    metadata: {labels: *labels}
+    metadata: {labels: *labels, annotations: {{ include "configChecksum" . }}}
     spec:
       serviceAccountName: {{ .Release.Name }}-cluster
       priorityClassName: system-cluster-critical
@@ -24,22 +24,20 @@ spec:
             - run
             - --role=cluster
             - --listen={{ .Values.cluster.port }}
-            {{- include "sharedArgs" . | nindent 12 }}
+            {{- include "extraArgs" .Values.extraArgs | nindent 12 }}
             {{- include "keyArg" . | nindent 12 }}
-            {{- with .Values.handOverNamespaces }}
-            - {{ printf "--hand-over-namespaces=%s" . | quote }}
-            {{- end }}
-            {{- range .Values.cluster.extraArgs }}
-            - {{ quote . }}
-            {{- end }}
+            {{- include "extraArgs" .Values.cluster.extraArgs | nindent 12 }}
           env:
+            {{- include "configEnv" . | nindent 12 }}
             {{- include "apiServerEnv" . | nindent 12 }}
           {{- include "health" .Values.cluster.port | nindent 10 }}
           resources: {{ toJson .Values.cluster.resources }}
           securityContext: {{ include "unprivileged" . }}
           volumeMounts:
+            {{- include "configMount" . | nindent 12 }}
             {{- include "keyMount" . | nindent 12 }}
       volumes:
+        {{- include "configVolume" . | nindent 8 }}
         {{- include "keyVolume" . | nindent 8 }}
 {{- if gt (int .Values.cluster.replicas) 1 }}
 ---

@@ -5,7 +5,7 @@ spec:
   selector:
     matchLabels: &labels {app.kubernetes.io/name: ovn-nb-agent, app.kubernetes.io/component: node}
   template:
-    metadata: {labels: *labels}
+    metadata: {labels: *labels, annotations: {{ include "configChecksum" . }}}
     spec:
       serviceAccountName: {{ .Release.Name }}-node
       priorityClassName: system-node-critical
@@ -19,19 +19,16 @@ spec:
           args:
             - node
             - --listen={{ .Values.node.port }}
-            {{- include "sharedArgs" . | nindent 12 }}
+            {{- include "extraArgs" .Values.extraArgs | nindent 12 }}
             {{- include "keyArg" . | nindent 12 }}
             {{- with .Values.node.nb }}
             - {{ printf "--nb=%s" . | quote }}
             - --only-with-interconnect
             {{- end }}
-            {{- range .Values.node.extraArgs }}
-            - {{ quote . }}
-            {{- end }}
+            {{- include "extraArgs" .Values.node.extraArgs | nindent 12 }}
           env:
             - {name: OVN_NB_AGENT_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            # The uninstall hook turns this on. After one that was given up, an upgrade turns it off.
-            - {name: OVN_NB_AGENT_UNINSTALL, value: "false"}
+            {{- include "configEnv" . | nindent 12 }}
             {{- include "apiServerEnv" . | nindent 12 }}
           {{- include "health" .Values.node.port | nindent 10 }}
           resources: {{ toJson .Values.node.resources }}
@@ -40,7 +37,11 @@ spec:
             capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, DAC_OVERRIDE]}
           volumeMounts:
             - {name: ovs, mountPath: /var/run/openvswitch}
+            - {name: state, mountPath: /var/lib/ovn-nb-agent}
+            {{- include "configMount" . | nindent 12 }}
             {{- include "keyMount" . | nindent 12 }}
       volumes:
         - {name: ovs, hostPath: {path: {{ .Values.node.socketFolder | default "/var/run/openvswitch" | quote }}}}
+        - {name: state, hostPath: {path: {{ .Values.node.stateDir | default "/var/lib/ovn-nb-agent" | quote }}, type: DirectoryOrCreate}}
+        {{- include "configVolume" . | nindent 8 }}
         {{- include "keyVolume" . | nindent 8 }}

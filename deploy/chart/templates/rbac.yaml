@@ -1,3 +1,4 @@
+{{- $config := include "config" . | fromYaml }}
 {{- $name := .Release.Name }}
 {{- $namespace := .Release.Namespace }}
 {{- range list "cluster" "node" "reader" }}
@@ -14,13 +15,13 @@ rules:
   - {apiGroups: [""], resources: [services, nodes, namespaces], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools], verbs: [list, watch]}
-  {{- if (.Values.metallb).enabled }}
+  {{- if $config.metallb }}
   - {apiGroups: [metallb.io], resources: [ipaddresspools, l2advertisements], verbs: [list, watch]}
   {{- end }}
   - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
-  {{- if .Values.egress.enabled }}
+  {{- if $config.egress }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [k8s.ovn.org], resources: [egressservices], verbs: [list, watch]}
   {{- end }}
@@ -32,25 +33,28 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ $namespace }}}
   - {kind: ServiceAccount, name: {{ $name }}-node, namespace: {{ $namespace }}}
-  {{- range .Values.sidecarAccounts }}
-  - {kind: ServiceAccount, name: {{ .name }}, namespace: {{ .namespace }}}
-  {{- end }}
+  {{- include "sidecarSubjects" . | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: {{ $name }}-write}
 rules:
   - {apiGroups: [""], resources: [services, services/status], verbs: [patch]}
-  {{- if .Values.handOverNamespaces }}
-  - {apiGroups: [""], resources: [services], verbs: [get]}
+  # What a hand-over would take away.
+  - {apiGroups: [k8s.ovn.org], resources: [egressservices, clusternetworkconnects], verbs: [list]}
+  {{- if $config.installCrds }}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [egressservices.k8s.ovn.org, externalippools.crd.antrea.io]
+    verbs: [get, create, patch]
   {{- end }}
   - {apiGroups: [""], resources: [events], verbs: [create, get, patch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools, externalippools/status], verbs: [patch]}
-  {{- if (.Values.metallb).enabled }}
+  {{- if $config.metallb }}
   # Not a Role, because the namespace of frr-k8s need not exist.
   - {apiGroups: [frrk8s.metallb.io], resources: [frrconfigurations], verbs: [list, watch, create, update, delete]}
   {{- end }}
-  {{- if .Values.egress.enabled }}
+  {{- if $config.egress }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   - {apiGroups: [k8s.ovn.org], resources: [egressservices/status], verbs: [patch]}
   {{- end }}
@@ -66,9 +70,9 @@ kind: Role
 metadata: {name: {{ $name }}-lease, namespace: {{ $namespace }}}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ovn-nb-agent], verbs: [get, update]}
-  {{- if .Values.handOverNamespaces }}
-  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $config.leaseName | default "ovn-nb-agent" | quote }}], verbs: [get, update]}
+  {{- with $config.clusterKeySecret }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get, patch]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -76,3 +80,25 @@ kind: RoleBinding
 metadata: {name: {{ $name }}-lease, namespace: {{ $namespace }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-lease}
 subjects: [{kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ $namespace }}}]
+---
+# The leader asks the nodes to confirm each step of a hand-over.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: {{ $name }}-cluster-ask, namespace: {{ $namespace }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-ask}
+subjects: [{kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ $namespace }}}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: {{ $name }}-config, namespace: {{ $namespace }}}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [ovn-nb-agent, ovn-nb-agent-uninstall], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: {{ $name }}-config, namespace: {{ $namespace }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-config}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ $namespace }}}
+  - {kind: ServiceAccount, name: {{ $name }}-node, namespace: {{ $namespace }}}
+  {{- include "sidecarSubjects" . | nindent 2 }}

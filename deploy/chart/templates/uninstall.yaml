@@ -1,3 +1,4 @@
+{{- $config := include "config" . | fromYaml }}
 {{- /* The account and its rights exist only while the hook runs. */}}
 {{- define "uninstallMetadata" -}}
 name: {{ .Release.Name }}-uninstall
@@ -5,6 +6,18 @@ annotations: {helm.sh/hook: pre-delete, helm.sh/hook-weight: "-1", helm.sh/hook-
 {{- end }}
 {{- $name := .Release.Name }}
 {{- $namespace := .Release.Namespace }}
+{{- $hook := (.Values.uninstall).hook | toString }}
+{{- if or (eq $hook "true") (and (ne $hook "false") (include "seesCluster" .)) }}
+# This calls off an uninstall that did not end: Helm replaces that one's ConfigMap, and deletes this.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: ovn-nb-agent-uninstall
+  namespace: {{ $namespace }}
+  annotations:
+    helm.sh/hook: pre-install,pre-upgrade,pre-rollback
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -22,8 +35,10 @@ rules:
   - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
   - {apiGroups: [k8s.ovn.org], resources: [egressservices], verbs: [list, watch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools], verbs: [list, patch]}
-  {{- if (.Values.metallb).enabled }}
-  - {apiGroups: [metallb.io], resources: [ipaddresspools], verbs: [list, patch]}
+  {{- if $config.metallb }}
+  - apiGroups: [metallb.io]
+    resources: [ipaddresspools, l2advertisements, bgpadvertisements, bgppeers, bfdprofiles, communities]
+    verbs: [list, watch, patch]
   - {apiGroups: [frrk8s.metallb.io], resources: [frrconfigurations], verbs: [list, delete]}
   {{- end }}
 ---
@@ -35,8 +50,9 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [{{ $name }}-reader], verbs: [create]}
-  - {apiGroups: [apps], resources: [deployments, daemonsets], resourceNames: [{{ $name }}-cluster, {{ $name }}-node], verbs: [patch]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ovn-nb-agent], verbs: [delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [ovn-nb-agent], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [ovn-nb-agent-uninstall], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $config.leaseName | default "ovn-nb-agent" | quote }}], verbs: [delete]}
 {{- range list "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -75,12 +91,11 @@ spec:
           {{- include "image" . | nindent 10 }}
           args:
             - uninstall
-            - --release={{ $name }}
-            {{- include "sharedArgs" . | nindent 12 }}
-            {{- range (.Values.uninstall).extraArgs }}
-            - {{ quote . }}
-            {{- end }}
+            - --namespace={{ $namespace }}
+            {{- include "extraArgs" .Values.extraArgs | nindent 12 }}
+            {{- include "extraArgs" (.Values.uninstall).extraArgs | nindent 12 }}
           env:
             {{- include "apiServerEnv" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {{ include "unprivileged" . }}
+{{- end }}

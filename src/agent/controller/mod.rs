@@ -4,6 +4,7 @@ mod addresses;
 mod annotations;
 mod frr;
 mod hosts;
+pub mod last_good;
 mod patches;
 pub mod probe;
 mod prober;

@@ -2,6 +2,8 @@
 
 use std::convert::Infallible;
 
+use tokio::sync::watch;
+
 use super::probe::Probing;
 use super::term::{Context, Term};
 use crate::base::metrics::Metrics;
@@ -20,6 +22,7 @@ pub async fn run(
     settings: &Settings,
     metrics: &Metrics,
     Options { lease, probing }: Options,
+    is_leading: watch::Sender<bool>,
 ) -> anyhow::Result<Infallible> {
     informer.watches().watch_pools(settings);
     let (subscription, mut leadership) =
@@ -33,6 +36,7 @@ pub async fn run(
         metrics.leader.set(leadership.term().is_some().into());
         let number = leadership.term().filter(|_| is_loaded);
         if term.as_ref().map(|term| term.number) != number {
+            is_leading.send_replace(number.is_some());
             metrics.forget_cluster();
             term = number.map(|number| Term::begin(number, client.clone(), probing, context));
         }

@@ -8,13 +8,13 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::{debug, error, field, info, warn};
 
-use super::hand_back::HandBack;
+use super::hand_back::{self, HandBack, Vips};
 use super::queue::{Priority, Turn};
 use super::tracker::Tracker;
 use crate::agent::inspection::Database;
-use crate::base::Deduper;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
+use crate::base::{Deduper, Name};
 use crate::k8s::{Changed, State};
 use crate::nbdb::{Changes, Error, Notice, OperationError, Outcome, Remote, Replica};
 use crate::rows::{View, Work};
@@ -30,6 +30,7 @@ const BATCH_WORK: usize = 500;
 pub struct WriterOptions {
     /// Whether to delete the rows of Services that the state does not have.
     pub prune: bool,
+    /// How long ovnkube may take to serve a Service again before that is reported.
     pub hand_back_timeout: Duration,
     /// Whether to adopt ovnkube's egress policies.
     pub adopt: bool,
@@ -57,7 +58,7 @@ pub struct Writer {
     pub replica: Replica,
     metrics: Metrics,
     tracker: Tracker,
-    hand_back: HandBack,
+    pub(super) hand_back: HandBack,
     notes: Deduper<Work, String>,
     refusals: Deduper<Work, String>,
     connection_errors: Deduper<(), String>,
@@ -99,10 +100,6 @@ impl Writer {
     pub fn is_caught_up(&self) -> bool {
         let Tracker { due, queue, .. } = &self.tracker;
         self.replica.may_write() && !due.everything && !due.all_egress && !queue.has_unwritten()
-    }
-
-    pub fn is_handing_back(&self) -> bool {
-        self.hand_back.deadline().is_some()
     }
 
     /// When there will be work even if nothing happens.
@@ -193,7 +190,7 @@ impl Writer {
         Some(self.gather(turn, state, settings))
     }
 
-    /// Does all that waits for the server, and says whether there may be more work.
+    /// Commits the batch, and says whether there may be more work.
     pub async fn finish(&mut self, batch: Option<Batch>) -> bool {
         let had_turn = batch.is_some();
         match batch.filter(|batch| !batch.work.is_empty()) {
@@ -206,21 +203,38 @@ impl Writer {
             },
             None => {}
         }
-        if !self.replica.may_write() {
-            return had_turn;
+        had_turn
+    }
+
+    /// Reads ovnkube's rows for the Services that wait for them, as far as that is due.
+    pub async fn look_at_ovnkube(&mut self) -> Vec<(Name, Vips)> {
+        let due = if self.replica.may_write() { self.hand_back.take_due() } else { Vec::new() };
+        if due.is_empty() {
+            return Vec::new();
         }
-        let released = self.hand_back.poll(&self.replica).await;
-        let has_more = had_turn || !released.is_empty();
-        released
-            .into_iter()
-            .for_each(|name| self.tracker.queue.mark(Work::Service(name), Priority::Urgent));
-        has_more
+        let vips = hand_back::ovnkubes_vips(&self.replica, &due).await.unwrap_or_default();
+        due.into_iter().zip(vips).collect()
+    }
+
+    /// Lets go of the Services that ovnkube serves, and says whether there were any.
+    pub fn release(&mut self, seen: Vec<(Name, Vips)>, state: &State, settings: &Settings) -> bool {
+        let mut has_released = false;
+        for (name, vips) in seen {
+            let view = self.tracker.derived.view(state, self.replica.cache(), settings);
+            if view.is_returning(&name) && hand_back::are_current(&name, &vips, view) {
+                self.tracker.derived.taken_back.insert(name.clone());
+                self.tracker.queue.mark(Work::Service(name), Priority::Urgent);
+                has_released = true;
+            }
+        }
+        has_released
     }
 
     fn gather(&mut self, mut turn: Turn, state: &State, settings: &Settings) -> Batch {
         let Tracker { derived, queue, adopt, drifted, triggers, .. } = &mut self.tracker;
         let view = View { adopt: *adopt, ..derived.view(state, self.replica.cache(), settings) };
         let (mut batch, mut rows) = (Batch::default(), 0);
+        let mut settled = Vec::new();
         for looked_at in 0.. {
             let references = batch.changes.operations().len() - rows;
             let is_full =
@@ -234,13 +248,15 @@ impl Writer {
             let step = view.step(&work);
             self.metrics.decisions.inc();
             self.notes.fresh(&work, step.notes).iter().for_each(|note| log!(warn, work, "{note}"));
-            let held = match &work {
-                Work::Service(name) => {
-                    self.hand_back.holds(name, !step.changes.is_empty(), state, settings)
+            if let Work::Service(name) = &work {
+                let is_returning = view.is_returning(name);
+                let is_taken_back = view.taken_back.contains(name);
+                self.hand_back.set_waiting(name, is_returning && !is_taken_back);
+                if is_taken_back && !is_returning {
+                    settled.push(name.clone());
                 }
-                Work::Egress(_) => !view.may_reroute(),
-                _ => false,
-            };
+            }
+            let held = matches!(work, Work::Egress(_)) && !view.may_reroute();
             if step.changes.is_empty() || held {
                 queue.succeeded(&work);
                 self.refusals.fresh(&work, Vec::new());
@@ -253,6 +269,9 @@ impl Writer {
                 batch.changes.append(step.changes);
                 batch.work.push(work);
             }
+        }
+        for name in &settled {
+            derived.taken_back.remove(name);
         }
         batch
     }

@@ -1,101 +1,129 @@
-//! Keeps the rows of a Service that is given back to ovnkube until ovnkube's own appear.
+//! Finds out when ovnkube serves a Service again. Until then the agent's rows stay, and follow the
+//! endpoints, however long that takes.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::time::Instant;
 use tracing::warn;
 
 use crate::base::Name;
-use crate::base::settings::Settings;
+use crate::base::net::Family;
 use crate::base::timing::Backoff;
-use crate::k8s::State;
+use crate::k8s::{FrontendKind, State};
 use crate::nbdb::models::LoadBalancer;
-use crate::nbdb::{Model, Replica};
-use crate::services::hand_over::is_ovnkubes;
+use crate::nbdb::{Error, Model, Replica};
+use crate::rows::View;
+use crate::services::Resolved;
 use crate::topology::ovnkube;
 
 /// ovnkube's rows are too many to monitor, and each look scans them, so few are asked for at once.
 pub const LOOKS_AT_ONCE: usize = 50;
 const POLL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(2));
 
+/// The entries of ovnkube's rows for one Service: each VIP with its backends.
+pub type Vips = Vec<(String, String)>;
+
 pub struct HandBack {
     timeout: Duration,
     waiting: BTreeMap<Name, Wait>,
-    released: HashSet<Name>,
+    has_changed: bool,
 }
 
 struct Wait {
-    give_up: Instant,
+    began: Instant,
+    is_overdue: bool,
     look: Instant,
     backoff: Backoff,
 }
 
 impl HandBack {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, waiting: BTreeMap::new(), released: HashSet::new() }
+        Self { timeout, waiting: BTreeMap::new(), has_changed: false }
     }
 
-    /// Whether the Service's rows must stay for now, though they are to be deleted.
-    pub fn holds(
-        &mut self,
-        name: &Name,
-        has_changes: bool,
-        state: &State,
-        settings: &Settings,
-    ) -> bool {
-        if !(has_changes && is_ovnkubes(name, state, settings)) {
-            self.waiting.remove(name);
-            self.released.remove(name);
-            return false;
+    pub fn set_waiting(&mut self, name: &Name, is_waiting: bool) {
+        if !is_waiting {
+            self.has_changed |= self.waiting.remove(name).is_some();
+        } else if !self.waiting.contains_key(name) {
+            let now = Instant::now();
+            let wait = Wait { began: now, is_overdue: false, look: now, backoff: POLL };
+            self.waiting.insert(name.clone(), wait);
+            self.has_changed = true;
         }
-        if self.released.contains(name) {
-            return false;
-        }
-        let now = Instant::now();
-        self.waiting.entry(name.clone()).or_insert(Wait {
-            give_up: now + self.timeout,
-            look: now,
-            backoff: POLL,
-        });
-        true
+    }
+
+    /// The Services that wait for ovnkube, if they are not those of the last call.
+    pub fn take_waiting(&mut self) -> Option<BTreeSet<Name>> {
+        std::mem::take(&mut self.has_changed).then(|| self.waiting.keys().cloned().collect())
+    }
+
+    pub fn overdue(&self) -> usize {
+        self.waiting.values().filter(|wait| wait.is_overdue).count()
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         self.waiting.values().map(|wait| wait.look).min()
     }
 
-    /// Looks for ovnkube's rows where that is due, and returns the Services that need ours no more.
-    pub async fn poll(&mut self, replica: &Replica) -> Vec<Name> {
+    /// The Services for which it is time to look at ovnkube's rows.
+    pub fn take_due(&mut self) -> Vec<Name> {
         let now = Instant::now();
-        let due: Vec<_> = self
-            .waiting
-            .iter_mut()
-            .filter(|(_, wait)| wait.look <= now)
-            .take(LOOKS_AT_ONCE)
-            .collect();
-        if due.is_empty() {
-            return Vec::new();
-        }
-        let tests: Vec<_> = due.iter().map(|(name, _)| ovnkube::rows_of_service(name)).collect();
-        let found = replica.exist(LoadBalancer::TABLE, &tests).await.unwrap_or_default();
-        let mut released = Vec::new();
-        for (at, (name, wait)) in due.into_iter().enumerate() {
-            wait.look = Instant::now() + wait.backoff.next();
-            match found.get(at) {
-                Some(true) => released.push(name.clone()),
-                Some(false) if now >= wait.give_up => {
-                    warn!(
-                        service = %name, "Service {name}: ovnkube made no rows for it in {:?}; removing ours",
-                        self.timeout
-                    );
-                    released.push(name.clone());
-                }
-                _ => {}
+        let mut due: Vec<_> = self.waiting.iter_mut().filter(|(_, it)| it.look <= now).collect();
+        due.sort_by_key(|(_, wait)| wait.look);
+        due.truncate(LOOKS_AT_ONCE);
+        for (name, wait) in &mut due {
+            wait.look = now + wait.backoff.next();
+            if !wait.is_overdue && now >= wait.began + self.timeout {
+                wait.is_overdue = true;
+                warn!(
+                    service = %name,
+                    "Service {name}: ovnkube has had no current rows for it for {:?}; ours stay",
+                    self.timeout
+                );
             }
         }
-        self.waiting.retain(|name, _| !released.contains(name));
-        self.released.extend(released.iter().cloned());
-        released
+        due.into_iter().map(|(name, _)| name.clone()).collect()
     }
+}
+
+/// What ovnkube has in NB for each of these Services.
+pub async fn ovnkubes_vips(replica: &Replica, names: &[Name]) -> Result<Vec<Vips>, Error> {
+    let tests: Vec<_> = names.iter().map(ovnkube::rows_of_service).collect();
+    let found = replica.select(LoadBalancer::TABLE, &tests, &["vips"]).await?;
+    // RFC 7047 spells a map as ["map", [[key, value], …]].
+    let entries = |row: &Value| serde_json::from_value::<Vips>(row["vips"][1].clone());
+    Ok(found.iter().map(|rows| rows.iter().flat_map(entries).flatten().collect()).collect())
+}
+
+/// Whether ovnkube's rows can take the place of the agent's. One that has stalled may have rows from
+/// before the hand-over, which lead to pods that are gone.
+pub fn are_current(name: &Name, vips: &Vips, view: View) -> bool {
+    let Resolved::Served(model) = view.resolve(name) else { return !vips.is_empty() };
+    let endpoints = endpoint_addresses(name, view.state);
+    let is_endpoint = |backend: &str| {
+        let Ok(socket) = backend.parse::<SocketAddr>() else { return false };
+        let family = Family::of(socket.ip());
+        endpoints.contains(&socket.ip())
+            || view.topology.host_masquerade_address(family) == Some(socket.ip())
+    };
+    let mut cluster_ips =
+        model.frontends.iter().filter(|served| served.frontend.kind == FrontendKind::ClusterIp);
+    cluster_ips.all(|served| {
+        let vip = served.cluster_ip.to_string();
+        let lists: Vec<_> = vips.iter().filter(|(key, _)| *key == vip).map(|it| &it.1).collect();
+        let backends: Vec<_> = lists.iter().flat_map(|list| list.split_terminator(',')).collect();
+        let choice = &served.inside.choice;
+        let needs_backends = !choice.is_local && !choice.otherwise.backends.is_empty();
+        !lists.is_empty()
+            && !(needs_backends && backends.is_empty())
+            && backends.into_iter().all(is_endpoint)
+    })
+}
+
+fn endpoint_addresses(name: &Name, state: &State) -> HashSet<IpAddr> {
+    let endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
+    endpoints.map(|endpoint| endpoint.address).collect()
 }

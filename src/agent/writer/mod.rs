@@ -1,6 +1,7 @@
 //! The `nb` role: keeps NB in step with the cluster.
 
 mod commit;
+mod confirm;
 mod hand_back;
 mod queue;
 mod run;
@@ -8,5 +9,5 @@ mod tracker;
 
 pub use self::commit::{Writer, WriterOptions};
 pub(super) use self::commit::{complaints, schema_notes};
-pub(super) use self::hand_back::LOOKS_AT_ONCE;
-pub use self::run::run;
+pub use self::hand_back::LOOKS_AT_ONCE;
+pub use self::run::{ToNode, run};

@@ -1,5 +1,6 @@
 //! The loop of the `nb` role.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 
 use tokio::sync::mpsc::Receiver;
@@ -7,22 +8,32 @@ use tokio::sync::watch;
 use tracing::info;
 
 use super::commit::Writer;
+use super::confirm::confirm;
 use crate::agent::inspection::{self, Query};
+use crate::base::Name;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::timing::sleep_until_some;
 use crate::k8s::Informer;
+use crate::services::hand_over::Inquiry;
 use crate::topology::ForeignVips;
 
-/// Runs until dropped, or until it finds that it must not go on. It tells `foreign` of the VIPs
-/// that others have in NB, even while it stands by.
+/// What the loop tells a node agent's rules of NB.
+pub struct ToNode {
+    /// The VIPs that others have in NB. They are sent even while the loop stands by.
+    pub foreign: watch::Sender<ForeignVips>,
+    /// The Services whose rows wait for ovnkube's.
+    pub returning: watch::Sender<BTreeSet<Name>>,
+}
+
+/// Runs until dropped, or until it finds that it must not go on.
 pub async fn run(
     mut writer: Writer,
     informer: &Informer,
     settings: &Settings,
     metrics: &Metrics,
     queries: &mut Receiver<Query>,
-    foreign: Option<watch::Sender<ForeignVips>>,
+    to_node: Option<ToNode>,
 ) -> anyhow::Result<Infallible> {
     let subscription = informer.subscribe();
     let (mut notice, mut is_synced) = (None, false);
@@ -33,10 +44,15 @@ pub async fn run(
         let mut is_busy = false;
         if is_loaded {
             let batch = writer.next_batch(&informer.state(), settings);
-            if let Some((sender, vips)) = foreign.as_ref().zip(writer.new_foreign_vips()) {
-                sender.send_replace(vips.clone());
+            if let Some((to_node, vips)) = to_node.as_ref().zip(writer.new_foreign_vips()) {
+                to_node.foreign.send_replace(vips.clone());
             }
             is_busy = writer.finish(batch).await;
+            let seen = writer.look_at_ovnkube().await;
+            is_busy |= writer.release(seen, &informer.state(), settings);
+            if let Some((to_node, names)) = to_node.as_ref().zip(writer.hand_back.take_waiting()) {
+                to_node.returning.send_replace(names);
+            }
         }
 
         let may_write = writer.replica.may_write();
@@ -51,6 +67,7 @@ pub async fn run(
         is_synced &= may_write;
         metrics.set_ready("nb", is_loaded && (is_synced || writer.replica.is_standby()));
         metrics.writer.set(may_write.into());
+        metrics.set_overdue_hand_backs("rows", writer.hand_back.overdue());
         metrics.queue_depth.set(writer.backlog() as i64);
         metrics.failing.set(writer.failing() as i64);
 
@@ -59,7 +76,12 @@ pub async fn run(
             () = subscription.wait() => {}
             next = writer.replica.notice() => notice = Some(next),
             () = sleep_until_some(deadline) => {}
-            Some(query) = queries.recv() => inspection::answer(query, informer, writer.database(), settings),
+            Some(query) = queries.recv() => match query {
+                Query::Inspect(look) => inspection::answer(look, informer, writer.database(), settings),
+                Query::Confirm(Inquiry { question, reply }) => {
+                    reply.send(confirm(&question, &writer, informer, settings).await).ok();
+                }
+            },
             () = tokio::task::yield_now(), if is_busy => {}
         }
     }

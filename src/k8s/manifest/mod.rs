@@ -7,6 +7,7 @@ mod files;
 mod objects;
 mod outline;
 
+pub use self::files::read as read_text;
 pub use self::objects::Manifests;
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 mod egress;
 mod external_ip_pool;
 pub mod frr;
+mod hand_over;
 pub mod metallb;
 mod namespace;
 mod network;
@@ -16,6 +17,9 @@ mod slice;
 
 pub use egress::{EgressRequest, EgressService, HOST_ANNOTATION, LAST_GOOD_ANNOTATION, SourceIpBy};
 pub use external_ip_pool::{ExternalIpPool, SHARE_ACROSS_ANNOTATION};
+pub use hand_over::{
+    Direction, HAND_OVER_ANNOTATION, MovingService, PHASE_LABEL, Phase, UninstallStep,
+};
 pub use namespace::Namespace;
 pub use network::{MOST_NETWORKS, Network, NetworkAttachment};
 pub use node::{EXCLUDE_LABEL, Gateway, GatewayMode, Node, ZONE_LABEL};

@@ -23,6 +23,8 @@ pub struct Network {
     pub subnets: Vec<IpNet>,
     /// What its packet mark and its management port are numbered by, once ovnkube has given it one.
     pub id: Option<u16>,
+    /// Whether its nodes reach each other by OVN's tunnels, and the outside by the gateway bridge.
+    pub is_plain_overlay: bool,
 }
 
 impl Network {
@@ -55,6 +57,8 @@ struct Config {
     name: Text,
     topology: Text,
     subnets: String,
+    transport: Text,
+    uplink: Text,
 }
 
 impl Kind for NetworkAttachment {
@@ -68,7 +72,8 @@ impl Kind for NetworkAttachment {
     fn parse(Raw { metadata, spec }: Raw) -> Result<Self, Invalid> {
         const FIELD: &str = "spec.config";
         let config = spec.and_then(|spec| serde_json::from_str(&spec.config?).ok());
-        let Config { r#type, role, name, topology, subnets } = config.unwrap_or_default();
+        let Config { r#type, role, name, topology, subnets, transport, uplink } =
+            config.unwrap_or_default();
         if r#type != "ovn-k8s-cni-overlay" || role != "primary" || name == "default" {
             return Ok(Self(None));
         } else if !is_name(&name) {
@@ -79,6 +84,7 @@ impl Kind for NetworkAttachment {
         let id = metadata.annotation(ID_ANNOTATION).and_then(|id| id.parse().ok());
         Ok(Self(Some(Network {
             name,
+            is_plain_overlay: matches!(transport.as_str(), "" | "geneve") && uplink.is_empty(),
             is_layer2: word(FIELD, Some(&topology), &[("layer3", false), ("layer2", true)])?,
             subnets: subnets.split(',').map(subnet).try_collect()?,
             id: id.filter(|id| (1..=MOST_NETWORKS).contains(id)),

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use itertools::{Itertools, chain};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::base::Text;
 use crate::base::is_name;
@@ -22,7 +22,7 @@ const MASQUERADE: &str = "k8s.ovn.org/node-masquerade-subnet";
 const OVN_ZONE: &str = "k8s.ovn.org/zone-name";
 const TRANSIT: &str = "k8s.ovn.org/node-transit-switch-port-ifaddr";
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     pub labels: BTreeMap<Text, Text>,
     pub ready: bool,
@@ -42,7 +42,7 @@ pub struct Node {
     pub has_own_nb: bool,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Gateway {
     pub mode: GatewayMode,
     pub bridge: Option<Text>,
@@ -53,13 +53,22 @@ pub struct Gateway {
     pub next_hop: Option<IpAddr>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GatewayMode {
     Shared,
     Local,
 }
 
 impl Node {
+    pub fn is_windows(&self) -> bool {
+        self.labels.get("kubernetes.io/os").is_some_and(|os| os == "windows")
+    }
+
+    /// Whether its Open vSwitch runs on a DPU, out of the node agent's reach.
+    pub fn is_dpu_host(&self) -> bool {
+        self.labels.contains_key("k8s.ovn.org/dpu-host")
+    }
+
     pub fn zone(&self) -> Option<&str> {
         self.labels.get(ZONE_LABEL).map(Text::as_str).filter(|zone| is_name(zone))
     }

@@ -8,6 +8,7 @@ use itertools::Itertools;
 use serde::Deserialize;
 
 use super::egress::EgressAnnotations;
+use super::hand_over::{HandOverMetadata, Phase};
 use super::pool_request::{ASSIGNED_CONDITION, METALLB_CONDITION, PoolAnnotations};
 use crate::base::net::{self, Family, Protocol};
 use crate::base::settings::Served;
@@ -29,6 +30,7 @@ pub struct Service {
     /// In seconds since 1970. A Service of unknown age counts as the youngest.
     pub created: i64,
     pub proxy: Proxy,
+    pub hand_over: HandOverMetadata,
     pub kind: ServiceType,
     /// At most one for each family, and none if the Service is headless or an `ExternalName`.
     pub cluster_ips: Box<[IpAddr]>,
@@ -106,6 +108,12 @@ pub struct SourceRanges {
 }
 
 impl Service {
+    /// Whether the agent is asked to have rows and rules for it. In a hand-over ovnkube has them too.
+    pub fn is_agents(&self, served: Served) -> bool {
+        let is_preparing = self.hand_over.phase == Some(Phase::Preparing);
+        self.proxy.is_agent(served) || (self.proxy == Proxy::Default && is_preparing)
+    }
+
     pub fn has_family(&self, family: Family) -> bool {
         self.cluster_ips.iter().any(|&address| family.has(address))
     }
@@ -274,6 +282,7 @@ impl Kind for Service {
                 Some(crate::base::AGENT) => Proxy::Ours,
                 Some(_) => Proxy::Other,
             },
+            hand_over: HandOverMetadata::parse(&metadata),
             kind,
             has_selector,
             cluster_ips: cluster_ips(kind, spec.cluster_ip, spec.cluster_ips)?,

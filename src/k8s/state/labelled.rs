@@ -6,13 +6,14 @@ use crate::base::Name;
 
 impl State {
     pub(in crate::k8s) fn reason_to_read_all(&self, changed: &Changed) -> Option<String> {
-        let of_pool = |pool| format!("pool {pool} may give an address to any Service");
+        if let Some(pool) = self.pools.names().next() {
+            return Some(format!("pool {pool} may give an address to any Service"));
+        }
+        if let Some(service) = self.moving_services.names().next() {
+            return Some(format!("{service} is changing proxies"));
+        }
         let of_service = |name| Some(format!("of {name}: {}", self.needs_unlabelled(name)?));
-        self.pools
-            .names()
-            .next()
-            .map(of_pool)
-            .or_else(|| changed.services.iter().find_map(of_service))
+        changed.services.iter().find_map(of_service)
     }
 
     /// Why a Service depends on objects that are not being read.

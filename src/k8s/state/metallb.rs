@@ -2,7 +2,7 @@
 
 use itertools::{Itertools, chain};
 
-use crate::base::Name;
+use crate::base::{Name, Text};
 use crate::k8s::PasswordSecret;
 use crate::k8s::frr::FrrConfiguration;
 use crate::k8s::metallb::{
@@ -24,7 +24,28 @@ pub struct MetalLb {
     pub frr_configurations: Store<FrrConfiguration>,
 }
 
+/// One resource's annotation with its last good `spec`, as it is and as it should be.
+pub struct SpecRecord {
+    /// The resource's path in the API.
+    pub path: String,
+    pub version: Text,
+    pub present: Option<String>,
+    pub wanted: Option<String>,
+}
+
 impl MetalLb {
+    /// Those that have such an annotation or need one.
+    pub fn spec_records(&self) -> Vec<SpecRecord> {
+        chain!(
+            self.l2_advertisements.spec_records(),
+            self.bgp_advertisements.spec_records(),
+            self.peers.spec_records(),
+            self.bfd_profiles.spec_records(),
+            self.communities.spec_records(),
+        )
+        .collect()
+    }
+
     pub fn pod(&self, role: MetalLbPod) -> Option<&Name> {
         self.pods.iter().find(|(_, it)| **it == role).map(|(name, _)| name)
     }
@@ -40,6 +61,20 @@ impl<T: Spec> Store<Resource<T>> {
         self.iter().filter_map(|(name, resource)| Some((name, resource.spec.as_ref()?)))
     }
 
+    fn spec_records(&self) -> impl Iterator<Item = SpecRecord> {
+        self.iter().filter_map(|(name, resource)| {
+            resource.recorded.as_ref().or(resource.wanted_record())?;
+            let collection =
+                format!("/apis/metallb.io/{}/namespaces/{}", T::VERSION, name.namespace);
+            Some(SpecRecord {
+                path: format!("{collection}/{}/{}", T::PLURAL, name.name),
+                version: self.object(name)?.version.clone(),
+                present: resource.recorded.clone(),
+                wanted: resource.wanted_record().cloned(),
+            })
+        })
+    }
+
     pub fn oldest_first(&self) -> impl Iterator<Item = (&Name, &T)> {
         self.specs().sorted_by_key(|&(name, _)| self.get(name).map(|it| it.created))
     }
@@ -49,8 +84,12 @@ impl<T: Spec> Store<Resource<T>> {
     pub(super) fn update(&mut self, mut event: Delta<Resource<T>>) -> bool {
         for new in event.objects_mut() {
             let old = self.object(&new.name).filter(|old| old.uid == new.uid);
-            if let (Ok(new), Some(Ok(old))) = (&mut new.value, old.map(|it| &it.value)) {
-                new.spec = new.spec.take().or_else(|| old.spec.clone());
+            if let (Ok(new), Some(Ok(old))) = (&mut new.value, old.map(|it| &it.value))
+                && new.error.is_some()
+                && old.spec.is_some()
+            {
+                new.spec = old.spec.clone();
+                new.spec_json = old.spec_json.clone();
             }
         }
         self.take_in(event)

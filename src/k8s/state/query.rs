@@ -15,7 +15,8 @@ use crate::base::settings::Settings;
 use crate::base::{Name, Text};
 use crate::k8s::store::Store;
 use crate::k8s::{
-    EgressService, EndpointSlice, Labels, Namespace, Node, Object, Pod, Pool, Service,
+    EgressService, EndpointSlice, Labels, MovingService, Namespace, Node, Object, Pod, Pool,
+    Service, UninstallStep,
 };
 
 /// How much of the cluster the state has.
@@ -44,6 +45,8 @@ pub struct State {
     pub liveness: Liveness,
     /// Services whose slices may have been in an unreadable part of the input.
     pub in_unreadable_input: BTreeSet<Name>,
+    pub(super) moving_services: Store<MovingService>,
+    pub(super) uninstall: Store<UninstallStep>,
     pub(super) slices: Store<EndpointSlice>,
     pub(super) pods: Store<Pod>,
     pub(super) namespaces: Store<Namespace>,
@@ -110,11 +113,9 @@ impl State {
 
     /// The nodes that need an agent, malformed ones too.
     pub fn linux_nodes(&self) -> impl Iterator<Item = &str> {
-        let is_windows =
-            |node: &Node| node.labels.get("kubernetes.io/os").is_some_and(|os| os == "windows");
         self.nodes
             .names()
-            .filter(move |name| !self.nodes.get(name).is_some_and(is_windows))
+            .filter(move |name| !self.nodes.get(name).is_some_and(Node::is_windows))
             .map(|it| it.name.as_str())
     }
 
@@ -168,6 +169,10 @@ impl State {
             Completeness::AllServices => true,
             Completeness::Partial => self.pods.iter_in(namespace).next().is_some(),
         }
+    }
+
+    pub fn uninstall_step(&self) -> Option<UninstallStep> {
+        self.uninstall.iter().next().map(|(_, &step)| step)
     }
 
     pub fn knows_pools(&self) -> bool {

@@ -16,8 +16,8 @@ use crate::k8s::metallb::{
 use crate::k8s::object::Kind;
 use crate::k8s::store::Delta;
 use crate::k8s::{
-    Claim, EgressService, Endpoint, EndpointSlice, ExternalIpPool, FrontendKind, Namespace,
-    NetworkAttachment, Node, Object, PasswordSecret, Pod, Service,
+    Claim, EgressService, Endpoint, EndpointSlice, ExternalIpPool, FrontendKind, MovingService,
+    Namespace, NetworkAttachment, Node, Object, PasswordSecret, Pod, Service, UninstallStep,
 };
 
 macro_rules! updates {
@@ -67,6 +67,8 @@ updates! {
     Secret(PasswordSecret),
     MetalLbPod(MetalLbPod),
     FrrConfiguration(FrrConfiguration),
+    MovingService(MovingService),
+    UninstallStep(UninstallStep),
 }
 
 impl Changed {
@@ -112,6 +114,8 @@ impl State {
                     self.refresh_networks(is_first, changed);
                 }
             }
+            Update::MovingService(event) => _ = self.moving_services.take_in(event),
+            Update::UninstallStep(event) => _ = self.uninstall.take_in(event),
             Update::ExternalIpPool(event) => *pools |= self.pools.take_in(event.map(|it| it.0)),
             Update::IpAddressPool(event) => *pools |= self.pools.take_in(event.map(|it| it.0)),
             Update::L2Advertisement(event) => *pools |= metallb.l2_advertisements.update(event),

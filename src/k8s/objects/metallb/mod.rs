@@ -12,4 +12,4 @@ pub use self::community::{Community, CommunityAliases};
 pub use self::peer::{BfdTimers, BgpPeer, DynamicAsn, SecretReference};
 pub use self::pod::MetalLbPod;
 pub use self::pool::IpAddressPool;
-pub use self::resource::{Resource, Spec};
+pub use self::resource::{LAST_GOOD_SPEC_ANNOTATION, Resource, Spec};

@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 use crate::k8s::object::{Invalid, Kind, Metadata, at_most, raw_object};
 
 pub const GROUP: &str = "metallb.io";
+/// While a resource's `spec` is wrong, this has the last good one, for any part that starts meanwhile.
+pub const LAST_GOOD_SPEC_ANNOTATION: &str = "ovn-nb-agent/last-good-spec";
 /// For each list in a `spec`.
 const MOST_ENTRIES: usize = 1000;
 
@@ -23,8 +25,12 @@ pub trait Spec: Clone + Debug + PartialEq + Send + Sync + 'static {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Resource<T> {
     pub created: i64,
-    /// While there is an error, the last good one that this process saw.
+    /// While there is an error, the last good one.
     pub spec: Option<T>,
+    /// That `spec` as JSON.
+    pub spec_json: Option<String>,
+    /// The value of [`LAST_GOOD_SPEC_ANNOTATION`].
+    pub recorded: Option<String>,
     pub error: Option<Invalid>,
     /// The fields that are not followed.
     pub ignored: Vec<String>,
@@ -43,16 +49,32 @@ impl<T: Spec> Kind for Resource<T> {
     fn parse(Raw { metadata, spec }: Raw) -> Result<Self, Invalid> {
         let spec = without_empty_fields(spec);
         let ignored = ignored_fields(&spec, T::FOLLOWED);
-        let is_bounded = fields(&spec).try_for_each(|(key, value)| {
-            at_most(&format!("spec.{key}"), value.as_array().map_or(0, Vec::len), MOST_ENTRIES)
-        });
-        let spec = is_bounded.and_then(|()| T::parse(spec));
-        Ok(Self {
-            created: metadata.created(),
-            error: spec.clone().err(),
-            spec: spec.ok(),
-            ignored,
-        })
+        let recorded = metadata.annotation(LAST_GOOD_SPEC_ANNOTATION).map(String::from);
+        let (good, error) = match parse_spec(spec) {
+            Ok(good) => (Some(good), None),
+            Err(error) => {
+                let last = metadata.json(LAST_GOOD_SPEC_ANNOTATION).ok().flatten();
+                (last.and_then(|spec| parse_spec(spec).ok()), Some(error))
+            }
+        };
+        let (spec, spec_json) = good.unzip();
+        Ok(Self { created: metadata.created(), spec, spec_json, recorded, error, ignored })
+    }
+}
+
+/// The parsed `spec`, and its JSON.
+fn parse_spec<T: Spec>(spec: Value) -> Result<(T, String), Invalid> {
+    for (key, value) in fields(&spec) {
+        at_most(&format!("spec.{key}"), value.as_array().map_or(0, Vec::len), MOST_ENTRIES)?;
+    }
+    let json = spec.to_string();
+    Ok((T::parse(spec)?, json))
+}
+
+impl<T> Resource<T> {
+    /// What [`LAST_GOOD_SPEC_ANNOTATION`] should be.
+    pub fn wanted_record(&self) -> Option<&String> {
+        self.error.as_ref().and(self.spec_json.as_ref())
     }
 }
 

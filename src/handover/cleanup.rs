@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{bail, ensure};
 use itertools::chain;
 
-use super::writer::LOOKS_AT_ONCE;
+use crate::agent::writer::LOOKS_AT_ONCE;
 use crate::base::Name;
 use crate::base::settings::Settings;
 use crate::k8s::{Proxy, State};
@@ -21,7 +21,7 @@ const REMOVAL_BATCH: usize = 1000;
 pub fn dependants_of_nodes(state: &State, settings: &Settings) -> BTreeSet<Name> {
     let steered = state
         .exposed()
-        .filter(|(_, service)| service.proxy.is_agent(settings.services) || service.is_assigned());
+        .filter(|(_, service)| service.is_agents(settings.services) || service.is_assigned());
     let is_hosted = |name: &&Name| {
         let annotations = state.services.get(name).and_then(|service| service.egress.as_ref());
         annotations.is_some_and(|annotations| annotations.last_good.is_some())

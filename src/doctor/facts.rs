@@ -7,6 +7,7 @@ use crate::agent::once::{self, Pools};
 use crate::api::{Agents, Answers, Status};
 use crate::base::Name;
 use crate::base::settings::{MetalLbSettings, Served, Settings};
+use crate::handover::gate::{Gate, OvnkubeFeatures};
 use crate::k8s::{Installation, Part, Right, State};
 
 const READ: [Right; 6] = [
@@ -27,6 +28,8 @@ const READ_EGRESS: [Right; 2] = [("watch", "pods"), ("watch", "egressservices.k8
 
 pub struct Facts {
     pub state: State,
+    pub settings: Settings,
+    pub features: OvnkubeFeatures,
     /// The minor version of Kubernetes.
     pub kubernetes: Option<u32>,
     pub installation: Installation,
@@ -37,8 +40,8 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// Without `metallb`, the agents' own flags say whether they serve MetalLB's resources.
-    pub async fn gather(agents: Agents, metallb: Option<MetalLbSettings>) -> anyhow::Result<Self> {
+    /// If `settings` lack MetalLB, the agents' own flags say whether they serve its resources.
+    pub async fn gather(agents: Agents, settings: Settings) -> anyhow::Result<Self> {
         let version = agents.client.get("/version").await?.unwrap_or_default();
         let kubernetes =
             version["minor"].as_str().and_then(|minor| minor.trim_end_matches('+').parse().ok());
@@ -53,22 +56,29 @@ impl Facts {
             )
         };
         let statuses: Answers<Status> = agents.ask("status").await.unwrap_or_else(unasked);
-        let metallb = metallb.or_else(|| {
+        let metallb = settings.metallb.clone().or_else(|| {
             let mut answers = statuses.0.iter().flat_map(|(_, answer)| answer);
             let namespace =
                 answers.find_map(|it| it.body.flags.get("--metallb-namespace"))?.clone();
             Some(MetalLbSettings { namespace, ..MetalLbSettings::default() })
         });
         let pools = if metallb.is_some() { Pools::List } else { Pools::Skip };
-        let settings = Settings { services: Served::Labelled, metallb, ..Settings::default() };
-        let (state, _) = once::list(agents.client.clone(), &settings, pools).await?;
+        let settings = Settings { services: Served::Labelled, metallb, ..settings };
+        let (state, _) = once::list(
+            agents.client.clone(),
+            &Settings { egress: None, ..settings.clone() },
+            pools,
+        )
+        .await?;
         let mut facts = Self {
             state,
             kubernetes,
+            features: OvnkubeFeatures::read(&agents).await?,
             installation: agents.installation,
             statuses,
             missing_rights: Vec::new(),
-            migration: MigrationFacts::gather(&agents.client, settings.metallb).await?,
+            migration: MigrationFacts::gather(&agents.client, settings.metallb.clone()).await?,
+            settings,
         };
         for (account, part) in
             facts.installation.pods.iter().map(|pod| (&pod.account, pod.part)).sorted().dedup()
@@ -82,6 +92,10 @@ impl Facts {
             }
         }
         Ok(facts)
+    }
+
+    pub fn gate(&self) -> Gate<'_> {
+        Gate { state: &self.state, settings: &self.settings, features: &self.features }
     }
 
     /// The pods that answered, by name.

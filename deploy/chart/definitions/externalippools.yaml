@@ -5,7 +5,7 @@ metadata:
 spec:
   group: crd.antrea.io
   scope: Cluster
-  names: {kind: ExternalIPPool, plural: externalippools, singular: externalippool, shortNames: [eip]}
+  names: {kind: ExternalIPPool, plural: externalippools, singular: externalippool}
   versions:
     - name: v1beta1
       served: true

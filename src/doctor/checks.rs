@@ -7,7 +7,6 @@ use itertools::{Itertools, chain};
 use serde::Serialize;
 
 use super::facts::Facts;
-use crate::base::settings::{Served, Settings};
 use crate::base::text::{count, some_of};
 use crate::k8s::{Part, Proxy};
 use crate::report::style::{BAD, GOOD, NOTABLE, PLAIN, Styled, say};
@@ -33,12 +32,17 @@ struct Check {
 
 type Judge = fn(&Facts) -> Vec<String>;
 
-const CHECKS: [(&str, Judge, &str); 11] = [
+const CHECKS: [(&str, Judge, &str); 12] = [
     ("versions", versions, "run one version everywhere, on Kubernetes 1.26 or later"),
     (
         "gateway mode",
         gateway_mode,
         "run ovnkube with --gateway-mode shared or local on those nodes",
+    ),
+    (
+        "platform",
+        |facts| facts.gate().cluster_obstacle().into_iter().collect(),
+        "hand no Service over in this cluster; pools and egress services need no hand-over",
     ),
     (
         "agents",
@@ -57,11 +61,7 @@ const CHECKS: [(&str, Judge, &str); 11] = [
         "set the chart's node.nb to the socket of each node's NB, or with a central NB add the sidecar",
     ),
     ("schema", schemas, "upgrade OVN to 23.03.1 or later"),
-    (
-        "flags",
-        flags,
-        "give every part the same flags, through the chart's extraArgs and in each sidecar",
-    ),
+    ("flags", flags, "set them in the chart's config, and restart each sidecar"),
     (
         "ovnkube's egress services",
         ovnkube_egress,
@@ -138,7 +138,7 @@ fn gateway_mode(facts: &Facts) -> Vec<String> {
 }
 
 fn agents(facts: &Facts) -> Vec<String> {
-    let nodes = facts.installation.unready_nodes(&facts.state, false).into_iter();
+    let nodes = facts.installation.unready_nodes(&facts.state).into_iter();
     let has_leader = facts.installation.of_part(Part::Cluster).any(|pod| pod.is_ready);
     let all =
         chain(nodes, (!has_leader).then_some("the cluster role")).filter(|_| is_installed(facts));
@@ -204,14 +204,13 @@ fn ovnkube_egress(facts: &Facts) -> Vec<String> {
 }
 
 fn unserved(facts: &Facts) -> Vec<String> {
-    let (state, settings) =
-        (&facts.state, &Settings { services: Served::Labelled, ..Settings::default() });
+    let (state, settings) = (&facts.state, &facts.settings);
     let (inputs, uncovered) = (
         Inputs { state, settings, foreign: &Default::default() },
         facts.statuses.missing(state.linux_nodes()),
     );
     let ours = state.services.iter().filter(|(_, service)| service.proxy == Proxy::Ours);
-    by_cause(ours.filter_map(|(name, _)| {
+    by_cause(ours.filter_map(|(name, service)| {
         let why = match resolve(name, inputs) {
             Resolved::Absent(Unserved::UnknownNetwork(why)) => why.to_string(),
             Resolved::Frozen(why) => format!("it is frozen, because {why}"),
@@ -221,7 +220,8 @@ fn unserved(facts: &Facts) -> Vec<String> {
                     some_of(uncovered.iter().map(|(node, _)| node), 4)
                 )
             }
-            Resolved::Absent(_) | Resolved::Served(_) => return None,
+            Resolved::Served(_) => facts.gate().loss(name, service)?,
+            Resolved::Absent(_) => return None,
         };
         Some((name, why))
     }))

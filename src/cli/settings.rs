@@ -1,0 +1,79 @@
+//! Where a command's settings come from: its flags and environment, and under those a `config.yaml`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::{ArgMatches, Args};
+use tracing::warn;
+
+use super::kubernetes::Kubernetes;
+use crate::api::Agents;
+use crate::config::{Config, ConfigFile};
+
+const FILE_POLL: Duration = Duration::from_secs(1);
+
+#[derive(Args)]
+pub struct SettingFlags {
+    /// A file of settings, whose keys are the flags' names in camelCase; a flag wins over it. Without
+    /// it, a command that looks at the cluster uses the ConfigMap ovn-nb-agent
+    #[arg(long = "config", value_name = "FILE", help_heading = "What to serve")]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    pub config: Config,
+}
+
+/// What a command does about its settings beyond reading `--config`.
+pub enum Fallback<'a> {
+    /// It uses only its flags.
+    None,
+    /// It waits for a file that is missing, since a sidecar that exits holds up ovnkube's pod.
+    AwaitFile,
+    /// It reads the chart's ConfigMap, in this namespace or else in that of the agent's pods.
+    Cluster(&'a Kubernetes, Option<&'a str>),
+}
+
+impl SettingFlags {
+    /// Completes [`Self::config`], which so far has only what the flags in `matches` gave.
+    pub async fn load(
+        &mut self,
+        matches: &ArgMatches,
+        fallback: Fallback<'_>,
+    ) -> anyhow::Result<()> {
+        let file = match (&self.file, fallback) {
+            (Some(path), Fallback::AwaitFile) if !path.exists() => {
+                warn!("waiting for --config {}, which does not exist", path.display());
+                while !path.exists() {
+                    tokio::time::sleep(FILE_POLL).await;
+                }
+                ConfigFile::read(path)?
+            }
+            (Some(path), _) => ConfigFile::read(path)?,
+            (None, Fallback::Cluster(kubernetes, namespace)) => {
+                of_cluster(kubernetes, namespace).await?
+            }
+            (None, Fallback::None | Fallback::AwaitFile) => return Ok(()),
+        };
+        self.config = file.under(matches)?;
+        Ok(())
+    }
+}
+
+async fn of_cluster(
+    kubernetes: &Kubernetes,
+    namespace: Option<&str>,
+) -> anyhow::Result<ConfigFile> {
+    // A command that needs the cluster says for itself that there is none.
+    let Ok(client) = kubernetes.client().await else { return Ok(ConfigFile::default()) };
+    let namespace = Agents::namespace(&client, namespace).await?;
+    let text = match ConfigFile::fetch(&client, &namespace).await {
+        Err(error) if error.code == Some(403) => {
+            warn!("the cluster's settings are not used, because {error}");
+            String::new()
+        }
+        text => text?,
+    };
+    ConfigFile::parse(&text).with_context(|| {
+        format!("cannot use the ConfigMap ovn-nb-agent in {namespace}; give a file with --config")
+    })
+}

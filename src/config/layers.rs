@@ -1,0 +1,128 @@
+//! Lays a command's flags and environment over `config.yaml`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, FromArgMatches};
+use serde_json::Value;
+
+use super::declaration::Config;
+use super::key::{Key, parser};
+use crate::base::AGENT;
+use crate::k8s::{Client, RequestError, manifest};
+
+const CONFIG_MAP_KEY: &str = "config.yaml";
+
+/// The settings of one `config.yaml`: for each key, the flag that means the same.
+#[derive(Debug, Default)]
+pub struct ConfigFile(BTreeMap<String, String>);
+
+impl ConfigFile {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let file = manifest::read_text(path).and_then(|text| Self::parse(&text));
+        file.with_context(|| format!("cannot use --config {}", path.display()))
+    }
+
+    /// The text in the chart's ConfigMap, which is empty where the chart is not installed.
+    pub async fn fetch(client: &Client, namespace: &str) -> Result<String, RequestError> {
+        let path = format!("/api/v1/namespaces/{namespace}/configmaps/{AGENT}");
+        let config_map = client.get(&path).await?.unwrap_or_default();
+        Ok(config_map["data"][CONFIG_MAP_KEY].as_str().unwrap_or_default().into())
+    }
+
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        let options = serde_saphyr::options! { with_snippet: false };
+        let entries: Option<BTreeMap<String, Value>> =
+            serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+                anyhow!("{}", error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
+            })?;
+        let keys = Key::all();
+        let mut arguments = BTreeMap::new();
+        for (name, value) in entries.into_iter().flatten() {
+            let key = keys.iter().find(|key| key.name == name);
+            let key = key.ok_or_else(|| unknown_key(&name, &keys))?;
+            if value.is_null() {
+                continue;
+            }
+            let values = key.values(&value).map_err(|why| anyhow!("{name}: {why}"))?;
+            let Some(argument) = key.argument(&values) else { continue };
+            if let Err(error) = parser().try_get_matches_from([&argument]) {
+                let text = error.to_string();
+                let cause = text.trim_start_matches("error: ").split_whitespace();
+                return Err(anyhow!("{name}: {}", itertools::join(cause, " ")));
+            }
+            arguments.insert(name, argument);
+        }
+        Ok(Self(arguments))
+    }
+
+    /// The settings of a command whose flags and environment gave `matches`.
+    pub fn under(&self, matches: &ArgMatches) -> anyhow::Result<Config> {
+        let mut arguments = Vec::new();
+        for key in Key::all() {
+            let id = key.flag.get_id().as_str();
+            if matches.value_source(id).is_none_or(|source| source == ValueSource::DefaultValue) {
+                arguments.extend(self.0.get(&key.name).cloned());
+                continue;
+            }
+            let given = matches.get_raw(id).into_iter().flatten();
+            let given: Vec<_> = given.map(|value| value.to_string_lossy().into_owned()).collect();
+            arguments.extend(key.argument(&given));
+        }
+        Ok(Config::from_arg_matches(&parser().try_get_matches_from(arguments)?)?)
+    }
+}
+
+fn unknown_key(name: &str, keys: &[Key]) -> anyhow::Error {
+    let nearest = keys.iter().min_by_key(|key| strsim::levenshtein(&key.name, name));
+    let nearest = nearest.map_or("", |key| &key.name);
+    anyhow!("there is no setting {name:?}; the nearest is {nearest}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flag_wins_over_the_file_and_the_file_over_the_default() {
+        let ranges = "allowedExternalIps: [192.0.2.0/24, 10.0.0.0/8]";
+        for (file, flags, flag, wanted) in [
+            ("", "", "--services", "all"),
+            ("# nothing\n", "", "--allowed-external-ips", "any"),
+            ("services: labelled", "", "--services", "labelled"),
+            ("services: labelled", "--services all", "--services", "all"),
+            ("egress: true", "", "--egress", "true"),
+            ("egress: true", "--egress=false", "--egress", "false"),
+            ("egress: false", "--egress", "--egress", "true"),
+            ("egress:", "", "--egress", "false"),
+            (ranges, "", "--allowed-external-ips", "10.0.0.0/8,192.0.2.0/24"),
+            (ranges, "--allowed-external-ips", "--allowed-external-ips", ""),
+            (ranges, "--allowed-external-ips fd00::/8", "--allowed-external-ips", "fd00::/8"),
+            ("allowedExternalIps: []", "", "--allowed-external-ips", ""),
+            ("clusterSubnets: []", "", "--cluster-subnets", ""),
+            ("egressNetworks: [blue=100, 7]", "--egress", "--egress-networks", "7=7,blue=100"),
+        ] {
+            let matches = parser().get_matches_from(flags.split_whitespace());
+            let config = ConfigFile::parse(file).unwrap().under(&matches).unwrap();
+            assert_eq!(config.settings().shared_flags()[flag], wanted, "{file} under {flags}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named() {
+        for (file, complaint) in [
+            ("egres: true", "the nearest is egress"),
+            ("lease-name: a", "the nearest is leaseName"),
+            ("services: some", "services: invalid value 'some'"),
+            ("leaseName: [a]", "leaseName: give one word"),
+            ("joinSubnets: [a]", "write a CIDR"),
+            ("egress: true\negress: false", "line 2"),
+            ("- egress", "line 1"),
+        ] {
+            let error = ConfigFile::parse(file).unwrap_err().to_string();
+            assert!(error.contains(complaint), "{error}");
+        }
+    }
+}

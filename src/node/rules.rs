@@ -1,0 +1,204 @@
+//! The loop that keeps a node's rules and health ports.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use tokio::sync::mpsc::Receiver;
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tracing::info;
+
+use super::hand_back::{HandBack, OvnkubeRules};
+use super::health::HealthPorts;
+use super::host::Host;
+use super::plan::{Changes, NodePlan};
+use super::state_file::StateFile;
+use super::status::{NodeAgent, repairs};
+use crate::base::Name;
+use crate::base::timing::sleep_until_some;
+use crate::k8s::Changed;
+use crate::services::hand_over::{
+    Awaited, Confirmation, Inquiry, MAX_SERVICES_ASKED, Question, Unconfirmed,
+};
+use crate::services::{Inputs, resolve};
+use crate::topology::ForeignVips;
+
+/// How long the first rules wait for NB to tell of other owners' VIPs.
+const NB_WAIT: Duration = Duration::from_secs(2);
+
+/// What the loop that writes this node's NB says. Without one, both stay empty.
+pub struct FromNb {
+    pub foreign: watch::Receiver<ForeignVips>,
+    /// The Services whose rows wait for ovnkube's.
+    pub returning: watch::Receiver<BTreeSet<Name>>,
+}
+
+pub struct Rules<'a> {
+    agent: &'a NodeAgent<'a>,
+    host: Host,
+    hand_back: HandBack,
+    from_nb: FromNb,
+    health_ports: HealthPorts,
+    file: StateFile<NodePlan>,
+    /// The saved plan, until the cluster has been listed.
+    plan: Option<NodePlan>,
+    /// The `resourceVersion` of the Services that the plan follows. The saved plan has none.
+    revision: Option<u64>,
+}
+
+impl<'a> Rules<'a> {
+    pub fn new(
+        agent: &'a NodeAgent<'a>,
+        host: Host,
+        hand_back: HandBack,
+        from_nb: FromNb,
+        file: StateFile<NodePlan>,
+    ) -> Self {
+        let health_ports = HealthPorts::default();
+        Self {
+            agent,
+            host,
+            hand_back,
+            from_nb,
+            health_ports,
+            plan: file.load(),
+            file,
+            revision: None,
+        }
+    }
+
+    pub async fn run(mut self, inquiries: &mut Receiver<Inquiry>) -> Infallible {
+        let informer = self.agent.informer;
+        let subscription = informer.subscribe();
+        let mut repair = repairs();
+        let is_resuming = self.plan.is_some() && !informer.is_loaded();
+        if is_resuming {
+            info!(
+                "the API server does not answer, so the node's rules are those of the saved state"
+            );
+        } else {
+            informer.until(|_| true).await;
+            timeout(NB_WAIT, self.from_nb.foreign.changed()).await.ok();
+        }
+        loop {
+            let (mut is_repair, mut has_new_vips, mut inquiry) = (false, false, None);
+            tokio::select! {
+                () = subscription.wait() => {}
+                Ok(()) = self.from_nb.foreign.changed() => has_new_vips = true,
+                _ = repair.tick() => is_repair = true,
+                () = sleep_until_some(self.health_ports.next_try()) => {}
+                Some(asked) = inquiries.recv() => inquiry = Some(asked),
+            }
+            let was_live = self.revision.is_some();
+            self.follow_cluster(subscription.take(), has_new_vips);
+            let is_live = self.revision.is_some();
+            self.agent.metrics.set_ready("cluster state", is_live);
+            if is_live && is_repair {
+                self.release_taken_back().await;
+            }
+            if is_live || is_resuming {
+                self.apply(is_repair || is_live != was_live).await;
+            }
+            if let Some(Inquiry { question, reply }) = inquiry {
+                let unconfirmed = self.confirm(&question).await;
+                reply
+                    .send(unconfirmed.map(|it| Confirmation { nodes: Vec::new(), unconfirmed: it }))
+                    .ok();
+            }
+        }
+    }
+
+    fn follow_cluster(&mut self, mut changed: Changed, has_new_vips: bool) {
+        let NodeAgent { node, informer, settings, .. } = *self.agent;
+        let state = &*informer.state();
+        let inputs = Inputs { state, settings, foreign: &self.from_nb.foreign.borrow() };
+        if let (Some(plan), Some(_)) = (&mut self.plan, self.revision) {
+            if has_new_vips {
+                changed.services.extend(state.with_external_ips().cloned());
+            }
+            plan.update(&changed, inputs);
+        } else if !informer.is_loaded() || !informer.watches().have_loaded_followers() {
+            return;
+        } else if let Some(own) = state.node(node) {
+            self.plan = Some(NodePlan::new(node, own, self.plan.take(), inputs));
+            self.file.mark_dirty();
+        } else {
+            let error = anyhow!("there is no well-formed Node {node:?}; check --node-name");
+            return self.agent.log("rules", [error]);
+        }
+        self.revision = Some(state.services.revision());
+    }
+
+    async fn release_taken_back(&mut self) {
+        let Some(plan) = &mut self.plan else { return };
+        let with_rows = self.from_nb.returning.borrow().clone();
+        for name in self.hand_back.poll(&plan.handed_back, &with_rows).await {
+            plan.release(&name);
+        }
+        self.agent.metrics.set_overdue_hand_backs("rules", self.hand_back.overdue());
+    }
+
+    async fn apply(&mut self, is_repair: bool) {
+        let Self { agent, plan: Some(plan), health_ports, .. } = self else { return };
+        let checks = plan.health_ports.take_changes();
+        health_ports.open(checks.keys().map(|&port| (port, plan.health_ports.get(port).cloned())));
+        plan.set_health_detours(health_ports.detours());
+        let changes = plan.take_changes();
+        let has_changes = changes != Changes::default();
+        if is_repair || has_changes {
+            let outcome = self.host.reconcile(plan, &changes, is_repair, agent.metrics).await;
+            agent.report(&agent.rules_work, outcome.is_ok()).await;
+            agent.log("rules", outcome.err());
+        }
+        agent.log("health", health_ports.settle(agent.works()));
+        if has_changes || !checks.is_empty() {
+            self.file.mark_dirty();
+        }
+        self.file.save(plan);
+    }
+
+    async fn confirm(&mut self, question: &Question) -> Result<Unconfirmed, String> {
+        let (Some(plan), Some(revision)) = (&self.plan, self.revision) else {
+            return Err("it has not listed the cluster, or has not found its Node".into());
+        };
+        question.require_revision(revision)?;
+        if !self.agent.rules_work.get() {
+            return Err("it cannot apply its rules; see its log".into());
+        }
+        if matches!(question.awaited, Awaited::Ready | Awaited::Programmed) {
+            self.host.require_steering().await.map_err(|error| format!("{error:#}"))?;
+        }
+        let ovnkube = match question.awaited {
+            Awaited::OvnkubeGone => OvnkubeRules::read().await,
+            _ => OvnkubeRules::default(),
+        };
+        let NodeAgent { informer, settings, .. } = *self.agent;
+        let state = &*informer.state();
+        let inputs = Inputs { state, settings, foreign: &self.from_nb.foreign.borrow() };
+        Ok(match question.awaited {
+            Awaited::Ready => Unconfirmed::new(),
+            Awaited::Programmed => question.unconfirmed(|name| resolve(name, inputs).obstacle()),
+            Awaited::OvnkubeGone => {
+                let kept = question.unconfirmed(|name| {
+                    let cause =
+                        "ovnkube has not caught up with the hand-over, and still has its old rules";
+                    ovnkube.lead_to(&state.services.get(name)?.cluster_ips).then(|| cause.into())
+                });
+                let gone = question.services.iter().filter(|&name| !kept.contains_key(name));
+                self.hand_back.note_without_rules(gone.filter(|&name| plan.has_rules(name)));
+                kept
+            }
+            Awaited::Released => question.unconfirmed(|name| {
+                plan.handed_back.contains_key(name).then(|| "ovnkube has no rules yet".into())
+            }),
+            Awaited::AllReleased => {
+                let with_rules =
+                    plan.frontends.services().filter(|name| !name.namespace.is_empty());
+                let with_rules = with_rules.take(MAX_SERVICES_ASKED);
+                with_rules.map(|name| (name.clone(), "it has rules".into())).collect()
+            }
+        })
+    }
+}

@@ -1,0 +1,75 @@
+//! What the node agent's two loops share: their inputs, and whether both work.
+
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+use tokio::time::{Interval, MissedTickBehavior, interval};
+use tracing::warn;
+
+use super::health::Probe;
+use crate::base::Deduper;
+use crate::base::metrics::Metrics;
+use crate::base::settings::Settings;
+use crate::k8s::Informer;
+
+/// How often to look whether someone has flushed or changed what the agent keeps.
+const REPAIR_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct NodeAgent<'a> {
+    pub node: &'a str,
+    pub informer: &'a Informer,
+    pub settings: &'a Settings,
+    pub metrics: &'a Metrics,
+    pub rules_work: Cell<bool>,
+    pub announcing_works: Cell<bool>,
+    probe: Probe,
+    errors: RefCell<Deduper<&'static str, String>>,
+}
+
+impl<'a> NodeAgent<'a> {
+    pub async fn new(
+        node: &'a str,
+        informer: &'a Informer,
+        settings: &'a Settings,
+        metrics: &'a Metrics,
+        probe_port: u16,
+    ) -> anyhow::Result<Self> {
+        metrics.set_ready("node", false);
+        Ok(Self {
+            node,
+            informer,
+            settings,
+            metrics,
+            rules_work: Cell::new(false),
+            announcing_works: Cell::new(true),
+            probe: Probe::serve(probe_port).await?,
+            errors: RefCell::default(),
+        })
+    }
+
+    pub fn works(&self) -> bool {
+        self.rules_work.get() && self.announcing_works.get()
+    }
+
+    /// Sets [`Self::rules_work`] or [`Self::announcing_works`].
+    pub async fn report(&self, part: &Cell<bool>, works: bool) {
+        if part.replace(works) != works {
+            self.metrics.set_ready("node", self.works());
+            self.probe.report(self.works()).await;
+        }
+    }
+
+    /// Logs those of a part's errors that it did not have the last time.
+    pub fn log(&self, part: &'static str, errors: impl IntoIterator<Item = anyhow::Error>) {
+        let errors = errors.into_iter().map(|error| format!("{error:#}")).collect();
+        for error in self.errors.borrow_mut().fresh(&part, errors) {
+            warn!(node = %self.node, "{error}");
+        }
+    }
+}
+
+pub fn repairs() -> Interval {
+    let mut repairs = interval(REPAIR_INTERVAL);
+    repairs.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    repairs
+}

@@ -1,0 +1,96 @@
+//! A node agent restarts while the API server is down.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::cluster::*;
+use crate::support::*;
+
+const ADDRESS: &str = "172.18.9.1";
+
+/// The nodes that answer ARP for the address within a tenth of a second, with spaces between.
+fn announcers() -> String {
+    let peer = std::path::Path::new(PROGRAM).with_file_name("examples/peer");
+    let lines = run(std::process::Command::new(peer).args(["arp", "lan", ADDRESS]), b"").ok();
+    lines.lines().next().unwrap().into()
+}
+
+/// A cluster in which n1 announces the address of a Service that has a health port.
+fn announcing() -> Cluster {
+    let cluster = Cluster::new();
+    let service =
+        numbered(1).in_pool("p").handed_over().set("spec.healthCheckNodePort", HEALTH_PORT);
+    let pool = pool("p", &[&format!("{ADDRESS}-{ADDRESS}")]);
+    cluster.kube.put_all([pool, service, slice("s1", &["10.244.1.3 n1"])]);
+    becomes("n1".to_owned(), announcers);
+    cluster.until_saved(1, "addresses.json", "\"eth0\"");
+    cluster.until_saved(1, "rules.json", ADDRESS);
+    cluster
+}
+
+#[test]
+fn it_announces_answers_health_checks_and_restores_its_rules() {
+    let mut cluster = announcing();
+    let rules = cluster.rules(1);
+    for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+        cluster.kube.server.lock().unwrap().signal(signal);
+        cluster.agents[0].kill();
+        cluster.hosts.on(1, "nft flush ruleset");
+        assert_eq!((announcers(), http(1, HEALTH_PORT, "/")), (String::new(), None));
+        cluster.agents[0].restart();
+        becomes(("n1".to_owned(), true), || (announcers(), http(1, HEALTH_PORT, "/").is_some()));
+        assert_eq!(cluster.rules(1).len(), rules.len());
+        assert_eq!(http(1, 9480, "/readyz"), None);
+    }
+    cluster.kube.restart();
+    cluster.kube.delete(numbered(1));
+    becomes((String::new(), None), || (announcers(), http(1, HEALTH_PORT, "/")));
+}
+
+#[test]
+fn it_never_announces_an_address_that_its_peers_know_has_moved() {
+    let mut cluster = announcing();
+    cluster.agents[0].kill();
+    cluster.kube.put(slice("s1", &["10.244.2.3 n2"]));
+    becomes("n2".to_owned(), announcers);
+    // A peer that restarts forgets what it was going to tell n1.
+    [2, 3].into_iter().for_each(|n| cluster.restart_agent(n));
+    becomes("n2".to_owned(), announcers);
+    cluster.kube.server.lock().unwrap().kill();
+
+    let unfenced = |cluster: &Cluster| cluster.agents[0].log().matches("may announce").count();
+    let before = unfenced(&cluster);
+    cluster.agents[0].restart();
+    until("the end of n1's fence", || {
+        assert!(!announcers().contains("n1"));
+        unfenced(&cluster) > before
+    });
+    says(&cluster.agents[0], "the addresses are those of the saved state");
+    assert!((0..15).all(|_| !announcers().contains("n1")));
+    assert!(http(1, 9480, "/metrics").unwrap().contains("announced_addresses 0"));
+}
+
+#[test]
+fn a_frozen_service_keeps_its_rules_and_a_torn_file_means_an_ordinary_start() {
+    let mut cluster = announcing();
+    // This passes the limit of 100,000 frontends.
+    let addresses: Vec<_> = (0..1001).map(|n| format!("198.18.{}.{}", n / 256, n % 256)).collect();
+    let ports = (80..180).map(|port| json!({"name": format!("p{port}"), "port": port}));
+    let mut ports: Vec<_> = ports.collect();
+    ports[0]["nodePort"] = 30_001.into();
+    cluster.kube.patch(numbered(1), json!({"spec": {"externalIPs": addresses, "ports": ports}}));
+    cluster.kube.expect_event("s1", "LimitExceeded");
+    cluster.restart_agent(1);
+    assert_eq!(cluster.has_rows_and_rules(1, 1), (true, true));
+    becomes(("n1".to_owned(), true), || (announcers(), http(1, HEALTH_PORT, "/").is_some()));
+
+    cluster.agents[0].kill();
+    for file in ["rules.json", "addresses.json"] {
+        fs::write(cluster.state_dir(1).join(file), r#"{"format":1,"clu"#).unwrap();
+    }
+    cluster.kube.put(numbered(2).handed_over());
+    cluster.restart_agent(1);
+    assert_eq!(cluster.agents[0].log().matches("ignoring").count(), 2);
+    assert_eq!(cluster.has_rows_and_rules(1, 2), (true, true));
+}
