@@ -34,7 +34,11 @@ pub struct Daemon<'a> {
 impl Daemon<'_> {
     /// The namespace of the agent's pods.
     pub fn namespace(&self) -> &str {
-        self.config.lease_namespace.as_deref().unwrap_or(&self.client.namespace)
+        match (&self.config.release, &self.config.lease_namespace) {
+            (None, Some(namespace)) => namespace,
+            // A part of the chart runs in one of those pods.
+            _ => &self.client.namespace,
+        }
     }
 
     /// Does `work` until an uninstall asks for `clean`, and starts over if that is called off.

@@ -113,7 +113,7 @@ fn cluster_role<'a>(daemon: &'a Daemon, settings: &'a Settings) -> Vec<Loop<'a>>
     let Daemon { client, informer, config, metrics } = *daemon;
     let namespace = daemon.namespace();
     let lease = LeaseOptions {
-        namespace: namespace.into(),
+        namespace: config.lease_namespace.as_deref().unwrap_or(namespace).into(),
         name: config.lease_name.clone(),
         duration: config.lease_duration,
     };

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
+use anyhow::ensure;
 use clap::Args;
 
 use super::flags::Programming;
 use super::kubernetes::Kubernetes;
 use super::settings::{Fallback, SettingFlags};
-use crate::agent::once;
+use crate::agent::once::{self, Pools};
 use crate::api::Agents;
 use crate::base::Name;
 use crate::base::metrics::Metrics;
+use crate::base::text::some_of;
 use crate::config::values::positive_duration;
 use crate::handover::driver::{DEFAULT_RATE, Driver};
 use crate::handover::{cleanup, uninstall};
@@ -51,6 +53,7 @@ impl Uninstall {
     pub async fn execute(self) -> anyhow::Result<()> {
         let agents =
             Agents::find(self.kubernetes.client().await?, self.namespace.as_deref()).await?;
+        let client = agents.client.clone();
         let settings = &self.programming.settings();
         let mut watches =
             Watches::for_services(agents.client.clone(), settings, Metrics::default());
@@ -76,6 +79,12 @@ impl Uninstall {
             .await?;
         if self.programming.database.is_given() {
             let mut replica = once::connect(self.programming.database_options()?).await?;
+            let state = once::list(client, settings, Pools::Skip).await?.0;
+            let dependants = some_of(cleanup::dependants_of_rows(&replica, &state).await?, 5);
+            ensure!(
+                self.force || dependants.is_empty(),
+                "the rows in --nb stay, because ovnkube has none yet for {dependants}"
+            );
             cleanup::remove_all(&mut replica).await?;
         }
         tracing::info!("the cluster is ovnkube's again");

@@ -117,7 +117,7 @@ pub struct Config {
     /// Hand over the Services that are created in the namespaces with these labels, as in kubectl
     #[arg(long, value_name = "SELECTOR", help_heading = CLUSTER_ROLE)]
     pub hand_over_namespaces: Option<String>,
-    /// The namespace of the Lease, and of the agent's pods [default: the pod's or the context's]
+    /// The namespace of the Lease, and without --release of the agent's pods [default: the pod's or the context's]
     #[arg(long, value_name = "NAME", help_heading = CLUSTER_ROLE)]
     pub lease_namespace: Option<String>,
     /// The name of the Lease that elects the leader

@@ -8,7 +8,7 @@ use crate::api::{Agents, Answers};
 use crate::base::text::some_of;
 use crate::base::{Name, Text};
 use crate::k8s::{AgentPod, Part};
-use crate::services::hand_over::{Question, Unconfirmed};
+use crate::services::hand_over::{Awaited, Question, Unconfirmed};
 
 /// Nodes that hold something up, each with the cause.
 pub type Laggards = BTreeMap<Text, String>;
@@ -33,12 +33,21 @@ impl Confirmations {
             Part::Sidecar => true,
             Part::Cluster => false,
         };
-        Ok(Self::from_answers(&agents.confirm(question, is_asked).await?, nodes))
+        Ok(Self::from_answers(&agents.confirm(question, is_asked).await?, question.awaited, nodes))
     }
 
-    fn from_answers(answers: &Answers<Unconfirmed>, nodes: &BTreeSet<Text>) -> Self {
+    fn from_answers(
+        answers: &Answers<Unconfirmed>,
+        awaited: Awaited,
+        nodes: &BTreeSet<Text>,
+    ) -> Self {
         let mut all = Self::default();
-        all.silent.extend(answers.missing(nodes.iter().map(Text::as_str)));
+        // A central NB whose sidecar has been removed has no writer that could ever confirm. Nothing
+        // removes its rows either, so there is nothing to wait for on the way back.
+        let has_sidecar = answers.0.iter().any(|(pod, _)| pod.part == Part::Sidecar);
+        if has_sidecar || matches!(awaited, Awaited::Ready | Awaited::Programmed) {
+            all.silent.extend(answers.missing(nodes.iter().map(Text::as_str)));
+        }
         // A sidecar may have answered for a node's rows, but only its own agent can for its rules.
         all.silent.extend(answers.without_node_agent(nodes.iter().map(Text::as_str)));
         for (pod, answer) in &answers.0 {
@@ -107,7 +116,11 @@ mod tests {
             (vec![hung(), sidecar(false)], "n1: timed out", ""),
             (vec![sidecar(false)], "n1: it has no agent", ""),
         ] {
-            let found = Confirmations::from_answers(&Answers(replies), &["n1".into()].into());
+            let found = Confirmations::from_answers(
+                &Answers(replies),
+                Awaited::Programmed,
+                &["n1".into()].into(),
+            );
             assert_eq!(describe(&found.silent), silent);
             assert_eq!(describe(found.unconfirmed.values().flatten()), unconfirmed);
         }

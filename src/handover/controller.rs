@@ -20,6 +20,8 @@ use crate::k8s::{Direction, HAND_OVER_ANNOTATION, ObjectEvent, Recorder, name_of
 
 /// The time between two rounds in which nothing has moved.
 const PAUSE: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
+/// How often the gate is asked again about the annotated Services that it has skipped.
+const SKIPPED_PAUSE: Duration = Duration::from_secs(60);
 /// A Service that a command has set going is left to it until it has stood still for this long.
 const ADOPTION_DELAY: Duration = Duration::from_secs(15);
 /// A Service that has stood still for this long gets an Event that names who holds it up.
@@ -89,10 +91,13 @@ impl<'a> Controller<'a> {
             if has_work && next_round <= Instant::now() {
                 let error = self.round(leads).await.err().map(|error| format!("{error:#}"));
                 self.driver.forget_patches();
+                let is_all_skipped =
+                    error.is_none() && self.moving.is_empty() && self.newcomers.is_empty();
                 for error in errors.fresh(&(), error.into_iter().collect()) {
                     warn!("hand-overs wait: {error}");
                 }
-                next_round = Instant::now() + pause.next();
+                next_round =
+                    Instant::now() + if is_all_skipped { SKIPPED_PAUSE } else { pause.next() };
             }
             self.metrics.waiting_hand_overs.set(if leads {
                 self.stalled().count() as i64
@@ -224,7 +229,7 @@ impl<'a> Controller<'a> {
         match (Gate { state, settings: self.driver.settings, features }).verdict(name, direction) {
             Verdict::Go(_) => return Some(direction),
             Verdict::Skip(reason) => self.warn(name, "HandOverSkipped", &reason),
-            Verdict::Done => {}
+            Verdict::Done => _ = self.annotated.remove(name),
         }
         None
     }

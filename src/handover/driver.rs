@@ -209,9 +209,13 @@ impl<'a> Driver<'a> {
         services.retain(|seen| {
             let mut laggards = answers.unconfirmed.remove(&seen.name).unwrap_or_default();
             // A broken agent must not keep ovnkube from getting a Service back. Its node is still
-            // waited for in the next stage.
-            if awaited != Awaited::OvnkubeGone {
-                laggards.extend(silent.clone());
+            // waited for in the next stage. But a node's "not yet" stands until it says otherwise.
+            let before = self.waiting.get(&seen.name).filter(|(asked, _)| *asked == awaited);
+            let has_objected = |node| before.is_some_and(|(_, nodes)| nodes.contains_key(node));
+            for (node, cause) in silent.iter() {
+                if awaited != Awaited::OvnkubeGone || has_objected(node) {
+                    laggards.insert(node.clone(), cause.clone());
+                }
             }
             if laggards.is_empty() {
                 self.waiting.remove(&seen.name);

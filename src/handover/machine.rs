@@ -39,9 +39,9 @@ impl Stage {
             (Proxy::Default, None) => Self::Ovnkube,
             (Proxy::Default, Some(Phase::Requested)) => Self::Requested,
             (Proxy::Default, Some(Phase::Preparing)) => Self::Preparing,
-            (Proxy::Default, Some(Phase::Returning)) => Self::Returning,
+            (Proxy::Default, Some(Phase::Leaving | Phase::Returning)) => Self::Returning,
             (Proxy::Ours, None) => Self::Agent,
-            (Proxy::Ours, Some(Phase::Returning)) => Self::Leaving,
+            (Proxy::Ours, Some(Phase::Leaving)) => Self::Leaving,
             (Proxy::Other, None) => Self::OtherProxy,
             (proxy @ (Proxy::Ours | Proxy::Other), Some(_)) => Self::Overtaken(proxy),
         }
@@ -100,7 +100,8 @@ impl Stage {
         let phase = match self {
             Self::Requested => Some(Phase::Requested),
             Self::Preparing => Some(Phase::Preparing),
-            Self::Leaving | Self::Returning => Some(Phase::Returning),
+            Self::Leaving => Some(Phase::Leaving),
+            Self::Returning => Some(Phase::Returning),
             Self::Ovnkube | Self::Agent | Self::Overtaken(_) | Self::OtherProxy => None,
         };
         let mut labels = json!({PHASE_LABEL: phase.map(Phase::word)});
@@ -127,7 +128,8 @@ mod tests {
 
     #[test]
     fn from_any_labels_a_service_reaches_its_goal_and_changes_proxies_only_once_confirmed() {
-        let phases = [None, Some("Requested"), Some("Preparing"), Some("Returning")];
+        let phases =
+            [None, Some("Requested"), Some("Preparing"), Some("Leaving"), Some("Returning")];
         let directions = [Direction::Over, Direction::Back];
         for (proxy, phase, direction) in iproduct!([None, Some(AGENT)], phases, directions) {
             let first = stored_as(&json!({PROXY_LABEL: proxy, PHASE_LABEL: phase}));
@@ -147,6 +149,12 @@ mod tests {
             }
             assert_eq!(stage, Stage::goal(direction), "from {first:?}");
         }
+    }
+
+    #[test]
+    fn a_label_that_is_put_back_by_hand_stays() {
+        let stage = stored_as(&json!({PROXY_LABEL: AGENT, PHASE_LABEL: "Returning"}));
+        assert_eq!(stage.next(), Some((None, Stage::Agent)));
     }
 
     #[test]

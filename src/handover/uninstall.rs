@@ -125,8 +125,8 @@ impl Uninstall<'_> {
         );
 
         // A label may have been removed by hand, or set since the plan was made.
-        let revision = self.driver.informer.state().services.newest_object();
-        let question = Question { awaited: Awaited::AllReleased, services: Vec::new(), revision };
+        let question =
+            Question { awaited: Awaited::AllReleased, services: Vec::new(), revision: 0 };
         self.wait_for("ovnkube to serve them all", async |agents, nodes| {
             let Confirmations { mut silent, unconfirmed } =
                 Confirmations::ask(agents, &question, nodes).await?;

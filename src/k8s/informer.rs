@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
+use tokio::time::timeout;
 use tracing::warn;
 
 use super::{Changed, Liveness, RequestError, State, Watches};
@@ -77,15 +78,19 @@ impl Informer {
         Ok(())
     }
 
-    /// Waits until the state is loaded, unless the API server fails or takes longer than `patience`.
+    /// Waits until the state is loaded, unless the API server is down, or has sent no list at all
+    /// within `patience`. One that has sent some is given ten times as long.
     pub async fn try_to_load(&self, patience: Duration) {
         let subscription = self.subscribe();
-        let outcome = async {
-            while !self.is_loaded() && self.failure.borrow().is_none() {
+        let is_down = || self.failure.borrow().as_ref().is_some_and(RequestError::is_transient);
+        let outcome = async || {
+            while !self.is_loaded() && !is_down() {
                 subscription.wait().await;
             }
         };
-        tokio::time::timeout(patience, outcome).await.ok();
+        if timeout(patience, outcome()).await.is_err() && self.watches().has_loaded_any() {
+            timeout(patience * 9, outcome()).await.ok();
+        }
     }
 
     /// Runs `work`, and keeps the state up to date meanwhile.

@@ -62,11 +62,6 @@ impl<K: PartialEq> Store<K> {
         self.revision
     }
 
-    /// The highest [`Object::revision`]. Unlike [`Self::revision`], every other watcher reaches it.
-    pub fn newest_object(&self) -> u64 {
-        self.objects.values().map(|object| object.revision()).max().unwrap_or(0)
-    }
-
     /// The object, even if it is malformed.
     pub fn object(&self, name: &Name) -> Option<&Object<K>> {
         self.objects.get(name).map(|object| &**object)

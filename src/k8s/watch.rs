@@ -186,6 +186,10 @@ impl Watches {
         self.awaited.is_empty()
     }
 
+    pub fn has_loaded_any(&self) -> bool {
+        self.running.values().any(|watch| watch.has_listed)
+    }
+
     pub fn are_all_loaded(&self) -> bool {
         self.running.values().all(|watch| watch.has_listed)
     }

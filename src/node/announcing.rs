@@ -183,3 +183,9 @@ impl<'a> Announcing<'a> {
         agent.log("announcer", failures.into_values());
     }
 }
+
+impl Drop for Announcing<'_> {
+    fn drop(&mut self) {
+        self.file.save_at_exit(&self.knowledge);
+    }
+}

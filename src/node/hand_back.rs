@@ -1,7 +1,7 @@
 //! Says when ovnkube-node has taken over the outside traffic of a Service that was handed back.
 //! It adds one Service at a time, and can be minutes behind.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -22,6 +22,9 @@ const LEGACY_TABLES: [(&str, &str); 2] = [
 
 /// ovnkube-node adds a Service's bridge flows in the background, after its DNAT rules.
 const FLOW_DELAY: Duration = Duration::from_secs(5);
+/// ovnkube-node leaks a rule when it deletes a Service and its EndpointSlice at the same moment,
+/// which is how it sees a hand-over. A rule that outlasts this long a pause in its work is such a one.
+const LEAK_DELAY: Duration = Duration::from_secs(30);
 const LOOPBACK_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// What ovnkube-node has on this node once it serves a Service.
@@ -30,6 +33,8 @@ pub struct Successor {
     /// Its DNAT rules lead to these cluster IPs. It has none for a Service that is not exposed.
     pub dnat_targets: Vec<IpAddr>,
     pub health_port: Option<u16>,
+    /// Whether the state machine is handing the Service back, and not a change of its label by hand.
+    pub has_phase_label: bool,
 }
 
 /// The addresses in ovnkube-node's NAT rules.
@@ -37,7 +42,7 @@ pub struct Successor {
 pub struct OvnkubeRules(HashSet<IpAddr>);
 
 impl OvnkubeRules {
-    pub async fn read() -> Self {
+    pub async fn read() -> anyhow::Result<Self> {
         let mut commands = OVNKUBE_TABLES.map(|table| format!("nft list table {table}")).to_vec();
         for (tables, command) in LEGACY_TABLES {
             // The program would make the kernel load a table that is not there.
@@ -47,13 +52,17 @@ impl OvnkubeRules {
         }
         let mut addresses = HashSet::new();
         for command in commands {
-            // No version has all of the tables.
-            addresses.extend(addresses_in(&run_line(&command, "").await.unwrap_or_default()));
+            match run_line(&command, "").await {
+                Ok(rules) => addresses.extend(addresses_in(&rules)),
+                // No version has all of the tables.
+                Err(error) if error.to_string().contains("No such file or directory") => {}
+                Err(error) => return Err(error.context("cannot read ovnkube's rules")),
+            }
         }
-        Self(addresses)
+        Ok(Self(addresses))
     }
 
-    pub fn lead_to(&self, cluster_ips: &[IpAddr]) -> bool {
+    fn lead_to(&self, cluster_ips: &[IpAddr]) -> bool {
         cluster_ips.iter().any(|address| self.0.contains(address))
     }
 }
@@ -64,6 +73,7 @@ pub struct HandBack {
     /// The Services for which ovnkube-node has been seen to have no rule. For any other, a rule may
     /// be from before the hand-over, and yet to be deleted.
     seen_without_rules: HashSet<Name>,
+    has_old_rule_since: BTreeMap<Name, Instant>,
     rules: OvnkubeRules,
     rules_changed: Instant,
 }
@@ -80,51 +90,65 @@ impl HandBack {
             timeout,
             waits: BTreeMap::new(),
             seen_without_rules: HashSet::new(),
+            has_old_rule_since: BTreeMap::new(),
             rules: OvnkubeRules::default(),
             rules_changed: Instant::now(),
         }
     }
 
-    pub fn note_without_rules<'a>(&mut self, services: impl Iterator<Item = &'a Name>) {
-        self.seen_without_rules.extend(services.cloned());
+    pub fn note_rules(&mut self, rules: OvnkubeRules) {
+        if self.rules != rules {
+            self.rules = rules;
+            self.rules_changed = Instant::now();
+        }
+    }
+
+    /// Whether ovnkube-node has yet to delete a rule from before the Service's hand-over.
+    pub fn is_behind_with(&mut self, name: &Name, cluster_ips: &[IpAddr]) -> bool {
+        if !self.rules.lead_to(cluster_ips) {
+            self.has_old_rule_since.remove(name);
+            self.seen_without_rules.insert(name.clone());
+            return false;
+        }
+        let since = *self.has_old_rule_since.entry(name.clone()).or_insert_with(Instant::now);
+        since.max(self.rules_changed).elapsed() < LEAK_DELAY
     }
 
     pub fn overdue(&self) -> usize {
         self.waits.values().filter(|wait| wait.is_overdue).count()
     }
 
-    /// Returns those of these Services that need the agent's rules no more. Those that are
-    /// `with_rows` of the agent's in NB still do.
+    /// Returns those of these Services that ovnkube-node has taken over.
     pub async fn poll(
         &mut self,
         services: &BTreeMap<Name, Successor>,
-        with_rows: &BTreeSet<Name>,
-    ) -> Vec<Name> {
-        let rules =
-            if services.is_empty() { OvnkubeRules::default() } else { OvnkubeRules::read().await };
-        let mut released = Vec::new();
-        for name in self.decide(services, rules) {
+    ) -> anyhow::Result<Vec<Name>> {
+        if !services.is_empty() {
+            self.note_rules(OvnkubeRules::read().await?);
+        }
+        let mut taken_over = Vec::new();
+        for name in self.decide(services) {
             let has_health_port = match services[&name].health_port {
                 Some(port) => is_listening(port).await,
                 None => true,
             };
-            if has_health_port && !with_rows.contains(&name) {
-                self.seen_without_rules.remove(&name);
-                self.waits.remove(&name);
-                released.push(name);
+            if has_health_port {
+                taken_over.push(name);
             }
         }
-        released
+        Ok(taken_over)
+    }
+
+    pub fn forget(&mut self, name: &Name) {
+        self.seen_without_rules.remove(name);
+        self.has_old_rule_since.remove(name);
+        self.waits.remove(name);
     }
 
     /// The Services for which ovnkube-node has rules. A rule counts if it is new, or once
     /// ovnkube-node has stopped changing its rules.
-    fn decide(&mut self, services: &BTreeMap<Name, Successor>, rules: OvnkubeRules) -> Vec<Name> {
+    fn decide(&mut self, services: &BTreeMap<Name, Successor>) -> Vec<Name> {
         let now = Instant::now();
-        if self.rules != rules {
-            self.rules = rules;
-            self.rules_changed = now;
-        }
         self.waits.retain(|name, _| services.contains_key(name));
         let mut taken_over = Vec::new();
         for (name, Successor { dnat_targets, .. }) in services {
@@ -187,7 +211,7 @@ mod tests {
             .map(|n| {
                 (
                     name(&format!("s{n}")),
-                    Successor { dnat_targets: vec![address(n)], health_port: None },
+                    Successor { dnat_targets: vec![address(n)], ..Successor::default() },
                 )
             })
             .collect();
@@ -197,9 +221,8 @@ mod tests {
             let rules =
                 [(50..200, 1), (100..200, 2), (0..10, 4), (30..200, 4), (0..3, 5), (0..7, 6)];
             let present = rules.into_iter().filter(|(time, _)| time.contains(&second));
-            for name in hand_back
-                .decide(&services, OvnkubeRules(present.map(|(_, n)| address(n)).collect()))
-            {
+            hand_back.note_rules(OvnkubeRules(present.map(|(_, n)| address(n)).collect()));
+            for name in hand_back.decide(&services) {
                 services.remove(&name);
                 releases.push(format!("{} at {second}", name.name));
             }
@@ -207,5 +230,19 @@ mod tests {
         }
         assert_eq!(releases, ["s4 at 35", "s1 at 55", "s2 at 105"]);
         assert_eq!((hand_back.overdue(), services.len()), (1, 1));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_old_rule_is_awaited_while_ovnkube_works_and_not_once_it_is_leaked() {
+        let address = |n| IpAddr::from([10, 96, 0, n]);
+        let mut hand_back = HandBack::new(Duration::from_secs(60));
+        for second in 0..100 {
+            // ovnkube-node deletes one rule in a second, and leaks the last.
+            hand_back.note_rules(OvnkubeRules((second.min(50)..=50).map(address).collect()));
+            let is_behind =
+                [20, 50].map(|n| hand_back.is_behind_with(&name(&format!("s{n}")), &[address(n)]));
+            assert_eq!(is_behind, [second <= 20, second < 80], "at {second}");
+            tokio::time::advance(Duration::from_secs(1)).await;
+        }
     }
 }

@@ -90,7 +90,7 @@ impl Port {
     }
 
     fn needs_detour(&self) -> bool {
-        self.is_wanted && (self.is_ovnkubes() || self.is_in_grace())
+        self.is_wanted && (self.is_ovnkubes() || self.failure.is_some())
     }
 
     fn listen(&self, port: u16, works: &watch::Sender<bool>) -> io::Result<(u16, HttpServer)> {
@@ -166,15 +166,16 @@ impl HealthPorts {
             if port.is_ovnkubes() {
                 port.direct = None;
             }
-            if port.needs_detour() {
-                return true;
+            if !port.needs_detour() {
+                port.detour = None;
+                return false;
             }
-            port.detour = None;
-            let Some((error, _)) = &port.failure else { return false };
-            let service = &port.check.borrow().service;
-            errors.push(anyhow!(
-                "Service {service}: cannot open healthCheckNodePort {number}: {error}"
-            ));
+            if let Some((error, _)) = port.failure.as_ref().filter(|_| !port.is_in_grace()) {
+                let service = &port.check.borrow().service;
+                errors.push(anyhow!(
+                    "Service {service}: cannot open healthCheckNodePort {number}: {error}"
+                ));
+            }
             true
         });
         errors
@@ -223,14 +224,14 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_port_that_another_holds_takes_a_detour_at_first_and_is_then_reported() {
+    async fn a_port_that_another_holds_takes_a_detour_and_is_reported_after_a_while() {
         let holder = Listen::Port(0).open().unwrap();
         let number = holder.local_addr().unwrap().port();
         let mut ports = HealthPorts::default();
         assert_eq!(turn(&mut ports, Some((number, false))), (1, 0));
         assert!(ports.next_try().is_some());
         tokio::time::advance(HAND_OVER_GRACE).await;
-        assert_eq!((turn(&mut ports, None), ports.next_try()), ((0, 1), None));
+        assert_eq!((turn(&mut ports, None), ports.next_try()), ((1, 1), None));
         drop(holder);
         assert_eq!(turn(&mut ports, None), (0, 0));
         assert!(ports.ports[&number].direct.is_some());

@@ -223,7 +223,7 @@ impl NodePlan {
         let name = model.name;
         let is_moving = state.services.get(name).is_some_and(|service| {
             !service.proxy.is_agent(settings.services)
-                || service.hand_over.phase == Some(Phase::Returning)
+                || service.hand_over.phase == Some(Phase::Leaving)
         });
         let health = model.health_check(&self.name).map(|(port, ready)| {
             (port, HealthCheck { service: name.clone(), ready, is_ovnkubes_port: is_moving })
@@ -237,12 +237,14 @@ impl NodePlan {
 
     /// What ovnkube-node will have for a Service once it serves it. Without `--nodeport` that is nothing.
     fn successor(&self, name: &Name, service: &Service) -> Successor {
+        let has_phase_label = service.hand_over.phase.is_some();
         if !self.node.gateway.as_ref().is_some_and(|gateway| gateway.node_ports) {
-            return Successor::default();
+            return Successor { has_phase_label, ..Successor::default() };
         }
         let is_for_outside = |key: &Destination| !service.cluster_ips.contains(&key.socket.ip());
         let has_dnat = self.frontends.keys_of(name).iter().any(is_for_outside);
         Successor {
+            has_phase_label,
             dnat_targets: if has_dnat { service.cluster_ips.to_vec() } else { Vec::new() },
             health_port: self.health_ports.keys_of(name).first().copied(),
         }

@@ -28,17 +28,19 @@ use crate::topology::ForeignVips;
 /// How long the first rules wait for NB to tell of other owners' VIPs.
 const NB_WAIT: Duration = Duration::from_secs(2);
 
-/// What the loop that writes this node's NB says. Without one, both stay empty.
+/// What the loop that writes this node's NB says, if this process has one.
 pub struct FromNb {
     pub foreign: watch::Receiver<ForeignVips>,
-    /// The Services whose rows wait for ovnkube's.
-    pub returning: watch::Receiver<BTreeSet<Name>>,
+    /// The Services whose rows wait for ovnkube's, or nothing if that is not known.
+    pub returning: watch::Receiver<Option<BTreeSet<Name>>>,
 }
 
 pub struct Rules<'a> {
     agent: &'a NodeAgent<'a>,
     host: Host,
     hand_back: HandBack,
+    /// The Services that ovnkube-node serves, and whose rules stay only because NB is out of sight.
+    awaiting_label: BTreeSet<Name>,
     from_nb: FromNb,
     health_ports: HealthPorts,
     file: StateFile<NodePlan>,
@@ -61,6 +63,7 @@ impl<'a> Rules<'a> {
             agent,
             host,
             hand_back,
+            awaiting_label: BTreeSet::new(),
             from_nb,
             health_ports,
             plan: file.load(),
@@ -134,8 +137,23 @@ impl<'a> Rules<'a> {
     async fn release_taken_back(&mut self) {
         let Some(plan) = &mut self.plan else { return };
         let with_rows = self.from_nb.returning.borrow().clone();
-        for name in self.hand_back.poll(&plan.handed_back, &with_rows).await {
-            plan.release(&name);
+        let taken_over = self.hand_back.poll(&plan.handed_back).await;
+        self.agent.log("hand-back", taken_over.as_ref().err().map(|error| anyhow!("{error:#}")));
+        self.awaiting_label.clear();
+        for name in taken_over.unwrap_or_default() {
+            // ovnkube-node's rules may lead to VIPs that only ovnkube's rows have, so ours must stay
+            // until those are there. The phase label goes once every NB has confirmed that.
+            match &with_rows {
+                Some(with_rows) if with_rows.contains(&name) => {}
+                None if plan.handed_back[&name].has_phase_label => {
+                    _ = self.awaiting_label.insert(name)
+                }
+                Some(_) | None => {
+                    self.hand_back.forget(&name);
+                    plan.release(&name);
+                    self.file.mark_dirty();
+                }
+            }
         }
         self.agent.metrics.set_overdue_hand_backs("rules", self.hand_back.overdue());
     }
@@ -170,28 +188,28 @@ impl<'a> Rules<'a> {
         if matches!(question.awaited, Awaited::Ready | Awaited::Programmed) {
             self.host.require_steering().await.map_err(|error| format!("{error:#}"))?;
         }
-        let ovnkube = match question.awaited {
-            Awaited::OvnkubeGone => OvnkubeRules::read().await,
-            _ => OvnkubeRules::default(),
-        };
+        if question.awaited == Awaited::OvnkubeGone {
+            let rules = OvnkubeRules::read().await.map_err(|error| format!("{error:#}"))?;
+            self.hand_back.note_rules(rules);
+        }
         let NodeAgent { informer, settings, .. } = *self.agent;
         let state = &*informer.state();
         let inputs = Inputs { state, settings, foreign: &self.from_nb.foreign.borrow() };
         Ok(match question.awaited {
             Awaited::Ready => Unconfirmed::new(),
             Awaited::Programmed => question.unconfirmed(|name| resolve(name, inputs).obstacle()),
-            Awaited::OvnkubeGone => {
-                let kept = question.unconfirmed(|name| {
-                    let cause =
-                        "ovnkube has not caught up with the hand-over, and still has its old rules";
-                    ovnkube.lead_to(&state.services.get(name)?.cluster_ips).then(|| cause.into())
-                });
-                let gone = question.services.iter().filter(|&name| !kept.contains_key(name));
-                self.hand_back.note_without_rules(gone.filter(|&name| plan.has_rules(name)));
-                kept
-            }
+            Awaited::OvnkubeGone => question.unconfirmed(|name| {
+                let cause =
+                    "ovnkube has not caught up with the hand-over, and still has its old rules";
+                let cluster_ips = &state.services.get(name)?.cluster_ips;
+                let is_behind =
+                    plan.has_rules(name) && self.hand_back.is_behind_with(name, cluster_ips);
+                is_behind.then(|| cause.into())
+            }),
             Awaited::Released => question.unconfirmed(|name| {
-                plan.handed_back.contains_key(name).then(|| "ovnkube has no rules yet".into())
+                let is_held =
+                    plan.handed_back.contains_key(name) && !self.awaiting_label.contains(name);
+                is_held.then(|| "ovnkube has no rules yet".into())
             }),
             Awaited::AllReleased => {
                 let with_rules =
@@ -200,5 +218,13 @@ impl<'a> Rules<'a> {
                 with_rules.map(|name| (name.clone(), "it has rules".into())).collect()
             }
         })
+    }
+}
+
+impl Drop for Rules<'_> {
+    fn drop(&mut self) {
+        if let Some(plan) = &self.plan {
+            self.file.save_at_exit(plan);
+        }
     }
 }

@@ -112,12 +112,23 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
         if !self.is_dirty || self.writing.is_some() || start < self.next_save {
             return;
         }
-        let StateDir { cluster, node, .. } = self.dir.clone();
-        let encoded = serde_json::to_vec(&Envelope { format: FORMAT, cluster, node, state });
+        let encoded = self.encode(state);
         self.is_dirty = false;
         self.next_save = Instant::now() + MIN_PAUSE.max(start.elapsed() * PAUSE_RATIO);
         let path = self.path.clone();
         self.writing = Some(tokio::task::spawn_blocking(move || replace(&path, &encoded?)));
+    }
+
+    /// Saves the changes that [`Self::save`] has put off, unless the disk is still busy.
+    pub fn save_at_exit(&self, state: &T) {
+        if self.is_dirty && self.writing.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.encode(state).and_then(|bytes| replace(&self.path, &bytes)).ok();
+        }
+    }
+
+    fn encode(&self, state: &T) -> io::Result<Vec<u8>> {
+        let StateDir { cluster, node, .. } = self.dir.clone();
+        Ok(serde_json::to_vec(&Envelope { format: FORMAT, cluster, node, state })?)
     }
 }
 

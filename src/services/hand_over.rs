@@ -94,7 +94,7 @@ impl Question {
     }
 
     /// The Services for which `obstacle` gives a cause.
-    pub fn unconfirmed(&self, obstacle: impl Fn(&Name) -> Option<String>) -> Unconfirmed {
+    pub fn unconfirmed(&self, mut obstacle: impl FnMut(&Name) -> Option<String>) -> Unconfirmed {
         self.services.iter().filter_map(|name| Some((name.clone(), obstacle(name)?))).collect()
     }
 }

@@ -82,6 +82,7 @@ fn values_reach_the_objects_and_wrong_ones_are_refused() {
         ("imagePullSecrets[0].name=key", r#"imagePullSecrets: [{"name":"key"}]"#, 3),
         ("node.tolerations[0].key=gpu", r#"tolerations: [{"key":"gpu"}]"#, 1),
         ("node.nb=", "--nb", 0),
+        ("egress.networks={a=1},extraArgs={--egress-networks=b=2}", "--egress-networks=a=1", 3),
         ("liveness.enabled=true", "--cluster-key-file", 2),
         ("liveness.enabled=false", "cluster-key", 0),
         ("liveness.existingSecret=mine", "kind: Secret", 0),

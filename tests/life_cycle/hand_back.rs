@@ -72,6 +72,24 @@ fn a_dead_agent_does_not_keep_a_service_from_ovnkube_and_is_not_taken_for_done()
     assert_eq!(stages, ["", "s1"]);
 }
 
+#[test]
+fn with_a_central_nb_the_rules_stay_until_ovnkube_has_rows_too() {
+    let cluster = Cluster::start(1, Layout::Central, "", "");
+    let _sidecar = cluster.start_sidecar();
+    cluster.kube.put_all([numbered(1), slice("s1", &["10.244.2.3 n1"])]);
+    cluster.kube.cli("hand-over s1").ok();
+    let mut command = cluster.spawn("hand-back s1");
+    becomes(String::new(), || cluster.kube.services_with(HANDED_OVER));
+    // ovnkube-node has its rule, but the master's row leads to a pod that is gone.
+    cluster.ovnkube_serves(1, 1, NEW_POD);
+    says(&cluster.agents[0], "ovnkube has not served it");
+    says(&command, "n1: ovnkube has no current rows yet");
+    assert_eq!(cluster.has_rows_and_rules(1, 1), (true, true));
+    cluster.kube.put(slice("s1", &["10.244.2.4 n1"]));
+    assert!(command.exit_status().success());
+    becomes((false, false), || cluster.has_rows_and_rules(1, 1));
+}
+
 /// A socket of the node's, on a port that must be free.
 fn listen_on(cluster: &Cluster, n: usize, port: u16) -> TcpListener {
     let namespace = std::fs::File::open(format!("/proc/{}/ns/net", cluster.agents[n - 1].pid()));

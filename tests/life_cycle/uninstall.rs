@@ -76,3 +76,13 @@ fn a_sidecar_cleans_the_central_nb_and_a_rollback_brings_every_part_back() {
     becomes("s1".to_owned(), || cluster.kube.services_with(HANDED_OVER));
     assert_eq!(cluster.has_rows_and_rules(1, 1), (true, true));
 }
+
+#[test]
+fn a_central_nb_whose_sidecar_is_gone_is_cleaned_by_the_command() {
+    let cluster = Cluster::start(1, Layout::Central, "", "--watch labelled");
+    drop(cluster.start_sidecar());
+    cluster.kube.delete(pod(&format!("{NAMESPACE}/ovnkube-master"), 1, 0));
+    cluster.kube.put(numbered(1));
+    run_hook(&cluster, &format!("--nb {}", cluster.nb(1).remote())).ok();
+    assert_eq!((cluster.rules(1), cluster.nb(1).rows().ours()), Default::default());
+}

@@ -41,6 +41,21 @@ fn handed_over(lab: &Lab) -> usize {
     lab.kubectl(&format!("get services -l {PROXY_LABEL}=ovn-nb-agent -o name")).lines().count()
 }
 
+/// Returns the number of DNAT rules that each node is left with. ovnkube-node leaks a few.
+fn until_ovnkube_has_caught_up(lab: &Lab, serves: bool) -> Vec<String> {
+    let rows =
+        "ovn-nbctl --bare --columns name list Load_Balancer | grep -c ^Service_default/s1_ || true";
+    until("ovnkube's rows", || in_zones(rows).iter().all(|count| (count != "0") == serves));
+    // ovnkube-node takes Services in order, so it has caught up when it has a rule for a newer one.
+    let n = 250 + u16::from(serves);
+    lab.apply(all![service(&format!("marker{n}"), &format!("10.96.2.{n}")).node_port(31_000 + n)]);
+    let count = |address: &str| {
+        on_nodes(&format!("iptables -t nat -S OVN-KUBE-NODEPORT | grep -cF {address} || true"))
+    };
+    until("ovnkube's rules", || count(&format!("10.96.2.{n}")).iter().all(|count| count != "0"));
+    count("10.96.1.")
+}
+
 #[test]
 #[ignore = "needs ovnkube"]
 fn no_connection_fails_while_agents_are_stopped_and_killed_and_ovnkube_stalls() {
@@ -57,7 +72,7 @@ fn no_connection_fails_while_agents_are_stopped_and_killed_and_ovnkube_stalls() 
     all_served();
     for (command, wanted) in [("hand-over", SERVICES), ("hand-back", 0)] {
         let mut streams = for_all(&clients, |(client, targets)| {
-            Background::start(client, &format!("PACE_MS=1500 peer stream {}", targets.join(" ")))
+            Background::start(client, &format!("PACE_MS=3000 peer stream {}", targets.join(" ")))
         });
         streams.iter_mut().for_each(|stream| drop(stream.line()));
         let before = handed_over(&lab);
@@ -81,14 +96,8 @@ fn no_connection_fails_while_agents_are_stopped_and_killed_and_ovnkube_stalls() 
         println!("{said}");
         assert!(said.contains("held up by") && said.contains("n1"));
         assert_eq!(handed_over(&lab), wanted);
-        let theirs = "ovn-nbctl --bare --columns name list Load_Balancer | grep -c ^Service_default/s || true";
-        let rules = "iptables -t nat -S OVN-KUBE-NODEPORT | grep -c DNAT || true";
-        until("ovnkube to catch up", || {
-            [in_zones(theirs), on_nodes(rules)]
-                .concat()
-                .iter()
-                .all(|count| (count == "0") == (wanted > 0))
-        });
+        let rules = until_ovnkube_has_caught_up(&lab, wanted == 0);
+        println!("ovnkube-node has {rules:?} DNAT rules");
         lab.sync();
         all_served();
         let mut failures = Vec::new();
@@ -123,15 +132,14 @@ fn open_connections_are_counted() {
         let targets = (1..=MOVED + 1).flat_map(|n| vec![target(client, n); EACH]);
         (client, targets.collect_vec())
     });
-    for (command, rules) in [("hand-over", 1), ("hand-back", MOVED + 1)] {
+    for command in ["hand-over", "hand-back"] {
         for_all(&clients, |(client, targets)| until_served(client, targets));
         let mut held = for_all(&clients, |(client, targets)| {
             Background::start(client, &format!("peer hold {}", targets.join(" ")))
         });
         held.iter_mut().for_each(|held| assert_eq!(held.line(), "open"));
         laptop(&format!("ovn-nb-agent {command} -l moves=true"));
-        let count = "iptables -t nat -S OVN-KUBE-NODEPORT | grep -c DNAT";
-        becomes(rules.to_string(), || sh("n1", count));
+        until_ovnkube_has_caught_up(&lab, command == "hand-back");
         lab.sync();
         for ((client, _), held) in clients.iter().zip(held) {
             let lasted = held.finish().iter().map(|answer| answer.starts_with("p2")).collect_vec();

@@ -136,7 +136,7 @@ fn restarts_fail_no_more_connections_than_under_ovnkube() {
 
 #[test]
 #[ignore = "needs ovnkube"]
-fn the_health_check_port_passes_to_the_helper_without_a_warning() {
+fn the_health_check_port_changes_hands_with_no_check_refused() {
     let lab = Lab::new();
     let service = theirs().ingress(INGRESS).local().set("spec.healthCheckNodePort", 30999);
     lab.apply(all![service.set("spec.selector.pod", "p1a")]);
@@ -146,15 +146,17 @@ fn the_health_check_port_passes_to_the_helper_without_a_warning() {
             answer.code == Some(0) && answer.out.contains("serviceProxyHealthy") == helper
         });
     };
-    for _ in 0..5 {
-        is_answered_by(false);
-        let mut stream = Background::start("outside", "peer stream 192.0.2.11:30999");
-        stream.line();
-        lab.kubectl(&format!("label service theirs {PROXY_LABEL}=ovn-nb-agent"));
-        is_answered_by(true);
-        let refused = stream.finish().iter().filter(|answer| *answer == "refused").count();
-        println!("{refused} checks, 20 ms apart, were refused");
-        lab.kubectl(&format!("label service theirs {PROXY_LABEL}-"));
+    crate::doctor::register_agents(&lab);
+    is_answered_by(false);
+    let mut stream = Background::start("outside", "peer stream 192.0.2.11:30999");
+    stream.line();
+    for command in ["hand-over", "hand-back", "hand-over"] {
+        crate::adoption::laptop(&format!("ovn-nb-agent {command} theirs"));
+        is_answered_by(command == "hand-over");
     }
+    let checks = stream.finish();
+    let refused = checks.iter().filter(|answer| *answer == "refused").count();
+    println!("{refused} of {} checks, 20 ms apart, were refused", checks.len());
+    assert_eq!(refused, 0);
     assert!(!sh("n1", "cat /var/log/helper.log").contains("healthCheckNodePort"));
 }

@@ -50,6 +50,9 @@
 {{- $ofCluster := include "settingsInFlags" (dict "words" (.Values.cluster.extraArgs | default list) "table" $table) | fromYaml }}
 {{- /* Nodes ignore these, and the commands need them. */}}
 {{- $ofCluster = pick $ofCluster "leaseName" "leaseNamespace" "claimClassless" "ignoreExcludeLb" }}
+{{- if $ofAll.egressNetworks }}
+  {{- $_ := set $ofAll "egressNetworks" (concat (.Values.egress.networks | default list) $ofAll.egressNetworks) }}
+{{- end }}
 {{- range list (.Values.config | default dict) $ofAll $ofCluster }}
   {{- range $key, $value := . }}{{ $_ := set $config $key $value }}{{ end }}
 {{- end }}
@@ -77,6 +80,14 @@
 {{- define "extraArgs" -}}
 {{- range . }}
 - {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{/* A flag replaces a list in the settings, so one among extraArgs is given the named value's entries too. */}}
+{{- define "sharedArgs" -}}
+{{- include "extraArgs" .Values.extraArgs }}
+{{- if and .Values.egress.networks (contains "--egress-networks" (toJson .Values.extraArgs)) }}
+- {{ printf "--egress-networks=%s" (join "," .Values.egress.networks) | quote }}
 {{- end }}
 {{- end }}
 

@@ -24,7 +24,7 @@ spec:
             - run
             - --role=cluster
             - --listen={{ .Values.cluster.port }}
-            {{- include "extraArgs" .Values.extraArgs | nindent 12 }}
+            {{- include "sharedArgs" . | nindent 12 }}
             {{- include "keyArg" . | nindent 12 }}
             {{- include "extraArgs" .Values.cluster.extraArgs | nindent 12 }}
           env:

@@ -19,7 +19,7 @@ spec:
           args:
             - node
             - --listen={{ .Values.node.port }}
-            {{- include "extraArgs" .Values.extraArgs | nindent 12 }}
+            {{- include "sharedArgs" . | nindent 12 }}
             {{- include "keyArg" . | nindent 12 }}
             {{- with .Values.node.nb }}
             - {{ printf "--nb=%s" . | quote }}

@@ -33,7 +33,7 @@ rules:
   - {apiGroups: [""], resources: [namespaces, pods], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
-  - {apiGroups: [k8s.ovn.org], resources: [egressservices], verbs: [list, watch]}
+  - {apiGroups: [k8s.ovn.org], resources: [egressservices, clusternetworkconnects], verbs: [list, watch]}
   - {apiGroups: [crd.antrea.io], resources: [externalippools], verbs: [list, patch]}
   {{- if $config.metallb }}
   - apiGroups: [metallb.io]
@@ -50,7 +50,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [{{ $name }}-reader], verbs: [create]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [ovn-nb-agent], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [ovn-nb-agent, ovnkube-config], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [ovn-nb-agent-uninstall], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $config.leaseName | default "ovn-nb-agent" | quote }}], verbs: [delete]}
 {{- range list "ClusterRole" "Role" }}
@@ -92,7 +92,7 @@ spec:
           args:
             - uninstall
             - --namespace={{ $namespace }}
-            {{- include "extraArgs" .Values.extraArgs | nindent 12 }}
+            {{- include "sharedArgs" . | nindent 12 }}
             {{- include "extraArgs" (.Values.uninstall).extraArgs | nindent 12 }}
           env:
             {{- include "apiServerEnv" . | nindent 12 }}

@@ -55,9 +55,13 @@ impl HandBack {
         }
     }
 
-    /// The Services that wait for ovnkube, if they are not those of the last call.
-    pub fn take_waiting(&mut self) -> Option<BTreeSet<Name>> {
-        std::mem::take(&mut self.has_changed).then(|| self.waiting.keys().cloned().collect())
+    pub fn waiting(&self) -> BTreeSet<Name> {
+        self.waiting.keys().cloned().collect()
+    }
+
+    /// Whether [`Self::waiting`] has changed since the last call.
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
     }
 
     pub fn overdue(&self) -> usize {

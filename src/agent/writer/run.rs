@@ -22,8 +22,8 @@ use crate::topology::ForeignVips;
 pub struct ToNode {
     /// The VIPs that others have in NB. They are sent even while the loop stands by.
     pub foreign: watch::Sender<ForeignVips>,
-    /// The Services whose rows wait for ovnkube's.
-    pub returning: watch::Sender<BTreeSet<Name>>,
+    /// The Services whose rows wait for ovnkube's, or nothing while the loop cannot tell.
+    pub returning: watch::Sender<Option<BTreeSet<Name>>>,
 }
 
 /// Runs until dropped, or until it finds that it must not go on.
@@ -50,9 +50,6 @@ pub async fn run(
             is_busy = writer.finish(batch).await;
             let seen = writer.look_at_ovnkube().await;
             is_busy |= writer.release(seen, &informer.state(), settings);
-            if let Some((to_node, names)) = to_node.as_ref().zip(writer.hand_back.take_waiting()) {
-                to_node.returning.send_replace(names);
-            }
         }
 
         let may_write = writer.replica.may_write();
@@ -65,6 +62,12 @@ pub async fn run(
             is_synced = true;
         }
         is_synced &= may_write;
+        let has_changed = writer.hand_back.take_changed();
+        if let Some(ToNode { returning, .. }) = &to_node
+            && (has_changed || returning.borrow().is_some() != is_synced)
+        {
+            returning.send_replace(is_synced.then(|| writer.hand_back.waiting()));
+        }
         metrics.set_ready("nb", is_loaded && (is_synced || writer.replica.is_standby()));
         metrics.writer.set(may_write.into());
         metrics.set_overdue_hand_backs("rows", writer.hand_back.overdue());

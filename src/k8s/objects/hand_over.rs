@@ -18,6 +18,7 @@ const IDLED_SUFFIX: &str = "/idled-at";
 pub enum Phase {
     Requested,
     Preparing,
+    Leaving,
     Returning,
 }
 
@@ -43,6 +44,7 @@ impl Phase {
         match self {
             Self::Requested => "Requested",
             Self::Preparing => "Preparing",
+            Self::Leaving => "Leaving",
             Self::Returning => "Returning",
         }
     }
@@ -50,7 +52,7 @@ impl Phase {
 
 impl HandOverMetadata {
     pub(super) fn parse(metadata: &Metadata) -> Self {
-        let phases = [Phase::Requested, Phase::Preparing, Phase::Returning];
+        let phases = [Phase::Requested, Phase::Preparing, Phase::Leaving, Phase::Returning];
         let phase = metadata.label(PHASE_LABEL);
         let request = metadata.annotation(HAND_OVER_ANNOTATION).map(|text| parse_bool(text.trim()));
         let mut annotations = metadata.annotations.iter().flat_map(BTreeMap::keys);
