@@ -70,7 +70,7 @@ fn no_connection_fails_while_agents_are_stopped_and_killed_and_ovnkube_stalls() 
         .collect_vec();
     let all_served = || for_all(&clients, |(client, targets)| until_served(client, targets));
     all_served();
-    for (command, wanted) in [("hand-over", SERVICES), ("hand-back", 0)] {
+    for (command, wanted, laggard) in [("hand-over", SERVICES, "n1"), ("hand-back", 0, "n3")] {
         let mut streams = for_all(&clients, |(client, targets)| {
             Background::start(client, &format!("PACE_MS=3000 peer stream {}", targets.join(" ")))
         });
@@ -94,7 +94,7 @@ fn no_connection_fails_while_agents_are_stopped_and_killed_and_ovnkube_stalls() 
             command.join().unwrap()
         });
         println!("{said}");
-        assert!(said.contains("held up by") && said.contains("n1"));
+        assert!(said.contains(&format!("held up by {laggard}")));
         assert_eq!(handed_over(&lab), wanted);
         let rules = until_ovnkube_has_caught_up(&lab, wanted == 0);
         println!("ovnkube-node has {rules:?} DNAT rules");
