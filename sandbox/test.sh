@@ -14,6 +14,8 @@ test_form() (
   export SANDBOX_NETWORK SANDBOX_GATEWAY
   # With ovnkube at hand, its recorded answers are not needed.
   [[ $SANDBOX_NETWORK != ovnkube ]] || tests+=(--include-ignored --skip recorded)
+  # On two busy cores, ovnkube-node takes about a second for each Service.
+  [[ $SANDBOX_NETWORK != ovnkube ]] || export PATIENCE=${PATIENCE:-400}
   # A central NB is not open to the helpers.
   [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner)
   # Nor do they write it.
@@ -25,7 +27,7 @@ test_form() (
   case $variant in
     # The other tests need a third node, or a faster one.
     networks) usual=networks:: && export SANDBOX_DATAPATH=kernel SANDBOX_NETWORKS=on PATIENCE=900 ;;
-    kernel) usual="matrix::a_service hand_over::open" && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
+    kernel) usual=matrix::a_service && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
     kubelet) usual=chart:: && export SANDBOX_DATAPATH=kernel SANDBOX_KUBELET=on PATIENCE=900 ;;
     egress-ip) usual=egress && export SANDBOX_EGRESS_IP=on ;;
     # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.

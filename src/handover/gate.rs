@@ -178,7 +178,8 @@ impl Gate<'_> {
 fn differences(service: &Service, model: &Model) -> Vec<String> {
     let mut differences = Vec::new();
     let follows_hints = model.frontends.iter().map(|served| &served.inside.choice).any(|choice| {
-        !choice.is_local && !(choice.by_node.is_empty() && choice.by_zone.is_empty())
+        let has_hints = !choice.by_node.is_empty() || !choice.by_zone.is_empty();
+        has_hints && !choice.is_local
     });
     if follows_hints {
         differences.push("topology hints keep clients to nearby endpoints".into());

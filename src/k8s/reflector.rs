@@ -256,7 +256,7 @@ impl<K: Kind> Reflector<K> {
                         report(Ok(Delta::Deleted(object.name)));
                     }
                     WatchEvent::Bookmark(bookmark) => *version = bookmark.metadata.resource_version,
-                    WatchEvent::Error(status) => return Err(kube::Error::Api(status.into())),
+                    WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
                 }
             }
             // A server says nothing to a watch whose version is in its future, not even a bookmark.

@@ -28,16 +28,15 @@ impl Cluster {
         // A kubelet cannot start the sandbox's pods, so the slices are written here.
         let one = |n| {
             let name = format!("s{n}");
-            let plain = service(&name, &format!("10.96.1.{n}"));
-            // In a guest, ovnkube-node takes seconds for each NodePort.
-            let is_exposed = !form_has("DATAPATH=kernel") || n % 100 <= 1;
-            let service = if is_exposed { plain.node_port(30000 + n) } else { plain };
+            let service = service(&name, &format!("10.96.1.{n}")).node_port(30000 + n);
             all![
                 service.label("moves", &(n <= SERVICES).to_string()),
-                slice(&name, &["10.244.2.3 n2"])
+                slice(&name, &["10.244.2.3 n2", "10.244.2.4 n2"])
             ]
         };
-        lab.apply((1..=SERVICES + 1).flat_map(one).collect());
+        // With all of the Services, ovnkube takes so much of an emulated guest that its own Service times out.
+        let is_wanted = |n: &u16| !form_has("DATAPATH=kernel") || n % 100 <= 1 || n % 20 == 0;
+        lab.apply((1..=SERVICES + 1).filter(is_wanted).flat_map(one).collect());
         all_paths_work();
         Self { before: traces(&lab), lab }
     }
@@ -66,7 +65,7 @@ impl Cluster {
         all_paths_work();
         for ((client, _), rounds) in PATHS.iter().zip(streams.map(Background::finish)) {
             let answers = rounds.iter().flat_map(|round| round.split(',').enumerate());
-            let failures = answers.filter(|(_, answer)| !answer.starts_with("p2a")).collect_vec();
+            let failures = answers.filter(|(_, answer)| !answer.starts_with("p2")).collect_vec();
             let is_astray = |answer: &str| answer.contains(' ') && !answer.starts_with("failed:");
             assert!(!failures.iter().any(|(_, it)| is_astray(it)), "{failures:?}");
             let theirs = failures.iter().filter(|(at, _)| *at == 3).count();
@@ -86,6 +85,28 @@ impl Cluster {
             // The Service that stays has a row for its cluster IP and one for its NodePort.
             until("ovnkube to let go", || in_zones(count).iter().all(|it| it.parse::<u8>().is_ok_and(|rows| rows <= 3)));
         });
+    }
+
+    /// Prints how many connections do not last through `act`. Those to ovnkube's Service all must.
+    pub fn count_open_connections(&self, act: impl FnOnce()) {
+        const EACH: usize = 10;
+        let mut held = PATHS.map(|(client, targets)| {
+            let targets = targets.split(' ').flat_map(|target| [target; EACH]).join(" ");
+            Background::start(client, &format!("peer hold {targets}"))
+        });
+        held.iter_mut().for_each(|held| assert_eq!(held.line(), "open"));
+        act();
+        for ((client, _), answers) in PATHS.iter().zip(held.map(Background::finish)) {
+            let lost =
+                |answers: &[String]| answers.iter().filter(|it| !it.starts_with("p2")).count();
+            let (moved, stayed) = answers.split_at(3 * EACH);
+            println!(
+                "from {client}: {} of {} open connections were lost",
+                lost(moved),
+                moved.len()
+            );
+            assert_eq!((lost(stayed), stayed.len()), (0, EACH), "{answers:?}");
+        }
     }
 
     /// Checks that all is as it was before the install.
@@ -110,7 +131,7 @@ fn all_paths_work() {
     for (client, targets) in PATHS {
         for target in targets.split(' ') {
             let question = format!("tcp {target} 2");
-            until(target, || answers(client, &question).iter().all(|it| it.starts_with("p2a")));
+            until(target, || answers(client, &question).iter().all(|it| it.starts_with("p2")));
         }
     }
 }

@@ -24,7 +24,7 @@ fn roll_out(helm: &str, program: &str) {
     assert!(images.split(' ').all(|it| it.ends_with(&image)), "{images}");
 }
 
-/// An emulated ovnkube-node needs more than Helm's five minutes for 200 Services.
+/// Emulated nodes may need more than Helm's five minutes.
 fn helm_uninstall() {
     laptop("helm uninstall ovn-nb-agent -n ovn-kubernetes --timeout 20m --wait");
 }
@@ -36,8 +36,10 @@ fn a_cluster_is_taken_over_and_given_back() {
     cluster.step("install", || {
         roll_out(&format!("helm install {}", readme_command()), "ovn-nb-agent")
     });
-    cluster.hand_over("ovn-nb-agent", 0);
-    cluster.uninstall(0, helm_uninstall);
+    cluster.count_open_connections(|| {
+        cluster.hand_over("ovn-nb-agent", 0);
+        cluster.uninstall(0, helm_uninstall);
+    });
     assert_eq!(on_nodes("ls /var/lib/ovn-nb-agent").concat(), "");
 }
 

@@ -121,9 +121,8 @@ pub fn are_current(name: &Name, vips: &Vips, view: View) -> bool {
         let backends: Vec<_> = lists.iter().flat_map(|list| list.split_terminator(',')).collect();
         let choice = &served.inside.choice;
         let needs_backends = !choice.is_local && !choice.otherwise.backends.is_empty();
-        !lists.is_empty()
-            && !(needs_backends && backends.is_empty())
-            && backends.into_iter().all(is_endpoint)
+        let is_filled = !needs_backends || !backends.is_empty();
+        !lists.is_empty() && is_filled && backends.into_iter().all(is_endpoint)
     })
 }
 
