@@ -42,7 +42,7 @@ x-lab: &lab
 # A host makes network namespaces for its pods and clients, and tap devices for its bridges.
 x-host: &host
   <<: *lab
-  cap_add: [NET_ADMIN, SYS_ADMIN]
+  cap_add: [NET_ADMIN, SYS_ADMIN, SYS_NICE]
   devices: [/dev/net/tun]
   security_opt: [apparmor=unconfined]
 

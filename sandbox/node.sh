@@ -57,7 +57,8 @@ stop_if_running() { # PART...
 }
 
 command_of_vswitchd() {
-  echo ovs-vswitchd --pidfile
+  # The priority that ovs-ctl gives it. With the userspace datapath, every packet waits for this process.
+  echo nice -n -10 ovs-vswitchd --pidfile
   [[ $SANDBOX_DATAPATH == kernel ]] || echo --disable-system
 }
 command_of_controller() { echo ovn-controller --pidfile; }
@@ -170,7 +171,7 @@ start_pod() { # LETTER HOST_NUMBER
   port=$(plug_pod "$pod" "$2")
   without_offloads eth0 ip netns exec "$pod"
   leave_to_ovs "$port"
-  ip netns exec "$pod" peer serve "$pod" &
+  ip netns exec "$pod" nice -n -10 peer serve "$pod" &
 }
 
 # viaN is on the nodes' network, and sideN behind the node's second interface. Both send all that

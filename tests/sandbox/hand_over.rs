@@ -10,6 +10,8 @@ use crate::lab::*;
 use crate::support::*;
 
 const SERVICES: usize = 200;
+/// A client's connections in each round to the Service that stays.
+const CONTROLS: usize = 4;
 /// How long the faults last.
 const FAULT: Duration = Duration::from_secs(60);
 
@@ -60,19 +62,24 @@ fn until_ovnkube_has_caught_up(lab: &Lab, serves: bool) -> Vec<String> {
 #[ignore = "needs ovnkube"]
 fn no_connection_fails_while_agents_are_stopped_and_killed_and_ovnkube_stalls() {
     let lab = Lab::new();
-    add_services(&lab, SERVICES);
-    // Between them, the clients ask every Service.
+    add_services(&lab, SERVICES + 1);
+    lab.kubectl(&format!("label service s{} moves-", SERVICES + 1));
+    // Between them, the clients ask every Service. Each also asks the one that stays with ovnkube,
+    // which shows what the sandbox itself loses.
     let clients = ["p1b", "via1", "p2b", "via2", "p3b", "via3"].into_iter().enumerate();
     let clients = clients
         .map(|(at, client)| {
-            (client, (at + 1..=SERVICES).step_by(6).map(|n| target(client, n)).collect_vec())
+            let numbers = (at + 1..=SERVICES).step_by(6).chain([SERVICES + 1; CONTROLS]);
+            (client, numbers.map(|n| target(client, n)).collect_vec())
         })
         .collect_vec();
     let all_served = || for_all(&clients, |(client, targets)| until_served(client, targets));
     all_served();
+    let mut failures = Vec::new();
     for (command, wanted, laggard) in [("hand-over", SERVICES, "n1"), ("hand-back", 0, "n3")] {
         let mut streams = for_all(&clients, |(client, targets)| {
-            Background::start(client, &format!("PACE_MS=3000 peer stream {}", targets.join(" ")))
+            let stream = format!("PACE_MS=3000 nice -n -10 peer stream {}", targets.join(" "));
+            Background::start(client, &stream)
         });
         streams.iter_mut().for_each(|stream| drop(stream.line()));
         let before = handed_over(&lab);
@@ -100,23 +107,26 @@ fn no_connection_fails_while_agents_are_stopped_and_killed_and_ovnkube_stalls() 
         println!("ovnkube-node has {rules:?} DNAT rules");
         lab.sync();
         all_served();
-        let mut failures = Vec::new();
-        let mut total = 0;
+        let (mut moved, mut stayed) = (Vec::new(), Vec::new());
         for ((client, targets), stream) in clients.iter().zip(streams) {
             for (round, line) in stream.finish().iter().enumerate() {
-                total += targets.len();
-                let failed = targets
-                    .iter()
-                    .zip(line.split(','))
-                    .filter(|(_, answer)| !answer.starts_with("p2"));
-                failures.extend(
-                    failed.map(|(target, answer)| format!("{client} {round} {target} {answer}")),
-                );
+                for (to, answer) in targets.iter().zip(line.split(',')) {
+                    let has_failed = !answer.starts_with("p2");
+                    let all =
+                        if *to == target(client, SERVICES + 1) { &mut stayed } else { &mut moved };
+                    all.push(
+                        has_failed.then(|| format!("{command} {client} {round} {to} {answer}")),
+                    );
+                }
             }
         }
-        println!("{command}: {} of {total} new connections failed", failures.len());
-        assert_eq!(failures, [""; 0]);
+        for (all, whose) in [(&moved, "the Services that moved"), (&stayed, "ovnkube's Service")] {
+            let failed = all.iter().flatten().count();
+            println!("{command}: {failed} of {} new connections to {whose} failed", all.len());
+        }
+        failures.extend(moved.into_iter().flatten());
     }
+    assert_eq!(failures, [""; 0]);
 }
 
 /// Those to a Service that stays where it is must all last. The others are counted for the manual.
