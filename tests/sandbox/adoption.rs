@@ -36,9 +36,17 @@ impl Cluster {
         };
         // With all of the Services, ovnkube takes so much of an emulated guest that its own Service times out.
         let is_wanted = |n: &u16| !form_has("DATAPATH=kernel") || n % 100 <= 1 || n % 20 == 0;
-        lab.apply((1..=SERVICES + 1).filter(is_wanted).flat_map(one).collect());
+        let numbers = (1..=SERVICES + 1).filter(is_wanted).collect_vec();
+        lab.apply(numbers.iter().copied().flat_map(one).collect());
         all_paths_work();
-        Self { before: traces(&lab), lab }
+        // ovnkube-node adds one Service's rule at a time, and its flows after that.
+        let rules = "iptables -t nat -S OVN-KUBE-NODEPORT | grep -cF 10.96.1. || true";
+        until("ovnkube's rules", || {
+            on_nodes(rules).iter().all(|it| it.parse() == Ok(numbers.len()))
+        });
+        let mut before = traces(&lab);
+        until("ovnkube's flows", || std::mem::replace(&mut before, traces(&lab)) == before);
+        Self { before, lab }
     }
 
     /// Prints how many connections failed. None may go astray, and no larger share may fail than of
