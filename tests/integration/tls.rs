@@ -52,6 +52,8 @@ fn both_sides_are_checked_and_a_rotated_certificate_is_used() {
     let kube = Kube::start();
     let agent = Agent::start(&kube, &remote, &flags(&bad, &good).split(' ').collect::<Vec<_>>());
     agent.says("cannot use ssl:");
+    fs::write(other.path().join("client-cert.pem"), "").unwrap();
+    agent.says("holds no PEM certificate");
     for file in ["client-privkey.pem", "client-cert.pem"] {
         fs::copy(trusted.path().join(file), other.path().join(file)).unwrap();
     }

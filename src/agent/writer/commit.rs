@@ -62,6 +62,7 @@ pub struct Writer {
     notes: Deduper<Work, String>,
     refusals: Deduper<Work, String>,
     connection_errors: Deduper<(), String>,
+    has_failed_to_connect: bool,
     /// What was last wrong with the connection or, while there is one, with the schema.
     troubles: Vec<String>,
     /// How many operations have been committed.
@@ -80,6 +81,7 @@ impl Writer {
             notes: Deduper::default(),
             refusals: Deduper::default(),
             connection_errors: Deduper::default(),
+            has_failed_to_connect: false,
             troubles: Vec::new(),
             operations: 0,
             fencings: 0,
@@ -158,7 +160,12 @@ impl Writer {
                 Notice::Writer(false) => info!("another agent is the writer; standing by"),
                 Notice::Lost(remote, error) => warn!("lost the connection to {remote}: {error}"),
                 Notice::Unreachable(failures) => {
-                    let is_hopeless = failures.iter().all(|(_, error)| error.is_misconfiguration());
+                    // Files that could be read at the first try may be half-way through a rotation.
+                    let is_retry = std::mem::replace(&mut self.has_failed_to_connect, true);
+                    let is_hopeless = failures.iter().all(|(_, error)| match error {
+                        Error::Credentials { .. } => !is_retry,
+                        _ => error.is_misconfiguration(),
+                    });
                     if is_hopeless && self.metrics.connections.get() == 0 {
                         bail!(complaints(&failures).join("; "));
                     }
