@@ -29,7 +29,7 @@ impl Ours<'_> {
     fn row(&self, router: bool, target: SocketAddr, protocol: &str) -> Option<Outcome> {
         let datapath = format!("{}n{}", if router { "GR_" } else { "" }, self.node);
         let found = self.rows.serving(&datapath, &format!("{target}/{protocol}"));
-        let (row, backends) = found.iter().at_most_one().ok().expect("several rows serve it")?;
+        let (row, backends) = found.iter().at_most_one().expect("several rows serve it")?;
         let [v4, v6] = [false, true].map(|v6| node_address(self.node, v6).to_string());
         let backends = backends.replace("169.254.169.2", &v4).replace("fd69::2", &v6);
         let backends = backends.split_terminator(',').map(|it| it.parse().unwrap()).collect();

@@ -165,7 +165,7 @@ fn random_service(pair: &mut Pair, random: &mut Rng) -> Object {
     }
     match random.u8(..20) {
         0..3 => service.local(),
-        3..5 => service.set("spec.loadBalancerIP", v4),
+        3 | 4 => service.set("spec.loadBalancerIP", v4),
         6 => service.set("spec.loadBalancerClass", "example.com/other"),
         _ => service,
     }

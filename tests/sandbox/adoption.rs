@@ -35,7 +35,8 @@ impl Cluster {
             ]
         };
         // With all of the Services, ovnkube takes so much of an emulated guest that its own Service times out.
-        let is_wanted = |n: &u16| !form_has("DATAPATH=kernel") || n % 100 <= 1 || n % 20 == 0;
+        let is_wanted =
+            |n: &u16| !form_has("DATAPATH=kernel") || n % 100 <= 1 || n.is_multiple_of(20);
         let numbers = (1..=SERVICES + 1).filter(is_wanted).collect_vec();
         lab.apply(numbers.iter().copied().flat_map(one).collect());
         all_paths_work();

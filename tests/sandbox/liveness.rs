@@ -176,7 +176,8 @@ mod interconnect {
     #[test]
     #[ignore = "takes a minute"]
     fn two_nodes_that_split_have_one_announcer() {
-        let splits: [(&dyn Fn(&Lab), _); 3] = [
+        type Split<'a> = &'a dyn Fn(&Lab);
+        let splits: [(Split, _); 3] = [
             (&|lab| lab.cut_off("n1"), &["apiserver"][..]),
             (&|_| split_off_n1("ether type ip"), &["apiserver"]),
             (&|_| split_off_n1(""), &[]),
