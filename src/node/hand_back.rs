@@ -22,8 +22,8 @@ const LEGACY_TABLES: [(&str, &str); 2] = [
 
 /// ovnkube-node adds a Service's bridge flows in the background, after its DNAT rules.
 const FLOW_DELAY: Duration = Duration::from_secs(5);
-/// ovnkube-node leaks a rule when it deletes a Service and its EndpointSlice at the same moment,
-/// which is how it sees a hand-over. A rule that outlasts this long a pause in its work is such a one.
+/// To ovnkube-node, a hand-over deletes a Service and its EndpointSlice at once, and it can then leak
+/// the Service's rule. An old rule counts as leaked once ovnkube-node has changed no rule for this long.
 const LEAK_DELAY: Duration = Duration::from_secs(30);
 const LOOPBACK_TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -33,7 +33,7 @@ pub struct Successor {
     /// Its DNAT rules lead to these cluster IPs. It has none for a Service that is not exposed.
     pub dnat_targets: Vec<IpAddr>,
     pub health_port: Option<u16>,
-    /// Whether the state machine is handing the Service back, and not a change of its label by hand.
+    /// The Service has no phase label if someone removed its proxy label by hand.
     pub has_phase_label: bool,
 }
 

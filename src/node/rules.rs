@@ -39,7 +39,8 @@ pub struct Rules<'a> {
     agent: &'a NodeAgent<'a>,
     host: Host,
     hand_back: HandBack,
-    /// The Services that ovnkube-node serves, and whose rules stay only because NB is out of sight.
+    /// ovnkube-node serves these Services. This process cannot read NB, so their rules stay until
+    /// their phase label goes.
     awaiting_label: BTreeSet<Name>,
     from_nb: FromNb,
     health_ports: HealthPorts,

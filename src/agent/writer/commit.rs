@@ -160,7 +160,7 @@ impl Writer {
                 Notice::Writer(false) => info!("another agent is the writer; standing by"),
                 Notice::Lost(remote, error) => warn!("lost the connection to {remote}: {error}"),
                 Notice::Unreachable(failures) => {
-                    // Files that could be read at the first try may be half-way through a rotation.
+                    // A certificate can be unreadable during its rotation, so only the first try exits on that.
                     let is_retry = std::mem::replace(&mut self.has_failed_to_connect, true);
                     let is_hopeless = failures.iter().all(|(_, error)| match error {
                         Error::Credentials { .. } => !is_retry,
