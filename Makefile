@@ -1,7 +1,8 @@
 ENV := bash scripts/env.sh
+COMMA := ,
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build release demo test lint sandbox sandbox-down test-sandbox test-cluster test-kube-proxy test-life-cycle test-liveness test-metallb test-ovnkube bench bench-central bench-growth bench-failover bench-liveness
+.PHONY: build release demo test lint sandbox sandbox-down test-sandbox test-chaos test-cluster test-kube-proxy test-life-cycle test-liveness test-metallb test-ovnkube bench bench-central bench-growth bench-failover bench-liveness
 
 build:
 	scripts/setup.sh
@@ -30,7 +31,8 @@ sandbox-down:
 test-sandbox: FORMS = central,shared interconnect,shared interconnect,local
 test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel ovnkube,$(mode),networks) \
 	ovnkube,shared,vlan ovnkube,shared,kubelet
-test-sandbox test-cluster: build
+test-chaos: FORMS = interconnect,shared,chaos interconnect,local,chaos $(if $(OVNKUBE),ovnkube$(COMMA)shared$(COMMA)chaos)
+test-sandbox test-chaos test-cluster: build
 	scripts/setup.sh docker
 	sandbox/test.sh $(FORMS)
 

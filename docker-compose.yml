@@ -90,6 +90,16 @@ services:
     command: /sandbox/start.sh node
     environment: {<<: *settings, NODE: 3}
     networks: {lab: {ipv4_address: 198.18.0.13}}
+  n4:
+    <<: *host
+    command: /sandbox/start.sh node
+    environment: {<<: *settings, NODE: 4}
+    networks: {lab: {ipv4_address: 198.18.0.14}}
+  n5:
+    <<: *host
+    command: /sandbox/start.sh node
+    environment: {<<: *settings, NODE: 5}
+    networks: {lab: {ipv4_address: 198.18.0.15}}
 
 volumes:
   shared:

@@ -9,12 +9,12 @@ WORKDIR /src
 COPY . .
 RUN if [ -f ovn-nb-agent ]; then install -D -t /out/bin ovn-nb-agent; else cargo install --locked --path . --root /out; fi
 
-# The node helper needs only ovs-vsctl of Open vSwitch, so that is taken out with its libraries.
+# The node helper needs only two programs of Open vSwitch, so those are taken out with their libraries.
 FROM $BASE_IMAGE AS ovs
 RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/policy-rc.d \
     && apt-get update && apt-get install -y --no-install-recommends openvswitch-switch \
-    && mkdir -p /out/bin /out/lib && cp /usr/bin/ovs-vsctl /out/bin \
-    && ldd /usr/bin/ovs-vsctl | awk '/=> \// && !/lib(c|m|ssl|crypto|z|zstd)\.so/ {print $3}' | xargs -r cp -L -t /out/lib
+    && mkdir -p /out/bin /out/lib && cp /usr/bin/ovs-vsctl /usr/bin/ovs-ofctl /out/bin \
+    && ldd /out/bin/* | awk '/=> \// && !/lib(c|m|ssl|crypto|z|zstd)\.so/ {print $3}' | sort -u | xargs -r cp -L -t /out/lib
 
 # nft needs iptables' extensions to show ovnkube's rules.
 FROM $BASE_IMAGE
@@ -22,5 +22,5 @@ RUN apt-get update && apt-get install -y --no-install-recommends nftables iptabl
     && apt-get clean && rm -rf /var/lib/apt/lists/*
 COPY --from=ovs /out /usr/local
 COPY --from=build /out/bin/ovn-nb-agent /usr/local/bin/
-RUN ldconfig && ovs-vsctl --version && ovn-nb-agent --version
+RUN ldconfig && ovs-vsctl --version && ovs-ofctl --version && ovn-nb-agent --version
 ENTRYPOINT ["ovn-nb-agent"]

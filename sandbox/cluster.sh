@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# A dual-stack cluster of three nodes in the shape that ovn-kubernetes gives it, for the demo and
+# A dual-stack cluster of up to five nodes in the shape that ovn-kubernetes gives it, for the demo and
 # the sandbox. Node N has the addresses 192.0.2.1N and 2001:db8::1N, and the pod subnets
-# 10.244.N.0/24 and fd00:N::/64. Nodes 1 and 2 are in zone a, node 3 in zone b.
+# 10.244.N.0/24 and fd00:N::/64. Nodes 1 and 2 are in zone a, 3 and 4 in zone b, and 5 in zone c.
 
 wait_for() { # DESCRIPTION COMMAND...
   local deadline=$((SECONDS + ${PATIENCE:-120})) pause=0.1
@@ -35,7 +35,7 @@ END
 }
 
 register_nodes() {
-  local n zones=(_ a a b)
+  local n zones=(_ a a b b c)
   for n in $SANDBOX_NODES; do register_node "$n" "${zones[n]}"; done
 }
 

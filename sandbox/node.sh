@@ -107,12 +107,13 @@ start_databases() { # [NB_REMOTE SB_REMOTE]
 }
 
 serve_databases() { # [NB_REMOTE SB_REMOTE]
-  local db extra=("$@")
-  for db in nb sb; do
-    ovsdb-server "/run/ovn/$db.db" "--remote=punix:/run/ovn/ovn${db}_db.sock" ${extra:+"--remote=${extra[0]}"} \
-      "--unixctl=/run/ovn/ovn${db}_db.ctl" "--pidfile=/run/ovn/ovn${db}_db.pid" --detach --no-chdir
-    extra=("${extra[@]:1}")
-  done
+  serve_database nb "${1:-}"
+  serve_database sb "${2:-}"
+}
+
+serve_database() { # nb|sb [REMOTE]
+  ovsdb-server "/run/ovn/$1.db" "--remote=punix:/run/ovn/ovn$1_db.sock" ${2:+"--remote=$2"} \
+    "--unixctl=/run/ovn/ovn$1_db.ctl" "--pidfile=/run/ovn/ovn$1_db.pid" --detach --no-chdir
 }
 
 # Stands for a switch on which the nodes' network is VLAN 100. It has to leave the tunnels untagged,
@@ -160,8 +161,14 @@ teach_tunnel_peers() {
 
 restart_open_vswitch() {
   stop vswitchd
+  revive_open_vswitch
+}
+
+# ovnkube would write the gateway bridge's flows again by itself.
+revive_open_vswitch() {
   start vswitchd
   teach_tunnel_peers
+  [[ $SANDBOX_NETWORK == ovnkube ]] || program_bridge
 }
 
 start_pod() { # LETTER HOST_NUMBER

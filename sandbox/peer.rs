@@ -7,7 +7,7 @@
 //! peer batch SECONDS TIMEOUT            asks each `KIND TARGET` of stdin, spread over this time
 //! peer stream TARGET...                 new connections, one to each every PACE_MS, until stdin closes
 //! peer hold TARGET...                   one connection to each, used when stdin closes
-//! peer arp INTERFACE ADDRESS            the nodes that answer ARP, ten times a second, until stdin closes
+//! peer arp INTERFACE ADDRESS...         the nodes that answer ARP or NDP for each, ten times a second, until stdin closes
 //! ```
 //!
 //! A kind is `tcp`, `udp` or `sctp`. As in `udp:4000:0`, it may go on with the bytes of padding in
@@ -15,15 +15,15 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
-use std::net::{
-    IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket,
-};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::str::FromStr;
 use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, bail};
+use etherparse::{EtherType, PacketBuilder};
+use itertools::Itertools;
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn6, recvmsg, sendmsg, setsockopt,
     sockopt,
@@ -31,6 +31,7 @@ use nix::sys::socket::{
 use socket2::{Domain, Protocol, Socket, Type};
 
 const LISTEN: SocketAddrV6 = SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 8080, 0, 0);
+const ARP: u16 = EtherType::ARP.0;
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// The time between the connections of a stream.
 const STREAM_PACE: Duration = Duration::from_millis(20);
@@ -90,7 +91,12 @@ fn main() -> anyhow::Result<()> {
                 println!("{}", outcome(exchange(TCP, socket)));
             }
         }
-        ["arp", interface, address] => arp(interface, address.parse()?)?,
+        ["arp", interface, ref addresses @ ..] => {
+            resolve(
+                interface,
+                &addresses.iter().map(|it| it.parse()).collect::<Result<Vec<_>, _>>()?,
+            )?;
+        }
         _ => bail!("usage: peer serve|ask|batch|stream|hold|arp …"),
     }
     Ok(())
@@ -100,58 +106,113 @@ fn wait_for_stdin() {
     io::stdin().read_to_end(&mut Vec::new()).ok();
 }
 
-/// Prints one line for each request. The last digit of a node's MAC is its number.
-fn arp(interface: &str, address: Ipv4Addr) -> anyhow::Result<()> {
-    const ARP: u16 = 0x0806;
+/// With STAMP, a line starts with the time at which its round did, in milliseconds since 1970.
+fn stamp() -> Option<String> {
+    std::env::var_os("STAMP")
+        .map(|_| UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().to_string())
+}
+
+/// Prints one line for each round, with commas between the addresses.
+fn resolve(interface: &str, addresses: &[IpAddr]) -> anyhow::Result<()> {
     let links = nix::ifaddrs::getifaddrs()?.filter(|link| link.interface_name == interface);
     let link = links.filter_map(|link| link.address?.as_link_addr().copied()).next();
     let link = link.context("there is no such interface")?;
-    let mut socket =
-        Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(i32::from(ARP.to_be()).into()))?;
-    nix::sys::socket::bind(socket.as_raw_fd(), &link)?;
-    // It asks from no address, so that the answers change no neighbour cache.
-    let (own, address) = (link.addr().unwrap_or_default(), address.octets());
-    let request = [
-        &[0xff; 6][..],
-        &own,
-        &ARP.to_be_bytes(),
-        &[0, 1, 8, 0, 6, 4, 0, 1],
-        &own,
-        &[0; 10],
-        &address,
-    ]
-    .concat();
-    let (input, mut frame) = (thread::spawn(wait_for_stdin), [0; 64]);
+    let mut sockets = Vec::new();
+    for ether_type in [ARP, EtherType::IPV6.0] {
+        let socket = Socket::new(
+            Domain::PACKET,
+            Type::RAW.nonblocking(),
+            Some(i32::from(ether_type.to_be()).into()),
+        )?;
+        nix::sys::socket::bind(socket.as_raw_fd(), &link)?;
+        sockets.push(socket);
+    }
+    let (input, mut frame) = (thread::spawn(wait_for_stdin), [0; 96]);
     loop {
-        socket.write_all(&request)?;
-        thread::sleep(Duration::from_millis(100));
-        let mut nodes = BTreeSet::new();
-        while socket.read(&mut frame).is_ok() {
-            nodes.extend(
-                (frame[21] == 2 && frame[28..32] == address)
-                    .then(|| format!("n{}", frame[27] & 0xf)),
-            );
+        let start = stamp();
+        for &address in addresses {
+            sockets[usize::from(address.is_ipv6())]
+                .write_all(&request(link.addr().unwrap_or_default(), address)?)?;
         }
-        println!("{}", Vec::from_iter(nodes).join(" "));
+        thread::sleep(Duration::from_millis(100));
+        let mut answers = BTreeSet::new();
+        for socket in &mut sockets {
+            while socket.read(&mut frame).is_ok() {
+                answers.extend(answer_in(&frame));
+            }
+        }
+        let nodes =
+            |&address| answers.iter().filter(|it| it.0 == address).map(|it| &it.1).join(" ");
+        println!("{}", start.into_iter().chain(addresses.iter().map(nodes)).join(","));
         if input.is_finished() {
             return Ok(());
         }
     }
 }
 
-/// Prints the answers of each round on one line, with commas between. With STAMP, the round's start
-/// comes first, in milliseconds since 1970. TIMEOUT_MS is for each connection.
+/// A request comes from no host's address, so that the answers change no neighbour cache.
+fn request(own: [u8; 6], address: IpAddr) -> anyhow::Result<Vec<u8>> {
+    let address = match address {
+        IpAddr::V4(address) => {
+            let head = [0, 1, 8, 0, 6, 4, 0, 1];
+            return Ok([
+                &[0xff; 6][..],
+                &own,
+                &ARP.to_be_bytes(),
+                &head,
+                &own,
+                &[0; 10],
+                &address.octets(),
+            ]
+            .concat());
+        }
+        IpAddr::V6(address) => address.octets(),
+    };
+    let [.., a, b, c] = address;
+    let (nobody, mut frame) = (Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0xbad), Vec::new());
+    PacketBuilder::ethernet2(own, [0x33, 0x33, 0xff, a, b, c])
+        .ipv6(nobody.octets(), [0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0xff, a, b, c], 255)
+        .icmpv6_raw(135, 0, [0; 4])
+        .write(&mut frame, &[&address[..], &[1, 1], &own].concat())?;
+    Ok(frame)
+}
+
+/// The address of an ARP reply or a solicited advertisement, and the node whose MAC it names.
+fn answer_in(frame: &[u8; 96]) -> Option<(IpAddr, String)> {
+    let (address, mac) = if frame[12..14] == ARP.to_be_bytes() && frame[21] == 2 {
+        (IpAddr::from(*frame[28..].first_chunk::<4>()?), &frame[22..28])
+    } else if (frame[20], frame[54], frame[58] & 0x40) == (58, 136, 0x40) {
+        (IpAddr::from(*frame[62..].first_chunk::<16>()?), &frame[80..86])
+    } else {
+        return None;
+    };
+    // The last digit of a node's MAC is its number.
+    let name =
+        if mac[..5] == [2, 0, 0, 0, 0] { format!("n{}", mac[5] & 0xf) } else { "stranger".into() };
+    Some((address, name))
+}
+
+/// Prints the answers of each round on one line, with commas between. TIMEOUT_MS is for each
+/// connection, and SOURCES has an address of each family to connect from.
 fn stream(targets: &[SocketAddr]) {
     let input = thread::spawn(wait_for_stdin);
     let time =
         |name| std::env::var(name).ok().map(|it| Duration::from_millis(it.parse().expect(name)));
     let (pace, timeout) =
         (time("PACE_MS").unwrap_or(STREAM_PACE), time("TIMEOUT_MS").unwrap_or(TIMEOUT));
+    let sources = std::env::var("SOURCES").unwrap_or_default();
+    let sources: Vec<IpAddr> =
+        sources.split_whitespace().map(|it| it.parse().expect("SOURCES")).collect();
     thread::scope(|scope| {
         while !input.is_finished() {
-            let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-            let stamp = std::env::var_os("STAMP").map(|_| now.to_string());
-            let start = |&target| scope.spawn(move || ask(TCP, target, None, timeout));
+            let stamp = stamp();
+            let start = |&target: &SocketAddr| {
+                let source = sources
+                    .iter()
+                    .find(|it| it.is_ipv4() == target.is_ipv4())
+                    .map(|&it| (it, 0).into());
+                scope.spawn(move || ask(TCP, target, source, timeout))
+            };
             let round: Vec<_> = targets.iter().map(start).collect();
             scope.spawn(|| {
                 let answers = round.into_iter().flat_map(|asking| asking.join());

@@ -86,7 +86,7 @@ up() {
 way_to() { # PLACE
   local host=$1
   case $1 in
-    [prb][1-3][ab] | via[1-3] | side[1-3]) host=n${1//[a-z]/} ;;
+    [prb][1-5][ab] | via[1-5] | side[1-5]) host=n${1//[a-z]/} ;;
     far) host=outside ;;
   esac
   grep -s "^$host=" $state | cut -d= -f2 || refuse "The sandbox has no $1; start it with make sandbox."

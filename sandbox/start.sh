@@ -35,7 +35,7 @@ outside() {
   sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1 net.ipv4.icmp_ratelimit=0 net.ipv6.icmp.ratelimit=0
   ip link add lan address 02:00:00:00:00:01 up type bridge mcast_snooping 0
   without_offloads lan
-  for id in 5 7 8 11 12 13 21 22 23; do
+  for id in 5 7 8 {1,2}{1..5}; do
     wire "wire$id" "$id" "198.18.0.$((id > 20 ? id - 10 : id))"
     ip link set "wire$id" master lan
   done
@@ -69,7 +69,12 @@ apiserver() {
   mapfile -t flags < <(prepare_api_server /shared 198.18.0.5 http://198.18.0.4:2379)
   # Real pods need their service accounts' tokens.
   [[ $SANDBOX_KUBELET == off ]] || flags=("${flags[@]/#--disable-admission/--enable-admission}")
-  exec kube-apiserver "${flags[@]}"
+  # Tests kill it, and a new container would make new keys.
+  while true; do
+    kube-apiserver "${flags[@]}" &
+    echo $! >/run/apiserver.pid
+    wait $! || sleep 1
+  done
 }
 
 # No kubelet runs them, so the pods' objects are written here.

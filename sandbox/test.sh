@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # test.sh FORM...
 # Runs the packet tests in each form of the sandbox, such as ovnkube,local,kernel. A form is a
-# network, a gateway mode, and at most one of kernel, kubelet, networks, egress-ip, vlan and metallb.
+# network, a gateway mode, and at most one of kernel, kubelet, networks, egress-ip, vlan, metallb and chaos.
 # TESTS narrows the tests, and SKIP leaves some out.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -33,7 +33,8 @@ test_form() (
     # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.
     vlan) usual="services::external pools::two" && export SANDBOX_VLAN=on ;;
     metallb) usual=metallb:: tests=(--include-ignored) ;;
-    *) usual="" tests+=(--skip egress_ips --skip chart:: --skip metallb:: --skip networks::) ;;
+    chaos) usual=chaos:: && export SANDBOX_NODES="1 2 3 4 5" ;;
+    *) usual="" tests+=(--skip egress_ips --skip chaos:: --skip chart:: --skip metallb:: --skip networks::) ;;
   esac
   for name in ${SKIP:-}; do tests+=(--skip "$name"); done
   read -ra names <<<"${TESTS:-$usual}"

@@ -37,6 +37,9 @@ metallb:
   class: ""
   # The namespace that frr-k8s runs in. MetalLB's chart puts it into its own.
   frrK8sNamespace: frr-k8s-system
+  # Whether the agent may write Secrets there, which a BGPPeer's passwordSecret needs. "auto" allows it
+  # if Helm finds that namespace, and so never in helm template.
+  copyPasswords: auto
 
 # Nodes notice a dead node among themselves. They need UDP and TCP port 9484 of each other.
 liveness:

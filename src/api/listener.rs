@@ -8,19 +8,21 @@ use axum::extract::connect_info::Connected;
 use axum::serve::{IncomingStream, Listener};
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 
+use crate::base::connections::{BoundedListener, Connection, Connections};
 use crate::base::{AGENT, tls};
 
 /// The first byte of a TLS handshake (RFC 8446, section 5.1). No HTTP method starts with it.
 const TLS_HANDSHAKE: u8 = 22;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-type Stream = Either<TcpStream, TlsStream<TcpStream>>;
+type Stream = Either<BufReader<Connection>, TlsStream<BufReader<Connection>>>;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Transport {
@@ -29,7 +31,7 @@ pub enum Transport {
 }
 
 pub struct DualListener {
-    listener: TcpListener,
+    listener: BoundedListener,
     tls: TlsAcceptor,
     /// Handshakes run side by side, so that a silent client holds up no other.
     handshakes: JoinSet<Option<(Stream, Transport)>>,
@@ -44,14 +46,14 @@ impl DualListener {
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![made.cert.into()], key)?;
+        let listener = Connections::default().bound(listener);
         Ok(Self { listener, tls: Arc::new(config).into(), handshakes: JoinSet::new() })
     }
 }
 
-async fn open(stream: TcpStream, tls: TlsAcceptor) -> io::Result<(Stream, Transport)> {
-    let mut first = [0];
-    stream.peek(&mut first).await?;
-    if first != [TLS_HANDSHAKE] {
+async fn open(connection: Connection, tls: TlsAcceptor) -> io::Result<(Stream, Transport)> {
+    let mut stream = BufReader::with_capacity(1, connection);
+    if stream.fill_buf().await? != [TLS_HANDSHAKE] {
         return Ok((Either::Left(stream), Transport::Plain));
     }
     Ok((Either::Right(tls.accept(stream).await?), Transport::Tls))

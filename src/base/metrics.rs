@@ -81,6 +81,7 @@ metrics! {
         "The time to apply a change to this node's rules";
     host_rule_bytes: Counter, "host_rule_bytes", "The size of the commands that were given to nft";
     host_apply_failures: Counter, "host_apply_failures", "Failures to apply this node's rules";
+    host_restorations: Counter, "host_restorations", "Times that this node's rules were restored after something else had changed them";
     ejected_nodes: Gauge, "ejected_nodes", "The nodes that this process has ejected";
     ejections: Counter, "ejections", "Times that this process has ejected a node";
     fenced: Gauge, "fenced", "1 while this node announces nothing, because it is cut off";

@@ -1,6 +1,9 @@
 //! What every layer uses: names, addresses, settings, timing and metrics.
 
+pub mod command;
+pub mod connections;
 mod deduper;
+pub mod links;
 pub mod listen;
 pub mod metrics;
 mod name;

@@ -6,6 +6,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub enum Family {
     IPv4,
@@ -13,6 +16,14 @@ pub enum Family {
 }
 
 impl Family {
+    /// `0.0.0.0/0` or `::/0`.
+    pub fn everything(self) -> IpNet {
+        match self {
+            Self::IPv4 => IpNet::V4(Default::default()),
+            Self::IPv6 => IpNet::V6(Default::default()),
+        }
+    }
+
     pub const BOTH: [Self; 2] = [Self::IPv4, Self::IPv6];
 
     pub fn of(address: IpAddr) -> Self {
@@ -110,6 +121,19 @@ pub fn offset(address: IpAddr, steps: u32) -> Option<IpAddr> {
 /// The address numbered `host` in the first of `subnets` that is of this family.
 pub fn host_in(subnets: &[IpNet], family: Family, host: u32) -> Option<IpAddr> {
     offset(subnets.iter().find(|subnet| family.has(subnet.addr()))?.network(), host)
+}
+
+/// The fewest subnets that cover what `whole` has and the `holes` do not.
+pub fn complement(whole: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
+    if holes.iter().any(|hole| hole.contains(&whole)) {
+        return Vec::new();
+    }
+    let inside: Vec<_> = holes.iter().copied().filter(|hole| whole.contains(hole)).collect();
+    if inside.is_empty() {
+        return vec![whole];
+    }
+    let halves = whole.subnets(whole.prefix_len() + 1).into_iter().flatten();
+    halves.flat_map(|half| complement(half, &inside)).collect()
 }
 
 #[cfg(test)]

@@ -28,6 +28,19 @@ pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>, most: usize) -> S
     }
 }
 
+/// Users' text as a message repeats it. An annotation may have 256 kB, and the end of a message often
+/// has its cause, so the middle is left out.
+pub fn cut_short(text: &str) -> Text {
+    // No name in Kubernetes is longer than this.
+    const KEPT_AT_EACH_END: usize = 253;
+    if text.len() <= 2 * KEPT_AT_EACH_END {
+        return text.into();
+    }
+    let start = &text[..text.floor_char_boundary(KEPT_AT_EACH_END)];
+    let end = &text[text.ceil_char_boundary(text.len() - KEPT_AT_EACH_END)..];
+    format!("{start}[{} bytes left out]{end}", text.len() - start.len() - end.len()).into()
+}
+
 /// Reads a boolean as Go does.
 pub fn parse_bool(text: &str) -> Option<bool> {
     match text {

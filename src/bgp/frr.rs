@@ -15,7 +15,7 @@ use crate::k8s::frr::{
     WithCommunity, WithLocalPref,
 };
 use crate::k8s::metallb::{Community, SecretReference};
-use crate::k8s::{ObjectEvent, Selector};
+use crate::k8s::{ObjectEvent, Password, Selector};
 
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 /// frr-k8s numbers the entries of a route map from 1.
@@ -117,10 +117,25 @@ fn profiles(sessions: &[(Session, Prefixes)]) -> Vec<BfdProfile> {
         .collect()
 }
 
-/// frr-k8s reads Secrets only in its own namespace, so one from elsewhere is passed as text.
+/// The Secrets that the configurations name, and that the agent has to make, each with its password.
+pub fn secret_copies<'a>(bgp: &Bgp<'a>) -> BTreeMap<Name, &'a Password> {
+    let copy = |session: &Session<'a>| Some((secret_of(session, bgp.metallb)?, session.password?));
+    let needs_copies = bgp.metallb.namespace != bgp.metallb.frr_k8s_namespace;
+    bgp.sessions.values().flatten().filter(|_| needs_copies).filter_map(copy).collect()
+}
+
+/// frr-k8s reads Secrets only in its own namespace, so one from elsewhere has a copy there.
+fn secret_of(session: &Session, settings: &MetalLbSettings) -> Option<Name> {
+    let secret = session.password.and(session.peer.password_secret.as_ref())?;
+    if settings.namespace == settings.frr_k8s_namespace {
+        return Some(Name::new(&settings.namespace, &secret.name));
+    }
+    Some(FrrConfiguration::name_for(&secret.name, &settings.frr_k8s_namespace))
+}
+
 fn neighbor(session: &Session, prefixes: &Prefixes, settings: &MetalLbSettings) -> Neighbor {
-    let (peer, namespace) = (session.peer, &settings.frr_k8s_namespace);
-    let secret = peer.password_secret.as_ref().filter(|_| settings.namespace == *namespace);
+    let peer = session.peer;
+    let secret = secret_of(session, settings);
     let time = |time: SignedDuration| Text::from(format!("{}s", time.as_secs()));
     let (hold_time, keepalive_time) = peer.timers().map(|(a, b)| (time(a), time(b))).unzip();
     Neighbor {
@@ -131,8 +146,7 @@ fn neighbor(session: &Session, prefixes: &Prefixes, settings: &MetalLbSettings) 
         source_address: peer.source_address,
         port: peer.peer_port.filter(|&port| port != 0),
         password: session.password.filter(|_| secret.is_none()).cloned(),
-        password_secret: secret
-            .map(|it| SecretReference { name: it.name.clone(), namespace: namespace.into() }),
+        password_secret: secret.map(|Name { namespace, name }| SecretReference { name, namespace }),
         hold_time,
         keepalive_time,
         connect_time: peer.connect_time.map(time),

@@ -4,7 +4,7 @@ mod frr;
 mod routes;
 mod sessions;
 
-pub use self::frr::{configurations, unwanted};
+pub use self::frr::{configurations, secret_copies, unwanted};
 pub use self::routes::{Bgp, Route};
 
 #[cfg(test)]

@@ -10,11 +10,12 @@ use super::sessions::{self, Session};
 use crate::base::settings::{MetalLbSettings, Settings};
 use crate::base::{Name, Text};
 use crate::egress::EgressServices;
-use crate::election::{Advertised, Rejected, Rejection, unfit_to_announce};
+use crate::election::reachability::Reachability;
+use crate::election::{Advertised, Eligibility, Rejected, Rejection, Verdict};
 use crate::k8s::frr::FrrConfiguration;
 use crate::k8s::metallb::{BgpAdvertisement, Community};
 use crate::k8s::{ObjectEvent, Service, State};
-use crate::services::{Endpoints, frozen_reason};
+use crate::services::{Endpoints, is_frozen_for_addresses};
 
 pub struct Bgp<'a> {
     pub(super) state: &'a State,
@@ -25,6 +26,9 @@ pub struct Bgp<'a> {
     pub(super) communities: HashMap<&'a Name, BTreeSet<Community>>,
     /// For the addresses that egress services leave with, the host and then its standbys.
     egress_hosts: HashMap<IpAddr, Vec<&'a str>>,
+    eligibility: Eligibility<'a>,
+    /// The nodes whose verdict is not that they serve.
+    doubted: HashMap<&'a str, Verdict>,
     pub warnings: Vec<ObjectEvent>,
 }
 
@@ -45,6 +49,7 @@ impl<'a> Bgp<'a> {
         state: &'a State,
         settings: &'a Settings,
         egress: &'a EgressServices,
+        reachability: &Reachability,
         succession: impl Fn(&'a Name) -> Vec<&'a str>,
     ) -> Option<Self> {
         let (metallb, mut warnings) = (settings.metallb.as_ref()?, Vec::new());
@@ -55,7 +60,12 @@ impl<'a> Bgp<'a> {
             let addresses = service.into_iter().flat_map(Service::ingress_ips);
             egress_hosts.extend(addresses.map(|address| (address, hosts.clone())));
         }
+        let verdicts = state
+            .linux_nodes()
+            .map(|node| (node, Verdict::of(node, &state.liveness, reachability)));
         Some(Self {
+            eligibility: Eligibility::of(state, settings),
+            doubted: verdicts.filter(|&(_, verdict)| verdict != Verdict::Serving).collect(),
             sessions: sessions::by_node(state, &mut warnings),
             communities: communities(state, &mut warnings),
             state,
@@ -72,54 +82,87 @@ impl<'a> Bgp<'a> {
         let Some(advertised) = advertised.filter(|it| !it.bgp.is_empty()) else {
             return Vec::new();
         };
-        let endpoints = Endpoints::new(name, service, state, settings.gates);
-        let is_frozen = frozen_reason(name, state).is_some();
-        let (is_served, entry_nodes) = match is_frozen {
-            true => (true, None),
-            false => (endpoints.any_serves(), endpoints.entry_nodes(service)),
-        };
+        // While its input is in doubt, a Service keeps the routes that it has and gets no others.
+        let is_frozen = is_frozen_for_addresses(name, state, settings);
+        let is_served =
+            is_frozen || Endpoints::as_served(name, service, state, settings).any_serves();
         let mut routes = Vec::new();
-        for (address, &(name, advertisement)) in
+        for (address, &(advertisement_name, advertisement)) in
             service.ingress_ips().cartesian_product(&advertised.bgp)
         {
             let prefix = advertisement.prefix_of(address);
-            if !self.communities.contains_key(name)
-                || !self.fits_pool(name, prefix, address, &advertised)
-            {
+            let may_add = match advertised.pool {
+                Some(_) => self.fits_pool(advertisement_name, prefix, address, &advertised),
+                None => prefix == address.into() && !advertisement.targets.selects_pools_by_label(),
+            };
+            let has_left_pool = advertised.pool.is_none_or(|pool| !pool.contains(address));
+            if !self.communities.contains_key(advertisement_name) || !(may_add || has_left_pool) {
                 continue;
             }
             let hosts = self.egress_hosts.get(&address);
-            let rejection = |node_name: &'a str, node| match hosts {
-                _ if !advertised.selects(&advertisement.targets, node) => {
+            let own_nodes = self.eligibility.serving(name);
+            let rejection = |node_name: &'a str, node| {
+                if let Some(why) = self.eligibility.unfitness(node_name, node, true) {
+                    Some(why)
+                } else if !advertised.selects(&advertisement.targets, node) {
                     Some(Rejection::NotSelected)
-                }
-                _ if self.peers(node_name, advertisement, address).next().is_none() => {
+                } else if self.peers(node_name, advertisement, address).next().is_none() {
                     Some(Rejection::NoPeer)
-                }
-                Some(hosts) => {
+                } else if (!may_add || (is_frozen && hosts.is_none()))
+                    && !self.has_advertised(node_name, prefix)
+                {
+                    Some(Rejection::Frozen)
+                } else if let Some(hosts) = hosts {
+                    // The election has chosen those among the nodes that serve every holder.
                     (!hosts.iter().take(2).contains(&node_name)).then_some(Rejection::NotEgressHost)
+                } else if !is_served {
+                    Some(Rejection::NotServed)
+                } else if own_nodes.is_some_and(|nodes| !nodes.contains(node_name)) {
+                    Some(Rejection::NoEndpoint)
+                } else if !self.eligibility.serves_every_holder(node_name, address) {
+                    Some(Rejection::Sharing)
+                } else {
+                    None
                 }
-                None if is_frozen => {
-                    (!self.has_advertised(node_name, prefix)).then_some(Rejection::Frozen)
-                }
-                None if !is_served => Some(Rejection::NotServed),
-                None => entry_nodes
-                    .as_ref()
-                    .filter(|it| !it.contains(node_name))
-                    .map(|_| Rejection::NoEndpoint),
             };
             let (mut nodes, mut rejected) = (Vec::new(), Rejected::default());
             for (Name { name, .. }, node) in state.nodes.iter() {
-                match unfit_to_announce(node, settings).or_else(|| rejection(name, node)) {
+                match rejection(name, node) {
                     Some(why) => rejected.0.entry(why).or_default().push(name),
                     None => nodes.push(name.as_str()),
                 }
             }
+            if hosts.is_none() {
+                self.pass_over_doubted(&mut nodes, prefix, &mut rejected);
+            }
             let standby =
                 nodes.extract_if(.., |node| hosts.is_some_and(|it| it[0] != *node)).next();
+            let name = advertisement_name;
             routes.push(Route { prefix, name, advertisement, nodes, standby, rejected });
         }
         routes
+    }
+
+    /// As in an election, a faltering node gets no new prefix and a failed one loses its own, unless no
+    /// better node is left.
+    fn pass_over_doubted(
+        &self,
+        nodes: &mut Vec<&'a str>,
+        prefix: IpNet,
+        rejected: &mut Rejected<'a>,
+    ) {
+        let is_doubted = |node: &str| {
+            self.doubted.get(node).is_some_and(|verdict| {
+                !verdict.keeps_addresses() || !self.has_advertised(node, prefix)
+            })
+        };
+        let has_better = nodes.iter().any(|node| !is_doubted(node));
+        let is_dropped = |node: &mut &str| {
+            is_doubted(node) && (has_better || !self.has_advertised(node, prefix))
+        };
+        for node in nodes.extract_if(.., is_dropped) {
+            rejected.0.entry(Rejection::NotServing).or_default().push(node);
+        }
     }
 
     /// The sessions of a node in which an advertisement has this address advertised.
@@ -135,7 +178,8 @@ impl<'a> Bgp<'a> {
             .map(|it| it.name)
     }
 
-    /// An aggregate that reaches past the pool's range would draw traffic for others' addresses.
+    /// MetalLB's rule, in `validateBGPAdvPerPool`: an aggregate may be as large as the largest subnet
+    /// within the pool's range. One at the range's end then reaches a little past it.
     fn fits_pool(
         &mut self,
         name: &Name,
@@ -143,9 +187,10 @@ impl<'a> Bgp<'a> {
         address: IpAddr,
         advertised: &Advertised,
     ) -> bool {
-        let range_of = |address| advertised.pool.and_then(|pool| pool.range_of(address));
-        let (range, ends) = (range_of(address), [prefix.network(), prefix.broadcast()]);
-        if ends[0] == ends[1] || (range.is_some() && ends.map(range_of) == [range; 2]) {
+        let range = advertised.pool.and_then(|pool| pool.range_of(address));
+        if prefix == address.into()
+            || range.is_some_and(|it| it.shortest_prefix() <= prefix.prefix_len())
+        {
             return true;
         }
         let (length, pool) = (prefix.prefix_len(), advertised.pool_name);

@@ -69,7 +69,8 @@ fn password<'a>(
     let secret = Name::new(&name.namespace, &secret.name);
     let found = state.metallb.secrets.get(&secret);
     let found = found.ok_or_else(|| format!("there is no basic-auth Secret {secret}"))?;
-    let password = found.0.as_ref().map_err(|why| format!("of its Secret {secret}: {why}"))?;
+    let password =
+        found.password.as_ref().map_err(|why| format!("of its Secret {secret}: {why}"))?;
     Ok(Some(password).filter(|it| !it.is_empty()))
 }
 

@@ -33,7 +33,9 @@ fn cluster(objects: Vec<Value>) -> Cluster {
 /// With the warnings. An egress service is on n3, and n1 is its first standby.
 fn decide(Cluster { state, settings, .. }: &Cluster) -> (Vec<(Name, FrrConfiguration)>, String) {
     let egress = EgressServices::of(state, settings);
-    let mut bgp = Bgp::new(state, settings, &egress, |_| vec!["n3", "n1", "n2"]).unwrap();
+    let mut bgp =
+        Bgp::new(state, settings, &egress, &Default::default(), |_| vec!["n3", "n1", "n2"])
+            .unwrap();
     let configurations = configurations(&mut bgp).into_iter().collect();
     (configurations, chain(resource_warnings(state), bgp.warnings).unique().join("\n"))
 }
@@ -72,7 +74,7 @@ fn a_malformed_node_keeps_its_configuration_and_a_deleted_one_does_not() {
     cluster.change([(node(1).addresses(&["x"]).0, true), (node(2).0, false)]);
     let Cluster { state, settings, .. } = &cluster;
     let egress = EgressServices::of(state, settings);
-    let mut bgp = Bgp::new(state, settings, &egress, |_| Vec::new()).unwrap();
+    let mut bgp = Bgp::new(state, settings, &egress, &Default::default(), |_| Vec::new()).unwrap();
     let wanted = configurations(&mut bgp);
     assert_eq!(unwanted(&bgp, &wanted).iter().map(|it| &it.name).join(" "), "ovn-nb-agent-n2");
 }
@@ -232,4 +234,28 @@ fn every_field_reaches_frr_k8s() {
         (&neighbor["password"], &neighbor["passwordSecret"]["name"]),
         (&Value::Null, &json!("s"))
     );
+}
+
+#[test]
+fn an_aggregate_at_the_edge_of_a_range_is_advertised_as_metallb_does() {
+    let pool = address_pool("p", &["198.51.100.2-198.51.100.254"]);
+    let aggregating = bgp_advertisement("a").set("spec.aggregationLength", 26);
+    let (configurations, warnings) =
+        decide(&cluster(all![pool, aggregating, web().adopted("198.51.100.2")]));
+    assert_eq!((&*summary(&configurations), &*warnings), ("n1[.0/26] n2[.0/26] n3[.0/26]", ""));
+}
+
+#[test]
+fn only_a_node_with_a_speaker_that_serves_every_holder_advertises() {
+    let sharer = service("b", "10.96.0.11").adopted("198.51.100.1").port(81).local();
+    let speaker = metallb_pod("speaker").set("spec.nodeName", "n3");
+    for (objects, wanted) in [
+        (
+            all![sharer, slice("b", &["10.244.1.3 n1", "10.244.3.3 n3 unready"])],
+            "n1[.1/32] n2[] n3[]",
+        ),
+        (all![speaker], "n1[] n2[] n3[.1/32]"),
+    ] {
+        assert_eq!(summary(&decide(&cluster(objects)).0), wanted);
+    }
 }

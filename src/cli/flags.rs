@@ -248,6 +248,7 @@ impl LivenessFlags {
         &self,
         node: Option<&str>,
         config: &Config,
+        client: &Client,
         informer: &Informer,
         metrics: &Metrics,
     ) -> anyhow::Result<Option<Participant>> {
@@ -258,6 +259,7 @@ impl LivenessFlags {
             port: config.liveness_port,
             host,
             is_node: node.is_some(),
+            api_server: client.host_and_port(),
         };
         Participant::start(options, informer, metrics).map(Some)
     }

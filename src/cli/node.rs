@@ -24,7 +24,7 @@ use crate::node::{self, FromNb, Host, StateDir};
 /// The helper on each node: steers outside traffic into OVN, does source NAT, announces addresses
 #[derive(Args)]
 #[command(after_help = "It needs the host's network, CAP_NET_ADMIN, CAP_NET_RAW, nft, ip, \
-conntrack and ovs-vsctl. Only with --nb does it also program that database.
+conntrack, ovs-vsctl and ovs-ofctl. Only with --nb does it also program that database.
 
 Examples:
   ovn-nb-agent node --node-name worker-1 --services labelled --egress
@@ -79,7 +79,13 @@ impl Node {
         let work = async |Loops { queries, about_rules, .. }: &mut Loops| {
             let (foreign_sender, foreign) = watch::channel(Default::default());
             let (returning_sender, returning) = watch::channel(Default::default());
-            let to_node = ToNode { foreign: foreign_sender, returning: returning_sender };
+            // A process that writes no NB has none to lose.
+            let (is_connected_sender, is_connected) = watch::channel(true);
+            let to_node = ToNode {
+                foreign: foreign_sender,
+                returning: returning_sender,
+                is_connected: is_connected_sender,
+            };
             // It takes NB from a sidecar, whose version may be older, once it is able to write.
             let nb = async {
                 let Some(start) = &start_writer else {
@@ -93,7 +99,7 @@ impl Node {
                 writer::run(start(metrics), informer, settings, metrics, queries, Some(to_node))
                     .await
             };
-            let peers = self.liveness.start(Some(name), config, informer, metrics)?;
+            let peers = self.liveness.start(Some(name), config, client, informer, metrics)?;
             let options = node::Options {
                 state_dir: StateDir {
                     path: self.state.state_dir.clone(),
@@ -105,7 +111,7 @@ impl Node {
                 hand_back_timeout: config.hand_back_timeout,
                 host: config.host_options(),
             };
-            let from_nb = FromNb { foreign, returning };
+            let from_nb = FromNb { foreign, returning, is_connected };
             let host = node::run(
                 informer,
                 settings,

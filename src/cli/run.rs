@@ -84,7 +84,7 @@ impl Run {
 
         let work = async |Loops { queries, about_rules, .. }: &mut Loops| {
             about_rules.close();
-            let peers = self.liveness.start(None, config, informer, metrics)?;
+            let peers = self.liveness.start(None, config, client, informer, metrics)?;
             let mut loops = vec![match &start_writer {
                 Some(start) => {
                     writer::run(start(metrics), informer, settings, metrics, queries, None)

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::base::settings::MetalLbSettings;
 use crate::base::text::some_of;
-use crate::k8s::metallb::MetalLbPod;
+use crate::k8s::metallb::Component;
 use crate::k8s::{Client, RequestError, State, frr, name_of};
 
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
@@ -59,13 +59,13 @@ impl MigrationFacts {
         let converts =
             |crd: &&Value| is_unserved && crd["spec"]["conversion"]["strategy"] == "Webhook";
         let stale = self.configurations(|name| {
-            name.starts_with("metallb-") && pod(MetalLbPod::Speaker).is_none()
+            name.starts_with("metallb-") && pod(Component::Speaker).is_none()
         });
         let has_peers = state.metallb.peers.names().next().is_some();
         [
             self.pool_crd.is_none().then(|| "MetalLB's CRDs are not installed; apply them".into()),
-            pod(MetalLbPod::Controller).map(|it| format!("{it}: the agent allocates nothing while this controller runs; scale it to zero")),
-            (pod(MetalLbPod::Speaker).filter(|_| pod(MetalLbPod::Controller).is_none()))
+            pod(Component::Controller).map(|it| format!("{it}: the agent allocates nothing while this controller runs; scale it to zero")),
+            (pod(Component::Speaker).filter(|_| pod(Component::Controller).is_none()))
                 .map(|it| format!("{it}: MetalLB's speakers announce beside the agent; delete their DaemonSet")),
             webhook.map(|it| format!("{it}: nobody serves this webhook, so no pool can be edited; delete the ValidatingWebhookConfiguration")),
             self.peer_crd.iter().find(converts).map(|_| "bgppeers.metallb.io: nobody serves its conversion webhook; set spec.conversion.strategy to None".into()),

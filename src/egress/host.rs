@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use ipnet::IpNet;
-use itertools::{Itertools, chain};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::model::{EVERY_NODE, Model};
@@ -25,12 +25,22 @@ pub enum HostedPod {
         /// The destinations left alone.
         except: Rc<[IpNet]>,
     },
+    /// It fails closed, and runs on this node, which has no source for it. OVN may send its traffic here
+    /// all the same while a change of hosts is under way, and ovnkube would let that out as the node.
+    Blocked { except: Rc<[IpNet]> },
 }
 
 impl HostedPod {
+    pub fn except(&self) -> &[IpNet] {
+        match self {
+            Self::Untranslated => &[],
+            Self::Snat { except, .. } | Self::Blocked { except } => except,
+        }
+    }
+
     pub fn source(&self) -> Option<IpAddr> {
         match self {
-            Self::Untranslated => None,
+            Self::Untranslated | Self::Blocked { .. } => None,
             Self::Snat { source, .. } => Some(*source),
         }
     }
@@ -39,22 +49,30 @@ impl HostedPod {
 impl Hosted {
     pub fn on(node: &str, model: &Model) -> Self {
         let everywhere = model.leaves_from_every_node();
-        if model.host.as_deref() != Some(if everywhere { EVERY_NODE } else { node }) {
-            return Self::default();
-        }
-        let pods = model.pods.iter().filter(|(_, at)| !everywhere || at.as_deref() == Some(node));
-        let (pods, except) =
-            (pods.map(|(&pod, _)| pod), Rc::from(IpNet::aggregate(&model.spec.except)));
-        let treatment = |pod: IpAddr| {
+        let is_host = model.host.as_deref() == Some(if everywhere { EVERY_NODE } else { node });
+        let except: Rc<[IpNet]> = IpNet::aggregate(&model.spec.except).into();
+        let mut hosted = Self::default();
+        let mut routed = Vec::new();
+        for (&pod, pods_node) in &model.pods {
+            let is_own = pods_node.as_deref() == Some(node);
             let source = model.sources.iter().find(|source| source.is_ipv4() == pod.is_ipv4());
-            let snat = source.map(|&source| HostedPod::Snat { source, except: Rc::clone(&except) });
-            Some((pod, if everywhere { HostedPod::Untranslated } else { snat? }))
-        };
-        // A reply to a client whom the host passed to the cluster IP is routed with that source.
-        let routed = chain(pods.clone(), model.cluster_ips.iter().copied());
-        Self {
-            tables: routed.cartesian_product(model.routing_table).collect(),
-            pods: pods.filter_map(treatment).collect(),
+            let treatment = match source {
+                _ if everywhere && is_host && is_own => HostedPod::Untranslated,
+                _ if everywhere => continue,
+                Some(&source) if is_host => HostedPod::Snat { source, except: except.clone() },
+                _ if is_own && model.spec.fail_closed => {
+                    HostedPod::Blocked { except: except.clone() }
+                }
+                _ => continue,
+            };
+            routed.push(pod);
+            hosted.pods.push((pod, treatment));
         }
+        if is_host {
+            // A reply to a client whom the host passed to the cluster IP is routed with that source.
+            routed.extend(&model.cluster_ips);
+            hosted.tables = routed.into_iter().cartesian_product(model.routing_table).collect();
+        }
+        hosted
     }
 }

@@ -11,9 +11,9 @@ mod resolver;
 
 pub use self::exempt::Exempt;
 pub use self::host::{Hosted, HostedPod};
-pub use self::label::{LABEL_PREFIX, node_labels};
+pub use self::label::host_label;
 pub use self::model::{EVERY_NODE, Frozen, Model};
-pub use self::request::{Request, unserved_reason};
+pub use self::request::{LABEL_PREFIX, Request, unserved_reason};
 pub use self::reroute::{Reroute, last_resort_hop, reroutes};
 pub use self::resolver::{EgressServices, Resolved};
 

@@ -25,9 +25,10 @@ pub struct Model {
     pub host: Option<Text>,
     /// The addresses that its traffic leaves with: at most one for each family.
     pub sources: Vec<IpAddr>,
-    /// The pods that it steers, ready or not, each with its node.
+    /// The pods that it steers, ready or not, each with its node. To fail closed, it also has their
+    /// addresses in a family that it lacks.
     pub pods: BTreeMap<IpAddr, Option<Text>>,
-    /// The ports from which those answer inbound connections.
+    /// The ports from which those answer inbound connections, for an OVN that cannot tell a reply.
     pub reply_ports: BTreeSet<(Protocol, u16)>,
     pub(super) routing_table: Option<u32>,
     pub(super) cluster_ips: Box<[IpAddr]>,
@@ -42,6 +43,8 @@ pub enum Frozen {
     Invalid(Invalid),
     #[error("the Pods of its namespace are not known")]
     UnknownPods,
+    #[error("the API server does not have the kind EgressService")]
+    MissingKind,
 }
 
 impl Model {
@@ -55,6 +58,9 @@ impl Model {
         if let Some(why) = services::frozen_reason(name, state) {
             return Err(Frozen::Service(why));
         }
+        if request.awaits_resource {
+            return Err(Frozen::MissingKind);
+        }
         let (spec, service) = match (&request.spec, &request.error, state.services.get(name)) {
             (None, Some(why), _) => return Err(Frozen::Invalid(why.clone())),
             (Some(spec), _, Some(service)) if state.knows_pods_of(&name.namespace) => {
@@ -67,8 +73,9 @@ impl Model {
         let source = |family: Family| ingress().find(|&address| family.has(address));
         // Tenants write slices, so an address counts only if a Pod of the same namespace holds it.
         let pod = |address| Some((address, state.pod_at(&name.namespace, address)?.node.clone()));
+        let is_steered = |address: &IpAddr| has_family(address) || spec.fail_closed;
         let pods: BTreeMap<_, _> =
-            index.owned_by(name).filter(has_family).filter_map(pod).collect();
+            index.owned_by(name).filter(is_steered).filter_map(pod).collect();
         // A pod answers the outside clients of its other Services too, if it sees their addresses.
         let others = pods.keys().flat_map(|&pod| index.showing_clients_to(&name.namespace, pod));
         let shared = (others.unique().flat_map(|other| state.slices_of(other)))

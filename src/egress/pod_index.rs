@@ -17,6 +17,8 @@ pub struct PodIndex {
 #[derive(Debug, Default, PartialEq)]
 pub struct Listing {
     pub addresses: BTreeSet<IpAddr>,
+    /// Those of them that are in a family which the Service lacks. Any other egress service gets those first.
+    pub in_other_family: BTreeSet<IpAddr>,
     /// When it was created, if it is an egress service.
     pub egress_since: Option<i64>,
     /// Whether its pods see outside clients' own addresses.
@@ -26,6 +28,10 @@ pub struct Listing {
 impl PodIndex {
     pub fn has(&self, service: &Name) -> bool {
         self.listings.contains_key(service)
+    }
+
+    pub fn lists(&self, service: &Name, address: IpAddr) -> bool {
+        self.listings.get(service).is_some_and(|listing| listing.addresses.contains(&address))
     }
 
     /// Returns the egress services that had or now have a pod of this Service.
@@ -70,6 +76,8 @@ impl PodIndex {
         for &address in &listing.addresses {
             owners.extend(self.owner(&service.namespace, address).cloned());
             if let Some(since) = listing.egress_since {
+                let since =
+                    if listing.in_other_family.contains(&address) { i64::MAX } else { since };
                 toggle(
                     &mut self.claims,
                     (address, service.namespace.clone(), since, service.clone()),

@@ -1,9 +1,11 @@
 //! What a Service asks for, through its annotation or through an `EgressService`.
 
-use super::label::LABEL_PREFIX;
 use crate::base::settings::{EgressSettings, Settings};
 use crate::base::{Name, Text};
-use crate::k8s::{EgressRequest, Invalid, ServiceType, State};
+use crate::k8s::{EgressAnnotations, EgressRequest, EgressService, Invalid, ServiceType, State};
+
+/// What the name of each label starts with that marks a host.
+pub const LABEL_PREFIX: &str = "egress-service.k8s.ovn.org/";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Request {
@@ -15,6 +17,8 @@ pub struct Request {
     pub error: Option<Invalid>,
     /// The host as recorded. Tenants can write this.
     pub host: Option<Text>,
+    /// Whether it asked through the resource, and that kind is missing from the API server.
+    pub awaits_resource: bool,
 }
 
 impl Request {
@@ -24,6 +28,18 @@ impl Request {
             return None;
         }
         let (annotations, resource) = (service.egress.as_deref(), state.egress_services.get(name));
+        if let Some(EgressAnnotations { request: None, last_good: Some(spec), .. }) = annotations
+            && state.is_missing::<EgressService>()
+        {
+            return Some(Self {
+                created: service.created,
+                by_resource: true,
+                spec: Some(spec.clone()),
+                error: None,
+                host: None,
+                awaits_resource: true,
+            });
+        }
         let (asked, host) = match resource {
             Some(resource) => (&resource.request, &resource.host),
             None => (annotations?.request.as_ref()?, &annotations?.host),
@@ -39,7 +55,7 @@ impl Request {
             Err(why) => (last_good(), Some(why)),
         };
         let (created, by_resource) = (service.created, resource.is_some());
-        Some(Self { created, by_resource, spec, error, host: host.clone() })
+        Some(Self { created, by_resource, spec, error, host: host.clone(), awaits_resource: false })
     }
 }
 

@@ -6,8 +6,9 @@ use super::model::{Frozen, Model};
 use super::pod_index::{Listing, PodIndex};
 use super::request::Request;
 use crate::base::Name;
+use crate::base::net::Family;
 use crate::base::settings::{EgressSettings, Settings};
-use crate::k8s::{Changed, Service, State};
+use crate::k8s::{Changed, Labels, State};
 use crate::services;
 
 pub enum Resolved<'a> {
@@ -39,10 +40,21 @@ impl EgressServices {
     /// Returns the egress services that are not as they were.
     pub fn update(&mut self, changed: &Changed, state: &State, settings: &Settings) -> Vec<Name> {
         let Some(settings) = &settings.egress else { return Vec::new() };
-        let mut dirty = self.index_services(changed.dirty_services(), state, settings);
-        let owners = changed.pods.iter().filter_map(|(space, pod)| self.index.owner(space, *pod));
-        let waiting = changed.pod_lists.iter().flat_map(|space| state.egress_names_in(space));
-        dirty.extend(owners.chain(waiting).cloned());
+        let mut concerned: BTreeSet<_> = changed.dirty_services().collect();
+        concerned.extend(changed.pod_lists.iter().flat_map(|space| state.egress_names_in(space)));
+        for (namespace, address) in &changed.pods {
+            if changed.pod_lists.contains(namespace) {
+                continue;
+            }
+            let pod = state.pod_at(namespace, *address);
+            let selects = |name: &Name| {
+                pod.zip(selector_of(name, state)).is_some_and(|(pod, it)| pod.is_selected_by(it))
+            };
+            let names = state.egress_names_in(namespace);
+            concerned
+                .extend(names.filter(|name| self.index.lists(name, *address) || selects(name)));
+        }
+        let dirty = self.index_services(concerned.into_iter(), state, settings);
         self.resolve_all(dirty, state, settings)
     }
 
@@ -87,13 +99,7 @@ impl EgressServices {
             if self.index.has(name) && services::frozen_reason(name, state).is_some() {
                 continue;
             }
-            let egress_since = request.filter(|it| it.spec.is_some()).map(|it| it.created);
-            let shows_clients = state.services.get(name).is_some_and(Service::keeps_client_address);
-            let listing = (egress_since.is_some() || shows_clients).then(|| {
-                let endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
-                let addresses = endpoints.map(|endpoint| endpoint.address).collect();
-                Listing { addresses, egress_since, shows_clients }
-            });
+            let listing = listing_of(name, request.as_ref(), state);
             dirty.extend(self.index.set(name, listing));
         }
         dirty
@@ -115,4 +121,41 @@ impl EgressServices {
         };
         names.into_iter().filter(differs).collect()
     }
+}
+
+fn selector_of<'a>(name: &Name, state: &'a State) -> Option<&'a Labels> {
+    Some(&state.services.get(name)?.pool.as_ref()?.selector)
+}
+
+/// A pod is in a slice only some time after it can send, so an egress service's selector counts too.
+fn listing_of(name: &Name, request: Option<&Request>, state: &State) -> Option<Listing> {
+    let service = state.services.get(name)?;
+    let endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
+    let endpoints = endpoints.map(|endpoint| endpoint.address);
+    let shows_clients = service.keeps_client_address();
+    let Some(Request { created, spec: Some(spec), .. }) = request else {
+        return shows_clients.then(|| Listing {
+            addresses: endpoints.collect(),
+            shows_clients,
+            ..Listing::default()
+        });
+    };
+    let mut addresses: BTreeSet<_> = endpoints.collect();
+    let mut pods = Vec::new();
+    if spec.fail_closed {
+        pods.extend(addresses.iter().filter_map(|&address| state.pod_at(&name.namespace, address)));
+    }
+    if let Some(selector) = selector_of(name, state) {
+        pods.extend(state.pods_selected(&name.namespace, selector));
+    }
+    let mut in_other_family = BTreeSet::new();
+    for &address in pods.into_iter().flat_map(|pod| &pod.addresses) {
+        if service.has_family(Family::of(address)) {
+            addresses.insert(address);
+        } else if spec.fail_closed {
+            addresses.insert(address);
+            in_other_family.insert(address);
+        }
+    }
+    Some(Listing { addresses, in_other_family, egress_since: Some(*created), shows_clients })
 }

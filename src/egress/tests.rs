@@ -39,6 +39,9 @@ fn only_what_a_tenant_really_has_is_rerouted() {
     let no_host = || mail().annotate(EGRESS_HOST, "n9");
     let last_good = || mail().annotate(EGRESS, "{").annotate("ovn-nb-agent/egress-last-good", "{}");
     let rerouted = "[10.244.1.3] to Some(10.244.2.2)";
+    let selecting = mail().set("spec.selector.app", "mail");
+    let starting = (pod("new", 1, 9).label("app", "mail").set("status", ()))
+        .annotate("k8s.ovn.org/pod-networks", r#"{"default":{"ip_addresses":["10.244.1.9/24"]}}"#);
     let exceptions = vec!["10.0.0.0/8"; 5001].join(",");
     for (case, objects, wanted) in [
         ("an unready pod", all![], rerouted),
@@ -55,7 +58,18 @@ fn only_what_a_tenant_really_has_is_rerouted() {
         (
             "failing closed",
             all![no_host().annotate("ovn-nb-agent/egress-fail-closed", "true")],
-            "[10.244.1.3] to None",
+            "[10.244.1.3] to None[fd00:1::3] to None",
+        ),
+        (
+            "failing closed in the family that it lacks",
+            all![mail().annotate("ovn-nb-agent/egress-fail-closed", "true")],
+            "[10.244.1.3] to Some(10.244.2.2)[fd00:1::3] to None",
+        ),
+        ("a pod that has yet to run", all![selecting, starting], "[10.244.1.3, 10.244.1.9] to"),
+        (
+            "one that claims another's address",
+            all![selecting, starting, pod("x/victim", 1, 9)],
+            rerouted,
         ),
         ("no LoadBalancer", all![mail().set("spec.type", "NodePort")], "absent"),
         ("a bad request after a good one", all![last_good()], rerouted),
@@ -113,6 +127,12 @@ fn a_host_translates_the_pods_unless_their_network_decides() {
     for (objects, node, pod, tables) in [
         (all![], "n2", snat.clone(), 0),
         (all![], "n1", None, 0),
+        (
+            all![mail().annotate("ovn-nb-agent/egress-fail-closed", "true")],
+            "n1",
+            Some(HostedPod::Blocked { except: [].into() }),
+            0,
+        ),
         (resource("LoadBalancerIP", "n1"), "n1", snat, 2),
         (resource("Network", "ALL"), "n1", Some(HostedPod::Untranslated), 2),
         (resource("Network", "ALL"), "n2", None, 1),

@@ -2,8 +2,8 @@
 
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
-use crate::egress::node_labels;
-use crate::k8s::metallb::{BgpAdvertisement, L2Advertisement, Targets};
+use crate::egress::host_label;
+use crate::k8s::metallb::{BgpAdvertisement, L2Advertisement, Resource, Targets};
 use crate::k8s::{Node, Pool, PoolApi, Service, State};
 
 pub struct Advertised<'a> {
@@ -12,6 +12,9 @@ pub struct Advertised<'a> {
     pub pool: Option<&'a Pool>,
     pub l2: Vec<(&'a Name, &'a L2Advertisement)>,
     pub bgp: Vec<(&'a Name, &'a BgpAdvertisement)>,
+    /// Whether an `L2Advertisement` may cover it that cannot be seen, because that kind is missing or
+    /// because it selects the missing pool by a label.
+    pub may_lack_l2: bool,
     /// The label of its egress host. Under MetalLB, users select by it to keep ingress on that
     /// host, and so every node that could become the host counts as having it.
     pub host_label: Option<String>,
@@ -26,8 +29,8 @@ impl<'a> Advertised<'a> {
         settings: &Settings,
     ) -> Option<Self> {
         let annotations = service.pool.as_ref()?;
-        let recorded = annotations.metallb_pool.as_ref();
-        if annotations.assigned && recorded.is_none() {
+        let recorded = annotations.metallb_pool();
+        if annotations.is_assigned() && recorded.is_none() {
             return None;
         }
         let holding = state.pool_of(service.ingress_ips().next()?);
@@ -39,7 +42,9 @@ impl<'a> Advertised<'a> {
         let covers = |targets: &Targets| {
             targets.cover(pool_name, pool.map(|it| &it.labels), &annotations.labels)
         };
-        let is_hosted = settings.egress.is_some() && state.is_egress_name(name);
+        let may_cover = |targets: &Targets| pool.is_none() && targets.selects_pools_by_label();
+        let may_lack_l2 = state.is_missing::<Resource<L2Advertisement>>()
+            || state.metallb.l2_advertisements.specs().any(|(_, it)| may_cover(&it.targets));
         Some(Self {
             pool_name,
             pool,
@@ -53,9 +58,10 @@ impl<'a> Advertised<'a> {
                 .metallb
                 .bgp_advertisements
                 .specs()
-                .filter(|it| covers(&it.1.targets))
+                .filter(|it| covers(&it.1.targets) || may_cover(&it.1.targets))
                 .collect(),
-            host_label: node_labels(is_hosted.then_some(name)).into_values().next(),
+            may_lack_l2,
+            host_label: host_label(name, state, settings),
         })
     }
 

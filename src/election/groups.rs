@@ -5,13 +5,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use itertools::{Itertools, chain};
 
 use super::outcome::Outcome;
-use super::reachability::{Reachability, Verdict};
+use super::reachability::Reachability;
 use super::request::{Request, Role};
 use super::standbys::failover_order;
+use super::verdict::Verdict;
 use crate::base::Name;
 use crate::k8s::{Node, State};
 
-/// A host stays while it remains a candidate, unless it is ejected or cordoned and another is not.
+/// A host stays while it remains a candidate, unless it is ejected, out of service or cordoned and
+/// another is not.
 /// A vacancy goes to the first standby, which may be acting already. Failing that, it goes to the
 /// candidate that MetalLB would choose, or else to that with the fewest groups, and then by name.
 pub fn elect<'a>(
@@ -19,8 +21,8 @@ pub fn elect<'a>(
     state: &'a State,
     reachability: &Reachability,
 ) -> Vec<Outcome<'a>> {
-    let groups =
-        group(requests).into_iter().map(|requests| Group::new(requests, state, reachability));
+    let verdict = &|node: &str| Verdict::of(node, &state.liveness, reachability);
+    let groups = group(requests).into_iter().map(|requests| Group::new(requests, state, verdict));
     let mut groups = groups.collect_vec();
     let mut load: HashMap<&str, usize> = groups.iter().filter_map(|group| group.host).counts();
     for group in groups.iter_mut().filter(|group| group.host.is_none()) {
@@ -28,15 +30,16 @@ pub fn elect<'a>(
         let rank = |&(name, node): &(&'a str, &Node)| {
             let place = standbys.iter().position(|&standby| standby == name).unwrap_or(usize::MAX);
             let hash = group.met.iter().find_map(|request| request.metallb_rank(name));
-            (drawback(name, node, state), place, hash, load.get(name).copied(), name)
+            (drawback(node, verdict(name)), place, hash, load.get(name).copied(), name)
         };
-        let best = group.usable(reachability).min_by_key(rank);
+        let best = group.usable(verdict).min_by_key(rank);
         group.host = best.map(|(name, _)| name).inspect(|host| *load.entry(host).or_default() += 1);
     }
     let outcomes = |Group { met, unmet, host, .. }: Group<'a>| {
-        let with_standbys = host.filter(|_| state.liveness.observer.is_some());
-        let order =
-            with_standbys.map(|it| failover_order(it, &met, state, reachability, &mut load));
+        // Across a split, a standby would announce beside its host.
+        let has_standbys = state.liveness.observer.is_some() && !state.liveness.is_split;
+        let with_standbys = host.filter(|_| has_standbys);
+        let order = with_standbys.map(|it| failover_order(it, &met, state, verdict, &mut load));
         let order = order.unwrap_or_default();
         let met = met.into_iter().map(move |request| Outcome {
             request,
@@ -54,14 +57,16 @@ pub fn elect<'a>(
 enum Drawback {
     None,
     Cordoned,
-    Ejected,
+    Failed,
 }
 
-fn drawback(name: &str, node: &Node, state: &State) -> Drawback {
-    match (state.liveness.is_replaced(name), node.cordoned) {
-        (true, _) => Drawback::Ejected,
-        (_, true) => Drawback::Cordoned,
-        _ => Drawback::None,
+fn drawback(node: &Node, verdict: Verdict) -> Drawback {
+    if !verdict.keeps_addresses() {
+        Drawback::Failed
+    } else if node.cordoned {
+        Drawback::Cordoned
+    } else {
+        Drawback::None
     }
 }
 
@@ -75,13 +80,17 @@ struct Group<'a> {
 }
 
 impl<'a> Group<'a> {
-    fn new(requests: Vec<Request<'a>>, state: &'a State, reachability: &Reachability) -> Self {
+    fn new(
+        requests: Vec<Request<'a>>,
+        state: &'a State,
+        verdict: &impl Fn(&str) -> Verdict,
+    ) -> Self {
         // Most hosts stay, and that needs no look at the other nodes.
         let suits_all = |host: &&str| {
             let node =
-                state.node(host).filter(|node| drawback(host, node, state) == Drawback::None);
+                state.node(host).filter(|node| drawback(node, verdict(host)) == Drawback::None);
             node.is_some_and(|node| {
-                requests.iter().all(|it| it.rejection(host, node, reachability).is_none())
+                requests.iter().all(|it| it.rejection(host, node, verdict(host)).is_none())
             })
         };
         let first = incumbents(&requests).next();
@@ -89,17 +98,17 @@ impl<'a> Group<'a> {
             return Self { met: requests, host: Some(host), ..Self::default() };
         }
 
-        let mut group = Self::narrow(requests, state, reachability);
-        let best = group.usable(reachability).map(|(name, node)| drawback(name, node, state)).min();
+        let mut group = Self::narrow(requests, state, verdict);
+        let best = group.usable(verdict).map(|(name, node)| drawback(node, verdict(name))).min();
         let is_frozen = group.met.iter().any(|request| request.is_frozen);
-        let borne = best.unwrap_or(Drawback::Ejected).max(if is_frozen {
+        let borne = best.unwrap_or(Drawback::Failed).max(if is_frozen {
             Drawback::Cordoned
         } else {
             Drawback::None
         });
         let stays = |host: &&str| {
             let mut candidates = group.candidates.iter();
-            candidates.any(|(name, node)| name == host && drawback(name, node, state) <= borne)
+            candidates.any(|(name, node)| name == host && drawback(node, verdict(name)) <= borne)
                 || state.nodes.is_malformed(&Name::global(host))
         };
         let host = incumbents(&group.met).unique().find(stays);
@@ -107,22 +116,29 @@ impl<'a> Group<'a> {
         group
     }
 
-    /// The candidates whose helpers are known to serve.
-    fn usable(&self, reachability: &Reachability) -> impl Iterator<Item = (&'a str, &'a Node)> {
+    /// The candidates that may get a new role. An ejected one may only be waiting out its return.
+    fn usable(
+        &self,
+        verdict: &impl Fn(&str) -> Verdict,
+    ) -> impl Iterator<Item = (&'a str, &'a Node)> {
         self.candidates
             .iter()
             .copied()
-            .filter(|(name, _)| reachability.verdict(name) == Verdict::Alive)
+            .filter(|(name, _)| matches!(verdict(name), Verdict::Serving | Verdict::Ejected))
     }
 
     /// Meets each request in turn, unless that would leave no candidate.
-    fn narrow(requests: Vec<Request<'a>>, state: &'a State, reachability: &Reachability) -> Self {
+    fn narrow(
+        requests: Vec<Request<'a>>,
+        state: &'a State,
+        verdict: &impl Fn(&str) -> Verdict,
+    ) -> Self {
         let candidates =
             state.nodes.iter().map(|(name, node)| (name.name.as_str(), node)).collect();
         let mut group = Self { candidates, ..Self::default() };
         for request in requests {
             let mut fit = group.candidates.clone();
-            fit.retain(|(name, node)| request.rejection(name, node, reachability).is_none());
+            fit.retain(|(name, node)| request.rejection(name, node, verdict(name)).is_none());
             if fit.is_empty() {
                 group.unmet.push(request);
             } else {

@@ -4,17 +4,21 @@
 
 mod advertised;
 mod announcer;
+mod eligibility;
 mod groups;
 mod outcome;
 pub mod reachability;
 mod request;
 mod standbys;
+mod verdict;
 
 pub use self::advertised::Advertised;
 pub use self::announcer::announcers_of;
+pub use self::eligibility::{Eligibility, Rejection};
 pub use self::groups::elect;
 pub use self::outcome::Rejected;
-pub use self::request::{Rejection, Request, Role, unfit_to_announce};
+pub use self::request::{Request, Role};
+pub use self::verdict::Verdict;
 
 #[cfg(test)]
 mod tests;

@@ -5,13 +5,14 @@ use std::fmt;
 
 use itertools::Itertools;
 
-use super::reachability::{Reachability, Verdict};
-use super::request::{Rejection, Request};
+use super::eligibility::Rejection;
+use super::reachability::Reachability;
+use super::request::Request;
+use super::verdict::Verdict;
 use crate::base::Name;
 use crate::base::text::some_of;
 use crate::k8s::State;
 
-#[derive(Debug)]
 pub struct Outcome<'a> {
     pub request: Request<'a>,
     pub host: Option<&'a str>,
@@ -27,9 +28,13 @@ impl<'a> Outcome<'a> {
     pub fn rejected(&self, state: &'a State, reachability: &Reachability) -> Rejected<'a> {
         let mut rejected = Rejected::default();
         for (Name { name, .. }, node) in state.nodes.iter() {
-            let is_unprobed = reachability.verdict(name) == Verdict::Unknown;
-            let otherwise = if is_unprobed { Rejection::Unprobed } else { Rejection::Sharing };
-            let own = self.request.rejection(name, node, reachability);
+            let verdict = Verdict::of(name, &state.liveness, reachability);
+            let otherwise = match verdict {
+                Verdict::Unprobed => Rejection::Unprobed,
+                Verdict::Faltering | Verdict::OutOfService => Rejection::NotServing,
+                Verdict::Serving | Verdict::Ejected | Verdict::Dead => Rejection::Sharing,
+            };
+            let own = self.request.rejection(name, node, verdict);
             if let Some(why) = own.or(self.host.is_none().then_some(otherwise)) {
                 rejected.0.entry(why).or_default().push(name);
             }
@@ -45,12 +50,14 @@ impl<'a> Outcome<'a> {
     ) -> Option<(&'a str, Rejection)> {
         let former = self.request.current.filter(|&former| self.host != Some(former))?;
         let why = state.node(former).map_or(Rejection::Gone, |node| {
-            let otherwise = match (state.liveness.is_replaced(former), node.cordoned) {
-                (true, _) => Rejection::Ejected,
-                (_, true) => Rejection::Cordoned,
+            let verdict = Verdict::of(former, &state.liveness, reachability);
+            let otherwise = match verdict {
+                Verdict::Ejected => Rejection::Ejected,
+                Verdict::OutOfService => Rejection::NotServing,
+                _ if node.cordoned => Rejection::Cordoned,
                 _ => Rejection::Sharing,
             };
-            self.request.rejection(former, node, reachability).unwrap_or(otherwise)
+            self.request.rejection(former, node, verdict).unwrap_or(otherwise)
         });
         Some((former, why))
     }

@@ -1,4 +1,4 @@
-//! Judges from rounds of probes which nodes are alive.
+//! Sums up the leader's own probes, which are one of the inputs of each node's verdict.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,11 +27,16 @@ pub enum Answer {
     Silent,
 }
 
+/// What the rounds so far have found.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Finding {
     Unknown,
     Alive,
-    Dead,
+    /// The node's agent refuses, or says that it does not serve.
+    Unready,
+    /// That has lasted longer than a restart takes.
+    LongUnready,
+    Silent,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -55,16 +60,14 @@ impl Reachability {
         Self { limit: Some(limit), ..Self::default() }
     }
 
-    pub fn verdict(&self, node: &str) -> Verdict {
-        match (self.limit, self.records.get(node)) {
-            (None, _) => Verdict::Alive,
-            (Some(limit), Some(record))
-                if record.misses.max(record.unready / RESTART_GRACE) >= limit =>
-            {
-                Verdict::Dead
-            }
-            (_, Some(record)) if record.is_serving => Verdict::Alive,
-            _ => Verdict::Unknown,
+    pub fn finding(&self, node: &str) -> Finding {
+        let Some(limit) = self.limit else { return Finding::Alive };
+        match self.records.get(node) {
+            Some(record) if record.misses >= limit => Finding::Silent,
+            Some(record) if record.unready / RESTART_GRACE >= limit => Finding::LongUnready,
+            Some(record) if record.is_serving => Finding::Alive,
+            Some(record) if record.unready > 0 => Finding::Unready,
+            _ => Finding::Unknown,
         }
     }
 
@@ -78,7 +81,7 @@ impl Reachability {
         self.records.retain(|node, _| nodes.contains(node.as_str()));
         let is_suspect = |node| {
             self.records.get(node).is_none_or(|record| record.misses > 0 || record.unready > 0)
-                && self.verdict(node) != Verdict::Dead
+                && !matches!(self.finding(node), Finding::Silent | Finding::LongUnready)
         };
         let (mut due, mut rest): (Vec<_>, Vec<_>) =
             nodes.iter().partition(|&&node| hosts.contains(node) || is_suspect(node));
@@ -87,17 +90,17 @@ impl Reachability {
         due
     }
 
-    /// Takes in a round, and returns the verdicts that changed. If nobody answered, the fault is
+    /// Takes in a round, and returns the findings that changed. If nobody answered, the fault is
     /// more likely the prober's, and no miss is counted. Its own node always answers, so that is a
     /// witness only where there can be no other.
-    pub fn record(&mut self, results: &[(Text, Answer)]) -> Vec<(Text, Verdict)> {
+    pub fn record(&mut self, results: &[(Text, Answer)]) -> Vec<(Text, Finding)> {
         let witnessed = results.iter().any(|(_, answer)| {
             *answer == Answer::Alive || (*answer == Answer::Own && results.len() <= 2)
         });
         self.round += 1;
         let mut changed = Vec::new();
         for (node, answer) in results {
-            let before = self.verdict(node);
+            let before = self.finding(node);
             let record = self.records.entry(node.clone()).or_default();
             record.last_round = self.round;
             match answer {
@@ -105,13 +108,14 @@ impl Reachability {
                     (record.is_serving, record.misses, record.unready) = (true, 0, 0)
                 }
                 Answer::Unready => {
-                    (record.is_serving, record.unready) =
-                        (false, record.unready.saturating_add(witnessed.into()))
+                    record.is_serving = false;
+                    record.misses = 0;
+                    record.unready = record.unready.saturating_add(witnessed.into());
                 }
                 Answer::Silent => record.misses = record.misses.saturating_add(witnessed.into()),
             }
             changed.extend(
-                Some((node.clone(), self.verdict(node))).filter(|(_, after)| *after != before),
+                Some((node.clone(), self.finding(node))).filter(|(_, after)| *after != before),
             );
         }
         changed
@@ -120,21 +124,21 @@ impl Reachability {
 
 #[cfg(test)]
 mod tests {
-    use super::Verdict::*;
+    use super::Finding::*;
     use super::*;
 
     #[test]
     fn a_node_is_dead_only_after_misses_that_another_node_witnessed() {
-        for (case, rounds, verdict) in [
+        for (case, rounds, finding) in [
             ("never probed", "", Unknown),
             ("one lost probe", "ab b ab b b", Alive),
-            ("three in a row", "ab b b b", Dead),
-            ("dead from the start", "b b b", Dead),
+            ("three in a row", "ab b b b", Silent),
+            ("dead from the start", "b b b", Silent),
             ("it returns", "ab b b b ab", Alive),
             ("everyone is silent", "ab - - - - - b", Alive),
             ("only the prober's own node answers", "ab c c c c", Alive),
-            ("its helper restarts", "ab Ab Ab Ab Ab", Unknown),
-            ("its helper stays away", &"Ab ".repeat(75), Dead),
+            ("its helper restarts", "ab Ab Ab Ab Ab", Unready),
+            ("its helper stays away", &"Ab ".repeat(75), LongUnready),
         ] {
             let mut reachability = Reachability::probed(3);
             for answered in rounds.split_whitespace() {
@@ -146,7 +150,7 @@ mod tests {
                 };
                 reachability.record(&["a", "b", "c"].map(|node| (node.into(), answer(node))));
             }
-            assert_eq!(reachability.verdict("a"), verdict, "{case}");
+            assert_eq!(reachability.finding("a"), finding, "{case}");
         }
     }
 

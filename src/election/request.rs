@@ -3,18 +3,20 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
+use std::rc::Rc;
 
 use itertools::Itertools;
 use sha2::{Digest, Sha256};
 
 use super::advertised::Advertised;
-use super::reachability::{Reachability, Verdict};
+use super::eligibility::{Eligibility, Rejection};
+use super::verdict::Verdict;
 use crate::base::net::Family;
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
 use crate::egress::{self, EgressServices};
-use crate::k8s::{EXCLUDE_LABEL, Node, Selector, Service, State};
-use crate::services::{Endpoints, frozen_reason};
+use crate::k8s::{Node, Selector, Service, State};
+use crate::services::{Endpoints, is_frozen_for_addresses};
 
 /// Announcing goes first, so that an egress selector which no node meets takes no address down.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -24,7 +26,6 @@ pub enum Role {
 }
 
 /// One Service's need of a node.
-#[derive(Debug)]
 pub struct Request<'a> {
     pub name: &'a Name,
     pub role: Role,
@@ -38,62 +39,23 @@ pub struct Request<'a> {
     selectors: Vec<Vec<&'a Selector>>,
     /// A label that every node counts as having.
     host_label: Option<String>,
-    /// Present if the node must be able to announce the addresses.
-    announcing: Option<&'a Settings>,
+    eligibility: Rc<Eligibility<'a>>,
+    /// Whether the node must be able to announce the addresses.
+    announces: bool,
+    is_metallbs: bool,
+    /// Whether the pool or the advertisements that say which nodes may announce are missing.
+    pub(super) lacks_selectors: bool,
     /// The address by which MetalLB's speakers would rank the nodes.
     ranked_by: Option<IpAddr>,
     /// For a `Local` Service, the nodes with an endpoint.
     pub(super) endpoints: Option<BTreeSet<&'a str>>,
 }
 
-/// Why a node cannot take a role.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
-pub enum Rejection {
-    #[error("not Ready")]
-    NotReady,
-    #[error("NetworkUnavailable")]
-    NetworkUnavailable,
-    #[error("excluded from external load balancers by its label")]
-    Excluded,
-    #[error("not matched by the node selector")]
-    NotSelected,
-    #[error("no {0} management address")]
-    NoAddress(Family),
-    #[error("no endpoint, which externalTrafficPolicy: Local needs")]
-    NoEndpoint,
-    #[error("the Service has no serving endpoint")]
-    NotServed,
-    #[error("no session with a BGPPeer of the advertisement, in that family")]
-    NoPeer,
-    #[error("not the egress host")]
-    NotEgressHost,
-    #[error("the Service is frozen, and was not advertised from there")]
-    Frozen,
-    #[error("not answering probes")]
-    Unreachable,
-    #[error("its helper has not answered a probe yet")]
-    Unprobed,
-    #[error("not usable by all that share the address")]
-    Sharing,
-    #[error("ejected")]
-    Ejected,
-    #[error("cordoned")]
-    Cordoned,
-    #[error("no such Node")]
-    Gone,
-}
-
-/// Why a node announces no address at all, by ARP, NDP or BGP.
-pub fn unfit_to_announce(node: &Node, settings: &Settings) -> Option<Rejection> {
-    let is_excluded = !settings.ignore_exclude_lb && node.labels.contains_key(EXCLUDE_LABEL);
-    (node.network_unavailable.then_some(Rejection::NetworkUnavailable))
-        .or(is_excluded.then_some(Rejection::Excluded))
-}
-
 impl<'a> Request<'a> {
     pub fn all(state: &'a State, egress: &'a EgressServices, settings: &'a Settings) -> Vec<Self> {
+        let eligibility = &Rc::new(Eligibility::of(state, settings));
         let mut requests = (egress.models())
-            .filter_map(|(name, model)| Self::for_egress(name, model, state, settings))
+            .filter_map(|(name, model)| Self::for_egress(name, model, state, settings, eligibility))
             .collect_vec();
         let hosted: BTreeSet<_> = requests.iter().map(|request| request.name).collect();
         for (name, service) in state.pool_users().filter(|_| state.knows_pools()) {
@@ -103,6 +65,7 @@ impl<'a> Request<'a> {
                 hosted.contains(name),
                 state,
                 settings,
+                eligibility,
             ));
         }
         requests
@@ -114,6 +77,7 @@ impl<'a> Request<'a> {
         model: &'a egress::Model,
         state: &'a State,
         settings: &'a Settings,
+        eligibility: &Rc<Eligibility<'a>>,
     ) -> Option<Self> {
         let service = state.services.get(name).filter(|_| model.needs_host())?;
         let routed = Advertised::of(name, service, state, settings)
@@ -138,7 +102,10 @@ impl<'a> Request<'a> {
             addresses: model.sources.clone(),
             is_frozen: false,
             selectors,
-            announcing: routed.is_some().then_some(settings),
+            eligibility: eligibility.clone(),
+            announces: routed.is_some(),
+            is_metallbs: routed.is_some(),
+            lacks_selectors: false,
             host_label: routed.and_then(|it| it.host_label),
             ranked_by: None,
             endpoints: model.possible_hosts(),
@@ -152,29 +119,43 @@ impl<'a> Request<'a> {
         is_hosted: bool,
         state: &'a State,
         settings: &'a Settings,
+        eligibility: &Rc<Eligibility<'a>>,
     ) -> Option<Self> {
         if !service.is_assigned() || service.ingress.is_empty() {
             return None;
         }
-        let is_frozen = frozen_reason(name, state).is_some();
+        let is_frozen = is_frozen_for_addresses(name, state, settings);
+        if is_frozen && service.announcer().is_none() {
+            return None;
+        }
         let addresses = service.ingress_ips().collect_vec();
-        let endpoints = || Endpoints::new(name, service, state, settings.gates);
         let advertised = Advertised::of(name, service, state, settings);
-        let selectors = match &advertised {
-            Some(it)
-                if it.l2.is_empty() || !(is_frozen || is_hosted || endpoints().any_serves()) =>
+        let (selectors, lacks_selectors) = match &advertised {
+            None => {
+                let pools = addresses.iter().filter_map(|&address| state.pool_of(address));
+                let selectors = pools.map(|(_, pool)| vec![&pool.node_selector]).collect_vec();
+                let lacks_pool = selectors.is_empty() && !service.failover_order.is_empty();
+                (selectors, lacks_pool)
+            }
+            Some(_)
+                if !is_frozen
+                    && !is_hosted
+                    && !Endpoints::as_served(name, service, state, settings).any_serves() =>
             {
                 return None;
             }
-            Some(it) => vec![
-                it.l2.iter().flat_map(|it| it.1.targets.node_selectors.alternatives()).collect(),
-            ],
-            None => {
-                let pools = addresses.iter().filter_map(|&address| state.pool_of(address));
-                pools.map(|(_, pool)| vec![&pool.node_selector]).collect()
+            Some(advertised) if advertised.l2.is_empty() => {
+                if !advertised.may_lack_l2 || service.announcer().is_none() {
+                    return None;
+                }
+                (Vec::new(), true)
+            }
+            Some(advertised) => {
+                let targets = advertised.l2.iter().map(|(_, advertisement)| &advertisement.targets);
+                (vec![targets.flat_map(|it| it.node_selectors.alternatives()).collect()], false)
             }
         };
-        (!is_frozen || service.announcer().is_some()).then(|| Self {
+        Some(Self {
             name,
             role: Role::Announcer,
             current: service.announcer(),
@@ -182,11 +163,14 @@ impl<'a> Request<'a> {
             created: service.created,
             is_frozen,
             selectors,
-            announcing: Some(settings),
+            lacks_selectors,
+            eligibility: eligibility.clone(),
+            announces: true,
+            is_metallbs: advertised.is_some(),
             ranked_by: advertised.is_some().then(|| addresses[0]),
             host_label: advertised.and_then(|it| it.host_label),
-            endpoints: if is_frozen { None } else { endpoints().entry_nodes(service) },
-            addresses: addresses.clone(),
+            endpoints: eligibility.serving(name).cloned(),
+            addresses,
         })
     }
 
@@ -195,17 +179,15 @@ impl<'a> Request<'a> {
         Some(Sha256::digest(format!("{node}#{}", self.ranked_by?)).into())
     }
 
-    pub(super) fn rejection(
-        &self,
-        name: &str,
-        node: &Node,
-        reachability: &Reachability,
-    ) -> Option<Rejection> {
+    pub(super) fn rejection(&self, name: &str, node: &Node, verdict: Verdict) -> Option<Rejection> {
+        let unfitness = self.eligibility.unfitness(name, node, self.is_metallbs);
+        let serves_holders =
+            |&address: &IpAddr| self.eligibility.serves_every_holder(name, address);
         let mut families = self.addresses.iter().map(|&address| Family::of(address));
         let matches = |it: &&Selector| it.matches_with(&node.labels, self.host_label.as_deref());
         if !node.ready {
             Some(Rejection::NotReady)
-        } else if let Some(why) = self.announcing.and_then(|it| unfit_to_announce(node, it)) {
+        } else if let Some(why) = unfitness.filter(|_| self.announces) {
             Some(why)
         } else if !self.selectors.iter().all(|alternatives| alternatives.iter().any(matches)) {
             Some(Rejection::NotSelected)
@@ -213,8 +195,12 @@ impl<'a> Request<'a> {
             Some(Rejection::NoAddress(family))
         } else if self.endpoints.as_ref().is_some_and(|nodes| !nodes.contains(name)) {
             Some(Rejection::NoEndpoint)
+        } else if !self.addresses.iter().all(serves_holders) {
+            let has_ready_endpoint =
+                self.eligibility.serving(self.name).is_none_or(|it| it.contains(name));
+            Some(if has_ready_endpoint { Rejection::Sharing } else { Rejection::NoEndpoint })
         } else {
-            (reachability.verdict(name) == Verdict::Dead).then_some(Rejection::Unreachable)
+            (verdict == Verdict::Dead).then_some(Rejection::Unreachable)
         }
     }
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use itertools::{Itertools, chain};
 
-use super::reachability::{Reachability, Verdict};
 use super::request::Request;
+use super::verdict::Verdict;
 use crate::k8s::{Node, State};
 
 const STANDBYS: usize = 2;
@@ -16,32 +16,31 @@ pub fn failover_order<'a>(
     host: &'a str,
     requests: &[Request<'a>],
     state: &'a State,
-    reachability: &Reachability,
+    verdict: &impl Fn(&str) -> Verdict,
     load: &mut HashMap<&'a str, usize>,
 ) -> Vec<&'a str> {
     let liveness = &state.liveness;
     // A standby that has lost sight of a living host would announce beside it.
-    let is_split_off = |name: &str| {
-        liveness.is_replaced(name)
-            || (liveness.unreachable.contains(name) && !liveness.unreachable.contains(host))
-    };
+    let is_split_off =
+        |name: &str| liveness.unreachable.contains(name) && !liveness.unreachable.contains(host);
     let suits = |&(name, node): &(&str, &Node)| {
         !node.cordoned
+            && verdict(name).keeps_addresses()
             && !is_split_off(name)
-            && requests.iter().all(|it| it.rejection(name, node, reachability).is_none())
+            && requests.iter().all(|it| it.rejection(name, node, verdict(name)).is_none())
     };
     let named = |name: &'a str| Some((name, state.node(name)?));
     let former = requests.iter().flat_map(|it| it.failover_order).map(|name| name.as_str());
     let kept = former.unique().filter(|&name| name != host).filter_map(named).filter(suits);
     let mut order = chain(named(host), kept.take(STANDBYS)).collect_vec();
-    while (1..=STANDBYS).contains(&order.len()) {
+    let knows_candidates = requests.iter().all(|request| !request.lacks_selectors);
+    while knows_candidates && (1..=STANDBYS).contains(&order.len()) {
         let pool = match requests.iter().find_map(|it| it.endpoints.as_ref()) {
             Some(with_endpoints) => with_endpoints.iter().copied().filter_map(named).collect_vec(),
             None => state.nodes.iter().map(|(name, node)| (name.name.as_str(), node)).collect(),
         };
         let others = pool.into_iter().filter(|(name, _)| {
-            order.iter().all(|(taken, _)| taken != name)
-                && reachability.verdict(name) == Verdict::Alive
+            order.iter().all(|(taken, _)| taken != name) && verdict(name) == Verdict::Serving
         });
         let rank = |&(name, node): &(&'a str, &Node)| {
             let neighbours = order.iter().filter(|(_, other)| other.zone() == node.zone()).count();

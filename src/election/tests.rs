@@ -2,6 +2,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::base::settings::Served;
 use crate::egress::EgressServices;
 use crate::k8s::{EXCLUDE_LABEL, Liveness};
 use crate::testing::*;
@@ -189,4 +190,74 @@ fn sharers_whose_annotations_disagree_still_have_one_announcer() {
         stranger
     ]);
     assert_eq!(announcers_of(ip("192.0.2.1"), &state).map(|(nodes, _)| nodes[0]), Some("n2"));
+}
+
+#[test]
+fn the_host_of_a_local_egress_service_has_a_ready_pod_if_any_node_has() {
+    let mail =
+        holder("a", 1).local().egress(&[]).annotate(EGRESS_HOST, "n1").annotate(ANNOUNCER, "n1");
+    let pods = all![
+        pod("p", 1, 3),
+        pod("q", 2, 3),
+        slice("a", &["10.244.1.3 n1 unready", "10.244.2.3 n2"])
+    ];
+    assert_eq!(outcomes(all![mail, pods]), "a egress=n2 (NoEndpoint), a=n2 (NoEndpoint)");
+}
+
+#[test]
+fn only_the_nodes_of_metallbs_speakers_announce_even_once_those_have_gone() {
+    let pool = address_pool("p", &["198.51.100.0/24"]);
+    let objects = all![
+        web().adopted("198.51.100.1"),
+        slice("web", &["10.244.2.3 n2"]),
+        l2_advertisement("a")
+    ];
+    let speaker = metallb_pod("speaker").set("spec.nodeName", "n1");
+    let recorded =
+        pool.clone().annotate("ovn-nb-agent/speaker-nodes", r#"{"except": ["n2", "n3"]}"#);
+    for (others, wanted) in
+        [(all![pool], "web=n2"), (all![pool, speaker], "web=n1"), (all![recorded], "web=n1")]
+    {
+        assert_eq!(outcomes(all![objects, others]), wanted);
+    }
+}
+
+#[test]
+fn ovnkubes_service_is_announced_though_the_agent_would_leave_out_its_only_endpoint() {
+    let web = service("red/web", "10.96.0.10").adopted("198.51.100.1");
+    let objects =
+        all![nodes(1), tenant("red", "layer3", 7), web, mirror("red/web", &["172.18.0.1 n1"])];
+    let mut cluster = Cluster::with_metallb(all![
+        objects,
+        address_pool("p", &["198.51.100.0/24"]),
+        l2_advertisement("a")
+    ]);
+    for (services, announcers) in [(Served::Labelled, 1), (Served::All, 0)] {
+        cluster.settings.services = services;
+        let (state, egress) = (&cluster.state, EgressServices::default());
+        let elected =
+            elect(Request::all(state, &egress, &cluster.settings), state, &Default::default());
+        assert_eq!(elected.iter().filter_map(|outcome| outcome.host).count(), announcers);
+    }
+}
+
+#[test]
+fn two_egress_services_whose_names_run_together_have_one_label_each_everywhere() {
+    let mail = |name, host: u8, year| {
+        service(name, &format!("10.96.0.{host}"))
+            .adopted(&format!("198.51.100.{host}"))
+            .egress(&[])
+            .created(year)
+    };
+    let Cluster { state, settings, .. } =
+        &Cluster::with_metallb(all![mail("a-b/c", 1, 2020), mail("a/b-c", 2, 2021)]);
+    let [older, younger] = ["a-b/c", "a/b-c"].map(name).map(|name| {
+        let label = crate::egress::host_label(&name, state, settings).unwrap();
+        let advertised =
+            Advertised::of(&name, state.services.get(&name).unwrap(), state, settings).unwrap();
+        assert_eq!(advertised.host_label.as_ref(), Some(&label));
+        label
+    });
+    assert_eq!(older, "egress-service.k8s.ovn.org/a-b-c");
+    assert!(younger.starts_with(&format!("{older}.")), "{younger}");
 }

@@ -23,8 +23,8 @@ use crate::base::{AGENT, Name, Text};
 use crate::egress::LABEL_PREFIX;
 use crate::k8s::metallb::LAST_GOOD_SPEC_ANNOTATION;
 use crate::k8s::{
-    ANNOUNCER_ANNOTATION, Direction, FAILOVER_ANNOTATION, LAST_GOOD_ANNOTATION, Part, State,
-    UninstallStep, frr, name_of,
+    ANNOUNCER_ANNOTATION, Direction, FAILOVER_ANNOTATION, GRANTED_ANNOTATION, LAST_GOOD_ANNOTATION,
+    Part, SPEAKER_NODES_ANNOTATION, State, UninstallStep, frr, name_of,
 };
 use crate::services::hand_over::{Awaited, Question};
 
@@ -223,8 +223,14 @@ impl Uninstall<'_> {
         };
         for service in client.list("/api/v1/services", "").await? {
             let is_ours = |key: &str| {
-                [ANNOUNCER_ANNOTATION, FAILOVER_ANNOTATION, LAST_GOOD_ANNOTATION, FENCE_ANNOTATION]
-                    .contains(&key)
+                [
+                    ANNOUNCER_ANNOTATION,
+                    FAILOVER_ANNOTATION,
+                    LAST_GOOD_ANNOTATION,
+                    FENCE_ANNOTATION,
+                    GRANTED_ANNOTATION,
+                ]
+                .contains(&key)
             };
             if let Some(annotations) = nulls(&service["metadata"]["annotations"], &is_ours) {
                 let Name { namespace, name } = name_of(&service);
@@ -267,7 +273,14 @@ impl Uninstall<'_> {
             let all = format!(
                 "/apis/frrk8s.metallb.io/v1beta1/namespaces/{frr_k8s_namespace}/frrconfigurations"
             );
+            let secrets = format!("/api/v1/namespaces/{frr_k8s_namespace}/secrets");
             for configuration in client.list(&all, frr::MANAGED).await? {
+                // The Secrets go first, since only the configuration says which they are.
+                for secret in
+                    frr::secrets_named_in(&configuration).filter(|_| namespace != frr_k8s_namespace)
+                {
+                    client.delete(&format!("{secrets}/{secret}")).await?;
+                }
                 client.delete(&format!("{all}/{}", name_of(&configuration).name)).await?;
             }
         }
@@ -282,8 +295,10 @@ impl Uninstall<'_> {
             let finalizers =
                 pool["metadata"]["finalizers"].as_array().map_or(&[][..], Vec::as_slice);
             let others = finalizers.iter().filter(|&it| it != POOL_FINALIZER).collect_vec();
-            if others.len() < finalizers.len() {
-                let metadata = json!({"finalizers": others, "resourceVersion": pool["metadata"]["resourceVersion"]});
+            let has_record =
+                pool["metadata"]["annotations"].get(SPEAKER_NODES_ANNOTATION).is_some();
+            if has_record || others.len() < finalizers.len() {
+                let metadata = json!({"finalizers": others, "annotations": {SPEAKER_NODES_ANNOTATION: null}, "resourceVersion": pool["metadata"]["resourceVersion"]});
                 client
                     .patch(
                         &format!("{path}/{}", name_of(&pool).name),

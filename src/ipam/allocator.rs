@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use itertools::Itertools;
 
+use super::holders::Unavailable;
 use super::pools::Pools;
 use super::refusal::Refusal;
 use super::user::User;
@@ -12,8 +13,8 @@ use super::{antrea, metallb, sharing, swap};
 use crate::base::net::Family;
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
-use crate::k8s::{Ingress, ObjectEvent, Pool, PoolApi, Service, ServiceType, State};
-use crate::services::frozen_reason;
+use crate::k8s::{GrantRecord, Ingress, ObjectEvent, Pool, PoolApi, Service, ServiceType, State};
+use crate::services::is_frozen_for_addresses;
 
 const MOST_REFUSALS: usize = 32;
 
@@ -36,8 +37,8 @@ pub struct Assignment<'a> {
     pub api: Option<PoolApi>,
     /// Its ingress entries, or nothing if they are not the agent's to write.
     pub ingress: Option<Vec<Ingress>>,
-    /// The `IPAddressPool` that those are from.
-    pub metallb_pool: Option<&'a Text>,
+    /// The pool to record with those.
+    pool: Option<&'a Text>,
     pub refusals: Vec<Refusal>,
 }
 
@@ -56,20 +57,35 @@ impl Assignment<'_> {
         self.ingress.as_deref().unwrap_or(&self.service.ingress).iter().map(|it| it.address)
     }
 
+    /// What its status should record, if it has addresses of the agent's.
+    pub fn grant(&self) -> Option<GrantRecord> {
+        let addresses = self.ingress.iter().flatten().map(|entry| entry.address).collect_vec();
+        let api = self.api.filter(|_| !addresses.is_empty())?;
+        Some(GrantRecord { api, pool: self.pool.cloned(), addresses })
+    }
+
+    /// The addresses that it has never had.
+    pub fn new_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let last_granted =
+            self.service.pool.iter().flat_map(|annotations| &annotations.last_granted);
+        let had = self.service.ingress_ips().chain(last_granted.copied()).collect_vec();
+        self.addresses().filter(move |address| !had.contains(address))
+    }
+
     pub fn changes_addresses(&self) -> bool {
         !self.addresses().eq(self.service.ingress_ips())
     }
 }
 
-/// Serves the Services from oldest to youngest, but first those that ask for a particular address,
-/// and of them first those that would free one for a Service that has none. `unseen` has the
-/// addresses that were written to a status which the state does not show yet; nobody else gets those.
+/// Serves the Services from oldest to youngest. But those go first whose grant another controller has
+/// removed, and then those that ask for a particular address, and of them first those that would free
+/// one for a Service that has none.
 pub fn allocate<'a>(
     state: &'a State,
-    unseen: &[(&'a Name, IpAddr)],
+    unavailable: Unavailable<'a>,
     settings: &'a Settings,
 ) -> Allocation<'a> {
-    let mut pools = Pools::new(state, settings, unseen);
+    let mut pools = Pools::new(state, settings, unavailable);
     let users = state.pool_users().filter_map(|(name, _)| User::of(name, state, settings));
     let users = users.collect_vec();
     let lacking = |user: &User| {
@@ -79,7 +95,7 @@ pub fn allocate<'a>(
     let users = users.into_iter().sorted_by_cached_key(|user| {
         let takes_any = user.requested().next().is_none();
         let is_awaited = !takes_any && user.service.ingress_ips().any(|it| awaited.contains(&it));
-        (takes_any, !is_awaited, user.service.created, user.name)
+        (user.lost().is_empty(), takes_any, !is_awaited, user.service.created, user.name)
     });
     let mut assignments = users.filter_map(|user| serve(&mut pools, user)).collect_vec();
     start_swaps(&mut pools, &mut assignments);
@@ -93,25 +109,25 @@ fn serve<'a>(pools: &mut Pools<'a>, user: User<'a>) -> Option<Assignment<'a>> {
     let asks_in_vain = service.kind == ServiceType::LoadBalancer && api.is_none();
     let other_class = annotations.class.clone().filter(|_| asks_in_vain && request.pool.is_some());
     let mut refusals = Vec::from_iter(other_class.map(Refusal::OtherClass));
-    let is_concerned = api.is_some() || annotations.assigned || !refusals.is_empty();
-    if !is_concerned || frozen_reason(name, pools.state).is_some() {
+    let is_concerned = api.is_some() || annotations.is_assigned() || !refusals.is_empty();
+    if !is_concerned || is_frozen_for_addresses(name, pools.state, pools.settings) {
         return None;
     }
-    let (addresses, metallb_pool) = match api {
-        Some(PoolApi::Antrea) => (antrea::addresses(pools, user, &mut refusals), None),
+    let (addresses, pool) = match api {
+        Some(PoolApi::Antrea) => antrea::grant(pools, user, &mut refusals),
         Some(PoolApi::MetalLb) => metallb::grant(pools, user, &mut refusals)
             .map_or((Vec::new(), None), |grant| (grant.addresses, Some(grant.pool))),
         None => (Vec::new(), None),
     };
-    let is_left_to_metallb = asks_in_vain && annotations.metallb_pool.is_some();
-    let mut ingress = (annotations.assigned && !is_left_to_metallb).then(Vec::new);
+    let is_left_to_metallb = asks_in_vain && annotations.metallb_pool().is_some();
+    let mut ingress = (annotations.is_assigned() && !is_left_to_metallb).then(Vec::new);
     for address in addresses {
         pools.holders.hold(address, name);
         let sharers = pools.holders.sharers(address, user);
         ingress.get_or_insert_default().push(sharing::entry(user, address, sharers, &mut refusals));
     }
     refusals.truncate(MOST_REFUSALS);
-    Some(Assignment { name, service, api, ingress, metallb_pool, refusals })
+    Some(Assignment { name, service, api, ingress, pool, refusals })
 }
 
 /// Of Services that wait for one another's addresses, the youngest lets go first, so that no

@@ -7,15 +7,17 @@ use itertools::Itertools;
 use super::pools::{Named, Pools};
 use super::refusal::Refusal;
 use super::user::User;
+use crate::base::Text;
 use crate::base::net::Family;
 use crate::k8s::PoolApi;
 
-/// At most one for each of its families.
-pub fn addresses<'a>(
+/// At most one address for each of its families, and the pool to record as the one that it named.
+pub fn grant<'a>(
     pools: &mut Pools<'a>,
     user: User<'a>,
     refusals: &mut Vec<Refusal>,
-) -> Vec<IpAddr> {
+) -> (Vec<IpAddr>, Option<&'a Text>) {
+    let mut is_still_moving = false;
     let (User { service, annotations, .. }, mut addresses) = (user, Vec::new());
     for family in user.families() {
         let refusal = match choose(pools, user, family) {
@@ -25,11 +27,10 @@ pub fn addresses<'a>(
             }
             Err(refusal) => refusal,
         };
-        // A request that cannot be met costs no address, unless that has lost its pool.
-        let pool_is_gone = matches!(refusal, Refusal::UnknownPool(..) | Refusal::NoPool(_));
-        let kept = (user.held(family).filter(|_| annotations.assigned))
-            .filter(|&held| !pool_is_gone || pools.state.pool_of(held).is_some());
+        // A request that cannot be met costs no address.
+        let kept = pools.held(user, family).filter(|_| annotations.is_assigned());
         if let Some(held) = kept {
+            is_still_moving |= has_changed_pool(pools, user, held);
             pools.keep_despite(user, held, &refusal);
         }
         addresses.extend(kept);
@@ -43,7 +44,20 @@ pub fn addresses<'a>(
     let strangers = user.requested().filter(|&it| !service.has_family(Family::of(it)));
     refusals.extend(strangers.map(Refusal::WrongFamily));
     refusals.dedup();
-    addresses
+    let recorded = annotations.grant.as_ref().and_then(|grant| grant.pool.as_ref());
+    (addresses, if is_still_moving { recorded } else { user.request.pool.as_ref() })
+}
+
+/// Whether a holder now names another pool than it did when it got this address.
+fn has_changed_pool(pools: &Pools, user: User, held: IpAddr) -> bool {
+    let (Some(named), Some(grant)) = (&user.request.pool, &user.annotations.grant) else {
+        return false;
+    };
+    if grant.addresses.is_empty() {
+        // The record is of an earlier format, which does not say what the Service named.
+        return pools.state.pool_of(held).is_some_and(|(pool, _)| pool.name != named);
+    }
+    grant.api != PoolApi::Antrea || grant.pool.as_ref() != Some(named)
 }
 
 fn choose<'a>(pools: &mut Pools<'a>, user: User<'a>, family: Family) -> Result<IpAddr, Refusal> {
@@ -52,24 +66,29 @@ fn choose<'a>(pools: &mut Pools<'a>, user: User<'a>, family: Family) -> Result<I
     let candidates = (pools.of(PoolApi::Antrea))
         .filter(|(pool, _)| named.as_ref().is_none_or(|named| pool.name == named))
         .collect_vec();
-    if let Some(held) = user.held(family).filter(|&held| wanted.is_none_or(|it| it == held)) {
+    let unknown = |named: &Text| Refusal::UnknownPool("ExternalIPPool", named.clone());
+    if let Some(held) = pools.held(user, family).filter(|&held| wanted.is_none_or(|it| it == held))
+    {
         if candidates.iter().any(|(_, pool)| pool.contains(held)) {
             return Ok(held);
         }
-        // Its range was edited away. Moving it would break its clients for someone else's doing.
-        let is_stranded = user.annotations.assigned && pools.state.pool_of(held).is_none();
-        let former = (candidates.iter().filter(|_| is_stranded))
-            .find(|(_, it)| named.is_some() || it.auto_assign || it.error.is_some());
-        if let Some(&(name, _)) = former {
-            return Err(Refusal::Outside(held, name.clone()));
+        // Its pool was edited, split, renamed or deleted. Moving it would break its clients for
+        // someone else's doing.
+        if user.annotations.is_assigned() && !has_changed_pool(pools, user, held) {
+            let former = candidates.iter().find(|(_, pool)| named.is_some() || pool.auto_assign);
+            return Err(match (former, named) {
+                (Some(&(name, _)), _) => Refusal::Outside(held, name.clone()),
+                (None, Some(named)) => unknown(named),
+                (None, None) => Refusal::NoPool(family),
+            });
         }
     }
     if let Some(named) = named {
-        let unknown = || Refusal::UnknownPool("ExternalIPPool", named.clone());
-        return take(pools, user, *candidates.first().ok_or_else(unknown)?, family);
+        return take(pools, user, *candidates.first().ok_or_else(|| unknown(named))?, family);
     }
     let offering = (candidates.into_iter())
-        .filter(|(_, pool)| pool.auto_assign && wanted.is_none_or(|it| pool.contains(it)));
+        .filter(|(_, pool)| pool.auto_assign && wanted.is_none_or(|it| pool.contains(it)))
+        .sorted_by_key(|(_, pool)| !user.lost().iter().any(|&lost| pool.contains(lost)));
     let mut attempts = offering.map(|pool| take(pools, user, pool, family));
     let first = attempts.next().unwrap_or(Err(Refusal::NoPool(family)));
     first.or_else(|refusal| attempts.find(Result::is_ok).unwrap_or(Err(refusal)))

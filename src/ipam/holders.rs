@@ -13,6 +13,15 @@ use crate::k8s::{Pool, State};
 /// Where an address comes in its pool: the number of its range in [`Pool::order`], and itself.
 type Place = (usize, IpAddr);
 
+/// What takes addresses without the state showing it.
+#[derive(Default)]
+pub struct Unavailable<'a> {
+    /// The addresses that were written to a status which the state does not show yet.
+    pub unseen: Vec<(&'a Name, IpAddr)>,
+    /// The addresses for which something on the nodes' link answers ARP or NDP.
+    pub answered: HashSet<IpAddr>,
+}
+
 pub struct Holders<'a> {
     state: &'a State,
     settings: &'a Settings,
@@ -21,7 +30,9 @@ pub struct Holders<'a> {
     sharers: HashMap<IpAddr, Sharers<'a>>,
     shareable: HashMap<(&'a Name, Family, Terms<'a>), Shareable>,
     unseen: HashMap<&'a Name, Vec<IpAddr>>,
-    node_addresses: HashSet<IpAddr>,
+    /// The nodes' addresses and their gateways.
+    pub reserved: HashSet<IpAddr>,
+    pub answered: HashSet<IpAddr>,
     /// For a pool's family, the range and the address before which all is taken.
     cursors: HashMap<(&'a Name, Family), (usize, Option<IpAddr>)>,
 }
@@ -36,8 +47,11 @@ struct Shareable {
 
 impl<'a> Holders<'a> {
     /// Every ingress IP counts as held, whoever gave it.
-    pub fn new(state: &'a State, settings: &'a Settings, unseen: &[(&'a Name, IpAddr)]) -> Self {
-        let node_addresses = state.nodes.iter().flat_map(|(_, it)| it.every_address()).collect();
+    pub fn new(state: &'a State, settings: &'a Settings, unavailable: Unavailable<'a>) -> Self {
+        let Unavailable { unseen, answered } = unavailable;
+        let nodes = state.nodes.iter().map(|(_, node)| node);
+        let reserved =
+            nodes.flat_map(|node| node.every_address().chain(node.next_hops())).collect();
         let (by_address, sharers, shareable, cursors) = Default::default();
         let mut holders = Self {
             state,
@@ -46,13 +60,14 @@ impl<'a> Holders<'a> {
             sharers,
             shareable,
             unseen: HashMap::new(),
-            node_addresses,
+            reserved,
+            answered,
             cursors,
         };
         for (name, service) in state.pool_users() {
             service.ingress_ips().for_each(|address| holders.hold(address, name));
         }
-        for &(name, address) in unseen {
+        for (name, address) in unseen {
             holders.hold(address, name);
             holders.unseen.entry(name).or_default().push(address);
         }
@@ -78,6 +93,12 @@ impl<'a> Holders<'a> {
 
     pub fn is_only_holder(&self, address: IpAddr, name: &Name) -> bool {
         self.by_address.get(&address).into_iter().flatten().all(|&holder| holder == name)
+    }
+
+    /// Whether the agent has granted this address to a Service.
+    pub fn is_granted(&self, address: IpAddr) -> bool {
+        let mut holders = self.by_address.get(&address).into_iter().flatten();
+        holders.any(|holder| self.state.services.get(holder).is_some_and(|it| it.is_assigned()))
     }
 
     /// The holders of an address, unless `user` is alone on it.
@@ -137,7 +158,8 @@ impl<'a> Holders<'a> {
             if family.has(address)
                 && pool.contains(address)
                 && !self.by_address.contains_key(&address)
-                && !self.node_addresses.contains(&address)
+                && !self.reserved.contains(&address)
+                && !self.answered.contains(&address)
                 && self.state.with_cluster_ip(address).is_empty()
                 && (self.state.exposed_at(address).is_empty()
                     || !self.settings.allows_external_ip(address))

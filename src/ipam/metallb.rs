@@ -23,8 +23,11 @@ pub fn grant<'a>(
     user: User<'a>,
     refusals: &mut Vec<Refusal>,
 ) -> Option<Grant<'a>> {
-    let present = present(user, pools.state);
-    let foreign = user.service.ingress_ips().next().filter(|_| !user.annotations.assigned);
+    let present = present(pools, user);
+    let was_never_granted = !user.annotations.is_assigned() && user.lost().is_empty();
+    let first = user.service.ingress_ips().next();
+    let foreign =
+        first.filter(|&address| was_never_granted && pool_of(address, pools.state).is_none());
     let refusal = match (present, foreign) {
         (None, Some(address)) => Refusal::Foreign(address),
         (Some(present), _) if meets_request(&present, user) => {
@@ -47,12 +50,13 @@ pub fn grant<'a>(
 }
 
 /// What its status has from an `IPAddressPool`, whether MetalLB or the agent wrote that.
-fn present<'a>(user: User<'a>, state: &'a State) -> Option<Grant<'a>> {
-    let held = user.service.ingress_ips().filter(|&it| user.service.has_family(Family::of(it)));
-    let addresses = held.unique_by(|&it| Family::of(it)).collect_vec();
-    let now_in = pool_of(*addresses.first()?, state).map(|(name, _)| &name.name);
+fn present<'a>(pools: &mut Pools<'a>, user: User<'a>) -> Option<Grant<'a>> {
+    let families = user.service.ingress_ips().map(Family::of).unique();
+    let families = families.filter(|&family| user.service.has_family(family));
+    let addresses = families.filter_map(|family| pools.held(user, family)).collect_vec();
+    let now_in = pool_of(*addresses.first()?, pools.state).map(|(name, _)| &name.name);
     // It does not lose its address because the range has gone to another pool than it names.
-    let recorded = user.annotations.metallb_pool.as_ref();
+    let recorded = user.annotations.metallb_pool();
     let named = recorded.filter(|&it| user.request.pool.as_ref() == Some(it));
     Some(Grant { pool: named.or(now_in).or(recorded)?, addresses })
 }
@@ -112,6 +116,12 @@ fn choose<'a>(pools: &mut Pools<'a>, user: User<'a>) -> Result<Grant<'a>, Refusa
     if let Some(pool) = named {
         pools.admit(user, pool)?;
         return best_offer(pools, user, vec![pool]);
+    }
+    let former = user.lost().first().and_then(|&lost| pool_of(lost, pools.state));
+    if let Some(pool) = former.filter(|&pool| pool.1.auto_assign && pools.admit(user, pool).is_ok())
+        && let Ok(grant) = best_offer(pools, user, vec![pool])
+    {
+        return Ok(grant);
     }
     let open = (pools.of(PoolApi::MetalLb))
         .filter(|&pool| pool.1.auto_assign && pools.admit(user, pool).is_ok());

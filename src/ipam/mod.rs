@@ -1,4 +1,4 @@
-//! Gives LoadBalancer Services addresses from pools. Service status is the only store.
+//! Gives LoadBalancer Services addresses from pools. The Services themselves are the only store.
 
 mod allocator;
 mod antrea;
@@ -11,6 +11,7 @@ mod swap;
 mod user;
 
 pub use self::allocator::{Allocation, Assignment, allocate};
+pub use self::holders::Unavailable;
 pub use self::refusal::Refusal;
 
 #[cfg(test)]

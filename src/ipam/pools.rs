@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use super::holders::Holders;
+use super::holders::{Holders, Unavailable};
 use super::refusal::Refusal;
 use super::user::User;
 use crate::base::Name;
@@ -15,7 +15,7 @@ pub type Named<'a> = (&'a Name, &'a Pool);
 
 pub struct Pools<'a> {
     pub state: &'a State,
-    settings: &'a Settings,
+    pub settings: &'a Settings,
     /// The pools that give out nothing, each with the reason.
     pub invalid: BTreeMap<&'a Name, String>,
     pub holders: Holders<'a>,
@@ -24,9 +24,9 @@ pub struct Pools<'a> {
 }
 
 impl<'a> Pools<'a> {
-    pub fn new(state: &'a State, settings: &'a Settings, unseen: &[(&'a Name, IpAddr)]) -> Self {
+    pub fn new(state: &'a State, settings: &'a Settings, unavailable: Unavailable<'a>) -> Self {
         let invalid = state.pools.iter().filter_map(|it| Some((it.0, pool_error(it, state)?)));
-        let holders = Holders::new(state, settings, unseen);
+        let holders = Holders::new(state, settings, unavailable);
         Self { state, settings, invalid: invalid.collect(), holders, waiting: BTreeMap::new() }
     }
 
@@ -51,7 +51,26 @@ impl<'a> Pools<'a> {
         Err(Refusal::Closed(name.clone(), why.into()))
     }
 
-    /// The first address of the pool that the Service may take or share.
+    /// The address that a Service has in a family. One that another controller has put into its status
+    /// counts only if the agent could have granted it, as when it takes over from Antrea or MetalLB.
+    pub fn held(&mut self, user: User<'a>, family: Family) -> Option<IpAddr> {
+        let address = user.held(family)?;
+        if let Some(grant) = &user.annotations.grant {
+            let is_listed = !grant.addresses.is_empty();
+            return (is_listed || !self.holders.reserved.contains(&address)).then_some(address);
+        }
+        let replaces_grant = !user.lost().is_empty() && !user.lost().contains(&address);
+        if replaces_grant || self.holders.reserved.contains(&address) {
+            return None;
+        }
+        if self.holders.is_granted(address) {
+            let (_, pool) = self.state.pool_of(address)?;
+            self.holders.sharers(address, user).map_or(Ok(()), |it| it.admit(user, pool)).ok()?;
+        }
+        Some(address)
+    }
+
+    /// The address that the Service has lost, or else the first of the pool that it may take or share.
     pub fn first(
         &mut self,
         user: User<'a>,
@@ -60,6 +79,11 @@ impl<'a> Pools<'a> {
     ) -> Result<IpAddr, Refusal> {
         if pool.ranges_of(family).is_empty() {
             return Err(Refusal::NoRange(name.clone(), family));
+        }
+        if let Some(&lost) = user.lost().iter().find(|&&address| family.has(address))
+            && self.allow(user, (name, pool), lost).is_ok()
+        {
+            return Ok(lost);
         }
         let first = self.holders.first_for(user, name, pool, family);
         first.ok_or_else(|| Refusal::Full(name.clone(), family))
@@ -74,6 +98,10 @@ impl<'a> Pools<'a> {
     ) -> Result<(), Refusal> {
         if let Some(node) = self.state.node_at(address) {
             return Err(Refusal::OfNode(address, node.into()));
+        } else if self.holders.reserved.contains(&address) {
+            return Err(Refusal::OfGateway(address));
+        } else if self.holders.answered.contains(&address) {
+            return Err(Refusal::Answered(address));
         } else if !pool.contains(address) {
             return Err(Refusal::Outside(address, name.clone()));
         } else if let Some((kind, holder)) = self.other_use(user, address) {
@@ -108,7 +136,7 @@ impl<'a> Pools<'a> {
 
 fn pool_error((name, pool): Named, state: &State) -> Option<String> {
     let mut older =
-        state.pools.iter().filter(|(its, it)| (it.created, *its) < (pool.created, name));
+        state.pools.iter().filter(|(its, it)| it.precedence(its) < pool.precedence(name));
     let overlap = |(other_name, other): Named| {
         let (ours, theirs) = pool.ranges.iter().find_map(|&it| Some((it, other.overlap(it)?)))?;
         Some(format!("its range {ours} overlaps {theirs} of the older pool {other_name}"))

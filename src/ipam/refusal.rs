@@ -33,6 +33,10 @@ pub enum Refusal {
     Outside(IpAddr, Name),
     #[error("{0} is an address of node {1}")]
     OfNode(IpAddr, Text),
+    #[error("{0} is the nodes' gateway")]
+    OfGateway(IpAddr),
+    #[error("something on the nodes' network answers ARP or NDP for {0}")]
+    Answered(IpAddr),
     #[error("{address} is the {kind} of Service {holder}")]
     InUse { address: IpAddr, kind: FrontendKind, holder: Name },
     #[error("it asks for {0}, but has no cluster IP of that family")]
@@ -49,6 +53,8 @@ impl Refusal {
         match self {
             Self::Invalid(_)
             | Self::OfNode(..)
+            | Self::OfGateway(_)
+            | Self::Answered(_)
             | Self::InUse { .. }
             | Self::OtherClass(_)
             | Self::OtherFamilies

@@ -34,7 +34,7 @@ fn assignments(cluster: &Cluster) -> String {
             addresses.chain(refusals.iter().map(|why| format!("({why})"))).join(" ")
         )
     };
-    allocate(&cluster.state, &[], &cluster.settings)
+    allocate(&cluster.state, Default::default(), &cluster.settings)
         .assignments
         .into_iter()
         .map(describe)
@@ -170,7 +170,7 @@ fn services_that_wait_for_each_other_swap_and_no_address_ever_has_two_holders() 
             .map(|(at, it)| it.clone().assigned(&format!("192.0.2.{at}")).0);
         let mut cluster = cluster(all![services.last().unwrap(), holding.clone().collect_vec()]);
         for _round in 0..5 {
-            let allocation = allocate(&cluster.state, &[], &cluster.settings);
+            let allocation = allocate(&cluster.state, Default::default(), &cluster.settings);
             let written = allocation.assignments.iter().map(|it| {
                 let service = services
                     .iter()
@@ -191,4 +191,80 @@ fn services_that_wait_for_each_other_swap_and_no_address_ever_has_two_holders() 
         }
         assert_eq!(assignments(&cluster), wanted);
     }
+}
+
+/// Gives a Service these addresses with a record that lists them, as from the pool `p`.
+fn granted(service: Object, addresses: &str) -> Object {
+    let message = format!("The ingress IPs {addresses} are from the ExternalIPPool p");
+    service.assigned(addresses).set("status.conditions.0.message", message)
+}
+
+#[test]
+fn an_address_stays_with_its_holder_whatever_becomes_of_its_pool() {
+    let holder = granted(asking("a"), "192.0.2.15");
+    let newcomer = asking("b").in_pool("q");
+    for (case, pools, wanted) in [
+        (
+            "deleted",
+            all![],
+            "a=.15 (there is no ExternalIPPool p), b=(there is no ExternalIPPool q)",
+        ),
+        (
+            "renamed",
+            all![pool("q", &["192.0.2.15-192.0.2.19"])],
+            "a=.15 (there is no ExternalIPPool p), b=.16",
+        ),
+        (
+            "split",
+            all![pool("p", &["192.0.2.10-192.0.2.14"]), pool("q", &["192.0.2.15-192.0.2.19"])],
+            "a=.15 (192.0.2.15 is outside pool p), b=.16",
+        ),
+    ] {
+        assert_eq!(
+            assignments(&Cluster::new(all![nodes(1), pools, holder, newcomer])),
+            wanted,
+            "{case}"
+        );
+    }
+}
+
+#[test]
+fn another_controllers_write_takes_no_address_away_and_adds_none() {
+    let holder = granted(asking("a"), "192.0.2.15");
+    let written = |addresses| holder.clone().ingress(addresses);
+    let wiped = asking("a").annotate("ovn-nb-agent/granted-addresses", "192.0.2.15");
+    for (case, service) in [
+        ("a node's address", written("172.18.0.1")),
+        ("one more", written("192.0.2.16 192.0.2.15")),
+        ("none", holder.clone().set("status.loadBalancer", ())),
+        ("a whole new status", wiped.clone()),
+        ("one with a node's address", wiped.ingress("172.18.0.1")),
+    ] {
+        let cluster = cluster(all![service, wanting("b", 16)]);
+        assert_eq!(assignments(&cluster), "a=.15, b=.16", "{case}");
+        assert_eq!(
+            crate::election::announcers_of(ip("172.18.0.1"), &cluster.state),
+            None,
+            "{case}"
+        );
+    }
+}
+
+#[test]
+fn the_gateway_and_what_something_else_answers_for_are_skipped() {
+    let gateway = r#"{"default":{"mode":"shared","next-hops":["192.0.2.10"]}}"#;
+    let node = node(1).annotate("k8s.ovn.org/l3-gateway-config", gateway);
+    let Cluster { state, settings, .. } =
+        &cluster(all![node, asking("a"), wanting("b", 10), wanting("c", 11)]);
+    let unavailable = Unavailable { answered: [ip("192.0.2.11")].into(), ..Unavailable::default() };
+    let describe =
+        |it: &Assignment| format!("{}{}", it.addresses().join(""), it.refusals.iter().join(""));
+    assert_eq!(
+        allocate(state, unavailable, settings).assignments.iter().map(describe).collect_vec(),
+        [
+            "192.0.2.10 is the nodes' gateway",
+            "something on the nodes' network answers ARP or NDP for 192.0.2.11",
+            "192.0.2.12"
+        ]
+    );
 }

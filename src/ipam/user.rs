@@ -47,6 +47,11 @@ impl<'a> User<'a> {
         self.service.ingress_ips().find(|&address| family.has(address))
     }
 
+    /// The addresses that it had before another controller removed the record of its grant.
+    pub fn lost(self) -> &'a [IpAddr] {
+        if self.annotations.is_assigned() { &[] } else { &self.annotations.last_granted }
+    }
+
     /// Its sharing key under MetalLB's rules.
     pub fn metallb_key(self) -> Option<&'a Text> {
         self.request.sharing_key.as_ref().filter(|_| self.api == Some(PoolApi::MetalLb))
@@ -57,7 +62,7 @@ impl<'a> User<'a> {
 fn asked_api(annotations: &PoolAnnotations, settings: &Settings) -> Option<PoolApi> {
     let class = annotations.class.as_deref();
     let is_metallbs = settings.metallb.as_ref().is_some_and(|it| it.class.as_deref() == class);
-    let has_antreas = annotations.assigned && annotations.metallb_pool.is_none();
+    let has_antreas = annotations.is_assigned() && annotations.metallb_pool().is_none();
     let is_antreas = match class {
         Some(class) => class == AGENT && !is_metallbs,
         None if annotations.antrea.pool.is_some() => true,

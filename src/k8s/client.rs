@@ -84,6 +84,12 @@ impl Client {
         Ok(Self { inner, without_retries, namespace, config })
     }
 
+    pub fn host_and_port(&self) -> (String, u16) {
+        let url = &self.config.cluster_url;
+        let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+        (host.into(), url.port_u16().unwrap_or(443))
+    }
+
     /// What tells this cluster from others, even while its API server is down.
     pub fn cluster_id(&self) -> String {
         match &self.config.root_cert {

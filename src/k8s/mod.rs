@@ -32,5 +32,7 @@ pub use patcher::{Patch, Patcher, Target, Verb};
 pub use request::query;
 pub use resource_warnings::resource_warnings;
 pub use selector::{Labels, Selector};
-pub use state::{Changed, Completeness, Liveness, State, UnknownNetwork, Update, succession};
+pub use state::{
+    Changed, Completeness, Liveness, State, Trouble, UnknownNetwork, Update, succession,
+};
 pub use watch::Watches;

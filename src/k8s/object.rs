@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::base::net;
+use crate::base::text::cut_short;
 use crate::base::{Name, Text, is_name, parse_bool};
 
 /// The label by which a slice names its Service.
@@ -29,7 +30,10 @@ pub struct Invalid {
 
 impl Invalid {
     pub fn new(field: impl Display, problem: impl Display) -> Self {
-        Self { field: field.to_string(), problem: problem.to_string() }
+        Self {
+            field: cut_short(&field.to_string()).into(),
+            problem: cut_short(&problem.to_string()).into(),
+        }
     }
 
     pub fn annotation(key: &str, problem: impl Display) -> Self {
@@ -78,6 +82,11 @@ impl Metadata {
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
         Some(self.annotations.as_ref()?.get(key)?)
+    }
+
+    /// Reads an annotation that names something, and so may be repeated in messages.
+    pub fn name_in(&self, key: &str) -> Option<Text> {
+        self.annotation(key).map(cut_short)
     }
 
     /// In seconds since 1970. An object of unknown age counts as the youngest.

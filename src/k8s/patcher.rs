@@ -18,8 +18,8 @@ use super::frr::FrrConfiguration;
 use super::metallb::IpAddressPool;
 use super::reflector::api_resource;
 use super::{
-    Client, EgressService, ExternalIpPool, Node, ObjectEvent, Password, RequestError, Service,
-    State,
+    Client, EgressService, ExternalIpPool, Node, ObjectEvent, Password, PasswordSecret,
+    RequestError, Service, State,
 };
 use crate::base::timing::{Backoff, sleep_until_some};
 use crate::base::{Name, Text};
@@ -35,6 +35,7 @@ pub enum Target {
     Node(Name),
     Pool(Name),
     FrrConfiguration(Name),
+    Secret(Name),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -100,6 +101,7 @@ impl Target {
             Self::EgressService(name) => &state.egress_services.object(name)?.version,
             Self::Node(name) => &state.nodes.object(name)?.version,
             Self::Pool(name) => &state.pools.object(name)?.version,
+            Self::Secret(name) => state.metallb.secrets.object(name).map_or("", |it| &it.version),
             Self::FrrConfiguration(name) => {
                 state.metallb.frr_configurations.object(name).map_or("", |it| &it.version)
             }
@@ -115,6 +117,7 @@ impl Target {
                 (api_resource::<ExternalIpPool>(), name)
             }
             Self::Pool(name) => (api_resource::<IpAddressPool>(), name),
+            Self::Secret(name) => (api_resource::<PasswordSecret>(), name),
             Self::FrrConfiguration(name) => (api_resource::<FrrConfiguration>(), name),
         }
     }

@@ -104,14 +104,13 @@ impl<K: Kind> Reflector<K> {
     pub async fn run(self, report: impl Fn(Result<Delta<K>, RequestError>) + Sync) {
         let mut backoff = RETRY;
         let mut last_failure = None;
-        let mut is_kind_missing = false;
+        let mut is_reported_missing = false;
         let mut seen = None;
         loop {
             let error = match self.list(seen).await {
                 Err(error) => self.explain("list", &error),
                 Ok((objects, mut version)) => {
                     report(Ok(self.listed(objects, &version)));
-                    is_kind_missing = false;
                     let began = Instant::now();
                     let outcome = self.follow(&mut version, &report).await;
                     seen = Some(number(&version));
@@ -128,11 +127,12 @@ impl<K: Kind> Reflector<K> {
                     }
                 }
             };
-            if K::CUSTOM && error.code == Some(NOT_FOUND) {
-                if !is_kind_missing {
-                    report(Ok(self.listed(Vec::new(), "")));
+            // A kind that goes missing after it was listed is a failure like any other: its objects stay.
+            if K::CUSTOM && error.code == Some(NOT_FOUND) && seen.is_none() {
+                if !is_reported_missing {
+                    report(Ok(Delta::Missing));
                 }
-                is_kind_missing = true;
+                is_reported_missing = true;
                 sleep(CRD_POLL).await;
                 continue;
             }

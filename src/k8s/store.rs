@@ -15,6 +15,9 @@ pub enum Delta<K> {
         /// The `resourceVersion` of the list.
         revision: u64,
     },
+    /// The API server does not have the kind. That is also so while its CRD is being upgraded, so it
+    /// says nothing of which objects exist.
+    Missing,
     Put(Box<Object<K>>),
     Deleted(Name),
 }
@@ -24,7 +27,7 @@ impl<K> Delta<K> {
         match self {
             Self::Listed { objects, .. } => objects,
             Self::Put(object) => std::slice::from_mut(object),
-            Self::Deleted(_) => &mut [],
+            Self::Missing | Self::Deleted(_) => &mut [],
         }
     }
 
@@ -38,6 +41,7 @@ impl<K> Delta<K> {
                 namespace: Some(namespace.unwrap_or_default()),
                 objects: objects.into_iter().map(object).collect(),
             },
+            Self::Missing => Delta::Missing,
             Self::Put(put) => Delta::Put(object(put)),
             Self::Deleted(name) => Delta::Deleted(name),
         }
@@ -113,6 +117,7 @@ impl<K: PartialEq> Store<K> {
     /// really changed, each with whether it is the new one.
     pub(super) fn apply(&mut self, event: Delta<K>, mut differs: impl FnMut(&Object<K>, bool)) {
         match event {
+            Delta::Missing => {}
             Delta::Put(object) => self.put(object, &mut differs),
             Delta::Deleted(name) => {
                 if let Some(old) = self.objects.remove(&name) {

@@ -36,6 +36,8 @@ enum Purpose {
     Services,
     Pools,
     Bgp,
+    /// Nothing waits: a copy that is yet to be listed is only written in vain.
+    Passwords,
     Uninstall,
 }
 
@@ -250,6 +252,17 @@ impl Watches {
             if let Some(news) = self.absorb(report) {
                 return Some(news);
             }
+        }
+    }
+
+    /// Watches the copies of BGP passwords from when a peer first has its password in a Secret.
+    pub fn follow_passwords(&mut self, state: &State, settings: &Settings) {
+        let Some(metallb) = &settings.metallb else { return };
+        let subject = (TypeId::of::<PasswordSecret>(), Some(metallb.frr_k8s_namespace.clone()));
+        let has_secret =
+            state.metallb.peers.specs().any(|(_, peer)| peer.password_secret.is_some());
+        if has_secret && !self.running.contains_key(&subject) {
+            self.watch_in::<PasswordSecret>(Purpose::Passwords, &metallb.frr_k8s_namespace);
         }
     }
 

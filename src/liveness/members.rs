@@ -18,6 +18,7 @@ pub struct Id(pub u64);
 
 impl Id {
     pub const GATEWAY: Self = Self(0);
+    pub const API_SERVER: Self = Self(1);
 
     pub fn of(node: &str) -> Self {
         Self(u64::from_be_bytes(Sha256::digest(node).as_chunks().0[0]))
@@ -32,6 +33,8 @@ pub struct Member {
     /// Its address on the pod network.
     pub management: Option<IpAddr>,
     pub is_ready: bool,
+    #[serde(default)]
+    pub is_control_plane: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +44,11 @@ pub struct Members {
 }
 
 impl Member {
+    /// A host that is no node.
+    pub fn outside(socket: SocketAddr) -> Self {
+        Self { name: "".into(), socket, management: None, is_ready: true, is_control_plane: false }
+    }
+
     /// Where to probe it, so that neither a blocked port nor a host's firewall looks like death.
     /// Nothing listens for TCP on the first, so a hung helper cannot keep the kernel from answering.
     pub fn targets(&self) -> Vec<SocketAddr> {
@@ -59,10 +67,11 @@ impl Members {
                 socket: SocketAddr::new(address, port),
                 management: node.management_address(Family::of(address)),
                 is_ready: node.ready,
+                is_control_plane: node.is_control_plane(),
             })
         });
         let node = state.node(own).or_else(|| Some(state.nodes.iter().next()?.1));
-        let next_hop = node.and_then(|node| node.gateway.as_ref()?.next_hop);
+        let next_hop = node.and_then(|node| node.next_hops().next());
         Self { nodes: nodes.collect(), gateway: next_hop.map(|it| SocketAddr::new(it, port)) }
     }
 }

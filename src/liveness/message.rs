@@ -6,9 +6,10 @@ use std::net::IpAddr;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::agent::AgentStatus;
 use super::keys::{Keys, TAG_BYTES};
 use super::members::Id;
-use super::peer::Ticks;
+use super::ticks::Ticks;
 
 /// This many entries fit a datagram that no IPv6 path fragments.
 pub const MOST_ENTRIES: usize = 40;
@@ -17,23 +18,26 @@ pub const MOST_BYTES: usize = 1232;
 /// How far a sender's clock may be off, in microseconds.
 const SKEW: i64 = 30_000_000;
 
-/// Other versions read these, so new kinds go at the end.
+/// Other versions read these, so a new kind goes at the end, and a new field is an `Option` at the end
+/// of its kind. A reader ignores the fields that it does not know.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Message {
-    /// The sender watches these nodes, and each has been silent for this long.
+    /// The recipient should look at these nodes and their agents. The sender has found each node silent
+    /// for this long.
     Silent(Vec<(Id, Ticks)>),
-    /// The sender has ejected the recipient, and its watchers agreed.
-    Ejected,
+    /// The sender has ejected the recipient, and its watchers agreed. It has the nodes that the sender
+    /// would act in place of.
+    Ejected(Option<Vec<Id>>),
     /// Each address has had other announcers since this `resourceVersion`.
     Superseded(Vec<(IpAddr, u64)>),
     /// The reply to that.
     Noted(Vec<(IpAddr, u64)>),
     /// The sender is no node, and asks to be passed each `Silent` for a while.
     Subscribe,
-    /// The sender takes part, and asks whether the recipient does.
+    /// The sender asks for the status of the recipient's agent.
     Hello,
     /// The reply to `Hello` and to `Ejected`.
-    Present,
+    Present(Option<AgentStatus>),
     /// The sender has restarted without the API server. It holds each address by what it knew at this
     /// `resourceVersion`, and asks to be told if that is `Superseded`.
     Resumed(Vec<(IpAddr, u64)>),
@@ -89,7 +93,8 @@ impl Codec {
         if !self.keys.accept(body, tag) {
             return Err(Refusal::Forged);
         }
-        let envelope = postcard::from_bytes::<Envelope>(body).ok();
+        // The zero reads as `None`, in place of a field that the sender's version lacks.
+        let envelope = postcard::from_bytes::<Envelope>(&[body, &[0]].concat()).ok();
         let Envelope { from, sent, message, .. } = envelope
             .filter(|it| it.to.is_none_or(|to| to == self.own))
             .ok_or(Refusal::Malformed)?;
@@ -148,11 +153,11 @@ mod tests {
             ("from the future", NEW, None, 140, Err(Untimely)),
         ] {
             let mut receiver = codec(2, &format!("{NEW}\n{OLD}"));
-            let datagram = codec(1, key).seal(to, Message::Ejected, at(sent));
+            let datagram = codec(1, key).seal(to, Message::Hello, at(sent));
             assert_eq!(receiver.open(&datagram, at(100)).map(drop), wanted, "{case}");
             assert!(receiver.open(&datagram, at(100)).is_err(), "{case}");
         }
-        let before_the_start = codec(1, NEW).seal(None, Message::Ejected, at(-1));
+        let before_the_start = codec(1, NEW).seal(None, Message::Hello, at(-1));
         assert_eq!(codec(2, NEW).open(&before_the_start, at(1)), Err(Repeated));
     }
 
@@ -161,7 +166,18 @@ mod tests {
         let (mut corrected, mut other) = (codec(1, NEW), codec(2, NEW));
         corrected.seal(None, Message::Hello, at(3600));
         assert!(other.open(&corrected.seal(None, Message::Hello, at(1)), at(1)).is_ok());
-        assert!(corrected.open(&other.seal(None, Message::Present, at(2)), at(2)).is_ok());
+        assert!(corrected.open(&other.seal(None, Message::Present(None), at(2)), at(2)).is_ok());
+    }
+
+    #[test]
+    fn a_field_that_the_sender_does_not_know_reads_as_absent() {
+        for message in [Message::Present(None), Message::Ejected(None)] {
+            let mut sender = codec(1, NEW);
+            let sealed = sender.seal(None, message.clone(), at(1));
+            let body = &sealed[TAG_BYTES..sealed.len() - 1];
+            let datagram = [&sender.keys.sign(body)[..], body].concat();
+            assert_eq!(codec(2, NEW).open(&datagram, at(1)), Ok((Id(1), message)));
+        }
     }
 
     #[test]

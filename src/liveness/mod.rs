@@ -3,6 +3,7 @@
 //! Each node probes a few others, and tells all when one is silent. That only makes them look: a
 //! process ejects what it cannot itself reach.
 
+mod agent;
 mod detector;
 mod keys;
 mod members;
@@ -11,7 +12,10 @@ mod notices;
 mod peer;
 mod run;
 mod sockets;
+mod ticks;
+mod witnesses;
 
+pub use self::agent::AgentStatus;
 pub use self::members::Members;
 pub use self::notices::{Notice, ResumedAddresses};
 pub use self::run::{Options, Participant};

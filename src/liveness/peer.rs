@@ -1,12 +1,10 @@
-//! What one process finds of one node, and whether it ejects it. Times are counted in ticks, so a
-//! process that does not run counts no silence.
+//! What one process finds of one node, and whether it ejects it.
 
 use std::net::SocketAddr;
 
+use super::agent::PeerAgent;
 use super::members::{Id, Member};
-
-pub type Ticks = u32;
-pub const SECOND: Ticks = 10;
+use super::ticks::{SECOND, Ticks};
 
 /// The silence at which a watcher has everyone look, and that at which it takes the node for dead.
 pub const SUSPECT: Ticks = 3;
@@ -25,7 +23,8 @@ const QUIET: Ticks = 60 * SECOND;
 pub struct Peer {
     pub id: Id,
     pub member: Member,
-    /// Without this it is unknown, and never dead.
+    pub agent: PeerAgent,
+    /// Without this it is unknown, and dead only by its watchers' word.
     pub has_answered: bool,
     pub is_ejected: bool,
     /// From when its watchers agree on an ejection, until that ends and its helper has spoken. A node
@@ -33,7 +32,12 @@ pub struct Peer {
     pub is_passed_over: bool,
     /// Whether its helper has ever sent a message, which one of version 0.1.0 does not.
     pub takes_part: bool,
-    pub greetings: u32,
+    /// Whether this process has reported it dead, and has yet to take that back.
+    pub is_reported: bool,
+    /// For how long a quorum of its watchers has taken it for dead.
+    pub accused: Ticks,
+    /// The time since this process learnt of it.
+    known: Ticks,
     has_spoken_since_death: bool,
     targets: Vec<SocketAddr>,
     /// The target that last answered.
@@ -67,7 +71,10 @@ impl Peer {
             is_ejected: false,
             is_passed_over: false,
             takes_part: false,
-            greetings: 0,
+            is_reported: false,
+            accused: 0,
+            known: 0,
+            agent: PeerAgent::default(),
             has_spoken_since_death: false,
             target: 0,
             silence: Some(0),
@@ -75,6 +82,11 @@ impl Peer {
             flaps: 0,
             witnesses: Vec::new(),
         }
+    }
+
+    /// A host that is no node, and is probed at this socket alone.
+    pub fn at(id: Id, socket: SocketAddr) -> Self {
+        Self { targets: vec![socket], ..Self::new(id, Member::outside(socket)) }
     }
 
     pub fn silence(&self) -> Ticks {
@@ -102,6 +114,14 @@ impl Peer {
         self.witnesses.len()
     }
 
+    pub fn is_accused_by(&self, watcher: Id) -> bool {
+        self.witnesses.iter().any(|&(witness, _)| witness == watcher)
+    }
+
+    pub fn watchers_against(&self) -> impl Iterator<Item = Id> {
+        self.witnesses.iter().map(|&(witness, _)| witness)
+    }
+
     pub fn look(&mut self) {
         self.silence.get_or_insert(0);
     }
@@ -125,11 +145,13 @@ impl Peer {
 
     pub fn reported(&mut self, watcher: Id, silence: Ticks) {
         self.look();
+        self.agent.ask();
         self.witnesses.retain(|&(other, _)| other != watcher);
         self.witnesses.extend((silence >= DEAD).then_some((watcher, REPORT_LIFE)));
     }
 
     pub fn age(&mut self) {
+        self.known = self.known.saturating_add(1);
         let is_worth_it = |&silence: &Ticks| self.has_answered || silence < DEAD;
         self.silence = self.silence.filter(is_worth_it).map(|it| it.saturating_add(1));
         self.witnesses.retain_mut(|(_, life)| {
@@ -160,6 +182,10 @@ impl Peer {
     }
 
     pub fn judge(&mut self, Circumstances { trust, is_watcher, quorum }: Circumstances) {
+        self.accused = if self.witnesses() >= quorum { self.accused.saturating_add(1) } else { 0 };
+        if !self.has_answered {
+            return self.judge_unseen(is_watcher, quorum);
+        }
         let silence = self.silence().min(trust);
         let witnesses = self.witnesses() + usize::from(is_watcher && silence >= DEAD);
         let is_ejecting = !self.is_ejected && silence >= SILENCE_BY_WITNESSES[witnesses.min(2)];
@@ -179,5 +205,15 @@ impl Peer {
             true => self.is_passed_over || witnesses >= quorum,
             false => self.is_passed_over && self.takes_part && !self.has_spoken_since_death,
         };
+    }
+
+    /// A process that starts while a node is dead has never seen it alive, so it takes the watchers' word.
+    fn judge_unseen(&mut self, is_watcher: bool, quorum: usize) {
+        let witnesses = self.witnesses() + usize::from(is_watcher);
+        let is_dead = self.known >= SUSPECT && self.witnesses() > 0 && witnesses >= quorum;
+        self.is_ejected = is_dead;
+        self.is_passed_over = is_dead;
+        self.health = if is_dead { 0 } else { QUIET };
+        self.flaps = u32::from(is_dead);
     }
 }

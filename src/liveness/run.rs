@@ -1,8 +1,8 @@
 //! Runs the detector on a thread of its own, so that a long decision delays no probe.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::convert::Infallible;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
@@ -12,13 +12,14 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::sync::{Mutex, mpsc, watch};
 use tracing::{info, warn};
 
+use super::agent::AgentStatus;
 use super::detector::{Action, Detector};
 use super::keys::Keys;
 use super::members::{Id, Members};
 use super::message::{Codec, Message, Refusal};
 use super::notices::{Notice, ResumedAddresses};
-use super::peer::{SECOND, Ticks};
 use super::sockets::Sockets;
+use super::ticks::{SECOND, Ticks};
 use crate::base::metrics::Metrics;
 use crate::base::{Deduper, Text};
 use crate::k8s::{Informer, Liveness, State};
@@ -35,12 +36,15 @@ pub struct Options {
     /// The name of the node, or of the host that only listens in.
     pub host: Text,
     pub is_node: bool,
+    /// The API server's host and port.
+    pub api_server: (String, u16),
 }
 
 /// A process's part in noticing dead nodes.
 pub struct Participant {
     host: Text,
     port: u16,
+    api_server: (String, u16),
     inputs: Sender<Input>,
     views: watch::Receiver<Liveness>,
     resumed: Mutex<mpsc::UnboundedReceiver<ResumedAddresses>>,
@@ -48,6 +52,8 @@ pub struct Participant {
 
 enum Input {
     Members(Members),
+    ApiServer(SocketAddr),
+    Status(AgentStatus, BTreeSet<Text>),
     Notice(Notice),
     ForgetNotices,
     Resumed(Vec<(IpAddr, u64)>),
@@ -55,8 +61,8 @@ enum Input {
 
 impl Participant {
     pub fn start(options: Options, informer: &Informer, metrics: &Metrics) -> anyhow::Result<Self> {
-        let Options { key_file, port, host, is_node } = options;
-        let own = if is_node { Id::of(&host) } else { Id(fastrand::u64(1..)) };
+        let Options { key_file, port, host, is_node, api_server } = options;
+        let own = if is_node { Id::of(&host) } else { Id(fastrand::u64(2..)) };
         // The chart's Secret may be empty at first, and must not keep anything from starting.
         let keys = if key_file.exists() { Some(Keys::read(&key_file)?) } else { None };
         let sockets = Sockets::bind(if is_node { port } else { 0 })
@@ -78,7 +84,7 @@ impl Participant {
             Thread { detector, codec, sockets, key_file, view, comparisons, metrics, complaints }
                 .run(received);
         })?;
-        Ok(Self { host, port, inputs, views, resumed: resumed.into() })
+        Ok(Self { host, port, api_server, inputs, views, resumed: resumed.into() })
     }
 
     pub fn members(&self, state: &State) -> Members {
@@ -109,8 +115,25 @@ impl Participant {
         self.inputs.send(Input::Notice(notice)).ok();
     }
 
+    /// Sets what this node's agent tells the others, which holds for a little over a second. The
+    /// `partners` are the nodes that are in a failover order with this one.
+    pub fn report(&self, status: AgentStatus, partners: BTreeSet<Text>) {
+        self.inputs.send(Input::Status(status, partners)).ok();
+    }
+
     /// Keeps the detector's Nodes and the informer's [`Liveness`] up to date.
     pub async fn run(&self, informer: &Informer) -> anyhow::Result<Infallible> {
+        let find_api_server = async {
+            let found = tokio::net::lookup_host(&self.api_server).await;
+            if let Some(socket) = found.into_iter().flatten().next() {
+                self.inputs.send(Input::ApiServer(socket)).ok();
+            }
+            Ok(())
+        };
+        Ok(tokio::try_join!(self.exchange(informer), find_api_server)?.0)
+    }
+
+    async fn exchange(&self, informer: &Informer) -> anyhow::Result<Infallible> {
         let (subscription, mut views) = (informer.subscribe(), self.views.clone());
         let mut has_sent_members = false;
         loop {
@@ -163,7 +186,13 @@ impl Thread {
     fn run(mut self, inputs: Receiver<Input>) {
         // A node's fence is lifted only after the others have had time to speak, so the ticks start
         // once they are known.
-        let mut first = inputs.recv().ok();
+        for input in &inputs {
+            let has_members = matches!(input, Input::Members(_));
+            self.take_in(input);
+            if has_members {
+                break;
+            }
+        }
         let mut last = Instant::now();
         for tick in (0..REFRESH).cycle() {
             if self.view.is_closed() {
@@ -173,20 +202,24 @@ impl Thread {
             if std::mem::replace(&mut last, Instant::now()).elapsed() > PAUSE {
                 self.detector.was_paused();
             }
-            for input in first.take().into_iter().chain(inputs.try_iter()) {
-                match input {
-                    Input::Members(members) => self.detector.set_members(members),
-                    Input::Notice(notice) => self.detector.notify(notice),
-                    Input::ForgetNotices => self.detector.forget_notices(),
-                    Input::Resumed(addresses) => self.detector.set_resumed(addresses),
-                }
-            }
+            inputs.try_iter().for_each(|input| self.take_in(input));
             self.listen();
-            self.detector.tick().into_iter().for_each(|action| self.carry_out(action));
+            self.detector.tick().into_iter().for_each(|action| self.carry_out(action, None));
             self.publish();
             if tick == 0 {
                 self.refresh();
             }
+        }
+    }
+
+    fn take_in(&mut self, input: Input) {
+        match input {
+            Input::Members(members) => self.detector.set_members(members),
+            Input::ApiServer(socket) => self.detector.set_api_server(socket),
+            Input::Status(status, partners) => self.detector.set_status(status, partners),
+            Input::Notice(notice) => self.detector.notify(notice),
+            Input::ForgetNotices => self.detector.forget_notices(),
+            Input::Resumed(addresses) => self.detector.set_resumed(addresses),
         }
     }
 
@@ -202,7 +235,7 @@ impl Thread {
                         self.sockets.send_to_subscribers(&datagram);
                     }
                     let reply = self.detector.receive(from, message);
-                    reply.into_iter().for_each(|reply| self.carry_out(reply));
+                    reply.into_iter().for_each(|reply| self.carry_out(reply, Some(source)));
                 }
                 Err(Refusal::Repeated) => {}
                 Err(why) => {
@@ -215,7 +248,8 @@ impl Thread {
         }
     }
 
-    fn carry_out(&mut self, action: Action) {
+    /// The `source` is that of the message which caused the action.
+    fn carry_out(&mut self, action: Action, source: Option<SocketAddr>) {
         match action {
             Action::Probe(peer, target) => {
                 if let Err(error) = self.sockets.probe(peer, target)
@@ -227,6 +261,17 @@ impl Thread {
             }
             Action::Send(to, socket, message) => {
                 self.sockets.send(&self.codec.seal(Some(to), message, Timestamp::now()), socket);
+            }
+            Action::Relay { to, socket, gateway, message } => {
+                let datagram = self.codec.seal(Some(to), message, Timestamp::now());
+                // The gateway may be lost too, and every message is repeated.
+                self.sockets.relay(&datagram, socket, gateway).ok();
+            }
+            Action::Reply(to, message) => {
+                if let Some(source) = source {
+                    self.sockets
+                        .send(&self.codec.seal(Some(to), message, Timestamp::now()), source);
+                }
             }
             Action::Compare(resumed) => _ = self.comparisons.send(resumed),
             Action::Broadcast(message) => {

@@ -2,20 +2,23 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
+use etherparse::PacketBuilder;
+use nix::libc::IPPROTO_RAW;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use super::members::Id;
 use super::message::MOST_BYTES;
-use super::peer::{SECOND, Ticks};
+use super::ticks::{SECOND, Ticks};
 
 /// A flood must not keep a tick from ending.
 const MOST_DATAGRAMS: usize = 2000;
 const BUFFER_BYTES: usize = 1 << 20;
+const HOP_LIMIT: u8 = 64;
 const SUBSCRIPTION_LIFE: Ticks = 3 * SECOND;
 
 pub struct Sockets {
@@ -92,6 +95,32 @@ impl Sockets {
     /// What cannot be sent is as good as lost, and every message is repeated.
     pub fn send(&self, datagram: &[u8], to: SocketAddr) {
         self.udp.send_to(datagram, to).ok();
+    }
+
+    /// Sends a datagram through the gateway, even if its destination is on this node's own link.
+    /// A raw socket routes to the address that it is given, whatever the packet's header says (raw(7)).
+    pub fn relay(&self, datagram: &[u8], to: SocketAddr, gateway: IpAddr) -> io::Result<()> {
+        let next_hop = SocketAddr::new(gateway, 0);
+        let route = Socket::new(Domain::for_address(next_hop), Type::DGRAM, None)?;
+        let route = UdpSocket::from(route);
+        route.connect((gateway, to.port()))?;
+        let header = match (route.local_addr()?.ip(), to.ip()) {
+            (IpAddr::V4(own), IpAddr::V4(to)) => {
+                PacketBuilder::ipv4(own.octets(), to.octets(), HOP_LIMIT)
+            }
+            (IpAddr::V6(own), IpAddr::V6(to)) => {
+                PacketBuilder::ipv6(own.octets(), to.octets(), HOP_LIMIT)
+            }
+            _ => return Err(ErrorKind::NetworkUnreachable.into()),
+        };
+        let mut packet = Vec::new();
+        header.udp(to.port(), to.port()).write(&mut packet, datagram).map_err(io::Error::other)?;
+        let raw = Socket::new(
+            Domain::for_address(to),
+            Type::RAW.nonblocking(),
+            Some(IPPROTO_RAW.into()),
+        )?;
+        raw.send_to(&packet, &next_hop.into()).map(drop)
     }
 
     pub fn subscribe(&mut self, subscriber: SocketAddr) {

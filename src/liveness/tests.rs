@@ -10,13 +10,14 @@ use k8s_openapi::jiff::Timestamp;
 use super::detector::{Action, Detector};
 use super::members::{Id, Member, Members};
 use super::message::Message;
-use super::peer::{SECOND, Ticks};
-use super::{Notice, ResumedAddresses};
+use super::ticks::{SECOND, Ticks};
+use super::{AgentStatus, Notice, ResumedAddresses};
 use crate::k8s::Liveness;
 use crate::testing::ip;
 
 const PORT: u16 = 9484;
 const GATEWAY: usize = usize::MAX;
+const API_SERVER: usize = usize::MAX - 1;
 
 /// Whether a packet from one node reaches another, or the gateway, at this target.
 type Network = Box<dyn FnMut(usize, usize, SocketAddr) -> bool>;
@@ -28,6 +29,10 @@ struct Simulation {
     /// Nothing, while a node's helper is stopped. The last only listens in.
     detectors: Vec<Option<Detector>>,
     network: Network,
+    /// Whether the gateway forwards between nodes that both reach it.
+    has_relay: bool,
+    /// The nodes whose agents have lost their NB.
+    without_nb: Vec<usize>,
 }
 
 impl Simulation {
@@ -41,13 +46,27 @@ impl Simulation {
             socket: (Ipv4Addr::from_bits(0xac10_0000 + n as u32), PORT).into(),
             management: Some(Ipv4Addr::from_bits(0x0a00_0000 + n as u32).into()),
             is_ready: true,
+            is_control_plane: false,
         };
         let gateway = Some((ip("192.0.2.1"), PORT).into());
         let members = Members { nodes: (0..nodes).map(member).collect(), gateway };
         let ids = (0..=nodes).map(id).collect_vec();
-        let numbers = ids.iter().copied().zip(0..).chain([(Id::GATEWAY, GATEWAY)]).collect();
+        let numbers = ids
+            .iter()
+            .copied()
+            .zip(0..)
+            .chain([(Id::GATEWAY, GATEWAY), (Id::API_SERVER, API_SERVER)])
+            .collect();
         let detectors = (0..=nodes).map(|_| None).collect();
-        let mut simulation = Self { members, ids, numbers, detectors, network };
+        let mut simulation = Self {
+            members,
+            ids,
+            numbers,
+            detectors,
+            network,
+            has_relay: false,
+            without_nb: Vec::new(),
+        };
         (0..=nodes).for_each(|n| simulation.start(n));
         simulation.run(2 * SECOND);
         simulation
@@ -60,9 +79,27 @@ impl Simulation {
         self.detectors[n] = Some(detector);
     }
 
+    fn with_api_server(mut self) -> Self {
+        let socket = (ip("192.0.2.5"), 6443).into();
+        self.detectors.iter_mut().flatten().for_each(|detector| detector.set_api_server(socket));
+        self.run(3 * SECOND);
+        self
+    }
+
+    /// The nodes of this failover order that would announce their address.
+    fn announcers(&self, order: [usize; 3]) -> Vec<usize> {
+        let names = order.map(|n| format!("n{n}"));
+        let announces = |n: &usize| {
+            let view = self.view(*n);
+            !view.is_fenced
+                && view.acting(&names.each_ref().map(String::as_str)) == Some(&format!("n{n}"))
+        };
+        order.into_iter().filter(announces).collect()
+    }
+
     /// These nodes reach only each other.
     fn cut_off(&mut self, is_cut: impl Fn(usize) -> bool + 'static) {
-        self.network = Box::new(move |from, to, _| is_cut(from) == (to != GATEWAY && is_cut(to)));
+        self.network = Box::new(move |from, to, _| is_cut(from) == (to < API_SERVER && is_cut(to)));
     }
 
     /// A message is read in the tick after it was sent, which is the latest.
@@ -70,6 +107,17 @@ impl Simulation {
         let mut sent = Vec::new();
         for (from, detector) in self.detectors.iter_mut().enumerate() {
             let Some(detector) = detector else { continue };
+            let macs = vec![("breth0".into(), [from as u8; 6])];
+            let status = AgentStatus {
+                announces: true,
+                serves: !self.without_nb.contains(&from),
+                restorations: 0,
+                macs,
+            };
+            detector.set_status(
+                status,
+                (0..self.members.nodes.len().min(8)).map(|n| format!("n{n}").into()).collect(),
+            );
             for action in detector.tick() {
                 let Action::Probe(peer, target) = action else {
                     sent.push((from, action));
@@ -81,8 +129,13 @@ impl Simulation {
             }
         }
         while let Some((from, action)) = sent.pop() {
+            let is_relayed = matches!(action, Action::Relay { .. });
             let (recipients, message) = match action {
-                Action::Send(to, _, message) => (self.numbers[&to]..=self.numbers[&to], message),
+                Action::Send(to, _, message)
+                | Action::Reply(to, message)
+                | Action::Relay { to, message, .. } => {
+                    (self.numbers[&to]..=self.numbers[&to], message)
+                }
                 Action::Broadcast(message) => (0..=self.members.nodes.len(), message),
                 // Here every peer knows that the addresses have moved.
                 Action::Compare(ResumedAddresses { node, addresses }) => {
@@ -97,8 +150,15 @@ impl Simulation {
             let sender = self.ids[from];
             for to in recipients {
                 let target = (Ipv4Addr::from_bits(0xac10_0000), PORT).into();
+                let arrives = if is_relayed {
+                    self.has_relay
+                        && (self.network)(from, GATEWAY, target)
+                        && (self.network)(to, GATEWAY, target)
+                } else {
+                    (self.network)(from, to, target)
+                };
                 if let Some(detector) = &mut self.detectors[to]
-                    && (self.network)(from, to, target)
+                    && arrives
                 {
                     sent.extend(detector.receive(sender, message.clone()).map(|it| (to, it)));
                 }
@@ -318,7 +378,11 @@ fn a_node_is_told_what_has_moved_until_it_has_heard() {
     assert!(simulation.until(|it| it.view(1).superseded.len() == 1000) < SECOND);
     simulation.tick();
     let sender = simulation.detectors[0].as_mut().unwrap();
-    assert!((0..SECOND).flat_map(|_| sender.tick()).all(|it| !matches!(it, Action::Send(..))));
+    assert!(
+        (0..SECOND)
+            .flat_map(|_| sender.tick())
+            .all(|it| !matches!(it, Action::Send(_, _, Message::Superseded(_))))
+    );
 }
 
 #[test]
@@ -329,4 +393,90 @@ fn a_node_that_resumes_hears_what_has_moved_before_its_fence_is_lifted() {
     simulation.detectors[1].as_mut().unwrap().set_resumed(addresses);
     simulation.until(|it| !it.view(1).is_fenced);
     assert_eq!(simulation.view(1).superseded.len(), 1000);
+}
+
+#[test]
+fn a_crashed_agents_macs_are_known_within_two_seconds_and_until_it_announces_again() {
+    for phase in 0..6 {
+        let mut simulation = Simulation::of(12);
+        simulation.run(2 * SECOND + phase);
+        simulation.detectors[1] = None;
+        let answering = |simulation: &Simulation| {
+            let troubles = (2..12).filter_map(|n| simulation.view(n).troubled.remove("n1"));
+            troubles.filter(|trouble| trouble.unanswered == [("breth0".into(), [1; 6])]).count()
+        };
+        assert!(simulation.until(|it| answering(it) > 0) <= 17);
+        simulation.run(SECOND);
+        assert_eq!(answering(&simulation), 10);
+
+        simulation.start(1);
+        while simulation.view(1).is_fenced {
+            assert_eq!(answering(&simulation), 10);
+            simulation.tick();
+        }
+        assert!(simulation.until(|it| answering(it) == 0) <= 5);
+    }
+}
+
+#[test]
+fn the_leader_hears_at_once_that_a_node_has_lost_its_nb_and_later_that_this_lasts() {
+    let mut simulation = Simulation::of(30);
+    simulation.run(2 * SECOND);
+    simulation.without_nb = vec![7];
+    let is_lasting =
+        |simulation: &Simulation| Some(simulation.view(30).troubled.get("n7")?.is_lasting);
+    assert!(simulation.until(|it| is_lasting(it) == Some(false)) <= 5);
+    assert_eq!(simulation.until(|it| is_lasting(it) == Some(true)) / SECOND, 15);
+    simulation.without_nb.clear();
+    assert!(simulation.until(|it| is_lasting(it).is_none()) <= 5);
+}
+
+#[test]
+fn an_agent_that_starts_while_a_node_is_dead_takes_the_watchers_word_before_it_acts() {
+    for (nodes, phase) in [3, 5, 30].into_iter().cartesian_product(0..10) {
+        let mut simulation = Simulation::of(nodes);
+        simulation.time_to_agree(|n| n == 1);
+        simulation.run(2 * SECOND + phase);
+        simulation.start(0);
+        simulation.until(|it| !it.view(0).is_starting);
+        assert_eq!(simulation.ejected_by(0), "n1", "{nodes} nodes");
+    }
+}
+
+#[test]
+fn a_split_has_one_announcer_wherever_there_is_a_witness() {
+    for nodes in [4, 5, 8] {
+        // The first half has the API server. In the second case both have, and the gateway relays.
+        let cases: [(_, Network, _); 2] = [
+            (
+                "halves",
+                Box::new(move |from, to, _| to == GATEWAY || (from % 2 == 0) == (to % 2 == 0)),
+                false,
+            ),
+            (
+                "racks",
+                Box::new(move |from, to, _| from == nodes || to >= nodes || from % 2 == to % 2),
+                true,
+            ),
+        ];
+        const { assert!(API_SERVER.is_multiple_of(2)) };
+        for (case, network, has_relay) in cases {
+            let mut simulation = Simulation::of(nodes).with_api_server();
+            (simulation.network, simulation.has_relay) = (network, has_relay);
+            simulation.run(3 * SECOND);
+            for tick in 0..10 * SECOND {
+                simulation.tick();
+                for order in (0..4).permutations(3).map(|order| order.try_into().unwrap()) {
+                    let announcers = simulation.announcers(order);
+                    let has_no_node_left = case == "halves" && order.iter().all(|n| n % 2 == 1);
+                    let wanted = usize::from(!has_no_node_left);
+                    assert_eq!(
+                        announcers.len(),
+                        wanted,
+                        "{case} of {nodes}, tick {tick}, {order:?}: {announcers:?}"
+                    );
+                }
+            }
+        }
+    }
 }

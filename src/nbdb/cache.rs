@@ -37,6 +37,10 @@ pub struct Cache {
     pub port_groups: Table<PortGroup>,
     /// `ACL`.
     pub acls: Table<Acl>,
+    /// `QoS`.
+    pub qos_rules: Table<Qos>,
+    /// Whether the server's schema lets a `QoS` rule mark packets, as that of OVN 24.03 does.
+    pub has_qos_marks: bool,
     /// Whether the server's schema has `Chassis_Template_Var`.
     pub has_templates: bool,
     /// Whether the server's schema has `Logical_Router_Static_Route`.
@@ -77,6 +81,7 @@ impl Cache {
         chain!(
             self.load_balancers.owners(),
             self.acls.owners(),
+            self.qos_rules.owners(),
             self.policies.owners(),
             self.static_routes.owners(),
             self.address_sets.owners(),
@@ -88,7 +93,7 @@ impl Cache {
     }
 
     pub(super) fn apply(&mut self, updates: Updates) -> Touched {
-        let layout = updates.switches.go_beyond(&["load_balancer"])
+        let layout = updates.switches.go_beyond(&["load_balancer", "qos_rules"])
             || updates.routers.go_beyond(&["load_balancer", "policies", "static_routes"])
             || updates.groups.go_beyond(&["load_balancer"])
             || updates.port_groups.go_beyond(&["acls"])
@@ -114,6 +119,7 @@ impl Cache {
             .apply(updates.template_vars, &mut toggle, |_, r| owners.extend(r.owner()));
         self.address_sets.apply(updates.address_sets, &mut toggle, |_, r| owners.extend(r.owner()));
         self.acls.apply(updates.acls, &mut toggle, |_, r| owners.extend(r.owner()));
+        self.qos_rules.apply(updates.qos_rules, &mut toggle, |_, r| owners.extend(r.owner()));
         self.static_routes
             .apply(updates.static_routes, &mut toggle, |_, r| owners.extend(r.owner()));
         self.policies.apply(updates.policies, &mut toggle, |_, row| {
@@ -142,5 +148,6 @@ impl Cache {
             .or_else(|| self.policies.get(row)?.owner())
             .or_else(|| self.static_routes.get(row)?.owner())
             .or_else(|| self.acls.get(row)?.owner())
+            .or_else(|| self.qos_rules.get(row)?.owner())
     }
 }

@@ -21,6 +21,7 @@ pub struct Wanted {
     pub address_sets: Vec<AddressSet>,
     pub load_balancers: Vec<Attached<LoadBalancer>>,
     pub acls: Vec<Attached<Acl>>,
+    pub qos_rules: Vec<Attached<Qos>>,
     pub policies: Vec<Attached<LogicalRouterPolicy>>,
     pub static_routes: Vec<Attached<LogicalRouterStaticRoute>>,
     /// For a load balancer's name, the one that an earlier release gave it.
@@ -59,6 +60,7 @@ macro_rules! child {
 
 child!(LoadBalancer in "load_balancer", weak: true, |row| &row.name);
 child!(Acl in "acls", weak: false, |row| row.external_ids.get(ROLE_KEY).unwrap_or_default());
+child!(Qos in "qos_rules", weak: false, |row| row.external_ids.get(ROLE_KEY).unwrap_or_default());
 child!(LogicalRouterPolicy in "policies", weak: false, |row| {
     row.external_ids.get(ROLE_KEY).unwrap_or_default()
 });
@@ -71,6 +73,7 @@ pub fn owned(cache: &Cache, owner: &Owner, wanted: Wanted) -> Changes {
     let mut diff = Children { cache, former_names: &wanted.former_names, changes };
     diff.compare(cache.load_balancers.owned_by(owner), wanted.load_balancers);
     diff.compare(cache.acls.owned_by(owner), wanted.acls);
+    diff.compare(cache.qos_rules.owned_by(owner), wanted.qos_rules);
     diff.compare(cache.policies.owned_by(owner), wanted.policies);
     diff.compare(cache.static_routes.owned_by(owner), wanted.static_routes);
     diff.changes

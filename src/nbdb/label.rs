@@ -48,6 +48,12 @@ impl Label for Acl {
     }
 }
 
+impl Label for Qos {
+    fn label(&self) -> String {
+        format!("{} {} ({})", self.priority, self.direction, self.condition)
+    }
+}
+
 macro_rules! labels {
     ($($field:ident: $model:ident,)*) => {
         impl Row {

@@ -4,13 +4,14 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::model::{Columns, Model, Partial, column_name, model};
 use super::table::{Indexed, Rows};
-use super::value::{Interner, Map, Set, Shape, SharedSet, Text, Uuid};
+use super::value::{Interner, Map, Numbers, Set, Shape, SharedSet, Text, Uuid};
 use super::{GROUP_PREFIX, Owner};
 
 model!(LogicalSwitch = "Logical_Switch" {
     name: Text,
     load_balancer: Set<Uuid>,
     load_balancer_group: Set<Uuid>,
+    qos_rules: Set<Uuid>,
 });
 
 model!(LogicalSwitchPort = "Logical_Switch_Port" {
@@ -87,6 +88,14 @@ model!(Acl = "ACL" {
     condition as "match": Text,
     action: Text,
     options: Map,
+    external_ids: Map,
+});
+
+model!(Qos = "QoS" {
+    priority: i64,
+    direction: Text,
+    condition as "match": Text,
+    action: Numbers,
     external_ids: Map,
 });
 
@@ -178,6 +187,7 @@ macro_rules! with_tables {
             address_sets: AddressSet,
             port_groups: PortGroup,
             acls: Acl,
+            qos_rules: Qos,
         }
     };
 }
@@ -204,7 +214,7 @@ macro_rules! indexed {
     };
 }
 
-indexed!(LogicalSwitch, name: name, refers: load_balancer load_balancer_group);
+indexed!(LogicalSwitch, name: name, refers: load_balancer load_balancer_group qos_rules);
 indexed!(LogicalSwitchPort, name: name, owner: external_ids);
 indexed!(LogicalRouter, name: name, refers: load_balancer load_balancer_group policies static_routes);
 indexed!(LogicalRouterPort, name: name);
@@ -215,6 +225,7 @@ indexed!(ChassisTemplateVar, name: chassis, owner: external_ids);
 indexed!(AddressSet, owner: external_ids);
 indexed!(PortGroup, name: name, owner: external_ids, refers: acls);
 indexed!(Acl, owner: external_ids);
+indexed!(Qos, owner: external_ids);
 
 impl Indexed for LoadBalancer {
     fn owner(&self) -> Option<Owner> {

@@ -182,6 +182,7 @@ impl Replica {
                 }
                 self.cache.has_templates = fit.has::<ChassisTemplateVar>();
                 self.cache.has_static_routes = fit.has::<LogicalRouterStaticRoute>();
+                self.cache.has_qos_marks = fit.has_qos_marks;
                 self.cache.selection_fields = fit.selection_fields;
                 self.cache.apply(*rows);
                 self.caller = Some(caller);

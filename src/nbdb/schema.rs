@@ -8,14 +8,17 @@ use super::value::{Set, Shape, Text};
 use super::{Condition, Error, Model};
 
 /// What a schema may lack, as table, column and the consequence.
-const OPTIONAL: [(&str, Option<&str>, &str); 5] = [
+const OPTIONAL: [(&str, Option<&str>, &str); 7] = [
     (ChassisTemplateVar::TABLE, None, "templates are off, so NodePorts cost rows for each node"),
     (LoadBalancer::TABLE, Some("selection_fields"), "backends are chosen by dp_hash"),
     (LogicalRouter::TABLE, Some("static_routes"), NO_ROUTES),
     (LogicalRouterStaticRoute::TABLE, None, NO_ROUTES),
+    (LogicalSwitch::TABLE, Some("qos_rules"), NO_MARKS),
+    (Qos::TABLE, None, NO_MARKS),
     (LogicalRouterPort::TABLE, None, "the join subnets cannot be discovered"),
 ];
 
+const NO_MARKS: &str = "egress services know replies only by their ports";
 const NO_ROUTES: &str = "egress services cannot cross zones";
 
 /// The part of the models that a schema supports.
@@ -25,6 +28,7 @@ pub struct Fit {
     /// What is missing, and what is off because of it.
     pub notes: Vec<String>,
     pub selection_fields: Set<Text>,
+    pub has_qos_marks: bool,
 }
 
 impl Fit {
@@ -50,6 +54,9 @@ impl Fit {
         let column = &schema["tables"][LoadBalancer::TABLE]["columns"]["selection_fields"];
         let allowed = column["type"]["key"]["enum"][1].as_array().into_iter().flatten();
         fit.selection_fields = allowed.filter_map(Value::as_str).map(Text::from).collect();
+        let actions = &schema["tables"][Qos::TABLE]["columns"]["action"]["type"]["key"]["enum"][1];
+        fit.has_qos_marks =
+            actions.as_array().is_some_and(|actions| actions.contains(&json!("mark")));
         Ok(fit)
     }
 

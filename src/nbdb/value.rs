@@ -237,6 +237,32 @@ impl Datum for Map {
     }
 }
 
+/// A column of numbers by name.
+pub type Numbers = BTreeMap<Text, i64>;
+
+impl Datum for Numbers {
+    const SHAPE: Shape = Shape::Map(Atomic::String, Atomic::Integer);
+
+    fn decode<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        match <(Tag, Vec<(Text, i64)>)>::deserialize(from)? {
+            (Tag::Map, pairs) => Ok(pairs.into_iter().collect()),
+            _ => Err(de::Error::custom("expected a map")),
+        }
+    }
+
+    fn encode<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        ovsdb::protocol::Map::from(self.clone()).serialize(to)
+    }
+
+    fn modify(&mut self, difference: Self) {
+        for (key, value) in difference {
+            if self.remove(&key) != Some(value) {
+                self.insert(key, value);
+            }
+        }
+    }
+}
+
 /// Gives a [`Datum`] its wire form under serde.
 pub struct Wire<T>(pub T);
 

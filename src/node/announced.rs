@@ -1,17 +1,21 @@
 //! The addresses that one node announces, kept up to date one Service at a time.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::responder::{Duties, Duty};
+use crate::base::settings::Settings;
 use crate::base::{Name, Text};
 use crate::election::announcers_of;
-use crate::k8s::State;
+use crate::k8s::{Liveness, State};
 use crate::liveness::{Notice, ResumedAddresses};
+use crate::services::restricted_for_other_proxy;
 
-/// Each address, with whether to give way to another node that announces it.
-pub type Addresses = BTreeMap<IpAddr, bool>;
+/// After this many seconds in good health, an announcer has either enforced an address's source ranges or
+/// told its peers that it cannot.
+const SECONDS_TO_ENFORCE: u8 = 3;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Announced {
@@ -29,13 +33,17 @@ pub struct Announced {
     versions: HashMap<IpAddr, u64>,
     /// The addresses of which this node is the announcer or a standby.
     own: BTreeSet<IpAddr>,
+    /// The own addresses that wait until this node enforces the source ranges of another proxy's Service.
+    pub withheld: BTreeSet<IpAddr>,
+    /// The addresses that their announcers may still withhold, each with the seconds that this is left to last.
+    maybe_withheld: HashMap<IpAddr, u8>,
 }
 
 impl Announced {
     /// Goes through all Services, and those of the saved state that may be gone.
-    pub fn start(&mut self, node: &str, state: &State) {
+    pub fn start(&mut self, node: &str, state: &State, settings: &Settings) {
         let saved: Vec<_> = self.held.keys().cloned().collect();
-        self.update(node, state.pool_users().map(|(name, _)| name).chain(&saved), state);
+        self.update(node, state.pool_users().map(|(name, _)| name).chain(&saved), state, settings);
     }
 
     pub fn own(&self) -> &BTreeSet<IpAddr> {
@@ -60,12 +68,13 @@ impl Announced {
         }
     }
 
-    /// Says whether that may have changed [`Self::addresses`].
+    /// Says whether that may have changed [`Self::duties`].
     pub fn update<'a>(
         &mut self,
         node: &str,
         services: impl Iterator<Item = &'a Name>,
         state: &State,
+        settings: &Settings,
     ) -> bool {
         self.revision = state.services.revision();
         let mut dirty = BTreeSet::new();
@@ -78,39 +87,98 @@ impl Announced {
         }
         let mut has_changed = false;
         for address in dirty {
-            let was_own = self.own.remove(&address);
-            let Some((nodes, version)) = announcers_of(address, state) else {
-                has_changed |= was_own;
-                self.versions.remove(&address);
-                continue;
-            };
-            self.versions.insert(address, version);
-            let before = self.successions.insert(address, nodes.iter().map(Text::new).collect());
-            let (before, is_own) = (before.unwrap_or_default(), nodes.contains(&node));
-            has_changed |= was_own != is_own || (is_own && before != nodes);
-            self.own.extend(is_own.then_some(address));
-            for (at, former) in before.iter().enumerate().filter(|(_, it)| is_own && *it != node) {
-                // It need not know while it still waits for all that are before it now.
-                let waits_for = |other: &&str| before[..at].iter().any(|it| it == other);
-                let place = nodes.iter().position(|it| it == former);
-                if !place.is_some_and(|place| nodes[..place].iter().all(waits_for)) {
-                    self.notices.push(Notice { node: former.clone(), address, version });
-                }
-            }
+            has_changed |= self.update_address(node, address, state, settings);
         }
         has_changed
     }
 
-    /// A node gives way only where it cannot reach a standby, which may then have taken over.
-    pub fn addresses(&self, node: &str, state: &State) -> Addresses {
-        let liveness = &state.liveness;
-        let announced = |&address: &IpAddr| {
-            let nodes: Vec<_> = self.successions[&address].iter().map(Text::as_str).collect();
-            let is_stale = liveness.superseded.get(&address) > Some(&self.revision);
-            let mut standbys = nodes.iter().skip_while(|&&it| it != node);
-            (!liveness.is_fenced && !is_stale && liveness.acting(&nodes) == Some(node))
-                .then(|| (address, standbys.any(|&it| liveness.unreachable.contains(it))))
+    fn update_address(
+        &mut self,
+        node: &str,
+        address: IpAddr,
+        state: &State,
+        settings: &Settings,
+    ) -> bool {
+        let was_own = self.own.remove(&address);
+        let was_withheld = self.withheld.remove(&address);
+        let Some((nodes, version)) = announcers_of(address, state) else {
+            self.versions.remove(&address);
+            self.maybe_withheld.remove(&address);
+            return was_own || !state.liveness.troubled.is_empty();
         };
-        self.own.iter().filter_map(announced).collect()
+        let is_new = self.versions.insert(address, version).is_none();
+        let before = self.successions.insert(address, nodes.iter().map(Text::new).collect());
+        let before = before.unwrap_or_default();
+        let is_restricted = is_restricted_for_other_proxy(address, state, settings);
+        if is_restricted && (is_new || !before.iter().any(|former| former == nodes[0])) {
+            self.maybe_withheld.insert(address, SECONDS_TO_ENFORCE);
+        }
+        if !nodes.contains(&node) {
+            return was_own || !state.liveness.troubled.is_empty();
+        }
+        self.own.insert(address);
+        if is_restricted && (was_withheld || !was_own) {
+            self.withheld.insert(address);
+        }
+        for (place, former) in before.iter().enumerate().filter(|(_, former)| *former != node) {
+            // A standby acts by the nodes before it, and answers in the name of the first.
+            if nodes.get(..=place).is_none_or(|now| before[..=place] != *now) {
+                self.notices.push(Notice { node: former.clone(), address, version });
+            }
+        }
+        !was_own || was_withheld || before != nodes
     }
+
+    /// Call it once a second.
+    pub fn age(&mut self, liveness: &Liveness) {
+        self.maybe_withheld.retain(|address, seconds| {
+            *seconds -= u8::from(!liveness.troubled.contains_key(&self.successions[address][0]));
+            *seconds > 0
+        });
+    }
+
+    /// The nodes that are in a failover order with this one.
+    pub fn partners(&self) -> BTreeSet<Text> {
+        self.own.iter().flat_map(|address| &self.successions[address]).cloned().collect()
+    }
+
+    pub fn duties<'a>(&'a self, node: &str, liveness: &Liveness) -> Duties<&'a str> {
+        if liveness.is_fenced {
+            return Duties::new();
+        }
+        let duty = |&address: &IpAddr| Some((address, self.duty(node, address, liveness)?));
+        if liveness.troubled.is_empty() {
+            return self.own.iter().filter_map(duty).collect();
+        }
+        self.versions.keys().filter_map(duty).collect()
+    }
+
+    fn duty(&self, node: &str, address: IpAddr, liveness: &Liveness) -> Option<Duty<&str>> {
+        if liveness.superseded.get(&address) > Some(&self.revision)
+            || self.withheld.contains(&address)
+        {
+            return None;
+        }
+        let nodes: Vec<_> = self.successions[&address].iter().map(Text::as_str).collect();
+        let acting = liveness.acting(&nodes)?;
+        if acting == node {
+            // A standby that this node cannot reach may have taken over.
+            let mut standbys = nodes.iter().skip_while(|&&other| other != node);
+            let may_be_replaced = standbys.any(|&standby| liveness.unreachable.contains(standby));
+            return Some(if may_be_replaced { Duty::AnnounceOrYield } else { Duty::Announce });
+        }
+        let trouble =
+            liveness.troubled.get(acting).filter(|trouble| !trouble.unanswered.is_empty())?;
+        let is_concerned = trouble.is_watched || self.own.contains(&address);
+        // A node that others have ejected may not know what they have done since.
+        let is_informed = liveness.ejected_by.is_empty() && !liveness.is_replaced(acting);
+        (is_concerned && is_informed && !self.maybe_withheld.contains_key(&address))
+            .then_some(Duty::AnswerFor(acting))
+    }
+}
+
+fn is_restricted_for_other_proxy(address: IpAddr, state: &State, settings: &Settings) -> bool {
+    let holders = state.exposed_at(address).iter();
+    let mut restricted = holders.flat_map(|name| restricted_for_other_proxy(name, state, settings));
+    restricted.any(|(frontend, _)| frontend.address == Some(address))
 }

@@ -5,16 +5,24 @@ use std::convert::Infallible;
 use std::net::IpAddr;
 
 use futures::future::OptionFuture;
+use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
-use super::announced::{Addresses, Announced};
+use super::announced::Announced;
 use super::announcer::Announcer;
-use super::interfaces::{Interfaces, host_subnets};
+use super::interfaces::Interfaces;
+use super::responder::{Duties, Duty};
 use super::state_file::StateFile;
 use super::status::{NodeAgent, repairs};
+use crate::base::Text;
+use crate::base::links::{host_subnets, link_address};
+use crate::base::net::Mac;
 use crate::k8s::{Changed, Node};
-use crate::liveness::{Members, Participant};
+use crate::liveness::{AgentStatus, Members, Participant};
+
+/// This many fit a message.
+const MAX_REPORTED_MACS: usize = 32;
 
 /// All that the loop knows of the cluster, and so all that it needs in order to resume.
 #[derive(Default, Serialize, Deserialize)]
@@ -61,6 +69,8 @@ impl<'a> Announcing<'a> {
         let informer = self.agent.informer;
         let subscription = informer.subscribe();
         let mut repair = repairs();
+        let mut withheld = self.agent.withheld.subscribe();
+        self.agent.withheld.send_replace(self.knowledge.announced.withheld.clone());
         if !informer.is_loaded() {
             self.resume();
         }
@@ -69,15 +79,27 @@ impl<'a> Announcing<'a> {
             let resumed_peer = OptionFuture::from(self.peers.map(Participant::next_resumed_peer));
             tokio::select! {
                 () = subscription.wait() => {}
-                _ = repair.tick() => is_due = true,
+                _ = repair.tick() => {
+                    self.knowledge.announced.age(&informer.state().liveness);
+                    is_due = true;
+                }
+                Ok(()) = withheld.changed() => is_due = true,
                 Some(Some(resumed)) = resumed_peer => self.knowledge.announced.object_to(&resumed),
             }
             let changed = subscription.take();
+            // The rules' loop takes an address out of that set once its source ranges are enforced.
+            if self.knowledge.announced.withheld != *withheld.borrow() {
+                self.knowledge.announced.withheld = withheld.borrow().clone();
+                self.file.mark_dirty();
+            }
             if informer.is_loaded() {
                 is_due |= self.follow_cluster(&changed) || changed.liveness;
                 if is_due {
                     self.choose_interfaces();
                 }
+            }
+            if self.knowledge.announced.withheld != *withheld.borrow() {
+                self.agent.withheld.send_replace(self.knowledge.announced.withheld.clone());
             }
             for notice in self.knowledge.announced.notices.drain(..) {
                 if let Some(peers) = self.peers {
@@ -86,6 +108,7 @@ impl<'a> Announcing<'a> {
             }
             if is_due || !self.is_live {
                 self.announce().await;
+                self.report_to_peers();
             }
             self.file.save(&self.knowledge);
         }
@@ -109,10 +132,10 @@ impl<'a> Announcing<'a> {
         let is_first = !std::mem::replace(&mut self.is_live, true);
         let before = announced.revision;
         let has_changed = if is_first {
-            announced.start(self.agent.node, state);
+            announced.start(self.agent.node, state, self.agent.settings);
             true
         } else {
-            announced.update(self.agent.node, changed.services.iter(), state)
+            announced.update(self.agent.node, changed.services.iter(), state, self.agent.settings)
         };
         if has_changed || changed.pools || changed.nodes {
             self.file.mark_dirty();
@@ -154,34 +177,93 @@ impl<'a> Announcing<'a> {
         }
     }
 
-    async fn announce(&mut self) {
-        let agent = self.agent;
-        let mut addresses = self.knowledge.announced.addresses(agent.node, &agent.informer.state());
-        if !self.is_live {
-            // Saved state may be wrong, so the node gives way to any other that announces the same.
-            addresses.values_mut().for_each(|gives_way| *gives_way = true);
-            addresses.retain(|_, _| agent.rules_work.get());
+    fn usual_interface(&self) -> &str {
+        self.interface.unwrap_or(&self.bridge)
+    }
+
+    /// Whether the node knows its addresses, and can serve what they draw.
+    fn may_announce(&self) -> bool {
+        self.is_live || self.agent.rules_work.get()
+    }
+
+    /// What to do on each interface.
+    fn duties(&self) -> BTreeMap<String, Duties> {
+        let mut by_interface = BTreeMap::<_, Duties>::new();
+        if !self.may_announce() {
+            self.agent.metrics.announced.set(0);
+            return by_interface;
         }
-        agent.metrics.announced.set(addresses.len() as i64);
-        let mut wanted = BTreeMap::<_, Addresses>::new();
-        for (address, gives_way) in addresses {
-            for interface in self.knowledge.interfaces.get(&address).into_iter().flatten() {
-                wanted.entry(interface).or_default().insert(address, gives_way);
+        let liveness = &self.agent.informer.state().liveness;
+        let usual = BTreeSet::from([self.usual_interface().to_owned()]);
+        let duties = self.knowledge.announced.duties(self.agent.node, liveness);
+        let announced = duties.values().filter(|duty| !matches!(duty, Duty::AnswerFor(_)));
+        self.agent.metrics.announced.set(announced.count() as i64);
+        for (address, duty) in duties {
+            for interface in self.knowledge.interfaces.get(&address).unwrap_or(&usual) {
+                let duty = match duty {
+                    Duty::Announce if self.is_live => Duty::Announce,
+                    // Saved state may be wrong.
+                    Duty::Announce | Duty::AnnounceOrYield => Duty::AnnounceOrYield,
+                    Duty::AnswerFor(node) => {
+                        let macs = &liveness.troubled[node].unanswered;
+                        let Some(mac) = mac_on_same_link(macs, interface, self.usual_interface())
+                        else {
+                            continue;
+                        };
+                        Duty::AnswerFor(mac)
+                    }
+                };
+                by_interface.entry(interface.clone()).or_default().insert(address, duty);
             }
         }
+        by_interface
+    }
+
+    fn report_to_peers(&self) {
+        let Some(peers) = self.peers else { return };
+        let Self { agent, knowledge, .. } = self;
+        let used = knowledge.interfaces.values().flatten().map(String::as_str);
+        let usual = knowledge.interfaces.keys().next().map(|_| self.usual_interface());
+        let with_mac = |name: &str| Some((name.into(), link_address(name).ok()??.addr()?));
+        let status = AgentStatus {
+            announces: self.may_announce() && agent.announcing_works.get(),
+            serves: agent.serves(),
+            restorations: agent.metrics.host_restorations.get() as u32,
+            macs: chain(usual, used)
+                .unique()
+                .filter_map(with_mac)
+                .take(MAX_REPORTED_MACS)
+                .collect(),
+        };
+        peers.report(status, knowledge.announced.partners());
+    }
+
+    async fn announce(&mut self) {
+        let agent = self.agent;
+        let wanted = self.duties();
         self.announcers.retain(|name, _| wanted.contains_key(name));
         let mut failures = BTreeMap::new();
-        for (name, addresses) in wanted {
+        for (name, duties) in &wanted {
             let announcer = self.announcers.entry(name.clone()).or_default();
-            if let Err(error) = announcer.reconcile(name, &addresses) {
+            if let Err(error) = announcer.reconcile(name, duties) {
                 failures.insert(name.as_str(), error);
             }
         }
         // An advertisement that names a wrong interface must not cost this node its other roles.
-        let works = !failures.contains_key(self.interface.unwrap_or(&self.bridge));
+        let works = !failures.contains_key(self.usual_interface());
         agent.report(&agent.announcing_works, works).await;
         agent.log("announcer", failures.into_values());
     }
+}
+
+/// Nodes may name their usual interfaces differently, and each reports its own first.
+fn mac_on_same_link(macs: &[(Text, Mac)], interface: &str, usual: &str) -> Option<Mac> {
+    let found = if interface == usual {
+        macs.first()
+    } else {
+        macs.iter().find(|(name, _)| name == interface)
+    };
+    found.map(|&(_, mac)| mac)
 }
 
 impl Drop for Announcing<'_> {

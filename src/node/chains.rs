@@ -1,19 +1,20 @@
 //! The rules, which are the same for any number of Services.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
+use std::net::IpAddr;
 
 use super::script::{BRIDGE, HOST, Script};
 use super::steering_port::{self, NetworkId};
-use crate::base::net::{Family, Protocol};
-use crate::k8s::MOST_NETWORKS;
-use crate::topology::ovnkube::{
-    EGRESS_IP_MARK, TO_NODE_MARK, VIA_MANAGEMENT_PORT_MARK, network_mark,
-};
+use crate::base::net::Family;
+use crate::topology::ovnkube::{EGRESS_IP_MARK, TO_NODE_MARK, VIA_MANAGEMENT_PORT_MARK};
 
 /// Packet marks that last from a connection's DNAT to its source NAT.
-const MASQUERADE: u32 = 0x0100_0000;
-const KEEP_SOURCE: u32 = 0x0200_0000;
+pub const MASQUERADE: u32 = 0x0100_0000;
+pub const KEEP_SOURCE: u32 = 0x0200_0000;
+/// The packet mark with which a packet passes our xfrm policies. It lasts only while the packet is routed.
+const SEEN: u32 = MASQUERADE | KEEP_SOURCE;
+/// Nothing listens for SCTP on the discard port.
+const CLOSED_PORT: u16 = 9;
 /// The conntrack mark that keeps a connection on the management port.
 const VIA_MANAGEMENT_PORT: u32 = 0x0100_0000;
 
@@ -32,47 +33,20 @@ pub struct Layout {
     /// Whether any frontend is on a user-defined network.
     pub has_networks: bool,
     pub has_egress: bool,
-}
-
-/// Picks a target for all frontends that have this many, from a map of the same name. The chains
-/// cannot share one, because `nft` fails to add a rule for a map that it has read from the kernel.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct DnatChain {
-    pub origin: &'static str,
-    pub family: Family,
-    pub source: Source,
-    pub affinity: bool,
-    pub targets: usize,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Source {
-    Masquerade,
-    Keep,
-    /// Left to ovnkube's rules for a user-defined network, which need the whole packet mark.
-    Network,
-}
-
-impl Display for DnatChain {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let source = format!("{:?}", self.source).to_lowercase();
-        let choice = if self.affinity { "hash" } else { "random" };
-        write!(f, "{}{}_{source}_{choice}_{}", self.origin, self.family.version(), self.targets)
-    }
+    pub has_xfrm_policies: bool,
+    /// The node's first address of each family.
+    pub addresses: [Option<IpAddr>; 2],
 }
 
 impl Script {
     pub fn host_table(&mut self, layout: &Layout) {
         let Layout { management, has_networks, has_egress, .. } = layout;
-        self.line(format!("add table {HOST}"));
-        // Each NAT chain runs just before the usual priority, because a connection's first binding
-        // wins.
+        self.dnat_hooks(HOST, layout);
+        // The source NAT runs just before the usual priority, because a connection's first binding wins.
         for (chain, hook) in [
             ("screen_outside", "filter hook prerouting priority -120"),
             ("screen_host", "filter hook output priority -120"),
             ("route_host", "route hook output priority -140"),
-            ("from_outside", "nat hook prerouting priority -110"),
-            ("from_host", "nat hook output priority -110"),
             ("source", "nat hook postrouting priority 90"),
             ("guard", "filter hook postrouting priority 110"),
         ] {
@@ -86,52 +60,14 @@ impl Script {
         self.rule(HOST, "source", format!("{} oifname != \"lo\" masquerade", once(MASQUERADE)));
         for family in Family::BOTH {
             let (ip, v, key) = (keyword(family), family.version(), key_of(family));
-            self.set(HOST, &format!("restricted{v}"), &key);
-            // `nft` 1.0.6 cannot look up a protocol in a set of intervals.
-            let (protocols, client) = (
-                Protocol::ALL.map(Protocol::keyword),
-                format!("{ip} daddr . th dport . {ip} saddr"),
-            );
-            for protocol in protocols {
-                self.set(
-                    HOST,
-                    &format!("allowed_{protocol}{v}"),
-                    &format!("{client}; flags interval"),
-                );
-            }
+            self.map(HOST, &format!("restricted{v}"), &key, "verdict");
             for origin in ORIGINS {
-                let screen = format!("screen_{origin}");
-                for protocol in protocols {
-                    let disallowed =
-                        format!("meta l4proto {protocol} {client} != @allowed_{protocol}{v}");
-                    self.rule(
-                        HOST,
-                        &screen,
-                        format!("ct state new {key} @restricted{v} {disallowed} drop"),
-                    );
-                }
-                self.set(HOST, &format!("refused_{origin}{v}"), &key);
                 self.rule(
                     HOST,
-                    &screen,
-                    format!("ct state new {key} @refused_{origin}{v} goto refuse"),
+                    &format!("screen_{origin}"),
+                    format!("ct state new {key} vmap @restricted{v}"),
                 );
-                self.map(&format!("from_{origin}{v}"), &key, "verdict");
-            }
-            if *has_networks {
-                // A network's VRF has no route for replies to another interface, so the source
-                // cannot be kept there.
-                let (first, last) = (network_mark(1), network_mark(MOST_NETWORKS));
-                let from_other_interface =
-                    format!("iifname != \"{}\" meta mark {first:#x}-{last:#x}", layout.bridge);
-                self.rule(
-                    HOST,
-                    "from_outside",
-                    format!("{from_other_interface} {key} vmap @from_host{v}"),
-                );
-            }
-            for origin in ORIGINS {
-                self.rule(HOST, &format!("from_{origin}"), format!("{key} vmap @from_{origin}{v}"));
+                self.refuse(origin, family, layout.addresses[family as usize]);
             }
             self.set(HOST, &format!("via_management_port{v}"), &key);
             let remember = format!("ct mark set ct mark | {VIA_MANAGEMENT_PORT:#x}");
@@ -159,6 +95,50 @@ impl Script {
         if *has_egress {
             self.egress(management);
         }
+        if layout.has_xfrm_policies {
+            self.xfrm_marks();
+        }
+    }
+
+    /// No other table sees the mark for the xfrm policies, which the kernel checks between these hooks.
+    fn xfrm_marks(&mut self) {
+        self.line(format!(
+            "add chain {HOST} mark_seen {{ type filter hook prerouting priority 1000; }}"
+        ));
+        self.rule(HOST, "mark_seen", format!("meta mark 0 meta mark set {SEEN:#x}"));
+        for hook in ["forward", "input"] {
+            self.line(format!(
+                "add chain {HOST} unmark_{hook} {{ type filter hook {hook} priority -1000; }}"
+            ));
+            self.rule(
+                HOST,
+                &format!("unmark_{hook}"),
+                format!("meta mark {SEEN:#x} meta mark set 0"),
+            );
+        }
+    }
+
+    /// Linux's SCTP ignores the ICMP error of `reject`. So SCTP is sent to a closed port of the node's own
+    /// `address`, for which the kernel aborts the association.
+    fn refuse(&mut self, origin: &str, family: Family, address: Option<IpAddr>) {
+        let (ip, key) = (keyword(family), key_of(family));
+        let (set, screen) =
+            (format!("refused_{origin}{}", family.version()), format!("screen_{origin}"));
+        self.set(HOST, &set, &key);
+        let Some(address) = address else {
+            return self.rule(HOST, &screen, format!("ct state new {key} @{set} goto refuse"));
+        };
+        self.rule(
+            HOST,
+            &screen,
+            format!("ct state new meta l4proto != sctp {key} @{set} goto refuse"),
+        );
+        let closed = std::net::SocketAddr::new(address, CLOSED_PORT);
+        self.rule(
+            HOST,
+            &format!("from_{origin}"),
+            format!("meta l4proto sctp {key} @{set} dnat {ip} to {closed}"),
+        );
     }
 
     /// Marks every packet before its DNAT, so that it is routed in its network's VRF. What the default
@@ -169,7 +149,7 @@ impl Script {
         ));
         for family in Family::BOTH {
             let (name, key) = (format!("marks{}", family.version()), key_of(family));
-            self.map(&name, &key, "meta mark");
+            self.map(HOST, &name, &key, "meta mark");
             // An ICMP error has no port. Unmarked, it could not tell a backend the path's MTU.
             let ip = keyword(family);
             let errors = format!(
@@ -264,24 +244,6 @@ impl Script {
         }
     }
 
-    pub fn dnat_chain(&mut self, chain: &DnatChain) {
-        let DnatChain { family, source, affinity, targets, .. } = *chain;
-        let (ip, key, name) = (keyword(family), key_of(family), chain.to_string());
-        let mark = match source {
-            Source::Masquerade => format!("meta mark set meta mark | {MASQUERADE:#x} "),
-            Source::Keep => format!("meta mark set meta mark | {KEEP_SOURCE:#x} "),
-            Source::Network => String::new(),
-        };
-        let choice = match affinity {
-            true => format!("jhash {ip} saddr mod {targets} seed 1"),
-            false => format!("numgen random mod {targets}"),
-        };
-        self.map(&name, &format!("{key} . numgen random mod 1"), &format!("{ip} daddr . th dport"));
-        self.line(format!("add chain {HOST} {name}"));
-        let dnat = format!("dnat {ip} addr . port to {key} . {choice} map @{name}");
-        self.rule(HOST, &name, format!("{mark}{dnat}"));
-    }
-
     /// Gives rerouted traffic its source, and drops what has no rule yet. It is dropped before
     /// conntrack confirms it, so a later packet of the same flow is treated afresh.
     fn egress(&mut self, management: &str) {
@@ -292,17 +254,15 @@ impl Script {
             for name in ["pods", "own", "internal", "passing"] {
                 self.set(HOST, &format!("{name}{v}"), &format!("{ip} saddr; flags interval"));
             }
-            for name in ["untranslated", "sources"] {
+            for name in ["untranslated", "blocked", "sources"] {
                 self.set(HOST, &format!("{name}{v}"), &format!("{ip} saddr"));
             }
-            self.set(
-                HOST,
-                &format!("except{v}"),
-                &format!("{ip} saddr . {ip} daddr; flags interval"),
-            );
-            self.map(&format!("snat{v}"), &format!("{ip} saddr"), &format!("{ip} saddr"));
+
+            self.map(HOST, &format!("except{v}"), &format!("{ip} saddr"), "verdict");
+            self.map(HOST, &format!("snat{v}"), &format!("{ip} saddr"), &format!("{ip} saddr"));
             self.rule(HOST, "egress", format!("{ip} daddr @internal{v} return"));
-            self.rule(HOST, "egress", format!("{ip} saddr . {ip} daddr @except{v} return"));
+            self.rule(HOST, "egress", format!("{ip} saddr vmap @except{v}"));
+            self.rule(HOST, "egress", format!("{ip} saddr @blocked{v} drop"));
             self.rule(HOST, "egress", format!("snat {ip} to {ip} saddr map @snat{v}"));
             self.rule(HOST, "guard", format!("{ip} saddr @sources{v} accept"));
             // Any other source NAT is not the helper's business, except that in local gateway mode
@@ -358,7 +318,7 @@ fn leaving(management: &str) -> String {
     )
 }
 
-fn keyword(family: Family) -> &'static str {
+pub fn keyword(family: Family) -> &'static str {
     match family {
         Family::IPv4 => "ip",
         Family::IPv6 => "ip6",
@@ -366,6 +326,6 @@ fn keyword(family: Family) -> &'static str {
 }
 
 /// The expression whose values are destinations.
-fn key_of(family: Family) -> String {
+pub fn key_of(family: Family) -> String {
     format!("{} daddr . meta l4proto . th dport", keyword(family))
 }

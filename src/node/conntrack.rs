@@ -7,9 +7,9 @@ use std::net::{IpAddr, SocketAddr};
 use itertools::{Itertools, chain};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::command::run_line;
 use super::frontends::HostFrontend;
 use super::plan::{Changes, NodePlan};
+use crate::base::command::run_line;
 use crate::base::net::{Destination, Protocol};
 use crate::egress::HostedPod;
 
@@ -41,7 +41,7 @@ impl Conntrack {
         for (key, before) in
             changes.frontends.iter().filter(|(key, _)| key.protocol == Protocol::Udp)
         {
-            let old = before.iter().flat_map(targets);
+            let old = before.iter().flat_map(HostFrontend::targets);
             self.former.targets.extend(old.map(|&target| (key.socket, target)));
             matters = true;
         }
@@ -87,10 +87,6 @@ impl Conntrack {
         }
         Ok(())
     }
-}
-
-fn targets(frontend: &HostFrontend) -> impl Iterator<Item = &SocketAddr> {
-    chain(frontend.from_outside.targets(), frontend.from_host.targets()).flatten()
 }
 
 /// The `conntrack` commands that delete the stale entries of a listing, one for each translation.
@@ -144,11 +140,11 @@ impl Flow {
     fn has_stale_target(&self, plan: &NodePlan, former: &Former) -> bool {
         let frontend =
             plan.frontends.get(Destination { socket: self.destination, protocol: Protocol::Udp });
-        self.is_udp
-            && match frontend.filter(|it| it.from_host.targets().is_some()) {
-                Some(frontend) => !targets(frontend).contains(&self.target),
-                None => former.targets.contains(&(self.destination, self.target)),
-            }
+        if !self.is_udp || frontend.is_some_and(|it| it.targets().contains(&self.target)) {
+            return false;
+        }
+        let translates_all = frontend.is_some_and(|it| it.from_host.targets().is_some());
+        translates_all || former.targets.contains(&(self.destination, self.target))
     }
 
     fn has_wrong_source(&self, plan: &NodePlan) -> bool {

@@ -9,8 +9,8 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use super::command::run_line;
 use crate::base::Name;
+use crate::base::command::run_line;
 
 /// Where ovnkube-node keeps its DNAT rules: iptables' tables up to v1.3, and later its own.
 const OVNKUBE_TABLES: [&str; 3] = ["ip nat", "ip6 nat", "inet ovn-kubernetes"];

@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use axum::http::StatusCode;
+use axum::serve::Listener;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 
 use crate::base::Name;
+use crate::base::connections::Connections;
 use crate::base::listen::Listen;
 use crate::election::reachability::HEALTH_SERVICE;
 
@@ -30,8 +31,14 @@ impl Probe {
             .open()
             .with_context(|| format!("cannot listen on port {port}; change --egress-probe-port"))?;
         let (reporter, service) = health_reporter();
-        let server = Server::builder()
-            .serve_with_incoming(service, TcpIncoming::from(listener).with_nodelay(Some(true)));
+        let incoming = futures::stream::unfold(
+            Connections::default().bound(listener),
+            async |mut listener| {
+                let (connection, _) = listener.accept().await;
+                Some((connection.stream.set_nodelay(true).map(|()| connection), listener))
+            },
+        );
+        let server = Server::builder().serve_with_incoming(service, incoming);
         let probe = Self { reporter, _server: AbortOnDropHandle::new(tokio::spawn(server)) };
         probe.report(false).await;
         Ok(probe)
@@ -69,6 +76,7 @@ pub struct HealthPorts {
     /// The ports that are not simply open.
     unsettled: BTreeSet<u16>,
     works: watch::Sender<bool>,
+    connections: Connections,
 }
 
 struct Port {
@@ -93,7 +101,12 @@ impl Port {
         self.is_wanted && (self.is_ovnkubes() || self.failure.is_some())
     }
 
-    fn listen(&self, port: u16, works: &watch::Sender<bool>) -> io::Result<(u16, HttpServer)> {
+    fn listen(
+        &self,
+        port: u16,
+        works: &watch::Sender<bool>,
+        connections: &Connections,
+    ) -> io::Result<(u16, HttpServer)> {
         let listener = Listen::Port(port).open()?;
         let port = listener.local_addr()?.port();
         let (check, works) = (self.check.subscribe(), works.subscribe());
@@ -101,7 +114,9 @@ impl Port {
             .fallback(move || async move { respond(check.borrow().clone(), *works.borrow()) });
         Ok((
             port,
-            AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future())),
+            AbortOnDropHandle::new(tokio::spawn(
+                axum::serve(connections.bound(listener), routes).into_future(),
+            )),
         ))
     }
 }
@@ -116,7 +131,7 @@ impl HealthPorts {
             let Some(port) = self.ports.get_mut(&number) else { continue };
             let grace = port.failure.take().map(|(_, end)| end);
             if port.is_wanted && !port.is_ovnkubes() && port.direct.is_none() {
-                match port.listen(number, &self.works) {
+                match port.listen(number, &self.works, &self.connections) {
                     Ok((_, server)) => port.direct = Some(server),
                     Err(error) => {
                         port.failure =
@@ -125,7 +140,7 @@ impl HealthPorts {
                 }
             }
             if port.needs_detour() && port.detour.is_none() {
-                port.detour = port.listen(0, &self.works).ok();
+                port.detour = port.listen(0, &self.works, &self.connections).ok();
             }
         }
     }

@@ -1,17 +1,24 @@
 //! Puts a node's plan into its kernel and its Open vSwitch, and takes it out again.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use anyhow::Context;
+
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::chains::Layout;
-use super::command::TimedOut;
 use super::conntrack::Conntrack;
-use super::ip_rules;
+use super::netlink::Notifications;
 use super::nftables::{self, Nftables};
 use super::plan::{Changes, NodePlan};
 use super::steering_port::SteeringPorts;
+use super::{ip_rules, withheld, xfrm};
+use crate::base::command::TimedOut;
 use crate::base::metrics::Metrics;
+use crate::base::net::Family;
+use crate::k8s::GatewayMode;
 
 pub struct HostOptions {
     pub management_interface: String,
@@ -22,19 +29,32 @@ pub struct HostOptions {
 pub struct Host {
     management_interface: String,
     steering_ports: SteeringPorts,
-    nftables: Nftables,
+    /// The integration bridge, as `ovs-ofctl` is given it.
+    switch: String,
+    pub(super) nftables: Nftables,
     conntrack: Conntrack,
     /// There once the `ip rule`s have been put in place.
-    ip_rules: Option<ip_rules::Monitor>,
+    ip_rules: Option<Notifications>,
+    /// What was last given xfrm policies, with the monitor of those if there is one.
+    guarded: Option<(BTreeSet<xfrm::Selector>, Option<Notifications>)>,
 }
 
 impl Host {
     pub fn new(
         HostOptions { management_interface, integration_bridge, ovs_db }: HostOptions,
     ) -> Self {
+        let switch = withheld::switch_of(&integration_bridge, ovs_db.as_deref());
         let steering_ports = SteeringPorts::new(integration_bridge, ovs_db);
         let (nftables, conntrack) = Default::default();
-        Self { management_interface, steering_ports, nftables, conntrack, ip_rules: None }
+        Self {
+            management_interface,
+            steering_ports,
+            nftables,
+            conntrack,
+            switch,
+            ip_rules: None,
+            guarded: None,
+        }
     }
 
     /// Applies what has changed and, to `repair`, also what someone else has undone.
@@ -77,17 +97,26 @@ impl Host {
             steering_ports: self.steering_ports.indexes(),
             has_networks: plan.networks.len() > 0,
             has_egress: plan.subnets.is_some(),
+            has_xfrm_policies: plan.subnets.is_some() || plan.guarded_addresses.len() > 0,
+            addresses: Family::BOTH
+                .map(|family| plan.node.addresses.iter().copied().find(|&it| family.has(it))),
         };
         let needs_ip_rules = plan.ip_rules.len() + plan.ipv6_networks().count() > 0;
         self.ip_rules
             .take_if(|it| changes.ip_rules || (repair && needs_ip_rules && !it.is_quiet()));
         let makes_flows_stale = self.conntrack.note(plan, changes);
+        let had_backlog = self.nftables.has_backlog();
+        // The xfrm policies must go before the marks that let traffic pass them.
+        if !layout.has_xfrm_policies {
+            self.guard(plan, changes, repair).await;
+        }
         let replaced = self.nftables.reconcile(layout, plan, changes, metrics).await?;
-        if replaced {
+        self.guard(plan, changes, repair).await;
+        if replaced || had_backlog {
             self.conntrack.schedule();
         }
         if self.ip_rules.is_none() {
-            let monitor = ip_rules::Monitor::open().context("cannot monitor ip rules")?;
+            let monitor = ip_rules::monitor()?;
             ip_rules::reconcile(plan).await?;
             self.ip_rules = Some(monitor);
         }
@@ -99,6 +128,44 @@ impl Host {
         steering
     }
 
+    /// The xfrm policies only back up the rules, so a kernel that lacks them still serves.
+    async fn guard(&mut self, plan: &NodePlan, changes: &Changes, repair: bool) {
+        let was_touched = |monitor: &Notifications| repair && !monitor.is_quiet();
+        self.guarded.take_if(|(_, monitor)| monitor.as_ref().is_some_and(was_touched));
+        if self.guarded.is_some()
+            && !changes.subnets
+            && !changes.guarded_addresses
+            && changes.egress_pods.is_empty()
+        {
+            return;
+        }
+        let wanted = xfrm::selectors(plan);
+        if self.guarded.as_ref().is_some_and(|(selectors, _)| *selectors == wanted) {
+            return;
+        }
+        let monitor = if wanted.is_empty() { None } else { xfrm::monitor().ok() };
+        if let Err(error) = xfrm::reconcile(&wanted).await {
+            warn!(node = %plan.name, "cannot guard egress and source ranges against a flush of nftables: {error:#}");
+        }
+        self.guarded = Some((wanted, monitor));
+    }
+
+    /// The addresses among these whose source ranges this node enforces.
+    pub(super) async fn enforced(
+        &self,
+        plan: &NodePlan,
+        mut addresses: BTreeSet<IpAddr>,
+    ) -> anyhow::Result<BTreeSet<IpAddr>> {
+        addresses
+            .retain(|&address| plan.at(address).any(|(_, frontend)| frontend.sources.is_some()));
+        addresses
+            .retain(|&address| !plan.at(address).any(|(key, _)| self.nftables.is_pending(key)));
+        if plan.node.gateway_mode() != Some(GatewayMode::Shared) {
+            return Ok(addresses);
+        }
+        withheld::with_acl_flows(&self.switch, &addresses).await
+    }
+
     /// Fails unless OVN is ready for the traffic that the rules steer to it.
     pub(super) async fn require_steering(&self) -> anyhow::Result<()> {
         self.steering_ports.require_installed().await
@@ -106,6 +173,7 @@ impl Host {
 
     /// Removes all that the helper has made.
     pub async fn clear(&self) -> anyhow::Result<()> {
+        xfrm::reconcile(&BTreeSet::new()).await?;
         nftables::remove_tables().await?;
         ip_rules::reconcile(&NodePlan::default()).await?;
         self.steering_ports.remove_all().await

@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use nix::net::if_::InterfaceFlags;
-use nix::sys::socket::SockaddrStorage;
 
 use crate::base::settings::Settings;
 use crate::election::Advertised;
@@ -46,23 +44,6 @@ impl Interfaces<'_> {
         }
         if interfaces.is_empty() { [self.usual].into() } else { interfaces }
     }
-}
-
-/// Of the interfaces on which neighbours are resolved.
-pub fn host_subnets() -> nix::Result<Vec<(IpNet, String)>> {
-    let ip = |socket: SockaddrStorage| {
-        let v4 = socket.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
-        v4.or(socket.as_sockaddr_in6().map(|it| it.ip().into()))
-    };
-    let without_neighbours = InterfaceFlags::IFF_LOOPBACK | InterfaceFlags::IFF_NOARP;
-    let links = nix::ifaddrs::getifaddrs()?.filter(|it| !it.flags.intersects(without_neighbours));
-    let subnets = links.filter_map(|link| {
-        Some((
-            IpNet::with_netmask(ip(link.address?)?, ip(link.netmask?)?).ok()?,
-            link.interface_name,
-        ))
-    });
-    Ok(subnets.collect())
 }
 
 #[cfg(test)]

@@ -2,17 +2,17 @@
 //! a user-defined network where ovnkube has no rule for that.
 
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind, Read};
+
 use std::net::IpAddr;
 
+use anyhow::Context;
 use itertools::chain;
 use nix::libc;
 use serde::Deserialize;
-use socket2::Socket;
 
-use super::command::run_line;
-use super::netlink;
+use super::netlink::Notifications;
 use super::plan::NodePlan;
+use crate::base::command::run_line;
 use crate::base::net::Family;
 use crate::topology::ovnkube::{NETWORK_RULE_PRIORITY, network_mark};
 
@@ -38,18 +38,9 @@ struct Listed {
     protocol: Option<String>,
 }
 
-/// The kernel's notifications of changes to any rule, which spare running `ip` to look for them.
-pub struct Monitor(Socket);
-
-impl Monitor {
-    pub fn open() -> io::Result<Self> {
-        let groups = [libc::RTNLGRP_IPV4_RULE, libc::RTNLGRP_IPV6_RULE];
-        netlink::subscribe(libc::NETLINK_ROUTE, &groups).map(Self)
-    }
-
-    pub fn is_quiet(&self) -> bool {
-        (&self.0).read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-    }
+pub fn monitor() -> anyhow::Result<Notifications> {
+    let groups = [libc::RTNLGRP_IPV4_RULE, libc::RTNLGRP_IPV6_RULE];
+    Notifications::subscribe(libc::NETLINK_ROUTE, &groups).context("cannot monitor ip rules")
 }
 
 /// Leaves the helper with exactly the rules that the plan needs.

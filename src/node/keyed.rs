@@ -50,6 +50,14 @@ impl<K: Ord + Copy, V: Clone + PartialEq> Keyed<K, V> {
         self.keys.get(service).map_or(&[], SmallVec::as_slice)
     }
 
+    /// A Service's own entries, even where another's count.
+    pub fn entries_of(&self, service: &Name) -> impl Iterator<Item = (K, &V)> {
+        self.keys_of(service).iter().filter_map(move |&key| {
+            let (_, value) = self.entries[&key].iter().find(|(owner, _)| owner == service)?;
+            Some((key, value))
+        })
+    }
+
     /// Leaves a Service with exactly these entries.
     pub fn set(&mut self, service: &Name, entries: impl IntoIterator<Item = (K, V)>) {
         for key in self.keys.remove(service).unwrap_or_default() {
@@ -71,11 +79,8 @@ impl<K: Ord + Copy, V: Clone + PartialEq> Keyed<K, V> {
 
     /// Leaves a Service with those of its entries that pass a test.
     pub fn retain(&mut self, service: &Name, test: impl Fn(K) -> bool) {
-        let own = |&key: &K| {
-            Some((key, self.entries[&key].iter().find(|(it, _)| it == service)?.1.clone()))
-        };
-        let kept: Vec<_> =
-            self.keys_of(service).iter().filter(|&&it| test(it)).filter_map(own).collect();
+        let kept = self.entries_of(service).filter(|&(key, _)| test(key));
+        let kept: Vec<_> = kept.map(|(key, value)| (key, value.clone())).collect();
         self.set(service, kept);
     }
 

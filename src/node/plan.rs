@@ -2,22 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
 
 use ipnet::IpNet;
 use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 
-use super::frontends::{self, Forwarding, HostFrontend};
+use super::frontends::{Forwarding, HostFrontend, HostFrontends};
 use super::hand_back::Successor;
 use super::health::HealthCheck;
 use super::keyed::{Before, Keyed};
+use super::ranges::RangesId;
 use super::steering_port::NetworkId;
-use crate::base::net::{Destination, Protocol};
+use crate::base::net::{Destination, Family, Protocol};
+use crate::base::settings::Settings;
 use crate::base::{Name, Text};
 use crate::egress::{self, EgressServices, Exempt, Hosted, HostedPod};
-use crate::k8s::{Changed, GatewayMode, Node, Phase, Service};
+use crate::k8s::{Changed, GatewayMode, Node, Phase, Service, State};
 use crate::services::hand_over::is_ovnkubes;
-use crate::services::{self, Inputs, Model, Resolved, StillAsked};
+use crate::services::{
+    self, Inputs, Model, Resolved, StillAsked, allowed_sources, restricted_for_other_proxy,
+};
 use crate::topology::stored::steering_port;
 
 /// Owns the frontends that redirect health ports. No Service has an empty name.
@@ -29,7 +34,11 @@ pub struct NodePlan {
     /// As it was last seen well-formed.
     pub node: Node,
     pub frontends: Keyed<Destination, HostFrontend>,
-    /// The user-defined networks that those are on, each by its number and with its prefix.
+    /// The lists that those name.
+    pub source_ranges: Keyed<RangesId, Rc<[IpNet]>>,
+    /// The restricted addresses that ovnkube's rules would let anyone reach if ours were gone.
+    pub guarded_addresses: Keyed<IpAddr, ()>,
+    /// The user-defined networks that the frontends are on, each by its number and with its prefix.
     pub networks: Keyed<u16, Text>,
     /// The Services that keep their rules until ovnkube-node has its own.
     #[serde(skip)]
@@ -68,6 +77,7 @@ pub struct Changes {
     pub egress_pods: Before<IpAddr, HostedPod>,
     pub egress_sources: Before<IpAddr, ()>,
     pub subnets: bool,
+    pub guarded_addresses: bool,
     pub ip_rules: bool,
 }
 
@@ -83,13 +93,13 @@ impl NodePlan {
             has_new_node: true,
             ..saved.unwrap_or_default()
         };
-        let had_rules: BTreeSet<_> =
+        let saved: BTreeSet<_> =
             chain(plan.frontends.services(), plan.health_ports.services()).cloned().collect();
-        let gone = had_rules.iter().filter(|name| state.services.object(name).is_none());
+        let gone = saved.iter().filter(|name| state.services.object(name).is_none());
         for name in chain(state.services.names(), gone).filter(|&name| *name != HEALTH_DETOURS) {
             // The label stands in for a saved plan that is missing.
             let phase = state.services.get(name).and_then(|service| service.hand_over.phase);
-            let may_have_rules = had_rules.contains(name) || phase == Some(Phase::Returning);
+            let may_have_rules = plan.has_rules(name) || phase == Some(Phase::Returning);
             plan.program(name, may_have_rules, inputs);
         }
         let hosted: BTreeSet<_> =
@@ -125,12 +135,15 @@ impl NodePlan {
     }
 
     pub fn take_changes(&mut self) -> Changes {
+        // A list has a digest for its key, so the frontends change with it.
+        self.source_ranges.take_changes();
         let (by_source, by_mark) = (self.ip_rules.take_changes(), self.networks.take_changes());
         Changes {
             frontends: self.frontends.take_changes(),
             egress_pods: self.egress_pods.take_changes(),
             egress_sources: self.egress_sources.take_changes(),
             subnets: std::mem::take(&mut self.has_new_subnets),
+            guarded_addresses: !self.guarded_addresses.take_changes().is_empty(),
             ip_rules: std::mem::take(&mut self.has_new_node)
                 || !by_source.is_empty()
                 || !by_mark.is_empty(),
@@ -152,24 +165,39 @@ impl NodePlan {
         self.networks.iter().map(|(id, _)| id).take_while(move |_| is_routed)
     }
 
+    /// The frontends with this address.
+    pub fn at(&self, address: IpAddr) -> impl Iterator<Item = (Destination, &HostFrontend)> {
+        let first = Destination { socket: SocketAddr::new(address, 0), protocol: Protocol::Tcp };
+        self.frontends.range(first..).take_while(move |(key, _)| key.socket.ip() == address)
+    }
+
     /// Whether any port of this address is steered to this network.
     pub fn steers(&self, address: IpAddr, network: NetworkId) -> bool {
-        let first = Destination { socket: SocketAddr::new(address, 0), protocol: Protocol::Tcp };
-        let mut ports =
-            self.frontends.range(first..).take_while(|(key, _)| key.socket.ip() == address);
-        ports.any(|(_, frontend)| frontend.steered_shares > 0 && frontend.network == network)
+        self.at(address)
+            .any(|(_, frontend)| frontend.steered_shares > 0 && frontend.network == network)
     }
 
+    /// Whether the node has rules that serve a Service. Those that only enforce its source ranges do not count.
     pub fn has_rules(&self, name: &Name) -> bool {
-        !self.frontends.keys_of(name).is_empty() || !self.health_ports.keys_of(name).is_empty()
+        let first = self.frontends.entries_of(name).next();
+        first.is_some_and(|(_, frontend)| !frontend.only_filters())
+            || !self.health_ports.keys_of(name).is_empty()
     }
 
-    /// Removes a Service's rules, and its health port.
-    pub fn release(&mut self, name: &Name) {
+    /// Stops serving a Service. Its source ranges stay enforced if its address is from the agent's pools.
+    pub fn release(&mut self, name: &Name, state: &State, settings: &Settings) {
         self.handed_back.remove(name);
-        self.frontends.set(name, []);
+        self.set_frontends(
+            name,
+            HostFrontends::filtering(restricted_for_other_proxy(name, state, settings)),
+        );
         self.networks.set(name, []);
         self.health_ports.set(name, []);
+    }
+
+    fn set_frontends(&mut self, name: &Name, on_host: HostFrontends) {
+        self.frontends.set(name, on_host.frontends);
+        self.source_ranges.set(name, on_host.source_ranges);
     }
 
     /// Redirects each of these health ports to the other port with it.
@@ -197,10 +225,12 @@ impl NodePlan {
     /// A Service that `had_rules` and is ovnkube's again is served as before, until it is released.
     fn program(&mut self, name: &Name, had_rules: bool, inputs: Inputs) {
         let Inputs { state, settings, .. } = inputs;
+        self.guarded_addresses
+            .set(name, guarded_addresses(name, state, settings).into_iter().map(|it| (it, ())));
         let is_returning = had_rules && is_ovnkubes(name, state, settings);
         let resolve = if is_returning { services::resolve_as_ours } else { services::resolve };
         match resolve(name, inputs) {
-            Resolved::Absent(_) => return self.release(name),
+            Resolved::Absent(_) => return self.release(name, state, settings),
             Resolved::Served(model) => self.serve(&model, inputs),
             Resolved::Frozen(_) => {
                 let Some(asked) = StillAsked::of(name, state) else { return };
@@ -221,18 +251,18 @@ impl NodePlan {
 
     fn serve(&mut self, model: &Model, Inputs { state, settings, .. }: Inputs) {
         let name = model.name;
-        let is_moving = state.services.get(name).is_some_and(|service| {
-            !service.proxy.is_agent(settings.services)
-                || service.hand_over.phase == Some(Phase::Leaving)
-        });
+        let is_moving = state
+            .services
+            .get(name)
+            .is_some_and(|service| is_moving_or_ovnkubes(service, settings));
         let health = model.health_check(&self.name).map(|(port, ready)| {
             (port, HealthCheck { service: name.clone(), ready, is_ovnkubes_port: is_moving })
         });
         self.health_ports.set(name, health);
-        let frontends = frontends::of(model, &self.name, &self.node);
-        let network = model.network.filter(|_| !frontends.is_empty());
+        let on_host = HostFrontends::of(model, &self.name, &self.node);
+        let network = model.network.filter(|_| !on_host.frontends.is_empty());
         self.networks.set(name, network.and_then(|it| Some((it.id?, it.prefix()))));
-        self.frontends.set(name, frontends);
+        self.set_frontends(name, on_host);
     }
 
     /// What ovnkube-node will have for a Service once it serves it. Without `--nodeport` that is nothing.
@@ -276,8 +306,33 @@ impl NodePlan {
     }
 }
 
-/// Elections change a node's labels often, and no rule depends on those but for the zone.
+/// A Service's restricted pool addresses, if ovnkube serves it or may still have rules for it.
+fn guarded_addresses(name: &Name, state: &State, settings: &Settings) -> Vec<IpAddr> {
+    let Some(service) = state.services.get(name).filter(|service| service.is_assigned()) else {
+        return Vec::new();
+    };
+    if !is_moving_or_ovnkubes(service, settings) {
+        return Vec::new();
+    }
+    service
+        .ingress_ips()
+        .filter(|&address| allowed_sources(service, Family::of(address)).is_some())
+        .collect()
+}
+
+fn is_moving_or_ovnkubes(service: &Service, settings: &Settings) -> bool {
+    !service.proxy.is_agent(settings.services) || service.hand_over.phase == Some(Phase::Leaving)
+}
+
+/// Elections change a node's labels often, and no rule depends on those but for the zone. All that is not
+/// named here counts, so that a new field cannot be forgotten.
 fn gives_same_rules(a: &Node, b: &Node) -> bool {
-    (a.zone(), &a.addresses, &a.gateway, &a.pod_subnets, &a.masquerade_subnets)
-        == (b.zone(), &b.addresses, &b.gateway, &b.pod_subnets, &b.masquerade_subnets)
+    let without_status = |node: &Node| Node {
+        labels: BTreeMap::new(),
+        ready: true,
+        network_unavailable: false,
+        cordoned: false,
+        ..node.clone()
+    };
+    a.zone() == b.zone() && without_status(a) == without_status(b)
 }

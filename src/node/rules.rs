@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::info;
 
 use super::hand_back::{HandBack, OvnkubeRules};
@@ -17,7 +17,7 @@ use super::plan::{Changes, NodePlan};
 use super::state_file::StateFile;
 use super::status::{NodeAgent, repairs};
 use crate::base::Name;
-use crate::base::timing::sleep_until_some;
+use crate::base::timing::{Backoff, sleep_until_some};
 use crate::k8s::Changed;
 use crate::services::hand_over::{
     Awaited, Confirmation, Inquiry, MAX_SERVICES_ASKED, Question, Unconfirmed,
@@ -28,11 +28,15 @@ use crate::topology::ForeignVips;
 /// How long the first rules wait for NB to tell of other owners' VIPs.
 const NB_WAIT: Duration = Duration::from_secs(2);
 
+/// How soon to look again whether a withheld address's source ranges are enforced.
+const ENFORCEMENT_RETRY: Backoff = Backoff::new(Duration::from_millis(40), Duration::from_secs(2));
+
 /// What the loop that writes this node's NB says, if this process has one.
 pub struct FromNb {
     pub foreign: watch::Receiver<ForeignVips>,
     /// The Services whose rows wait for ovnkube's, or nothing if that is not known.
     pub returning: watch::Receiver<Option<BTreeSet<Name>>>,
+    pub is_connected: watch::Receiver<bool>,
 }
 
 pub struct Rules<'a> {
@@ -83,18 +87,31 @@ impl<'a> Rules<'a> {
                 "the API server does not answer, so the node's rules are those of the saved state"
             );
         } else {
-            informer.until(|_| true).await;
+            informer.until(|state| !state.liveness.is_starting).await;
             timeout(NB_WAIT, self.from_nb.foreign.changed()).await.ok();
         }
+        let mut withheld = self.agent.withheld.subscribe();
+        let mut retry = ENFORCEMENT_RETRY;
+        let mut next_enforcement_check = Some(Instant::now());
         loop {
             let (mut is_repair, mut has_new_vips, mut inquiry) = (false, false, None);
             tokio::select! {
                 () = subscription.wait() => {}
                 Ok(()) = self.from_nb.foreign.changed() => has_new_vips = true,
+                Ok(()) = self.from_nb.is_connected.changed() => {}
+                Ok(()) = withheld.changed() => {
+                    retry.reset();
+                    next_enforcement_check = Some(Instant::now());
+                }
+                () = sleep_until_some(next_enforcement_check) => {}
                 _ = repair.tick() => is_repair = true,
+                () = tokio::task::yield_now(), if self.host.nftables.has_backlog() => {}
+                () = self.host.nftables.wait_for_damage(self.agent.metrics) => is_repair = true,
                 () = sleep_until_some(self.health_ports.next_try()) => {}
                 Some(asked) = inquiries.recv() => inquiry = Some(asked),
             }
+            let has_nb = *self.from_nb.is_connected.borrow();
+            self.agent.report(&self.agent.nb_works, has_nb).await;
             let was_live = self.revision.is_some();
             self.follow_cluster(subscription.take(), has_new_vips);
             let is_live = self.revision.is_some();
@@ -104,6 +121,11 @@ impl<'a> Rules<'a> {
             }
             if is_live || is_resuming {
                 self.apply(is_repair || is_live != was_live).await;
+            }
+            if next_enforcement_check.is_some_and(|next| next <= Instant::now()) {
+                self.release_withheld().await;
+                let is_waiting = !self.agent.withheld.borrow().is_empty();
+                next_enforcement_check = is_waiting.then(|| Instant::now() + retry.next());
             }
             if let Some(Inquiry { question, reply }) = inquiry {
                 let unconfirmed = self.confirm(&question).await;
@@ -123,7 +145,10 @@ impl<'a> Rules<'a> {
                 changed.services.extend(state.with_external_ips().cloned());
             }
             plan.update(&changed, inputs);
-        } else if !informer.is_loaded() || !informer.watches().have_loaded_followers() {
+        } else if !informer.is_loaded()
+            || !informer.watches().have_loaded_followers()
+            || state.liveness.is_starting
+        {
             return;
         } else if let Some(own) = state.node(node) {
             self.plan = Some(NodePlan::new(node, own, self.plan.take(), inputs));
@@ -151,7 +176,8 @@ impl<'a> Rules<'a> {
                 }
                 Some(_) | None => {
                     self.hand_back.forget(&name);
-                    plan.release(&name);
+                    let NodeAgent { informer, settings, .. } = *self.agent;
+                    plan.release(&name, &informer.state(), settings);
                     self.file.mark_dirty();
                 }
             }
@@ -166,7 +192,7 @@ impl<'a> Rules<'a> {
         plan.set_health_detours(health_ports.detours());
         let changes = plan.take_changes();
         let has_changes = changes != Changes::default();
-        if is_repair || has_changes {
+        if is_repair || has_changes || self.host.nftables.has_backlog() {
             let outcome = self.host.reconcile(plan, &changes, is_repair, agent.metrics).await;
             agent.report(&agent.rules_work, outcome.is_ok()).await;
             agent.log("rules", outcome.err());
@@ -176,6 +202,27 @@ impl<'a> Rules<'a> {
             self.file.mark_dirty();
         }
         self.file.save(plan);
+    }
+
+    async fn release_withheld(&mut self) {
+        let Some(plan) = &self.plan else { return };
+        let withheld = self.agent.withheld.borrow().clone();
+        if withheld.is_empty() || self.revision.is_none() || !self.agent.rules_work.get() {
+            return;
+        }
+        match self.host.enforced(plan, withheld).await {
+            Ok(enforced) => {
+                self.agent.log("source ranges", []);
+                self.agent.withheld.send_if_modified(|withheld| {
+                    withheld.retain(|address| !enforced.contains(address));
+                    !enforced.is_empty()
+                });
+            }
+            Err(error) => {
+                let context = "cannot tell whether source ranges are enforced, so new addresses with ranges are not announced";
+                self.agent.log("source ranges", [error.context(context)]);
+            }
+        }
     }
 
     async fn confirm(&mut self, question: &Question) -> Result<Unconfirmed, String> {
@@ -198,7 +245,17 @@ impl<'a> Rules<'a> {
         let inputs = Inputs { state, settings, foreign: &self.from_nb.foreign.borrow() };
         Ok(match question.awaited {
             Awaited::Ready => Unconfirmed::new(),
-            Awaited::Programmed => question.unconfirmed(|name| resolve(name, inputs).obstacle()),
+            Awaited::Programmed => question.unconfirmed(|name| {
+                if plan
+                    .frontends
+                    .keys_of(name)
+                    .iter()
+                    .any(|&key| self.host.nftables.is_pending(key))
+                {
+                    return Some("its rules are still being written".into());
+                }
+                resolve(name, inputs).obstacle()
+            }),
             Awaited::OvnkubeGone => question.unconfirmed(|name| {
                 let cause =
                     "ovnkube has not caught up with the hand-over, and still has its old rules";
@@ -213,8 +270,10 @@ impl<'a> Rules<'a> {
                 is_held.then(|| "ovnkube has no rules yet".into())
             }),
             Awaited::AllReleased => {
-                let with_rules =
-                    plan.frontends.services().filter(|name| !name.namespace.is_empty());
+                let with_rules = plan
+                    .frontends
+                    .services()
+                    .filter(|name| !name.namespace.is_empty() && plan.has_rules(name));
                 let with_rules = with_rules.take(MAX_SERVICES_ASKED);
                 with_rules.map(|name| (name.clone(), "it has rules".into())).collect()
             }

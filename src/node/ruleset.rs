@@ -1,96 +1,251 @@
 //! A node's plan as the elements of nftables' sets and maps, so that a change sends only its own.
+//!
+//! `nft` needs some kilobytes and tens of microseconds for each element. So the changes of a large Service
+//! wait in a backlog, of which each script takes a part, and those of the other Services never wait.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use ipnet::IpNet;
-use itertools::Itertools;
+use itertools::{Itertools, chain, iproduct};
 
-use super::chains::{DnatChain, Layout, ORIGINS, SHARES, Source, scope_of};
+use super::chains::{Layout, ORIGINS, SHARES, scope_of};
+use super::dnat::{ClientMap, DnatChain, DnatChains, Source};
 use super::frontends::{Forwarding, HostFrontend};
+use super::keyed::Before;
 use super::plan::{Changes, NodePlan, Subnets};
-use super::script::{BRIDGE, Element, HOST, Script, removal};
+use super::ranges::{RangesChain, RangesChains, RangesId, merged};
+use super::script::{BRIDGE, Element, HOST, Script, Table};
 use crate::base::net::{Destination, Family};
 use crate::egress::HostedPod;
 use crate::topology::ovnkube::network_mark;
+
+/// About how many elements of the backlog one script has. These fit a netlink socket's default buffer.
+const BACKLOG_SHARE: usize = 1500;
 
 /// The helper's tables as they are once every script that this gave has been run.
 #[derive(Debug)]
 pub struct Ruleset {
     pub layout: Layout,
-    dnat_chains: BTreeSet<DnatChain>,
+    dnat_chains: DnatChains,
+    ranges_chains: RangesChains,
+    /// The frontends that have yet to follow the plan, each as the kernel has it.
+    backlog: Before<Destination, HostFrontend>,
+    large_table: Table,
+    has_large_table: bool,
+    /// The tables for large Services from before, which serve until the backlog is empty.
+    outdated_tables: Vec<Table>,
+}
+
+/// One script in the making.
+#[derive(Default)]
+struct Difference {
+    script: Script,
+    old: BTreeSet<Element>,
+    new: BTreeSet<Element>,
+    released: Vec<RangesChain>,
 }
 
 impl Ruleset {
-    /// With the script that replaces the tables.
-    pub fn new(layout: Layout, plan: &NodePlan) -> (Self, String) {
-        let mut script = Script(removal());
-        script.host_table(&layout);
-        script.bridge_table(&layout);
+    /// With the script that replaces the tables. The kernel has the `outdated_tables`, oldest first.
+    pub fn new(layout: Layout, plan: &NodePlan, outdated_tables: Vec<Table>) -> (Self, String) {
+        let mut difference = Difference::default();
+        difference.script.remove([HOST, BRIDGE]);
+        difference.script.host_table(&layout);
+        difference.script.bridge_table(&layout);
+        let large_table = match outdated_tables.last() {
+            Some(Table::Large(number)) => Table::Large(number.wrapping_add(1)),
+            _ => Table::Large(1),
+        };
+        let mut ruleset = Self {
+            layout,
+            dnat_chains: DnatChains::default(),
+            ranges_chains: RangesChains::default(),
+            backlog: Before::new(),
+            large_table,
+            has_large_table: false,
+            outdated_tables,
+        };
+        for (key, frontend) in plan.frontends.iter() {
+            if frontend.size_class.is_none() {
+                ruleset.change_frontend(key, None, Some(frontend), plan, &mut difference);
+                continue;
+            }
+            let without_dnat = frontend.without_dnat();
+            ruleset.change_frontend(key, None, Some(&without_dnat), plan, &mut difference);
+            ruleset.backlog.insert(key, Some(without_dnat));
+            if let Some(timeout) = frontend.affinity {
+                let table = ruleset.table_of(frontend, &mut difference.script);
+                let clients = ClientMap { table, family: Family::of(key.socket.ip()), timeout };
+                ruleset.dnat_chains.require_client_map(clients, &mut difference.script);
+            }
+        }
         let everything = Changes {
-            frontends: plan.frontends.iter().map(|(key, _)| (key, None)).collect(),
             egress_pods: plan.egress_pods.iter().map(|(pod, _)| (pod, None)).collect(),
             egress_sources: plan.egress_sources.iter().map(|(source, _)| (source, None)).collect(),
             subnets: true,
-            ip_rules: false,
+            ..Changes::default()
         };
-        let mut ruleset = Self { layout, dnat_chains: BTreeSet::new() };
-        let script = ruleset.extend(script, plan, &everything);
+        ruleset.change_egress(plan, &everything, &mut difference);
+        let script = ruleset.finish(difference);
         (ruleset, script)
     }
 
     pub fn update(&mut self, plan: &NodePlan, changes: &Changes) -> String {
-        self.extend(Script::default(), plan, changes)
+        let mut difference = Difference::default();
+        for (&key, before) in &changes.frontends {
+            let before = self.backlog.remove(&key).unwrap_or_else(|| before.clone());
+            let now = plan.frontends.get(key);
+            if size_class(before.as_ref(), now).is_some() {
+                self.backlog.insert(key, before);
+            } else {
+                self.change_frontend(key, before.as_ref(), now, plan, &mut difference);
+            }
+        }
+        self.change_egress(plan, changes, &mut difference);
+        if difference.old == difference.new {
+            self.take_from_backlog(plan, &mut difference);
+        }
+        self.finish(difference)
     }
 
-    fn extend(&mut self, mut script: Script, plan: &NodePlan, changes: &Changes) -> String {
-        if let Some(subnets) = plan.subnets.as_ref().filter(|_| changes.subnets) {
-            replace_subnets(subnets, &mut script);
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub fn is_pending(&self, frontend: Destination) -> bool {
+        self.backlog.contains_key(&frontend)
+    }
+
+    pub fn client_maps(&self) -> impl Iterator<Item = ClientMap> {
+        self.dnat_chains.client_maps.iter().copied()
+    }
+
+    /// The smallest Services go first.
+    fn take_from_backlog(&mut self, plan: &NodePlan, difference: &mut Difference) {
+        let class_of = |key, before: &Option<HostFrontend>| {
+            size_class(before.as_ref(), plan.frontends.get(key))
+        };
+        let smallest = self.backlog.iter().map(|(&key, before)| class_of(key, before)).min();
+        let due =
+            self.backlog.iter().filter(|&(&key, before)| Some(class_of(key, before)) == smallest);
+        for key in due.map(|(&key, _)| key).take(BACKLOG_SHARE).collect_vec() {
+            let before = self.backlog.remove(&key).flatten();
+            self.change_frontend(key, before.as_ref(), plan.frontends.get(key), plan, difference);
+            if difference.old.len().max(difference.new.len()) >= BACKLOG_SHARE {
+                return;
+            }
         }
-        let (mut old, mut new, mut addresses) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
-        for (&key, before) in &changes.frontends {
-            let (before, now) = (before.as_ref(), plan.frontends.get(key));
-            old.extend(before.into_iter().flat_map(|it| self.frontend(key, it, &mut script)));
-            new.extend(now.into_iter().flat_map(|it| self.frontend(key, it, &mut script)));
-            let [was_steered, is_steered] =
-                [before, now].map(|it| it.filter(|it| it.steered_shares > 0).map(|it| it.network));
-            let moved = [was_steered, is_steered]
-                .into_iter()
-                .flatten()
-                .filter(|_| was_steered != is_steered);
-            let open = moved.filter(|network| self.layout.steering_ports.contains_key(network));
-            addresses.extend(open.map(|network| (key.socket.ip(), network)));
-        }
-        for (address, network) in addresses {
-            let elements = if plan.steers(address, network) { &mut new } else { &mut old };
-            let set = format!("{}addresses", scope_of(network));
-            elements.insert(Element::new(BRIDGE, &set, Family::of(address), address));
-        }
-        for (&pod, before) in &changes.egress_pods {
-            old.extend(before.iter().flat_map(|it| egress_pod(pod, it)));
-            new.extend(plan.egress_pods.get(pod).into_iter().flat_map(|it| egress_pod(pod, it)));
-        }
-        for (&source, before) in &changes.egress_sources {
-            let elements = if before.is_some() { &mut old } else { &mut new };
-            elements.insert(Element::new(HOST, "sources", Family::of(source), source));
-        }
-        script.elements("delete", old.into_iter().filter(|it| !new.remove(it)).collect());
+    }
+
+    fn finish(&mut self, Difference { mut script, old, mut new, released }: Difference) -> String {
+        script.elements("delete", old.into_iter().filter(|element| !new.remove(element)).collect());
         script.elements("add", new.into_iter().collect());
+        released.into_iter().for_each(|chain| self.ranges_chains.release(chain, &mut script));
+        if self.backlog.is_empty() {
+            script.remove(self.outdated_tables.drain(..));
+        }
         script.0
     }
 
+    fn change_frontend(
+        &mut self,
+        key: Destination,
+        before: Option<&HostFrontend>,
+        now: Option<&HostFrontend>,
+        plan: &NodePlan,
+        difference: &mut Difference,
+    ) {
+        let Difference { script, old, new, released } = difference;
+        if let Some(before) = before {
+            old.extend(self.elements_of(key, before, script));
+            released.extend(before.sources.map(RangesChain::Sources));
+        }
+        if let Some(now) = now {
+            new.extend(self.elements_of(key, now, script));
+            if let Some(id) = now.sources {
+                let ranges = plan.source_ranges.get(id).map_or(&[][..], |ranges| ranges);
+                self.ranges_chains.acquire(RangesChain::Sources(id), ranges, script);
+            }
+        }
+        let steered_to = |frontend: Option<&HostFrontend>| {
+            Some(frontend.filter(|it| it.steered_shares > 0)?.network)
+        };
+        if steered_to(before) == steered_to(now) {
+            return;
+        }
+        let address = key.socket.ip();
+        for network in chain(steered_to(before), steered_to(now)) {
+            if !self.layout.steering_ports.contains_key(&network) {
+                continue;
+            }
+            let element = Element::new(
+                BRIDGE,
+                &format!("{}addresses", scope_of(network)),
+                Family::of(address),
+                address,
+            );
+            if new.contains(&element) || old.contains(&element) {
+                continue;
+            }
+            if plan.steers(address, network) {
+                new.insert(element);
+            } else {
+                // A frontend in an earlier script may have deleted it, and deleting it twice would fail.
+                script.elements("add", vec![element.clone()]);
+                old.insert(element);
+            }
+        }
+    }
+
+    fn change_egress(&mut self, plan: &NodePlan, changes: &Changes, difference: &mut Difference) {
+        let Difference { script, old, new, released } = difference;
+        if let Some(subnets) = plan.subnets.as_ref().filter(|_| changes.subnets) {
+            replace_subnets(subnets, script);
+        }
+        for (&pod, before) in &changes.egress_pods {
+            if let Some(before) = before {
+                let except = except_chain(before);
+                old.extend(egress_pod(pod, before, except));
+                released.extend(except);
+            }
+            if let Some(now) = plan.egress_pods.get(pod) {
+                let except = except_chain(now);
+                new.extend(egress_pod(pod, now, except));
+                if let Some(chain) = except {
+                    self.ranges_chains.acquire(chain, now.except(), script);
+                }
+            }
+        }
+        for (&source, before) in &changes.egress_sources {
+            let elements = if before.is_some() { &mut *old } else { &mut *new };
+            elements.insert(Element::new(HOST, "sources", Family::of(source), source));
+        }
+    }
+
+    /// The table with a frontend's DNAT. If that is missing, it is added to `script`.
+    fn table_of(&mut self, frontend: &HostFrontend, script: &mut Script) -> Table {
+        if frontend.size_class.is_none() {
+            return HOST;
+        }
+        if !std::mem::replace(&mut self.has_large_table, true) {
+            script.dnat_hooks(self.large_table, &self.layout);
+        }
+        self.large_table
+    }
+
     /// A frontend's elements. A chain that they need and that is missing is added to `script`.
-    fn frontend(
+    fn elements_of(
         &mut self,
         destination: Destination,
         frontend: &HostFrontend,
         script: &mut Script,
     ) -> Vec<Element> {
-        let (Destination { socket, protocol }, mut elements) = (destination, Vec::new());
+        let Destination { socket, protocol } = destination;
         let family = Family::of(socket.ip());
         let key = format!("{} . {} . {}", socket.ip(), protocol.keyword(), socket.port());
         let host = |set: &str| Element::new(HOST, set, family, &key);
         let network = frontend.network;
+        let mut elements = Vec::new();
         elements.extend(network.map(|id| host("marks").to(format!("{:#x}", network_mark(id)))));
         match frontend.steered_shares {
             _ if !self.layout.steering_ports.contains_key(&network) => {}
@@ -103,14 +258,11 @@ impl Ruleset {
                 (0..some).map(|at| Element::new(BRIDGE, "shared", family, format!("{key} . {at}"))),
             ),
         }
-        if let Some(sources) = &frontend.sources {
-            elements.push(host("restricted"));
-            let (set, port) = (format!("allowed_{}", protocol.keyword()), socket.port());
-            let allowed = |range| {
-                Element::new(HOST, &set, family, format!("{} . {port} . {range}", socket.ip()))
-            };
-            elements.extend(merged(family, sources).into_iter().map(allowed));
-        }
+        elements.extend(
+            frontend
+                .sources
+                .map(|id| host("restricted").to(format!("jump {}", RangesChain::Sources(id)))),
+        );
         for (origin, forwarding) in
             ORIGINS.into_iter().zip([&frontend.from_outside, &frontend.from_host])
         {
@@ -120,6 +272,7 @@ impl Ruleset {
                 Some([]) => elements.push(host(&format!("refused_{origin}"))),
                 Some(targets) => {
                     let chain = DnatChain {
+                        table: self.table_of(frontend, script),
                         origin,
                         family,
                         source: match forwarding {
@@ -130,16 +283,8 @@ impl Ruleset {
                         affinity: frontend.affinity,
                         targets: targets.len(),
                     };
-                    if self.dnat_chains.insert(chain) {
-                        script.dnat_chain(&chain);
-                    }
-                    elements.push(host(&format!("from_{origin}")).to(format!("goto {chain}")));
-                    elements.extend(targets.iter().enumerate().map(|(index, target)| Element {
-                        table: HOST,
-                        set: chain.to_string(),
-                        key: format!("{key} . {index}"),
-                        value: Some(format!("{} . {}", target.ip(), target.port())),
-                    }));
+                    self.dnat_chains.require(chain, script);
+                    elements.extend(chain.elements(&key, targets));
                 }
             }
         }
@@ -147,28 +292,34 @@ impl Ruleset {
     }
 }
 
-fn egress_pod(pod: IpAddr, hosted: &HostedPod) -> Vec<Element> {
-    let family = Family::of(pod);
-    let HostedPod::Snat { source, except } = hosted else {
-        return vec![Element::new(HOST, "untranslated", family, pod)];
+/// The size class of the Service that changes a frontend, if that is large.
+fn size_class(before: Option<&HostFrontend>, now: Option<&HostFrontend>) -> Option<u8> {
+    let class_of = |frontend: Option<&HostFrontend>| frontend?.size_class;
+    class_of(now).or(class_of(before))
+}
+
+fn except_chain(hosted: &HostedPod) -> Option<RangesChain> {
+    let ranges = hosted.except();
+    (!ranges.is_empty()).then(|| RangesChain::Except(RangesId::of(ranges)))
+}
+
+fn egress_pod(pod: IpAddr, hosted: &HostedPod, except: Option<RangesChain>) -> Vec<Element> {
+    let element = |set| Element::new(HOST, set, Family::of(pod), pod);
+    let treatment = match hosted {
+        HostedPod::Untranslated => element("untranslated"),
+        HostedPod::Snat { source, .. } => element("snat").to(source.to_string()),
+        HostedPod::Blocked { .. } => element("blocked"),
     };
-    let except = except.iter().filter(|range| family.has(range.addr()));
-    let except =
-        except.map(|range| Element::new(HOST, "except", family, format!("{pod} . {range}")));
-    except.chain([Element::new(HOST, "snat", family, pod).to(source.to_string())]).collect()
+    let except = except.map(|chain| element("except").to(format!("jump {chain}")));
+    chain(except, [treatment]).collect()
 }
 
 fn replace_subnets(Subnets { pods, own_pods, internal, passing }: &Subnets, script: &mut Script) {
     let sets = [("pods", pods), ("own", own_pods), ("internal", internal), ("passing", passing)];
-    for ((name, subnets), family) in sets.into_iter().cartesian_product(Family::BOTH) {
+    for ((name, subnets), family) in iproduct!(sets, Family::BOTH) {
         script.line(format!("flush set {HOST} {name}{}", family.version()));
         let elements =
             merged(family, subnets).into_iter().map(|it| Element::new(HOST, name, family, it));
         script.elements("add", elements.collect());
     }
-}
-
-/// nftables refuses overlapping intervals.
-fn merged(family: Family, subnets: &[IpNet]) -> Vec<IpNet> {
-    IpNet::aggregate(&subnets.iter().copied().filter(|subnet| family.has(subnet.addr())).collect())
 }

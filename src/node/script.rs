@@ -3,15 +3,43 @@
 //! Sets are declared with `typeof`: those that newer releases of `nft` declare with `type` crash
 //! the older ones that a host may have.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use itertools::Itertools;
 
 use crate::base::net::Family;
 
-pub const HOST: &str = "inet ovn_nb_agent";
-pub const BRIDGE: &str = "netdev ovn_nb_agent";
+pub const HOST: Table = Table::Host;
+pub const BRIDGE: Table = Table::Bridge;
 pub const TABLE_NAME: &str = "ovn_nb_agent";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Table {
+    Host,
+    Bridge,
+    /// The DNAT of the Services that are too large for one transaction. A restart fills a table with
+    /// the next number while the last one goes on serving.
+    Large(u32),
+}
+
+impl Table {
+    /// The tables for large Services in what `nft list tables` prints, oldest first.
+    pub fn large_ones_in(listing: &str) -> Vec<Self> {
+        let prefix = format!("table {HOST}_large");
+        let numbers = listing.lines().filter_map(|line| line.strip_prefix(&prefix)?.parse().ok());
+        numbers.sorted().map(Self::Large).collect()
+    }
+}
+
+impl Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Host => write!(f, "inet {TABLE_NAME}"),
+            Self::Bridge => write!(f, "netdev {TABLE_NAME}"),
+            Self::Large(number) => write!(f, "inet {TABLE_NAME}_large{number}"),
+        }
+    }
+}
 
 /// The commands of one transaction.
 #[derive(Default)]
@@ -19,14 +47,14 @@ pub struct Script(pub String);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Element {
-    pub table: &'static str,
+    pub table: Table,
     pub set: String,
     pub key: String,
     pub value: Option<String>,
 }
 
 impl Element {
-    pub fn new(table: &'static str, set: &str, family: Family, key: impl Display) -> Self {
+    pub fn new(table: Table, set: &str, family: Family, key: impl Display) -> Self {
         Self { table, set: format!("{set}{}", family.version()), key: key.to_string(), value: None }
     }
 
@@ -35,26 +63,28 @@ impl Element {
     }
 }
 
-/// Deletes the helper's tables, whether or not they exist.
-pub fn removal() -> String {
-    [HOST, BRIDGE].map(|table| format!("add table {table}\ndelete table {table}\n")).concat()
-}
-
 impl Script {
     pub fn line(&mut self, line: String) {
         self.0.extend([&line, "\n"]);
     }
 
-    pub fn rule(&mut self, table: &str, chain: &str, rule: impl Display) {
+    pub fn rule(&mut self, table: Table, chain: &str, rule: impl Display) {
         self.line(format!("add rule {table} {chain} {rule}"));
     }
 
-    pub fn set(&mut self, table: &str, name: &str, key: &str) {
+    pub fn set(&mut self, table: Table, name: &str, key: &str) {
         self.line(format!("add set {table} {name} {{ typeof {key}; }}"));
     }
 
-    pub fn map(&mut self, name: &str, key: &str, value: &str) {
-        self.line(format!("add map {HOST} {name} {{ typeof {key} : {value}; }}"));
+    /// Deletes tables, whether or not they exist.
+    pub fn remove(&mut self, tables: impl IntoIterator<Item = Table>) {
+        for table in tables {
+            self.line(format!("add table {table}\ndelete table {table}"));
+        }
+    }
+
+    pub fn map(&mut self, table: Table, name: &str, key: &str, value: &str) {
+        self.line(format!("add map {table} {name} {{ typeof {key} : {value}; }}"));
     }
 
     /// One command for each set.

@@ -1,8 +1,11 @@
 //! What the node agent's two loops share: their inputs, and whether both work.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
+use tokio::sync::watch;
 use tokio::time::{Interval, MissedTickBehavior, interval};
 use tracing::warn;
 
@@ -22,6 +25,10 @@ pub struct NodeAgent<'a> {
     pub metrics: &'a Metrics,
     pub rules_work: Cell<bool>,
     pub announcing_works: Cell<bool>,
+    /// False while the process has an NB to write, and cannot reach it.
+    pub nb_works: Cell<bool>,
+    /// The addresses that are not announced until the rules enforce their source ranges.
+    pub withheld: watch::Sender<BTreeSet<IpAddr>>,
     probe: Probe,
     errors: RefCell<Deduper<&'static str, String>>,
 }
@@ -42,16 +49,24 @@ impl<'a> NodeAgent<'a> {
             metrics,
             rules_work: Cell::new(false),
             announcing_works: Cell::new(true),
+            nb_works: Cell::new(true),
+            withheld: watch::Sender::default(),
             probe: Probe::serve(probe_port).await?,
             errors: RefCell::default(),
         })
     }
 
-    pub fn works(&self) -> bool {
-        self.rules_work.get() && self.announcing_works.get()
+    /// Whether the node's rows and rules follow the cluster.
+    pub fn serves(&self) -> bool {
+        self.rules_work.get() && self.nb_works.get()
     }
 
-    /// Sets [`Self::rules_work`] or [`Self::announcing_works`].
+    /// What the node says on its probe port, on its health ports and at `/readyz`.
+    pub fn works(&self) -> bool {
+        self.serves() && self.announcing_works.get()
+    }
+
+    /// Sets [`Self::rules_work`], [`Self::announcing_works`] or [`Self::nb_works`].
     pub async fn report(&self, part: &Cell<bool>, works: bool) {
         if part.replace(works) != works {
             self.metrics.set_ready("node", self.works());

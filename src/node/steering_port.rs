@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
-use super::command::{run, run_line};
 use crate::base::Text;
+use crate::base::command::{run, run_line};
 
 const NAME: &str = "ovn-nb-door";
 const TIMEOUT: Duration = Duration::from_secs(5);

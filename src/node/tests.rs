@@ -5,15 +5,17 @@ use fastrand::Rng;
 use itertools::{Itertools, iproduct};
 use serde_json::Value;
 
-use super::announced::{Addresses, Announced};
+use super::announced::Announced;
 use super::chains::{Layout, SHARES};
 use super::frontends::{Forwarding, HostFrontend};
 use super::plan::NodePlan;
+use super::responder::{Duties, Duty};
 use super::ruleset::Ruleset;
+use super::xfrm;
 use crate::base::net::{Destination, Protocol};
 use crate::base::settings::Served;
 use crate::egress::EgressServices;
-use crate::k8s::{Changed, Liveness};
+use crate::k8s::{Changed, Liveness, Trouble};
 use crate::liveness::{Notice, ResumedAddresses};
 use crate::services::Warning;
 use crate::testing::*;
@@ -25,6 +27,8 @@ struct Helper {
     ruleset: Ruleset,
     announced: Announced,
     elements: BTreeMap<(String, String), String>,
+    /// The size of each script.
+    scripts: Vec<usize>,
 }
 
 impl Helper {
@@ -54,26 +58,43 @@ impl Helper {
             steering_ports: [(None, 1), (Some(7), 2)].into(),
             has_networks: true,
             has_egress: true,
+            has_xfrm_policies: true,
+            addresses: [None; 2],
         };
-        let (ruleset, script) = Ruleset::new(layout, &plan);
-        let mut helper = Self { plan, ruleset, announced, elements: BTreeMap::new() };
-        helper.announced.start(node, &cluster.state);
+        let (ruleset, script) = Ruleset::new(layout, &plan, Vec::new());
+        let mut helper =
+            Self { plan, ruleset, announced, elements: BTreeMap::new(), scripts: Vec::new() };
+        helper.announced.start(node, &cluster.state, &cluster.settings);
         helper.run(&script);
+        helper.drain();
         helper
     }
 
     /// Returns the script that this took.
     fn update(&mut self, changed: &Changed, cluster: &Cluster) -> String {
         self.plan.update(changed, cluster.inputs());
-        self.announced.update(&self.plan.name, changed.services.iter(), &cluster.state);
+        self.announced.update(
+            &self.plan.name,
+            changed.services.iter(),
+            &cluster.state,
+            &cluster.settings,
+        );
         let changes = self.plan.take_changes();
         let script = self.ruleset.update(&self.plan, &changes);
         self.run(&script);
         script
     }
 
+    fn drain(&mut self) {
+        while self.ruleset.has_backlog() {
+            let script = self.ruleset.update(&self.plan, &Default::default());
+            self.run(&script);
+        }
+    }
+
     /// Fails where the kernel would: on deleting what is not there, or on giving a key two values.
     fn run(&mut self, script: &str) {
+        self.scripts.push(script.len());
         for line in script.lines() {
             match line.splitn(6, ' ').collect_vec()[..] {
                 ["flush", "set", _, _, set] => self.elements.retain(|(its, _), _| its != set),
@@ -99,8 +120,8 @@ impl Helper {
         }
     }
 
-    fn announces(&self, cluster: &Cluster) -> Addresses {
-        self.announced.addresses(&self.plan.name, &cluster.state)
+    fn announces(&self, cluster: &Cluster) -> Duties<&str> {
+        self.announced.duties(&self.plan.name, &cluster.state.liveness)
     }
 
     fn frontend(&self, vip: &str) -> Option<&HostFrontend> {
@@ -194,7 +215,7 @@ fn a_service_on_a_network_of_its_own_is_marked_and_steered_to_that_network() {
 #[test]
 fn an_icmp_error_is_marked_by_its_connections_frontend() {
     let helper = Helper::start("n1", &Cluster::new(all![node(1)]));
-    let (_, script) = Ruleset::new(helper.ruleset.layout, &helper.plan);
+    let (_, script) = Ruleset::new(helper.ruleset.layout, &helper.plan, Vec::new());
     for (chain, (ip, v)) in iproduct!(["route_outside", "route_host"], [("ip", 4), ("ip6", 6)]) {
         let by_connection =
             format!("{ip} daddr . ct protocol . ct original proto-dst map @marks{v}");
@@ -262,7 +283,7 @@ fn a_frozen_service_keeps_all_that_it_has() {
             (
                 plan.ip_rules.len(),
                 plan.egress_pods.len(),
-                announced.addresses("n1", &cluster.state).len()
+                announced.duties("n1", &cluster.state.liveness).len()
             ),
             (2, 1, 1)
         );
@@ -306,7 +327,7 @@ fn a_service_that_is_handed_back_is_steered_to_its_endpoints_until_it_is_release
     );
     assert_eq!(Helper::start("n1", &cluster).elements.len(), 0);
 
-    helper.plan.release(&name("web"));
+    helper.plan.release(&name("web"), &cluster.state, &cluster.settings);
     helper.update(&cluster.put(all![slice("web", &["10.244.1.3 n1"])]), &cluster);
     assert_eq!((helper.plan.handed_back.len(), helper.elements.len()), (0, 0));
 }
@@ -377,30 +398,45 @@ fn hosted_by(order: &str, version: &str) -> Vec<Value> {
 fn an_address_and_its_egress_pass_to_the_standby_together() {
     let (address, well) = (ip("192.0.2.1"), || ejecting(&[]));
     let moved_at = |version| Liveness { superseded: [(address, version)].into(), ..well() };
-    for (case, node, liveness, gives_way, has_egress) in [
-        ("the announcer", "n1", well(), Some(false), true),
+    let ejected_by_n2 =
+        Liveness { ejected_by: [("n2".into(), ["n1".into()].into())].into(), ..well() };
+    let crashed = |is_watched| {
+        let trouble = Trouble {
+            is_silent: true,
+            unanswered: vec![("breth0".into(), [1; 6])],
+            is_watched,
+            is_lasting: false,
+        };
+        Liveness { troubled: [("n1".into(), trouble)].into(), ..well() }
+    };
+    let (announces, for_n1) = (Some(Duty::Announce), Some(Duty::AnswerFor("n1")));
+    for (case, node, liveness, duty, has_egress) in [
+        ("the announcer", "n1", well(), announces, true),
         ("its standby", "n2", well(), None, false),
-        ("the standby of a dead one", "n2", ejecting(&["n1"]), Some(false), true),
+        ("the standby of a dead one", "n2", ejecting(&["n1"]), announces, true),
         ("the second standby", "n3", ejecting(&["n1"]), None, false),
-        ("one that has lost its standby", "n1", ejecting(&["n2"]), Some(true), true),
-        ("one that is cut off", "n1", Liveness { is_fenced: true, ..well() }, None, true),
         (
-            "one that was replaced",
+            "one that has lost its standby",
             "n1",
-            Liveness { ejected_by: ["n2".into()].into(), ..well() },
-            None,
-            false,
+            ejecting(&["n2"]),
+            Some(Duty::AnnounceOrYield),
+            true,
         ),
+        ("one that is cut off", "n1", Liveness { is_fenced: true, ..well() }, None, true),
+        ("one that was replaced", "n1", ejected_by_n2, None, false),
         ("one that has missed a change", "n1", moved_at(8), None, true),
-        ("one that has seen it", "n1", moved_at(7), Some(false), true),
+        ("one that has seen it", "n1", moved_at(7), announces, true),
+        ("the standby of one with no agent", "n2", crashed(false), for_n1, false),
+        ("its watcher", "n4", crashed(true), for_n1, false),
+        ("any other node", "n4", crashed(false), None, false),
     ] {
-        let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2,n3", "7")]);
+        let mut cluster = Cluster::with_egress(all![nodes(4), hosted_by("n1,n2,n3", "7")]);
         let mut helper = Helper::start(node, &cluster);
         let changed = cluster.set_liveness(Liveness { observer: Some(node.into()), ..liveness });
         helper.update(&changed, &cluster);
         let found =
             (helper.announces(&cluster).get(&address).copied(), helper.plan.egress_pods.len() == 1);
-        assert_eq!(found, (gives_way, has_egress), "{case}");
+        assert_eq!(found, (duty, has_egress), "{case}");
     }
 }
 
@@ -539,7 +575,10 @@ fn any_order_of_changes_ends_as_a_fresh_start_does() {
             let present =
                 last.values().filter(|(_, exists)| *exists).map(|(object, _)| object.clone());
             let fresh = Cluster::with_egress(all![nodes(NODES), present]);
-            let started = Helper::start("n1", &fresh);
+            let mut started = Helper::start("n1", &fresh);
+            // The loop for the rules would release these.
+            helper.announced.withheld.clear();
+            started.announced.withheld.clear();
             assert_eq!(rendered.rows, Rendered::of(&fresh).rows, "seed {seed}");
             assert_eq!(egress, EgressServices::of(&fresh.state, &fresh.settings), "seed {seed}");
             assert_eq!(helper.elements, started.elements, "seed {seed}");
@@ -616,4 +655,160 @@ fn the_outputs_agree_with_each_other() {
         assert!(announced.iter().all_unique(), "seed {seed}");
     }
     assert!(compared > 3 * seeds().count(), "{compared}");
+}
+
+fn restricted(service: Object, ranges: &[&str]) -> Object {
+    service.set("spec.loadBalancerSourceRanges", ranges)
+}
+
+#[test]
+fn another_proxys_service_is_filtered_and_its_new_address_is_withheld_until_then() {
+    let web = web().assigned("192.0.2.1").annotate(ANNOUNCER, "n1");
+    let mut cluster = Cluster::new(all![nodes(2)]);
+    cluster.settings.services = Served::Labelled;
+    let (mut helper, mut watcher) = (Helper::start("n1", &cluster), Helper::start("n2", &cluster));
+    let changed = cluster.put(all![restricted(web.clone(), &["198.51.100.0/24"])]);
+    let script = helper.update(&changed, &cluster);
+    assert!(script.contains("ip saddr { 198.51.100.0/24 } return"), "{script}");
+    assert_eq!(
+        helper.elements.keys().collect_vec(),
+        [&("restricted4".into(), "192.0.2.1 . tcp . 80".into())]
+    );
+    assert!(!helper.plan.has_rules(&name("web")));
+    assert_eq!([&helper, &helper.restart(&cluster)].map(|it| it.announces(&cluster).len()), [0, 0]);
+    helper.announced.withheld.clear();
+    assert_eq!([&helper, &helper.restart(&cluster)].map(|it| it.announces(&cluster).len()), [1, 1]);
+
+    // Nor does a peer answer for a node that may have crashed before it had the filter.
+    watcher.update(&changed, &cluster);
+    let trouble = Trouble {
+        unanswered: vec![("breth0".into(), [1; 6])],
+        is_watched: true,
+        ..Trouble::default()
+    };
+    let crashed = Liveness { troubled: [("n1".into(), trouble)].into(), ..ejecting(&[]) };
+    for (meanwhile, duties) in [(&crashed, 0), (&ejecting(&[]), 1)] {
+        (0..3).for_each(|_| watcher.announced.age(meanwhile));
+        assert_eq!(watcher.announced.duties("n2", &crashed).len(), duties);
+    }
+
+    let script = helper.update(&cluster.put(all![web]), &cluster);
+    assert!(script.contains("delete chain") && helper.elements.is_empty(), "{script}");
+}
+
+#[test]
+fn an_outside_client_of_an_exposed_cluster_ip_gets_the_local_set() {
+    for (endpoints, wanted) in
+        [(&["10.244.1.3 n1", "10.244.2.3 n2"][..], "10.244.1.3:8080"), (&["10.244.2.3 n2"], "")]
+    {
+        let web = web().node_port(30080).internally_local();
+        let helper =
+            Helper::start("n1", &Cluster::new(all![nodes(2), web, slice("web", endpoints)]));
+        assert_eq!(
+            helper.frontend("10.96.0.10:80").unwrap().from_outside,
+            Forwarding::Masqueraded(sockets(wanted))
+        );
+    }
+}
+
+fn with_ports(service: Object, count: u16) -> Object {
+    let port = |n| serde_json::json!({"name": format!("p{n}"), "port": 1000 + n});
+    service.set("spec.ports", (0..count).map(port).collect_vec())
+}
+
+#[test]
+fn rules_grow_with_the_ports_plus_the_source_ranges() {
+    let size = |ports, ranges: usize| {
+        let ranges = (0..ranges).map(|n| format!("198.{n}.0.0/24")).collect_vec();
+        let web = with_ports(web().ingress("192.0.2.1"), ports)
+            .set("spec.loadBalancerSourceRanges", ranges);
+        Helper::start("n1", &Cluster::new(all![nodes(1), web])).scripts.iter().sum::<usize>()
+    };
+    let (by_few_ports, by_many) = (size(1, 200) - size(1, 1), size(500, 200) - size(500, 1));
+    assert!(by_many < 2 * by_few_ports, "{by_many} and {by_few_ports}");
+}
+
+#[test]
+fn a_large_service_is_written_in_parts_and_holds_up_no_other() {
+    let large = |name: &str, n: u8, ports: u16| {
+        let service =
+            service(name, &format!("10.96.1.{n}")).ingress(&format!("192.0.2.{n}")).local();
+        let endpoints = (3..103).map(|host| format!("10.244.1.{host} n1")).collect_vec();
+        let targets = (0..ports)
+            .map(|n| serde_json::json!({"name": format!("p{n}"), "port": 8080}))
+            .collect_vec();
+        all![with_ports(service, ports), slice(name, &endpoints).set("ports", targets)]
+    };
+    let local_gateway =
+        node(1).annotate("k8s.ovn.org/l3-gateway-config", r#"{"default":{"mode":"local"}}"#);
+    let mut cluster = Cluster::new(all![local_gateway]);
+    let mut helper = Helper::start("n1", &cluster);
+    let script =
+        helper.update(&cluster.put(all![large("huge", 1, 500), web().node_port(30080)]), &cluster);
+    assert!(script.contains("30080") && !script.contains("192.0.2.1"));
+    let script = helper.update(&cluster.put(large("large", 2, 20)), &cluster);
+    assert!(script.contains("192.0.2.2") && !script.contains("192.0.2.1"));
+    helper.drain();
+    let restarted = helper.restart(&cluster);
+    assert_eq!(restarted.elements, helper.elements);
+    assert!(helper.elements.len() > 52_000);
+
+    helper
+        .update(&cluster.change(large("huge", 1, 500).into_iter().map(|it| (it, false))), &cluster);
+    helper.drain();
+    assert_eq!(helper.elements, Helper::start("n1", &cluster).elements);
+    assert!(helper.scripts.iter().chain(&restarted.scripts).all(|&bytes| bytes < 500_000));
+}
+
+#[test]
+fn a_node_whose_transit_annotation_changes_alone_gets_other_rules() {
+    let node = (node(1)
+        .annotate("k8s.ovn.org/l3-gateway-config", r#"{"default":{"mode":"local"}}"#))
+    .annotate("k8s.ovn.org/node-masquerade-subnet", r#"{"ipv4":"169.254.0.0/17"}"#);
+    let with_transit = node
+        .clone()
+        .annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", r#"{"ipv4":"100.88.0.2/16"}"#);
+    let in_shared_zone = with_transit.clone().annotate("k8s.ovn.org/zone-name", "east");
+    let web = service("red/web", "10.96.0.10").ingress("192.0.2.1").local().node_port(30080);
+    let mut cluster = Cluster::new(all![
+        node,
+        tenant("red", "layer2", 7),
+        mirror("red/web", &["10.128.0.3 n1"]),
+        web
+    ]);
+    let mut helper = Helper::start("n1", &cluster);
+    for node in [with_transit, in_shared_zone] {
+        assert_ne!(helper.update(&cluster.put(all![node]), &cluster), "");
+        assert_eq!(helper.elements, Helper::start("n1", &cluster).elements);
+    }
+}
+
+#[test]
+fn rerouted_sources_and_another_proxys_restricted_addresses_are_guarded_against_a_flush() {
+    let mail = |host| web().ingress("192.0.2.1").egress(&[]).annotate(EGRESS_HOST, host);
+    let closed = mail("n2").annotate("ovn-nb-agent/egress-fail-closed", "true");
+    let restricted = restricted(web().assigned("192.0.2.1"), &["198.51.100.0/24"]);
+    for (service, wanted) in [
+        (mail("n1"), "src 10.244.1.3/32, src 10.244.2.0/24, src fd00:2::/64"),
+        (mail("n2"), "src 10.244.2.0/24, src fd00:2::/64"),
+        (closed, "src 10.244.1.3/32, src 10.244.2.0/24, src fd00:1::3/128, src fd00:2::/64"),
+        (restricted.clone().handed_over(), "src 10.244.2.0/24, src fd00:2::/64"),
+        (restricted, "dst 192.0.2.1/32, src 10.244.2.0/24, src fd00:2::/64"),
+    ] {
+        let mut cluster = Cluster::with_egress(all![
+            nodes(2),
+            service,
+            pod("p", 1, 3),
+            slice("web", &["10.244.1.3 n1"])
+        ]);
+        cluster.settings.services = Served::Labelled;
+        let found = xfrm::selectors(&Helper::start("n1", &cluster).plan).iter().join(", ");
+        assert_eq!(
+            found
+                .replace(" dst 0.0.0.0/0", "")
+                .replace(" dst ::/0", "")
+                .replace("src 0.0.0.0/0 ", ""),
+            wanted
+        );
+    }
 }

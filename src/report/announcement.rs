@@ -50,7 +50,7 @@ pub fn recorded_bgp<'a>(
         let host = egress.request(name)?.host.as_deref().filter(|it| state.node(it).is_some())?;
         Some(succession(host, &state.services.get(name)?.failover_order))
     };
-    Bgp::new(state, settings, egress, |name| hosts(name).unwrap_or_default())
+    Bgp::new(state, settings, egress, &Default::default(), |name| hosts(name).unwrap_or_default())
 }
 
 impl Announcement {
@@ -63,7 +63,7 @@ impl Announcement {
         let (name, service) = (&state.services.object(name)?.name, state.services.get(name)?);
         let (advertised, routes) =
             (Advertised::of(name, service, state, settings)?, bgp.routes(name, service));
-        let is_served = Endpoints::new(name, service, state, settings.gates).any_serves();
+        let is_served = Endpoints::as_served(name, service, state, settings).any_serves();
         let not_announced = if routes.iter().any(|route| !route.nodes.is_empty()) {
             None
         } else if advertised.l2.is_empty() && advertised.bgp.is_empty() {

@@ -8,12 +8,12 @@ use serde::Serialize;
 
 use super::announcement::{Announcement, recorded_bgp};
 use super::style::{BAD, GOOD, HEADING, NOTABLE, PLAIN, say};
-use crate::base::Name;
 use crate::base::settings::Settings;
-use crate::base::text::count;
+use crate::base::text::{count, some_of};
+use crate::base::{Name, Text};
 use crate::egress::EgressServices;
 use crate::ipam::{self, Assignment};
-use crate::k8s::metallb::MetalLbPod;
+use crate::k8s::metallb::Component;
 use crate::k8s::{PoolApi, State, resource_warnings};
 
 #[derive(Debug, Serialize)]
@@ -23,6 +23,8 @@ pub struct Migration {
     /// The fields and resources that would not be followed.
     not_followed: Vec<String>,
     running_controller: Option<Name>,
+    /// The nodes that will not announce, because no speaker runs on them.
+    nodes_without_speaker: Vec<Text>,
 }
 
 #[derive(Debug, Serialize)]
@@ -38,7 +40,7 @@ impl Migration {
     pub fn of(state: &State, settings: &Settings) -> Option<Self> {
         let egress = EgressServices::of(state, settings);
         let mut bgp = recorded_bgp(state, settings, &egress)?;
-        let allocation = ipam::allocate(state, &[], settings);
+        let allocation = ipam::allocate(state, Default::default(), settings);
         let migration = |assignment: &Assignment| {
             let unannounced = Announcement::of(assignment.name, &mut bgp, state, settings)
                 .and_then(|it| Some(format!("not announced: {}", it.not_announced?)));
@@ -55,10 +57,14 @@ impl Migration {
         let services = assignments.sorted_by_key(|it| it.name).map(migration).collect();
         let warnings =
             chain!(resource_warnings(state), allocation.pool_warnings(state), bgp.warnings);
+        let speakers = state.speaker_nodes().unwrap_or_default();
+        let others =
+            state.nodes.iter().filter(|(name, node)| !speakers.contains(&name.name, &node.labels));
         Some(Self {
             services,
+            nodes_without_speaker: others.map(|(name, _)| name.name.clone()).collect(),
             not_followed: warnings.map(|it| it.to_string()).unique().collect(),
-            running_controller: state.metallb.pod(MetalLbPod::Controller).cloned(),
+            running_controller: state.metallb.pod(Component::Controller).cloned(),
         })
     }
 }
@@ -79,6 +85,10 @@ impl fmt::Display for Migration {
         match self.services.iter().filter(loses).count() {
             0 => say!(f, GOOD, "No address moves.")?,
             moved => say!(f, BAD, "An address moves for {}.", count(moved, "Service"))?,
+        }
+        if !self.nodes_without_speaker.is_empty() {
+            let nodes = some_of(&self.nodes_without_speaker, 8);
+            say!(f, PLAIN, "As under MetalLB, nodes without a speaker announce nothing: {nodes}.")?;
         }
         match self.not_followed.is_empty() {
             true => say!(f, GOOD, "Every field is followed.")?,

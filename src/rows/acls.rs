@@ -7,47 +7,49 @@ use itertools::Itertools;
 
 use super::groups::Groups;
 use super::work::service_owner;
+use crate::base::Name;
+use crate::base::net::complement;
 use crate::nbdb::diff::{Attached, ROLE_KEY};
 use crate::nbdb::models::Acl;
-use crate::services::Model;
+use crate::services::Restricted;
+use crate::topology::stored::SOURCE_RANGE_PRIORITY;
 
-const DROP_PRIORITY: i64 = 1100;
-const ALLOW_PRIORITY: i64 = 1101;
-
-/// An `allow` above a `drop`: one ACL with `!=` would cost a thousand times the flows.
-pub fn of(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
+/// The ACLs only drop, since an `allow` would let through what a lower ACL of ovnkube's drops. They list
+/// the barred subnets, since OVN makes a thousand times the flows of a match with `!=`.
+pub fn of<'a>(
+    service: &Name,
+    restricted: impl IntoIterator<Item = Restricted<'a>>,
+    groups: &Groups,
+) -> Vec<Attached<Acl>> {
     let Some(slot) = groups.acl_slot() else { return Vec::new() };
-    let mut restricted = BTreeMap::<_, (_, BTreeSet<u16>)>::new();
-    for served in &model.frontends {
-        let frontend = served.frontend;
-        if let (Some(address), Some(sources)) = (frontend.address, &served.allowed_sources) {
+    let mut by_address = BTreeMap::<_, (_, BTreeSet<u16>)>::new();
+    for (frontend, sources) in restricted {
+        if let Some(address) = frontend.address {
             let key = (address, frontend.family, frontend.protocol());
-            restricted.entry(key).or_insert((sources, BTreeSet::new())).1.insert(frontend.port);
+            by_address.entry(key).or_insert((sources, BTreeSet::new())).1.insert(frontend.port);
         }
     }
     let mut acls = Vec::new();
-    for ((address, family, protocol), (sources, ports)) in restricted {
-        let (ip, protocol) = (family.version(), protocol.keyword());
-        let mut add = |action: &str, priority, condition| {
-            let role = format!("{action}_{protocol}_{address}");
-            let external_ids = service_owner(model.name).external_ids().with(ROLE_KEY, &role);
-            let (direction, action) = ("from-lport".into(), action.into());
-            let row =
-                Acl { priority, direction, condition, action, external_ids, ..Default::default() };
-            acls.push(Attached { row, to: vec![slot] });
-        };
-        let target = format_compact!(
-            "ip{ip}.dst == {address} && {protocol}.dst == {{{}}}",
-            ports.iter().join(", ")
-        );
+    for ((address, family, protocol), (sources, ports)) in by_address {
+        let ip = family.version();
+        let protocol = protocol.keyword();
+        let ports = ports.iter().join(", ");
+        let mut condition =
+            format_compact!("ip{ip}.dst == {address} && {protocol}.dst == {{{ports}}}");
         if !sources.is_empty() {
-            add(
-                "allow",
-                ALLOW_PRIORITY,
-                format_compact!("{target} && ip{ip}.src == {{{}}}", sources.iter().join(", ")),
-            );
+            let barred = complement(family.everything(), &sources).iter().join(", ");
+            condition += &format!(" && ip{ip}.src == {{{barred}}}");
         }
-        add("drop", DROP_PRIORITY, target);
+        let role = format!("drop_{protocol}_{address}");
+        let row = Acl {
+            priority: SOURCE_RANGE_PRIORITY,
+            direction: "from-lport".into(),
+            condition,
+            action: "drop".into(),
+            external_ids: service_owner(service).external_ids().with(ROLE_KEY, &role),
+            ..Default::default()
+        };
+        acls.push(Attached { row, to: vec![slot] });
     }
     acls
 }

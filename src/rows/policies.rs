@@ -18,13 +18,15 @@ use crate::egress::{self, Exempt, Model, Reroute};
 use crate::k8s::State;
 use crate::nbdb::diff::{Attached, ROLE_KEY, Wanted};
 use crate::nbdb::models::{
-    AddressSet, LogicalRouter, LogicalRouterPolicy, LogicalRouterStaticRoute,
+    AddressSet, LogicalRouter, LogicalRouterPolicy, LogicalRouterStaticRoute, LogicalSwitch, Qos,
 };
 use crate::nbdb::{Cache, Owner, Slot};
 use crate::topology::Topology;
-use crate::topology::ovnkube::{self, REROUTE_PRIORITY};
+use crate::topology::ovnkube::{self, REPLY_MARK, REROUTE_PRIORITY};
 
 const NO_REROUTE_PRIORITY: i64 = 102;
+/// That of ovnkube's own rule for an EgressIP's replies, which sets the same mark.
+const REPLY_MARK_PRIORITY: i64 = 103;
 
 /// Keeps traffic between pods, and to the join subnet, from being rerouted.
 pub fn shared(state: &State, cache: &Cache, topology: &Topology, settings: &Settings) -> Wanted {
@@ -98,16 +100,26 @@ pub fn are_shared_in_place(cache: &Cache) -> bool {
 }
 
 /// One egress service's rows.
-pub fn of(name: &Name, model: &Model, reroutes: Vec<Reroute>, topology: &Topology) -> Wanted {
+pub fn of(
+    name: &Name,
+    model: &Model,
+    reroutes: Vec<Reroute>,
+    topology: &Topology,
+    cache: &Cache,
+) -> Wanted {
     let Some(mut rows) = Rows::new(egress_owner(name), topology) else { return Wanted::default() };
-    let (id, replies) = (digest(&name.to_string()), replies(model));
+    let id = digest(&name.to_string());
+    let by_port = replies_by_port(model);
     for Reroute { family, pods, next_hop, except } in reroutes {
         let ip = family.version();
         let set = rows.set(format_compact!("ovn_nb_agent_egress_{id}_v{ip}"), pods);
         let (from, nodes) = (format_compact!("ip{ip}.src == ${set}"), shared_set("nodes", family));
         rows.allow("nodes", family, format_compact!("{from} && ip{ip}.dst == ${nodes}"));
-        if !replies.is_empty() {
-            rows.allow("replies", family, format_compact!("{from} && ({replies})"));
+        if cache.has_qos_marks {
+            rows.mark_replies(family, &from, topology);
+            rows.allow("replies", family, format_compact!("{from} && pkt.mark == {REPLY_MARK}"));
+        } else if !by_port.is_empty() {
+            rows.allow("replies", family, format_compact!("{from} && ({by_port})"));
         }
         if !except.is_empty() {
             let except = rows.set(format_compact!("ovn_nb_agent_except_{id}_v{ip}"), except);
@@ -125,8 +137,8 @@ pub fn of(name: &Name, model: &Model, reroutes: Vec<Reroute>, topology: &Topolog
     rows.wanted
 }
 
-/// A policy cannot see conntrack, so replies to inbound connections are known by their source port.
-fn replies(model: &Model) -> String {
+/// Before OVN 24.03, replies to inbound connections can be known only by their source port.
+fn replies_by_port(model: &Model) -> String {
     let ports = model.reply_ports.iter().map(|&(protocol, port)| (protocol.keyword(), port));
     let by_protocol = ports.into_group_map().into_iter().sorted();
     let test = |(protocol, ports): (_, Vec<_>)| {
@@ -172,6 +184,26 @@ impl Rows {
             ..Default::default()
         };
         self.policy(role, family, policy);
+    }
+
+    /// A router's policy cannot see conntrack, so the pods' switches mark the replies for it.
+    fn mark_replies(&mut self, family: Family, from: &str, topology: &Topology) {
+        let switches = topology.nodes.iter().filter_map(|node| node.switch);
+        let to =
+            switches.map(|switch| Slot::of::<LogicalSwitch>(switch, "qos_rules")).collect_vec();
+        let row = Qos {
+            priority: REPLY_MARK_PRIORITY,
+            direction: "from-lport".into(),
+            condition: format_compact!("{from} && ct.trk && ct.rpl"),
+            action: [("mark".into(), REPLY_MARK.into())].into(),
+            external_ids: self
+                .owner
+                .external_ids()
+                .with(ROLE_KEY, &format!("replies_v{}", family.version())),
+        };
+        if !to.is_empty() {
+            self.wanted.qos_rules.push(Attached { row, to });
+        }
     }
 
     fn policy(&mut self, role: &str, family: Family, mut row: LogicalRouterPolicy) {

@@ -231,7 +231,7 @@ impl<'a> View<'a> {
                 Wanted::default()
             }
             egress::Resolved::Served(model) => match egress::reroutes(model, state, topology) {
-                Some(reroutes) => policies::of(name, model, reroutes, topology),
+                Some(reroutes) => policies::of(name, model, reroutes, topology, cache),
                 None => return Step::default(),
             },
         };
@@ -252,7 +252,10 @@ impl<'a> View<'a> {
         let resolved = self.resolve(name);
         let mut notes: Vec<_> = resolved.warnings().iter().map(ToString::to_string).collect();
         let wanted = match &resolved {
-            Resolved::Absent(_) => Some(Wanted::default()),
+            Resolved::Absent(_) => {
+                let restricted = services::restricted_for_other_proxy(name, self.state, settings);
+                Some(Wanted { acls: acls::of(name, restricted, groups), ..Wanted::default() })
+            }
             Resolved::Frozen(why) => {
                 notes.extend(
                     why.is_limit().then(|| format!("its rows are left as they are, because {why}")),
@@ -268,7 +271,7 @@ impl<'a> View<'a> {
                 notes.extend(routes::warnings(&routes, topology).map(|it| it.to_string()));
                 let rows =
                     load_balancers::of(model, &routes, topology, groups, settings.selection_method);
-                Some(Wanted { acls: acls::of(model, groups), ..rows })
+                Some(Wanted { acls: acls::of(name, model.restricted(), groups), ..rows })
             }
         };
         (wanted, notes)

@@ -7,7 +7,7 @@ use compact_str::ToCompactString;
 use crate::base::settings::Names;
 use crate::base::{Name, Text};
 use crate::nbdb::models::{
-    Acl, AddressSet, LogicalRouterPort, LogicalRouterStaticRoute, LogicalSwitchPort, PortGroup,
+    Acl, AddressSet, LogicalRouterPort, LogicalRouterStaticRoute, LogicalSwitchPort, PortGroup, Qos,
 };
 use crate::nbdb::{Condition, KIND_KEY, Model, Owner};
 use crate::topology::ovnkube;
@@ -46,6 +46,7 @@ pub fn monitor_conditions(names: &Names) -> Vec<(&'static str, Condition)> {
     let ours = |kind: &str| Condition::Marked(KIND_KEY, kind.into());
     vec![
         (Acl::TABLE, ours(SERVICE_KIND)),
+        (Qos::TABLE, ours(EGRESS_KIND)),
         (AddressSet::TABLE, ours(SHARED_KIND)),
         (AddressSet::TABLE, ours(EGRESS_KIND)),
         (LogicalRouterStaticRoute::TABLE, ours(SHARED_KIND)),

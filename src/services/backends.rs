@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::base::net::{Family, Protocol};
-use crate::base::settings::FeatureGates;
+use crate::base::settings::{FeatureGates, Settings};
 use crate::base::text::some_of;
 use crate::base::{Name, Text};
 use crate::k8s::{
@@ -161,6 +161,21 @@ impl<'a> Endpoints<'a> {
         let ejects = service.follows_ejections == Some(true) && !state.liveness.ejected.is_empty();
         let (liveness, network) = (ejects.then_some(&state.liveness), state.networks.known(name));
         Self { slices, ports, follow_hints, liveness, network, state }
+    }
+
+    /// The endpoints as the Service's own proxy has them. ovnkube, unlike the agent, serves those that
+    /// are outside a user-defined network.
+    pub fn as_served(
+        name: &Name,
+        service: &Service,
+        state: &'a State,
+        settings: &Settings,
+    ) -> Self {
+        let mut endpoints = Self::new(name, service, state, settings.gates);
+        if !service.proxy.is_agent(settings.services) {
+            endpoints.network = None;
+        }
+        endpoints
     }
 
     /// A network's subnet may overlap the nodes', and their addresses are never its own.

@@ -5,10 +5,12 @@ use std::net::IpAddr;
 
 use crate::base::Name;
 use crate::base::net::Protocol;
-use crate::k8s::{Invalid, Service, State};
+use crate::base::settings::Settings;
+use crate::k8s::{Invalid, NetworkAttachment, Service, State};
 
-/// The most frontends times endpoints and source ranges that a Service may have.
-const MOST_ENTRIES: usize = 5_000_000;
+/// The most frontends times endpoints that a Service may have.
+const MOST_ENTRIES: usize = 500_000;
+pub(super) const MAX_SOURCE_RANGES: usize = 10_000;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Frozen {
@@ -18,6 +20,10 @@ pub enum Frozen {
     MalformedSlice(Name, Invalid),
     #[error("the user-defined networks have not been listed yet")]
     NetworksUnlisted,
+    #[error(
+        "its namespace has a network of its own, and the API server has no NetworkAttachmentDefinitions"
+    )]
+    NetworkKindMissing,
     #[error("it needs objects that lack the label which --watch labelled asks for")]
     AwaitsUnlabelled,
     #[error("an unreadable document names it")]
@@ -25,22 +31,29 @@ pub enum Frozen {
     #[error("its addresses times its ports, {0}, pass the limit of {limit}", limit = Service::MOST_FRONTENDS)]
     TooManyFrontends(usize),
     #[error(
-        "its {frontends} frontends times its {entries} endpoints and source ranges \
-         pass the limit of {MOST_ENTRIES}"
+        "its {frontends} frontends times its {entries} endpoints pass the limit of {MOST_ENTRIES}"
     )]
     TooManyEntries { frontends: usize, entries: usize },
+    #[error("its {0} source ranges pass the limit of {MAX_SOURCE_RANGES}")]
+    TooManySourceRanges(usize),
 }
 
 impl Frozen {
     pub fn is_limit(&self) -> bool {
-        matches!(self, Self::TooManyFrontends(_) | Self::TooManyEntries { .. })
+        matches!(
+            self,
+            Self::TooManyFrontends(_) | Self::TooManyEntries { .. } | Self::TooManySourceRanges(_)
+        )
     }
 
     /// The `reason` of its Event. One that only waits for a list has none.
     pub fn reason(&self) -> Option<&'static str> {
         match self {
             Self::NetworksUnlisted | Self::AwaitsUnlabelled => None,
-            Self::TooManyFrontends(_) | Self::TooManyEntries { .. } => Some("LimitExceeded"),
+            Self::NetworkKindMissing => Some("HandOverRefused"),
+            Self::TooManyFrontends(_)
+            | Self::TooManyEntries { .. }
+            | Self::TooManySourceRanges(_) => Some("LimitExceeded"),
             Self::Malformed(_) | Self::MalformedSlice(..) | Self::Unreadable => Some("Malformed"),
         }
     }
@@ -91,12 +104,20 @@ impl<'a> StillAsked<'a> {
     }
 }
 
+/// Whether a Service must keep its addresses and their announcers as they are. The agent's limits do
+/// not concern a Service that another proxy serves.
+pub fn is_frozen_for_addresses(name: &Name, state: &State, settings: &Settings) -> bool {
+    let is_agents = state.services.get(name).is_some_and(|it| it.proxy.is_agent(settings.services));
+    frozen_reason(name, state).is_some_and(|why| is_agents || !why.is_limit())
+}
+
 pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
     let service = match &state.services.object(name)?.value {
         Ok(service) => service,
         Err(why) => return Some(Frozen::Malformed(Invalid::clone(why))),
     };
-    let (frontends, mut entries) = (service.frontend_count(), service.source_ranges.valid.len());
+    let (frontends, mut entries) = (service.frontend_count(), 0);
+    let source_ranges = service.source_ranges.valid.len();
     for slice in state.slice_objects(name) {
         match &slice.value {
             Ok(slice) => entries += slice.endpoints.len(),
@@ -105,7 +126,9 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
             }
         }
     }
-    if state.awaits_network_of(name) {
+    if state.awaits_network_of(name) && state.is_missing::<NetworkAttachment>() {
+        Some(Frozen::NetworkKindMissing)
+    } else if state.awaits_network_of(name) {
         Some(Frozen::NetworksUnlisted)
     } else if state.awaits_unlabelled(name) {
         Some(Frozen::AwaitsUnlabelled)
@@ -113,6 +136,8 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
         Some(Frozen::TooManyFrontends(frontends))
     } else if frontends * entries > MOST_ENTRIES {
         Some(Frozen::TooManyEntries { frontends, entries })
+    } else if source_ranges > MAX_SOURCE_RANGES {
+        Some(Frozen::TooManySourceRanges(source_ranges))
     } else {
         state.in_unreadable_input.contains(name).then_some(Frozen::Unreadable)
     }

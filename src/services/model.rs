@@ -5,12 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use ipnet::IpNet;
-use itertools::Itertools;
 
 use super::backends::{Endpoints, Omission, Rule, Selection, Traffic};
 use super::claims::Claimant;
 use super::frozen::{Frozen, frozen_reason};
 use super::hand_over::hazard;
+use super::source_ranges::{Restricted, allowed_sources};
 use super::warning::{LONGEST_AFFINITY, Warning};
 use crate::base::Name;
 use crate::base::net::Family;
@@ -204,6 +204,10 @@ impl<'a> Model<'a> {
         Some((self.service.health_check_node_port?, self.endpoints.ready_on(self.service, node)))
     }
 
+    pub fn restricted(&self) -> impl Iterator<Item = Restricted<'a>> {
+        self.frontends.iter().filter_map(|it| Some((it.frontend, it.allowed_sources.clone()?)))
+    }
+
     pub fn off_network(&self) -> impl Iterator<Item = IpAddr> {
         self.endpoints.off_network()
     }
@@ -227,10 +231,10 @@ impl<'a> Model<'a> {
         warnings.extend(strangers.map(Warning::WrongFamily));
         let ranges = &service.source_ranges;
         warnings.extend(ranges.invalid.iter().cloned().map(Warning::InvalidSourceRange));
-        let is_open =
-            |it: &&ServedFrontend| it.frontend.ingress.is_some() && it.allowed_sources.is_none();
-        let open = frontends.iter().find(is_open).filter(|_| !ranges.valid.is_empty());
-        warnings.extend(open.map(|it| Warning::OpenFamily(it.frontend.family)));
+        let is_closed =
+            |it: &&ServedFrontend| it.allowed_sources.as_ref().is_some_and(|it| it.is_empty());
+        let closed = frontends.iter().find(is_closed).filter(|_| !ranges.valid.is_empty());
+        warnings.extend(closed.map(|it| Warning::ClosedFamily(it.frontend.family)));
         warnings.extend(
             service.affinity.filter(|&it| it > LONGEST_AFFINITY).map(Warning::AffinityClamped),
         );
@@ -254,14 +258,6 @@ fn host_route(service: &Name, state: &State) -> HostRoute {
     };
     let mut endpoints = state.slices_of(service).flat_map(|slice| &slice.endpoints);
     if endpoints.all(is_pod) { HostRoute::ViaSwitch } else { HostRoute::Direct }
-}
-
-/// The clients allowed in a family, or nothing if all are. An entry that does not parse may have
-/// been meant for either family, so it keeps both from being left open.
-fn allowed_sources(service: &Service, family: Family) -> Option<Rc<[IpNet]>> {
-    let ranges = &service.source_ranges;
-    let allowed = ranges.valid.iter().copied().filter(|it| family.has(it.addr())).collect_vec();
-    (!allowed.is_empty() || !ranges.invalid.is_empty()).then(|| allowed.into())
 }
 
 #[cfg(test)]

@@ -19,8 +19,8 @@ pub enum Warning {
     WrongFamily(IpAddr),
     #[error("spec.loadBalancerSourceRanges: {0:?} is not a CIDR, so it allows nobody")]
     InvalidSourceRange(Text),
-    #[error("its {0} ingress IP is open to all, because none of its source ranges is {0}")]
-    OpenFamily(Family),
+    #[error("its {0} ingress IP is closed to all, because none of its source ranges is {0}; {all} opens it", all = .0.everything())]
+    ClosedFamily(Family),
     #[error(
         "the affinity timeout of {0} s is cut to {LONGEST_AFFINITY} s, the longest that OVN allows"
     )]
@@ -58,9 +58,8 @@ impl Warning {
             Self::Conflict { .. } => "AddressConflict",
             Self::ExternalIpRefused { .. } => "ExternalIPRefused",
             Self::WrongFamily(_) => "AddressFamilyMismatch",
-            Self::InvalidSourceRange(_) | Self::OpenFamily(_) | Self::Unenforced => {
-                "SourceRangeIgnored"
-            }
+            Self::InvalidSourceRange(_) | Self::Unenforced => "SourceRangeIgnored",
+            Self::ClosedFamily(_) => "FamilyClosed",
             Self::InvalidEjectionAnnotation => "InvalidAnnotation",
             Self::More(_) => "TooManyWarnings",
             Self::UnknownNetwork(_) => "HandOverRefused",

@@ -34,10 +34,10 @@ fn seconds(objects: Vec<Value>) -> f64 {
         let Cluster { state, settings, .. } = &cluster;
         let egress = EgressServices::of(state, settings);
         black_box(Rendered::of(&cluster));
-        black_box(crate::ipam::allocate(state, &[], settings));
+        black_box(crate::ipam::allocate(state, Default::default(), settings));
         black_box(elect(Request::all(state, &egress, settings), state, &Default::default()));
         black_box(
-            Bgp::new(state, settings, &egress, |_| Vec::new())
+            Bgp::new(state, settings, &egress, &Default::default(), |_| Vec::new())
                 .map(|mut it| configurations(&mut it)),
         );
         start.elapsed().as_secs_f64()

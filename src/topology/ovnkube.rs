@@ -17,6 +17,8 @@ const DEFAULT_JOIN_SUBNETS: [&str; 2] = ["100.64.0.0/16", "fd98::/64"];
 /// The priority of an egress service's reroute policies.
 pub const REROUTE_PRIORITY: i64 = 101;
 
+/// The packet mark of a pod's replies, which are not rerouted.
+pub const REPLY_MARK: u32 = 42;
 /// The packet mark of traffic from pods to nodes.
 pub const TO_NODE_MARK: u32 = 1008;
 /// The packet mark of an EgressIP's traffic that leaves through another interface of the host.

@@ -68,7 +68,7 @@ fn gateway_of(node: &str, cache: &Cache) -> Option<Gateway> {
         None => GatewayMode::Local,
     };
     Some(Gateway {
-        next_hop: None,
+        next_hops: Vec::new(),
         mode,
         bridge: None,
         localnet_port: localnet_port.cloned(),

@@ -7,6 +7,8 @@ use crate::base::net::Family;
 use crate::base::text::digest;
 use crate::nbdb::GROUP_PREFIX;
 
+/// The priority of the ACLs that enforce source ranges.
+pub const SOURCE_RANGE_PRIORITY: i64 = 1100;
 /// The port group whose ACLs enforce `loadBalancerSourceRanges`.
 pub const SOURCE_RANGE_GROUP: &str = "ovn_nb_agent_source_ranges";
 

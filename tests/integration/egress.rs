@@ -244,7 +244,10 @@ fn each_interconnect_zone_gets_its_own_policies() {
     let zone = Nb::with_nodes(0);
     zone.add_nodes([3]);
     let _agent = Agent::start(&kube, &zone.remote(), &["--egress", "--role", "nb"]).ready();
-    expect(&zone, &["10.244.1.11,10.244.2.11 reroute 100.88.0.2", "fd00:1::11 reroute fd97::2"]);
+    expect(
+        &zone,
+        &["10.244.1.11,10.244.2.11 reroute 100.88.0.2", "fd00:1::11,fd00:2::11 reroute fd97::2"],
+    );
 }
 
 #[test]

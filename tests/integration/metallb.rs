@@ -13,7 +13,7 @@ fn cluster() -> Kube {
     kube.put(global("v1", "Namespace", NAMESPACE));
     let rights = "-s templates/rbac.yaml -s templates/metallb.yaml -s templates/callers.yaml";
     let render = format!(
-        "helm4 template ovn-nb-agent deploy/chart -n {NAMESPACE} --set metallb.enabled=true {rights}"
+        "helm4 template ovn-nb-agent deploy/chart -n {NAMESPACE} --set metallb.enabled=true,metallb.copyPasswords=true {rights}"
     );
     kube.kubectl("apply -f -", &kube.helm(&render).ok()).ok();
     kube
@@ -74,13 +74,10 @@ fn addresses_are_taken_over_from_metallb_and_given_back_as_they_stand() {
 
     kube.put(address_pool("p", &["192.0.2.8/31"]));
     kube.expect_event("old", "192.0.2.10 is outside pool metallb-system/p");
-    assert!(
-        annotation(kube, &old, ANNOUNCER).is_string()
-            && kube.get(&pool)["metadata"]["finalizers"].is_array()
-    );
+    assert!(annotation(kube, &old, ANNOUNCER).is_string());
 
     kube.put(&controller);
-    until("the finalizer to go", || kube.get(&pool)["metadata"]["finalizers"].is_null());
+    until("the agent to give way", || running.said("allocates nothing") == 2);
     assert_eq!((running.said("s3cret"), running.said("refused")), (0, 0));
     drop(running);
     let _agent = agent(kube, &FLAGS[..4]);
@@ -121,13 +118,29 @@ fn each_node_gets_a_configuration_and_no_message_has_the_password() {
     becomes(from_n1.clone(), prefixes);
     kube.patch(configuration(1), json!({"spec": {"bgp": null}}));
     kube.delete(configuration(2));
-    becomes(from_n1, prefixes);
+    becomes(from_n1.clone(), prefixes);
+    let copy = namespaced("v1", "Secret", "frr-k8s-system/ovn-nb-agent-s");
+    assert_eq!(kube.get(&copy)["data"]["password"], "czNjcmV0");
+    assert!(!kube.get(configuration(1)).to_string().contains("s3cret"));
+
+    let before = kube.get(configuration(1));
+    for (kind, id) in [("bgppeers", 20), ("bgpadvertisements", 21)] {
+        kube.set_served(&format!("{kind}.metallb.io"), false);
+        until("a 404", || kube.metric("apiserver_longrunning_requests", &[kind]) == 0);
+        kube.put(service(kind, &format!("10.96.0.{id}")).load_balancer());
+        kube.expect_event(kind, "has no free IPv4 address");
+        kube.set_served(&format!("{kind}.metallb.io"), true);
+        until("the watch", || kube.metric("apiserver_longrunning_requests", &[kind]) == 1);
+    }
+    assert_eq!(kube.get(configuration(1)), before);
 
     let explained = ask(kube, &["explain", "default/web", "--metallb", "--nb", &nb.remote()]).ok();
     for words in ["198.51.100.1/32 from n1 to metallb-system/r", "passed over: n2 (no endpoint"] {
         assert!(explained.contains(words) && !explained.contains("s3cret"), "{explained}");
     }
 
+    kube.patch(&peer, json!({"spec": {"passwordSecret": null, "password": "s3cret"}}));
+    becomes(Value::Null, || kube.get(&copy));
     // Like frr-k8s' webhook, this refuses a configuration and quotes from it.
     let quoting = json!({"expression": "false", "messageExpression": "'bad ' + object.spec.bgp.routers[0].neighbors[0].password"});
     let rule = json!({"apiGroups": ["frrk8s.metallb.io"], "apiVersions": ["*"], "resources": ["*"], "operations": ["UPDATE"]});

@@ -78,11 +78,7 @@ fn addresses_are_given_kept_and_freed() {
         json!({"metadata": {"annotations": {"service.antrea.io/external-ip-pool": null}}}),
     );
     expect(kube, &a, "");
-    assert_eq!(
-        ingress_ips(&kube.get(&b)),
-        "192.0.2.10",
-        "the finalizer holds a pool that is in use"
-    );
+    assert_eq!(ingress_ips(&kube.get(&b)), "192.0.2.10", "an address outlasts its pool");
     kube.patch(&b, json!({"spec": {"type": "ClusterIP"}}));
     kube.delete(&old);
     becomes((Value::Null, Value::Null), || {
@@ -250,4 +246,59 @@ fn sharers_that_are_egress_services_have_one_host_which_also_announces() {
             .map(|key| world.kube.get(service)["metadata"]["annotations"][key].clone())
     };
     becomes(json!([["n2", "n2"], ["n2", "n2"]]), || json!(sharers.each_ref().map(hosts)));
+}
+
+#[test]
+fn no_address_moves_while_the_kind_is_missing_a_pool_is_renamed_or_another_writes_the_status() {
+    let lan = pool("p", &["192.0.2.0/24"]);
+    let world = world_with([lan.clone()]);
+    let (kube, agent) = (&world.kube, world.agent(FLAGS));
+    let services = [("c", 13), ("b", 12), ("a", 11)].map(|(name, id)| asking(name, id, "p"));
+    for (service, host) in services.iter().zip(1..) {
+        kube.put(service);
+        expect(kube, service, &format!("192.0.2.{host}"));
+        until("an announcer", || {
+            kube.get(service)["metadata"]["annotations"][ANNOUNCER].is_string()
+        });
+    }
+    // A fresh allocation would give the others lower addresses.
+    kube.delete(&services[0]);
+    let versions = || {
+        services[1..]
+            .iter()
+            .map(|it| kube.get(it)["metadata"]["resourceVersion"].clone())
+            .collect::<Value>()
+    };
+    agent.settle();
+    let before = versions();
+
+    kube.set_served("externalippools.crd.antrea.io", false);
+    until("a 404", || kube.metric("apiserver_longrunning_requests", &["externalippools"]) == 0);
+    let newcomer = asking("new", 20, "p");
+    kube.put(&newcomer);
+    world.expect("n1", "10.96.0.20:80", "");
+    kube.set_served("externalippools.crd.antrea.io", true);
+    expect(kube, &newcomer, "192.0.2.1");
+
+    kube.delete(&lan);
+    kube.expect_event("a", "there is no ExternalIPPool p");
+    let latecomer = asking("late", 21, "q");
+    kube.put_all([&lan.named("q"), &latecomer]);
+    expect(kube, &latecomer, "192.0.2.4");
+    assert_eq!(versions(), before);
+
+    let path = format!("{}/status", paths(&services[1].0).1);
+    let nodes = json!({"ingress": [{"ip": "172.18.0.1"}, {"ip": "172.18.0.2"}]});
+    kube.request("PATCH", &path, &json!({"status": {"loadBalancer": nodes}})).unwrap();
+    expect(kube, &services[1], "192.0.2.2");
+}
+
+#[test]
+fn a_pool_on_no_nodes_link_gets_an_event_and_a_long_annotation_is_cut_short() {
+    let world = world_with([pool("far", &["192.0.2.0/24"]), pool("near", &["172.18.9.0/24"])]);
+    let (kube, agent) = (&world.kube, world.agent(FLAGS));
+    kube.put(asking("web", 10, &"x".repeat(200_000)));
+    kube.expect_event("web", "bytes left out");
+    kube.expect_event("far", "PoolOffLink");
+    assert!(kube.events("near").is_empty() && agent.process.log().len() < 10_000);
 }

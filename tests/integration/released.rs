@@ -167,12 +167,49 @@ fn its_database_and_cluster_open_whole_and_its_interface_stands() {
     agent.settle();
     let after = world.nb.rows();
     let uuids = |rows: &Rows| {
-        let inserts =
-            rows.inserts().into_iter().filter(|it| it["row"]["name"] != "ovn-nb-agent_writer");
+        let is_kept =
+            |it: &Value| it["table"] != "ACL" && it["row"]["name"] != "ovn-nb-agent_writer";
+        let inserts = rows.inserts().into_iter().filter(is_kept);
         inserts.map(|it| it["uuid"].to_string()).sorted().collect_vec()
     };
     assert_eq!(uuids(&after), uuids(&before));
-    assert_eq!(cluster(), objects);
+    let acls = |rows: &Rows| {
+        rows.table("ACL")
+            .iter()
+            .map(|acl| format!("{} {}", acl.text("action"), &acl.text("match")[..3]))
+            .join(", ")
+    };
+    assert_eq!([&before, &after].map(acls), ["drop ip4, allow ip4", "drop ip4, drop ip6"]);
+    // Each grant comes to list its addresses, and the pool loses its finalizer.
+    let is_migrated = |object: &Value| {
+        let Some(grant) = object["status"]["conditions"][0]["message"].as_str() else {
+            return object["metadata"]["finalizers"].is_null();
+        };
+        let copy = object["metadata"]["annotations"]["ovn-nb-agent/granted-addresses"].as_str();
+        copy.is_some_and(|it| it.replace(',', " ") == ingress_ips(object))
+            && ingress_ips(object).split(' ').all(|it| grant.contains(it))
+    };
+    until("the migration", || cluster().iter().all(is_migrated));
+    let rest = |mut object: Value| {
+        for path in [
+            "/metadata/resourceVersion",
+            "/metadata/managedFields",
+            "/metadata/finalizers",
+            "/metadata/annotations/ovn-nb-agent~1granted-addresses",
+            "/status/conditions/0/message",
+            "/status/conditions/0/lastTransitionTime",
+        ] {
+            let (parent, key) = path.rsplit_once('/').unwrap();
+            if let Some(Value::Object(fields)) = object.pointer_mut(parent) {
+                fields.remove(&key.replace("~1", "/"));
+            }
+        }
+        object
+    };
+    assert_eq!(
+        cluster().into_iter().map(rest).collect_vec(),
+        objects.into_iter().map(rest).collect_vec()
+    );
     let corrections = [
         "GR_n1 198.51.100.2:81  Some(\"true\")",
         "GR_n1 NODE:30081 10.244.1.3:8080 Some(\"true\")",

@@ -88,14 +88,16 @@ fn source_ranges_never_leave_an_address_open_by_mistake() {
         "ip4.dst == 198.51.100.1 && tcp.dst == {80}",
         "ip6.dst == 2001:db8:f::1 && tcp.dst == {80}",
     );
-    let (allow, drop4, drop6) = (
-        format!("allow {v4} && ip4.src == {{192.0.2.0/24}}"),
+    // No ACL allows anything, since that would let through what one of ovnkube's drops.
+    let (others4, drop4, drop6) = (
+        format!("drop {v4} && ip4.src == {{0.0.0.0/1, 128.0.0.0/2}}"),
         format!("drop {v4}"),
         format!("drop {v6}"),
     );
     for (ranges, acls) in [
-        (&[" 192.0.2.9/24 "][..], vec![&drop4, &allow]),
-        (&["192.0.2.0/24", "nonsense"], vec![&drop4, &allow, &drop6]),
+        (&[" 192.0.2.9/2 "][..], vec![&others4, &drop6]),
+        (&["192.0.0.0/2", "::/0"], vec![&others4]),
+        (&["192.0.0.0/2", "nonsense"], vec![&others4, &drop6]),
         (&["0.0.0.0/0} || 1"], vec![&drop4, &drop6]),
     ] {
         let rows = rows_for(all![guarded(ranges)]);

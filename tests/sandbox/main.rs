@@ -5,6 +5,7 @@
 mod support;
 
 mod adoption;
+mod chaos;
 mod chart;
 mod cost;
 mod doctor;

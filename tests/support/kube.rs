@@ -195,6 +195,13 @@ impl Kube {
         )]);
     }
 
+    /// Has the API server answer 404 for a kind, as during an upgrade of its CRD, or serve it again.
+    pub fn set_served(&self, crd: &str, is_served: bool) {
+        let patch =
+            json!([{"op": "replace", "path": "/spec/versions/0/served", "value": is_served}]);
+        self.kubectl(&format!("patch crd {crd} --type json -p {patch}"), "").ok();
+    }
+
     /// These CRDs check nothing.
     fn define(&self, kinds: &[(&str, &str, &str, &str)]) {
         for (kind, plural, group, version) in kinds {

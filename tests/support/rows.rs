@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{command, run};
 
-const TABLES: [&str; 12] = [
+const TABLES: [&str; 13] = [
     "Logical_Router_Port",
     "Logical_Switch",
     "Logical_Router",
@@ -18,6 +18,7 @@ const TABLES: [&str; 12] = [
     "Address_Set",
     "Port_Group",
     "ACL",
+    "QoS",
     "Logical_Switch_Port",
     "Chassis_Template_Var",
 ];
@@ -131,8 +132,15 @@ impl Rows {
 
     /// The names of the rows that refer to each row.
     pub fn parents(&self) -> HashMap<String, Vec<String>> {
-        let columns =
-            ["load_balancer", "load_balancer_group", "policies", "static_routes", "acls", "ports"];
+        let columns = [
+            "load_balancer",
+            "load_balancer_group",
+            "policies",
+            "static_routes",
+            "acls",
+            "ports",
+            "qos_rules",
+        ];
         let links = self.0.values().flat_map(|row| {
             columns.map(|c| row.set(c)).concat().into_iter().map(|child| (child, row.label()))
         });

@@ -16,4 +16,23 @@ kind: RoleBinding
 metadata: {name: {{ $name }}-metallb, namespace: {{ $namespace }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-metallb}
 subjects: [{kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ .Release.Namespace }}}]
+{{- $frrK8s := $config.frrK8sNamespace | default "frr-k8s-system" }}
+{{- $copies := .Values.metallb.copyPasswords | toString }}
+{{- if and (ne $frrK8s $namespace) (or (eq $copies "true") (and (ne $copies "false") (lookup "v1" "Namespace" "" $frrK8s))) }}
+---
+# frr-k8s reads Secrets only in its own namespace, so the cluster role keeps a copy of each password there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: {{ $name }}-passwords, namespace: {{ $frrK8s }}}
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [list, watch, create, update, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: {{ $name }}-passwords, namespace: {{ $frrK8s }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-passwords}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ .Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ $name }}-uninstall, namespace: {{ .Release.Namespace }}}
+{{- end }}
 {{- end }}

@@ -1,26 +1,36 @@
 //! Writes allocations, once no earlier leader's can still land.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 
-use itertools::Itertools;
+use tokio::time::Instant;
 
+use super::address_probe::AddressProbe;
+use super::corrections::Corrections;
 use super::patches::{self, Decision};
-use crate::base::Name;
-use crate::base::Text;
+use super::pool_status;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
-use crate::ipam::{self, Allocation, Refusal};
-use crate::k8s::metallb::MetalLbPod;
+use crate::base::{Name, Text};
+use crate::ipam::{self, Allocation, Assignment, Refusal, Unavailable};
+use crate::k8s::metallb::Component;
 use crate::k8s::{
-    ObjectEvent, Patcher, PoolApi, Service, State, Target, Watches, resource_warnings,
+    ObjectEvent, Patcher, PoolApi, Service, SpeakerNodes, State, Target, Watches, resource_warnings,
 };
-use crate::services::frozen_reason;
+use crate::services::is_frozen_for_addresses;
 
 pub struct Addresses {
     term: i32,
     stage: Stage,
     /// Whether MetalLB's controller ran at the last decision.
     has_given_way: bool,
+    /// Nothing, if probing is off.
+    probe: Option<AddressProbe>,
+    corrections: Corrections,
+    /// The Services whose status another controller had overwritten at the last decision, each with its version.
+    overwritten: HashMap<Name, Text>,
+    /// This outlasts the pools on which it is recorded, as when the only one is renamed.
+    speaker_nodes: Option<SpeakerNodes>,
 }
 
 enum Stage {
@@ -34,8 +44,28 @@ enum Stage {
 }
 
 impl Addresses {
-    pub fn new(term: i32) -> Self {
-        Self { term, stage: Stage::Idle, has_given_way: false }
+    pub fn new(term: i32, may_probe: bool) -> Self {
+        Self {
+            term,
+            stage: Stage::Idle,
+            has_given_way: false,
+            probe: may_probe.then(AddressProbe::default),
+            corrections: Corrections::default(),
+            overwritten: HashMap::new(),
+            speaker_nodes: None,
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.corrections.deadline()
+    }
+
+    /// Waits until a probe calls for another decision. Safe to cancel.
+    pub async fn wait(&mut self) {
+        match &mut self.probe {
+            Some(probe) => probe.wait().await,
+            None => std::future::pending().await,
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -51,27 +81,47 @@ impl Addresses {
         metrics: &Metrics,
         decision: &mut Decision,
     ) {
+        self.corrections.expire();
         if !state.knows_pools() {
             return;
         }
-        let controller = state.metallb.pod(MetalLbPod::Controller);
+        let controller = state.metallb.pod(Component::Controller);
         if std::mem::replace(&mut self.has_given_way, controller.is_some()) && controller.is_none()
         {
             self.stage = Stage::Idle;
         }
-        let mut allocation =
-            ipam::allocate(state, &patcher.unseen_grants().collect_vec(), settings);
-        allocation
-            .assignments
-            .retain(|it| controller.is_none() || it.api != Some(PoolApi::MetalLb));
-        if !self.is_safe(&allocation, state, watches, patcher, decision) {
+        let unavailable = Unavailable {
+            unseen: patcher.unseen_grants().collect(),
+            answered: self.probe.as_ref().map(|probe| probe.answered.clone()).unwrap_or_default(),
+        };
+        let mut allocation = ipam::allocate(state, unavailable, settings);
+        let is_controllers =
+            |it: &mut Assignment| controller.is_some() && it.api == Some(PoolApi::MetalLb);
+        for Assignment { name, service, .. } in
+            allocation.assignments.extract_if(.., is_controllers)
+        {
+            // MetalLB has taken the Service back and moved it.
+            if overwritten_with(service).is_some() {
+                decision.patches.extend(patches::release_patch(name, service));
+            }
+        }
+        if !self.is_safe(&allocation, state, settings, watches, patcher, decision) {
             return;
         }
         let pools = || state.pools.iter().map(|(name, pool)| (name, pool, allocation.used[name]));
         metrics.set_pools(pools().map(|(name, pool, [v4, v6])| (name, pool.total(), v4 + v6)));
+        self.speaker_nodes = state.speaker_nodes().or(self.speaker_nodes.take());
+        // With no speaker left, only a new pool gets the record, so that operators can edit it.
+        let has_speakers = state.metallb.pod(Component::Speaker).is_some();
         for (name, pool, used) in pools() {
+            let speakers = self
+                .speaker_nodes
+                .as_ref()
+                .filter(|_| has_speakers || pool.speaker_nodes.is_none());
+            decision.patches.extend(pool_status::metadata_patch(name, pool, speakers));
+            decision.warnings.extend(pool_status::off_link_warning(name, pool, state));
             let Some(controller) = controller.filter(|_| pool.api == PoolApi::MetalLb) else {
-                decision.patches.extend(patches::pool_patches(name, pool, used, state));
+                decision.patches.extend(pool_status::usage_patch(name, pool, used));
                 continue;
             };
             let message = format_args!(
@@ -83,21 +133,57 @@ impl Addresses {
                 "MetalLBRunning",
                 message,
             ));
-            decision.patches.extend(patches::finalizer_patch(name, pool, false));
         }
-        for assignment in &allocation.assignments {
-            decision.patches.extend(patches::status_patch(assignment, state));
-            let warning =
-                |why: &Refusal| ObjectEvent::warning(assignment.name, state, why.reason(), why);
-            decision.warnings.extend(assignment.refusals.iter().map(warning));
-        }
+        self.write_statuses(&allocation.assignments, state, decision);
         decision.warnings.extend(allocation.pool_warnings(state).chain(resource_warnings(state)));
+    }
+
+    fn write_statuses(
+        &mut self,
+        assignments: &[Assignment],
+        state: &State,
+        decision: &mut Decision,
+    ) {
+        let new = assignments.iter().flat_map(Assignment::new_addresses).collect();
+        let is_refused = assignments.iter().any(|assignment| !assignment.refusals.is_empty());
+        let unprobed = self.probe.as_mut().map(|probe| probe.check(new, is_refused, state));
+        let unprobed = unprobed.unwrap_or_default();
+        let overwritten_before = std::mem::take(&mut self.overwritten);
+        for assignment in assignments {
+            let Assignment { name, service, refusals, .. } = assignment;
+            let warning = |why: &Refusal| ObjectEvent::warning(name, state, why.reason(), why);
+            decision.warnings.extend(refusals.iter().map(warning));
+            if let Some(object) = state.services.object(name)
+                && overwritten_with(service).is_some()
+                && !assignment.changes_addresses()
+            {
+                if self.corrections.is_paused(name) {
+                    let message = "another controller keeps overwriting its ingress IPs; \
+                                   the agent goes on serving and announcing those that it granted";
+                    decision.warnings.push(ObjectEvent::warning(
+                        name,
+                        state,
+                        "AddressContested",
+                        message,
+                    ));
+                    continue;
+                }
+                if overwritten_before.get(name) != Some(&object.version) {
+                    self.corrections.note(name);
+                }
+                self.overwritten.insert(object.name.clone(), object.version.clone());
+            }
+            if !assignment.new_addresses().any(|address| unprobed.contains(&address)) {
+                decision.patches.extend(patches::status_patch(assignment, state));
+            }
+        }
     }
 
     fn is_safe(
         &mut self,
         allocation: &Allocation,
         state: &State,
+        settings: &Settings,
         watches: &mut Watches,
         patcher: &Patcher,
         decision: &mut Decision,
@@ -118,7 +204,7 @@ impl Addresses {
                     let frozen = state
                         .pool_users()
                         .map(|(name, _)| name)
-                        .filter(|it| frozen_reason(it, state).is_some());
+                        .filter(|it| is_frozen_for_addresses(it, state, settings));
                     let names = waiting.map(|it| it.name).chain(frozen);
                     Stage::Fencing(
                         names.filter_map(|it| Some((it.clone(), version(it)?))).collect(),
@@ -141,4 +227,8 @@ impl Addresses {
             };
         }
     }
+}
+
+fn overwritten_with(service: &Service) -> Option<&[IpAddr]> {
+    service.pool.as_ref()?.overwritten_with.as_deref()
 }

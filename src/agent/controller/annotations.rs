@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use itertools::{Itertools, chain};
+use itertools::chain;
 use serde_json::{Map, json};
 
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
-use crate::egress::{EgressServices, LABEL_PREFIX, Request, node_labels};
+use crate::egress::{EgressServices, LABEL_PREFIX, Request, host_label};
 use crate::election::{Rejection, Role};
 use crate::k8s::{
     ANNOUNCER_ANNOTATION, FAILOVER_ANNOTATION, HOST_ANNOTATION, LAST_GOOD_ANNOTATION, Node,
@@ -96,10 +96,11 @@ impl Recorded<'_> {
 pub fn label_patches<'a>(
     state: &State,
     egress: &'a EgressServices,
+    settings: &Settings,
     host_of: impl Fn(&'a Name) -> Option<&'a str>,
 ) -> Vec<Patch> {
-    let by_age = egress.requests().sorted_by_key(|(name, request)| (request.created, *name));
-    let labels = node_labels(by_age.map(|(name, _)| name));
+    let label = |(name, _)| Some((name, host_label(name, state, settings)?));
+    let labels: Vec<_> = egress.requests().filter_map(label).collect();
     let wanted: BTreeSet<_> =
         labels.iter().filter_map(|(name, label)| Some((host_of(name)?, label.as_str()))).collect();
     let patch = |(name, node): (&Name, &Node)| {

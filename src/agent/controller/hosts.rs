@@ -1,12 +1,12 @@
 //! Holds elections, and records their outcome on Services, `EgressService`s and Nodes.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::time::Duration;
 
 use itertools::chain;
 use tokio::time::Instant;
 
 use super::annotations::{self, Elected, Recorded};
+use super::corrections::Corrections;
 use super::patches::Decision;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
@@ -16,11 +16,6 @@ use crate::election::reachability::Reachability;
 use crate::election::{Rejection, Request, Role, elect};
 use crate::k8s::{ObjectEvent, State, succession};
 
-/// A host that has had to be written this often within the window is being overwritten by another
-/// controller, and is left alone until the window has passed.
-const CORRECTIONS: usize = 6;
-const WINDOW: Duration = Duration::from_secs(60);
-
 #[derive(Default)]
 pub struct Hosts {
     /// The last outcome, which the watch may not show yet.
@@ -29,7 +24,7 @@ pub struct Hosts {
     elected: Option<BTreeSet<Text>>,
     /// The Services on which the watch last showed the right host.
     confirmed: HashSet<Name>,
-    corrections: HashMap<Name, Vec<Instant>>,
+    corrections: Corrections,
 }
 
 struct Holder {
@@ -46,8 +41,8 @@ impl Hosts {
         self.elected.as_ref()
     }
 
-    pub fn is_pausing(&self) -> bool {
-        self.corrections.values().any(|times| times.len() >= CORRECTIONS)
+    pub fn deadline(&self) -> Option<Instant> {
+        self.corrections.deadline()
     }
 
     pub fn elect(
@@ -76,7 +71,7 @@ impl Hosts {
             let mut replaced = before.get(&key).and_then(|holder| holder.replaced.clone());
             if host != *current {
                 replaced = outcome.replaced(state, reachability).map(|(it, why)| (it.into(), why));
-                self.corrections.remove(name);
+                self.corrections.forget(name);
                 metrics.failovers.inc_by(current.is_some().into());
             }
             let failover_order = outcome.failover_order.iter().map(Text::new).collect();
@@ -89,7 +84,10 @@ impl Hosts {
             }
             vacancies += 1;
             let rejected = outcome.rejected(state, reachability);
-            if reachability.has_warmed_up() || !rejected.0.contains_key(&Rejection::Unprobed) {
+            let is_starting = [Rejection::Unprobed, Rejection::NotServing]
+                .iter()
+                .any(|it| rejected.0.contains_key(it));
+            if reachability.has_warmed_up() || !is_starting {
                 let reason = if *role == Role::Announcer { "NoAnnouncer" } else { "NoEgressHost" };
                 let message = format_args!("no node can be its {role}: {rejected}");
                 decision.warnings.push(ObjectEvent::warning(name, state, reason, message));
@@ -108,10 +106,7 @@ impl Hosts {
         decision: &mut Decision,
     ) {
         self.confirmed.retain(|name| state.services.object(name).is_some());
-        self.corrections.retain(|_, times| {
-            times.retain(|time| time.elapsed() < WINDOW);
-            !times.is_empty()
-        });
+        self.corrections.expire();
         let names = chain(state.egress_names(), state.pool_users().map(|(name, _)| name));
         for name in names.collect::<BTreeSet<_>>() {
             let request = egress.request(name);
@@ -132,7 +127,7 @@ impl Hosts {
                     message,
                 ));
             }
-            if self.corrections.get(name).is_some_and(|times| times.len() >= CORRECTIONS) {
+            if self.corrections.is_paused(name) {
                 let message = "something keeps overwriting its host; \
                                if that is ovnkube, run it without --enable-egress-service";
                 decision.warnings.push(ObjectEvent::warning(
@@ -152,12 +147,13 @@ impl Hosts {
             if is_confirmed {
                 self.confirmed.insert(name.clone());
             } else if self.confirmed.remove(name) && request.is_some() {
-                self.corrections.entry(name.clone()).or_default().push(Instant::now());
+                self.corrections.note(name);
             }
         }
-        if settings.egress.is_some() {
+        let knows_hosts = egress.requests().all(|(_, request)| !request.awaits_resource);
+        if settings.egress.is_some() && knows_hosts {
             let host_of = |name| self.egress_host(name, egress, state).node;
-            decision.patches.extend(annotations::label_patches(state, egress, host_of));
+            decision.patches.extend(annotations::label_patches(state, egress, settings, host_of));
         }
     }
 

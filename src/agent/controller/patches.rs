@@ -6,15 +6,14 @@ use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::base::{Name, Text};
+use crate::base::Name;
 use crate::ipam::Assignment;
 use crate::k8s::{
-    ASSIGNED_CONDITION, FROM_POOL_ANNOTATION, Ingress, METALLB_CONDITION, ObjectEvent, Patch, Pool,
-    PoolAnnotations, PoolApi, State, Target,
+    FROM_POOL_ANNOTATION, GRANTED_ANNOTATION, GrantRecord, Ingress, ObjectEvent, Patch, PoolApi,
+    Service, State, Target,
 };
 
 pub const FENCE_ANNOTATION: &str = "ovn-nb-agent/fence";
-pub const POOL_FINALIZER: &str = "ovn-nb-agent/pool-in-use";
 
 /// What the leader has to write and to report.
 #[derive(Default)]
@@ -26,41 +25,61 @@ pub struct Decision {
 /// The patch that makes a Service's status agree with its assignment, if it does not.
 pub fn status_patch(assignment: &Assignment, state: &State) -> Option<Patch> {
     let Assignment { name, service, ingress, .. } = assignment;
-    let (annotations, target) = (service.pool.as_ref()?, Target::Service((*name).clone()));
-    let removal = |kind| json!({"type": kind, "$patch": "delete"});
-    let had = annotations.assigned.then(|| condition_type(service.metallb_pool()));
-    let Some(ingress) = ingress else {
-        return Some(Patch::new(target, json!({"status": {"conditions": [removal(had?)]}})));
-    };
-    let pool = assignment.metallb_pool.filter(|_| !ingress.is_empty());
-    let needs = (!ingress.is_empty()).then(|| condition_type(pool));
-    let is_shown = pool.is_none() || annotations.shown_pool.as_ref() == pool;
-    if *service.ingress == **ingress && (had, service.metallb_pool()) == (needs, pool) && is_shown {
+    let annotations = service.pool.as_ref()?;
+    let Some(ingress) = ingress else { return release_patch(name, service) };
+    let grant = assignment.grant();
+    let granted = grant.as_ref().map_or(&[][..], |grant| &grant.addresses);
+    let is_all_anothers =
+        |shown: &Vec<IpAddr>| !service.ingress_ips().any(|it| shown.contains(&it));
+    if grant.is_none() && annotations.overwritten_with.as_ref().is_some_and(is_all_anothers) {
+        return release_patch(name, service);
+    }
+    let metallb_pool =
+        grant.as_ref().filter(|it| it.api == PoolApi::MetalLb).and_then(|it| it.pool.as_ref());
+    let is_up_to_date = *service.ingress == **ingress
+        && annotations.overwritten_with.is_none()
+        && annotations.grant == grant
+        && annotations.last_granted == granted
+        && (metallb_pool.is_none() || annotations.shown_pool.as_ref() == metallb_pool);
+    if is_up_to_date {
         return None;
     }
-    let stale = had.filter(|_| had != needs).map(removal);
-    let conditions = chain(stale, needs.map(|_| condition(pool))).collect_vec();
+    let is_replaced = |old: &&GrantRecord| grant.as_ref().is_none_or(|new| new.api != old.api);
+    let stale = annotations.grant.as_ref().filter(is_replaced).map(condition_removal);
+    let conditions = chain(stale, grant.as_ref().map(condition)).collect_vec();
     let entries = (!ingress.is_empty()).then(|| ingress.iter().map(entry).collect_vec());
-    let mut body =
-        json!({"status": {"loadBalancer": {"ingress": entries}, "conditions": conditions}});
-    if pool.or(service.metallb_pool()).is_some() {
-        body["metadata"]["annotations"][FROM_POOL_ANNOTATION] = json!(pool);
+    let copy = grant.as_ref().map(|grant| grant.addresses.iter().join(","));
+    let mut body = json!({
+        "metadata": {"annotations": {GRANTED_ANNOTATION: copy}},
+        "status": {"loadBalancer": {"ingress": entries}, "conditions": conditions},
+    });
+    if metallb_pool.or(service.metallb_pool()).is_some() {
+        body["metadata"]["annotations"][FROM_POOL_ANNOTATION] = json!(metallb_pool);
     }
     let events =
         assignment.addresses().filter_map(|it| assigned_event(assignment, it, state)).collect();
+    let target = Target::Service((*name).clone());
     Some(Patch { grants: assignment.addresses().collect(), events, ..Patch::new(target, body) })
 }
 
-fn condition_type(metallb_pool: Option<&Text>) -> &'static str {
-    if metallb_pool.is_some() { METALLB_CONDITION } else { ASSIGNED_CONDITION }
+/// The patch that removes the record of a grant, and leaves the ingress IPs to another controller.
+pub fn release_patch(name: &Name, service: &Service) -> Option<Patch> {
+    let grant = service.pool.as_ref()?.grant.as_ref()?;
+    let body = json!({
+        "metadata": {"annotations": {GRANTED_ANNOTATION: null}},
+        "status": {"conditions": [condition_removal(grant)]},
+    });
+    Some(Patch::new(Target::Service(name.clone()), body))
 }
 
-fn condition(metallb_pool: Option<&Text>) -> Value {
-    let source =
-        metallb_pool.map_or("an ExternalIPPool".into(), |it| format!("the IPAddressPool {it}"));
+fn condition_removal(grant: &GrantRecord) -> Value {
+    json!({"type": grant.condition_type(), "$patch": "delete"})
+}
+
+fn condition(grant: &GrantRecord) -> Value {
     json!({
-        "type": condition_type(metallb_pool), "status": "True", "reason": "Assigned",
-        "message": format!("The ingress IPs are from {source}"),
+        "type": grant.condition_type(), "status": "True", "reason": "Assigned",
+        "message": grant.message(),
         "lastTransitionTime": format!("{:.0}", Timestamp::now()),
     })
 }
@@ -68,9 +87,10 @@ fn condition(metallb_pool: Option<&Text>) -> Value {
 fn assigned_event(assignment: &Assignment, address: IpAddr, state: &State) -> Option<ObjectEvent> {
     let Assignment { name, service, api, .. } = assignment;
     let (annotations, had) = (service.pool.as_ref()?, service.ingress_ips().contains(&address));
-    let (pool, _) = state.pool_of(address).filter(|_| !had || !annotations.assigned)?;
+    let (pool, _) = state.pool_of(address).filter(|_| !had || !annotations.is_assigned())?;
     let request = annotations.request((*api)?);
     let cause = match (request.addresses.iter().flatten().contains(&address), had, api) {
+        _ if annotations.last_granted.contains(&address) => "which it had before",
         (true, ..) => "as it asks",
         (_, true, _) => "which its status had",
         (.., Some(PoolApi::MetalLb)) => "the first that it may take or share",
@@ -97,38 +117,4 @@ pub fn fence(name: &Name, term: i32) -> Patch {
         Target::Service(name.clone()),
         json!({"metadata": {"annotations": {FENCE_ANNOTATION: mark}}}),
     )
-}
-
-/// The patches that keep a pool's finalizer, which holds it while it is in use, and its status.
-pub fn pool_patches(
-    name: &Name,
-    pool: &Pool,
-    used: [i64; 2],
-    state: &State,
-) -> impl Iterator<Item = Patch> + use<> {
-    // A mistake in its ranges may hide its holders from the count.
-    let may_be_its = |it: &PoolAnnotations| match (pool.api, &it.metallb_pool) {
-        (PoolApi::MetalLb, from) => from.as_ref() == Some(&name.name),
-        (PoolApi::Antrea, Some(_)) => false,
-        (PoolApi::Antrea, None) => {
-            it.assigned
-                && it.antrea.pool.as_ref().map_or(pool.error.is_some(), |named| *named == name.name)
-        }
-    };
-    let in_use = used != [0, 0]
-        || state.pool_users().any(|(_, it)| it.pool.as_deref().is_some_and(may_be_its));
-    let status = pool.new_status(used).map(|status| json!({"status": status}));
-    chain(
-        finalizer_patch(name, pool, in_use),
-        status.map(|it| Patch::new(Target::Pool(name.clone()), it)),
-    )
-}
-
-pub fn finalizer_patch(name: &Name, pool: &Pool, in_use: bool) -> Option<Patch> {
-    let others = pool.finalizers.iter().map(String::as_str).filter(|&it| it != POOL_FINALIZER);
-    let had = pool.finalizers.iter().any(|it| it == POOL_FINALIZER);
-    let needs = in_use && (had || !pool.deleting);
-    let finalizers = others.chain(needs.then_some(POOL_FINALIZER)).collect_vec();
-    let body = (needs != had).then(|| json!({"metadata": {"finalizers": finalizers}}))?;
-    Some(Patch::new(Target::Pool(name.clone()), body))
 }

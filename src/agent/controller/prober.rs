@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use super::probe::{Ask, OVER_THE_NETWORK, Probing};
 use crate::base::Text;
 use crate::base::net::Family;
-use crate::election::reachability::{Answer, Reachability, Verdict};
+use crate::election::reachability::{Answer, Finding, Reachability};
 use crate::k8s::{Node, State};
 
 /// When the next round is due, and who answered in this one.
@@ -61,7 +61,7 @@ impl Prober {
         })));
     }
 
-    /// Waits for the end of a round, and says whether a verdict changed. Safe to cancel.
+    /// Waits for the end of a round, and says whether a finding changed. Safe to cancel.
     pub async fn wait(&mut self) -> bool {
         let Some(round) = &mut self.round else { return std::future::pending().await };
         let (next_round, results) = round.await.unwrap_or((self.next_round, Vec::new()));
@@ -76,11 +76,16 @@ impl Prober {
         }
         let was_warm = self.reachability.has_warmed_up();
         let changes = self.reachability.record(&results);
-        for (node, verdict) in &changes {
-            match verdict {
-                Verdict::Dead => warn!(%node, "node {node} does not answer probes"),
-                Verdict::Unknown => info!(%node, "the helper on node {node} is not serving"),
-                Verdict::Alive => info!(%node, "node {node} answers probes"),
+        for (node, finding) in &changes {
+            match finding {
+                Finding::Silent => warn!(%node, "node {node} does not answer probes"),
+                Finding::LongUnready => {
+                    warn!(%node, "the helper on node {node} is still not serving")
+                }
+                Finding::Unready | Finding::Unknown => {
+                    info!(%node, "the helper on node {node} is not serving")
+                }
+                Finding::Alive => info!(%node, "node {node} answers probes"),
             }
         }
         !changes.is_empty() || was_warm != self.reachability.has_warmed_up()
@@ -104,7 +109,7 @@ mod tests {
         let (mut prober, state, start) =
             (Prober::new(Some(probing)), state(nodes(3)), Instant::now());
         prober.ask = ask;
-        while prober.reachability.verdict("n1") != Verdict::Dead {
+        while !matches!(prober.reachability.finding("n1"), Finding::Silent | Finding::LongUnready) {
             prober.schedule(&state, Some(&["n1".into()].into()));
             prober.wait().await;
             if start.elapsed() > Duration::from_secs(60) {

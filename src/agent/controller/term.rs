@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use tokio::time::Instant;
 
 use super::addresses::Addresses;
@@ -13,6 +13,7 @@ use super::probe::Probing;
 use super::prober::Prober;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
+use crate::base::text::count;
 use crate::base::timing::sleep_until_some;
 use crate::base::{Deduper, Name};
 use crate::bgp::Bgp;
@@ -68,7 +69,7 @@ impl<'a> Term<'a> {
             egress: EgressServices::of(&state, context.settings),
             patcher: Patcher::new(client),
             hosts: Hosts::default(),
-            addresses: Addresses::new(number),
+            addresses: Addresses::new(number, probing.is_some()),
             prober: Prober::new(probing),
             dirty: state.services.names().cloned().collect(),
             warnings: Deduper::default(),
@@ -91,7 +92,7 @@ impl<'a> Term<'a> {
             || !egress.is_empty()
             || changed.services.iter().any(|name| state.is_egress_name(name))
             || self.addresses.is_waiting()
-            || self.hosts.is_pausing();
+            || self.end_of_pause().is_some_and(|end| end <= Instant::now());
         let start = Instant::now();
         // A standby that has taken over should not wait to be recorded.
         let is_urgent = changed.liveness && !state.liveness.unreachable.is_empty();
@@ -101,13 +102,19 @@ impl<'a> Term<'a> {
             self.next_decision = Instant::now() + start.elapsed() * PAUSE_RATIO;
         }
         self.patcher.flush();
-        self.prober.schedule(state, self.hosts.elected());
+        // A node is probed before it advertises a new prefix, as before it is elected.
+        let no_hosts = BTreeSet::new();
+        let has_bgp = state.metallb.peers.names().next().is_some();
+        self.prober.schedule(state, self.hosts.elected().or(has_bgp.then_some(&no_hosts)));
         self.warn(state);
     }
 
     /// Waits until [`Self::advance`] has something to do although the cluster has not changed.
     pub async fn wait(&mut self) {
+        let deadline =
+            if self.is_decision_due { Some(self.next_decision) } else { self.end_of_pause() };
         tokio::select! {
+            () = self.addresses.wait() => self.is_decision_due = true,
             events = self.patcher.wait() => events.into_iter().for_each(|event| {
                 event.log();
                 self.context.recorder.record(event, false);
@@ -116,9 +123,14 @@ impl<'a> Term<'a> {
                 // A failover does not wait.
                 (self.is_decision_due, self.next_decision) = (true, Instant::now());
             },
-            () = sleep_until_some(self.is_decision_due.then_some(self.next_decision)) => {}
+            () = sleep_until_some(deadline) => {}
             () = tokio::task::yield_now(), if !self.dirty.is_empty() => {}
         }
+    }
+
+    /// When a field that another controller kept overwriting may be written again.
+    fn end_of_pause(&self) -> Option<Instant> {
+        chain(self.hosts.deadline(), self.addresses.deadline()).min()
     }
 
     /// Failover goes first, since only so many patches are sent at once.
@@ -129,14 +141,16 @@ impl<'a> Term<'a> {
         self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
         self.hosts.record(state, &self.egress, settings, &mut decision);
         let succession = |name| self.hosts.succession(name, &self.egress, state);
+        watches.follow_passwords(state, settings);
         if watches.have_loaded_bgp()
+            && !state.lacks_bgp_kind()
             && watches.have_loaded::<Pod>()
-            && let Some(bgp) = Bgp::new(state, settings, &self.egress, succession)
+            && let Some(bgp) = Bgp::new(state, settings, &self.egress, reachability, succession)
         {
             frr::configure(bgp, state, &self.patcher, &mut decision);
         }
         self.addresses.allocate(state, settings, watches, &self.patcher, metrics, &mut decision);
-        decision.warnings.extend(ejections(state));
+        decision.warnings.extend(ejections(state).chain(restorations(state)));
         self.patcher.replace(decision.patches, state);
         for warning in decision.warnings.iter().unique().filter(|it| !self.conditions.contains(it))
         {
@@ -173,5 +187,18 @@ fn ejections(state: &State) -> impl Iterator<Item = ObjectEvent> {
         let node = state.nodes.object(&Name::global(node))?;
         let message = "it does not answer other nodes, so its endpoints get no new connections";
         Some(ObjectEvent::warning_in(&state.nodes, &node.name, "NodeEjected", message))
+    })
+}
+
+/// Node agents cannot record Events, so they tell the leader.
+fn restorations(state: &State) -> impl Iterator<Item = ObjectEvent> {
+    state.liveness.restorations.iter().filter_map(|(node, &times)| {
+        let node = state.nodes.object(&Name::global(node))?;
+        // Each message is an Event of its own, so only ever rarer counts get one.
+        let times = count(1 << times.ilog2(), "time");
+        let message = format_args!(
+            "something flushed or changed the agent's nftables rules, and it has restored them at least {times}"
+        );
+        Some(ObjectEvent::warning_in(&state.nodes, &node.name, "RulesRestored", message))
     })
 }

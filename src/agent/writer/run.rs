@@ -24,6 +24,7 @@ pub struct ToNode {
     pub foreign: watch::Sender<ForeignVips>,
     /// The Services whose rows wait for ovnkube's, or nothing while the loop cannot tell.
     pub returning: watch::Sender<Option<BTreeSet<Name>>>,
+    pub is_connected: watch::Sender<bool>,
 }
 
 /// Runs until dropped, or until it finds that it must not go on.
@@ -37,8 +38,11 @@ pub async fn run(
 ) -> anyhow::Result<Infallible> {
     let subscription = informer.subscribe();
     let (mut notice, mut is_synced) = (None, false);
+    let mut knows_dead_nodes = false;
     loop {
-        let is_loaded = informer.is_loaded();
+        // Rows that were written any sooner would give a dead node's endpoints traffic again.
+        knows_dead_nodes |= informer.is_loaded() && !informer.state().liveness.is_starting;
+        let is_loaded = informer.is_loaded() && knows_dead_nodes;
         writer.cluster_changed(&subscription.take(), &informer.state(), settings);
         writer.listen(notice.take(), &informer.state(), settings)?;
         let mut is_busy = false;
@@ -52,6 +56,11 @@ pub async fn run(
             is_busy |= writer.release(seen, &informer.state(), settings);
         }
 
+        if let Some(ToNode { is_connected, .. }) = &to_node
+            && *is_connected.borrow() != writer.replica.is_live()
+        {
+            is_connected.send_replace(writer.replica.is_live());
+        }
         let may_write = writer.replica.may_write();
         if !is_synced
             && is_loaded

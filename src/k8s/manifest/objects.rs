@@ -16,7 +16,7 @@ use crate::base::settings::Settings;
 use crate::base::{Name, is_name};
 use crate::k8s::metallb::{
     BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, IpAddressPool, L2Advertisement,
-    Resource,
+    MetalLbPod, Resource,
 };
 use crate::k8s::object::{Kind, Metadata};
 use crate::k8s::store::Delta;
@@ -182,6 +182,7 @@ impl Reader {
         self.add::<Resource<BgpPeer>>(place, kind, &value);
         self.add::<Resource<BfdTimers>>(place, kind, &value);
         self.add::<Resource<CommunityAliases>>(place, kind, &value);
+        self.add::<MetalLbPod>(place, kind, &value);
         if value["type"] == "kubernetes.io/basic-auth" {
             self.add::<PasswordSecret>(place, kind, &value);
         }

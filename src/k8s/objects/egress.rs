@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::base::Text;
+use crate::base::text::cut_short;
 use crate::k8s::Selector;
 use crate::k8s::object::{self, Invalid, Kind, Metadata, raw_object};
 
@@ -76,7 +77,7 @@ impl EgressAnnotations {
                 .json(REQUEST_ANNOTATION)
                 .transpose()
                 .map(|parsed| parsed.map(request)),
-            host: metadata.annotation(HOST_ANNOTATION).map(Text::from),
+            host: metadata.name_in(HOST_ANNOTATION),
             options: options(),
             last_good: metadata.json(LAST_GOOD_ANNOTATION).ok().flatten(),
         }))
@@ -114,7 +115,7 @@ impl Kind for EgressService {
             .filter(|host| !host.is_empty());
         Ok(Self {
             request: spec.map_or(Ok(EgressRequest::default()), object::spec),
-            host: host.map(Text::from),
+            host: host.map(cut_short),
         })
     }
 }

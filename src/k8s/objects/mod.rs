@@ -3,6 +3,7 @@
 mod egress;
 mod external_ip_pool;
 pub mod frr;
+mod grant;
 mod hand_over;
 pub mod metallb;
 mod namespace;
@@ -14,9 +15,14 @@ mod pool;
 mod pool_request;
 mod service;
 mod slice;
+mod speaker_nodes;
 
-pub use egress::{EgressRequest, EgressService, HOST_ANNOTATION, LAST_GOOD_ANNOTATION, SourceIpBy};
+pub use egress::{
+    EgressAnnotations, EgressRequest, EgressService, HOST_ANNOTATION, LAST_GOOD_ANNOTATION,
+    SourceIpBy,
+};
 pub use external_ip_pool::{ExternalIpPool, SHARE_ACROSS_ANNOTATION};
+pub use grant::{GRANTED_ANNOTATION, GrantRecord};
 pub use hand_over::{
     Direction, HAND_OVER_ANNOTATION, MovingService, PHASE_LABEL, Phase, UninstallStep,
 };
@@ -26,12 +32,10 @@ pub use node::{EXCLUDE_LABEL, Gateway, GatewayMode, Node, ZONE_LABEL};
 pub use password::{Password, PasswordSecret};
 pub use pod::Pod;
 pub use pool::{Pool, PoolApi};
-pub use pool_request::{
-    ANNOUNCER_ANNOTATION, ASSIGNED_CONDITION, FROM_POOL_ANNOTATION, METALLB_CONDITION,
-    PoolAnnotations, PoolRequest,
-};
+pub use pool_request::{ANNOUNCER_ANNOTATION, FROM_POOL_ANNOTATION, PoolAnnotations, PoolRequest};
 pub use service::{
     EJECTION_ANNOTATION, FAILOVER_ANNOTATION, Ingress, PROXY_LABEL, Proxy, Service, ServicePort,
     ServiceType, TrafficPolicy,
 };
 pub use slice::{Condition, Endpoint, EndpointSlice};
+pub use speaker_nodes::{SPEAKER_NODES_ANNOTATION, SpeakerNodes};

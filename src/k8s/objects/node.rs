@@ -32,6 +32,9 @@ pub struct Node {
     pub addresses: Vec<IpAddr>,
     /// The addresses that its status reports, which it need not have on an interface.
     pub reported: Vec<IpAddr>,
+    /// The subnets of the links that it is on.
+    #[serde(default)]
+    pub links: Vec<IpNet>,
     pub pod_subnets: Vec<IpNet>,
     pub chassis: Option<Text>,
     pub gateway: Option<Gateway>,
@@ -49,8 +52,9 @@ pub struct Gateway {
     /// The port of the node's external switch that leads to the bridge.
     pub localnet_port: Option<Text>,
     pub node_ports: bool,
-    /// The router of the node's network.
-    pub next_hop: Option<IpAddr>,
+    /// The routers of the node's network, one for each family.
+    #[serde(default)]
+    pub next_hops: Vec<IpAddr>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +71,15 @@ impl Node {
     /// Whether its Open vSwitch runs on a DPU, out of the node agent's reach.
     pub fn is_dpu_host(&self) -> bool {
         self.labels.contains_key("k8s.ovn.org/dpu-host")
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        let roles = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+        roles.into_iter().any(|label| self.labels.contains_key(label))
+    }
+
+    pub fn next_hops(&self) -> impl Iterator<Item = IpAddr> {
+        self.gateway.iter().flat_map(|gateway| &gateway.next_hops).copied()
     }
 
     pub fn zone(&self) -> Option<&str> {
@@ -178,6 +191,8 @@ impl Kind for Node {
         let holds = |kind| {
             status.conditions.iter().flatten().any(|it| it.r#type == kind && it.status == "True")
         };
+        let hosts = cidrs(HOST_CIDRS, metadata.json(HOST_CIDRS)?)?.into_iter().sorted();
+        let annotated = chain(cidrs(GATEWAY, gateway.ip_addresses.clone())?, hosts).collect_vec();
         let transit = by_family(&metadata, TRANSIT)?;
         let is_own_zone = metadata.annotation(OVN_ZONE).is_none_or(|it| it == metadata.name);
         Ok(Self {
@@ -191,7 +206,8 @@ impl Kind for Node {
                 .flatten()
                 .filter_map(|entry| net::parse_address(&entry.address))
                 .collect(),
-            addresses: addresses(&metadata, gateway.ip_addresses.clone(), status.addresses)?,
+            addresses: addresses(&annotated, status.addresses)?,
+            links: annotated.iter().map(IpNet::trunc).unique().collect(),
             pod_subnets: pod_subnets(&metadata, spec)?,
             chassis: chassis.map(Text::from),
             gateway: gateway.parse(),
@@ -210,13 +226,13 @@ impl RawGateway {
             _ => return None,
         };
         let node_ports = self.node_port_enable.as_deref() != Some("false");
-        let next_hop = self.next_hops.iter().flatten().find_map(|it| net::parse_address(it));
+        let next_hops = self.next_hops.iter().flatten().filter_map(|it| net::parse_address(it));
         Some(Gateway {
             mode,
             bridge: self.bridge_id,
             localnet_port: self.interface_id,
             node_ports,
-            next_hop,
+            next_hops: next_hops.collect(),
         })
     }
 }
@@ -225,16 +241,9 @@ fn cidrs(annotation: &str, list: Option<Vec<Text>>) -> Result<Vec<IpNet>, Invali
     each(list, |text| object::cidr(&format!("annotation {annotation}"), &text))
 }
 
-fn addresses(
-    metadata: &Metadata,
-    gateway: Option<Vec<Text>>,
-    status: Option<Vec<Address>>,
-) -> Result<Vec<IpAddr>, Invalid> {
-    let hosts = cidrs(HOST_CIDRS, metadata.json(HOST_CIDRS)?)?.into_iter().sorted();
-    let annotated =
-        chain(cidrs(GATEWAY, gateway)?, hosts).map(|cidr| cidr.addr()).unique().collect_vec();
+fn addresses(annotated: &[IpNet], status: Option<Vec<Address>>) -> Result<Vec<IpAddr>, Invalid> {
     if !annotated.is_empty() {
-        return Ok(annotated);
+        return Ok(annotated.iter().map(IpNet::addr).unique().collect());
     }
     let internal = status.into_iter().flatten().filter(|entry| entry.r#type == "InternalIP");
     let internal = internal.map(|entry| object::address("status.addresses", &entry.address));

@@ -4,9 +4,12 @@ use std::fmt;
 
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::base::{AGENT, Name};
 use crate::k8s::object::{Invalid, Kind, Metadata, raw_object};
+
+const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 /// It is read through a `Value`, since serde's own errors would quote it.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -52,7 +55,22 @@ impl fmt::Debug for Password {
 
 /// A Secret of the type that MetalLB and frr-k8s take.
 #[derive(Debug, Clone, PartialEq)]
-pub struct PasswordSecret(pub Result<Password, &'static str>);
+pub struct PasswordSecret {
+    pub password: Result<Password, &'static str>,
+    /// Whether the agent made it, for frr-k8s.
+    pub is_copy: bool,
+}
+
+impl PasswordSecret {
+    /// The object of a copy.
+    pub fn object(name: &Name, password: &Password) -> Value {
+        json!({
+            "apiVersion": "v1", "kind": Self::KIND, "type": "kubernetes.io/basic-auth",
+            "metadata": {"namespace": name.namespace, "name": name.name, "labels": {MANAGED_BY: AGENT}},
+            "stringData": {"password": password},
+        })
+    }
+}
 
 // Only manifests have `stringData`.
 raw_object!(data: Option<Value>, string_data: Option<Value>);
@@ -69,6 +87,9 @@ impl Kind for PasswordSecret {
         let decoded = raw.data.and_then(|data| ByteString::deserialize(&data["password"]).ok());
         let decoded = decoded.map(|bytes| String::from_utf8_lossy(&bytes.0).trim().into());
         let password = raw.string_data.and_then(|data| data.get("password").cloned()).or(decoded);
-        Ok(Self(password.ok_or("it has no password").and_then(Password::try_from)))
+        Ok(Self {
+            password: password.ok_or("it has no password").and_then(Password::try_from),
+            is_copy: raw.metadata.label(MANAGED_BY) == Some(AGENT),
+        })
     }
 }

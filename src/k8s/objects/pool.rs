@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 
+use ipnet::{IpSubnets, Ipv4Subnets, Ipv6Subnets};
 use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::base::Text;
+use super::speaker_nodes::SpeakerNodes;
 use crate::base::net::Family;
+use crate::base::{Name, Text};
 use crate::k8s::object::{self, Invalid, Metadata};
 use crate::k8s::selector::{Labels, Selector, Selectors};
 
@@ -42,6 +44,8 @@ pub struct Pool {
     pub auto_assign: bool,
     pub reserved_for: Option<ServiceAllocation>,
     pub shares_across_namespaces: bool,
+    /// What the agent has recorded on an `IPAddressPool`.
+    pub speaker_nodes: Option<SpeakerNodes>,
     pub deleting: bool,
     pub finalizers: Vec<String>,
     pub status: Value,
@@ -103,6 +107,16 @@ impl Range {
         bits(self.last) - bits(self.first)
     }
 
+    /// The prefix length of the largest subnet that lies within it.
+    pub fn shortest_prefix(self) -> u8 {
+        let subnets: IpSubnets = match (self.first, self.last) {
+            (IpAddr::V4(first), IpAddr::V4(last)) => Ipv4Subnets::new(first, last, 0).into(),
+            (IpAddr::V6(first), IpAddr::V6(last)) => Ipv6Subnets::new(first, last, 0).into(),
+            _ => return u8::MAX,
+        };
+        subnets.map(|subnet| subnet.prefix_len()).min().unwrap_or(u8::MAX)
+    }
+
     /// How many of its addresses end in .0 or .255.
     fn buggy_ips(self) -> i64 {
         let (IpAddr::V4(first), IpAddr::V4(last)) = (self.first, self.last) else { return 0 };
@@ -148,6 +162,11 @@ impl Pool {
             error,
             ..Self::default()
         }
+    }
+
+    /// Of pools that overlap, the least has the addresses: the oldest that is not being deleted.
+    pub fn precedence<'a>(&self, name: &'a Name) -> (bool, i64, &'a Name) {
+        (self.deleting, self.created, name)
     }
 
     pub fn contains(&self, address: IpAddr) -> bool {

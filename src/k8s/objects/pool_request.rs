@@ -4,7 +4,9 @@ use std::net::IpAddr;
 
 use itertools::{Itertools, chain};
 
+use super::grant::{GRANTED_ANNOTATION, GrantRecord};
 use super::pool::PoolApi;
+use crate::base::net::parse_address;
 use crate::base::{Text, parse_bool};
 use crate::k8s::object::{self, Invalid, Metadata};
 use crate::k8s::selector::Labels;
@@ -13,11 +15,6 @@ const POOL_ANNOTATION: &str = "service.antrea.io/external-ip-pool";
 const SHARE_ANNOTATION: &str = "service.antrea.io/allow-shared-load-balancer-ip";
 const ADDRESSES_ANNOTATION: &str = "ovn-nb-agent/load-balancer-ips";
 pub const ANNOUNCER_ANNOTATION: &str = "ovn-nb-agent/announcer";
-/// The condition that marks a Service's ingress IPs as the agent's to release.
-pub const ASSIGNED_CONDITION: &str = "ovn-nb-agent/AddressAssigned";
-/// The same for an `IPAddressPool`, whose name ends the message. Version 0.1.0 does not know this
-/// condition, and so leaves those addresses alone.
-pub const METALLB_CONDITION: &str = "ovn-nb-agent/MetalLBAddressAssigned";
 
 /// In the order in which they count.
 const METALLB_PREFIXES: [&str; 2] = ["metallb.io", "metallb.universe.tf"];
@@ -33,10 +30,12 @@ pub struct PoolAnnotations {
     pub needs_both_families: bool,
     pub selector: Labels,
     pub labels: Labels,
-    /// Whether its status has one of the two conditions.
-    pub assigned: bool,
-    /// The pool in its [`METALLB_CONDITION`].
-    pub metallb_pool: Option<Text>,
+    /// Present if its addresses are from one of the agent's pools.
+    pub grant: Option<GrantRecord>,
+    /// The ingress IPs of its status, if something has made those differ from the grant.
+    pub overwritten_with: Option<Vec<IpAddr>>,
+    /// The addresses in its [`GRANTED_ANNOTATION`].
+    pub last_granted: Vec<IpAddr>,
     /// The pool in its [`FROM_POOL_ANNOTATION`], which tenants can write.
     pub shown_pool: Option<Text>,
     pub announcer: Option<Text>,
@@ -52,6 +51,15 @@ pub struct PoolRequest {
 }
 
 impl PoolAnnotations {
+    pub fn is_assigned(&self) -> bool {
+        self.grant.is_some()
+    }
+
+    /// The `IPAddressPool` that its addresses are recorded to be from.
+    pub fn metallb_pool(&self) -> Option<&Text> {
+        self.grant.as_ref().filter(|grant| grant.api == PoolApi::MetalLb)?.pool.as_ref()
+    }
+
     pub fn request(&self, api: PoolApi) -> &PoolRequest {
         match api {
             PoolApi::Antrea => &self.antrea,
@@ -69,10 +77,15 @@ impl PoolAnnotations {
             needs_both_families: false,
             selector: Labels::new(),
             labels: metadata.labels.clone().unwrap_or_default(),
-            assigned: false,
-            metallb_pool: None,
-            shown_pool: metadata.annotation(FROM_POOL_ANNOTATION).map(Text::from),
-            announcer: metadata.annotation(ANNOUNCER_ANNOTATION).map(Text::from),
+            grant: None,
+            overwritten_with: None,
+            last_granted: metadata
+                .list(GRANTED_ANNOTATION)
+                .filter_map(parse_address)
+                .take(2)
+                .collect(),
+            shown_pool: metadata.name_in(FROM_POOL_ANNOTATION),
+            announcer: metadata.name_in(ANNOUNCER_ANNOTATION),
         }
     }
 }
@@ -80,7 +93,7 @@ impl PoolAnnotations {
 fn antrea_request(metadata: &Metadata, single: Option<&str>) -> PoolRequest {
     let shares = metadata.annotation(SHARE_ANNOTATION).and_then(parse_bool) == Some(true);
     PoolRequest {
-        pool: metadata.annotation(POOL_ANNOTATION).filter(|pool| !pool.is_empty()).map(Text::from),
+        pool: metadata.name_in(POOL_ANNOTATION).filter(|pool| !pool.is_empty()),
         addresses: addresses(metadata, ADDRESSES_ANNOTATION, single),
         sharing_key: shares.then(|| "true".into()),
     }
@@ -94,7 +107,7 @@ fn metallb_request(metadata: &Metadata, single: Option<&str>) -> PoolRequest {
     let value = |key: &str| metadata.annotation(key).filter(|it| !it.is_empty()).map(Text::from);
     let list = key("loadBalancerIPs");
     PoolRequest {
-        pool: value(&key("address-pool")),
+        pool: metadata.name_in(&key("address-pool")).filter(|pool| !pool.is_empty()),
         addresses: match (value(&list), single) {
             (Some(_), Some(_)) => Err(Invalid::annotation(&list, "spec.loadBalancerIP is set too")),
             _ => addresses(metadata, &list, single),

@@ -8,10 +8,12 @@ use itertools::Itertools;
 use serde::Deserialize;
 
 use super::egress::EgressAnnotations;
+use super::grant::GrantRecord;
 use super::hand_over::{HandOverMetadata, Phase};
-use super::pool_request::{ASSIGNED_CONDITION, METALLB_CONDITION, PoolAnnotations};
+use super::pool_request::PoolAnnotations;
 use crate::base::net::{self, Family, Protocol};
 use crate::base::settings::Served;
+use crate::base::text::cut_short;
 use crate::base::{Text, parse_bool};
 use crate::k8s::object::{self, Invalid, Kind, Metadata, each, raw_object, word};
 
@@ -36,6 +38,7 @@ pub struct Service {
     pub cluster_ips: Box<[IpAddr]>,
     pub ports: Box<[ServicePort]>,
     pub external_ips: Box<[IpAddr]>,
+    /// If its addresses are from one of the agent's pools, exactly those that were granted.
     pub ingress: Box<[Ingress]>,
     pub internal_policy: TrafficPolicy,
     pub external_policy: TrafficPolicy,
@@ -136,12 +139,12 @@ impl Service {
 
     /// Whether its ingress IPs are from one of the agent's pools.
     pub fn is_assigned(&self) -> bool {
-        self.pool.as_ref().is_some_and(|annotations| annotations.assigned)
+        self.pool.as_ref().is_some_and(|annotations| annotations.is_assigned())
     }
 
     /// The `IPAddressPool` that those are recorded to be from.
     pub fn metallb_pool(&self) -> Option<&Text> {
-        self.pool.as_ref()?.metallb_pool.as_ref()
+        self.pool.as_ref()?.metallb_pool()
     }
 
     /// The node that is recorded as answering for those.
@@ -246,23 +249,35 @@ impl Kind for Service {
         let balanced = kind == ServiceType::LoadBalancer;
         let status = status.unwrap_or_default();
         let entries = status.load_balancer.and_then(|status| status.ingress).filter(|_| balanced);
-        let condition = |kind| status.conditions.iter().flatten().find(|it| it.r#type == kind);
-        let metallb_pool =
-            condition(METALLB_CONDITION).and_then(|it| it.message.as_ref()?.rsplit(' ').next());
+        let mut ingress: Vec<_> =
+            entries.into_iter().flatten().filter_map(ingress).try_collect()?;
+        let grants = status.conditions.iter().flatten().filter_map(|condition| {
+            GrantRecord::parse(&condition.r#type, condition.message.as_deref().unwrap_or_default())
+        });
+        let grant = grants.max_by_key(|grant| grant.pool.is_some());
+        let mut overwritten_with = None;
+        if let Some(granted) = grant.as_ref().map(|grant| &grant.addresses)
+            && balanced
+            && !granted.is_empty()
+            && !ingress.iter().map(|entry| &entry.address).eq(granted)
+        {
+            overwritten_with = Some(ingress.iter().map(|entry| entry.address).collect());
+            ingress = granted.iter().map(|&address| entry_for(address, &ingress)).collect();
+        }
         let has_selector = spec.selector.as_ref().is_some_and(|it| !it.is_empty());
         let pool = PoolAnnotations {
             class: spec.load_balancer_class,
             needs_both_families: spec.ip_family_policy.as_deref() == Some("RequireDualStack"),
             selector: spec.selector.unwrap_or_default(),
-            assigned: condition(ASSIGNED_CONDITION).is_some() || metallb_pool.is_some(),
-            metallb_pool: metallb_pool.map(Text::from),
+            grant,
+            overwritten_with,
             ..PoolAnnotations::of(&metadata, spec.load_balancer_ip.as_deref())
         };
         let hints = HINT_ANNOTATIONS
             .iter()
             .find_map(|key| metadata.annotation(key).filter(|v| !v.is_empty()));
         // The annotation is for whoever provides the load balancer, and kube-proxy ignores it.
-        let annotated = metadata.list(SOURCE_RANGES_ANNOTATION).filter(|_| pool.assigned);
+        let annotated = metadata.list(SOURCE_RANGES_ANNOTATION).filter(|_| pool.is_assigned());
         let ranges = (spec.load_balancer_source_ranges.filter(|ranges| !ranges.is_empty()))
             .unwrap_or_else(|| annotated.map(Text::from).collect());
         Ok(Self {
@@ -273,10 +288,11 @@ impl Kind for Service {
             failover_order: metadata
                 .list(FAILOVER_ANNOTATION)
                 .take(LONGEST_FAILOVER_ORDER)
-                .map(Text::from)
+                .map(cut_short)
                 .collect(),
             egress: EgressAnnotations::of(&metadata),
-            pool: (balanced || pool.assigned || pool.announcer.is_some()).then(|| Box::new(pool)),
+            pool: (balanced || pool.is_assigned() || pool.announcer.is_some())
+                .then(|| Box::new(pool)),
             proxy: match metadata.label(PROXY_LABEL) {
                 None => Proxy::Default,
                 Some(crate::base::AGENT) => Proxy::Ours,
@@ -288,7 +304,7 @@ impl Kind for Service {
             cluster_ips: cluster_ips(kind, spec.cluster_ip, spec.cluster_ips)?,
             ports: each(spec.ports, |port| service_port(kind, port))?,
             external_ips: each(spec.external_ips, |ip| object::address("spec.externalIPs", &ip))?,
-            ingress: entries.into_iter().flatten().filter_map(ingress).try_collect()?,
+            ingress: ingress.into(),
             internal_policy: policy("spec.internalTrafficPolicy", spec.internal_traffic_policy)?,
             external_policy: policy("spec.externalTrafficPolicy", spec.external_traffic_policy)?,
             affinity: affinity(spec.session_affinity, spec.session_affinity_config)?,
@@ -365,6 +381,11 @@ fn ingress(raw: RawIngress) -> Option<Result<Ingress, Invalid>> {
     Some(parse())
 }
 
+fn entry_for(address: IpAddr, entries: &[Ingress]) -> Ingress {
+    let present = entries.iter().find(|entry| entry.address == address);
+    present.cloned().unwrap_or(Ingress { address, proxied: false, ports: BTreeMap::new() })
+}
+
 fn policy(field: &str, text: Option<Text>) -> Result<TrafficPolicy, Invalid> {
     let words = [("Cluster", TrafficPolicy::Cluster), ("Local", TrafficPolicy::Local)];
     word(field, text.as_deref(), &words)
@@ -377,7 +398,9 @@ fn affinity(mode: Option<Text>, config: Option<AffinityConfig>) -> Result<Option
 }
 
 fn source_ranges(entries: impl Iterator<Item = Text>) -> SourceRanges {
-    let parse = |entry: Text| net::parse_cidr(&entry).map(|range| range.trunc()).ok_or(entry);
+    let parse = |entry: Text| {
+        net::parse_cidr(&entry).map(|range| range.trunc()).ok_or_else(|| cut_short(&entry))
+    };
     let (valid, invalid): (Vec<_>, Vec<_>) = entries.map(parse).partition_result();
     SourceRanges { valid: valid.into(), invalid: invalid.into() }
 }

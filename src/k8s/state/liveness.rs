@@ -7,25 +7,51 @@ use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
 
 use crate::base::Text;
+use crate::base::net::Mac;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Liveness {
     /// The name of this process's host, if it takes part.
     pub observer: Option<Text>,
+    /// Whether the process has just started, and has yet to hear which nodes are dead.
+    pub is_starting: bool,
     /// The nodes whose endpoints get no new connections, each with the time since when.
     pub ejected: BTreeMap<Text, Timestamp>,
     /// The nodes that were ejected with their watchers' agreement, and whose standbys act for them.
     pub passed_over: BTreeSet<Text>,
     /// The nodes that do not answer this process, or did not a moment ago.
     pub unreachable: BTreeSet<Text>,
+    /// The unreachable nodes that a watcher takes for dead too, or that too few nodes are left to watch.
+    pub suspected: BTreeSet<Text>,
     /// The nodes that their watchers agree are dead, whatever this process finds.
     pub reported_dead: BTreeSet<Text>,
-    /// The nodes that have ejected this one, and so act in its place where they are its standbys.
-    pub ejected_by: BTreeSet<Text>,
+    /// Whether nodes that this process reaches take each other for dead.
+    pub is_split: bool,
+    /// The nodes that have ejected this one, each with all the nodes that it would act in place of.
+    pub ejected_by: BTreeMap<Text, BTreeSet<Text>>,
+    /// The nodes whose agents have never told this process their status.
+    pub unheard: BTreeSet<Text>,
+    /// The nodes that live, but whose agents do not do all that they should.
+    pub troubled: BTreeMap<Text, Trouble>,
+    /// How often each node's agent has had to restore its nftables rules, if ever.
+    pub restorations: BTreeMap<Text, u32>,
     /// Whether this node must announce nothing.
     pub is_fenced: bool,
     /// The addresses whose announcers have changed, each with the `resourceVersion` that shows it.
     pub superseded: BTreeMap<IpAddr, u64>,
+}
+
+/// What a living node's agent does not do.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Trouble {
+    /// Whether the agent has crashed, is restarting or is paused.
+    pub is_silent: bool,
+    /// Whether the agent has been silent, or without its rules or its NB, for longer than a restart takes.
+    pub is_lasting: bool,
+    /// The MAC address of each of the node's interfaces, if the agent answers no ARP or NDP on them.
+    pub unanswered: Vec<(Text, Mac)>,
+    /// Whether this node is one of the node's watchers.
+    pub is_watched: bool,
 }
 
 impl Liveness {
@@ -34,21 +60,28 @@ impl Liveness {
         self.passed_over.contains(node) || self.reported_dead.contains(node)
     }
 
-    /// The first of a succession that lives, or its very first if none does. This node itself steps
-    /// aside while the next that lives has ejected it.
+    /// The node of a succession that announces its address and hosts its egress now.
+    ///
+    /// A standby acts once it has passed over all the nodes before it, and it tells them so. If several
+    /// do, the last of them counts, because every other one hears of it.
     pub fn acting<'a>(&self, succession: &[&'a str]) -> Option<&'a str> {
-        let is_taken_over = |standbys: &[&str]| {
-            let next = standbys
-                .iter()
-                .find(|&&it| self.ejected_by.contains(it) || !self.unreachable.contains(it));
-            next.is_some_and(|&it| self.ejected_by.contains(it))
-        };
-        let lives = |&(at, &node): &(usize, &&str)| match self.observer.as_deref() == Some(node) {
-            true => !is_taken_over(&succession[at + 1..]),
-            false => !self.passed_over.contains(node),
-        };
-        let first = succession.iter().enumerate().find(lives).map(|(_, node)| node);
-        first.or(succession.first()).copied()
+        let in_own_view = (0..succession.len()).find(|&place| {
+            let node = succession[place];
+            // A standby with no agent could not set up the address's egress.
+            let is_useless = place > 0 && self.troubled.get(node).is_some_and(|it| it.is_silent);
+            !self.is_gone(node) && !is_useless
+        });
+        let by_own_word = (1..succession.len()).rfind(|&place| {
+            self.ejected_by.get(succession[place]).is_some_and(|replaced| {
+                succession[..place].iter().all(|&earlier| replaced.contains(earlier))
+            })
+        });
+        succession.get(in_own_view.max(by_own_word).unwrap_or(0)).copied()
+    }
+
+    /// Two nodes that have ejected each other both live, so neither takes the other's place.
+    fn is_gone(&self, node: &str) -> bool {
+        self.passed_over.contains(node) && !self.ejected_by.contains_key(node)
     }
 }
 
@@ -65,11 +98,17 @@ mod tests {
 
     #[test]
     fn the_first_that_lives_acts() {
-        let on_n1 = |by: &str| Liveness {
+        let on_n1 = |by: &str, replaced: &[&str]| Liveness {
             observer: Some("n1".into()),
-            ejected_by: [by.into()].into(),
+            ejected_by: [(by.into(), replaced.iter().map(Text::new).collect())].into(),
             ..Liveness::default()
         };
+        let without_agent = |node: &str, liveness| Liveness {
+            troubled: [(node.into(), Trouble { is_silent: true, ..Trouble::default() })].into(),
+            ..liveness
+        };
+        let mutual =
+            Liveness { ejected_by: [("n1".into(), [].into())].into(), ..ejecting(&["n1"]) };
         let alone = Liveness { passed_over: BTreeSet::new(), ..ejecting(&["n1"]) };
         for (case, liveness, wanted) in [
             ("all live", ejecting(&[]), "n1"),
@@ -78,9 +117,13 @@ mod tests {
             ("so is its standby", ejecting(&["n1", "n2"]), "n3"),
             ("all are dead", ejecting(&["n1", "n2", "n3"]), "n1"),
             ("only this process cannot reach it", alone, "n1"),
-            ("a standby has ejected this node", on_n1("n2"), "n2"),
-            ("only the second has", on_n1("n3"), "n1"),
-            ("another node has", on_n1("n4"), "n1"),
+            ("a standby has ejected this node", on_n1("n2", &["n1"]), "n2"),
+            ("only the second has", on_n1("n3", &["n1"]), "n1"),
+            ("the second has ejected the first too", on_n1("n3", &["n1", "n2"]), "n3"),
+            ("another node has", on_n1("n4", &["n1", "n2"]), "n1"),
+            ("the first is across a cut, and says so", mutual, "n1"),
+            ("the first has no agent", without_agent("n1", ejecting(&[])), "n1"),
+            ("a dead node's standby has none", without_agent("n2", ejecting(&["n1"])), "n3"),
         ] {
             assert_eq!(liveness.acting(&["n1", "n2", "n3"]), Some(wanted), "{case}");
         }

@@ -6,8 +6,8 @@ use crate::base::{Name, Text};
 use crate::k8s::PasswordSecret;
 use crate::k8s::frr::FrrConfiguration;
 use crate::k8s::metallb::{
-    BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, L2Advertisement, MetalLbPod, Resource,
-    Spec,
+    BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, Component, L2Advertisement, MetalLbPod,
+    Resource, Spec,
 };
 use crate::k8s::store::{Delta, Store};
 
@@ -46,13 +46,13 @@ impl MetalLb {
         .collect()
     }
 
-    pub fn pod(&self, role: MetalLbPod) -> Option<&Name> {
-        self.pods.iter().find(|(_, it)| **it == role).map(|(name, _)| name)
+    pub fn pod(&self, component: Component) -> Option<&Name> {
+        self.pods.iter().find(|(_, pod)| pod.component == component).map(|(name, _)| name)
     }
 
     /// Whether a Pod runs that could serve MetalLB's webhooks.
     pub fn has_webhook_server(&self) -> bool {
-        chain(self.pod(MetalLbPod::Controller), self.pod(MetalLbPod::Webhook)).count() > 0
+        chain(self.pod(Component::Controller), self.pod(Component::Webhook)).count() > 0
     }
 }
 

@@ -13,10 +13,14 @@ use super::metallb::MetalLb;
 use super::networks::Networks;
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
+use crate::k8s::metallb::{
+    BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, Component, Resource,
+};
+use crate::k8s::object::Kind;
 use crate::k8s::store::Store;
 use crate::k8s::{
     EgressService, EndpointSlice, Labels, MovingService, Namespace, Node, Object, Pod, Pool,
-    Service, UninstallStep,
+    Service, SpeakerNodes, UninstallStep,
 };
 
 /// How much of the cluster the state has.
@@ -53,6 +57,8 @@ pub struct State {
     /// The Services that have egress annotations or an `EgressService`.
     pub(super) egress_names: BTreeSet<Name>,
     pub(super) pool_users: BTreeSet<Name>,
+    /// The kinds that the API server has lacked since this process started.
+    pub(in crate::k8s) missing_kinds: HashSet<&'static str>,
     /// The namespaces whose Pods have been listed.
     pub(super) pod_namespaces: HashSet<Text>,
     /// Whether all that allocations and elections depend on has been listed.
@@ -60,6 +66,8 @@ pub struct State {
     /// Whether Services and slices without the agent's label are missing.
     pub(in crate::k8s) has_only_labelled: bool,
     pub(super) pods_by_address: Index<IpAddr, Name>,
+    /// By namespace, key and value.
+    pub(super) pods_by_label: Index<(Text, Text, Text), Name>,
     pub(super) slices_by_service: Index<Name, Text>,
     pub(super) services_by_cluster_ip: Index<IpAddr, Name>,
     pub(super) services_by_exposed_address: Index<IpAddr, Name>,
@@ -151,16 +159,64 @@ impl State {
         self.pool_users.iter().filter_map(|name| Some((name, self.services.get(name)?)))
     }
 
-    /// The pool that an address is from. Of overlapping pools, the older counts.
+    /// The pool that an address is from. Of overlapping pools, the one with precedence counts.
     pub fn pool_of(&self, address: IpAddr) -> Option<(&Name, &Pool)> {
         let pools = self.pools.iter().filter(|(_, pool)| pool.contains(address));
-        pools.min_by_key(|(name, pool)| (pool.created, *name))
+        pools.min_by_key(|(name, pool)| pool.precedence(name))
     }
 
-    /// The Pod of this namespace that holds an address.
+    /// The Pod of this namespace that holds an address. A kubelet's report beats an annotation.
     pub fn pod_at(&self, namespace: &str, address: IpAddr) -> Option<&Pod> {
-        let holders = self.pods_by_address.get(&address);
-        self.pods.get(holders.iter().find(|name| name.namespace == namespace)?)
+        let names = self.pods_by_address.get(&address).iter();
+        let holders = names.filter_map(|name| Some((name, self.pods.get(name)?)));
+        let (_, pod) = holders.clone().find(|(name, _)| name.namespace == namespace)?;
+        if pod.is_reported {
+            return Some(pod);
+        }
+        let node = self.node(pod.node.as_ref()?)?;
+        let is_on_its_node = node.pod_subnets.iter().any(|subnet| subnet.contains(&address));
+        let is_anothers =
+            holders.clone().any(|(name, it)| it.is_reported && name.namespace != namespace);
+        (is_on_its_node && !is_anothers).then_some(pod)
+    }
+
+    /// The Pods of a namespace that a Service's selector matches. An empty one matches none.
+    pub fn pods_selected(&self, namespace: &Text, selector: &Labels) -> impl Iterator<Item = &Pod> {
+        let with_label = |(key, value): (&Text, &Text)| {
+            self.pods_by_label.get(&(namespace.clone(), key.clone(), value.clone()))
+        };
+        let fewest = selector.iter().map(with_label).min_by_key(|names| names.len());
+        let pods = fewest.into_iter().flatten().filter_map(|name| self.pods.get(name));
+        pods.filter(|pod| pod.is_selected_by(selector))
+    }
+
+    /// Whether the API server lacks a kind, so that nothing is known of its objects.
+    pub fn is_missing<K: Kind>(&self) -> bool {
+        self.missing_kinds.contains(K::KIND)
+    }
+
+    /// Whether a kind is missing without which the nodes would lose sessions or routes.
+    pub fn lacks_bgp_kind(&self) -> bool {
+        let MetalLb { peers, bgp_advertisements, .. } = &self.metallb;
+        let uses_bfd = peers.specs().any(|(_, peer)| peer.bfd_profile.is_some());
+        let uses_aliases = (bgp_advertisements.specs().flat_map(|(_, it)| &it.communities))
+            .any(|community| !community.contains(':'));
+        self.is_missing::<Resource<BgpPeer>>()
+            || self.is_missing::<Resource<BgpAdvertisement>>()
+            || (uses_bfd && self.is_missing::<Resource<BfdTimers>>())
+            || (uses_aliases && self.is_missing::<Resource<CommunityAliases>>())
+    }
+
+    /// Where MetalLB's speakers run, or last ran. Nothing, if none has been seen.
+    pub fn speaker_nodes(&self) -> Option<SpeakerNodes> {
+        let recorded = self.pools.iter().filter(|(_, pool)| pool.speaker_nodes.is_some());
+        let recorded = recorded.min_by_key(|(name, pool)| pool.precedence(name));
+        let recorded = recorded.and_then(|(_, pool)| pool.speaker_nodes.as_ref());
+        let nodes = self.nodes.iter().map(|(name, node)| (&name.name, &node.labels));
+        let speakers =
+            self.metallb.pods.iter().filter(|(_, pod)| pod.component == Component::Speaker);
+        let placed = speakers.filter_map(|(_, pod)| Some((pod.node.as_ref()?, &pod.node_selector)));
+        SpeakerNodes::of(&placed.collect::<Vec<_>>(), nodes, recorded)
     }
 
     pub fn knows_pods_of(&self, namespace: &str) -> bool {

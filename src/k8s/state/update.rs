@@ -34,13 +34,19 @@ macro_rules! updates {
 
         impl Update {
             pub fn is_list(&self) -> bool {
-                matches!(self, $(Self::$name(Delta::Listed { .. }))|*)
+                matches!(self, $(Self::$name(Delta::Listed { .. } | Delta::Missing))|*)
+            }
+
+            /// The kind, and whether the API server lacks it.
+            fn kind(&self) -> (&'static str, bool) {
+                match self {$(Self::$name(event) => (<$kind>::KIND, matches!(event, Delta::Missing)),)*}
             }
 
             /// The news that an object exists, or that it is gone.
             #[cfg(test)]
             pub fn of(object: &serde_json::Value, exists: bool) -> Self {
-                $(if object["kind"] == <$kind>::KIND {
+                let is_metallbs = object["metadata"]["namespace"] == "metallb-system";
+                $(if object["kind"] == <$kind>::KIND && !(is_metallbs && stringify!($name) == "Pod") {
                     let parsed = Object::<$kind>::parse(serde_json::from_value(object.clone()).unwrap());
                     return if exists { Delta::Put(parsed.into()) } else { Delta::<$kind>::Deleted(parsed.name) }.into();
                 })*
@@ -89,6 +95,19 @@ impl State {
     }
 
     pub fn apply(&mut self, update: Update, changed: &mut Changed) {
+        let (kind, is_missing) = update.kind();
+        if is_missing {
+            self.missing_kinds.insert(kind);
+            if kind == NetworkAttachment::KIND {
+                changed.services.extend(
+                    self.services.names().filter(|name| self.awaits_network_of(name)).cloned(),
+                );
+            }
+            return;
+        }
+        if self.missing_kinds.remove(kind) && kind == EgressService::KIND {
+            changed.services.extend(self.egress_names.iter().cloned());
+        }
         let (metallb, pools) = (&mut self.metallb, &mut changed.pools);
         match update {
             Update::Service(event) => self.apply_services(event, changed),
@@ -134,9 +153,11 @@ impl State {
     pub fn set_liveness(&mut self, liveness: Liveness, changed: &mut Changed) {
         let (old, new) = (std::mem::replace(&mut self.liveness, liveness), &self.liveness);
         changed.liveness = true;
-        if (&old.ejected, &old.passed_over) == (&new.ejected, &new.passed_over)
-            && old.ejected_by.is_empty()
-            && new.ejected_by.is_empty()
+        let may_have_other_standby = old.troubled != new.troubled && !new.passed_over.is_empty();
+        if old.ejected == new.ejected
+            && old.passed_over == new.passed_over
+            && old.ejected_by == new.ejected_by
+            && !may_have_other_standby
         {
             return;
         }
@@ -207,6 +228,10 @@ impl State {
             for &address in object.value.iter().flat_map(|pod| &pod.addresses) {
                 self.pods_by_address.set(address, &object.name, is_new);
                 changed.pods.insert((object.name.namespace.clone(), address));
+            }
+            for (key, value) in object.value.iter().flat_map(|pod| &pod.labels) {
+                let label = (object.name.namespace.clone(), key.clone(), value.clone());
+                self.pods_by_label.set(label, &object.name, is_new);
             }
         });
     }

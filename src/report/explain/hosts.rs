@@ -12,7 +12,7 @@ use crate::election::reachability::Reachability;
 use crate::election::{Request, Role, elect};
 use crate::ipam;
 use crate::k8s::PoolApi;
-use crate::k8s::metallb::MetalLbPod;
+use crate::k8s::metallb::Component;
 use crate::report::announcement::{Announcement, recorded_bgp};
 use crate::rows::{View, Work};
 
@@ -108,9 +108,9 @@ pub struct Held {
 
 impl PoolAnswer {
     pub fn of(view: View, name: &Name) -> Option<Self> {
-        let assignments = ipam::allocate(view.state, &[], view.settings).assignments;
+        let assignments = ipam::allocate(view.state, Default::default(), view.settings).assignments;
         let assignment = assignments.iter().find(|assignment| assignment.name == name)?;
-        let waiting = (view.state.metallb.pod(MetalLbPod::Controller))
+        let waiting = (view.state.metallb.pod(Component::Controller))
             .filter(|_| assignment.api == Some(PoolApi::MetalLb))
             .map(|pod| {
                 format!("the agent allocates nothing while MetalLB's controller {pod} runs")

@@ -105,10 +105,18 @@ fn a_service_is_absent_frozen_or_served() {
         (all![web(), malformed_slice("web")], "its EndpointSlice default/web-ipv4 is malformed"),
         (all![large(1000, 100)], "its addresses times its ports, 100100, pass the limit of 100000"),
         (
-            all![large(99, 100), slice("web", &addresses(501))],
-            "its 10000 frontends times its 501 endpoints",
+            all![large(99, 100), slice("web", &addresses(51))],
+            "its 10000 frontends times its 51 endpoints",
         ),
         (all![large(40, 100)], "4100 frontends"),
+        (
+            all![
+                web()
+                    .load_balancer()
+                    .set("spec.loadBalancerSourceRanges", vec!["10.0.0.0/8"; 10_001])
+            ],
+            "its 10001 source ranges pass",
+        ),
         (all![unserved], "1 frontends"),
     ] {
         let found = match Cluster::new(objects).resolve("web") {
@@ -121,7 +129,7 @@ fn a_service_is_absent_frozen_or_served() {
 }
 
 #[test]
-fn source_ranges_never_leave_an_address_open_without_a_word() {
+fn source_ranges_close_every_family_and_say_what_allows_nobody() {
     let dual = || service("web", "10.96.0.10 fd96::10");
     let (ours, theirs) =
         (dual().assigned("192.0.2.1 fd11::1"), dual().ingress("192.0.2.1 fd11::1"));
@@ -133,8 +141,8 @@ fn source_ranges_never_leave_an_address_open_without_a_word() {
         (ours.clone(), ["all", "all"], ""),
         (
             field(&theirs, &[" 10.0.0.9/8 "]),
-            ["10.0.0.0/8", "all"],
-            "its IPv6 ingress IP is open to all",
+            ["10.0.0.0/8", ""],
+            "its IPv6 ingress IP is closed to all",
         ),
         (
             field(&theirs, &["10.0.0.0/8", "nonsense"]),
@@ -144,7 +152,7 @@ fn source_ranges_never_leave_an_address_open_without_a_word() {
         (field(&theirs, &["0.0.0.0/0} || 1"]), ["", ""], "is not a CIDR"),
         (annotated(&ours), ["10.0.0.0/8", "fd00::/8"], ""),
         (field(&annotated(&ours), &[]), ["10.0.0.0/8", "fd00::/8"], ""),
-        (field(&annotated(&ours), &["11.0.0.0/8", "::/0"]), ["11.0.0.0/8", "::/0"], ""),
+        (field(&annotated(&ours), &["11.0.0.0/8", "::/0"]), ["11.0.0.0/8", "all"], ""),
         (annotated(&theirs), ["all", "all"], ""),
     ] {
         let cluster = Cluster::new(all![service]);

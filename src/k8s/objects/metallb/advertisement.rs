@@ -23,14 +23,22 @@ pub struct Targets {
 }
 
 impl Targets {
+    pub fn selects_pools_by_label(&self) -> bool {
+        !self.ip_address_pool_selectors.is_empty()
+    }
+
     /// A pool that is gone has no labels.
     pub fn cover(&self, pool: &str, pool_labels: Option<&Labels>, service_labels: &Labels) -> bool {
+        self.cover_pool(pool, pool_labels) && self.service_selectors.match_any(service_labels)
+    }
+
+    pub fn cover_pool(&self, pool: &str, pool_labels: Option<&Labels>) -> bool {
         let (names, selectors) = (&self.ip_address_pools, &self.ip_address_pool_selectors);
         let is_selected = match selectors.is_empty() {
             true => names.is_empty(),
             false => pool_labels.is_some_and(|labels| selectors.match_any(labels)),
         };
-        (is_selected || names.contains(pool)) && self.service_selectors.match_any(service_labels)
+        is_selected || names.contains(pool)
     }
 }
 

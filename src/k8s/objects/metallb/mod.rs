@@ -10,6 +10,6 @@ mod resource;
 pub use self::advertisement::{BgpAdvertisement, L2Advertisement, Targets};
 pub use self::community::{Community, CommunityAliases};
 pub use self::peer::{BfdTimers, BgpPeer, DynamicAsn, SecretReference};
-pub use self::pod::MetalLbPod;
+pub use self::pod::{Component, MetalLbPod};
 pub use self::pool::IpAddressPool;
 pub use self::resource::{LAST_GOOD_SPEC_ANNOTATION, Resource, Spec};

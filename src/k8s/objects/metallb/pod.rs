@@ -1,8 +1,9 @@
-//! The Pods in MetalLB's namespace, which tell whether it runs.
+//! The Pods in MetalLB's namespace, which tell whether it runs, and where.
 
 use serde::Deserialize;
 
 use crate::base::Text;
+use crate::k8s::Labels;
 use crate::k8s::object::{Invalid, Kind, Metadata, raw_object};
 
 /// MetalLB's manifests and operator use the first, and its charts the second.
@@ -10,8 +11,15 @@ const COMPONENT_LABELS: [[&str; 2]; 2] =
     [["app", "component"], ["app.kubernetes.io/name", "app.kubernetes.io/component"]];
 
 /// A Pod counts from its creation until it has ended.
+#[derive(Debug, Clone, PartialEq)]
+pub struct MetalLbPod {
+    pub component: Component,
+    pub node: Option<Text>,
+    pub node_selector: Labels,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum MetalLbPod {
+pub enum Component {
     Controller,
     /// The controller's program, where it allocates nothing.
     Webhook,
@@ -21,8 +29,11 @@ pub enum MetalLbPod {
 
 raw_object!(spec: Option<Spec>, status: Option<Status>);
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Spec {
+    node_name: Option<Text>,
+    node_selector: Option<Labels>,
     containers: Option<Vec<Container>>,
 }
 
@@ -46,14 +57,19 @@ impl Kind for MetalLbPod {
         let component = COMPONENT_LABELS.into_iter().find_map(|[app, component]| {
             metadata.label(app).filter(|it| it.contains("metallb")).and(metadata.label(component))
         });
-        let containers = spec.and_then(|it| it.containers).unwrap_or_default();
-        let mut arguments = containers.iter().flat_map(|it| &it.args).flatten();
-        Ok(match (component, status.and_then(|it| it.phase).as_deref()) {
-            (None, _) | (_, Some("Succeeded" | "Failed")) => Self::Other,
-            _ if arguments.any(|it| it.ends_with("onlywebhook")) => Self::Webhook,
-            (Some("controller"), _) => Self::Controller,
-            (Some("speaker"), _) => Self::Speaker,
-            _ => Self::Other,
+        let spec = spec.unwrap_or_default();
+        let mut arguments = spec.containers.iter().flatten().flat_map(|it| &it.args).flatten();
+        let component = match (component, status.and_then(|it| it.phase).as_deref()) {
+            (None, _) | (_, Some("Succeeded" | "Failed")) => Component::Other,
+            _ if arguments.any(|it| it.ends_with("onlywebhook")) => Component::Webhook,
+            (Some("controller"), _) => Component::Controller,
+            (Some("speaker"), _) => Component::Speaker,
+            _ => Component::Other,
+        };
+        Ok(Self {
+            component,
+            node: spec.node_name,
+            node_selector: spec.node_selector.unwrap_or_default(),
         })
     }
 }

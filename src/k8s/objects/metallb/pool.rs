@@ -7,6 +7,7 @@ use super::resource::{GROUP, ignored_fields, without_empty_fields};
 use crate::base::Text;
 use crate::k8s::object::{self, Invalid, Kind, Metadata, raw_object};
 use crate::k8s::objects::pool::{Pool, PoolApi, Range, ServiceAllocation};
+use crate::k8s::objects::speaker_nodes::SPEAKER_NODES_ANNOTATION;
 
 const FOLLOWED: &str = "addresses autoAssign avoidBuggyIPs serviceAllocation";
 const FIELD: &str = "spec.addresses";
@@ -49,8 +50,10 @@ impl Kind for IpAddressPool {
             Ok(Addresses { addresses }) => addresses.iter().enumerate().map(range).collect(),
             Err(why) => vec![Err(why)],
         };
-        let (mut pool, ignored) =
-            (Pool::new(metadata, FIELD, ranges, status), ignored_fields(&spec, FOLLOWED));
+        let speaker_nodes = metadata.json(SPEAKER_NODES_ANNOTATION);
+        let mut pool = Pool::new(metadata, FIELD, ranges, status);
+        let ignored = ignored_fields(&spec, FOLLOWED);
+        let speaker_nodes = speaker_nodes.map_err(|why| pool.error = Some(why)).unwrap_or_default();
         let options: Options =
             object::spec(spec).map_err(|why| pool.error = Some(why)).unwrap_or_default();
         Ok(Self(Pool {
@@ -59,6 +62,7 @@ impl Kind for IpAddressPool {
             avoids_buggy_ips: options.avoid_buggy_ips,
             reserved_for: options.service_allocation,
             ignored,
+            speaker_nodes,
             ..pool
         }))
     }

@@ -1,4 +1,4 @@
-//! Runs the programs through which the helper changes its host.
+//! Runs the programs through which the agent reads and changes its host.
 
 use std::process::Stdio;
 use std::time::Duration;

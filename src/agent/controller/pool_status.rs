@@ -1,0 +1,57 @@
+//! What the leader writes on pools, and what it says of them.
+
+use serde_json::json;
+
+use crate::base::Name;
+use crate::k8s::{
+    ObjectEvent, Patch, Pool, PoolApi, SPEAKER_NODES_ANNOTATION, SpeakerNodes, State, Target,
+};
+
+/// Stored formats 1 and 2 have this on each pool that has holders. Holders outlast their pool without
+/// it, and it kept a deleted pool from being put back, so it is only ever removed.
+pub const POOL_FINALIZER: &str = "ovn-nb-agent/pool-in-use";
+
+/// Takes how many IPv4 and IPv6 addresses of the pool are held.
+pub fn usage_patch(name: &Name, pool: &Pool, used: [i64; 2]) -> Option<Patch> {
+    let status = pool.new_status(used)?;
+    Some(Patch::new(Target::Pool(name.clone()), json!({"status": status})))
+}
+
+pub fn metadata_patch(name: &Name, pool: &Pool, speakers: Option<&SpeakerNodes>) -> Option<Patch> {
+    let mut metadata = serde_json::Map::new();
+    if pool.finalizers.iter().any(|finalizer| finalizer == POOL_FINALIZER) {
+        let others: Vec<_> = pool.finalizers.iter().filter(|&it| it != POOL_FINALIZER).collect();
+        metadata.insert("finalizers".into(), json!(others));
+    }
+    if let Some(speakers) = speakers
+        && pool.api == PoolApi::MetalLb
+        && pool.error.is_none()
+        && pool.speaker_nodes.as_ref() != Some(speakers)
+    {
+        let record = json!(speakers).to_string();
+        metadata.insert("annotations".into(), json!({SPEAKER_NODES_ANNOTATION: record}));
+    }
+    if metadata.is_empty() {
+        return None;
+    }
+    Some(Patch::new(Target::Pool(name.clone()), json!({"metadata": metadata})))
+}
+
+/// Nobody asks by ARP or NDP for an address that is on no link, unless a router has a route for it.
+pub fn off_link_warning(name: &Name, pool: &Pool, state: &State) -> Option<ObjectEvent> {
+    let mut advertisements = state.metallb.l2_advertisements.specs();
+    let is_announced_on_link = pool.api == PoolApi::Antrea
+        || advertisements.any(|(_, it)| it.targets.cover_pool(&name.name, Some(&pool.labels)));
+    let mut links: Vec<_> = state.nodes.iter().flat_map(|(_, node)| &node.links).collect();
+    links.sort();
+    links.dedup();
+    if !is_announced_on_link || links.is_empty() {
+        return None;
+    }
+    let range =
+        pool.ranges.iter().find(|range| !links.iter().any(|it| it.contains(&range.first)))?;
+    let message = format_args!(
+        "its range {range} is in no node's subnet, so it is reached only if the router takes it for on-link"
+    );
+    Some(ObjectEvent::warning_on_pool(name, state, "PoolOffLink", message))
+}

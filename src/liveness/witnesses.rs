@@ -1,0 +1,63 @@
+//! The hosts outside the ring by which a node that has lost many others tells whose fault that is.
+
+use std::cmp::Ordering;
+use std::net::SocketAddr;
+
+use super::members::{Id, Member};
+use super::peer::{DEAD, Peer};
+
+#[derive(Default)]
+pub struct Witnesses {
+    pub gateway: Option<Peer>,
+    pub api_server: Option<Peer>,
+}
+
+/// How many voters a process has lost.
+#[derive(Clone, Copy)]
+pub struct Loss {
+    pub voters: usize,
+    pub silent: usize,
+    pub has_lost_control_plane: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Standing {
+    /// The process may eject the nodes that it has lost.
+    Majority,
+    /// The process ejects no more nodes, but keeps its addresses.
+    Doubtful,
+    /// The others live, and will take over this node's addresses.
+    CutOff,
+}
+
+impl Loss {
+    pub fn is_half_or_more(self) -> bool {
+        2 * self.silent >= self.voters.max(1)
+    }
+}
+
+impl Witnesses {
+    pub fn set_gateway(&mut self, socket: Option<SocketAddr>) {
+        if self.gateway.as_ref().map(|gateway| gateway.member.socket) != socket {
+            self.gateway = socket.map(|socket| Peer::new(Id::GATEWAY, Member::outside(socket)));
+        }
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Peer> {
+        self.gateway.iter_mut().chain(&mut self.api_server)
+    }
+
+    /// A witness that has never answered says nothing.
+    pub fn standing(&self, loss: Loss) -> Standing {
+        let gateway = self.gateway.as_ref().filter(|gateway| gateway.has_answered);
+        // The death of a control plane node would explain the loss of the API server.
+        let is_api_server_cut_off = !loss.has_lost_control_plane
+            && self.api_server.as_ref().is_some_and(|server| server.silence() >= DEAD);
+        match (2 * loss.silent).cmp(&loss.voters.max(1)) {
+            Ordering::Less => Standing::Majority,
+            _ if is_api_server_cut_off || gateway.is_some_and(Peer::is_suspect) => Standing::CutOff,
+            Ordering::Equal if gateway.is_some() => Standing::Majority,
+            Ordering::Equal | Ordering::Greater => Standing::Doubtful,
+        }
+    }
+}

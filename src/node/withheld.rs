@@ -1,0 +1,94 @@
+//! Finds out whether Open vSwitch enforces an address's source ranges yet.
+//!
+//! In shared gateway mode, ovnkube's flows pass a Service's traffic to OVN without the host seeing it. Only
+//! our ACL stops a barred client then, and that may be installed later than ovnkube's load balancer.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+use std::path::Path;
+
+use ipnet::IpNet;
+
+use crate::base::command::run;
+use crate::base::net::Family;
+use crate::topology::stored::SOURCE_RANGE_PRIORITY;
+
+/// ovn-northd adds this to an ACL's priority (`OVN_ACL_PRI_OFFSET`).
+const FLOW_PRIORITY_OFFSET: i64 = 1000;
+
+/// The integration bridge, as `ovs-ofctl` is given it. Its socket lies beside that of the database.
+pub fn switch_of(integration_bridge: &str, ovs_db: Option<&str>) -> String {
+    let socket = ovs_db.and_then(|remote| remote.strip_prefix("unix:"));
+    match socket.and_then(|socket| Path::new(socket).parent()) {
+        Some(folder) => format!("unix:{}/{integration_bridge}.mgmt", folder.display()),
+        None => integration_bridge.into(),
+    }
+}
+
+/// The addresses among these for which the switch has a flow of our ACLs.
+pub async fn with_acl_flows(
+    switch: &str,
+    addresses: &BTreeSet<IpAddr>,
+) -> anyhow::Result<BTreeSet<IpAddr>> {
+    let mut found = HashSet::new();
+    for family in Family::BOTH {
+        let Some(subnet) = covering_subnet(addresses, family) else { continue };
+        let filter = match family {
+            Family::IPv4 => format!("ip,nw_dst={subnet}"),
+            Family::IPv6 => format!("ipv6,ipv6_dst={subnet}"),
+        };
+        let arguments = [
+            "--timeout=5",
+            "-OOpenFlow15",
+            "--no-stats",
+            "--no-names",
+            "dump-flows",
+            switch,
+            &filter,
+        ];
+        found.extend(acl_destinations(&run("ovs-ofctl", &arguments, "").await?));
+    }
+    Ok(addresses.iter().copied().filter(|address| found.contains(address)).collect())
+}
+
+fn covering_subnet(addresses: &BTreeSet<IpAddr>, family: Family) -> Option<IpNet> {
+    let mut of_family = addresses.iter().copied().filter(|&address| family.has(address));
+    let first = of_family.next()?;
+    let last = of_family.next_back().unwrap_or(first);
+    std::iter::successors(Some(IpNet::from(first)), IpNet::supernet)
+        .find(|subnet| subnet.contains(&last))
+}
+
+fn acl_destinations(flows: &str) -> Vec<IpAddr> {
+    let priority = format!("priority={},", SOURCE_RANGE_PRIORITY + FLOW_PRIORITY_OFFSET);
+    let fields = flows
+        .lines()
+        .filter(|flow| flow.contains(&priority))
+        .flat_map(|flow| flow.split([',', ' ']));
+    let destination = |field: &str| {
+        field.strip_prefix("nw_dst=").or(field.strip_prefix("ipv6_dst="))?.parse().ok()
+    };
+    fields.filter_map(destination).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ip;
+
+    #[test]
+    fn only_the_flows_of_our_acls_count() {
+        let flows = " table=17, priority=2100,tcp,metadata=0x3,nw_src=0.0.0.0/1,nw_dst=192.0.2.1 actions=drop
+             table=17, priority=2100,tcp6,ipv6_dst=2001:db8::1,tp_dst=80 actions=conjunction(5,1/2)
+             table=20, priority=120,tcp,nw_dst=192.0.2.2,tp_dst=80 actions=group:1";
+        assert_eq!(acl_destinations(flows), [ip("192.0.2.1"), ip("2001:db8::1")]);
+    }
+
+    #[test]
+    fn one_subnet_covers_all_addresses_of_a_family() {
+        let addresses = ["192.0.2.1", "192.0.2.9", "2001:db8::1"].map(ip).into();
+        let subnets =
+            Family::BOTH.map(|family| covering_subnet(&addresses, family).unwrap().to_string());
+        assert_eq!(subnets, ["192.0.2.0/28", "2001:db8::1/128"]);
+    }
+}

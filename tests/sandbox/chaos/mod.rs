@@ -1,0 +1,281 @@
+//! Seeded sequences of faults on five nodes, under observers. docs/sandbox.md says what is checked.
+
+mod faults;
+mod observers;
+mod workload;
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+use itertools::Itertools;
+
+use self::faults::Fault;
+use self::observers::{Check, Observers};
+use self::workload::{MAIL_SERVER, Service, node_of};
+use crate::lab::*;
+use crate::support::*;
+
+/// An address has two standbys, so it outlasts the loss of two nodes.
+const MAX_IMPAIRED_NODES: usize = 2;
+const MAX_FAULTS: usize = 4;
+/// After this many steps all faults end, and every client must be served again.
+const EPISODE: usize = 100;
+/// The rounds that a leader is given to make a node that is back a standby again.
+const RECOVERY: usize = 30;
+
+/// A fault, with the round from which it no longer counts, once that is known.
+struct Ended(Fault, usize);
+
+struct Chaos<'a> {
+    lab: &'a Lab,
+    observers: Observers,
+    seed: u64,
+    steps: Vec<String>,
+    /// Each with the step at which it is to end.
+    active: Vec<(Fault, usize)>,
+    /// Faults that are over, but that the cluster has not had the time or the leader to get over.
+    ended: Vec<Ended>,
+}
+
+impl<'a> Chaos<'a> {
+    fn start(lab: &'a Lab, seed: u64) -> Self {
+        workload::install(lab);
+        for pod in Service::Mail.pods() {
+            for family in FAMILIES {
+                expect(
+                    pod,
+                    &family.at(MAIL_SERVER, 8080),
+                    &from(family.pick(&Service::Mail.addresses()), &["outside"]),
+                );
+            }
+        }
+        let chaos = Self {
+            lab,
+            observers: Observers::start(),
+            seed,
+            steps: Vec::new(),
+            active: Vec::new(),
+            ended: Vec::new(),
+        };
+        chaos.until_all_are_served();
+        chaos
+    }
+
+    fn step(&mut self, random: &mut Rng) {
+        let is_api_server_up = !self.active.iter().any(|(fault, _)| fault.stops_api_server());
+        let is_possible = |fault: Fault| is_api_server_up || !fault.needs_api_server();
+        let is_due = |end: usize| end <= self.steps.len() || self.active.len() == MAX_FAULTS;
+        let due =
+            self.active.iter().enumerate().filter(|(_, it)| is_possible(it.0) && is_due(it.1));
+        if let Some((at, _)) = due.min_by_key(|(_, (_, end))| end) {
+            self.end(at);
+        } else {
+            let mut faults = std::iter::repeat_with(|| Fault::random(random));
+            let fault =
+                faults.find(|&fault| is_possible(fault) && self.has_room_for(fault)).unwrap();
+            self.begin(fault, self.steps.len() + random.choice([1, 2, 4, 6, 8, 16]).unwrap());
+        }
+        self.wait(random.choice([1, 3, 5, 8, 20]).unwrap());
+    }
+
+    fn has_room_for(&self, fault: Fault) -> bool {
+        let active = self.active.iter().map(|&(fault, _)| fault);
+        let impaired = active.clone().chain([fault]).flat_map(Fault::impaired_nodes);
+        impaired.count() <= MAX_IMPAIRED_NODES
+            && !active.clone().any(|other| fault.clashes_with(other))
+    }
+
+    fn begin(&mut self, fault: Fault, end: usize) {
+        self.note(format!("begin {fault:?}"));
+        self.active.push((fault, end));
+        self.tell_observers(Some(fault));
+        fault.begin(self.lab);
+        if fault.is_momentary() {
+            self.active.pop();
+            self.ended.push(Ended(fault, self.rounds() + RECOVERY));
+        }
+        self.tell_observers(None);
+    }
+
+    fn end(&mut self, at: usize) {
+        let (fault, _) = self.active.remove(at);
+        self.note(format!("end {fault:?}"));
+        fault.end(self.lab);
+        self.ended.push(Ended(fault, self.rounds() + RECOVERY));
+        self.tell_observers(None);
+    }
+
+    fn note(&mut self, step: String) {
+        let time = k8s_openapi::jiff::Timestamp::now().strftime("%T%.3f");
+        self.steps.push(format!("{} {time} {step}", self.steps.len() + 1));
+        println!("{}", self.steps[self.steps.len() - 1]);
+    }
+
+    fn rounds(&self) -> usize {
+        self.observers.findings().rounds
+    }
+
+    /// The `upcoming` fault is among the active ones, but has not struck yet.
+    fn tell_observers(&mut self, upcoming: Option<Fault>) {
+        let now = self.rounds();
+        self.ended.retain(|Ended(_, until)| *until > now);
+        let active = self.active.iter().map(|&(fault, _)| fault);
+        let is_leaderless =
+            active.clone().chain(self.ended.iter().map(|it| it.0)).any(Fault::stops_elections);
+        for Ended(fault, until) in &mut self.ended {
+            if is_leaderless && !fault.stops_elections() {
+                *until = now + RECOVERY;
+            }
+        }
+        let felt = active.clone().chain(self.ended.iter().map(|it| it.0));
+        let mut impaired: BTreeSet<_> = felt.clone().flat_map(Fault::impaired_nodes).collect();
+        let mut excused = if impaired.len() > MAX_IMPAIRED_NODES && is_leaderless {
+            Service::LASTING.to_vec()
+        } else {
+            Vec::new()
+        };
+        impaired.extend(felt.filter_map(Fault::unready_local_node));
+        if Service::Local.pods().iter().all(|pod| impaired.contains(&node_of(pod))) {
+            excused.push(Service::Local);
+        }
+        let dead = active.filter(|&fault| Some(fault) != upcoming).filter_map(Fault::dead_node);
+        let mut findings = self.observers.findings();
+        findings.excused = excused;
+        findings.dead_nodes = dead.map(|node| format!("n{node}")).collect();
+    }
+
+    /// Lets the observers ask this many times.
+    fn wait(&mut self, rounds: usize) {
+        for _ in 0..rounds {
+            let next = self.rounds() + 1;
+            until("the observers", || self.rounds() >= next);
+            self.tell_observers(None);
+        }
+    }
+
+    fn end_all(&mut self) {
+        self.active.sort_by_key(|(fault, _)| !fault.stops_api_server());
+        while !self.active.is_empty() {
+            self.end(0);
+        }
+        self.until_all_are_served();
+        self.wait(RECOVERY);
+    }
+
+    fn until_all_are_served(&self) {
+        let start = self.rounds();
+        until("every client to have asked", || self.rounds() > start + 15);
+        becomes(BTreeSet::new(), || self.observers.findings().failing.clone());
+        assert!(self.observers.are_running(), "an observer has ended");
+    }
+
+    /// Takes the violations so far, one line for each that differs.
+    fn violations(&self) -> Vec<String> {
+        let violations = std::mem::take(&mut self.observers.findings().violations);
+        violations
+            .iter()
+            .map(|(check, what)| format!("{check:?}: {what}"))
+            .unique()
+            .take(10)
+            .collect()
+    }
+}
+
+impl Drop for Chaos<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "SEED={} STEPS={} repeats the steps that are printed above",
+                self.seed,
+                self.steps.len()
+            );
+            self.active.sort_by_key(|(fault, _)| !fault.stops_api_server());
+            let lab = self.lab;
+            // A second panic must not abort the report of the first.
+            let active = &self.active;
+            std::thread::scope(|scope| {
+                scope.spawn(|| active.iter().for_each(|(fault, _)| fault.end(lab))).join().ok()
+            });
+        }
+    }
+}
+
+#[test]
+fn no_sequence_of_faults_breaks_a_check() {
+    let (lab, seed) = (Lab::new(), seed(1));
+    let (mut chaos, mut random) = (Chaos::start(&lab, seed), Rng::with_seed(seed));
+    let (steps, mut violations) = (setting("STEPS", 1000), Vec::new());
+    while chaos.steps.len() < steps {
+        let end = steps.min(chaos.steps.len() + EPISODE);
+        while chaos.steps.len() < end && (violations.is_empty() || setting("KEEP_GOING", false)) {
+            chaos.step(&mut random);
+            violations.extend(
+                chaos.violations().into_iter().inspect(|violation| println!("    {violation}")),
+            );
+        }
+        chaos.end_all();
+        violations.extend(chaos.violations());
+        assert!(violations.is_empty() || setting("KEEP_GOING", false), "{}", violations.join("\n"));
+    }
+    let findings = chaos.observers.findings();
+    println!("{} steps; observations: {:?}", chaos.steps.len(), findings.counts);
+    let excused = 100 * findings.excused_rounds / findings.counts[&Check::Answered];
+    println!(
+        "the longest, in ms: {:?}; no node was left for an address in {excused}% of the time",
+        findings.longest
+    );
+    assert!(violations.is_empty(), "{}", violations.join("\n"));
+}
+
+/// Each break is done behind the observers' backs.
+#[test]
+fn each_check_can_fail() {
+    let lab = Lab::new();
+    let mut chaos = Chaos::start(&lab, 0);
+    let kubectl = |line: &'static str| || drop(lab.kubectl(line));
+    let signal_agents = |signal: &'static str| {
+        move || drop(on_nodes(&format!("kill -{signal} $(cat /run/helper.pid)")))
+    };
+    let address = |verb: &'static str| {
+        move || drop(sh("via1", &format!("ip address {verb} 192.0.2.110/24 dev via")))
+    };
+    type Act<'a> = &'a dyn Fn();
+    let breaks: [(Check, Act, Act); 6] = [
+        (Check::AnsweredOnce, &address("add"), &address("del")),
+        (Check::Answered, &signal_agents("STOP"), &signal_agents("CONT")),
+        (
+            Check::NoOtherService,
+            &kubectl("label --overwrite pod p5b chaos=open"),
+            &kubectl("label --overwrite pod p5b chaos=passing"),
+        ),
+        (
+            Check::NoBarredClient,
+            &kubectl(
+                r#"patch service guarded -p '{"spec": {"loadBalancerSourceRanges": ["192.0.2.0/30"]}}'"#,
+            ),
+            &|| {},
+        ),
+        (
+            Check::NoWrongSource,
+            &kubectl("annotate service mail k8s.ovn.org/egress-service-"),
+            &|| {},
+        ),
+        (
+            Check::NoAddressChange,
+            &kubectl(
+                "annotate service open ovn-nb-agent/load-balancer-ips=192.0.2.100,2001:db8::100",
+            ),
+            &|| {},
+        ),
+    ];
+    for (check, cause, undo) in breaks {
+        let has_failed = |chaos: &Chaos| {
+            chaos.observers.findings().violations.iter().any(|(failed, _)| *failed == check)
+        };
+        chaos.wait(1);
+        assert!(!has_failed(&chaos), "{:?}", chaos.violations());
+        cause();
+        until(&format!("{check:?} to fail"), || has_failed(&chaos));
+        undo();
+    }
+}
