@@ -54,8 +54,9 @@ test-liveness bench-liveness: build
 	$(ENV) unshare --map-root-user --net cargo test --offline --test liveness -- --test-threads 1 --nocapture $(WHICH)
 
 test-metallb: build
-	scripts/setup.sh docker
-	$(ENV) cargo test --locked --test metallb -- --nocapture --test-threads 1
+	scripts/setup.sh docker kube-proxy
+	$(ENV) cargo test --locked --test metallb --no-run
+	$(ENV) unshare --map-root-user --net cargo test --offline --test metallb -- --nocapture --test-threads 1
 	sandbox/test.sh $(if $(OVNKUBE),ovnkube,interconnect),shared,metallb
 
 test-ovnkube: build

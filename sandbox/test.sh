@@ -17,7 +17,7 @@ test_form() (
   # On two busy cores, ovnkube-node takes about a second for each Service.
   [[ $SANDBOX_NETWORK != ovnkube ]] || export PATIENCE=${PATIENCE:-400}
   # A central NB is not open to the helpers.
-  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner)
+  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner --skip another_proxy)
   # Nor do they write it.
   [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip cost::)
   # Only there are Services labelled, with no ovnkube-node to take them back.
@@ -27,14 +27,14 @@ test_form() (
   case $variant in
     # The other tests need a third node, or a faster one.
     networks) usual=networks:: && export SANDBOX_DATAPATH=kernel SANDBOX_NETWORKS=on PATIENCE=900 ;;
-    kernel) usual=matrix::a_service && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
+    kernel) usual="matrix::a_service restrictions::sctp" && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
     kubelet) usual=chart:: && export SANDBOX_DATAPATH=kernel SANDBOX_KUBELET=on PATIENCE=900 ;;
     egress-ip) usual=egress && export SANDBOX_EGRESS_IP=on ;;
     # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.
     vlan) usual="services::external pools::two" && export SANDBOX_VLAN=on ;;
     metallb) usual=metallb:: tests=(--include-ignored) ;;
     chaos) usual=chaos:: && export SANDBOX_NODES="1 2 3 4 5" ;;
-    *) usual="" tests+=(--skip egress_ips --skip chaos:: --skip chart:: --skip metallb:: --skip networks::) ;;
+    *) usual="" tests+=(--skip egress_ips --skip restrictions::sctp --skip chaos:: --skip chart:: --skip metallb:: --skip networks::) ;;
   esac
   for name in ${SKIP:-}; do tests+=(--skip "$name"); done
   read -ra names <<<"${TESTS:-$usual}"

@@ -40,6 +40,8 @@ pub struct Assignment<'a> {
     /// The pool to record with those.
     pool: Option<&'a Text>,
     pub refusals: Vec<Refusal>,
+    /// Whether it has no address, and yet MetalLB's annotation that names a pool, as a copy of a Service does.
+    pub shows_stale_pool: bool,
 }
 
 impl Allocation<'_> {
@@ -109,7 +111,15 @@ fn serve<'a>(pools: &mut Pools<'a>, user: User<'a>) -> Option<Assignment<'a>> {
     let asks_in_vain = service.kind == ServiceType::LoadBalancer && api.is_none();
     let other_class = annotations.class.clone().filter(|_| asks_in_vain && request.pool.is_some());
     let mut refusals = Vec::from_iter(other_class.map(Refusal::OtherClass));
-    let is_concerned = api.is_some() || annotations.is_assigned() || !refusals.is_empty();
+    let has_metallbs_class = pools
+        .settings
+        .metallb
+        .as_ref()
+        .is_some_and(|it| it.class.as_deref() == annotations.class.as_deref());
+    let shows_stale_pool =
+        has_metallbs_class && annotations.shown_pool.is_some() && service.ingress.is_empty();
+    let is_concerned =
+        shows_stale_pool || api.is_some() || annotations.is_assigned() || !refusals.is_empty();
     if !is_concerned || is_frozen_for_addresses(name, pools.state, pools.settings) {
         return None;
     }
@@ -127,7 +137,7 @@ fn serve<'a>(pools: &mut Pools<'a>, user: User<'a>) -> Option<Assignment<'a>> {
         ingress.get_or_insert_default().push(sharing::entry(user, address, sharers, &mut refusals));
     }
     refusals.truncate(MOST_REFUSALS);
-    Some(Assignment { name, service, api, ingress, pool, refusals })
+    Some(Assignment { name, service, api, ingress, pool, refusals, shows_stale_pool })
 }
 
 /// Of Services that wait for one another's addresses, the youngest lets go first, so that no

@@ -237,6 +237,10 @@ impl Detector {
         self.ejected_by.retain(|_, (said, _)| self.now - *said < EJECTED_LIFE);
         self.sweep();
         self.count_majority();
+        if self.now - self.cut_off <= 1 {
+            // Others may have taken a node back meanwhile. If it is still dead, its watchers say so again.
+            self.peers.iter_mut().for_each(Peer::forget_agreement);
+        }
         let watched = self.watched();
         let (trust, quorum) = (self.trust(), self.quorum());
         for (at, peer) in self.peers.iter_mut().enumerate() {

@@ -139,6 +139,10 @@ impl Peer {
         }
     }
 
+    pub fn forget_agreement(&mut self) {
+        self.is_passed_over = false;
+    }
+
     pub fn spoke(&mut self) {
         (self.takes_part, self.has_spoken_since_death) = (true, true);
     }

@@ -480,3 +480,19 @@ fn a_split_has_one_announcer_wherever_there_is_a_witness() {
         }
     }
 }
+
+#[test]
+fn a_node_that_was_cut_off_replaces_only_the_nodes_that_are_still_dead() {
+    for is_back in [true, false] {
+        let mut simulation = Simulation::of(5);
+        simulation.cut_off(|n| n == 1);
+        simulation.run(3 * SECOND);
+        let is_dead = move |n| n == 1 && !is_back;
+        simulation.network =
+            Box::new(move |from, to, _| ![from, to].iter().any(|&n| n == 0 || is_dead(n)));
+        simulation.run(2 * SECOND);
+        simulation.cut_off(is_dead);
+        simulation.until(|it| !it.view(0).is_fenced);
+        assert_eq!(simulation.view(0).passed_over.contains("n1"), !is_back);
+    }
+}

@@ -7,11 +7,13 @@ use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 
 use anyhow::Context;
+use itertools::{Itertools, chain};
 use nix::sys::socket::LinkAddr;
 use socket2::{Domain, SockFilter, SockRef, Socket, Type};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::debug;
 
 use super::frames::{self, ADVERTISEMENT, ARP, ICMPV6, IPV6, SOLICITATION};
 use super::responder::{Duties, Responder};
@@ -45,7 +47,13 @@ impl Announcer {
         };
         let running = self.0.insert(running);
         if *running.duties.borrow() != *duties {
-            running.duties.send_replace(duties.clone());
+            let before = running.duties.send_replace(duties.clone());
+            for address in chain(before.keys(), duties.keys())
+                .unique()
+                .filter(|&it| before.get(it) != duties.get(it))
+            {
+                debug!(%address, interface, duty = ?duties.get(address), "the duty for an address has changed");
+            }
         }
         running.join_groups(duties).context("cannot listen for neighbour solicitations")
     }

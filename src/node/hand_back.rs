@@ -62,6 +62,10 @@ impl OvnkubeRules {
         Ok(Self(addresses))
     }
 
+    pub fn name(&self, address: IpAddr) -> bool {
+        self.0.contains(&address)
+    }
+
     fn lead_to(&self, cluster_ips: &[IpAddr]) -> bool {
         cluster_ips.iter().any(|address| self.0.contains(address))
     }

@@ -28,6 +28,11 @@ use crate::topology::stored::steering_port;
 /// Owns the frontends that redirect health ports. No Service has an empty name.
 static HEALTH_DETOURS: Name = Name { namespace: Text::const_new(""), name: Text::const_new("") };
 
+/// Owns the filter of a restricted address that its Service has given up. No Service has an empty namespace.
+fn filter_owner(address: IpAddr) -> Name {
+    Name::new("", &address.to_string())
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct NodePlan {
     pub name: Text,
@@ -38,6 +43,8 @@ pub struct NodePlan {
     pub source_ranges: Keyed<RangesId, Rc<[IpNet]>>,
     /// The restricted addresses that ovnkube's rules would let anyone reach if ours were gone.
     pub guarded_addresses: Keyed<IpAddr, ()>,
+    /// Those of them that no Service has any more.
+    pub freed_addresses: BTreeSet<IpAddr>,
     /// The user-defined networks that the frontends are on, each by its number and with its prefix.
     pub networks: Keyed<u16, Text>,
     /// The Services that keep their rules until ovnkube-node has its own.
@@ -96,7 +103,7 @@ impl NodePlan {
         let saved: BTreeSet<_> =
             chain(plan.frontends.services(), plan.health_ports.services()).cloned().collect();
         let gone = saved.iter().filter(|name| state.services.object(name).is_none());
-        for name in chain(state.services.names(), gone).filter(|&name| *name != HEALTH_DETOURS) {
+        for name in chain(state.services.names(), gone).filter(|name| !name.namespace.is_empty()) {
             // The label stands in for a saved plan that is missing.
             let phase = state.services.get(name).and_then(|service| service.hand_over.phase);
             let may_have_rules = plan.has_rules(name) || phase == Some(Phase::Returning);
@@ -225,8 +232,7 @@ impl NodePlan {
     /// A Service that `had_rules` and is ovnkube's again is served as before, until it is released.
     fn program(&mut self, name: &Name, had_rules: bool, inputs: Inputs) {
         let Inputs { state, settings, .. } = inputs;
-        self.guarded_addresses
-            .set(name, guarded_addresses(name, state, settings).into_iter().map(|it| (it, ())));
+        self.guard(name, state, settings);
         let is_returning = had_rules && is_ovnkubes(name, state, settings);
         let resolve = if is_returning { services::resolve_as_ours } else { services::resolve };
         match resolve(name, inputs) {
@@ -246,6 +252,52 @@ impl NodePlan {
             && self.has_rules(name)
         {
             self.handed_back.insert(name.clone(), self.successor(name, service));
+        }
+    }
+
+    /// ovnkube may be late to delete its rules for an address that a Service gives up, and neighbours
+    /// remember where to send. So the address keeps its filter until [`Self::forget_freed`].
+    fn guard(&mut self, name: &Name, state: &State, settings: &Settings) {
+        for address in self.guarded_addresses.keys_of(name).to_vec() {
+            if !state.exposed_at(address).is_empty() || state.services.is_malformed(name) {
+                continue;
+            }
+            let owner = filter_owner(address);
+            let filter = |frontend: &HostFrontend| HostFrontend {
+                sources: frontend.sources,
+                ..HostFrontend::default()
+            };
+            let at_address =
+                self.frontends.entries_of(name).filter(|(key, _)| key.socket.ip() == address);
+            let filters = at_address.map(|(key, frontend)| (key, filter(frontend))).collect_vec();
+            let lists = self
+                .source_ranges
+                .entries_of(name)
+                .map(|(id, list)| (id, list.clone()))
+                .collect_vec();
+            self.frontends.set(&owner, filters);
+            self.source_ranges.set(&owner, lists);
+            self.guarded_addresses.set(&owner, [(address, ())]);
+            self.freed_addresses.insert(address);
+        }
+        let Some(service) = state.services.get(name) else {
+            if !state.services.is_malformed(name) {
+                self.guarded_addresses.set(name, []);
+            }
+            return;
+        };
+        if !self.freed_addresses.is_empty() {
+            service.exposed_addresses().for_each(|address| self.forget_freed(address));
+        }
+        self.guarded_addresses
+            .set(name, guarded_addresses(service, settings).into_iter().map(|it| (it, ())));
+    }
+
+    pub fn forget_freed(&mut self, address: IpAddr) {
+        if self.freed_addresses.remove(&address) {
+            let owner = filter_owner(address);
+            self.set_frontends(&owner, HostFrontends::default());
+            self.guarded_addresses.set(&owner, []);
         }
     }
 
@@ -307,11 +359,8 @@ impl NodePlan {
 }
 
 /// A Service's restricted pool addresses, if ovnkube serves it or may still have rules for it.
-fn guarded_addresses(name: &Name, state: &State, settings: &Settings) -> Vec<IpAddr> {
-    let Some(service) = state.services.get(name).filter(|service| service.is_assigned()) else {
-        return Vec::new();
-    };
-    if !is_moving_or_ovnkubes(service, settings) {
+fn guarded_addresses(service: &Service, settings: &Settings) -> Vec<IpAddr> {
+    if !service.is_assigned() || !is_moving_or_ovnkubes(service, settings) {
         return Vec::new();
     }
     service

@@ -118,6 +118,7 @@ impl<'a> Rules<'a> {
             self.agent.metrics.set_ready("cluster state", is_live);
             if is_live && is_repair {
                 self.release_taken_back().await;
+                self.release_freed_addresses().await;
             }
             if is_live || is_resuming {
                 self.apply(is_repair || is_live != was_live).await;
@@ -183,6 +184,21 @@ impl<'a> Rules<'a> {
             }
         }
         self.agent.metrics.set_overdue_hand_backs("rules", self.hand_back.overdue());
+    }
+
+    async fn release_freed_addresses(&mut self) {
+        let Some(plan) = self.plan.as_mut().filter(|plan| !plan.freed_addresses.is_empty()) else {
+            return;
+        };
+        let rules = match OvnkubeRules::read().await {
+            Ok(rules) => rules,
+            Err(error) => return self.agent.log("freed addresses", [error]),
+        };
+        for address in
+            plan.freed_addresses.clone().into_iter().filter(|&address| !rules.name(address))
+        {
+            plan.forget_freed(address);
+        }
     }
 
     async fn apply(&mut self, is_repair: bool) {

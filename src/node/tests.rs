@@ -577,6 +577,10 @@ fn any_order_of_changes_ends_as_a_fresh_start_does() {
             let fresh = Cluster::with_egress(all![nodes(NODES), present]);
             let mut started = Helper::start("n1", &fresh);
             // The loop for the rules would release these.
+            for address in helper.plan.freed_addresses.clone() {
+                helper.plan.forget_freed(address);
+            }
+            helper.update(&Changed::default(), &cluster);
             helper.announced.withheld.clear();
             started.announced.withheld.clear();
             assert_eq!(rendered.rows, Rendered::of(&fresh).rows, "seed {seed}");
@@ -692,7 +696,10 @@ fn another_proxys_service_is_filtered_and_its_new_address_is_withheld_until_then
         assert_eq!(watcher.announced.duties("n2", &crashed).len(), duties);
     }
 
-    let script = helper.update(&cluster.put(all![web]), &cluster);
+    // The filter outlasts the Service, until ovnkube has let go or another Service has the address.
+    helper.update(&cluster.change([(web.clone().0, false)]), &cluster);
+    assert_eq!([&helper, &helper.restart(&cluster)].map(|it| it.elements.len()), [1, 1]);
+    let script = helper.update(&cluster.put(all![web.named("next")]), &cluster);
     assert!(script.contains("delete chain") && helper.elements.is_empty(), "{script}");
 }
 

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use std::net::IpAddr;
+
 use compact_str::format_compact;
 use itertools::Itertools;
 
@@ -52,4 +54,9 @@ pub fn of<'a>(
         acls.push(Attached { row, to: vec![slot] });
     }
     acls
+}
+
+/// The address that an ACL of ours restricts.
+pub fn address_of(acl: &Acl) -> Option<IpAddr> {
+    acl.external_ids.get(ROLE_KEY)?.rsplit('_').next()?.parse().ok()
 }

@@ -1,11 +1,10 @@
 //! Takes from a frozen Service's rows what it no longer asks for, since that may be another's by now.
 
-use itertools::Itertools;
-
+use super::acls;
 use super::work::service_owner;
 use crate::base::Name;
 use crate::base::net::Protocol;
-use crate::nbdb::diff::{self, ROLE_KEY};
+use crate::nbdb::diff;
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{Cache, Changes, Members, Model, Operation, Slot, Text, Vip};
 use crate::services::StillAsked;
@@ -37,11 +36,7 @@ pub fn release(name: &Name, asked: &StillAsked, cache: &Cache) -> Changes {
         }
     }
     for (uuid, acl) in cache.acls.owned_by(&owner) {
-        let role = acl.external_ids.get(ROLE_KEY).and_then(|role| role.split('_').collect_tuple());
-        if role
-            .and_then(|(_, _, address)| address.parse().ok())
-            .is_some_and(|it| !asked.address(it))
-        {
+        if acls::address_of(acl).is_some_and(|address| !asked.address(address)) {
             diff::detach_others(cache, uuid, "acls", &[], &mut changes);
         }
     }

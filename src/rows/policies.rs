@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use itertools::{Itertools, chain};
 
 use super::work::{egress_owner, shared_egress_owner as shared_owner};
-use crate::base::net::Family;
+use crate::base::net::{Family, complement};
 use crate::base::settings::Settings;
 use crate::base::text::digest;
 use crate::base::{Name, Text};
@@ -25,8 +25,8 @@ use crate::topology::Topology;
 use crate::topology::ovnkube::{self, REPLY_MARK, REROUTE_PRIORITY};
 
 const NO_REROUTE_PRIORITY: i64 = 102;
-/// That of ovnkube's own rule for an EgressIP's replies, which sets the same mark.
-const REPLY_MARK_PRIORITY: i64 = 103;
+/// Only the highest QoS rule that matches acts, and a reply that another took would be rerouted and lost.
+const REPLY_MARK_PRIORITY: i64 = 32_767;
 
 /// Keeps traffic between pods, and to the join subnet, from being rerouted.
 pub fn shared(state: &State, cache: &Cache, topology: &Topology, settings: &Settings) -> Wanted {
@@ -55,6 +55,12 @@ pub fn shared(state: &State, cache: &Cache, topology: &Topology, settings: &Sett
         };
         let nodes = nodes.iter().filter(|&&address| family.has(address));
         set("nodes", nodes.map(|address| address.to_compact_string()).collect());
+        if cache.has_qos_marks {
+            set(
+                "outside",
+                subnets(&complement(family.everything(), &[&pods[..], &routers].concat())),
+            );
+        }
         let (pods, routers) = (set("pods", subnets(&pods)), set("routers", subnets(&routers)));
         let ip = family.version();
         rows.allow(
@@ -186,20 +192,19 @@ impl Rows {
         self.policy(role, family, policy);
     }
 
-    /// A router's policy cannot see conntrack, so the pods' switches mark the replies for it.
+    /// A router's policy cannot see conntrack, so the pods' switches mark the replies for it. Those
+    /// within the cluster need no mark, and the userspace datapath finds no tunnel for a marked packet.
     fn mark_replies(&mut self, family: Family, from: &str, topology: &Topology) {
         let switches = topology.nodes.iter().filter_map(|node| node.switch);
         let to =
             switches.map(|switch| Slot::of::<LogicalSwitch>(switch, "qos_rules")).collect_vec();
+        let (ip, outside) = (family.version(), shared_set("outside", family));
         let row = Qos {
             priority: REPLY_MARK_PRIORITY,
             direction: "from-lport".into(),
-            condition: format_compact!("{from} && ct.trk && ct.rpl"),
+            condition: format_compact!("{from} && ip{ip}.dst == ${outside} && ct.trk && ct.rpl"),
             action: [("mark".into(), REPLY_MARK.into())].into(),
-            external_ids: self
-                .owner
-                .external_ids()
-                .with(ROLE_KEY, &format!("replies_v{}", family.version())),
+            external_ids: self.owner.external_ids().with(ROLE_KEY, &format!("replies_v{ip}")),
         };
         if !to.is_empty() {
             self.wanted.qos_rules.push(Attached { row, to });

@@ -9,11 +9,12 @@ use super::groups::Groups;
 use super::networks::NetworkRows;
 use super::work::{EGRESS_KIND, Work, egress_owner, service_owner, shared_egress_owner};
 use super::{acls, frozen, legacy, load_balancers, policies, routes, shared};
-use crate::base::settings::Settings;
+use crate::base::settings::{Served, Settings};
 use crate::base::{Name, Text};
 use crate::egress::{self, EgressServices};
-use crate::k8s::State;
-use crate::nbdb::diff::{self, Wanted};
+use crate::k8s::{Completeness, State};
+use crate::nbdb::diff::{self, Attached, Wanted};
+use crate::nbdb::models::Acl;
 use crate::nbdb::{Cache, Changes};
 use crate::services::hand_over::is_ovnkubes;
 use crate::services::{self, Inputs, Resolved, StillAsked};
@@ -46,6 +47,8 @@ pub struct Derived {
     pub foreign: ForeignVips,
     /// The Services that ovnkube has been seen to serve again, while they still have rows.
     pub taken_back: BTreeSet<Name>,
+    /// The Services whose former addresses have been seen to be in none of ovnkube's rows, while they still have ACLs.
+    pub unpublished: BTreeSet<Name>,
 }
 
 impl Derived {
@@ -57,6 +60,7 @@ impl Derived {
             egress: EgressServices::of(state, settings),
             foreign: ForeignVips::of(cache, state),
             taken_back: BTreeSet::new(),
+            unpublished: BTreeSet::new(),
             topology,
         }
     }
@@ -67,7 +71,7 @@ impl Derived {
         cache: &'a Cache,
         settings: &'a Settings,
     ) -> View<'a> {
-        let Self { topology, groups, networks, egress, foreign, taken_back } = self;
+        let Self { topology, groups, networks, egress, foreign, taken_back, unpublished } = self;
         View {
             state,
             cache,
@@ -77,6 +81,7 @@ impl Derived {
             egress,
             foreign,
             taken_back,
+            unpublished,
             settings,
             adopt: false,
         }
@@ -95,6 +100,7 @@ pub struct View<'a> {
     pub egress: &'a EgressServices,
     pub foreign: &'a ForeignVips,
     pub taken_back: &'a BTreeSet<Name>,
+    pub unpublished: &'a BTreeSet<Name>,
     pub settings: &'a Settings,
     /// Whether to replace ovnkube's egress service policies with the agent's.
     pub adopt: bool,
@@ -118,6 +124,25 @@ impl<'a> View<'a> {
     /// only record of that, so it outlasts a restart.
     pub fn is_returning(self, name: &Name) -> bool {
         is_ovnkubes(name, self.state, self.settings) && self.has_rows(name)
+    }
+
+    /// A Service's ACLs for the addresses that it has given up. ovnkube may be late to delete its rows for
+    /// those, and neighbours remember where to send, so these stay until it has.
+    pub fn lingering_acls(self, name: &Name) -> Vec<&'a Acl> {
+        if self.settings.services != Served::Labelled
+            || self.state.completeness != Completeness::Live
+        {
+            return Vec::new();
+        }
+        let is_freed = |acl: &&Acl| {
+            acls::address_of(acl).is_some_and(|it| self.state.exposed_at(it).is_empty())
+        };
+        self.cache
+            .acls
+            .owned_by(&service_owner(name))
+            .map(|(_, acl)| acl)
+            .filter(is_freed)
+            .collect()
     }
 
     /// With the topology and the groups of a Service's own network, and no others.
@@ -251,7 +276,7 @@ impl<'a> View<'a> {
         let Self { topology, groups, settings, .. } = self.on_network_of(name);
         let resolved = self.resolve(name);
         let mut notes: Vec<_> = resolved.warnings().iter().map(ToString::to_string).collect();
-        let wanted = match &resolved {
+        let mut wanted = match &resolved {
             Resolved::Absent(_) => {
                 let restricted = services::restricted_for_other_proxy(name, self.state, settings);
                 Some(Wanted { acls: acls::of(name, restricted, groups), ..Wanted::default() })
@@ -274,6 +299,12 @@ impl<'a> View<'a> {
                 Some(Wanted { acls: acls::of(name, model.restricted(), groups), ..rows })
             }
         };
+        if let (Some(wanted), Some(slot), false) =
+            (&mut wanted, groups.acl_slot(), self.unpublished.contains(name))
+        {
+            let attached = |acl: &Acl| Attached { row: acl.clone(), to: vec![slot] };
+            wanted.acls.extend(self.lingering_acls(name).into_iter().map(attached));
+        }
         (wanted, notes)
     }
 }

@@ -113,3 +113,28 @@ fn unsafe_hand_overs_are_warned_of_and_user_defined_networks_refused() {
         [false, true]
     );
 }
+
+#[test]
+fn the_source_ranges_of_ovnkubes_service_are_enforced_until_ovnkube_has_deleted_its_row() {
+    let World { kube, nb } = &beside_ovnkube();
+    kube.install_crds();
+    let web = service("guarded", "10.96.0.20")
+        .in_pool("p")
+        .set("spec.loadBalancerSourceRanges", ["198.51.100.0/24"]);
+    kube.put_all([&pool("p", &["192.0.2.1-192.0.2.9"]), &web]);
+    let start = || Agent::start(kube, &nb.remote(), FLAGS).ready();
+    let (agent, acls) = (start(), || nb.rows().table("ACL").len());
+    becomes(1, acls);
+    let marks =
+        "external_ids:k8s.ovn.org/kind=Service external_ids:k8s.ovn.org/owner=default/guarded";
+    nb.ctl(&format!(
+        "lb-add theirs 192.0.2.1:80 10.244.1.3:8080 -- set Load_Balancer theirs {marks}"
+    ));
+    kube.delete(&web);
+    drop(agent);
+    let agent = start();
+    agent.settle();
+    assert_eq!(acls(), 1);
+    nb.ctl("lb-del theirs");
+    becomes(0, acls);
+}

@@ -1,5 +1,5 @@
 //! The real kube-proxy as an oracle: on seeded random Services, each frontend must give each kind
-//! of client the same backends. docs/services.md lists the differences that are allowed for here.
+//! of client the same backends with the same affinity, and admit the same sources. docs/services.md lists the differences that are allowed for here.
 
 #[path = "../support/mod.rs"]
 #[macro_use]
@@ -9,13 +9,13 @@ mod nftables;
 mod workload;
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use fastrand::Rng;
 use itertools::Itertools;
 
-use self::nftables::{Client, Outcome, Table};
-use self::workload::{Frontend, NODES, Workload, node_address};
+use self::nftables::{Client, Outcome, Table, lists};
+use self::workload::{CLIENTS, Frontend, NODES, Workload, node_address};
 use crate::support::*;
 
 /// What the agent has made for one node.
@@ -33,12 +33,13 @@ impl Ours<'_> {
         let [v4, v6] = [false, true].map(|v6| node_address(self.node, v6).to_string());
         let backends = backends.replace("169.254.169.2", &v4).replace("fd69::2", &v6);
         let backends = backends.split_terminator(',').map(|it| it.parse().unwrap()).collect();
-        Some(Outcome { backends, keeps_source: row.option("skip_snat").is_some() })
+        let affinity = row.option("affinity_timeout").map(|seconds| seconds.parse().unwrap());
+        Some(Outcome { backends, keeps_source: row.option("skip_snat").is_some(), affinity })
     }
 
     /// Through the host's rules, and on through the row that they lead to.
     fn through_host(&self, origin: &str, frontend: &Frontend) -> Option<Outcome> {
-        let Frontend { target, protocol, cluster_ip } = *frontend;
+        let Frontend { target, protocol, cluster_ip, .. } = *frontend;
         match self.helper.in_helper(origin, target, protocol) {
             Some(first) if first.backends == [cluster_ip].into() => {
                 Some(Outcome { keeps_source: false, ..self.row(true, cluster_ip, protocol)? })
@@ -54,12 +55,20 @@ impl Ours<'_> {
 
     /// Each way of ours beside what kube-proxy does, where the two differ.
     fn compare(&self, frontend: &Frontend, theirs: &Table, pairs: &mut usize) -> Vec<String> {
-        let Frontend { target, protocol, cluster_ip } = *frontend;
+        let Frontend { target, protocol, cluster_ip, .. } = *frontend;
         let is_node_port = target.ip() == node_address(self.node, target.is_ipv6());
         let ask = |client| theirs.in_kube_proxy(client, target, protocol, is_node_port);
-        let backends = |outcome: Option<Outcome>| outcome.map(|it| (it.backends, None));
+        let without_source =
+            |it: Outcome| (it.backends.first().and(it.affinity), it.backends, None);
+        let backends = |outcome: Option<Outcome>| outcome.map(without_source);
         let with_source = |outcome: Option<Outcome>| {
-            outcome.map(|it| (it.backends.clone(), it.backends.first().map(|_| it.keeps_source)))
+            outcome.map(|it| {
+                (
+                    it.backends.first().and(it.affinity),
+                    it.backends.clone(),
+                    it.backends.first().map(|_| it.keeps_source),
+                )
+            })
         };
         let mut ways = vec![
             ("a pod", backends(self.row(false, target, protocol)), backends(ask(Client::Pod))),
@@ -87,6 +96,49 @@ impl Ours<'_> {
             )
         };
         differing.map(describe).collect()
+    }
+
+    /// The clients whom the ACLs or the host treat otherwise than kube-proxy does.
+    fn compare_sources(
+        &self,
+        frontend: &Frontend,
+        theirs: &Table,
+        pairs: &mut usize,
+    ) -> Vec<String> {
+        let Frontend { target, protocol, is_closed, .. } = *frontend;
+        let (destination, port) =
+            (format!(".dst == {} && {protocol}.dst", target.ip()), target.port().to_string());
+        let acls = self
+            .rows
+            .table("ACL")
+            .into_iter()
+            .map(|acl| acl.text("match"))
+            .filter(|it| it.contains(&destination));
+        let acls = acls
+            .filter(|it| {
+                it.split("&&").nth(1).unwrap().split([' ', ',', '{', '}']).contains(&&*port)
+            })
+            .collect_vec();
+        let mut differences = Vec::new();
+        for client in CLIENTS
+            .map(|it| it.parse::<IpAddr>().unwrap())
+            .into_iter()
+            .filter(|it| it.is_ipv6() == target.is_ipv6())
+        {
+            let is_dropped = |acl: &String| {
+                acl.split_once(".src").is_none_or(|(_, barred)| lists(barred, client))
+            };
+            let ours =
+                [!acls.iter().any(is_dropped), self.helper.helper_admits(client, target, protocol)];
+            let wanted = theirs.kube_proxy_admits(client, target, protocol) && !is_closed;
+            *pairs += 1;
+            if ours != [wanted; 2] {
+                differences.push(format!(
+                    "{target}/{protocol} admits {client} by its ACLs and on the host: {ours:?}"
+                ));
+            }
+        }
+        differences
     }
 
     /// Under `Local` a router leaves to the helper its own node's host-network endpoints. The
@@ -142,6 +194,7 @@ fn round(kube: &Kube, random: &mut Rng, flags: &[&str], pairs: &mut usize) -> Ve
         let ours = Ours { node, rows: &rows, helper: tables_of(helper, &["inet ovn_nb_agent"]) };
         for frontend in workload.frontends(node) {
             differences.extend(ours.compare(&frontend, &theirs, pairs));
+            differences.extend(ours.compare_sources(&frontend, &theirs, pairs));
         }
     }
     differences

@@ -1,7 +1,10 @@
 //! Follows a first packet through what `nft list table` prints.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use k8s_openapi::jiff::SignedDuration;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Client {
@@ -11,10 +14,12 @@ pub enum Client {
 }
 
 /// With no backend, the client is refused or dropped.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Outcome {
     pub backends: BTreeSet<SocketAddr>,
     pub keeps_source: bool,
+    /// The timeout of affinity, in seconds.
+    pub affinity: Option<i64>,
 }
 
 /// Chains and sets are known by their table's family and their name.
@@ -22,6 +27,17 @@ pub struct Outcome {
 pub struct Table {
     rules: HashMap<(String, String), Vec<String>>,
     elements: HashMap<(String, String, String), String>,
+    /// The sets' timeouts in seconds, by their names.
+    timeouts: HashMap<String, i64>,
+}
+
+/// Whether a rule or a match lists a subnet or an address that has this client.
+pub fn lists(text: &str, client: IpAddr) -> bool {
+    let subnet =
+        |word: &str| word.parse().or_else(|_| word.parse::<IpAddr>().map(IpNet::from)).ok();
+    text.split([' ', ',', '{', '}'])
+        .filter_map(subnet)
+        .any(|subnet: IpNet| subnet.contains(&client))
 }
 
 fn key(target: SocketAddr, protocol: &str) -> String {
@@ -37,6 +53,11 @@ impl Table {
                 ["table", its_family, _, "{"] => (family, block) = (its_family, ("", "")),
                 [kind @ ("chain" | "map" | "set"), name, "{"] => block = (kind, name),
                 ["}"] | [""] => {}
+                ["timeout", time] => {
+                    _ = table
+                        .timeouts
+                        .insert(block.1.into(), time.parse::<SignedDuration>().unwrap().as_secs())
+                }
                 _ if block.0 == "chain" => table
                     .rules
                     .entry((family.into(), block.1.into()))
@@ -84,7 +105,7 @@ impl Table {
             ),
             false => (key(target, protocol), "service-ips", "no-endpoint-services"),
         };
-        let mut outcome = Outcome { backends: BTreeSet::new(), keeps_source: true };
+        let mut outcome = Outcome { keeps_source: true, ..Outcome::default() };
         match self.element(family, served, &key) {
             Some(verdict) => {
                 self.follow(family, verdict.strip_prefix("goto ").unwrap(), client, &mut outcome)
@@ -98,9 +119,13 @@ impl Table {
         for rule in self.rules.get(&(family.into(), chain.into())).into_iter().flatten() {
             let rule = rule.split(" comment ").next().unwrap();
             let (applies, action) = match rule.split(' ').collect::<Vec<_>>()[..] {
-                // Affinity only repeats an earlier choice, and the rest is for hairpins and cluster IPs.
+                ["update", set, ..] => {
+                    outcome.affinity = Some(self.timeouts[&set[1..]]);
+                    continue;
+                }
+                // These only repeat an earlier choice, or are for hairpins and cluster IPs.
                 [_, "saddr", set, ..] if set.starts_with('@') => continue,
-                ["update", ..] | [_, "daddr", ..] | [_, "saddr", _, "jump", _] => continue,
+                [_, "daddr", ..] | [_, "saddr", _, "jump", _] => continue,
                 [_, "saddr", "10.244.0.0/16" | "fd00::/16", ref action @ ..] => {
                     (client == Client::Pod, action.to_vec())
                 }
@@ -127,6 +152,28 @@ impl Table {
         }
     }
 
+    pub fn kube_proxy_admits(&self, client: IpAddr, target: SocketAddr, protocol: &str) -> bool {
+        let family = if target.is_ipv6() { "ip6" } else { "ip" };
+        let Some(verdict) = self.element(family, "firewall-ips", &key(target, protocol)) else {
+            return true;
+        };
+        let [rule] = &self.rules[&(family.into(), verdict.trim_start_matches("goto ").into())][..]
+        else {
+            panic!("{verdict}")
+        };
+        assert!(rule.contains("saddr != ") && rule.ends_with(" drop"), "{rule}");
+        lists(rule, client)
+    }
+
+    pub fn helper_admits(&self, client: IpAddr, target: SocketAddr, protocol: &str) -> bool {
+        let Some(verdict) = self.helpers_element("restricted", target, protocol) else {
+            return true;
+        };
+        let rules = &self.rules[&("inet".into(), verdict.trim_start_matches("jump ").into())];
+        let first = rules.iter().find(|rule| *rule == "drop" || lists(rule, client));
+        first.is_none_or(|rule| rule.ends_with(" return"))
+    }
+
     /// Whether one of the helper's sets has a frontend.
     pub fn has(&self, set: &str, target: SocketAddr, protocol: &str) -> bool {
         self.helpers_element(set, target, protocol).is_some()
@@ -143,14 +190,21 @@ impl Table {
     /// Nothing, if the helper does not translate the packet.
     pub fn in_helper(&self, origin: &str, target: SocketAddr, protocol: &str) -> Option<Outcome> {
         if self.has(&format!("refused_{origin}"), target, protocol) {
-            return Some(Outcome { backends: BTreeSet::new(), keeps_source: false });
+            return Some(Outcome::default());
         }
         let chain = self
             .helpers_element(&format!("from_{origin}"), target, protocol)?
             .strip_prefix("goto ")?;
+        let affinity =
+            chain.split('_').find_map(|word| word.strip_prefix("affinity")?.parse().ok());
+        let look_up = |map: &str, index: &str| {
+            self.element("inet", map, &format!("{} . {index}", key(target, protocol))).unwrap()
+        };
         let backend = |at: usize| {
-            let value =
-                self.element("inet", chain, &format!("{} . {at}", key(target, protocol))).unwrap();
+            let mut value = look_up(chain, &at.to_string());
+            if affinity.is_some() {
+                value = look_up(&format!("by_id_{}", chain.split('_').next().unwrap()), value);
+            }
             let (address, port) = value.split_once(" . ").unwrap();
             SocketAddr::new(address.parse().unwrap(), port.parse().unwrap())
         };
@@ -158,6 +212,7 @@ impl Table {
         Some(Outcome {
             backends: (0..count).map(backend).collect(),
             keeps_source: chain.contains("_keep_"),
+            affinity,
         })
     }
 }

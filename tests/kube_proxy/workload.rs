@@ -14,11 +14,27 @@ const SERVICES: usize = 30;
 /// The external IPs of a Service that every proxy must have rules for.
 pub const MARKERS: [&str; 2] = ["203.0.113.254", "2001:db8:e::254"];
 
+const SOURCE_RANGES: [&str; 5] =
+    ["192.0.2.0/25", "192.0.2.64/26", "192.0.2.200/32", "2001:db8:c::/64", "2001:db8:d::1/128"];
+/// At the edges of those.
+pub const CLIENTS: [&str; 8] = [
+    "192.0.2.0",
+    "192.0.2.127",
+    "192.0.2.128",
+    "192.0.2.200",
+    "2001:db8:c::9",
+    "2001:db8:c:1::",
+    "2001:db8:d::1",
+    "2001:db8:d::2",
+];
+
 #[derive(Clone, Copy)]
 pub struct Frontend {
     pub target: SocketAddr,
     pub protocol: &'static str,
     pub cluster_ip: SocketAddr,
+    /// Whether its Service has source ranges only in the other family, which kube-proxy takes for none.
+    pub is_closed: bool,
 }
 
 #[derive(Default)]
@@ -37,8 +53,9 @@ impl Workload {
         let mut workload = Self::default();
         for n in 1..=NODES {
             // In local gateway mode the helper's rules cover every outside client.
-            let mut node = node(n)
-                .annotate("k8s.ovn.org/l3-gateway-config", r#"{"default":{"mode":"local"}}"#);
+            let gateway =
+                json!({"default": {"mode": "local", "interface-id": format!("breth0_n{n}")}});
+            let mut node = node(n).annotate("k8s.ovn.org/l3-gateway-config", &gateway.to_string());
             node.0["metadata"]["labels"][ZONE_LABEL] =
                 random.choice(["a", "a", "b", "c", ""]).unwrap().into();
             let addresses = [false, true]
@@ -85,9 +102,11 @@ impl Workload {
                     families.iter().map(|&v6| if v6 { "IPv6" } else { "IPv4" }).collect_vec(),
                 )
                 .set("spec.ports", protocols.iter().enumerate().map(port).collect_vec())
-                .set("spec.sessionAffinity", random.choice(["None", "None", "ClientIP"]).unwrap())
                 .set("spec.internalTrafficPolicy", policy(random));
-        let mut addresses = Vec::new();
+        if random.u8(..3) == 0 {
+            service = service.affinity(random.choice([45, 600, 10_800]).unwrap());
+        }
+        let (mut addresses, mut closed) = (Vec::new(), Vec::new());
         if has_external_ip {
             addresses = in_families("203.0.113.", "2001:db8:e::");
             service = service.set("spec.externalIPs", addresses.clone());
@@ -99,6 +118,15 @@ impl Workload {
             );
             let entries = ingress.iter().map(|ip| json!({"ip": ip, "ipMode": mode})).collect_vec();
             service = service.set("status.loadBalancer.ingress", entries);
+            let ranges = SOURCE_RANGES.into_iter().filter(|_| random.u8(..4) == 0).collect_vec();
+            let lacks_range =
+                |ip: &&String| !ranges.iter().any(|range| range.contains(':') == ip.contains(':'));
+            if mode == "VIP" && !ranges.is_empty() {
+                closed.extend(
+                    ingress.iter().filter(lacks_range).map(|ip| ip.parse::<IpAddr>().unwrap()),
+                );
+            }
+            service = service.set("spec.loadBalancerSourceRanges", ranges);
             addresses.extend(ingress);
         }
         if has_external_ip || kind != "ClusterIP" {
@@ -121,7 +149,12 @@ impl Workload {
             let targets =
                 others.filter(|it| it.is_ipv6() == cluster_ip.is_ipv6()).chain([cluster_ip]);
             let targets = targets.chain(node_port(at).map(|port| SocketAddr::new(anywhere, port)));
-            self.frontends.extend(targets.map(|target| Frontend { target, protocol, cluster_ip }));
+            self.frontends.extend(targets.map(|target| Frontend {
+                target,
+                protocol,
+                cluster_ip,
+                is_closed: closed.contains(&target.ip()),
+            }));
         }
         let hints = [
             random.choice([0.0, 0.9, 1.0, 1.0]).unwrap(),

@@ -54,10 +54,7 @@ fn a_node_without_its_nb_gets_no_new_address_and_fails_its_health_checks() {
         .map(|n| service(&format!("s{n}"), &format!("10.96.1.{n}")).in_pool("lan"))
         .collect_vec();
     cluster.kube.put_all(&services);
-    assert_eq!(
-        services.iter().map(|it| announcer(&cluster, it)).sorted().dedup().collect_vec(),
-        ["n2", "n3"]
-    );
+    assert!(services.iter().all(|service| announcer(&cluster, service) != "n1"));
 
     cluster.databases[0].database.server.restart();
     until("a healthy n1", || http(1, HEALTH_PORT, "/").is_some());

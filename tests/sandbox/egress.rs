@@ -140,13 +140,16 @@ fn traffic_that_is_rerouted_before_its_rule_exists_is_dropped() {
         (answers("p1b", "udp 192.0.2.1:8080 1"), leaks()),
         (["timeout".into()].into(), false)
     );
-    // Without the helper's table the same packet does get out.
+    // Without the helper's table and its xfrm policies, the same packet does get out.
     with_helper_paused("n2", || {
-        sh("n2", "nft delete table inet ovn_nb_agent");
+        sh("n2", "nft delete table inet ovn_nb_agent; ip xfrm policy flush");
         let unguarded = answers("p1b", "udp 192.0.2.1:8080 1");
         assert!(leaks() || unguarded.contains("outside 192.0.2.12"), "{unguarded:?}");
     });
-    until("the table to be repaired", || sh("n2", "nft list tables").contains("inet ovn_nb_agent"));
+    until("both to be repaired", || {
+        let present = sh("n2", "nft list tables; ip xfrm policy");
+        present.contains("inet ovn_nb_agent") && present.contains("priority 177")
+    });
 }
 
 #[test]

@@ -43,7 +43,7 @@ pub fn outages(
     })
 }
 
-fn unix_milliseconds() -> u64 {
+pub fn unix_milliseconds() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
 }
 

@@ -113,6 +113,12 @@ pub fn addresses(place: &str) -> String {
     }
 }
 
+/// The name of the server that gave an answer, if any did.
+pub fn server_in(answer: &str) -> Option<&str> {
+    let (server, source) = answer.split_once(' ')?;
+    source.parse::<std::net::IpAddr>().is_ok().then_some(server)
+}
+
 /// The distinct answers to `peer ask`.
 pub fn answers(place: &str, arguments: &str) -> BTreeSet<String> {
     sh(place, &format!("peer ask {arguments}")).lines().map(String::from).collect()

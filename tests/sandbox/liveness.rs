@@ -143,6 +143,59 @@ mod interconnect {
     }
 
     #[test]
+    fn a_pause_of_the_announcers_agent_and_lost_frames_move_nothing() {
+        let lab = Lab::new();
+        host_on_n1(&lab, "p3a");
+        let moves = || ["agent", "agent2"].map(|it| metric(it, "failovers_total"));
+        let before = moves();
+        let mut held = Background::start("outside", "peer hold 192.0.2.100:80");
+        assert_eq!(held.line(), "open");
+        for _ in 0..2 {
+            with_helper_paused("n1", || for_rounds(15));
+            for_rounds(20);
+        }
+        let loss =
+            "{ type filter hook egress device wire11 priority 0; numgen random mod 5 0 drop; }";
+        sh("outside", &format!("nft 'add table netdev cut; add chain netdev cut n1 {loss}'"));
+        for_rounds(setting("ROUNDS_OF_LOSS", 100));
+        lab.join_nodes();
+        assert_eq!((moves(), lab.annotation("web", ANNOUNCER)), (before, "n1".into()));
+        assert!(held.finish()[0].starts_with("p3a"));
+    }
+
+    #[test]
+    fn an_address_is_answered_while_its_announcers_agent_crashes_with_no_api_server() {
+        let lab = Lab::new();
+        host_on_n1(&lab, "p3a");
+        let _paused = Paused::all(&["apiserver"]);
+        let mut asking = Background::start("outside", "peer arp lan 192.0.2.100 2001:db8::100");
+        assert_eq!(asking.line(), "n1,n1");
+        sh("n1", "kill -KILL $(cat /run/helper.pid)");
+        for_rounds(40);
+        sh("outside", "ip neigh flush dev lan");
+        FAMILIES.into_iter().for_each(|family| reaches("tcp", &family.at(FIRST, 80), "p3a"));
+        sh("n1", ": >/var/log/helper.log; /sandbox/start.sh start helper");
+        until("the agent", || sh("n1", "cat /var/log/helper.log").contains("may announce"));
+        for_rounds(10);
+        let rounds = asking.finish();
+        let dark = rounds.iter().filter(|round| *round != "n1,n1").count();
+        println!("{dark} of {} rounds went unanswered", rounds.len());
+        assert!(dark < 30 && rounds.concat().chars().all(|it| "n1,".contains(it)), "{rounds:?}");
+    }
+
+    #[test]
+    fn an_agent_that_restarts_does_not_put_a_dead_nodes_endpoints_back() {
+        let lab = Lab::new();
+        lab.apply(spread());
+        served_by("p2a p3a");
+        lab.cut_off("n3");
+        served_by("p2a");
+        control("n1", "stop helper; /sandbox/start.sh start helper");
+        until("the agent", || try_in("n1", "curl -sf 127.0.0.1:9480/readyz").code == Some(0));
+        assert_eq!([metric("n1", "ejected_nodes"), metric("n1", "operations_total")], [1, 0]);
+    }
+
+    #[test]
     fn a_node_that_loses_only_the_api_server_learns_that_it_was_replaced() {
         let lab = Lab::new();
         host_on_n1(&lab, "p3a");

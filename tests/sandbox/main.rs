@@ -19,6 +19,7 @@ mod metallb;
 mod networks;
 mod ovnkube;
 mod pools;
+mod restrictions;
 mod selection;
 mod services;
 mod steering;

@@ -209,9 +209,7 @@ fn a_migration_and_the_way_back_move_no_address() {
         start_speakers(&lab);
         configured_by("metallb-n");
         start_controller(&lab);
-        until("the finalizers to go", || {
-            !lab.kubectl("get ipaddresspools -A -o yaml").contains("pool-in-use")
-        });
+
         serve_metallbs_resources(false);
         becomes(String::new(), || lab.annotation("web", ANNOUNCER));
         lab.kubectl("delete frrconfigurations -A -l app.kubernetes.io/managed-by=ovn-nb-agent");

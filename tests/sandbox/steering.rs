@@ -12,9 +12,16 @@ fn without_the_helpers_rules_nothing_gets_in_and_they_come_back() {
     with_helper_paused("n1", || {
         let cleanup = "ovn-nb-agent cleanup --this-node";
         try_in("n1", cleanup).fails(2, &["would cut off 1 Service: default/web"]);
-        let left =
-            sh("n1", &format!("{cleanup} --force; nft list tables; ovs-vsctl list-ports br-int"));
-        assert!(!left.contains("ovn_nb_agent") && !left.contains("door"), "{left}");
+        let left = sh(
+            "n1",
+            &format!(
+                "{cleanup} --force; nft list tables; ovs-vsctl list-ports br-int; ip xfrm policy"
+            ),
+        );
+        assert!(
+            !["ovn_nb_agent", "door", "priority 177"].iter().any(|it| left.contains(it)),
+            "{left}"
+        );
         assert_eq!(answers("outside", "tcp 192.0.2.11:30080 1"), ["refused".into()].into());
     });
     expect("outside", "192.0.2.11:30080", &served);

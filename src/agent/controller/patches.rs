@@ -26,6 +26,10 @@ pub struct Decision {
 pub fn status_patch(assignment: &Assignment, state: &State) -> Option<Patch> {
     let Assignment { name, service, ingress, .. } = assignment;
     let annotations = service.pool.as_ref()?;
+    if assignment.shows_stale_pool && ingress.is_none() && !annotations.is_assigned() {
+        let body = json!({"metadata": {"annotations": {FROM_POOL_ANNOTATION: null}}});
+        return Some(Patch::new(Target::Service((*name).clone()), body));
+    }
     let Some(ingress) = ingress else { return release_patch(name, service) };
     let grant = assignment.grant();
     let granted = grant.as_ref().map_or(&[][..], |grant| &grant.addresses);

@@ -59,6 +59,8 @@ pub struct Writer {
     metrics: Metrics,
     tracker: Tracker,
     pub(super) hand_back: HandBack,
+    /// The Services whose ACLs for their former addresses wait for ovnkube to let go of those.
+    freed_addresses: HandBack,
     notes: Deduper<Work, String>,
     refusals: Deduper<Work, String>,
     connection_errors: Deduper<(), String>,
@@ -78,6 +80,7 @@ impl Writer {
             metrics,
             tracker: Tracker::new(options.prune, options.adopt),
             hand_back: HandBack::new(options.hand_back_timeout),
+            freed_addresses: HandBack::new(Duration::MAX),
             notes: Deduper::default(),
             refusals: Deduper::default(),
             connection_errors: Deduper::default(),
@@ -106,9 +109,13 @@ impl Writer {
 
     /// When there will be work even if nothing happens.
     pub fn deadline(&self) -> Option<Instant> {
-        chain(self.tracker.queue.next_retry(), self.hand_back.deadline())
-            .min()
-            .filter(|_| self.replica.may_write())
+        chain!(
+            self.tracker.queue.next_retry(),
+            self.hand_back.deadline(),
+            self.freed_addresses.deadline()
+        )
+        .min()
+        .filter(|_| self.replica.may_write())
     }
 
     pub fn database(&self) -> Database<'_> {
@@ -215,7 +222,10 @@ impl Writer {
 
     /// Reads ovnkube's rows for the Services that wait for them, as far as that is due.
     pub async fn look_at_ovnkube(&mut self) -> Vec<(Name, Vips)> {
-        let due = if self.replica.may_write() { self.hand_back.take_due() } else { Vec::new() };
+        if !self.replica.may_write() {
+            return Vec::new();
+        }
+        let due = [self.hand_back.take_due(), self.freed_addresses.take_due()].concat();
         if due.is_empty() {
             return Vec::new();
         }
@@ -228,8 +238,17 @@ impl Writer {
         let mut has_released = false;
         for (name, vips) in seen {
             let view = self.tracker.derived.view(state, self.replica.cache(), settings);
-            if view.is_returning(&name) && hand_back::are_current(&name, &vips, view) {
+            let is_taken_back =
+                view.is_returning(&name) && hand_back::are_current(&name, &vips, view);
+            let is_unpublished = self.freed_addresses.is_waiting(&name)
+                && hand_back::are_unpublished(&name, &vips, view);
+            if is_taken_back {
                 self.tracker.derived.taken_back.insert(name.clone());
+            }
+            if is_unpublished {
+                self.tracker.derived.unpublished.insert(name.clone());
+            }
+            if is_taken_back || is_unpublished {
                 self.tracker.queue.mark(Work::Service(name), Priority::Urgent);
                 has_released = true;
             }
@@ -242,6 +261,7 @@ impl Writer {
         let view = View { adopt: *adopt, ..derived.view(state, self.replica.cache(), settings) };
         let (mut batch, mut rows) = (Batch::default(), 0);
         let mut settled = Vec::new();
+        let mut without_lingering_acls = Vec::new();
         for looked_at in 0.. {
             let references = batch.changes.operations().len() - rows;
             let is_full =
@@ -262,6 +282,12 @@ impl Writer {
                 if is_taken_back && !is_returning {
                     settled.push(name.clone());
                 }
+                let has_lingering_acls = !view.lingering_acls(name).is_empty();
+                let is_unpublished = view.unpublished.contains(name);
+                self.freed_addresses.set_waiting(name, has_lingering_acls && !is_unpublished);
+                if is_unpublished && !has_lingering_acls {
+                    without_lingering_acls.push(name.clone());
+                }
             }
             let held = matches!(work, Work::Egress(_)) && !view.may_reroute();
             if step.changes.is_empty() || held {
@@ -279,6 +305,9 @@ impl Writer {
         }
         for name in &settled {
             derived.taken_back.remove(name);
+        }
+        for name in &without_lingering_acls {
+            derived.unpublished.remove(name);
         }
         batch
     }

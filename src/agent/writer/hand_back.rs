@@ -14,8 +14,8 @@ use crate::base::net::Family;
 use crate::base::timing::Backoff;
 use crate::k8s::{FrontendKind, State};
 use crate::nbdb::models::LoadBalancer;
-use crate::nbdb::{Error, Model, Replica};
-use crate::rows::View;
+use crate::nbdb::{Error, Model, Replica, Vip};
+use crate::rows::{View, address_of_acl};
 use crate::services::Resolved;
 use crate::topology::ovnkube;
 
@@ -26,7 +26,9 @@ const POLL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_sec
 /// The entries of ovnkube's rows for one Service: each VIP with its backends.
 pub type Vips = Vec<(String, String)>;
 
+/// The Services for which ovnkube's rows are awaited.
 pub struct HandBack {
+    /// After this, a wait is reported.
     timeout: Duration,
     waiting: BTreeMap<Name, Wait>,
     has_changed: bool,
@@ -55,6 +57,10 @@ impl HandBack {
         }
     }
 
+    pub fn is_waiting(&self, name: &Name) -> bool {
+        self.waiting.contains_key(name)
+    }
+
     pub fn waiting(&self) -> BTreeSet<Name> {
         self.waiting.keys().cloned().collect()
     }
@@ -80,7 +86,7 @@ impl HandBack {
         due.truncate(LOOKS_AT_ONCE);
         for (name, wait) in &mut due {
             wait.look = now + wait.backoff.next();
-            if !wait.is_overdue && now >= wait.began + self.timeout {
+            if !wait.is_overdue && now - wait.began >= self.timeout {
                 wait.is_overdue = true;
                 warn!(
                     service = %name,
@@ -100,6 +106,17 @@ pub async fn ovnkubes_vips(replica: &Replica, names: &[Name]) -> Result<Vec<Vips
     // RFC 7047 spells a map as ["map", [[key, value], …]].
     let entries = |row: &Value| serde_json::from_value::<Vips>(row["vips"][1].clone());
     Ok(found.iter().map(|rows| rows.iter().flat_map(entries).flatten().collect()).collect())
+}
+
+/// Whether ovnkube's rows have none of the restricted addresses that a Service has given up.
+pub fn are_unpublished(name: &Name, vips: &Vips, view: View) -> bool {
+    let served: HashSet<_> =
+        vips.iter().filter_map(|(vip, _)| Some(Vip::parse(vip)?.address)).collect();
+    !view
+        .lingering_acls(name)
+        .into_iter()
+        .filter_map(address_of_acl)
+        .any(|address| served.contains(&address))
 }
 
 /// Whether ovnkube's rows can take the place of the agent's. One that has stalled may have rows from

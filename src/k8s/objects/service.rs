@@ -291,8 +291,11 @@ impl Kind for Service {
                 .map(cut_short)
                 .collect(),
             egress: EgressAnnotations::of(&metadata),
-            pool: (balanced || pool.is_assigned() || pool.announcer.is_some())
-                .then(|| Box::new(pool)),
+            pool: (balanced
+                || pool.is_assigned()
+                || pool.announcer.is_some()
+                || pool.shown_pool.is_some())
+            .then(|| Box::new(pool)),
             proxy: match metadata.label(PROXY_LABEL) {
                 None => Proxy::Default,
                 Some(crate::base::AGENT) => Proxy::Ours,

@@ -141,6 +141,22 @@ impl Fault {
         }
     }
 
+    /// The nodes that must not announce, because they have lost the cluster.
+    pub fn lost_nodes(self) -> Vec<usize> {
+        match self {
+            Self::Split(pair) => pair.into(),
+            _ => Vec::from_iter(self.dead_node()),
+        }
+    }
+
+    pub fn node_without_agent(self) -> Option<usize> {
+        match self {
+            Self::Kill(Part::Agent, node) | Self::Pause(Part::Agent, node) => Some(node),
+            Self::FlushWithoutAgent(node) | Self::RestartAgent(node) => Some(node),
+            _ => None,
+        }
+    }
+
     /// The node that it takes from the `Local` Service's candidates.
     pub fn unready_local_node(self) -> Option<usize> {
         let Self::Unready(pod) = self else { return None };

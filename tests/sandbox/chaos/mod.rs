@@ -7,11 +7,12 @@ mod workload;
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
 use self::faults::Fault;
-use self::observers::{Check, Observers};
+use self::observers::{Check, Observers, clock};
 use self::workload::{MAIL_SERVER, Service, node_of};
+use crate::failover::unix_milliseconds;
 use crate::lab::*;
 use crate::support::*;
 
@@ -23,8 +24,13 @@ const EPISODE: usize = 100;
 /// The rounds that a leader is given to make a node that is back a standby again.
 const RECOVERY: usize = 30;
 
-/// A fault, with the round from which it no longer counts, once that is known.
-struct Ended(Fault, usize);
+/// A fault that is over.
+struct Ended {
+    fault: Fault,
+    /// The round by which its nodes are back, and that by which a leader has made them standbys again.
+    back: usize,
+    recovered: usize,
+}
 
 struct Chaos<'a> {
     lab: &'a Lab,
@@ -92,7 +98,7 @@ impl<'a> Chaos<'a> {
         fault.begin(self.lab);
         if fault.is_momentary() {
             self.active.pop();
-            self.ended.push(Ended(fault, self.rounds() + RECOVERY));
+            self.note_end(fault);
         }
         self.tell_observers(None);
     }
@@ -101,12 +107,17 @@ impl<'a> Chaos<'a> {
         let (fault, _) = self.active.remove(at);
         self.note(format!("end {fault:?}"));
         fault.end(self.lab);
-        self.ended.push(Ended(fault, self.rounds() + RECOVERY));
+        self.note_end(fault);
         self.tell_observers(None);
     }
 
+    fn note_end(&mut self, fault: Fault) {
+        let back = self.rounds() + RECOVERY;
+        self.ended.push(Ended { fault, back, recovered: back });
+    }
+
     fn note(&mut self, step: String) {
-        let time = k8s_openapi::jiff::Timestamp::now().strftime("%T%.3f");
+        let time = clock(unix_milliseconds());
         self.steps.push(format!("{} {time} {step}", self.steps.len() + 1));
         println!("{}", self.steps[self.steps.len() - 1]);
     }
@@ -118,30 +129,54 @@ impl<'a> Chaos<'a> {
     /// The `upcoming` fault is among the active ones, but has not struck yet.
     fn tell_observers(&mut self, upcoming: Option<Fault>) {
         let now = self.rounds();
-        self.ended.retain(|Ended(_, until)| *until > now);
-        let active = self.active.iter().map(|&(fault, _)| fault);
-        let is_leaderless =
-            active.clone().chain(self.ended.iter().map(|it| it.0)).any(Fault::stops_elections);
-        for Ended(fault, until) in &mut self.ended {
-            if is_leaderless && !fault.stops_elections() {
-                *until = now + RECOVERY;
-            }
+        self.ended.retain(|ended| ended.recovered > now);
+        let is_leaderless = self.unrecovered().any(Fault::stops_elections);
+        for ended in
+            self.ended.iter_mut().filter(|ended| is_leaderless && !ended.fault.stops_elections())
+        {
+            ended.recovered = now + RECOVERY;
         }
-        let felt = active.clone().chain(self.ended.iter().map(|it| it.0));
-        let mut impaired: BTreeSet<_> = felt.clone().flat_map(Fault::impaired_nodes).collect();
-        let mut excused = if impaired.len() > MAX_IMPAIRED_NODES && is_leaderless {
-            Service::LASTING.to_vec()
-        } else {
-            Vec::new()
+        let successions = self.observers.findings().successions.clone();
+        let is_excused = |service: &Service| {
+            self.may_lack_standbys(*service)
+                && successions.get(service).is_some_and(|nodes| self.are_all_gone(nodes, now))
         };
-        impaired.extend(felt.filter_map(Fault::unready_local_node));
-        if Service::Local.pods().iter().all(|pod| impaired.contains(&node_of(pod))) {
-            excused.push(Service::Local);
-        }
+        let excused = Service::LASTING.into_iter().filter(is_excused).collect();
+        let active = self.active.iter().map(|&(fault, _)| fault);
         let dead = active.filter(|&fault| Some(fault) != upcoming).filter_map(Fault::dead_node);
         let mut findings = self.observers.findings();
         findings.excused = excused;
         findings.dead_nodes = dead.map(|node| format!("n{node}")).collect();
+    }
+
+    fn unrecovered(&self) -> impl Iterator<Item = Fault> {
+        chain(
+            self.active.iter().map(|&(fault, _)| fault),
+            self.ended.iter().map(|ended| ended.fault),
+        )
+    }
+
+    /// Whether the leader has had no node to name, or no chance to name one.
+    fn may_lack_standbys(&self, service: Service) -> bool {
+        let mut impaired: BTreeSet<_> =
+            self.unrecovered().flat_map(Fault::impaired_nodes).collect();
+        if impaired.len() > MAX_IMPAIRED_NODES && self.unrecovered().any(Fault::stops_elections) {
+            return true;
+        }
+        impaired.extend(self.unrecovered().filter_map(Fault::unready_local_node));
+        service == Service::Local
+            && service.pods().iter().all(|pod| impaired.contains(&node_of(pod)))
+    }
+
+    /// Whether the network has lost an announcer, and each of its standbys or their agents.
+    fn are_all_gone(&self, succession: &[usize], now: usize) -> bool {
+        let recent = self.ended.iter().filter(|ended| ended.back > now).map(|ended| ended.fault);
+        let faults = chain(self.active.iter().map(|&(fault, _)| fault), recent).collect_vec();
+        let is_lost = |node: &usize| faults.iter().any(|fault| fault.lost_nodes().contains(node));
+        let has_no_agent =
+            |node: &usize| faults.iter().any(|fault| fault.node_without_agent() == Some(*node));
+        succession.first().is_none_or(is_lost)
+            && succession.iter().all(|node| is_lost(node) || has_no_agent(node))
     }
 
     /// Lets the observers ask this many times.

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
 use itertools::{Itertools, chain, iproduct};
+use k8s_openapi::jiff::Timestamp;
 
 use super::faults::FOREIGN_ADDRESSES;
 use super::workload::{BARRED, MAIL_SERVER, Service};
@@ -42,6 +43,8 @@ pub struct Findings {
     pub failing: BTreeSet<String>,
     /// An answer with such a node's MAC counts as none.
     pub dead_nodes: Vec<String>,
+    /// Each Service's announcer and then its standbys, as they were last recorded.
+    pub successions: BTreeMap<Service, Vec<usize>>,
     /// The Services that have no node left to answer for them, and for how many rounds they have had none.
     pub excused: Vec<Service>,
     pub excused_rounds: usize,
@@ -117,7 +120,7 @@ impl Observers {
     }
 
     pub fn findings(&self) -> MutexGuard<'_, Findings> {
-        self.findings.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.findings.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Runs a command until its input closes, and has `judge` look at each line.
@@ -132,10 +135,9 @@ impl Observers {
         let (output, findings) =
             (BufReader::new(child.stdout.take().unwrap()), self.findings.clone());
         let reader = std::thread::spawn(move || {
-            output
-                .lines()
-                .map_while(Result::ok)
-                .for_each(|line| judge(&mut findings.lock().unwrap(), &line));
+            output.lines().map_while(Result::ok).for_each(|line| {
+                judge(&mut findings.lock().unwrap_or_else(PoisonError::into_inner), &line)
+            });
         });
         self.clients.push((child, reader));
     }
@@ -214,7 +216,9 @@ impl Observers {
     }
 
     fn watch_addresses(&mut self) {
-        let columns = r#"{.metadata.name}={.status.loadBalancer.ingress[*].ip}{"\n"}"#;
+        let nodes = "{.metadata.annotations.ovn-nb-agent/announcer},{.metadata.annotations.ovn-nb-agent/failover-order}";
+        let columns =
+            format!(r#"{{.metadata.name}}={{.status.loadBalancer.ingress[*].ip}}={nodes}{{"\n"}}"#);
         let watch = format!(
             "while true; do kubectl get services -w -o jsonpath='{columns}' 2>/dev/null || sleep 1; done"
         );
@@ -222,11 +226,13 @@ impl Observers {
             "cat >/tmp/watch.sh <<'END'\n{watch}\nEND\nsetsid sh /tmp/watch.sh & cat; kill -TERM -$!"
         );
         self.watch("outside", &line, |findings, line| {
-            let Some((name, addresses)) = line.split_once('=') else { return };
+            let Some((name, addresses, nodes)) = line.split('=').collect_tuple() else { return };
             let Some(service) = Service::LASTING.into_iter().find(|service| service.name() == name)
             else {
                 return;
             };
+            let nodes = nodes.split(',').filter_map(|node| node.strip_prefix('n')?.parse().ok());
+            findings.successions.insert(service, nodes.unique().collect());
             let holds = addresses == service.addresses() || addresses == FOREIGN_ADDRESSES;
             findings.judge(Check::NoAddressChange, holds, || {
                 format!("{service:?} has the addresses {addresses:?}")
@@ -246,10 +252,19 @@ impl Observers {
             addresses.iter().map(|(_, address)| address).join(" ")
         );
         let mut runs = vec![None; addresses.len()];
+        let mut history = Vec::<(u64, String)>::new();
         self.watch("outside", &line, move |findings, round| {
             let (stamp, answers) = round.split_once(',').unwrap();
             let now: u64 = stamp.parse().unwrap();
             findings.rounds += 1;
+            if history.last().is_none_or(|(_, last)| last != answers) {
+                history.push((now, answers.into()));
+            }
+            let describe = |what: String| {
+                let change =
+                    |(time, answers): &(u64, String)| format!("\n      {} {answers}", clock(*time));
+                format!("{what}; the last changes:{}", history.iter().tail(12).map(change).join(""))
+            };
             for (((service, address), nodes), runs) in
                 addresses.iter().zip_eq(answers.split(',')).zip(&mut runs)
             {
@@ -266,7 +281,7 @@ impl Observers {
                     *dark = Run::from(now);
                 }
                 findings.judge_run(Check::Answered, dark, now, || {
-                    format!("no living node answers for {address}")
+                    describe(format!("no living node answers for {address}"))
                 });
                 if nodes.len() > 1 {
                     *double = if now - double.last > MAX_GAP {
@@ -275,7 +290,7 @@ impl Observers {
                         Run { last: now, ..*double }
                     };
                     findings.judge_run(Check::AnsweredOnce, double, now, || {
-                        format!("{nodes:?} answer for {address}")
+                        describe(format!("{nodes:?} answer for {address}"))
                     });
                 }
             }
@@ -293,16 +308,15 @@ impl Drop for Observers {
     }
 }
 
+/// The time of day, as the agents' logs have it.
+pub fn clock(unix_milliseconds: u64) -> String {
+    Timestamp::from_millisecond(unix_milliseconds as i64).unwrap().strftime("%T%.3f").to_string()
+}
+
 fn stream<'a>(sources: &str, mut targets: impl Iterator<Item = &'a String>) -> String {
     format!(
         "SOURCES='{sources}' PACE_MS={} TIMEOUT_MS=900 peer stream {}",
         setting("PACE_MS", 200),
         targets.join(" ")
     )
-}
-
-/// The name of the server that gave an answer, if any did.
-fn server_in(answer: &str) -> Option<&str> {
-    let (server, source) = answer.split_once(' ')?;
-    source.parse::<std::net::IpAddr>().is_ok().then_some(server)
 }

@@ -40,7 +40,7 @@ impl Network {
     }
 }
 
-/// A Service's one endpoint, which is on n1.
+/// A Service's one endpoint, which is on n1, or its several.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backend {
     Pod,
@@ -48,7 +48,12 @@ pub enum Backend {
     /// On the host network, at the address of the node's second interface.
     HostSecond,
     None,
+    /// One pod on n1 and two on n2.
+    Pods,
+    PodsWithAffinity,
 }
+
+pub const SEVERAL_PODS: [&str; 3] = ["p1a", "p2a", "p2b"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Frontend {
@@ -98,7 +103,7 @@ fn large_kinds() -> &'static [&'static str] {
 }
 
 /// Each client with the frontends that it has a route to. `far` is routed through n1.
-fn paths() -> Vec<(&'static str, Frontend)> {
+pub fn paths() -> Vec<(&'static str, Frontend)> {
     use Frontend::*;
     let clients: [(_, &[_]); 10] = [
         ("p1a", &[ClusterIp, NodePort("n1"), NodePort("n2")]),
@@ -131,7 +136,7 @@ pub fn cells(network: Network) -> Vec<Cell> {
     );
     // `far` is not in a guest, and a refusal has no size.
     all.filter(|cell| (cell.client, cell.kind) != ("far", "sctp"))
-        .filter(|cell| !cell.is_large() || cell.due().is_some())
+        .filter(|cell| !cell.is_large() || !cell.due().is_empty())
         // A node is on the default network.
         .filter(|it| {
             network == Network::Default
@@ -185,7 +190,9 @@ impl Service {
             Backend::Host => "n1",
             Backend::HostSecond => "second1",
             Backend::None => "none",
+            Backend::Pods | Backend::PodsWithAffinity => "several",
         };
+        let affinity = if self.backend == Backend::PodsWithAffinity { "ClientIP" } else { "None" };
         let external = self.addresses(Frontend::ExternalIp);
         service(
             &format!("{}/{self}", self.network.namespace()),
@@ -196,6 +203,7 @@ impl Service {
         .set("spec.externalIPs", external.split(' ').collect::<Value>())
         .set("spec.ports", protocols().iter().map(port).collect::<Value>())
         .set("spec.selector.pod", pod)
+        .set("spec.sessionAffinity", affinity)
         .set("spec.externalTrafficPolicy", policy(self.is_externally_local()))
         .set("spec.internalTrafficPolicy", policy(self.is_internally_local()))
     }
@@ -237,7 +245,7 @@ impl Cell {
     pub fn must_keep_source(&self) -> bool {
         let cannot = (form_has("GATEWAY=shared") || self.service.network != Network::Default)
             && self.client.starts_with("side")
-            && self.service.backend == Backend::Pod;
+            && !matches!(self.service.backend, Backend::Host | Backend::HostSecond);
         self.is_local() && self.frontend != Frontend::ClusterIp && !cannot
     }
 
@@ -255,24 +263,23 @@ impl Cell {
         }
     }
 
-    /// The server that must answer, or nothing if the client must be refused.
-    pub fn due(&self) -> Option<&'static str> {
-        match self.service.backend {
-            _ if self.is_local() && self.entry_node() != '1' => None,
-            Backend::Pod => Some("p1a"),
-            Backend::Host | Backend::HostSecond => Some("n1"),
-            Backend::None => None,
-        }
-    }
-
-    /// Pods and cluster IPs are refused on the node's switch.
-    pub fn is_refused_by_host(&self) -> bool {
-        let meets_switch = self.client.starts_with('p') && !self.is_from_outside();
-        self.due().is_none() && self.frontend != Frontend::ClusterIp && !meets_switch
+    /// The servers that may answer. With none, the client must be refused.
+    pub fn due(&self) -> Vec<&'static str> {
+        let mut servers = match self.service.backend {
+            Backend::Pod => vec!["p1a"],
+            Backend::Host | Backend::HostSecond => vec!["n1"],
+            Backend::None => Vec::new(),
+            Backend::Pods | Backend::PodsWithAffinity => SEVERAL_PODS.into(),
+        };
+        servers.retain(|server| !self.is_local() || node_of(server) == self.entry_node());
+        servers
     }
 
     pub fn is_right(&self, answer: &str) -> bool {
-        answer.split(' ').next() == Some(self.due().unwrap_or("refused"))
+        match server_in(answer) {
+            Some(server) => self.due().contains(&server),
+            None => answer == "refused" && self.due().is_empty(),
+        }
     }
 
     /// All that tells it apart but the protocol and the size.

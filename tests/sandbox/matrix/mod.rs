@@ -2,6 +2,7 @@
 //! oracle. Where there is no ovnkube, its recorded answers stand in.
 
 mod cell;
+mod several;
 mod verdict;
 
 use std::collections::BTreeMap;
@@ -49,8 +50,8 @@ fn ask_at_once(cells: &[Cell], each_second: usize, timeout: f32) -> Answers {
 }
 
 /// A first packet may be spent on finding a neighbour or the path's MTU, and refusals are limited
-/// to so many a second. So wrong answers are asked for again, of either proxy alike, until two
-/// rounds in a row have corrected none.
+/// to so many a second. So a cell that no server has answered is asked again, of either proxy
+/// alike, until two rounds in a row have corrected none. An answer from the wrong server stands.
 fn ask_all(lab: &Lab, cells: Vec<Cell>) -> Answers {
     lab.sync();
     lab.forget_connections();
@@ -58,8 +59,8 @@ fn ask_all(lab: &Lab, cells: Vec<Cell>) -> Answers {
     while !wrong.is_empty() && vain < 2 {
         answers.extend(ask(&wrong));
         let asked = wrong.len();
-        wrong.retain(|cell| !cell.is_right(&answers[cell]));
-        println!("{} of {asked} answers were wrong", wrong.len());
+        wrong.retain(|cell| !cell.is_right(&answers[cell]) && server_in(&answers[cell]).is_none());
+        println!("{} of {asked} cells got no answer", wrong.len());
         vain = if wrong.len() < asked { 0 } else { vain + 1 };
     }
     answers
@@ -92,6 +93,10 @@ const OVNKUBES_RULES: &str = "iptables-save -t nat; ip6tables-save -t nat; \
 
 fn wait_for_the_agent(network: Network) {
     becomes(vec![services(network).len()], || node_ports_in(HELPERS_RULES, network));
+    wait_for_nb();
+}
+
+fn wait_for_nb() {
     let check = "ovn-nb-agent check";
     until("NB to be in sync", || {
         for_all(&zones(), |it| try_in(it, check).code) == vec![Some(0); zones().len()]
@@ -145,7 +150,7 @@ pub fn compare_with_ovnkube(network: Network) -> Answers {
     }
     becomes(vec![0], || node_ports_in(OVNKUBES_RULES, network));
     wait_for_the_agent(network);
-    judge(&ask_all(&lab, cells(network)), &theirs);
+    judge(network, &ask_all(&lab, cells(network)), &theirs);
     theirs
 }
 
@@ -157,5 +162,5 @@ fn every_cell_has_the_answer_that_ovnkube_was_recorded_to_give() {
     let recorded = std::fs::read_to_string(recording()).unwrap();
     let answers = recorded.lines().flat_map(|line| line.split_once(": ").unwrap().1.split(", "));
     let theirs = cells(network).into_iter().sorted().zip_eq(answers.map(String::from)).collect();
-    judge(&ask_all(&lab, cells(network)), &theirs);
+    judge(network, &ask_all(&lab, cells(network)), &theirs);
 }

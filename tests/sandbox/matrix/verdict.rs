@@ -1,17 +1,20 @@
 //! Compares the two proxies' answers. docs/services.md justifies each difference named here.
 
+use std::collections::BTreeSet;
+
 use itertools::Itertools;
 
 use super::Answers;
-use super::cell::{Backend, Cell};
+use super::cell::{Backend, Cell, Network};
+use crate::lab::form_has;
+use crate::support::setting;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Verdict {
     Equal,
-    /// Neither gets a large message through, because of OVN or Open vSwitch.
+    /// Neither gets a large message through, because of OVN or Open vSwitch. The cell must be listed.
     EquallyLost,
-    /// A host refuses with an ICMP error, which Linux's SCTP ignores.
-    SctpRefusalIgnored,
+
     RefusedWhereOvnkubeIsSilent,
     RefusedWhereOvnkubeIgnoresLocal,
     AnsweredWhereOvnkubeIsSilent,
@@ -27,14 +30,16 @@ fn verdict(cell: &Cell, ours: &str, theirs: &str) -> Verdict {
     let source = ours.split(' ').nth(1);
     match (ours, theirs) {
         ("timeout", "timeout") if cell.is_large() => Verdict::EquallyLost,
-        ("timeout", _) if cell.kind == "sctp" && cell.is_refused_by_host() => {
-            Verdict::SctpRefusalIgnored
-        }
         _ if !cell.is_right(ours) => Verdict::Wrong,
+        _ if ours != "refused"
+            && cell.must_keep_source()
+            && source != Some(&cell.client_address()) =>
+        {
+            Verdict::Wrong
+        }
         _ if ours == theirs => Verdict::Equal,
         ("refused", "timeout") => Verdict::RefusedWhereOvnkubeIsSilent,
         ("refused", _) if cell.is_local() => Verdict::RefusedWhereOvnkubeIgnoresLocal,
-        _ if cell.must_keep_source() && source != Some(&cell.client_address()) => Verdict::Wrong,
         (_, "timeout") => Verdict::AnsweredWhereOvnkubeIsSilent,
         _ if theirs.contains("Connection reset") => Verdict::AnsweredWhereOvnkubeResets,
         _ if cell.must_keep_source() && is_on_host => Verdict::HostSeesTheClient,
@@ -45,13 +50,37 @@ fn verdict(cell: &Cell, ours: &str, theirs: &str) -> Verdict {
     }
 }
 
-pub fn judge(ours: &Answers, theirs: &Answers) {
+/// The file that names each cell of this form that may be lost under both proxies.
+fn list_of_lost_cells(network: Network) -> String {
+    let datapath = if form_has("DATAPATH=kernel") { "kernel" } else { "userspace" };
+    let gateway = if form_has("GATEWAY=local") { "local" } else { "shared" };
+    format!(
+        "{}/tests/sandbox/matrix/lost/{datapath}-{gateway}-{}.txt",
+        env!("CARGO_MANIFEST_DIR"),
+        network.namespace()
+    )
+}
+
+pub fn judge(network: Network, ours: &Answers, theirs: &Answers) {
     let verdicts = ours.iter().into_group_map_by(|(cell, ours)| verdict(cell, ours, &theirs[cell]));
     let counts = verdicts.iter().map(|(verdict, cells)| (verdict, cells.len())).sorted();
     println!("{} cells: {:?}", ours.len(), counts.format(", "));
-    let describe = |&(cell, ours): &(&Cell, &String)| {
-        format!("{} {}: {ours}, where ovnkube gave {}", cell.path(), cell.kind, theirs[cell])
-    };
-    let wrong = verdicts.get(&Verdict::Wrong).into_iter().flatten().map(describe).join("\n");
-    assert!(wrong.is_empty(), "{wrong}");
+    let cells = |verdict| verdicts.get(&verdict).into_iter().flatten();
+    let name = |cell: &Cell| format!("{} {}", cell.path(), cell.kind);
+    let lost: BTreeSet<_> = cells(Verdict::EquallyLost).map(|(cell, _)| name(cell)).collect();
+    if setting("RECORD", false) {
+        std::fs::write(
+            list_of_lost_cells(network),
+            lost.iter().map(|name| format!("{name}\n")).join(""),
+        )
+        .unwrap();
+    }
+    let listed = std::fs::read_to_string(list_of_lost_cells(network)).unwrap_or_default();
+    let unlisted = lost.iter().filter(|&name| !listed.lines().contains(&name.as_str()));
+    let unlisted = unlisted
+        .map(|name| format!("{name}: lost under both, and not in {}", list_of_lost_cells(network)));
+    let wrong = cells(Verdict::Wrong)
+        .map(|(cell, ours)| format!("{}: {ours}, where ovnkube gave {}", name(cell), theirs[cell]));
+    let failures = wrong.chain(unlisted).join("\n");
+    assert!(failures.is_empty(), "{failures}");
 }

@@ -1,0 +1,184 @@
+//! Source ranges and fail-closed egress, at the moments and on the paths where they could leak.
+
+use itertools::Itertools;
+use serde_json::json;
+
+use crate::egress::{leaks, leaves_as, watch_for_leaks};
+use crate::lab::*;
+use crate::liveness::for_rounds;
+use crate::pools::{FIRST, on_link, reaches};
+use crate::support::*;
+
+const BARRED: &str = "192.0.2.2 2001:db8::2";
+
+fn fail_closed(service: Object) -> Object {
+    service.annotate("ovn-nb-agent/egress-fail-closed", "true")
+}
+
+/// The sources that the outside saw in the answers to a stream.
+fn sources(rounds: &[String]) -> Vec<&str> {
+    let answers = rounds.iter().flat_map(|round| round.split(','));
+    answers.filter_map(|answer| answer.strip_prefix("outside ")).sorted().dedup().collect()
+}
+
+/// With no ovnkube, a load balancer of the test's stands for its, which is there long before the address.
+#[test]
+fn another_proxys_restricted_service_never_answers_a_barred_client() {
+    let lab = Lab::new();
+    let mut web = web().in_pool("lan").set("spec.loadBalancerSourceRanges", ["192.0.2.1/32"]);
+    web.0["metadata"]["labels"] = json!({});
+    let targets = FAMILIES.map(|family| family.at(FIRST, 80)).join(" ");
+    let barred = Background::start(
+        "outside",
+        &format!("SOURCES='{BARRED}' TIMEOUT_MS=900 peer stream {targets}"),
+    );
+    lab.apply(all![
+        on_link().set("spec.nodeSelector.matchLabels", json!({"kubernetes.io/hostname": "n1"})),
+        pods(&["p1a"])
+    ]);
+    let imitates = !form_has("NETWORK=ovnkube");
+    if imitates {
+        let dnat = "{ type nat hook prerouting priority -100; ip daddr 192.0.2.100 tcp dport 80 dnat to 10.244.1.3:8080; }";
+        sh("n1", &format!("nft 'add table ip theirs; add chain ip theirs dnat_all {dnat}'"));
+    }
+    // Its ACL cannot be installed, so the address must not be announced where the host does not see the traffic.
+    sh("n1", "kill -STOP $(cat /run/controller.pid)");
+    lab.apply(all![web]);
+    becomes("n1".to_owned(), || lab.annotation("web", ANNOUNCER));
+    for_rounds(10);
+    let announcer = sh("outside", "peer arp lan 192.0.2.100");
+    sh("n1", "kill -CONT $(cat /run/controller.pid)");
+    assert_eq!(announcer, if form_has("GATEWAY=shared") { "" } else { "n1" });
+    reaches("tcp", "192.0.2.100:80", "p1a");
+    with_helper_paused("n1", || {
+        sh("n1", "nft delete table inet ovn_nb_agent");
+        for_rounds(10);
+    });
+    reaches("tcp", "192.0.2.100:80", "p1a");
+    assert!(
+        !answers("outside", "tcp [2001:db8::100]:80 1").iter().any(|it| server_in(it).is_some())
+    );
+    sh("n1", "nft 'add table ip theirs; delete table ip theirs'");
+    let rounds = barred.finish();
+    assert!(rounds.len() > 100 && !rounds.concat().contains("p1a"), "{rounds:?}");
+}
+
+#[test]
+fn a_client_that_the_ranges_allow_is_still_dropped_by_anothers_acl() {
+    let lab = Lab::new();
+    lab.apply(all![
+        web().ingress(INGRESS).set("spec.loadBalancerSourceRanges", ["10.244.0.0/16"]),
+        pods(&["p2a"])
+    ]);
+    expect("p1a", "198.51.100.1:80", &from("10.244.1.3", &["p2a"]));
+    let zone = &zones()[0];
+    // ovnkube isolates a user-defined network's pods at this priority.
+    let acl = "n1 from-lport 1000 'ip4.src == 10.244.1.3 && ip4.dst == 198.51.100.1'";
+    sh(zone, &format!("ovn-nbctl --wait=hv acl-add {acl} drop"));
+    let answers = answers("p1a", "tcp 198.51.100.1:80 1");
+    sh(zone, &format!("ovn-nbctl acl-del {acl}"));
+    assert_eq!(answers, ["timeout".into()].into());
+}
+
+#[test]
+fn no_packet_leaves_with_another_source_through_a_flush_or_from_any_port() {
+    let lab = Lab::new();
+    lab.route(INGRESS, "n2");
+    lab.apply(all![fail_closed(web().ingress(INGRESS).egress(&["n2"])), pods(&["p1a", "p2a"])]);
+    ["p1a", "p2a"].into_iter().for_each(|pod| leaves_as(pod, INGRESS));
+    watch_for_leaks();
+    let streams = ["p1a", "p2a"].map(|pod| {
+        Background::start(pod, "TIMEOUT_MS=900 peer stream 192.0.2.1:8080 [2001:db8::1]:8080")
+    });
+    let restorations = metric("n2", "host_restorations_total");
+    with_helper_paused("n2", || {
+        sh("n2", "nft delete table inet ovn_nb_agent");
+        for_rounds(15);
+    });
+    leaves_as("p1a", INGRESS);
+    for stream in streams {
+        assert_eq!(sources(&stream.finish()).join(" "), INGRESS);
+    }
+    assert!(!leaks());
+    assert_eq!(metric("n2", "host_restorations_total"), restorations + 1);
+    until("the Event", || lab.kubectl("events --for node/n2").contains("RulesRestored"));
+
+    // The pod's server has port 8080, so the Service's target port is one that a client can take.
+    let ports = json!([{"port": 5060, "protocol": "UDP"}]);
+    lab.apply(all![fail_closed(web().ingress(INGRESS).egress(&["n2"])).set("spec.ports", ports)]);
+    until("the port", || lab.kubectl("get endpointslices").contains("5060"));
+    lab.sync();
+    for family in FAMILIES {
+        let question = format!(
+            "udp {} 1 {}",
+            family.at(&addresses("outside"), 8080),
+            family.at(&addresses("p1a"), 5060)
+        );
+        assert_eq!(
+            Vec::from_iter(answers("p1a", &question)),
+            from(family.pick(INGRESS), &["outside"])
+        );
+    }
+}
+
+/// It prints how long after ovnkube's annotation a pod would have to start in order to leak nothing.
+#[test]
+fn a_pod_is_steered_before_its_address_is_reported_and_dropped_in_the_family_that_its_service_lacks()
+ {
+    let lab = Lab::new();
+    let mail = (service("mail", "10.96.0.10").ingress("198.51.100.1").egress(&["n2"]))
+        .set("spec.selector.app", "web");
+    lab.route(INGRESS, "n2");
+    lab.apply(all![fail_closed(mail), pods(&["p2a"])]);
+    expect("p2a", "192.0.2.1:8080", &from("198.51.100.1", &["outside"]));
+    expect("p2a", "[2001:db8::1]:8080", &["timeout".into()]);
+
+    let networks = json!({"default": {"ip_addresses": ["10.244.1.3/24", "fd00:1::3/64"]}});
+    let mut starting = Object(pods(&["p1a"]).remove(0))
+        .annotate("k8s.ovn.org/pod-networks", &networks.to_string());
+    starting.0.as_object_mut().unwrap().remove("status");
+    let stream =
+        Background::start("p1a", "STAMP=1 PACE_MS=5 TIMEOUT_MS=900 peer stream 192.0.2.1:8080");
+    let created = "kubectl create -f - >/dev/null; date +%s%3N";
+    let created =
+        run(&mut shell("outside", created), starting.label("test", "").0.to_string().as_bytes())
+            .ok();
+    expect("p1a", "192.0.2.1:8080", &from("198.51.100.1", &["outside"]));
+    expect("p1a", "[2001:db8::1]:8080", &["timeout".into()]);
+    let as_node = stream.finish().into_iter().filter(|round| round.ends_with("192.0.2.11"));
+    let last =
+        as_node.filter_map(|round| round.split(',').next()?.parse::<i64>().ok()).max().unwrap();
+    println!(
+        "the last connection as the node began {} ms after the annotation",
+        last - created.trim().parse::<i64>().unwrap()
+    );
+    assert!(lab.get("pod web-p1a")["status"]["podIP"].is_null());
+}
+
+#[test]
+fn an_outside_client_of_a_cluster_ip_gets_only_the_local_set() {
+    let lab = Lab::new();
+    lab.apply(all![web().node_port(30080).internally_local(), pods(&["p1a", "p2a"])]);
+    for family in FAMILIES {
+        let target = family.at(CLUSTER_IPS, 80);
+        expect("via1", &target, &from(&family.of("management1"), &["p1a"]));
+        expect("via3", &target, &["refused".into()]);
+        expect(
+            "via3",
+            &family.at(&addresses("n3"), 30080),
+            &from(&family.of("join3"), &["p1a", "p2a"]),
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the kernel datapath"]
+fn sctp_that_a_host_refuses_is_aborted() {
+    let lab = Lab::new();
+    let ports = json!([{"port": 80, "targetPort": 8080, "nodePort": 30080, "protocol": "SCTP"}]);
+    lab.apply(all![web().ingress(INGRESS).local().set("spec.ports", ports)]);
+    for (family, client) in FAMILIES.into_iter().cartesian_product(["via1", "side1", "n1"]) {
+        let question = format!("sctp {} 1", family.at(INGRESS, 80));
+        becomes((client, ["refused".into()].into()), || (client, answers(client, &question)));
+    }
+}
