@@ -66,7 +66,7 @@ command_of_northd() { echo ovn-northd --pidfile "--ovnnb-db=$OVN_NB_DB" "--ovnsb
 # With the capabilities that the chart gives it.
 command_of_helper() {
   echo setpriv --bounding-set -all,+net_admin,+net_raw,+dac_override \
-    ovn-nb-agent node --node-name "n$NODE" --listen 0.0.0.0:9480 --log-level debug
+    ovn-nb-agent node --node-name "n$NODE" --listen 0.0.0.0:9480
   echo --nb "$OVN_NB_DB" --only-with-interconnect
   shared_flags
 }

@@ -263,7 +263,12 @@ impl Script {
             self.rule(HOST, "egress", format!("{ip} daddr @internal{v} return"));
             self.rule(HOST, "egress", format!("{ip} saddr vmap @except{v}"));
             self.rule(HOST, "egress", format!("{ip} saddr @blocked{v} drop"));
-            self.rule(HOST, "egress", format!("snat {ip} to {ip} saddr map @snat{v}"));
+            // The answer to a packet from one of the Service's own ports would be taken for a new client's.
+            let (snat, port) =
+                (format!("snat {ip} to {ip} saddr map @snat{v}"), "meta l4proto . th sport");
+            self.set(HOST, &format!("served_ports{v}"), port);
+            self.rule(HOST, "egress", format!("{port} @served_ports{v} {snat} random"));
+            self.rule(HOST, "egress", snat);
             self.rule(HOST, "guard", format!("{ip} saddr @sources{v} accept"));
             // Any other source NAT is not the helper's business, except that in local gateway mode
             // ovnkube gives another node's pod this node's address.

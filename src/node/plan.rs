@@ -56,6 +56,8 @@ pub struct NodePlan {
     pub egress_pods: Keyed<IpAddr, HostedPod>,
     /// The addresses that those pods leave with.
     pub egress_sources: Keyed<IpAddr, ()>,
+    /// The ports at those addresses that the gateway bridge leads to a load balancer, and not to the host.
+    pub egress_ports: Keyed<(Protocol, u16), ()>,
     /// Sources, each with the number of its routing table.
     pub ip_rules: Keyed<(IpAddr, u32), ()>,
     #[serde(skip)]
@@ -83,6 +85,7 @@ pub struct Changes {
     pub frontends: Before<Destination, HostFrontend>,
     pub egress_pods: Before<IpAddr, HostedPod>,
     pub egress_sources: Before<IpAddr, ()>,
+    pub egress_ports: Before<(Protocol, u16), ()>,
     pub subnets: bool,
     pub guarded_addresses: bool,
     pub ip_rules: bool,
@@ -133,7 +136,9 @@ impl NodePlan {
         }
         // One that was malformed has no model whose end would be noticed.
         let thawed = changed.services.iter().filter(|_| changed.unknown_claims);
-        for name in chain(&self.egress.update(changed, state, settings), thawed) {
+        let with_other_ports = self.egress_with_changed_ports(changed, state);
+        let with_other_egress = self.egress.update(changed, state, settings);
+        for name in chain!(&with_other_egress, thawed, &with_other_ports) {
             self.update_egress(name, inputs);
         }
         if changed.nodes {
@@ -149,6 +154,7 @@ impl NodePlan {
             frontends: self.frontends.take_changes(),
             egress_pods: self.egress_pods.take_changes(),
             egress_sources: self.egress_sources.take_changes(),
+            egress_ports: self.egress_ports.take_changes(),
             subnets: std::mem::take(&mut self.has_new_subnets),
             guarded_addresses: !self.guarded_addresses.take_changes().is_empty(),
             ip_rules: std::mem::take(&mut self.has_new_node)
@@ -332,6 +338,21 @@ impl NodePlan {
         }
     }
 
+    /// The hosted egress services whose [`Self::egress_ports`] may have to grow.
+    fn egress_with_changed_ports(&self, changed: &Changed, state: &State) -> BTreeSet<Name> {
+        if self.has_new_node {
+            return self.egress_sources.services().cloned().collect();
+        }
+        let addresses = changed
+            .services
+            .iter()
+            .filter_map(|name| state.services.get(name))
+            .flat_map(Service::exposed_addresses);
+        let sources = addresses.filter(|&address| self.egress_sources.get(address).is_some());
+        let holders = sources.flat_map(|source| state.exposed_at(source));
+        holders.filter(|name| !self.egress_sources.keys_of(name).is_empty()).cloned().collect()
+    }
+
     fn update_egress(&mut self, name: &Name, inputs: Inputs) {
         let Hosted { pods, tables } = match self.egress.resolve(name, inputs.state) {
             egress::Resolved::Frozen(_) => return,
@@ -339,6 +360,16 @@ impl NodePlan {
             egress::Resolved::Served(model) => Hosted::on(&self.name, model),
         };
         let sources: BTreeSet<_> = pods.iter().filter_map(|(_, it)| it.source()).collect();
+        let is_shared = self.node.gateway_mode() == Some(GatewayMode::Shared);
+        let holders = sources
+            .iter()
+            .filter(|_| is_shared)
+            .flat_map(|&source| inputs.state.exposed_at(source));
+        let ports = holders
+            .filter_map(|holder| inputs.state.services.get(holder))
+            .flat_map(|service| &service.ports);
+        let ports: BTreeSet<_> = ports.map(|port| ((port.protocol, port.port), ())).collect();
+        self.egress_ports.set(name, ports);
         self.egress_sources.set(name, sources.into_iter().map(|source| (source, ())));
         self.ip_rules.set(name, tables.into_iter().map(|rule| (rule, ())));
         self.egress_pods.set(name, pods);

@@ -82,6 +82,7 @@ impl Ruleset {
         let everything = Changes {
             egress_pods: plan.egress_pods.iter().map(|(pod, _)| (pod, None)).collect(),
             egress_sources: plan.egress_sources.iter().map(|(source, _)| (source, None)).collect(),
+            egress_ports: plan.egress_ports.iter().map(|(port, _)| (port, None)).collect(),
             subnets: true,
             ..Changes::default()
         };
@@ -215,6 +216,15 @@ impl Ruleset {
                     self.ranges_chains.acquire(chain, now.except(), script);
                 }
             }
+        }
+        for (((protocol, port), before), family) in iproduct!(&changes.egress_ports, Family::BOTH) {
+            let elements = if before.is_some() { &mut *old } else { &mut *new };
+            elements.insert(Element::new(
+                HOST,
+                "served_ports",
+                family,
+                format!("{} . {port}", protocol.keyword()),
+            ));
         }
         for (&source, before) in &changes.egress_sources {
             let elements = if before.is_some() { &mut *old } else { &mut *new };

@@ -1,7 +1,7 @@
 //! Source ranges and fail-closed egress, at the moments and on the paths where they could leak.
 
 use itertools::Itertools;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::egress::{leaks, leaves_as, watch_for_leaks};
 use crate::lab::*;
@@ -121,7 +121,30 @@ fn no_packet_leaves_with_another_source_through_a_flush_or_from_any_port() {
     }
 }
 
-/// It prints how long after ovnkube's annotation a pod would have to start in order to leak nothing.
+/// A pod whose status has no address, until this is dropped.
+struct Unreported<'a>(&'a Lab, &'a str, Value);
+
+impl<'a> Unreported<'a> {
+    fn new(lab: &'a Lab, pod: &'a str) -> Self {
+        let status = lab.get(&format!("pod {pod}"))["status"].take();
+        let patch = json!({"status": {"podIP": null, "podIPs": null}});
+        lab.kubectl(&format!("patch pod {pod} --subresource status --type merge -p '{patch}'"));
+        Self(lab, pod, status)
+    }
+}
+
+impl Drop for Unreported<'_> {
+    fn drop(&mut self) {
+        let Self(lab, pod, status) = self;
+        lab.kubectl(&format!("label --overwrite pod {pod} app=whoami"));
+        lab.kubectl(&format!(
+            "patch pod {pod} --subresource status --type merge -p '{}'",
+            json!({"status": status})
+        ));
+    }
+}
+
+/// It prints how long after the write of its Pod a pod would have to start in order to leak nothing.
 #[test]
 fn a_pod_is_steered_before_its_address_is_reported_and_dropped_in_the_family_that_its_service_lacks()
  {
@@ -133,26 +156,24 @@ fn a_pod_is_steered_before_its_address_is_reported_and_dropped_in_the_family_tha
     expect("p2a", "192.0.2.1:8080", &from("198.51.100.1", &["outside"]));
     expect("p2a", "[2001:db8::1]:8080", &["timeout".into()]);
 
+    // The pod p1a is made to look as it did before it ran. Where there is an ovnkube, it has the annotation.
     let networks = json!({"default": {"ip_addresses": ["10.244.1.3/24", "fd00:1::3/64"]}});
-    let mut starting = Object(pods(&["p1a"]).remove(0))
-        .annotate("k8s.ovn.org/pod-networks", &networks.to_string());
-    starting.0.as_object_mut().unwrap().remove("status");
+    try_in("outside", &format!("kubectl annotate pod p1a k8s.ovn.org/pod-networks='{networks}'"));
+    let _unreported = Unreported::new(&lab, "p1a");
     let stream =
         Background::start("p1a", "STAMP=1 PACE_MS=5 TIMEOUT_MS=900 peer stream 192.0.2.1:8080");
-    let created = "kubectl create -f - >/dev/null; date +%s%3N";
-    let created =
-        run(&mut shell("outside", created), starting.label("test", "").0.to_string().as_bytes())
-            .ok();
+    for_rounds(3);
+    let selected = lab.kubectl("label --overwrite pod p1a app=web >/dev/null; date +%s%3N");
     expect("p1a", "192.0.2.1:8080", &from("198.51.100.1", &["outside"]));
     expect("p1a", "[2001:db8::1]:8080", &["timeout".into()]);
     let as_node = stream.finish().into_iter().filter(|round| round.ends_with("192.0.2.11"));
     let last =
         as_node.filter_map(|round| round.split(',').next()?.parse::<i64>().ok()).max().unwrap();
     println!(
-        "the last connection as the node began {} ms after the annotation",
-        last - created.trim().parse::<i64>().unwrap()
+        "the last connection as the node began {} ms after the write",
+        last - selected.parse::<i64>().unwrap()
     );
-    assert!(lab.get("pod web-p1a")["status"]["podIP"].is_null());
+    assert!(lab.get("pod p1a")["status"]["podIP"].is_null());
 }
 
 #[test]

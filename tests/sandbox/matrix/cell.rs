@@ -271,7 +271,14 @@ impl Cell {
             Backend::None => Vec::new(),
             Backend::Pods | Backend::PodsWithAffinity => SEVERAL_PODS.into(),
         };
-        servers.retain(|server| !self.is_local() || node_of(server) == self.entry_node());
+        let is_on_entry_node = |server: &&str| node_of(server) == self.entry_node();
+        // Where the source cannot be kept, a node that has a pod serves as `Cluster`: see docs/services.md.
+        let is_as_cluster = self.frontend != Frontend::ClusterIp
+            && !self.must_keep_source()
+            && servers.iter().any(is_on_entry_node);
+        if self.is_local() && !is_as_cluster {
+            servers.retain(is_on_entry_node);
+        }
         servers
     }
 
