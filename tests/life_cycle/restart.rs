@@ -37,8 +37,12 @@ fn it_announces_answers_health_checks_and_restores_its_rules() {
         cluster.kube.server.lock().unwrap().signal(signal);
         cluster.agents[0].kill();
         cluster.hosts.on(1, "nft flush ruleset");
-        assert_eq!((announcers(), http(1, HEALTH_PORT, "/")), (String::new(), None));
+        assert_eq!(http(1, HEALTH_PORT, "/"), None);
         cluster.agents[0].restart();
+        // Peers answer ARP in n1's name while its agent is away, so only n1 can say that it announces.
+        until("n1 to announce by itself", || {
+            http(1, 9480, "/metrics").is_some_and(|text| text.contains("announced_addresses 1"))
+        });
         becomes(("n1".to_owned(), true), || (announcers(), http(1, HEALTH_PORT, "/").is_some()));
         assert_eq!(cluster.rules(1).len(), rules.len());
         assert_eq!(http(1, 9480, "/readyz"), None);
