@@ -24,6 +24,7 @@ pub mod nbdb;
 mod node;
 mod report;
 mod rows;
+mod rpc;
 mod services;
 mod topology;
 

@@ -18,7 +18,6 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::listener::{DualListener, Transport};
-use super::protocol::{Answer, ConfirmQuery, Status, TOKEN_HEADER};
 use crate::agent::inspection::{Inspection, Query};
 use crate::base::listen::Listen;
 use crate::base::metrics::Metrics;
@@ -26,6 +25,7 @@ use crate::base::settings::Settings;
 use crate::k8s::{Client, RequestError};
 use crate::report::check::Audit;
 use crate::report::explain::{self, Explanation};
+use crate::rpc::protocol::{Answer, ConfirmQuery, Status, TOKEN_HEADER};
 use crate::services::hand_over::{Confirmation, Inquiry, Question, Unconfirmed};
 
 const AT_ONCE: usize = 4;

@@ -112,6 +112,8 @@ impl<'a> Bgp<'a> {
                     && !self.has_advertised(node_name, prefix)
                 {
                     Some(Rejection::Frozen)
+                } else if self.eligibility.bypasses_ranges(node_name, address) {
+                    Some(Rejection::BypassesRanges)
                 } else if let Some(hosts) = hosts {
                     // The election has chosen those among the nodes that serve every holder.
                     (!hosts.iter().take(2).contains(&node_name)).then_some(Rejection::NotEgressHost)

@@ -10,7 +10,6 @@ use itertools::Itertools;
 use super::kubernetes::Kubernetes;
 use super::settings::{Fallback, SettingFlags};
 use crate::agent::writer::{Writer, WriterOptions};
-use crate::api::Agents;
 use crate::base::listen::Listen;
 use crate::base::metrics::Metrics;
 use crate::base::settings::{Names, Served, Settings};
@@ -21,6 +20,7 @@ use crate::liveness::{self, Participant};
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{self, Model, Remote, Replica, TlsFiles};
 use crate::rows;
+use crate::rpc::Agents;
 use crate::topology::ovnkube;
 
 const USUAL_SOCKET: &str = "unix:/var/run/ovn/ovnnb_db.sock";

@@ -9,7 +9,6 @@ use tracing::{error, info, warn};
 
 use super::flags::InstalledCluster;
 use super::output::{Output, spinner};
-use crate::api::{Agents, Status};
 use crate::base::metrics::Metrics;
 use crate::base::settings::{Served, Settings};
 use crate::base::text::{count, some_of};
@@ -20,6 +19,7 @@ use crate::handover::driver::{DEFAULT_RATE, Driver};
 use crate::handover::gate::{Gate, OvnkubeFeatures};
 use crate::handover::plan::Plan;
 use crate::k8s::{Client, Direction, Informer, Watches, name_of};
+use crate::rpc::{Agents, Status};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("which").required(true).multiple(true)))]

@@ -5,9 +5,9 @@ use serde::de::DeserializeOwned;
 
 use super::output::spinner;
 use super::source::Source;
-use crate::api::Answers;
 use crate::base::Text;
 use crate::k8s::name_of;
+use crate::rpc::Answers;
 
 /// The agents' answers, and the nodes for whose NB there is none, each with the cause.
 pub async fn ask<T: DeserializeOwned>(

@@ -12,7 +12,7 @@ use super::flags::{Adoption, LivenessFlags, Monitoring, Programming, Watching};
 use super::kubernetes::Kubernetes;
 use crate::agent::inspection::answer_without_nb;
 use crate::agent::{controller, once, writer};
-use crate::api::{self, Agents, Loops};
+use crate::api::{self, Loops};
 use crate::base::Name;
 use crate::base::metrics::Metrics;
 use crate::base::settings::{Served, Settings};
@@ -21,6 +21,7 @@ use crate::handover::controller::Controller;
 use crate::handover::driver::{DEFAULT_RATE, Driver};
 use crate::install;
 use crate::k8s::{Informer, LeaseOptions, Watches};
+use crate::rpc::Agents;
 
 /// Watches the cluster and programs NB until stopped
 #[derive(Args)]
@@ -117,7 +118,8 @@ fn cluster_role<'a>(daemon: &'a Daemon, settings: &'a Settings) -> Vec<Loop<'a>>
         name: config.lease_name.clone(),
         duration: config.lease_duration,
     };
-    let options = controller::Options { lease, probing: config.probing() };
+    let options =
+        controller::Options { namespace: namespace.into(), lease, probing: config.probing() };
     let (leading, is_leading) = watch::channel(false);
     let leader = controller::run(client.clone(), informer, settings, metrics, options, leading);
     let mut loops = vec![leader.boxed_local()];

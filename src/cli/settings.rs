@@ -8,8 +8,8 @@ use clap::{ArgMatches, Args};
 use tracing::warn;
 
 use super::kubernetes::Kubernetes;
-use crate::api::Agents;
 use crate::config::{Config, ConfigFile};
+use crate::rpc::Agents;
 
 const FILE_POLL: Duration = Duration::from_secs(1);
 

@@ -9,7 +9,6 @@ use super::flags::Programming;
 use super::kubernetes::Kubernetes;
 use super::settings::{Fallback, SettingFlags};
 use crate::agent::once::{self, Pools};
-use crate::api::Agents;
 use crate::base::Name;
 use crate::base::metrics::Metrics;
 use crate::base::text::some_of;
@@ -17,6 +16,7 @@ use crate::config::values::positive_duration;
 use crate::handover::driver::{DEFAULT_RATE, Driver};
 use crate::handover::{cleanup, uninstall};
 use crate::k8s::{Informer, Watches};
+use crate::rpc::Agents;
 
 /// Hands every Service back and removes all that the agent made; helm uninstall runs this
 #[derive(Args)]

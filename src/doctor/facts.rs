@@ -4,11 +4,11 @@ use itertools::Itertools;
 
 use super::metallb::MigrationFacts;
 use crate::agent::once::{self, Pools};
-use crate::api::{Agents, Answers, Status};
 use crate::base::Name;
 use crate::base::settings::{MetalLbSettings, Served, Settings};
 use crate::handover::gate::{Gate, OvnkubeFeatures};
 use crate::k8s::{Installation, Part, Right, State};
+use crate::rpc::{Agents, Answers, Status};
 
 const READ: [Right; 6] = [
     ("list", "services"),

@@ -1,6 +1,6 @@
 //! Which nodes may draw an address's traffic, by ARP, NDP or BGP alike.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
 use itertools::Itertools;
@@ -9,7 +9,7 @@ use crate::base::Name;
 use crate::base::net::Family;
 use crate::base::settings::Settings;
 use crate::k8s::{EXCLUDE_LABEL, Node, Service, SpeakerNodes, State};
-use crate::services::{Endpoints, is_frozen_for_addresses};
+use crate::services::{Endpoints, is_frozen_for_addresses, nodes_bypassing_ranges};
 
 /// Why a node cannot take a role.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
@@ -28,6 +28,10 @@ pub enum Rejection {
     NoAddress(Family),
     #[error("no endpoint, which externalTrafficPolicy: Local needs")]
     NoEndpoint,
+    #[error(
+        "ovnkube would pass any client to a host-network endpoint there, despite the source ranges"
+    )]
+    BypassesRanges,
     #[error("the Service has no serving endpoint")]
     NotServed,
     #[error("no session with a BGPPeer of the advertisement, in that family")]
@@ -59,18 +63,24 @@ pub struct Eligibility<'a> {
     by_service: HashMap<&'a Name, BTreeSet<&'a str>>,
     /// For each address with such a holder, the nodes that serve all of its holders.
     by_address: HashMap<IpAddr, BTreeSet<&'a str>>,
+    /// The nodes on which an address's source ranges cannot be enforced.
+    bypassing: HashSet<(IpAddr, &'a str)>,
 }
 
 impl<'a> Eligibility<'a> {
     pub fn of(state: &'a State, settings: &'a Settings) -> Self {
         let mut by_service = HashMap::new();
         let mut by_address = HashMap::<_, BTreeSet<_>>::new();
+        let mut bypassing = HashSet::new();
         let is_holder = |&(name, service): &(&Name, &Service)| {
             (service.is_assigned() || state.is_egress_name(name))
                 && !is_frozen_for_addresses(name, state, settings)
         };
         let holders = state.pool_users().filter(is_holder);
         for (name, service) in holders.sorted_by_key(|&(name, service)| (service.created, name)) {
+            for node in nodes_bypassing_ranges(name, service, state, settings) {
+                bypassing.extend(service.ingress_ips().map(|address| (address, node)));
+            }
             let endpoints = Endpoints::as_served(name, service, state, settings);
             let Some(nodes) = endpoints.entry_nodes(service) else { continue };
             // A holder that no node serves together with the older ones must not take those down.
@@ -82,7 +92,7 @@ impl<'a> Eligibility<'a> {
             }
             by_service.insert(name, nodes);
         }
-        Self { settings, speakers: state.speaker_nodes(), by_service, by_address }
+        Self { settings, speakers: state.speaker_nodes(), by_service, by_address, bypassing }
     }
 
     /// Why a node announces no address at all, or none of MetalLB's.
@@ -101,6 +111,10 @@ impl<'a> Eligibility<'a> {
     /// The nodes that serve a Service's outside clients, or nothing if all do.
     pub fn serving(&self, service: &Name) -> Option<&BTreeSet<&'a str>> {
         self.by_service.get(service)
+    }
+
+    pub fn bypasses_ranges(&self, node: &str, address: IpAddr) -> bool {
+        self.bypassing.contains(&(address, node))
     }
 
     pub fn serves_every_holder(&self, node: &str, address: IpAddr) -> bool {

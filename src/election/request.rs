@@ -183,6 +183,7 @@ impl<'a> Request<'a> {
         let unfitness = self.eligibility.unfitness(name, node, self.is_metallbs);
         let serves_holders =
             |&address: &IpAddr| self.eligibility.serves_every_holder(name, address);
+        let bypasses_ranges = |&address: &IpAddr| self.eligibility.bypasses_ranges(name, address);
         let mut families = self.addresses.iter().map(|&address| Family::of(address));
         let matches = |it: &&Selector| it.matches_with(&node.labels, self.host_label.as_deref());
         if !node.ready {
@@ -195,6 +196,8 @@ impl<'a> Request<'a> {
             Some(Rejection::NoAddress(family))
         } else if self.endpoints.as_ref().is_some_and(|nodes| !nodes.contains(name)) {
             Some(Rejection::NoEndpoint)
+        } else if self.announces && self.addresses.iter().any(bypasses_ranges) {
+            Some(Rejection::BypassesRanges)
         } else if !self.addresses.iter().all(serves_holders) {
             let has_ready_endpoint =
                 self.eligibility.serving(self.name).is_none_or(|it| it.contains(name));

@@ -69,6 +69,36 @@ fn standbys_are_published_and_the_leader_records_the_one_that_took_over() {
 }
 
 #[test]
+fn no_node_announces_a_restricted_address_that_ovnkube_passes_straight_to_its_host() {
+    let open = || on("n1", "a", 1).local();
+    let restricted = || open().set("spec.loadBalancerSourceRanges", ["198.51.100.0/24"]);
+    let on_host = &["172.18.0.1 n1"][..];
+    for (case, service, endpoints, wanted) in [
+        ("no ranges", open(), on_host, Some("n1")),
+        ("only on the host", restricted(), on_host, None),
+        ("a pod elsewhere", restricted(), &["172.18.0.1 n1", "10.244.2.3 n2"], Some("n2")),
+        ("handed over", restricted().handed_over(), on_host, Some("n1")),
+        (
+            "policy Cluster",
+            restricted().set("spec.externalTrafficPolicy", "Cluster"),
+            on_host,
+            Some("n1"),
+        ),
+    ] {
+        let mut cluster = Cluster::new(all![
+            nodes(3),
+            pool("p", &["192.0.2.0/24"]),
+            service,
+            slice("a", endpoints)
+        ]);
+        cluster.settings.services = Served::Labelled;
+        let egress = EgressServices::default();
+        let requests = Request::all(&cluster.state, &egress, &cluster.settings);
+        assert_eq!(elect(requests, &cluster.state, &Default::default())[0].host, wanted, "{case}");
+    }
+}
+
+#[test]
 fn hosts_are_balanced_and_stay_while_they_can() {
     let only_n3 = pool("p", &["192.0.2.0/24"])
         .set("spec.nodeSelector.matchLabels", serde_json::json!({ZONE_LABEL: "c"}));

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use crate::api::{Agents, Answers};
 use crate::base::text::some_of;
 use crate::base::{Name, Text};
 use crate::k8s::{AgentPod, Part};
+use crate::rpc::{Agents, Answers};
 use crate::services::hand_over::{Awaited, Question, Unconfirmed};
 
 /// Nodes that hold something up, each with the cause.
@@ -81,7 +81,7 @@ pub fn describe<'a>(laggards: impl IntoIterator<Item = (&'a Text, &'a String)>) 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::Answer;
+    use crate::rpc::Answer;
     use crate::testing::name;
 
     type Reply = (AgentPod, Result<Answer<Unconfirmed>, String>);

@@ -11,10 +11,10 @@ use tokio::time::{Interval, MissedTickBehavior, interval, timeout};
 use super::confirmations::{Confirmations, Laggards, describe};
 use super::gate::{Gate, OvnkubeFeatures, Verdict};
 use super::machine::Stage;
-use crate::api::Agents;
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};
 use crate::k8s::{Direction, Informer, RequestError};
+use crate::rpc::Agents;
 use crate::services::hand_over::{Awaited, MAX_SERVICES_ASKED, Question};
 
 /// Services that change proxies in a second, unless the operator says otherwise.

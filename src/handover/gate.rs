@@ -9,13 +9,13 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use super::machine::Stage;
-use crate::api::Agents;
 use crate::base::settings::Settings;
 use crate::base::text::some_of;
 use crate::base::{Name, Text};
 use crate::k8s::{
     Direction, HAND_OVER_ANNOTATION, Network, Node, RequestError, Service, State, name_of,
 };
+use crate::rpc::Agents;
 use crate::services::hand_over::hazard;
 use crate::services::{Inputs, Model, Resolved, resolve_as_ours};
 use crate::topology::ForeignVips;

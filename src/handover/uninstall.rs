@@ -16,7 +16,6 @@ use super::driver::Driver;
 use super::gate::{Gate, OvnkubeFeatures};
 use super::plan::Plan;
 use crate::agent::controller::{FENCE_ANNOTATION, POOL_FINALIZER};
-use crate::api::{Agents, Status};
 use crate::base::settings::{MetalLbSettings, Served, Settings};
 use crate::base::text::{count, some_of};
 use crate::base::{AGENT, Name, Text};
@@ -26,6 +25,7 @@ use crate::k8s::{
     ANNOUNCER_ANNOTATION, Direction, FAILOVER_ANNOTATION, GRANTED_ANNOTATION, LAST_GOOD_ANNOTATION,
     Part, SPEAKER_NODES_ANNOTATION, State, UninstallStep, frr, name_of,
 };
+use crate::rpc::{Agents, Status};
 use crate::services::hand_over::{Awaited, Question};
 
 const POLL: Duration = Duration::from_secs(1);

@@ -74,6 +74,24 @@ impl Assignment<'_> {
         self.addresses().filter(move |address| !had.contains(address))
     }
 
+    /// The restricted addresses that its status must not show until the nodes filter them, because its
+    /// proxy would then serve them to everyone.
+    pub fn unpublished_addresses(&self, settings: &Settings) -> Vec<IpAddr> {
+        let service = self.service;
+        let Some(annotations) = &service.pool else { return Vec::new() };
+        if !annotations.is_restricted || service.proxy.is_agent(settings.services) {
+            return Vec::new();
+        }
+        let mut published =
+            annotations.overwritten_with.clone().unwrap_or_else(|| service.ingress_ips().collect());
+        // The nodes still filter an address that another controller has taken out of the status.
+        if annotations.is_assigned() {
+            published
+                .extend(service.ingress_ips().filter(|it| annotations.last_granted.contains(it)));
+        }
+        self.addresses().filter(|address| !published.contains(address)).collect()
+    }
+
     pub fn changes_addresses(&self) -> bool {
         !self.addresses().eq(self.service.ingress_ips())
     }

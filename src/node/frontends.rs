@@ -91,6 +91,17 @@ impl HostFrontends {
         all.with_size_class()
     }
 
+    /// Frontends at which the host drops every client.
+    pub fn closed(destinations: impl IntoIterator<Item = Destination>) -> Self {
+        let mut all = Self::default();
+        let nobody = Rc::default();
+        for destination in destinations {
+            let sources = Some(all.id_of(Family::of(destination.socket.ip()), &nobody));
+            all.frontends.push((destination, HostFrontend { sources, ..HostFrontend::default() }));
+        }
+        all.with_size_class()
+    }
+
     fn id_of(&mut self, family: Family, ranges: &Rc<[IpNet]>) -> RangesId {
         let id = *self.ids.entry(family).or_insert_with(|| RangesId::of(ranges));
         self.source_ranges.insert(id, ranges.clone());
@@ -195,7 +206,8 @@ fn external(model: &Model, served: &ServedFrontend, name: &str, node: &Node) -> 
     let outside = served.outside.choice.at(name, node.zone());
     let (pods, hosts) = outside.pods_and_hosts(&node.addresses);
     let (steered_shares, from_outside) = match served.outside.clients == Clients::Outside {
-        false => (if is_shared { SHARES } else { 0 }, from_host.clone()),
+        false if is_shared && !served.avoids_router_affinity => (SHARES, from_host.clone()),
+        false => (0, from_host.clone()),
         true if !is_shared && model.network.is_some() && !pods.is_empty() => {
             let address =
                 local_masquerade_address(&node.masquerade_subnets, served.frontend.family);

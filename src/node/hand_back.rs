@@ -37,9 +37,12 @@ pub struct Successor {
     pub has_phase_label: bool,
 }
 
-/// The addresses in ovnkube-node's NAT rules.
+/// What ovnkube-node's NAT rules mention.
 #[derive(Default, PartialEq)]
-pub struct OvnkubeRules(HashSet<IpAddr>);
+pub struct OvnkubeRules {
+    addresses: HashSet<IpAddr>,
+    matched: HashSet<SocketAddr>,
+}
 
 impl OvnkubeRules {
     pub async fn read() -> anyhow::Result<Self> {
@@ -50,24 +53,27 @@ impl OvnkubeRules {
                 commands.push(command.into());
             }
         }
-        let mut addresses = HashSet::new();
+        let mut all = Self::default();
         for command in commands {
             match run_line(&command, "").await {
-                Ok(rules) => addresses.extend(addresses_in(&rules)),
+                Ok(rules) => {
+                    all.addresses.extend(addresses_in(&rules));
+                    all.matched.extend(rules.split(['\n', ',']).filter_map(matched_by));
+                }
                 // No version has all of the tables.
                 Err(error) if error.to_string().contains("No such file or directory") => {}
                 Err(error) => return Err(error.context("cannot read ovnkube's rules")),
             }
         }
-        Ok(Self(addresses))
+        Ok(all)
     }
 
-    pub fn name(&self, address: IpAddr) -> bool {
-        self.0.contains(&address)
+    pub fn matches(&self, destination: SocketAddr) -> bool {
+        self.matched.contains(&destination)
     }
 
     fn lead_to(&self, cluster_ips: &[IpAddr]) -> bool {
-        cluster_ips.iter().any(|address| self.0.contains(address))
+        cluster_ips.iter().any(|address| self.addresses.contains(address))
     }
 }
 
@@ -193,12 +199,43 @@ fn addresses_in(rules: &str) -> impl Iterator<Item = IpAddr> {
     rules.split_whitespace().filter_map(move |word| parse(word).ok())
 }
 
+/// The destination that a rule or a map's element matches: its first address, and the first number after that.
+fn matched_by(rule: &str) -> Option<SocketAddr> {
+    // iptables writes an address with its prefix length.
+    let mut words = rule.split_whitespace().filter_map(|word| word.split('/').next());
+    let address: IpAddr = words.find_map(|word| word.parse().ok())?;
+    let port = words.find_map(|word| word.parse().ok())?;
+    Some(SocketAddr::new(address, port))
+}
+
 #[cfg(test)]
 mod tests {
     use itertools::Itertools;
 
     use super::*;
     use crate::testing::name;
+
+    fn rules_to(addresses: impl Iterator<Item = IpAddr>) -> OvnkubeRules {
+        OvnkubeRules { addresses: addresses.collect(), ..OvnkubeRules::default() }
+    }
+
+    #[test]
+    fn a_destination_is_found_in_each_form_of_rule() {
+        for (rule, destination) in [
+            (
+                "ip daddr 192.0.2.1 tcp dport 80 counter packets 0 dnat to 10.96.0.1:81",
+                "192.0.2.1:80",
+            ),
+            ("elements = { 2001:db8::1 . udp . 53 : fd96::1 . 54", "[2001:db8::1]:53"),
+            (
+                "-A OVN-KUBE-EXTERNALIP -d 192.0.2.1/32 -p tcp -m tcp --dport 80 -j DNAT",
+                "192.0.2.1:80",
+            ),
+            ("tcp dport 30080 counter packets 0 dnat to 10.96.0.1:80", "none"),
+        ] {
+            assert_eq!(matched_by(rule), destination.parse().ok(), "{rule}");
+        }
+    }
 
     #[test]
     fn targets_are_found_in_rules_and_in_maps() {
@@ -225,7 +262,7 @@ mod tests {
             let rules =
                 [(50..200, 1), (100..200, 2), (0..10, 4), (30..200, 4), (0..3, 5), (0..7, 6)];
             let present = rules.into_iter().filter(|(time, _)| time.contains(&second));
-            hand_back.note_rules(OvnkubeRules(present.map(|(_, n)| address(n)).collect()));
+            hand_back.note_rules(rules_to(present.map(|(_, n)| address(n))));
             for name in hand_back.decide(&services) {
                 services.remove(&name);
                 releases.push(format!("{} at {second}", name.name));
@@ -242,7 +279,7 @@ mod tests {
         let mut hand_back = HandBack::new(Duration::from_secs(60));
         for second in 0..100 {
             // ovnkube-node deletes one rule in a second, and leaks the last.
-            hand_back.note_rules(OvnkubeRules((second.min(50)..=50).map(address).collect()));
+            hand_back.note_rules(rules_to((second.min(50)..=50).map(address)));
             let is_behind =
                 [20, 50].map(|n| hand_back.is_behind_with(&name(&format!("s{n}")), &[address(n)]));
             assert_eq!(is_behind, [second <= 20, second < 80], "at {second}");

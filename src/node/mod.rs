@@ -7,6 +7,7 @@ mod chains;
 mod conntrack;
 mod dnat;
 mod frames;
+mod freed_ports;
 mod frontends;
 mod hand_back;
 mod health;

@@ -28,11 +28,6 @@ use crate::topology::stored::steering_port;
 /// Owns the frontends that redirect health ports. No Service has an empty name.
 static HEALTH_DETOURS: Name = Name { namespace: Text::const_new(""), name: Text::const_new("") };
 
-/// Owns the filter of a restricted address that its Service has given up. No Service has an empty namespace.
-fn filter_owner(address: IpAddr) -> Name {
-    Name::new("", &address.to_string())
-}
-
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct NodePlan {
     pub name: Text,
@@ -43,8 +38,6 @@ pub struct NodePlan {
     pub source_ranges: Keyed<RangesId, Rc<[IpNet]>>,
     /// The restricted addresses that ovnkube's rules would let anyone reach if ours were gone.
     pub guarded_addresses: Keyed<IpAddr, ()>,
-    /// Those of them that no Service has any more.
-    pub freed_addresses: BTreeSet<IpAddr>,
     /// The user-defined networks that the frontends are on, each by its number and with its prefix.
     pub networks: Keyed<u16, Text>,
     /// The Services that keep their rules until ovnkube-node has its own.
@@ -208,7 +201,7 @@ impl NodePlan {
         self.health_ports.set(name, []);
     }
 
-    fn set_frontends(&mut self, name: &Name, on_host: HostFrontends) {
+    pub(super) fn set_frontends(&mut self, name: &Name, on_host: HostFrontends) {
         self.frontends.set(name, on_host.frontends);
         self.source_ranges.set(name, on_host.source_ranges);
     }
@@ -238,7 +231,11 @@ impl NodePlan {
     /// A Service that `had_rules` and is ovnkube's again is served as before, until it is released.
     fn program(&mut self, name: &Name, had_rules: bool, inputs: Inputs) {
         let Inputs { state, settings, .. } = inputs;
-        self.guard(name, state, settings);
+        if !state.has_unknown_claims(name) {
+            self.update_freed_ports(name, state);
+            let guarded = state.services.get(name).map(|it| guarded_addresses(it, settings));
+            self.guarded_addresses.set(name, guarded.into_iter().flatten().map(|it| (it, ())));
+        }
         let is_returning = had_rules && is_ovnkubes(name, state, settings);
         let resolve = if is_returning { services::resolve_as_ours } else { services::resolve };
         match resolve(name, inputs) {
@@ -258,52 +255,6 @@ impl NodePlan {
             && self.has_rules(name)
         {
             self.handed_back.insert(name.clone(), self.successor(name, service));
-        }
-    }
-
-    /// ovnkube may be late to delete its rules for an address that a Service gives up, and neighbours
-    /// remember where to send. So the address keeps its filter until [`Self::forget_freed`].
-    fn guard(&mut self, name: &Name, state: &State, settings: &Settings) {
-        for address in self.guarded_addresses.keys_of(name).to_vec() {
-            if !state.exposed_at(address).is_empty() || state.services.is_malformed(name) {
-                continue;
-            }
-            let owner = filter_owner(address);
-            let filter = |frontend: &HostFrontend| HostFrontend {
-                sources: frontend.sources,
-                ..HostFrontend::default()
-            };
-            let at_address =
-                self.frontends.entries_of(name).filter(|(key, _)| key.socket.ip() == address);
-            let filters = at_address.map(|(key, frontend)| (key, filter(frontend))).collect_vec();
-            let lists = self
-                .source_ranges
-                .entries_of(name)
-                .map(|(id, list)| (id, list.clone()))
-                .collect_vec();
-            self.frontends.set(&owner, filters);
-            self.source_ranges.set(&owner, lists);
-            self.guarded_addresses.set(&owner, [(address, ())]);
-            self.freed_addresses.insert(address);
-        }
-        let Some(service) = state.services.get(name) else {
-            if !state.services.is_malformed(name) {
-                self.guarded_addresses.set(name, []);
-            }
-            return;
-        };
-        if !self.freed_addresses.is_empty() {
-            service.exposed_addresses().for_each(|address| self.forget_freed(address));
-        }
-        self.guarded_addresses
-            .set(name, guarded_addresses(service, settings).into_iter().map(|it| (it, ())));
-    }
-
-    pub fn forget_freed(&mut self, address: IpAddr) {
-        if self.freed_addresses.remove(&address) {
-            let owner = filter_owner(address);
-            self.set_frontends(&owner, HostFrontends::default());
-            self.guarded_addresses.set(&owner, []);
         }
     }
 
@@ -338,16 +289,12 @@ impl NodePlan {
         }
     }
 
-    /// The hosted egress services whose [`Self::egress_ports`] may have to grow.
+    /// The hosted egress services whose [`Self::egress_ports`] may have changed.
     fn egress_with_changed_ports(&self, changed: &Changed, state: &State) -> BTreeSet<Name> {
         if self.has_new_node {
             return self.egress_sources.services().cloned().collect();
         }
-        let addresses = changed
-            .services
-            .iter()
-            .filter_map(|name| state.services.get(name))
-            .flat_map(Service::exposed_addresses);
+        let addresses = changed.exposed_addresses.iter().copied();
         let sources = addresses.filter(|&address| self.egress_sources.get(address).is_some());
         let holders = sources.flat_map(|source| state.exposed_at(source));
         holders.filter(|name| !self.egress_sources.keys_of(name).is_empty()).cloned().collect()

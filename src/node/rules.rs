@@ -118,7 +118,7 @@ impl<'a> Rules<'a> {
             self.agent.metrics.set_ready("cluster state", is_live);
             if is_live && is_repair {
                 self.release_taken_back().await;
-                self.release_freed_addresses().await;
+                self.release_freed_ports().await;
             }
             if is_live || is_resuming {
                 self.apply(is_repair || is_live != was_live).await;
@@ -186,18 +186,14 @@ impl<'a> Rules<'a> {
         self.agent.metrics.set_overdue_hand_backs("rules", self.hand_back.overdue());
     }
 
-    async fn release_freed_addresses(&mut self) {
-        let Some(plan) = self.plan.as_mut().filter(|plan| !plan.freed_addresses.is_empty()) else {
+    async fn release_freed_ports(&mut self) {
+        let Some(plan) = &mut self.plan else { return };
+        if plan.with_freed_ports().is_empty() {
             return;
-        };
-        let rules = match OvnkubeRules::read().await {
-            Ok(rules) => rules,
-            Err(error) => return self.agent.log("freed addresses", [error]),
-        };
-        for address in
-            plan.freed_addresses.clone().into_iter().filter(|&address| !rules.name(address))
-        {
-            plan.forget_freed(address);
+        }
+        match OvnkubeRules::read().await {
+            Ok(rules) => plan.release_freed_ports(|port| rules.matches(port.socket)),
+            Err(error) => self.agent.log("freed ports", [error]),
         }
     }
 
@@ -259,19 +255,16 @@ impl<'a> Rules<'a> {
         let NodeAgent { informer, settings, .. } = *self.agent;
         let state = &*informer.state();
         let inputs = Inputs { state, settings, foreign: &self.from_nb.foreign.borrow() };
+        let why_pending = |name: &Name| {
+            let mut frontends = plan.frontends.keys_of(name).iter();
+            let is_pending = frontends.any(|&key| self.host.nftables.is_pending(key));
+            is_pending.then(|| "its rules are still being written".to_owned())
+        };
         Ok(match question.awaited {
             Awaited::Ready => Unconfirmed::new(),
-            Awaited::Programmed => question.unconfirmed(|name| {
-                if plan
-                    .frontends
-                    .keys_of(name)
-                    .iter()
-                    .any(|&key| self.host.nftables.is_pending(key))
-                {
-                    return Some("its rules are still being written".into());
-                }
-                resolve(name, inputs).obstacle()
-            }),
+            Awaited::Programmed => question
+                .unconfirmed(|name| why_pending(name).or_else(|| resolve(name, inputs).obstacle())),
+            Awaited::Filtered => question.unconfirmed(why_pending),
             Awaited::OvnkubeGone => question.unconfirmed(|name| {
                 let cause =
                     "ovnkube has not caught up with the hand-over, and still has its old rules";

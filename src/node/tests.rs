@@ -524,6 +524,37 @@ fn a_change_of_another_node_reaches_the_services_whose_endpoints_it_makes_a_host
 }
 
 #[test]
+fn a_restricted_port_that_ovnkube_served_stays_closed_until_it_lets_go_or_the_port_is_claimed() {
+    let restricted = |name, cluster_ip, ports: &[u16]| {
+        let ports =
+            ports.iter().map(|port| serde_json::json!({"name": format!("p{port}"), "port": port}));
+        (service(name, cluster_ip).assigned("192.0.2.1"))
+            .set("spec.ports", ports.collect_vec())
+            .set("spec.loadBalancerSourceRanges", ["198.51.100.0/24"])
+    };
+    let web = |ports| restricted("web", "10.96.0.10", ports);
+    let sharer = restricted("sharer", "10.96.0.11", &[82]);
+    let mut cluster = Cluster::new(all![nodes(1), web(&[80, 81]), sharer]);
+    cluster.settings.services = Served::Labelled;
+    let mut helper = Helper::start("n1", &cluster);
+    let closed = |helper: &Helper| {
+        let is_closed = |frontend: &HostFrontend| {
+            frontend.sources.is_some_and(|id| helper.plan.source_ranges.get(id).unwrap().is_empty())
+        };
+        let closed = helper.plan.frontends.iter().filter(|(_, frontend)| is_closed(frontend));
+        closed.map(|(key, _)| key.socket.port()).collect_vec()
+    };
+    helper.update(&cluster.change([(web(&[80]).0, true), (sharer.0, false)]), &cluster);
+    assert_eq!(closed(&helper), [81, 82]);
+    helper = helper.restart(&cluster);
+    assert_eq!(closed(&helper), [81, 82]);
+    helper.update(&cluster.put(all![web(&[82])]), &cluster);
+    assert_eq!(closed(&helper), [80, 81]);
+    helper.plan.release_freed_ports(|port| port.socket.port() == 81);
+    assert_eq!(closed(&helper), [81]);
+}
+
+#[test]
 fn a_change_sends_only_its_own_elements() {
     let one = |n: u8, host: u8| {
         let name = format!("s{n}");
@@ -577,9 +608,7 @@ fn any_order_of_changes_ends_as_a_fresh_start_does() {
             let fresh = Cluster::with_egress(all![nodes(NODES), present]);
             let mut started = Helper::start("n1", &fresh);
             // The loop for the rules would release these.
-            for address in helper.plan.freed_addresses.clone() {
-                helper.plan.forget_freed(address);
-            }
+            helper.plan.release_freed_ports(|_| false);
             helper.update(&Changed::default(), &cluster);
             helper.announced.withheld.clear();
             started.announced.withheld.clear();

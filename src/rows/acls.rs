@@ -1,16 +1,16 @@
 //! Enforces `loadBalancerSourceRanges` with ACLs, on the way in from pods and from outside.
 
 use std::collections::{BTreeMap, BTreeSet};
-
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use compact_str::format_compact;
+use ipnet::IpNet;
 use itertools::Itertools;
 
 use super::groups::Groups;
 use super::work::service_owner;
 use crate::base::Name;
-use crate::base::net::complement;
+use crate::base::net::{Destination, Family, Protocol, complement};
 use crate::nbdb::diff::{Attached, ROLE_KEY};
 use crate::nbdb::models::Acl;
 use crate::services::Restricted;
@@ -23,37 +23,71 @@ pub fn of<'a>(
     restricted: impl IntoIterator<Item = Restricted<'a>>,
     groups: &Groups,
 ) -> Vec<Attached<Acl>> {
-    let Some(slot) = groups.acl_slot() else { return Vec::new() };
     let mut by_address = BTreeMap::<_, (_, BTreeSet<u16>)>::new();
     for (frontend, sources) in restricted {
         if let Some(address) = frontend.address {
-            let key = (address, frontend.family, frontend.protocol());
+            let key = (address, frontend.protocol());
             by_address.entry(key).or_insert((sources, BTreeSet::new())).1.insert(frontend.port);
         }
     }
-    let mut acls = Vec::new();
-    for ((address, family, protocol), (sources, ports)) in by_address {
-        let ip = family.version();
-        let protocol = protocol.keyword();
-        let ports = ports.iter().join(", ");
-        let mut condition =
-            format_compact!("ip{ip}.dst == {address} && {protocol}.dst == {{{ports}}}");
-        if !sources.is_empty() {
-            let barred = complement(family.everything(), &sources).iter().join(", ");
-            condition += &format!(" && ip{ip}.src == {{{barred}}}");
-        }
-        let role = format!("drop_{protocol}_{address}");
-        let row = Acl {
-            priority: SOURCE_RANGE_PRIORITY,
-            direction: "from-lport".into(),
-            condition,
-            action: "drop".into(),
-            external_ids: service_owner(service).external_ids().with(ROLE_KEY, &role),
-            ..Default::default()
-        };
-        acls.push(Attached { row, to: vec![slot] });
+    let rows = (by_address.iter())
+        .map(|(&key, (sources, ports))| dropping(service, "drop", key, ports, sources));
+    attached(rows, groups)
+}
+
+/// The ACLs that drop every client of the restricted ports that a Service has given up.
+pub fn for_freed_ports(
+    service: &Name,
+    freed: &BTreeSet<Destination>,
+    groups: &Groups,
+) -> Vec<Attached<Acl>> {
+    let mut by_address = BTreeMap::<_, BTreeSet<u16>>::new();
+    for Destination { socket, protocol } in freed {
+        by_address.entry((socket.ip(), *protocol)).or_default().insert(socket.port());
     }
-    acls
+    let rows = by_address.iter().map(|(&key, ports)| dropping(service, "freed", key, ports, &[]));
+    attached(rows, groups)
+}
+
+fn dropping(
+    service: &Name,
+    purpose: &str,
+    (address, protocol): (IpAddr, Protocol),
+    ports: &BTreeSet<u16>,
+    allowed: &[IpNet],
+) -> Acl {
+    let family = Family::of(address);
+    let ip = family.version();
+    let protocol = protocol.keyword();
+    let ports = ports.iter().join(", ");
+    let mut condition = format_compact!("ip{ip}.dst == {address} && {protocol}.dst == {{{ports}}}");
+    if !allowed.is_empty() {
+        let barred = complement(family.everything(), allowed).iter().join(", ");
+        condition += &format!(" && ip{ip}.src == {{{barred}}}");
+    }
+    let role = format!("{purpose}_{protocol}_{address}");
+    Acl {
+        priority: SOURCE_RANGE_PRIORITY,
+        direction: "from-lport".into(),
+        condition,
+        action: "drop".into(),
+        external_ids: service_owner(service).external_ids().with(ROLE_KEY, &role),
+        ..Default::default()
+    }
+}
+
+fn attached(rows: impl Iterator<Item = Acl>, groups: &Groups) -> Vec<Attached<Acl>> {
+    let Some(slot) = groups.acl_slot() else { return Vec::new() };
+    rows.map(|row| Attached { row, to: vec![slot] }).collect()
+}
+
+/// The ports that an ACL of ours restricts. They are the first set in its match.
+pub fn destinations_of(acl: &Acl) -> Option<Vec<Destination>> {
+    let address = address_of(acl)?;
+    let protocol = Protocol::of_keyword(acl.external_ids.get(ROLE_KEY)?.split('_').nth(1));
+    let ports = acl.condition.split(['{', '}']).nth(1)?.split(", ");
+    let at = |port| Destination { socket: SocketAddr::new(address, port), protocol };
+    Some(ports.filter_map(|port| port.parse().ok()).map(at).collect())
 }
 
 /// The address that an ACL of ours restricts.

@@ -33,6 +33,7 @@ struct Key {
     scope: Scope,
     clients: Clients,
     form: Form,
+    omits_affinity: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,10 +75,17 @@ pub fn of(
     let mut drafts = Drafts { model, topology, groups, selection_method, former_keys, rows };
     for route in routes {
         drafts.add_management_vip(route);
-        match route.is_local_refusal {
-            true => drafts.refuse(route),
-            false => drafts.serve(route.clone()),
+        if route.is_local_refusal {
+            drafts.refuse(route);
+            continue;
         }
+        let mut route = route.clone();
+        if route.served.avoids_router_affinity
+            && let Some(on_routers) = route.split_off(&topology.all.on(Side::Router))
+        {
+            drafts.serve(Route { omits_affinity: true, ..on_routers });
+        }
+        drafts.serve(route);
     }
     drafts.finish()
 }
@@ -259,6 +267,9 @@ impl Drafts<'_> {
             (self.model.name, key.family.version(), place.map_or("", |place| place));
         let mut name =
             format_compact!("{service}_{protocol}{version}_{scope}{place}{clients}{form}");
+        if key.omits_affinity {
+            name += "_stateless";
+        }
         if index > 0 {
             name += &format!("_{}", index + 1);
         }
@@ -282,7 +293,7 @@ impl Drafts<'_> {
     fn options(&self, key: Key, skip_snat: bool) -> Map {
         let flag = |name, on: bool| on.then(|| (name, Text::const_new("true")));
         let serves = key.form != Form::Refuse;
-        let affinity = self.model.affinity.filter(|_| serves);
+        let affinity = self.model.affinity.filter(|_| serves && !key.omits_affinity);
         let hairpin = self
             .topology
             .hairpin_address(key.family)
@@ -307,7 +318,14 @@ impl Drafts<'_> {
 
 fn key(route: &Route, form: Form) -> Key {
     let (frontend, scope, clients) = (route.served.frontend, route.scope, route.clients);
-    Key { protocol: Some(frontend.protocol()), family: frontend.family, scope, clients, form }
+    Key {
+        protocol: Some(frontend.protocol()),
+        family: frontend.family,
+        scope,
+        clients,
+        form,
+        omits_affinity: route.omits_affinity,
+    }
 }
 
 fn list(backends: &[SocketAddr]) -> Text {

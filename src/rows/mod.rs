@@ -12,7 +12,6 @@ mod shared;
 mod view;
 mod work;
 
-pub use self::acls::address_of as address_of_acl;
 pub use self::groups::Groups;
 pub use self::networks::NetworkRows;
 pub use self::shared::removal as shared_removal;

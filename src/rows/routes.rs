@@ -30,6 +30,8 @@ pub struct Route<'a> {
     pub selection: Rc<Selection>,
     /// Whether these are the nodes that have no backend of their own, and may use no other.
     pub is_local_refusal: bool,
+    /// Whether its rows leave out the affinity that the Service has.
+    pub omits_affinity: bool,
 }
 
 impl Route<'_> {
@@ -105,6 +107,7 @@ pub fn of<'a>(model: &'a Model<'a>, topology: &Topology) -> Vec<Route<'a>> {
                     on: datapaths.of(&nodes),
                     selection,
                     is_local_refusal: traffic.choice.is_local && is_empty,
+                    omits_affinity: false,
                 };
                 if served.allowed_sources.is_some() && !is_empty {
                     let selection = Selection::none(Rule::Unenforced).into();

@@ -90,3 +90,33 @@ fn what_a_host_forwards_to_a_cluster_ip_is_not_held_to_the_internal_policy() {
         );
     }
 }
+
+#[test]
+fn a_router_has_no_affinity_for_a_cluster_service_that_could_cost_a_local_one_its_source() {
+    let sticky = |service: Object, app| service.affinity(60).set("spec.selector.app", app);
+    let rival = |name, app| sticky(service(name, "10.96.0.11").port(81).local(), app);
+    let node_port = |name, app| rival(name, app).node_port(30081);
+    let (kept, omitted) = (Some("60"), None);
+    for (case, other, wanted) in [
+        ("the nodes' addresses", node_port("local", "web"), [omitted, kept]),
+        ("an external IP", rival("local", "web").external("192.0.2.1"), [kept, omitted]),
+        ("other pods", node_port("local", "db"), [kept, kept]),
+        ("another namespace", node_port("other/local", "web"), [kept, kept]),
+        (
+            "no affinity",
+            node_port("local", "web").set("spec.sessionAffinity", "None"),
+            [kept, kept],
+        ),
+    ] {
+        let web = sticky(web().node_port(30080).external("192.0.2.1"), "web");
+        let mut cluster = Cluster::new(all![nodes(3), web, slice("web", &["10.244.1.3 n1"])]);
+        let mut rows = Rendered::of(&cluster);
+        let changed = cluster.put(all![other]);
+        rows.update(&cluster, changed.dirty_services());
+        let timeouts = |side| {
+            ["172.18.0.1:30080", "192.0.2.1:80"]
+                .map(|vip| rows.serving("n1", side, vip).unwrap().0.options.get("affinity_timeout"))
+        };
+        assert_eq!((timeouts(Router), timeouts(Switch)), (wanted, [kept, kept]), "{case}");
+    }
+}

@@ -9,12 +9,12 @@ use super::groups::Groups;
 use super::networks::NetworkRows;
 use super::work::{EGRESS_KIND, Work, egress_owner, service_owner, shared_egress_owner};
 use super::{acls, frozen, legacy, load_balancers, policies, routes, shared};
+use crate::base::net::Destination;
 use crate::base::settings::{Served, Settings};
 use crate::base::{Name, Text};
 use crate::egress::{self, EgressServices};
 use crate::k8s::{Completeness, State};
-use crate::nbdb::diff::{self, Attached, Wanted};
-use crate::nbdb::models::Acl;
+use crate::nbdb::diff::{self, Wanted};
 use crate::nbdb::{Cache, Changes};
 use crate::services::hand_over::is_ovnkubes;
 use crate::services::{self, Inputs, Resolved, StillAsked};
@@ -47,7 +47,7 @@ pub struct Derived {
     pub foreign: ForeignVips,
     /// The Services that ovnkube has been seen to serve again, while they still have rows.
     pub taken_back: BTreeSet<Name>,
-    /// The Services whose former addresses have been seen to be in none of ovnkube's rows, while they still have ACLs.
+    /// The Services whose freed ports have been seen to be in none of ovnkube's rows, while they still have ACLs.
     pub unpublished: BTreeSet<Name>,
 }
 
@@ -126,23 +126,19 @@ impl<'a> View<'a> {
         is_ovnkubes(name, self.state, self.settings) && self.has_rows(name)
     }
 
-    /// A Service's ACLs for the addresses that it has given up. ovnkube may be late to delete its rows for
-    /// those, and neighbours remember where to send, so these stay until it has.
-    pub fn lingering_acls(self, name: &Name) -> Vec<&'a Acl> {
+    /// The ports that a Service's ACLs restrict, and that no Service has any more. ovnkube may be late to
+    /// delete its rows for those, so they stay closed until it has.
+    pub fn freed_ports(self, name: &Name) -> BTreeSet<Destination> {
         if self.settings.services != Served::Labelled
             || self.state.completeness != Completeness::Live
+            || self.state.has_unknown_claims(name)
         {
-            return Vec::new();
+            return BTreeSet::new();
         }
-        let is_freed = |acl: &&Acl| {
-            acls::address_of(acl).is_some_and(|it| self.state.exposed_at(it).is_empty())
-        };
-        self.cache
-            .acls
-            .owned_by(&service_owner(name))
-            .map(|(_, acl)| acl)
-            .filter(is_freed)
-            .collect()
+        let owner = service_owner(name);
+        let restricted =
+            self.cache.acls.owned_by(&owner).filter_map(|(_, acl)| acls::destinations_of(acl));
+        restricted.flatten().filter(|&port| !self.state.claims.contains(port)).collect()
     }
 
     /// With the topology and the groups of a Service's own network, and no others.
@@ -299,11 +295,10 @@ impl<'a> View<'a> {
                 Some(Wanted { acls: acls::of(name, model.restricted(), groups), ..rows })
             }
         };
-        if let (Some(wanted), Some(slot), false) =
-            (&mut wanted, groups.acl_slot(), self.unpublished.contains(name))
+        if let Some(wanted) = &mut wanted
+            && !self.unpublished.contains(name)
         {
-            let attached = |acl: &Acl| Attached { row: acl.clone(), to: vec![slot] };
-            wanted.acls.extend(self.lingering_acls(name).into_iter().map(attached));
+            wanted.acls.extend(acls::for_freed_ports(name, &self.freed_ports(name), groups));
         }
         (wanted, notes)
     }

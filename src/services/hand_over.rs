@@ -51,6 +51,8 @@ pub enum Awaited {
     Ready,
     /// It has the Service's rows and rules.
     Programmed,
+    /// It has the ACLs and rules that enforce the source ranges of another proxy's Service.
+    Filtered,
     /// ovnkube has removed what it had for the Service, so that whatever it has later is new.
     OvnkubeGone,
     /// ovnkube serves the Service there, and the agent has removed its own rows and rules.

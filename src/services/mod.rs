@@ -1,5 +1,6 @@
 //! Decides where each Service's traffic goes. [`resolve`] gives the model that every output renders.
 
+mod affinity;
 mod backends;
 mod claims;
 mod frozen;
@@ -13,5 +14,7 @@ pub use self::frozen::{Frozen, StillAsked, frozen_reason, is_frozen_for_addresse
 pub use self::model::{
     HostRoute, Inputs, Model, Resolved, ServedFrontend, Unserved, resolve, resolve_as_ours,
 };
-pub use self::source_ranges::{Restricted, allowed_sources, restricted_for_other_proxy};
+pub use self::source_ranges::{
+    Restricted, allowed_sources, nodes_bypassing_ranges, restricted_for_other_proxy,
+};
 pub use self::warning::Warning;

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use ipnet::IpNet;
 
+use super::affinity;
 use super::backends::{Endpoints, Omission, Rule, Selection, Traffic};
 use super::claims::Claimant;
 use super::frozen::{Frozen, frozen_reason};
@@ -78,6 +79,9 @@ pub struct ServedFrontend<'a> {
     pub allowed_sources: Option<Rc<[IpNet]>>,
     /// Whether the other ports of its address are the Service's too.
     pub owns_address: bool,
+    /// Whether gateway routers must have no affinity for it, for the sake of a `Local` Service. Hosts then
+    /// send its outside clients to the cluster IP, whose affinity holds them.
+    pub avoids_router_affinity: bool,
     /// The same port on the Service's cluster IP.
     pub cluster_ip: SocketAddr,
 }
@@ -144,6 +148,7 @@ impl<'a> Model<'a> {
         let network = state.networks.known(name);
         let is_forwarded = service.is_exposed() || network.is_some();
         let (mut warnings, mut by_port) = (Vec::new(), BTreeMap::new());
+        let rivals = affinity::local_rivals(name, service, state);
         let serve = |frontend: Frontend<'a>| {
             let Frontend { kind, family, service_port: port, .. } = frontend;
             let candidates = (by_port.entry((&port.name, port.protocol, family)))
@@ -158,6 +163,8 @@ impl<'a> Model<'a> {
                     .clone()
                     .filter(|_| kind == FrontendKind::IngressIp),
                 owns_address: claimant.owns_address(&frontend),
+                avoids_router_affinity: (rivals.iter())
+                    .any(|rival| affinity::shares_address(&frontend, rival, state)),
                 cluster_ip: SocketAddr::new(*cluster_ip, port.port),
             })
         };

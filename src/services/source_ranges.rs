@@ -1,5 +1,6 @@
 //! Who may reach a Service's ingress IPs, by `loadBalancerSourceRanges`.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use ipnet::IpNet;
@@ -8,7 +9,7 @@ use super::frozen::MAX_SOURCE_RANGES;
 use crate::base::Name;
 use crate::base::net::{Family, complement};
 use crate::base::settings::Settings;
-use crate::k8s::{Frontend, FrontendKind, Service, State};
+use crate::k8s::{Frontend, FrontendKind, Proxy, Service, State};
 
 /// A frontend, with the only clients that may use it.
 pub type Restricted<'a> = (Frontend<'a>, Rc<[IpNet]>);
@@ -58,4 +59,27 @@ pub fn restricted_for_other_proxy<'a>(
         }
     }
     restricted
+}
+
+/// The nodes on which a restricted Service that ovnkube serves is open to everyone, whatever the agent does.
+///
+/// For a `Local` Service with a host-network endpoint, ovnkube translates the address in the gateway
+/// bridge (`createLbAndExternalSvcFlows`). Neither OVN's ACLs nor nftables ever see it there.
+pub fn nodes_bypassing_ranges<'a>(
+    name: &Name,
+    service: &Service,
+    state: &'a State,
+    settings: &Settings,
+) -> BTreeSet<&'a str> {
+    let is_ovnkubes = service.proxy == Proxy::Default && !service.proxy.is_agent(settings.services);
+    let is_restricted = |address| allowed_sources(service, Family::of(address)).is_some();
+    if !is_ovnkubes
+        || !service.is_assigned()
+        || !service.keeps_client_address()
+        || !service.ingress_ips().any(is_restricted)
+    {
+        return BTreeSet::new();
+    }
+    let endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
+    endpoints.filter_map(|endpoint| state.node_at(endpoint.address)).collect()
 }

@@ -12,7 +12,7 @@ const LAYERS: [&str; 13] = [
     "k8s nbdb",
     "topology liveness",
     "services",
-    "egress ipam",
+    "egress ipam rpc",
     "election",
     "rows bgp",
     "agent node report",

@@ -130,6 +130,14 @@ fn the_source_ranges_of_ovnkubes_service_are_enforced_until_ovnkube_has_deleted_
     nb.ctl(&format!(
         "lb-add theirs 192.0.2.1:80 10.244.1.3:8080 -- set Load_Balancer theirs {marks}"
     ));
+    kube.put(web.clone().port(81));
+    let closed = || {
+        nb.ctl("--bare --columns=match find ACL external_ids:ovn-nb-agent/role=freed_tcp_192.0.2.1")
+    };
+    becomes("ip4.dst == 192.0.2.1 && tcp.dst == {80}".to_owned(), || closed().trim().to_owned());
+    assert_eq!(acls(), 2);
+    kube.put(&web);
+    becomes(1, acls);
     kube.delete(&web);
     drop(agent);
     let agent = start();

@@ -3,6 +3,7 @@
 use std::net::TcpStream;
 
 use itertools::Itertools;
+use nix::sys::signal::Signal;
 
 use crate::cluster::*;
 use crate::support::*;
@@ -75,4 +76,36 @@ fn idle_connections_are_capped_and_starve_no_check() {
     assert!(http(1, HEALTH_PORT, "/").is_some() && http(1, 9480, "/readyz").is_some());
     assert!(open_files() < before + 3 * 150, "{} files are open", open_files());
     until("the idle connections to be closed", || open_files() < before + 20);
+}
+
+#[test]
+fn a_restricted_address_is_shown_only_once_every_working_node_filters_it() {
+    let cluster = with_pool("172.18.1.0/24");
+    let restricted = |n: u8| {
+        (service(&format!("s{n}"), &format!("10.96.1.{n}")).in_pool("lan"))
+            .annotate("service.beta.kubernetes.io/load-balancer-source-ranges", "198.51.100.0/24")
+    };
+    let shown = |n| ingress_ips(&cluster.kube.get(&restricted(n)));
+    let filters = |node, address: &str| {
+        let acls = cluster.nb(node).ctl("--bare --columns=match list ACL");
+        acls.contains(address) && cluster.rules(node).contains(&format!("{address} . tcp . 80"))
+    };
+    cluster.kube.put(restricted(1));
+    becomes("172.18.1.1".to_owned(), || shown(1));
+    assert!((1..=3).all(|node| filters(node, "172.18.1.1")));
+
+    cluster.agents[1].signal(Signal::SIGSTOP);
+    cluster.kube.put(restricted(2));
+    until("the other nodes' filters", || filters(1, "172.18.1.2") && filters(3, "172.18.1.2"));
+    assert_eq!(shown(2), "");
+    cluster.agents[1].signal(Signal::SIGCONT);
+    becomes("172.18.1.2".to_owned(), || shown(2));
+    assert!(filters(2, "172.18.1.2"));
+
+    // An agent that stays away takes its node out of service, and then holds nothing up.
+    cluster.agents[1].signal(Signal::SIGSTOP);
+    cluster.kube.put(restricted(3));
+    becomes("172.18.1.3".to_owned(), || shown(3));
+    says(&cluster.cluster_role, "its address waits until the nodes enforce its source ranges; n2");
+    assert_ne!(announcer(&cluster, &restricted(3)), "n2");
 }

@@ -138,6 +138,7 @@ fn benchmark_services_at_the_limits() {
         (100, 0, 250),
         (500, 0, 100),
         (2500, 0, 4),
+        (1000, 0, 250),
         (20_000, 0, 0),
     ] {
         let cluster = one_node();
@@ -156,7 +157,13 @@ fn benchmark_services_at_the_limits() {
             let children =
                 std::fs::read_to_string(format!("/proc/{agent}/task/{agent}/children")).unwrap();
             if let Some(child) = children.split_whitespace().next() {
-                (nft, busy) = (nft.max(peak(child)), start.elapsed());
+                busy = start.elapsed();
+                // Until its exec, a child has the agent's memory.
+                if std::fs::read_to_string(format!("/proc/{child}/comm"))
+                    .is_ok_and(|it| it == "nft\n")
+                {
+                    nft = nft.max(peak(child));
+                }
             }
             if small.is_none()
                 && cluster

@@ -3,21 +3,26 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
+use futures::future::OptionFuture;
 use tokio::time::Instant;
 
 use super::address_probe::AddressProbe;
 use super::corrections::Corrections;
+use super::filters::{Filters, Waiting};
 use super::patches::{self, Decision};
 use super::pool_status;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
+use crate::base::text::some_of;
 use crate::base::{Name, Text};
+use crate::election::reachability::Reachability;
 use crate::ipam::{self, Allocation, Assignment, Refusal, Unavailable};
 use crate::k8s::metallb::Component;
 use crate::k8s::{
     ObjectEvent, Patcher, PoolApi, Service, SpeakerNodes, State, Target, Watches, resource_warnings,
 };
-use crate::services::is_frozen_for_addresses;
+use crate::rpc::Agents;
+use crate::services::{is_frozen_for_addresses, nodes_bypassing_ranges};
 
 pub struct Addresses {
     term: i32,
@@ -26,6 +31,9 @@ pub struct Addresses {
     has_given_way: bool,
     /// Nothing, if probing is off.
     probe: Option<AddressProbe>,
+    filters: Filters,
+    /// The granted addresses that waited for the nodes' filters at the last decision.
+    unfiltered: Waiting,
     corrections: Corrections,
     /// The Services whose status another controller had overwritten at the last decision, each with its version.
     overwritten: HashMap<Name, Text>,
@@ -44,12 +52,14 @@ enum Stage {
 }
 
 impl Addresses {
-    pub fn new(term: i32, may_probe: bool) -> Self {
+    pub fn new(term: i32, may_probe: bool, agents: Agents) -> Self {
         Self {
             term,
             stage: Stage::Idle,
             has_given_way: false,
             probe: may_probe.then(AddressProbe::default),
+            filters: Filters::new(agents),
+            unfiltered: Waiting::new(),
             corrections: Corrections::default(),
             overwritten: HashMap::new(),
             speaker_nodes: None,
@@ -60,12 +70,17 @@ impl Addresses {
         self.corrections.deadline()
     }
 
-    /// Waits until a probe calls for another decision. Safe to cancel.
+    /// Waits until a probe or the nodes' answers call for another decision. Safe to cancel.
     pub async fn wait(&mut self) {
-        match &mut self.probe {
-            Some(probe) => probe.wait().await,
-            None => std::future::pending().await,
+        tokio::select! {
+            Some(()) = OptionFuture::from(self.probe.as_mut().map(AddressProbe::wait)) => {}
+            () = self.filters.wait() => {}
         }
+    }
+
+    /// Call it after [`Self::allocate`].
+    pub fn ask_for_filters(&mut self, state: &State, reachability: &Reachability) {
+        self.filters.ask_about(std::mem::take(&mut self.unfiltered), state, reachability);
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -134,7 +149,7 @@ impl Addresses {
                 message,
             ));
         }
-        self.write_statuses(&allocation.assignments, state, decision);
+        self.write_statuses(&allocation.assignments, state, settings, decision);
         decision.warnings.extend(allocation.pool_warnings(state).chain(resource_warnings(state)));
     }
 
@@ -142,6 +157,7 @@ impl Addresses {
         &mut self,
         assignments: &[Assignment],
         state: &State,
+        settings: &Settings,
         decision: &mut Decision,
     ) {
         let new = assignments.iter().flat_map(Assignment::new_addresses).collect();
@@ -153,7 +169,20 @@ impl Addresses {
             let Assignment { name, service, refusals, .. } = assignment;
             let warning = |why: &Refusal| ObjectEvent::warning(name, state, why.reason(), why);
             decision.warnings.extend(refusals.iter().map(warning));
-            if let Some(object) = state.services.object(name)
+            decision.warnings.extend(bypass_warning(name, service, state, settings));
+            let mut unpublished = assignment.unpublished_addresses(settings);
+            if !unpublished.is_empty() && !assignment.changes_addresses() {
+                self.unfiltered.insert((*name).clone(), unpublished.clone());
+                if self.filters.is_confirmed(name, &unpublished) {
+                    unpublished.clear();
+                } else if let Some(obstacle) = self.filters.obstacle(name) {
+                    let message = format_args!(
+                        "its address waits until the nodes enforce its source ranges; {obstacle}"
+                    );
+                    let warning = ObjectEvent::warning(name, state, "SourceRangesPending", message);
+                    decision.warnings.push(warning);
+                }
+            } else if let Some(object) = state.services.object(name)
                 && overwritten_with(service).is_some()
                 && !assignment.changes_addresses()
             {
@@ -174,7 +203,7 @@ impl Addresses {
                 self.overwritten.insert(object.name.clone(), object.version.clone());
             }
             if !assignment.new_addresses().any(|address| unprobed.contains(&address)) {
-                decision.patches.extend(patches::status_patch(assignment, state));
+                decision.patches.extend(patches::status_patch(assignment, &unpublished, state));
             }
         }
     }
@@ -227,6 +256,24 @@ impl Addresses {
             };
         }
     }
+}
+
+fn bypass_warning(
+    name: &Name,
+    service: &Service,
+    state: &State,
+    settings: &Settings,
+) -> Option<ObjectEvent> {
+    let nodes = nodes_bypassing_ranges(name, service, state, settings);
+    if nodes.is_empty() {
+        return None;
+    }
+    let message = format_args!(
+        "its address is not announced from {}, where ovnkube would pass any client to its \
+         host-network endpoint; hand the Service over",
+        some_of(nodes, 5)
+    );
+    Some(ObjectEvent::warning(name, state, "SourceRangesBypassed", message))
 }
 
 fn overwritten_with(service: &Service) -> Option<&[IpAddr]> {

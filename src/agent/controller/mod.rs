@@ -4,6 +4,7 @@ mod address_probe;
 mod addresses;
 mod annotations;
 mod corrections;
+mod filters;
 mod frr;
 mod hosts;
 pub mod last_good;

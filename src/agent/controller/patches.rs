@@ -22,8 +22,9 @@ pub struct Decision {
     pub warnings: Vec<ObjectEvent>,
 }
 
-/// The patch that makes a Service's status agree with its assignment, if it does not.
-pub fn status_patch(assignment: &Assignment, state: &State) -> Option<Patch> {
+/// The patch that makes a Service's status agree with its assignment, if it does not. The `withheld`
+/// addresses are recorded as granted, but are not shown as ingress IPs.
+pub fn status_patch(assignment: &Assignment, withheld: &[IpAddr], state: &State) -> Option<Patch> {
     let Assignment { name, service, ingress, .. } = assignment;
     let annotations = service.pool.as_ref()?;
     if assignment.shows_stale_pool && ingress.is_none() && !annotations.is_assigned() {
@@ -45,14 +46,16 @@ pub fn status_patch(assignment: &Assignment, state: &State) -> Option<Patch> {
         && annotations.grant == grant
         && annotations.last_granted == granted
         && (metallb_pool.is_none() || annotations.shown_pool.as_ref() == metallb_pool);
-    if is_up_to_date {
+    let is_only_waiting = !withheld.is_empty() && annotations.grant == grant;
+    if is_up_to_date || is_only_waiting {
         return None;
     }
     let is_replaced = |old: &&GrantRecord| grant.as_ref().is_none_or(|new| new.api != old.api);
     let stale = annotations.grant.as_ref().filter(is_replaced).map(condition_removal);
     let conditions = chain(stale, grant.as_ref().map(condition)).collect_vec();
-    let entries = (!ingress.is_empty()).then(|| ingress.iter().map(entry).collect_vec());
-    let copy = grant.as_ref().map(|grant| grant.addresses.iter().join(","));
+    let shown = ingress.iter().filter(|entry| !withheld.contains(&entry.address)).collect_vec();
+    let entries = (!shown.is_empty()).then(|| shown.iter().copied().map(entry).collect_vec());
+    let copy = (!shown.is_empty()).then(|| shown.iter().map(|entry| entry.address).join(","));
     let mut body = json!({
         "metadata": {"annotations": {GRANTED_ANNOTATION: copy}},
         "status": {"loadBalancer": {"ingress": entries}, "conditions": conditions},

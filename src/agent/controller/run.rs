@@ -11,6 +11,8 @@ use crate::base::settings::Settings;
 use crate::k8s::{Client, Informer, Leadership, LeaseOptions, Recorder};
 
 pub struct Options {
+    /// The namespace of the agent's pods.
+    pub namespace: String,
     pub lease: LeaseOptions,
     pub probing: Option<Probing>,
 }
@@ -21,14 +23,14 @@ pub async fn run(
     informer: &Informer,
     settings: &Settings,
     metrics: &Metrics,
-    Options { lease, probing }: Options,
+    Options { namespace, lease, probing }: Options,
     is_leading: watch::Sender<bool>,
 ) -> anyhow::Result<Infallible> {
     informer.watches().watch_pools(settings);
     let (subscription, mut leadership) =
         (informer.subscribe(), Leadership::contend(&client, lease)?);
     let recorder = &Recorder::new(client.clone(), metrics.dropped_events.clone());
-    let context = Context { informer, settings, metrics, recorder };
+    let context = Context { informer, settings, metrics, recorder, namespace: &namespace };
     let mut term = None::<Term>;
     loop {
         let (changed, is_loaded) = (subscription.take(), informer.is_loaded());

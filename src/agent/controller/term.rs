@@ -19,6 +19,7 @@ use crate::base::{Deduper, Name};
 use crate::bgp::Bgp;
 use crate::egress::EgressServices;
 use crate::k8s::{Changed, Client, Informer, ObjectEvent, Patcher, Pod, Recorder, State};
+use crate::rpc::Agents;
 use crate::services::{self, Inputs};
 use crate::topology::ForeignVips;
 
@@ -34,6 +35,8 @@ pub struct Context<'a> {
     pub settings: &'a Settings,
     pub metrics: &'a Metrics,
     pub recorder: &'a Recorder,
+    /// The namespace of the agent's pods.
+    pub namespace: &'a str,
 }
 
 pub struct Term<'a> {
@@ -63,13 +66,14 @@ impl<'a> Term<'a> {
         context: Context<'a>,
     ) -> Self {
         let state = context.informer.state();
+        let agents = Agents::new(client.clone(), context.namespace.into());
         Self {
             number,
             context,
             egress: EgressServices::of(&state, context.settings),
             patcher: Patcher::new(client),
             hosts: Hosts::default(),
-            addresses: Addresses::new(number, probing.is_some()),
+            addresses: Addresses::new(number, probing.is_some(), agents),
             prober: Prober::new(probing),
             dirty: state.services.names().cloned().collect(),
             warnings: Deduper::default(),
@@ -135,7 +139,7 @@ impl<'a> Term<'a> {
 
     /// Failover goes first, since only so many patches are sent at once.
     fn decide(&mut self, state: &State) {
-        let Context { informer, settings, metrics, recorder } = self.context;
+        let Context { informer, settings, metrics, recorder, .. } = self.context;
         let (mut decision, watches) = (Decision::default(), &mut *informer.watches());
         let reachability = &self.prober.reachability;
         self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
@@ -150,6 +154,7 @@ impl<'a> Term<'a> {
             frr::configure(bgp, state, &self.patcher, &mut decision);
         }
         self.addresses.allocate(state, settings, watches, &self.patcher, metrics, &mut decision);
+        self.addresses.ask_for_filters(state, reachability);
         decision.warnings.extend(ejections(state).chain(restorations(state)));
         self.patcher.replace(decision.patches, state);
         for warning in decision.warnings.iter().unique().filter(|it| !self.conditions.contains(it))

@@ -60,7 +60,7 @@ pub struct Writer {
     tracker: Tracker,
     pub(super) hand_back: HandBack,
     /// The Services whose ACLs for their former addresses wait for ovnkube to let go of those.
-    freed_addresses: HandBack,
+    freed_ports: HandBack,
     notes: Deduper<Work, String>,
     refusals: Deduper<Work, String>,
     connection_errors: Deduper<(), String>,
@@ -80,7 +80,7 @@ impl Writer {
             metrics,
             tracker: Tracker::new(options.prune, options.adopt),
             hand_back: HandBack::new(options.hand_back_timeout),
-            freed_addresses: HandBack::new(Duration::MAX),
+            freed_ports: HandBack::new(Duration::MAX),
             notes: Deduper::default(),
             refusals: Deduper::default(),
             connection_errors: Deduper::default(),
@@ -112,7 +112,7 @@ impl Writer {
         chain!(
             self.tracker.queue.next_retry(),
             self.hand_back.deadline(),
-            self.freed_addresses.deadline()
+            self.freed_ports.deadline()
         )
         .min()
         .filter(|_| self.replica.may_write())
@@ -225,7 +225,7 @@ impl Writer {
         if !self.replica.may_write() {
             return Vec::new();
         }
-        let due = [self.hand_back.take_due(), self.freed_addresses.take_due()].concat();
+        let due = [self.hand_back.take_due(), self.freed_ports.take_due()].concat();
         if due.is_empty() {
             return Vec::new();
         }
@@ -240,7 +240,7 @@ impl Writer {
             let view = self.tracker.derived.view(state, self.replica.cache(), settings);
             let is_taken_back =
                 view.is_returning(&name) && hand_back::are_current(&name, &vips, view);
-            let is_unpublished = self.freed_addresses.is_waiting(&name)
+            let is_unpublished = self.freed_ports.is_waiting(&name)
                 && hand_back::are_unpublished(&name, &vips, view);
             if is_taken_back {
                 self.tracker.derived.taken_back.insert(name.clone());
@@ -261,7 +261,7 @@ impl Writer {
         let view = View { adopt: *adopt, ..derived.view(state, self.replica.cache(), settings) };
         let (mut batch, mut rows) = (Batch::default(), 0);
         let mut settled = Vec::new();
-        let mut without_lingering_acls = Vec::new();
+        let mut without_freed_ports = Vec::new();
         for looked_at in 0.. {
             let references = batch.changes.operations().len() - rows;
             let is_full =
@@ -282,11 +282,11 @@ impl Writer {
                 if is_taken_back && !is_returning {
                     settled.push(name.clone());
                 }
-                let has_lingering_acls = !view.lingering_acls(name).is_empty();
+                let has_freed_ports = !view.freed_ports(name).is_empty();
                 let is_unpublished = view.unpublished.contains(name);
-                self.freed_addresses.set_waiting(name, has_lingering_acls && !is_unpublished);
-                if is_unpublished && !has_lingering_acls {
-                    without_lingering_acls.push(name.clone());
+                self.freed_ports.set_waiting(name, has_freed_ports && !is_unpublished);
+                if is_unpublished && !has_freed_ports {
+                    without_freed_ports.push(name.clone());
                 }
             }
             let held = matches!(work, Work::Egress(_)) && !view.may_reroute();
@@ -306,7 +306,7 @@ impl Writer {
         for name in &settled {
             derived.taken_back.remove(name);
         }
-        for name in &without_lingering_acls {
+        for name in &without_freed_ports {
             derived.unpublished.remove(name);
         }
         batch

@@ -29,11 +29,12 @@ pub async fn confirm(
     let derived = Derived::of(&state, cache, settings);
     let view = derived.view(&state, cache, settings);
     let unconfirmed = match question.awaited {
-        Awaited::Ready | Awaited::Programmed if !has_shared_rows(view) => {
+        Awaited::Ready | Awaited::Programmed | Awaited::Filtered if !has_shared_rows(view) => {
             return Err("its NB lacks the rows that all Services share".into());
         }
         Awaited::Ready => Default::default(),
         Awaited::Programmed => question.unconfirmed(|name| why_unprogrammed(name, view)),
+        Awaited::Filtered => question.unconfirmed(|name| why_rows_differ(name, view)),
         Awaited::OvnkubeGone => {
             let kept = asked.iter().zip(ovnkubes).filter(|(_, vips)| !vips.is_empty());
             let cause = "ovnkube has not caught up with the hand-over, and still has its old rows";
@@ -63,6 +64,10 @@ fn why_unprogrammed(name: &Name, view: View) -> Option<String> {
     if view.topology.rerouted_by_ovnkube.contains(name.to_string().as_str()) {
         return Some("ovnkube serves its egress".into());
     }
+    why_rows_differ(name, view)
+}
+
+fn why_rows_differ(name: &Name, view: View) -> Option<String> {
     let network =
         view.state.networks.known(name).map(|network| Work::Network(network.name.clone()));
     let mut work = network.into_iter().chain([Work::Service(name.clone())]);

@@ -14,8 +14,8 @@ use crate::base::net::Family;
 use crate::base::timing::Backoff;
 use crate::k8s::{FrontendKind, State};
 use crate::nbdb::models::LoadBalancer;
-use crate::nbdb::{Error, Model, Replica, Vip};
-use crate::rows::{View, address_of_acl};
+use crate::nbdb::{Error, Model, Replica};
+use crate::rows::View;
 use crate::services::Resolved;
 use crate::topology::ovnkube;
 
@@ -108,15 +108,10 @@ pub async fn ovnkubes_vips(replica: &Replica, names: &[Name]) -> Result<Vec<Vips
     Ok(found.iter().map(|rows| rows.iter().flat_map(entries).flatten().collect()).collect())
 }
 
-/// Whether ovnkube's rows have none of the restricted addresses that a Service has given up.
+/// Whether ovnkube's rows have none of the restricted ports that a Service has given up.
 pub fn are_unpublished(name: &Name, vips: &Vips, view: View) -> bool {
-    let served: HashSet<_> =
-        vips.iter().filter_map(|(vip, _)| Some(Vip::parse(vip)?.address)).collect();
-    !view
-        .lingering_acls(name)
-        .into_iter()
-        .filter_map(address_of_acl)
-        .any(|address| served.contains(&address))
+    let served: HashSet<SocketAddr> = vips.iter().filter_map(|(vip, _)| vip.parse().ok()).collect();
+    !view.freed_ports(name).iter().any(|port| served.contains(&port.socket))
 }
 
 /// Whether ovnkube's rows can take the place of the agent's. One that has stalled may have rows from

@@ -28,6 +28,8 @@ pub struct PoolAnnotations {
     pub metallb: PoolRequest,
     pub class: Option<Text>,
     pub needs_both_families: bool,
+    /// Whether it has source ranges, or will have them once it is granted an address.
+    pub is_restricted: bool,
     pub selector: Labels,
     pub labels: Labels,
     /// Present if its addresses are from one of the agent's pools.
@@ -75,6 +77,7 @@ impl PoolAnnotations {
             metallb: metallb_request(metadata, single),
             class: None,
             needs_both_families: false,
+            is_restricted: false,
             selector: Labels::new(),
             labels: metadata.labels.clone().unwrap_or_default(),
             grant: None,

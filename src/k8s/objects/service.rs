@@ -16,6 +16,7 @@ use crate::base::settings::Served;
 use crate::base::text::cut_short;
 use crate::base::{Text, parse_bool};
 use crate::k8s::object::{self, Invalid, Kind, Metadata, each, raw_object, word};
+use crate::k8s::selector::Labels;
 
 pub const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
@@ -44,6 +45,8 @@ pub struct Service {
     pub external_policy: TrafficPolicy,
     /// The timeout of `ClientIP` affinity, in seconds.
     pub affinity: Option<u32>,
+    /// Its selector, if it has affinity too.
+    pub affinity_selector: Option<Box<Labels>>,
     pub asks_for_hints: bool,
     pub has_selector: bool,
     pub source_ranges: SourceRanges,
@@ -265,7 +268,12 @@ impl Kind for Service {
             ingress = granted.iter().map(|&address| entry_for(address, &ingress)).collect();
         }
         let has_selector = spec.selector.as_ref().is_some_and(|it| !it.is_empty());
+        let affinity = affinity(spec.session_affinity, spec.session_affinity_config)?;
+        let affinity_selector = affinity.and_then(|_| spec.selector.clone()).map(Box::new);
+        let listed_ranges = spec.load_balancer_source_ranges.filter(|ranges| !ranges.is_empty());
         let pool = PoolAnnotations {
+            is_restricted: listed_ranges.is_some()
+                || metadata.list(SOURCE_RANGES_ANNOTATION).next().is_some(),
             class: spec.load_balancer_class,
             needs_both_families: spec.ip_family_policy.as_deref() == Some("RequireDualStack"),
             selector: spec.selector.unwrap_or_default(),
@@ -278,8 +286,7 @@ impl Kind for Service {
             .find_map(|key| metadata.annotation(key).filter(|v| !v.is_empty()));
         // The annotation is for whoever provides the load balancer, and kube-proxy ignores it.
         let annotated = metadata.list(SOURCE_RANGES_ANNOTATION).filter(|_| pool.is_assigned());
-        let ranges = (spec.load_balancer_source_ranges.filter(|ranges| !ranges.is_empty()))
-            .unwrap_or_else(|| annotated.map(Text::from).collect());
+        let ranges = listed_ranges.unwrap_or_else(|| annotated.map(Text::from).collect());
         Ok(Self {
             created: metadata.created(),
             follows_ejections: metadata
@@ -310,7 +317,8 @@ impl Kind for Service {
             ingress: ingress.into(),
             internal_policy: policy("spec.internalTrafficPolicy", spec.internal_traffic_policy)?,
             external_policy: policy("spec.externalTrafficPolicy", spec.external_traffic_policy)?,
-            affinity: affinity(spec.session_affinity, spec.session_affinity_config)?,
+            affinity,
+            affinity_selector,
             asks_for_hints: hints.is_some_and(|mode| !mode.eq_ignore_ascii_case("disabled")),
             source_ranges: source_ranges(ranges.into_iter().filter(|_| balanced)),
             health_check_node_port: optional_port(

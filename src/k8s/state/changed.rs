@@ -14,6 +14,8 @@ pub struct Changed {
     pub services: HashSet<Name>,
     /// Services whose endpoints changed, each with when the cause of that happened.
     pub endpoints: HashMap<Name, Option<Timestamp>>,
+    /// The ingress IPs and external IPs that the changed Services had before, or have now.
+    pub exposed_addresses: HashSet<IpAddr>,
     pub nodes: bool,
     /// Whether a namespace's user-defined network changed.
     pub networks: bool,
@@ -39,6 +41,8 @@ pub struct Changed {
 pub struct Contested {
     pub ports: HashSet<Port>,
     pub addresses: HashSet<IpAddr>,
+    /// The namespaces in which a `Local` Service with affinity changed.
+    pub affinity: HashSet<Text>,
     pub external_ips: bool,
     pub everything: bool,
 }
@@ -56,6 +60,7 @@ impl Changed {
             let earliest = self.endpoints.entry(name.clone()).or_default();
             *earliest = earliest.or(triggered);
         }
+        self.exposed_addresses.extend(&later.exposed_addresses);
         self.pods.extend(later.pods.iter().cloned());
         self.pod_lists.extend(later.pod_lists.iter().cloned());
         self.egress_names |= later.egress_names;

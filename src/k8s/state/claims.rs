@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::base::net::{Family, Protocol};
+use crate::base::net::{Destination, Family, Protocol};
 use crate::k8s::{Claim, Port, Proxy};
 
 #[derive(Debug, Default)]
@@ -16,6 +16,14 @@ impl Claims {
 
     pub fn on(&self, port: Port) -> impl Iterator<Item = &Claim> {
         self.from(port).take_while(move |(other, _)| *other == port).map(|(_, claim)| claim)
+    }
+
+    /// Whether any Service has this port at an ingress IP or an external IP.
+    pub fn contains(&self, Destination { socket, protocol }: Destination) -> bool {
+        let address = socket.ip();
+        let family = Family::of(address);
+        let port = Port { protocol, number: socket.port(), family, address: Some(address) };
+        self.on(port).next().is_some()
     }
 
     /// The claims on this number at any address, and on it as a NodePort.

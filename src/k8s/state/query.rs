@@ -57,6 +57,8 @@ pub struct State {
     /// The Services that have egress annotations or an `EgressService`.
     pub(super) egress_names: BTreeSet<Name>,
     pub(super) pool_users: BTreeSet<Name>,
+    /// The exposed Services that have affinity.
+    pub(super) with_affinity: BTreeSet<Name>,
     /// The kinds that the API server has lacked since this process started.
     pub(in crate::k8s) missing_kinds: HashSet<&'static str>,
     /// The namespaces whose Pods have been listed.
@@ -148,6 +150,14 @@ impl State {
     pub fn egress_names_in(&self, namespace: &str) -> impl Iterator<Item = &Name> {
         let from = self.egress_names.range(Name::new(namespace, "")..);
         from.take_while(move |name| name.namespace == namespace)
+    }
+
+    /// The exposed Services of a namespace that have affinity.
+    pub fn with_affinity_in(&self, namespace: &str) -> impl Iterator<Item = &Name> + use<'_> {
+        let first = Name::new(namespace, "");
+        self.with_affinity
+            .range(first.clone()..)
+            .take_while(move |name| name.namespace == first.namespace)
     }
 
     pub fn is_egress_name(&self, name: &Name) -> bool {

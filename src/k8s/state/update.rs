@@ -182,6 +182,7 @@ impl State {
         names
             .extend(contested.external_ips.then(|| self.with_external_ips()).into_iter().flatten());
         names.extend(contested.addresses.into_iter().flat_map(|it| self.services_at(it)));
+        names.extend(contested.affinity.iter().flat_map(|it| self.with_affinity_in(it)));
         for port in contested.ports {
             names.extend(self.claims.on(port).map(|claim| &claim.service));
             if port.address.is_none() {
@@ -301,12 +302,23 @@ impl State {
                     false => self.pool_users.remove(name),
                 };
             }
+            if service.affinity.is_some() && service.is_exposed() {
+                if is_new {
+                    self.with_affinity.insert(name.clone());
+                } else {
+                    self.with_affinity.remove(name);
+                }
+                if service.keeps_client_address() {
+                    changed.contested.affinity.insert(name.namespace.clone());
+                }
+            }
             for &address in &service.cluster_ips {
                 self.services_by_cluster_ip.set(address, name, is_new);
                 changed.contested.addresses.insert(address);
             }
             for address in service.exposed_addresses() {
                 self.services_by_exposed_address.set(address, name, is_new);
+                changed.exposed_addresses.insert(address);
                 // A Service that is alone on an address has all of its ports.
                 if self.services_by_exposed_address.get(&address).len() <= 2 {
                     changed.contested.addresses.insert(address);

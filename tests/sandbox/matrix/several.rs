@@ -15,17 +15,12 @@ const MIN_ANSWERS: usize = 8;
 /// The chance that a client misses one of three backends in so many rounds is one in ten billion.
 const MAX_ROUNDS: usize = 60;
 
-/// OVN 25.03 confuses two Services that have affinity, one address and one backend, but different external
-/// policies. docs/services.md has that fault, and it is why the two external policies take turns here.
+/// The Services with affinity share their pods and the nodes' addresses, and differ in their external policies.
 #[test]
 fn every_path_reaches_all_of_its_backends_and_no_other_and_with_affinity_one() {
-    check_paths(&[Policy::Cluster, Policy::InternalLocal]);
-    check_paths(&[Policy::ExternalLocal]);
-}
-
-fn check_paths(policies: &[Policy]) {
+    let policies = [Policy::Cluster, Policy::InternalLocal, Policy::ExternalLocal];
     let lab = Lab::new();
-    let services = iproduct!(policies.iter().copied(), [Backend::Pods, Backend::PodsWithAffinity])
+    let services = iproduct!(policies, [Backend::Pods, Backend::PodsWithAffinity])
         .map(|(policy, backend)| Service { network: Network::Default, policy, backend })
         .collect_vec();
     let pods = pods(&SEVERAL_PODS)

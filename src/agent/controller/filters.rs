@@ -1,0 +1,118 @@
+//! Asks the nodes whether they filter a restricted address, before that is shown in its Service's status.
+//!
+//! ovnkube ignores source ranges, and serves an address as soon as the status has it. So the agent first
+//! records the grant, on which the nodes write their ACLs and rules, and shows the address afterwards.
+//! That holds however clients get to a node: by ARP, by a BGP aggregate, by a static route, or as pods.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use tokio::sync::Mutex;
+
+use crate::base::{Name, Text};
+use crate::election::Verdict;
+use crate::election::reachability::Reachability;
+use crate::k8s::{AgentPod, Part, State};
+use crate::rpc::{Agents, Answers};
+use crate::services::hand_over::{Awaited, MAX_SERVICES_ASKED, Question, Unconfirmed};
+
+/// The pause after a round that has confirmed nothing.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// Services, each with the addresses that wait.
+pub type Waiting = BTreeMap<Name, Vec<IpAddr>>;
+
+pub struct Filters {
+    agents: Rc<Mutex<Agents>>,
+    confirmed: Waiting,
+    /// Why the last round did not confirm a Service.
+    obstacles: Unconfirmed,
+    round: Option<LocalBoxFuture<'static, (Waiting, Unconfirmed)>>,
+}
+
+impl Filters {
+    pub fn new(agents: Agents) -> Self {
+        Self {
+            agents: Rc::new(Mutex::new(agents)),
+            confirmed: Waiting::new(),
+            obstacles: Unconfirmed::new(),
+            round: None,
+        }
+    }
+
+    pub fn is_confirmed(&self, name: &Name, addresses: &[IpAddr]) -> bool {
+        self.confirmed.get(name).is_some_and(|confirmed| confirmed == addresses)
+    }
+
+    pub fn obstacle(&self, name: &Name) -> Option<&String> {
+        self.obstacles.get(name)
+    }
+
+    /// Takes all Services that wait, and starts a round for those that are not confirmed.
+    pub fn ask_about(&mut self, mut waiting: Waiting, state: &State, reachability: &Reachability) {
+        self.confirmed.retain(|name, addresses| waiting.get(name) == Some(addresses));
+        self.obstacles.retain(|name, _| waiting.contains_key(name));
+        waiting.retain(|name, _| !self.confirmed.contains_key(name));
+        if self.round.is_some() || waiting.is_empty() {
+            return;
+        }
+        // Services that stay unconfirmed must not fill every round.
+        let asked = Waiting::from_iter(fastrand::choose_multiple(waiting, MAX_SERVICES_ASKED));
+        let question = Question {
+            awaited: Awaited::Filtered,
+            services: asked.keys().cloned().collect(),
+            revision: state.services.revision(),
+        };
+        // A node that has failed draws no traffic, and must not keep the others from theirs.
+        let is_in_service =
+            |node: &&str| Verdict::of(node, &state.liveness, reachability).keeps_addresses();
+        let nodes = state.linux_nodes().filter(is_in_service).map(Text::from).collect();
+        let agents = self.agents.clone();
+        let round = async move {
+            let obstacles = match ask(&mut *agents.lock().await, &question, &nodes).await {
+                Ok(answers) => question.unconfirmed(|name| first_obstacle(name, &answers)),
+                Err(error) => question.unconfirmed(|_| Some(format!("{error:#}"))),
+            };
+            if obstacles.len() == asked.len() {
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+            (asked, obstacles)
+        };
+        self.round = Some(round.boxed_local());
+    }
+
+    /// Waits until a round has ended. Safe to cancel.
+    pub async fn wait(&mut self) {
+        let Some(round) = &mut self.round else { return std::future::pending().await };
+        let (asked, obstacles) = round.await;
+        self.round = None;
+        self.confirmed.extend(asked.into_iter().filter(|(name, _)| !obstacles.contains_key(name)));
+        self.obstacles.extend(obstacles);
+    }
+}
+
+async fn ask(
+    agents: &mut Agents,
+    question: &Question,
+    nodes: &BTreeSet<Text>,
+) -> anyhow::Result<Answers<Unconfirmed>> {
+    agents.refresh().await?;
+    let is_asked = |pod: &AgentPod| pod.part != Part::Cluster && nodes.contains(&pod.node);
+    agents.confirm(question, is_asked).await
+}
+
+/// An agent that does not answer holds a Service up only while its pod counts as ready.
+fn first_obstacle(name: &Name, answers: &Answers<Unconfirmed>) -> Option<String> {
+    answers.0.iter().find_map(|(pod, answer)| {
+        let cause = match answer {
+            Ok(answer) => answer.body.get(name)?,
+            Err(cause) if pod.is_ready => cause,
+            Err(_) => return None,
+        };
+        Some(format!("{}: {cause}", pod.node))
+    })
+}

@@ -1,0 +1,38 @@
+//! Keeps one Service's affinity from costing another its clients' addresses.
+//!
+//! ovn-northd's flows for a known client (`build_lb_affinity_lr_flows`) match the VIP's address and the
+//! backend, but not the VIP's port. So if a `Local` and a `Cluster` Service with affinity share an address
+//! and a pod, a gateway router has two flows that match alike, and only one of them keeps the source.
+
+use crate::base::Name;
+use crate::k8s::{Frontend, FrontendKind, Service, State, TrafficPolicy};
+
+/// The `Local` Services whose flows for affinity a Service's own could replace. Selectors decide that,
+/// and not endpoints, so that the answer does not change while pods come and go.
+pub fn local_rivals<'a>(name: &Name, service: &Service, state: &'a State) -> Vec<&'a Service> {
+    if service.affinity.is_none() || service.external_policy == TrafficPolicy::Local {
+        return Vec::new();
+    }
+    let with_affinity = state.with_affinity_in(&name.namespace);
+    let others = with_affinity.filter_map(|other| state.services.get(other));
+    others.filter(|other| other.keeps_client_address() && may_share_pods(service, other)).collect()
+}
+
+fn may_share_pods(a: &Service, b: &Service) -> bool {
+    let (Some(a), Some(b)) = (&a.affinity_selector, &b.affinity_selector) else { return true };
+    a.iter().all(|(key, value)| b.get(key).is_none_or(|other| other == value))
+}
+
+/// Whether another Service has a VIP at a frontend's address.
+pub fn shares_address(frontend: &Frontend, other: &Service, state: &State) -> bool {
+    let has_node_ports = other.ports.iter().any(|port| port.node_port.is_some());
+    let is_on_node = |address| state.node_at(address).is_some();
+    match frontend.kind {
+        FrontendKind::ClusterIp => false,
+        FrontendKind::NodePort => has_node_ports || other.exposed_addresses().any(is_on_node),
+        FrontendKind::IngressIp | FrontendKind::ExternalIp => frontend.address.is_some_and(|own| {
+            other.exposed_addresses().any(|address| address == own)
+                || (has_node_ports && is_on_node(own))
+        }),
+    }
+}
