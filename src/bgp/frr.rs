@@ -78,6 +78,13 @@ fn prefixes_by_session<'a>(bgp: &mut Bgp<'a>) -> HashMap<(&'a str, &'a Name), Pr
             let local_pref = route.advertisement.local_pref;
             for &node in chain(&route.nodes, &route.standby) {
                 for peer in bgp.peers(node, route.advertisement, route.prefix.addr()) {
+                    if route.is_kept {
+                        if let Some(present) = present_attributes(bgp, node, peer, route.prefix) {
+                            let prefixes = all.entry((node, peer)).or_default();
+                            prefixes.entry(route.prefix).or_insert(present);
+                        }
+                        continue;
+                    }
                     let attributes =
                         all.entry((node, peer)).or_default().entry(route.prefix).or_default();
                     if local_pref != 0 && ![0, local_pref].contains(&attributes.local_pref) {
@@ -95,6 +102,29 @@ fn prefixes_by_session<'a>(bgp: &mut Bgp<'a>) -> HashMap<(&'a str, &'a Name), Pr
     let warning = |name| ObjectEvent::invalid(&state.metallb.bgp_advertisements, name, message);
     bgp.warnings.extend(contested.into_iter().map(warning));
     all
+}
+
+/// How a node's `FRRConfiguration` advertises a prefix to a peer now, if it does.
+fn present_attributes(bgp: &Bgp, node: &str, peer: &Name, prefix: IpNet) -> Option<Attributes> {
+    let peer = bgp.sessions.get(node)?.iter().find(|session| session.name == peer)?.peer;
+    let name = FrrConfiguration::name_for(node, &bgp.metallb.frr_k8s_namespace);
+    let routers = &bgp.state.metallb.frr_configurations.get(&name)?.bgp.routers;
+    let neighbors = &routers.iter().find(|router| router.vrf == peer.vrf)?.neighbors;
+    let is_peer =
+        |it: &&Neighbor| it.address == peer.peer_address && it.interface == peer.interface;
+    let ToAdvertise { allowed, with_local_pref, with_community } =
+        &neighbors.iter().find(is_peer)?.to_advertise;
+    let has_prefix = |prefixes: &[IpNet]| prefixes.binary_search(&prefix).is_ok();
+    if !has_prefix(&allowed.prefixes) {
+        return None;
+    }
+    let preference = with_local_pref.iter().find(|it| has_prefix(&it.prefixes));
+    let communities = with_community.iter().filter(|it| has_prefix(&it.prefixes));
+    Some(Attributes {
+        is_active: true,
+        local_pref: preference.map_or(0, |it| it.local_pref),
+        communities: communities.filter_map(|it| it.community.clone().try_into().ok()).collect(),
+    })
 }
 
 fn routers(sessions: &[(Session, Prefixes)], settings: &MetalLbSettings) -> Vec<Router> {

@@ -41,6 +41,9 @@ pub struct Route<'a> {
     /// The node that advertises it at a worse preference.
     pub standby: Option<&'a str>,
     pub rejected: Rejected<'a>,
+    /// Whether the address has left its pool, so that the advertisement may not be meant for it. Each peer
+    /// then keeps what it has, and gets nothing new.
+    pub is_kept: bool,
 }
 
 impl<'a> Bgp<'a> {
@@ -140,7 +143,15 @@ impl<'a> Bgp<'a> {
             let standby =
                 nodes.extract_if(.., |node| hosts.is_some_and(|it| it[0] != *node)).next();
             let name = advertisement_name;
-            routes.push(Route { prefix, name, advertisement, nodes, standby, rejected });
+            routes.push(Route {
+                prefix,
+                name,
+                advertisement,
+                nodes,
+                standby,
+                rejected,
+                is_kept: !may_add,
+            });
         }
         routes
     }

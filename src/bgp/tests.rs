@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::base::Name;
 use crate::egress::EgressServices;
+use crate::election::{Request, elect};
 use crate::k8s::frr::FrrConfiguration;
 use crate::k8s::{EXCLUDE_LABEL, resource_warnings};
 use crate::testing::*;
@@ -258,4 +259,39 @@ fn only_a_node_with_a_speaker_that_serves_every_holder_advertises() {
     ] {
         assert_eq!(summary(&decide(&cluster(objects)).0), wanted);
     }
+}
+
+#[test]
+fn the_routes_of_a_deleted_pool_stay_as_they_are_and_reach_no_other_peer() {
+    let by_label = |name, label: &str, peer: &str, community: &str| {
+        (bgp_advertisement(name).set("spec.peers", [peer]).set("spec.communities", [community]))
+            .set("spec.ipAddressPoolSelectors", json!([{"matchLabels": {"reach": label}}]))
+    };
+    let pool = address_pool("p", &["198.51.100.0/24"]).label("reach", "private");
+    let mut cluster = cluster(all![
+        pool,
+        bgp_peer("isp", "192.0.2.2"),
+        by_label("a", "private", "r", "1:1"),
+        by_label("b", "public", "isp", "2:2"),
+        by_label("c", "public", "r", "3:3")
+    ]);
+    let before = decide(&cluster).0;
+    assert_eq!(summary(&before), "n1[][.1/32] n2[][.1/32] n3[][.1/32]");
+    cluster.put(before.iter().map(|(name, it)| it.object(name)).collect());
+    cluster.change([(pool.0, false)]);
+    assert_eq!(decide(&cluster).0, before);
+}
+
+#[test]
+fn a_local_egress_service_is_advertised_from_its_ready_pod_and_not_from_its_former_host() {
+    let mail = holder().local().egress(&[]).annotate(EGRESS_HOST, "n1");
+    let endpoints = slice("web", &["10.244.1.3 n1 unready", "10.244.2.3 n2"]);
+    let Cluster { state, settings, .. } =
+        &cluster(all![mail, endpoints, pod("p", 1, 3), pod("q", 2, 3)]);
+    let egress = EgressServices::of(state, settings);
+    let reachability = Default::default();
+    let elected = elect(Request::all(state, &egress, settings), state, &reachability);
+    let host = elected[0].host.unwrap();
+    let mut bgp = Bgp::new(state, settings, &egress, &reachability, |_| vec![host]).unwrap();
+    assert_eq!(summary(&Vec::from_iter(configurations(&mut bgp))), "n1[] n2[.1/32] n3[]");
 }

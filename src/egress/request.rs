@@ -29,6 +29,7 @@ impl Request {
         }
         let (annotations, resource) = (service.egress.as_deref(), state.egress_services.get(name));
         if let Some(EgressAnnotations { request: None, last_good: Some(spec), .. }) = annotations
+            && spec.by_resource
             && state.is_missing::<EgressService>()
         {
             return Some(Self {
@@ -44,17 +45,18 @@ impl Request {
             Some(resource) => (&resource.request, &resource.host),
             None => (annotations?.request.as_ref()?, &annotations?.host),
         };
+        let by_resource = resource.is_some();
         let current = || {
             let (except, fail_closed) =
                 annotations.map_or(Ok(Default::default()), |it| it.options.clone())?;
-            permit(EgressRequest { except, fail_closed, ..asked.clone()? }, settings)
+            permit(EgressRequest { except, fail_closed, by_resource, ..asked.clone()? }, settings)
         };
         let last_good = || permit(annotations?.last_good.clone()?, settings).ok();
         let (spec, error) = match current() {
             Ok(spec) => (Some(spec), None),
             Err(why) => (last_good(), Some(why)),
         };
-        let (created, by_resource) = (service.created, resource.is_some());
+        let created = service.created;
         Some(Self { created, by_resource, spec, error, host: host.clone(), awaits_resource: false })
     }
 }

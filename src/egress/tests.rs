@@ -166,3 +166,15 @@ fn a_change_resolves_only_the_egress_services_that_it_concerns() {
         assert_eq!(all.update(&changed, &cluster.state, &cluster.settings), wanted);
     }
 }
+
+#[test]
+fn only_a_service_that_asked_by_the_resource_waits_while_that_kind_is_missing() {
+    for (last_good, waits) in [("{}", false), (r#"{"byResource": true}"#, true)] {
+        let mail = service("mail", "10.96.0.10").ingress("192.0.2.1");
+        let mut cluster =
+            Cluster::with_egress(all![mail.annotate("ovn-nb-agent/egress-last-good", last_good)]);
+        cluster.lose_kind::<crate::k8s::EgressService>();
+        let all = EgressServices::of(&cluster.state, &cluster.settings);
+        assert_eq!(all.request(&name("mail")).is_some(), waits, "{last_good}");
+    }
+}

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::base::settings::Served;
 use crate::egress::EgressServices;
+use crate::k8s::metallb::{L2Advertisement, Resource};
 use crate::k8s::{EXCLUDE_LABEL, Liveness};
 use crate::testing::*;
 
@@ -42,6 +43,7 @@ fn cordoned(n: usize) -> Object {
 fn standbys_are_published_and_the_leader_records_the_one_that_took_over() {
     let led = |order| on("n1", "a", 1).annotate(FAILOVER_ORDER, order);
     let blind_to = |node: &str| Liveness { unreachable: [node.into()].into(), ..ejecting(&[]) };
+    let returning = |nodes| Liveness { unreachable: [].into(), ..ejecting(nodes) };
     let reported = Liveness { reported_dead: ["n1".into()].into(), ..ejecting(&[]) };
     let local = all![led("").local(), slice("a", &["10.0.0.1 n1", "10.0.0.4 n4"])];
     for (case, objects, liveness, wanted) in [
@@ -51,6 +53,8 @@ fn standbys_are_published_and_the_leader_records_the_one_that_took_over() {
         ("only candidates", local, ejecting(&[]), "n1: n1,n4"),
         ("a tenant's list", all![led("n9,n4,n4")], ejecting(&[]), "n1: n1,n4,n2"),
         ("a dead standby", all![led("n1,n4,n3")], ejecting(&["n4"]), "n1: n1,n3,n2"),
+        ("a returning one is last", all![led("n1,n4,n3")], returning(&["n4"]), "n1: n1,n3,n2"),
+        ("and better than none", all![led("n1,n4,n3")], returning(&["n2", "n4"]), "n1: n1,n3,n4"),
         ("one that is split off", all![led("n1,n4,n3")], blind_to("n4"), "n1: n1,n3,n2"),
         ("a dead host", all![led("n1,n4,n3")], ejecting(&["n1"]), "n4: n4,n3,n2"),
         ("and its standby", all![led("n1,n4,n3")], ejecting(&["n1", "n4"]), "n3: n3,n2"),
@@ -290,4 +294,20 @@ fn two_egress_services_whose_names_run_together_have_one_label_each_everywhere()
     });
     assert_eq!(older, "egress-service.k8s.ovn.org/a-b-c");
     assert!(younger.starts_with(&format!("{older}.")), "{younger}");
+}
+
+#[test]
+fn an_announcer_stays_while_the_api_server_lacks_the_advertisements_kind() {
+    let web = web().adopted("198.51.100.1").annotate(ANNOUNCER, "n3");
+    let pool = address_pool("p", &["198.51.100.0/24"]);
+    let mut cluster =
+        Cluster::with_metallb(all![nodes(3), pool, web, slice("web", &["10.244.2.3 n2"])]);
+    let announcer = |Cluster { state, settings, .. }: &Cluster| {
+        let egress = EgressServices::default();
+        let elected = elect(Request::all(state, &egress, settings), state, &Default::default());
+        elected.first().and_then(|outcome| outcome.host.map(String::from))
+    };
+    assert_eq!(announcer(&cluster), None);
+    cluster.lose_kind::<Resource<L2Advertisement>>();
+    assert_eq!(announcer(&cluster).as_deref(), Some("n3"));
 }

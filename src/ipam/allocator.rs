@@ -66,12 +66,9 @@ impl Assignment<'_> {
         Some(GrantRecord { api, pool: self.pool.cloned(), addresses })
     }
 
-    /// The addresses that it has never had.
+    /// The addresses that it does not have yet.
     pub fn new_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        let last_granted =
-            self.service.pool.iter().flat_map(|annotations| &annotations.last_granted);
-        let had = self.service.ingress_ips().chain(last_granted.copied()).collect_vec();
-        self.addresses().filter(move |address| !had.contains(address))
+        self.addresses().filter(|address| !self.service.ingress_ips().contains(address))
     }
 
     /// The restricted addresses that its status must not show until the nodes filter them, because its
@@ -82,14 +79,15 @@ impl Assignment<'_> {
         if !annotations.is_restricted || service.proxy.is_agent(settings.services) {
             return Vec::new();
         }
-        let mut published =
-            annotations.overwritten_with.clone().unwrap_or_else(|| service.ingress_ips().collect());
-        // The nodes still filter an address that another controller has taken out of the status.
-        if annotations.is_assigned() {
-            published
-                .extend(service.ingress_ips().filter(|it| annotations.last_granted.contains(it)));
-        }
+        let published = service.shown_ingress_ips();
         self.addresses().filter(|address| !published.contains(address)).collect()
+    }
+
+    /// Whether it gets back the addresses whose record another controller has removed.
+    pub fn restores_grant(&self) -> bool {
+        let Some(annotations) = &self.service.pool else { return false };
+        !annotations.is_assigned()
+            && self.grant().is_some_and(|grant| grant.addresses == annotations.last_granted)
     }
 
     pub fn changes_addresses(&self) -> bool {

@@ -63,7 +63,10 @@ impl<'a> Pools<'a> {
         if replaces_grant || self.holders.reserved.contains(&address) {
             return None;
         }
-        if self.holders.is_granted(address) {
+        // Antrea lets Services share on fewer conditions, and their grants are not all recorded at once.
+        let is_antreas_sharer =
+            user.api == Some(PoolApi::Antrea) && user.requested().any(|asked| asked == address);
+        if self.holders.is_granted(address) && !is_antreas_sharer {
             let (_, pool) = self.state.pool_of(address)?;
             self.holders.sharers(address, user).map_or(Ok(()), |it| it.admit(user, pool)).ok()?;
         }

@@ -219,6 +219,11 @@ fn an_address_stays_with_its_holder_whatever_becomes_of_its_pool() {
             all![pool("p", &["192.0.2.10-192.0.2.14"]), pool("q", &["192.0.2.15-192.0.2.19"])],
             "a=.15 (192.0.2.15 is outside pool p), b=.16",
         ),
+        (
+            "merged into another",
+            all![pool("q", &["192.0.2.15-192.0.2.19", "192.0.2.30-192.0.2.39"])],
+            "a=.15 (there is no ExternalIPPool p), b=.16",
+        ),
     ] {
         assert_eq!(
             assignments(&Cluster::new(all![nodes(1), pools, holder, newcomer])),
@@ -230,9 +235,10 @@ fn an_address_stays_with_its_holder_whatever_becomes_of_its_pool() {
 
 #[test]
 fn another_controllers_write_takes_no_address_away_and_adds_none() {
-    let holder = granted(asking("a"), "192.0.2.15");
+    let announced = || asking("a").annotate(ANNOUNCER, "n1");
+    let holder = granted(announced(), "192.0.2.15");
     let written = |addresses| holder.clone().ingress(addresses);
-    let wiped = asking("a").annotate("ovn-nb-agent/granted-addresses", "192.0.2.15");
+    let wiped = announced().annotate("ovn-nb-agent/granted-addresses", "192.0.2.15");
     for (case, service) in [
         ("a node's address", written("172.18.0.1")),
         ("one more", written("192.0.2.16 192.0.2.15")),
@@ -242,12 +248,20 @@ fn another_controllers_write_takes_no_address_away_and_adds_none() {
     ] {
         let cluster = cluster(all![service, wanting("b", 16)]);
         assert_eq!(assignments(&cluster), "a=.15, b=.16", "{case}");
-        assert_eq!(
-            crate::election::announcers_of(ip("172.18.0.1"), &cluster.state),
-            None,
-            "{case}"
-        );
+        let is_announced =
+            |address| crate::election::announcers_of(ip(address), &cluster.state).is_some();
+        let has_record = cluster.state.services.get(&name("a")).unwrap().is_assigned();
+        let found = ["192.0.2.15", "192.0.2.16", "172.18.0.1"].map(is_announced);
+        assert_eq!(found, [has_record, false, false], "{case}");
     }
+}
+
+#[test]
+fn antreas_sharers_all_keep_their_address_whichever_is_recorded_first() {
+    let recorded = granted(sharer("a", 80), "192.0.2.15");
+    let unrecorded = sharer("other/b", 81).ingress("192.0.2.15");
+    let found = assignments(&cluster(all![recorded, unrecorded]));
+    assert!(found.starts_with("a=.15") && found.contains("b=.15"), "{found}");
 }
 
 #[test]

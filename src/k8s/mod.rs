@@ -36,3 +36,5 @@ pub use state::{
     Changed, Completeness, Liveness, State, Trouble, UnknownNetwork, Update, succession,
 };
 pub use watch::Watches;
+#[cfg(test)]
+pub use {object::Kind, store::Delta};

@@ -481,7 +481,7 @@ impl Detector {
     fn replaced(&self, first: Id) -> Vec<Id> {
         let is_replaced = |peer: &&Peer| {
             let is_gone = peer.is_passed_over && !self.ejected_by.contains_key(&peer.member.name);
-            is_gone || (peer.lives() && peer.agent.is_silent())
+            is_gone || (peer.lives() && (peer.agent.is_silent() || peer.agent.status.is_none()))
         };
         let replaced = self.peers.iter().filter(is_replaced).map(|peer| peer.id);
         replaced.sorted_by_key(|&id| id != first).take(MAX_IDS).collect()

@@ -35,7 +35,7 @@ pub struct Announced {
     own: BTreeSet<IpAddr>,
     /// The own addresses that wait until this node enforces the source ranges of another proxy's Service.
     pub withheld: BTreeSet<IpAddr>,
-    /// The addresses that their announcers may still withhold, each with the seconds that this is left to last.
+    /// The new addresses that their announcers may still withhold, each with the seconds that this is left to last.
     maybe_withheld: HashMap<IpAddr, u8>,
 }
 
@@ -110,7 +110,7 @@ impl Announced {
         let before = self.successions.insert(address, nodes.iter().map(Text::new).collect());
         let before = before.unwrap_or_default();
         let is_restricted = is_restricted_for_other_proxy(address, state, settings);
-        if is_restricted && (is_new || !before.iter().any(|former| former == nodes[0])) {
+        if is_restricted && is_new {
             self.maybe_withheld.insert(address, SECONDS_TO_ENFORCE);
         }
         if !nodes.contains(&node) {
@@ -165,15 +165,29 @@ impl Announced {
             // A standby that this node cannot reach may have taken over.
             let mut standbys = nodes.iter().skip_while(|&&other| other != node);
             let may_be_replaced = standbys.any(|&standby| liveness.unreachable.contains(standby));
-            return Some(if may_be_replaced { Duty::AnnounceOrYield } else { Duty::Announce });
+            if may_be_replaced {
+                return Some(Duty::AnnounceOrYield);
+            }
+            let mut earlier = nodes.iter().take_while(|&&other| other != node);
+            if earlier.any(|&other| liveness.troubled.contains_key(other)) {
+                return Some(Duty::AnnounceInPlace);
+            }
+            return Some(Duty::Announce);
         }
         let trouble =
             liveness.troubled.get(acting).filter(|trouble| !trouble.unanswered.is_empty())?;
         let is_concerned = trouble.is_watched || self.own.contains(&address);
-        // A node that others have ejected may not know what they have done since.
-        let is_informed = liveness.ejected_by.is_empty() && !liveness.is_replaced(acting);
-        (is_concerned && is_informed && !self.maybe_withheld.contains_key(&address))
-            .then_some(Duty::AnswerFor(acting))
+        // A node that others have ejected may not know what they have done since. Only a standby is told.
+        let reaches_ejectors =
+            liveness.ejected_by.keys().all(|it| !liveness.unreachable.contains(it));
+        let is_informed =
+            liveness.ejected_by.is_empty() || (self.own.contains(&address) && reaches_ejectors);
+        let may_have_successor = nodes.len() > 1 && liveness.is_replaced(acting);
+        (is_concerned
+            && is_informed
+            && !may_have_successor
+            && !self.maybe_withheld.contains_key(&address))
+        .then_some(Duty::AnswerFor(acting))
     }
 }
 

@@ -202,8 +202,11 @@ impl<'a> Announcing<'a> {
             for interface in self.knowledge.interfaces.get(&address).unwrap_or(&usual) {
                 let duty = match duty {
                     Duty::Announce if self.is_live => Duty::Announce,
+                    Duty::AnnounceInPlace if self.is_live => Duty::AnnounceInPlace,
                     // Saved state may be wrong.
-                    Duty::Announce | Duty::AnnounceOrYield => Duty::AnnounceOrYield,
+                    Duty::Announce | Duty::AnnounceInPlace | Duty::AnnounceOrYield => {
+                        Duty::AnnounceOrYield
+                    }
                     Duty::AnswerFor(node) => {
                         let macs = &liveness.troubled[node].unanswered;
                         let Some(mac) = mac_on_same_link(macs, interface, self.usual_interface())

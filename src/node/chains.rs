@@ -264,8 +264,10 @@ impl Script {
             self.rule(HOST, "egress", format!("{ip} saddr vmap @except{v}"));
             self.rule(HOST, "egress", format!("{ip} saddr @blocked{v} drop"));
             // The answer to a packet from one of the Service's own ports would be taken for a new client's.
-            let (snat, port) =
-                (format!("snat {ip} to {ip} saddr map @snat{v}"), "meta l4proto . th sport");
+            let snat = format!("snat {ip} to {ip} saddr map @snat{v}");
+            self.map(HOST, &format!("source_ids{v}"), &format!("{ip} saddr"), "meta priority");
+            self.rule(HOST, "egress", format!("meta priority set {ip} saddr map @source_ids{v}"));
+            let port = "meta l4proto . th sport . meta priority";
             self.set(HOST, &format!("served_ports{v}"), port);
             self.rule(HOST, "egress", format!("{port} @served_ports{v} {snat} random"));
             self.rule(HOST, "egress", snat);

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::{self, Display};
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::net::SocketAddr;
 
 use foldhash::quality::FixedState;
@@ -93,12 +93,16 @@ impl DnatChain {
     }
 }
 
-/// An id stays the same while other backends come and go. It is carried in the packet's priority, since
-/// `nft` cannot chain lookups. The top bit sets it apart from real priorities, and queueing disciplines
-/// read the four lowest.
+/// An id stays the same while other backends come and go.
 fn backend_id(backend: &SocketAddr, taken: &mut HashSet<u32>) -> u32 {
-    let ids = (0..).map(|attempt: u32| FixedState::default().hash_one((backend, attempt)) as u32);
-    ids.map(|hash| (hash | 0x8000_0000) & !0xf).find(|&id| taken.insert(id)).unwrap_or_default()
+    let mut ids = (0..).map(|attempt: u32| priority_id((backend, attempt)));
+    ids.find(|&id| taken.insert(id)).unwrap_or_default()
+}
+
+/// A number for a value, to be carried in a packet's priority, since `nft` cannot chain lookups. The top bit
+/// sets it apart from real priorities, and queueing disciplines read the four lowest.
+pub fn priority_id(value: impl Hash) -> u32 {
+    (FixedState::default().hash_one(value) as u32 | 0x8000_0000) & !0xf
 }
 
 /// What the kernel has of these chains and maps.

@@ -11,6 +11,7 @@ use tracing::warn;
 
 use crate::base::Name;
 use crate::base::command::run_line;
+use crate::base::net::{Destination, Protocol};
 
 /// Where ovnkube-node keeps its DNAT rules: iptables' tables up to v1.3, and later its own.
 const OVNKUBE_TABLES: [&str; 3] = ["ip nat", "ip6 nat", "inet ovn-kubernetes"];
@@ -41,7 +42,7 @@ pub struct Successor {
 #[derive(Default, PartialEq)]
 pub struct OvnkubeRules {
     addresses: HashSet<IpAddr>,
-    matched: HashSet<SocketAddr>,
+    matched: HashSet<Destination>,
 }
 
 impl OvnkubeRules {
@@ -68,7 +69,7 @@ impl OvnkubeRules {
         Ok(all)
     }
 
-    pub fn matches(&self, destination: SocketAddr) -> bool {
+    pub fn matches(&self, destination: Destination) -> bool {
         self.matched.contains(&destination)
     }
 
@@ -200,12 +201,15 @@ fn addresses_in(rules: &str) -> impl Iterator<Item = IpAddr> {
 }
 
 /// The destination that a rule or a map's element matches: its first address, and the first number after that.
-fn matched_by(rule: &str) -> Option<SocketAddr> {
+fn matched_by(rule: &str) -> Option<Destination> {
+    let is_named =
+        |protocol: &Protocol| rule.split_whitespace().any(|word| word == protocol.keyword());
+    let protocol = Protocol::ALL.into_iter().find(is_named)?;
     // iptables writes an address with its prefix length.
     let mut words = rule.split_whitespace().filter_map(|word| word.split('/').next());
     let address: IpAddr = words.find_map(|word| word.parse().ok())?;
     let port = words.find_map(|word| word.parse().ok())?;
-    Some(SocketAddr::new(address, port))
+    Some(Destination { socket: SocketAddr::new(address, port), protocol })
 }
 
 #[cfg(test)]
@@ -224,16 +228,18 @@ mod tests {
         for (rule, destination) in [
             (
                 "ip daddr 192.0.2.1 tcp dport 80 counter packets 0 dnat to 10.96.0.1:81",
-                "192.0.2.1:80",
+                "tcp 192.0.2.1:80",
             ),
-            ("elements = { 2001:db8::1 . udp . 53 : fd96::1 . 54", "[2001:db8::1]:53"),
+            ("elements = { 2001:db8::1 . udp . 53 : fd96::1 . 54", "udp [2001:db8::1]:53"),
             (
                 "-A OVN-KUBE-EXTERNALIP -d 192.0.2.1/32 -p tcp -m tcp --dport 80 -j DNAT",
-                "192.0.2.1:80",
+                "tcp 192.0.2.1:80",
             ),
             ("tcp dport 30080 counter packets 0 dnat to 10.96.0.1:80", "none"),
         ] {
-            assert_eq!(matched_by(rule), destination.parse().ok(), "{rule}");
+            let found =
+                matched_by(rule).map(|it| format!("{} {}", it.protocol.keyword(), it.socket));
+            assert_eq!(found.as_deref().unwrap_or("none"), destination, "{rule}");
         }
     }
 

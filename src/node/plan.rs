@@ -50,7 +50,7 @@ pub struct NodePlan {
     /// The addresses that those pods leave with.
     pub egress_sources: Keyed<IpAddr, ()>,
     /// The ports at those addresses that the gateway bridge leads to a load balancer, and not to the host.
-    pub egress_ports: Keyed<(Protocol, u16), ()>,
+    pub egress_ports: Keyed<Destination, ()>,
     /// Sources, each with the number of its routing table.
     pub ip_rules: Keyed<(IpAddr, u32), ()>,
     #[serde(skip)]
@@ -78,7 +78,7 @@ pub struct Changes {
     pub frontends: Before<Destination, HostFrontend>,
     pub egress_pods: Before<IpAddr, HostedPod>,
     pub egress_sources: Before<IpAddr, ()>,
-    pub egress_ports: Before<(Protocol, u16), ()>,
+    pub egress_ports: Before<Destination, ()>,
     pub subnets: bool,
     pub guarded_addresses: bool,
     pub ip_rules: bool,
@@ -308,14 +308,15 @@ impl NodePlan {
         };
         let sources: BTreeSet<_> = pods.iter().filter_map(|(_, it)| it.source()).collect();
         let is_shared = self.node.gateway_mode() == Some(GatewayMode::Shared);
-        let holders = sources
-            .iter()
-            .filter(|_| is_shared)
-            .flat_map(|&source| inputs.state.exposed_at(source));
-        let ports = holders
-            .filter_map(|holder| inputs.state.services.get(holder))
-            .flat_map(|service| &service.ports);
-        let ports: BTreeSet<_> = ports.map(|port| ((port.protocol, port.port), ())).collect();
+        let mut ports = BTreeMap::new();
+        for &source in sources.iter().filter(|_| is_shared) {
+            let holders = inputs.state.exposed_at(source).iter();
+            let holders = holders.filter_map(|holder| inputs.state.services.get(holder));
+            for port in holders.flat_map(|service| &service.ports) {
+                let socket = SocketAddr::new(source, port.port);
+                ports.insert(Destination { socket, protocol: port.protocol }, ());
+            }
+        }
         self.egress_ports.set(name, ports);
         self.egress_sources.set(name, sources.into_iter().map(|source| (source, ())));
         self.ip_rules.set(name, tables.into_iter().map(|rule| (rule, ())));

@@ -29,6 +29,9 @@ const MAX_YIELD: Duration = Duration::from_secs(15);
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Duty<N = Mac> {
     Announce,
+    /// The node stands in for an announcer whose agent has gone away. Watchers that have not ejected that node
+    /// begin to answer in its name, and the burst that a new duty brings makes them stop.
+    AnnounceInPlace,
     /// The node may have been replaced without being told, so it gives way to any other announcer.
     AnnounceOrYield,
     /// The announcer forwards traffic, but its agent is away. So this node answers in its name.
@@ -116,7 +119,7 @@ impl Responder {
             return None;
         }
         match self.duties.get(&address)? {
-            Duty::Announce | Duty::AnnounceOrYield => Some(self.own),
+            Duty::Announce | Duty::AnnounceInPlace | Duty::AnnounceOrYield => Some(self.own),
             Duty::AnswerFor(mac) => Some(*mac),
         }
     }
@@ -124,7 +127,7 @@ impl Responder {
     fn note_claim(&mut self, address: IpAddr, claimant: Mac, now: Instant) {
         match self.duties.get(&address) {
             // Neighbours have just been told otherwise.
-            Some(Duty::Announce) => {
+            Some(Duty::Announce | Duty::AnnounceInPlace) => {
                 let soon = now + FIRST_PAUSE;
                 let next = self.bursts.get(&address).map_or(soon, |burst| burst.next.min(soon));
                 self.bursts.insert(address, Burst { next, sent: 0 });

@@ -192,7 +192,7 @@ impl<'a> Rules<'a> {
             return;
         }
         match OvnkubeRules::read().await {
-            Ok(rules) => plan.release_freed_ports(|port| rules.matches(port.socket)),
+            Ok(rules) => plan.release_freed_ports(|port| rules.matches(port)),
             Err(error) => self.agent.log("freed ports", [error]),
         }
     }

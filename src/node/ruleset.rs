@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use itertools::{Itertools, chain, iproduct};
 
 use super::chains::{Layout, ORIGINS, SHARES, scope_of};
-use super::dnat::{ClientMap, DnatChain, DnatChains, Source};
+use super::dnat::{ClientMap, DnatChain, DnatChains, Source, priority_id};
 use super::frontends::{Forwarding, HostFrontend};
 use super::keyed::Before;
 use super::plan::{Changes, NodePlan, Subnets};
@@ -217,14 +217,15 @@ impl Ruleset {
                 }
             }
         }
-        for (((protocol, port), before), family) in iproduct!(&changes.egress_ports, Family::BOTH) {
+        for (Destination { socket, protocol }, before) in &changes.egress_ports {
             let elements = if before.is_some() { &mut *old } else { &mut *new };
-            elements.insert(Element::new(
-                HOST,
-                "served_ports",
-                family,
-                format!("{} . {port}", protocol.keyword()),
-            ));
+            let key = format!(
+                "{} . {} . {}",
+                protocol.keyword(),
+                socket.port(),
+                priority_id(socket.ip())
+            );
+            elements.insert(Element::new(HOST, "served_ports", Family::of(socket.ip()), key));
         }
         for (&source, before) in &changes.egress_sources {
             let elements = if before.is_some() { &mut *old } else { &mut *new };
@@ -321,7 +322,9 @@ fn egress_pod(pod: IpAddr, hosted: &HostedPod, except: Option<RangesChain>) -> V
         HostedPod::Blocked { .. } => element("blocked"),
     };
     let except = except.map(|chain| element("except").to(format!("jump {chain}")));
-    chain(except, [treatment]).collect()
+    let id =
+        hosted.source().map(|source| element("source_ids").to(priority_id(source).to_string()));
+    chain!(except, id, [treatment]).collect()
 }
 
 fn replace_subnets(Subnets { pods, own_pods, internal, passing }: &Subnets, script: &mut Script) {

@@ -409,6 +409,8 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
         };
         Liveness { troubled: [("n1".into(), trouble)].into(), ..well() }
     };
+    let while_returning =
+        |liveness| Liveness { ejected_by: [("n5".into(), [].into())].into(), ..liveness };
     let (announces, for_n1) = (Some(Duty::Announce), Some(Duty::AnswerFor("n1")));
     for (case, node, liveness, duty, has_egress) in [
         ("the announcer", "n1", well(), announces, true),
@@ -427,6 +429,15 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
         ("one that has missed a change", "n1", moved_at(8), None, true),
         ("one that has seen it", "n1", moved_at(7), announces, true),
         ("the standby of one with no agent", "n2", crashed(false), for_n1, false),
+        ("such a standby that is returning", "n2", while_returning(crashed(false)), for_n1, false),
+        ("a watcher that is returning", "n4", while_returning(crashed(true)), None, false),
+        (
+            "a standby that still passes it over",
+            "n2",
+            Liveness { passed_over: ["n1".into()].into(), ..crashed(false) },
+            Some(Duty::AnnounceInPlace),
+            true,
+        ),
         ("its watcher", "n4", crashed(true), for_n1, false),
         ("any other node", "n4", crashed(false), None, false),
     ] {
@@ -555,6 +566,20 @@ fn a_restricted_port_that_ovnkube_served_stays_closed_until_it_lets_go_or_the_po
 }
 
 #[test]
+fn no_outside_client_is_steered_to_a_row_that_leaves_out_its_affinity() {
+    let web = web().node_port(30080).affinity(60);
+    let local = service("local", "10.96.0.11").node_port(30081).affinity(60).local();
+    let mut cluster = Cluster::new(all![nodes(1), web, slice("web", &["10.244.1.3 n1"])]);
+    let mut helper = Helper::start("n1", &cluster);
+    let shares = |helper: &Helper| helper.frontend("172.18.0.1:30080").unwrap().steered_shares;
+    assert_eq!(shares(&helper), SHARES);
+    helper.update(&cluster.put(all![local]), &cluster);
+    assert_eq!(shares(&helper), 0);
+    helper.update(&cluster.change([(local.0, false)]), &cluster);
+    assert_eq!(shares(&helper), SHARES);
+}
+
+#[test]
 fn a_change_sends_only_its_own_elements() {
     let one = |n: u8, host: u8| {
         let name = format!("s{n}");
@@ -570,8 +595,14 @@ fn a_change_sends_only_its_own_elements() {
         Cluster::with_egress(all![nodes(1), (1..50).flat_map(|n| one(n, n)).collect_vec()]);
     let mut helper = Helper::start("n1", &cluster);
     let changed = cluster.put(one(7, 77));
-    let script = "delete element inet ovn_nb_agent snat4 { 10.244.1.7 }\n\
-                  add element inet ovn_nb_agent snat4 { 10.244.1.77 : 192.0.2.7 }\n";
+    let id = super::dnat::priority_id(ip("192.0.2.7"));
+    let script = format!(
+        "delete element inet ovn_nb_agent snat4 {{ 10.244.1.7 }}\n\
+         delete element inet ovn_nb_agent source_ids4 {{ 10.244.1.7 }}\n\
+         add element inet ovn_nb_agent snat4 {{ 10.244.1.77 : 192.0.2.7 }}\n\
+         add element inet ovn_nb_agent source_ids4 {{ 10.244.1.77 : {id} }}\n"
+    );
+    assert!(helper.elements.contains_key(&("served_ports4".into(), format!("tcp . 80 . {id}"))));
     assert_eq!(helper.update(&changed, &cluster), script);
 }
 

@@ -25,7 +25,7 @@ fn may_share_pods(a: &Service, b: &Service) -> bool {
 
 /// Whether another Service has a VIP at a frontend's address.
 pub fn shares_address(frontend: &Frontend, other: &Service, state: &State) -> bool {
-    let has_node_ports = other.ports.iter().any(|port| port.node_port.is_some());
+    let has_node_ports = other.has_node_ports();
     let is_on_node = |address| state.node_at(address).is_some();
     match frontend.kind {
         FrontendKind::ClusterIp => false,

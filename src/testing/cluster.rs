@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::objects::{Object, service};
 use crate::base::Name;
 use crate::base::settings::{EgressSettings, Settings};
-use crate::k8s::{Changed, Completeness, Liveness, State, Update};
+use crate::k8s::{Changed, Completeness, Delta, Kind, Liveness, State, Update};
 use crate::services::{Inputs, Model, Resolved, resolve};
 use crate::topology::ForeignVips;
 
@@ -55,6 +55,14 @@ impl Cluster {
         }
         self.state.add_contenders(&mut changed);
         changed
+    }
+
+    /// The API server answers 404 for a kind.
+    pub fn lose_kind<K: Kind>(&mut self)
+    where
+        Update: From<Delta<K>>,
+    {
+        self.state.apply(Delta::<K>::Missing.into(), &mut Changed::default());
     }
 
     pub fn set_liveness(&mut self, liveness: Liveness) -> Changed {

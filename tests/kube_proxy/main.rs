@@ -85,6 +85,12 @@ impl Ours<'_> {
             ways.push(("outside, by the host", with_source(by_host), with_source(outside.clone())));
             let may_lack_row = is_node_port && by_router.is_none();
             let share = outside.and_then(|outside| self.routers_share(outside, may_lack_row));
+            // The hosts pass no client to a row that leaves out its Service's affinity.
+            let rows =
+                self.rows.serving(&format!("GR_n{}", self.node), &format!("{target}/{protocol}"));
+            let is_stateless = rows.iter().any(|(row, _)| row.text("name").contains("_stateless"));
+            let share =
+                share.map(|it| if is_stateless { Outcome { affinity: None, ..it } } else { it });
             ways.push(("outside, by the router", with_source(by_router), with_source(share)));
         }
         *pairs += ways.len();

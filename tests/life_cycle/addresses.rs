@@ -36,6 +36,14 @@ fn an_address_that_a_host_on_the_link_has_is_skipped_and_so_is_the_gateway() {
     cluster.kube.put(&web);
     announcer(&cluster, &web);
     assert_eq!(ingress_ips(&cluster.kube.get(&web)), "172.18.1.0");
+
+    cluster.hosts.on(2, "ip link add other link eth0 up type macvlan");
+    cluster.hosts.on(2, "sysctl -qw net.ipv4.conf.all.arp_ignore=1");
+    cluster.hosts.on(2, "ip address add 172.18.1.5/32 dev other");
+    let copy = service("copy", "10.96.0.11").in_pool("lan");
+    cluster.kube.put(copy.clone().annotate("ovn-nb-agent/granted-addresses", "172.18.1.5"));
+    announcer(&cluster, &copy);
+    assert_eq!(ingress_ips(&cluster.kube.get(&copy)), "172.18.1.1");
 }
 
 #[test]

@@ -40,6 +40,8 @@ fn another_proxys_restricted_service_never_answers_a_barred_client() {
     if imitates {
         let dnat = "{ type nat hook prerouting priority -100; ip daddr 192.0.2.100 tcp dport 80 dnat to 10.244.1.3:8080; }";
         sh("n1", &format!("nft 'add table ip theirs; add chain ip theirs dnat_all {dnat}'"));
+        let dnat = "{ type nat hook prerouting priority -100; ip6 daddr 2001:db8::100 tcp dport 80 dnat to [fd00:1::3]:8080; }";
+        sh("n1", &format!("nft 'add table ip6 theirs; add chain ip6 theirs dnat_all {dnat}'"));
     }
     // Its ACL cannot be installed, so the address must not be announced where the host does not see the traffic.
     sh("n1", "kill -STOP $(cat /run/controller.pid)");
@@ -58,9 +60,16 @@ fn another_proxys_restricted_service_never_answers_a_barred_client() {
     assert!(
         !answers("outside", "tcp [2001:db8::100]:80 1").iter().any(|it| server_in(it).is_some())
     );
-    sh("n1", "nft 'add table ip theirs; delete table ip theirs'");
     let rounds = barred.finish();
     assert!(rounds.len() > 100 && !rounds.concat().contains("p1a"), "{rounds:?}");
+
+    // It was the filter that kept IPv6 closed.
+    lab.kubectl(r#"patch service web -p '{"spec": {"loadBalancerSourceRanges": ["192.0.2.1/32", "::/0"]}}'"#);
+    reaches("tcp", "[2001:db8::100]:80", "p1a");
+    sh(
+        "n1",
+        "for family in ip ip6; do nft add table $family theirs; nft delete table $family theirs; done",
+    );
 }
 
 #[test]

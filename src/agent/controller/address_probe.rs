@@ -75,7 +75,9 @@ impl AddressProbe {
         asked.truncate(AT_ONCE);
         if self.round.is_none() && !asked.is_empty() {
             let nodes = state.nodes.iter().flat_map(|(_, node)| node.every_address()).collect();
-            self.round = Some(AbortOnDropHandle::new(tokio::spawn(ask(asked, nodes))));
+            let pools = state.pool_users().filter_map(|(_, service)| service.pool.as_ref());
+            let former = pools.flat_map(|pool| &pool.last_granted).copied().collect();
+            self.round = Some(AbortOnDropHandle::new(tokio::spawn(ask(asked, former, nodes))));
         }
         waiting.into_iter().collect()
     }
@@ -106,7 +108,8 @@ fn shared_links(state: &State) -> Vec<IpNet> {
     own.filter(|subnet| state.nodes.iter().any(|(_, node)| node.links.contains(subnet))).collect()
 }
 
-async fn ask(addresses: Vec<IpAddr>, nodes: HashSet<IpAddr>) -> Round {
+/// A node may still answer for a `former` address, which a Service says that it had.
+async fn ask(addresses: Vec<IpAddr>, former: HashSet<IpAddr>, nodes: HashSet<IpAddr>) -> Round {
     for &address in &addresses {
         let any: IpAddr = if address.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()
@@ -124,7 +127,7 @@ async fn ask(addresses: Vec<IpAddr>, nodes: HashSet<IpAddr>) -> Round {
     let own = host_subnets().unwrap_or_default();
     let is_in_use = |address| {
         own.iter().any(|(subnet, _)| subnet.addr() == address)
-            || is_answered(address, &neighbours, &nodes)
+            || is_answered(address, &neighbours, &nodes, &former)
     };
     addresses.into_iter().map(|address| (address, is_in_use(address))).collect()
 }
@@ -134,10 +137,16 @@ async fn neighbours() -> anyhow::Result<Vec<Neighbour>> {
 }
 
 /// An old entry with a node's MAC address is left over from when that node announced the address.
-fn is_answered(address: IpAddr, neighbours: &[Neighbour], nodes: &HashSet<IpAddr>) -> bool {
+fn is_answered(
+    address: IpAddr,
+    neighbours: &[Neighbour],
+    nodes: &HashSet<IpAddr>,
+    former: &HashSet<IpAddr>,
+) -> bool {
     neighbours.iter().filter(|entry| entry.dst == address && entry.lladdr.is_some()).any(|entry| {
         let is_nodes =
             neighbours.iter().any(|it| it.lladdr == entry.lladdr && nodes.contains(&it.dst));
-        !is_nodes || entry.state.iter().any(|state| state == "REACHABLE")
+        let is_fresh = entry.state.iter().any(|state| state == "REACHABLE");
+        !is_nodes || (is_fresh && !former.contains(&address))
     })
 }

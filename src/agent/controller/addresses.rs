@@ -170,42 +170,64 @@ impl Addresses {
             let warning = |why: &Refusal| ObjectEvent::warning(name, state, why.reason(), why);
             decision.warnings.extend(refusals.iter().map(warning));
             decision.warnings.extend(bypass_warning(name, service, state, settings));
-            let mut unpublished = assignment.unpublished_addresses(settings);
-            if !unpublished.is_empty() && !assignment.changes_addresses() {
-                self.unfiltered.insert((*name).clone(), unpublished.clone());
-                if self.filters.is_confirmed(name, &unpublished) {
-                    unpublished.clear();
-                } else if let Some(obstacle) = self.filters.obstacle(name) {
-                    let message = format_args!(
-                        "its address waits until the nodes enforce its source ranges; {obstacle}"
-                    );
-                    let warning = ObjectEvent::warning(name, state, "SourceRangesPending", message);
-                    decision.warnings.push(warning);
-                }
-            } else if let Some(object) = state.services.object(name)
-                && overwritten_with(service).is_some()
+            if assignment.new_addresses().any(|address| unprobed.contains(&address)) {
+                continue;
+            }
+            let withheld = self.withheld_addresses(assignment, state, settings, decision);
+            let is_overwritten = overwritten_with(service).is_some()
                 && !assignment.changes_addresses()
+                && withheld.is_empty();
+            if let Some(object) = state.services.object(name)
+                && (is_overwritten || assignment.restores_grant())
             {
                 if self.corrections.is_paused(name) {
                     let message = "another controller keeps overwriting its ingress IPs; \
                                    the agent goes on serving and announcing those that it granted";
-                    decision.warnings.push(ObjectEvent::warning(
-                        name,
-                        state,
-                        "AddressContested",
-                        message,
-                    ));
-                    continue;
-                }
-                if overwritten_before.get(name) != Some(&object.version) {
+                    let warning = ObjectEvent::warning(name, state, "AddressContested", message);
+                    decision.warnings.push(warning);
+                    // No node announces an address without the record of its grant, so that is always restored.
+                    if is_overwritten {
+                        continue;
+                    }
+                } else if overwritten_before.get(name) != Some(&object.version) {
                     self.corrections.note(name);
                 }
                 self.overwritten.insert(object.name.clone(), object.version.clone());
             }
-            if !assignment.new_addresses().any(|address| unprobed.contains(&address)) {
-                decision.patches.extend(patches::status_patch(assignment, &unpublished, state));
-            }
+            decision.patches.extend(patches::status_patch(assignment, &withheld, state));
         }
+    }
+
+    /// The addresses that a Service's status must not show yet, because some node does not filter them.
+    fn withheld_addresses(
+        &mut self,
+        assignment: &Assignment,
+        state: &State,
+        settings: &Settings,
+        decision: &mut Decision,
+    ) -> Vec<IpAddr> {
+        let name = assignment.name;
+        let unpublished = assignment.unpublished_addresses(settings);
+        // The nodes write their filters only once the grant is recorded.
+        if unpublished.is_empty() || assignment.changes_addresses() {
+            return unpublished;
+        }
+        self.unfiltered.insert(name.clone(), unpublished.clone());
+        if self.filters.is_confirmed(name, &unpublished) {
+            return Vec::new();
+        }
+        if let Some(obstacle) = self.filters.obstacle(name) {
+            let message = format_args!(
+                "its address waits until the nodes enforce its source ranges; {obstacle}"
+            );
+            decision.warnings.push(ObjectEvent::warning(
+                name,
+                state,
+                "SourceRangesPending",
+                message,
+            ));
+        }
+        unpublished
     }
 
     fn is_safe(

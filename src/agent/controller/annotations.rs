@@ -103,10 +103,18 @@ pub fn label_patches<'a>(
     let labels: Vec<_> = egress.requests().filter_map(label).collect();
     let wanted: BTreeSet<_> =
         labels.iter().filter_map(|(name, label)| Some((host_of(name)?, label.as_str()))).collect();
+    // The host of a Service whose `EgressService` cannot be read is not known, so its label stays where it is.
+    let is_unknown = |name| egress.request(name).is_some_and(|request| request.awaits_resource);
+    let kept: BTreeSet<_> = labels
+        .iter()
+        .filter(|(name, _)| is_unknown(name))
+        .map(|(_, label)| label.as_str())
+        .collect();
     let patch = |(name, node): (&Name, &Node)| {
         let host = name.name.as_str();
         let stale = (node.labels.keys().map(Text::as_str))
-            .filter(|key| key.starts_with(LABEL_PREFIX) && !wanted.contains(&(host, key)));
+            .filter(|key| key.starts_with(LABEL_PREFIX) && !wanted.contains(&(host, key)))
+            .filter(|key| !kept.contains(key));
         let missing = (wanted.range((host, "")..).take_while(|(its, _)| *its == host))
             .filter(|(_, key)| !node.labels.contains_key(*key));
         let changes: BTreeMap<_, _> =

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
+use itertools::chain;
 use tokio::sync::Mutex;
 
 use crate::base::{Name, Text};
@@ -62,19 +63,22 @@ impl Filters {
         }
         // Services that stay unconfirmed must not fill every round.
         let asked = Waiting::from_iter(fastrand::choose_multiple(waiting, MAX_SERVICES_ASKED));
+        let objects = asked.keys().filter_map(|name| state.services.object(name));
         let question = Question {
             awaited: Awaited::Filtered,
             services: asked.keys().cloned().collect(),
-            revision: state.services.revision(),
+            revision: objects.map(|object| object.revision()).max().unwrap_or_default(),
         };
         // A node that has failed draws no traffic, and must not keep the others from theirs.
-        let is_in_service =
-            |node: &&str| Verdict::of(node, &state.liveness, reachability).keeps_addresses();
+        let is_in_service = |node: &&str| {
+            state.node(node).is_some_and(|node| node.ready)
+                && Verdict::of(node, &state.liveness, reachability).keeps_addresses()
+        };
         let nodes = state.linux_nodes().filter(is_in_service).map(Text::from).collect();
         let agents = self.agents.clone();
         let round = async move {
             let obstacles = match ask(&mut *agents.lock().await, &question, &nodes).await {
-                Ok(answers) => question.unconfirmed(|name| first_obstacle(name, &answers)),
+                Ok(answers) => obstacles_in(&answers, &question, &nodes),
                 Err(error) => question.unconfirmed(|_| Some(format!("{error:#}"))),
             };
             if obstacles.len() == asked.len() {
@@ -101,18 +105,30 @@ async fn ask(
     nodes: &BTreeSet<Text>,
 ) -> anyhow::Result<Answers<Unconfirmed>> {
     agents.refresh().await?;
-    let is_asked = |pod: &AgentPod| pod.part != Part::Cluster && nodes.contains(&pod.node);
+    let is_asked = |pod: &AgentPod| match pod.part {
+        Part::Node => nodes.contains(&pod.node),
+        Part::Sidecar => true,
+        Part::Cluster => false,
+    };
     agents.confirm(question, is_asked).await
 }
 
-/// An agent that does not answer holds a Service up only while its pod counts as ready.
-fn first_obstacle(name: &Name, answers: &Answers<Unconfirmed>) -> Option<String> {
-    answers.0.iter().find_map(|(pod, answer)| {
-        let cause = match answer {
-            Ok(answer) => answer.body.get(name)?,
-            Err(cause) if pod.is_ready => cause,
-            Err(_) => return None,
-        };
-        Some(format!("{}: {cause}", pod.node))
+fn obstacles_in(
+    answers: &Answers<Unconfirmed>,
+    question: &Question,
+    nodes: &BTreeSet<Text>,
+) -> Unconfirmed {
+    // Without the chart there are no pods to ask, and only each announcer's own check is left.
+    if answers.0.is_empty() {
+        return Unconfirmed::new();
+    }
+    let names = || nodes.iter().map(Text::as_str);
+    let silent = chain(answers.without_node_agent(names()), answers.missing(names())).next();
+    question.unconfirmed(|name| {
+        let lagging = answers.0.iter().find_map(|(pod, answer)| {
+            Some((pod.node.clone(), answer.as_ref().ok()?.body.get(name)?.clone()))
+        });
+        let (node, cause) = silent.clone().or(lagging)?;
+        Some(format!("{node}: {cause}"))
     })
 }

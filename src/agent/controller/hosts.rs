@@ -150,8 +150,7 @@ impl Hosts {
                 self.corrections.note(name);
             }
         }
-        let knows_hosts = egress.requests().all(|(_, request)| !request.awaits_resource);
-        if settings.egress.is_some() && knows_hosts {
+        if settings.egress.is_some() {
             let host_of = |name| self.egress_host(name, egress, state).node;
             decision.patches.extend(annotations::label_patches(state, egress, settings, host_of));
         }

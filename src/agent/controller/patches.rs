@@ -55,7 +55,7 @@ pub fn status_patch(assignment: &Assignment, withheld: &[IpAddr], state: &State)
     let conditions = chain(stale, grant.as_ref().map(condition)).collect_vec();
     let shown = ingress.iter().filter(|entry| !withheld.contains(&entry.address)).collect_vec();
     let entries = (!shown.is_empty()).then(|| shown.iter().copied().map(entry).collect_vec());
-    let copy = (!shown.is_empty()).then(|| shown.iter().map(|entry| entry.address).join(","));
+    let copy = grant.as_ref().map(|grant| grant.addresses.iter().join(","));
     let mut body = json!({
         "metadata": {"annotations": {GRANTED_ANNOTATION: copy}},
         "status": {"loadBalancer": {"ingress": entries}, "conditions": conditions},

@@ -55,3 +55,26 @@ pub fn off_link_warning(name: &Name, pool: &Pool, state: &State) -> Option<Objec
     );
     Some(ObjectEvent::warning_on_pool(name, state, "PoolOffLink", message))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::*;
+
+    #[test]
+    fn where_the_speakers_run_is_recorded_so_that_it_outlasts_them() {
+        let pool = address_pool("p", &["198.51.100.0/24"]);
+        let speaker = metallb_pod("speaker").set("spec.nodeName", "n1");
+        let patch_in = |state: &State| {
+            let (name, pool) = state.pools.iter().next().unwrap();
+            metadata_patch(name, pool, state.speaker_nodes().as_ref())
+        };
+        let with_speaker = state(all![nodes(3), pool, speaker]);
+        let body = patch_in(&with_speaker).unwrap().body;
+        let record = body["metadata"]["annotations"][SPEAKER_NODES_ANNOTATION].as_str().unwrap();
+        let afterwards =
+            state(all![nodes(3), pool.clone().annotate(SPEAKER_NODES_ANNOTATION, record)]);
+        assert_eq!(afterwards.speaker_nodes(), with_speaker.speaker_nodes());
+        assert!(patch_in(&afterwards).is_none());
+    }
+}

@@ -242,14 +242,18 @@ impl Writer {
                 view.is_returning(&name) && hand_back::are_current(&name, &vips, view);
             let is_unpublished = self.freed_ports.is_waiting(&name)
                 && hand_back::are_unpublished(&name, &vips, view);
+            // Another Service may have claimed one of the freed ports, which marks only that Service.
+            let work = Work::Service(name.clone());
+            let is_outdated =
+                self.freed_ports.is_waiting(&name) && !view.step(&work).changes.is_empty();
             if is_taken_back {
                 self.tracker.derived.taken_back.insert(name.clone());
             }
             if is_unpublished {
                 self.tracker.derived.unpublished.insert(name.clone());
             }
-            if is_taken_back || is_unpublished {
-                self.tracker.queue.mark(Work::Service(name), Priority::Urgent);
+            if is_taken_back || is_unpublished || is_outdated {
+                self.tracker.queue.mark(work, Priority::Urgent);
                 has_released = true;
             }
         }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::base::Name;
-use crate::base::net::Family;
+use crate::base::net::{Destination, Family, Protocol};
 use crate::base::timing::Backoff;
 use crate::k8s::{FrontendKind, State};
 use crate::nbdb::models::LoadBalancer;
@@ -23,8 +23,14 @@ use crate::topology::ovnkube;
 pub const LOOKS_AT_ONCE: usize = 50;
 const POLL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(2));
 
-/// The entries of ovnkube's rows for one Service: each VIP with its backends.
-pub type Vips = Vec<(String, String)>;
+/// One entry of ovnkube's rows for a Service.
+pub struct OvnkubeVip {
+    protocol: Protocol,
+    vip: String,
+    backends: String,
+}
+
+pub type Vips = Vec<OvnkubeVip>;
 
 /// The Services for which ovnkube's rows are awaited.
 pub struct HandBack {
@@ -102,16 +108,24 @@ impl HandBack {
 /// What ovnkube has in NB for each of these Services.
 pub async fn ovnkubes_vips(replica: &Replica, names: &[Name]) -> Result<Vec<Vips>, Error> {
     let tests: Vec<_> = names.iter().map(ovnkube::rows_of_service).collect();
-    let found = replica.select(LoadBalancer::TABLE, &tests, &["vips"]).await?;
+    let found = replica.select(LoadBalancer::TABLE, &tests, &["vips", "protocol"]).await?;
+    Ok(found.iter().map(|rows| rows.iter().flat_map(vips_in).collect()).collect())
+}
+
+fn vips_in(row: &Value) -> Vips {
+    let protocol = Protocol::of_keyword(row["protocol"].as_str());
     // RFC 7047 spells a map as ["map", [[key, value], …]].
-    let entries = |row: &Value| serde_json::from_value::<Vips>(row["vips"][1].clone());
-    Ok(found.iter().map(|rows| rows.iter().flat_map(entries).flatten().collect()).collect())
+    let entries: Vec<(String, String)> =
+        serde_json::from_value(row["vips"][1].clone()).unwrap_or_default();
+    entries.into_iter().map(|(vip, backends)| OvnkubeVip { protocol, vip, backends }).collect()
 }
 
 /// Whether ovnkube's rows have none of the restricted ports that a Service has given up.
 pub fn are_unpublished(name: &Name, vips: &Vips, view: View) -> bool {
-    let served: HashSet<SocketAddr> = vips.iter().filter_map(|(vip, _)| vip.parse().ok()).collect();
-    !view.freed_ports(name).iter().any(|port| served.contains(&port.socket))
+    let freed = view.freed_ports(name);
+    !vips.iter().any(|OvnkubeVip { protocol, vip, .. }| {
+        vip.parse().is_ok_and(|socket| freed.contains(&Destination { socket, protocol: *protocol }))
+    })
 }
 
 /// Whether ovnkube's rows can take the place of the agent's. One that has stalled may have rows from
@@ -129,7 +143,7 @@ pub fn are_current(name: &Name, vips: &Vips, view: View) -> bool {
         model.frontends.iter().filter(|served| served.frontend.kind == FrontendKind::ClusterIp);
     cluster_ips.all(|served| {
         let vip = served.cluster_ip.to_string();
-        let lists: Vec<_> = vips.iter().filter(|(key, _)| *key == vip).map(|it| &it.1).collect();
+        let lists: Vec<_> = vips.iter().filter(|it| it.vip == vip).map(|it| &it.backends).collect();
         let backends: Vec<_> = lists.iter().flat_map(|list| list.split_terminator(',')).collect();
         let choice = &served.inside.choice;
         let needs_backends = !choice.is_local && !choice.otherwise.backends.is_empty();

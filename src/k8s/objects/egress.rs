@@ -31,6 +31,9 @@ pub struct EgressRequest {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub except: Vec<IpNet>,
     pub fail_closed: bool,
+    /// Whether an `EgressService` asks, and not the annotation.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub by_resource: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

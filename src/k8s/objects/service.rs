@@ -133,11 +133,19 @@ impl Service {
         self.ingress.iter().map(|ingress| ingress.address)
     }
 
+    /// The ingress IPs that its status lists, whatever the agent has granted.
+    pub fn shown_ingress_ips(&self) -> Vec<IpAddr> {
+        let overwritten = self.pool.as_ref().and_then(|pool| pool.overwritten_with.clone());
+        overwritten.unwrap_or_else(|| self.ingress_ips().collect())
+    }
+
     /// Whether it has addresses or ports for outside clients.
     pub fn is_exposed(&self) -> bool {
-        !self.ingress.is_empty()
-            || !self.external_ips.is_empty()
-            || self.ports.iter().any(|port| port.node_port.is_some())
+        !self.ingress.is_empty() || !self.external_ips.is_empty() || self.has_node_ports()
+    }
+
+    pub fn has_node_ports(&self) -> bool {
+        self.ports.iter().any(|port| port.node_port.is_some())
     }
 
     /// Whether its ingress IPs are from one of the agent's pools.

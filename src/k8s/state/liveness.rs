@@ -68,7 +68,9 @@ impl Liveness {
         let in_own_view = (0..succession.len()).find(|&place| {
             let node = succession[place];
             // A standby with no agent could not set up the address's egress.
-            let is_useless = place > 0 && self.troubled.get(node).is_some_and(|it| it.is_silent);
+            let has_no_agent = self.unheard.contains(node)
+                || self.troubled.get(node).is_some_and(|trouble| trouble.is_silent);
+            let is_useless = place > 0 && has_no_agent;
             !self.is_gone(node) && !is_useless
         });
         let by_own_word = (1..succession.len()).rfind(|&place| {
@@ -123,6 +125,11 @@ mod tests {
             ("another node has", on_n1("n4", &["n1", "n2"]), "n1"),
             ("the first is across a cut, and says so", mutual, "n1"),
             ("the first has no agent", without_agent("n1", ejecting(&[])), "n1"),
+            (
+                "its agent was gone before this process started",
+                Liveness { unheard: ["n2".into()].into(), ..ejecting(&["n1"]) },
+                "n3",
+            ),
             ("a dead node's standby has none", without_agent("n2", ejecting(&["n1"])), "n3"),
         ] {
             assert_eq!(liveness.acting(&["n1", "n2", "n3"]), Some(wanted), "{case}");

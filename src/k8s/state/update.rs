@@ -279,6 +279,7 @@ impl State {
 
     fn apply_services(&mut self, event: Delta<Service>, changed: &mut Changed) {
         let (mut egress, mut crossed) = (Vec::new(), HashSet::new());
+        let mut local_affinity = HashSet::new();
         self.services.apply(event, |object, is_new| {
             let name = &object.name;
             changed.note(object, is_new);
@@ -309,7 +310,13 @@ impl State {
                     self.with_affinity.remove(name);
                 }
                 if service.keeps_client_address() {
-                    changed.contested.affinity.insert(name.namespace.clone());
+                    let addresses: Vec<_> = service.exposed_addresses().collect();
+                    let selector = service.affinity_selector.clone();
+                    let traits = (name.clone(), selector, addresses, service.has_node_ports());
+                    // What is the same before and after cancels out.
+                    if !local_affinity.remove(&traits) {
+                        local_affinity.insert(traits);
+                    }
                 }
             }
             for &address in &service.cluster_ips {
@@ -336,6 +343,10 @@ impl State {
             }
         });
         self.index_egress(egress, changed);
+        changed
+            .contested
+            .affinity
+            .extend(local_affinity.into_iter().map(|(name, ..)| name.namespace));
         // Anyone may have lost to the rows of a Service whose claims are unknown.
         changed.unknown_claims |= !crossed.is_empty();
         changed.contested.everything |= !crossed.is_empty();

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::base::{Name, Text};
@@ -127,7 +126,7 @@ impl PoolAnswer {
                     .filter(|&holder| holder != name)
                     .cloned()
                     .collect(),
-                written: assignment.service.ingress_ips().contains(&address),
+                written: assignment.service.shown_ingress_ips().contains(&address),
             }
         };
         Some(Self {

@@ -51,7 +51,7 @@ fn every_path_reaches_all_of_its_backends_and_no_other_and_with_affinity_one() {
         if has_affinity(cell) {
             seen.len() >= MIN_ANSWERS
         } else {
-            seen.iter().unique().count() == cell.due().len()
+            seen.iter().unique().count() == cell.due().len() && seen.len() >= MIN_ANSWERS
         }
     };
     let mut failures = BTreeSet::new();
