@@ -124,6 +124,7 @@ pub fn paths() -> Vec<(&'static str, Frontend)> {
 }
 
 pub fn cells(network: Network) -> Vec<Cell> {
+    let only_large = setting("ONLY_LARGE", false);
     let kinds = protocols().iter().chain(large_kinds());
     let all = iproduct!(services(network), paths(), FAMILIES, kinds).map(
         |(service, (client, frontend), family, &kind)| Cell {
@@ -137,6 +138,7 @@ pub fn cells(network: Network) -> Vec<Cell> {
     // `far` is not in a guest, and a refusal has no size.
     all.filter(|cell| (cell.client, cell.kind) != ("far", "sctp"))
         .filter(|cell| !cell.is_large() || !cell.due().is_empty())
+        .filter(|cell| cell.is_large() || !only_large)
         // A node is on the default network.
         .filter(|it| {
             network == Network::Default

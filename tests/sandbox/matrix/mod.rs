@@ -127,7 +127,7 @@ fn record(answers: &Answers) {
 #[ignore = "needs ovnkube"]
 fn a_service_that_is_handed_over_answers_as_it_did_under_ovnkube() {
     let theirs = compare_with_ovnkube(Network::Default);
-    if setting("RECORD", false) {
+    if setting("RECORD", false) && !setting("ONLY_LARGE", false) {
         record(&theirs);
     }
 }
