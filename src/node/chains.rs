@@ -89,6 +89,7 @@ impl Script {
             "route_host",
             format!("{remembered} meta mark set {VIA_MANAGEMENT_PORT_MARK:#x}"),
         );
+        self.stop_loops(&layout.bridge);
         if *has_networks {
             self.network_marks(management);
         }
@@ -97,6 +98,20 @@ impl Script {
         }
         if layout.has_xfrm_policies {
             self.xfrm_marks();
+        }
+    }
+
+    /// A packet for a pool address that no rule has translated, such as a ping, would be routed back to
+    /// the link. The router, or the address's former announcer, would return it until its TTL ran out.
+    fn stop_loops(&mut self, bridge: &str) {
+        self.line(format!(
+            "add chain {HOST} stop_loops {{ type filter hook forward priority 0; }}"
+        ));
+        for family in Family::BOTH {
+            let (ip, set) = (keyword(family), format!("pool_addresses{}", family.version()));
+            self.set(HOST, &set, &format!("{ip} daddr"));
+            let turns_back = format!("iifname \"{bridge}\" oifname \"{bridge}\"");
+            self.rule(HOST, "stop_loops", format!("{turns_back} {ip} daddr @{set} drop"));
         }
     }
 

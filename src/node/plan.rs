@@ -38,6 +38,9 @@ pub struct NodePlan {
     pub source_ranges: Keyed<RangesId, Rc<[IpNet]>>,
     /// The restricted addresses that ovnkube's rules would let anyone reach if ours were gone.
     pub guarded_addresses: Keyed<IpAddr, ()>,
+    /// The addresses from the agent's pools, whoever serves them.
+    #[serde(default)]
+    pub pool_addresses: Keyed<IpAddr, ()>,
     /// The user-defined networks that the frontends are on, each by its number and with its prefix.
     pub networks: Keyed<u16, Text>,
     /// The Services that keep their rules until ovnkube-node has its own.
@@ -76,6 +79,7 @@ pub struct Subnets {
 #[derive(Debug, Default, PartialEq)]
 pub struct Changes {
     pub frontends: Before<Destination, HostFrontend>,
+    pub pool_addresses: Before<IpAddr, ()>,
     pub egress_pods: Before<IpAddr, HostedPod>,
     pub egress_sources: Before<IpAddr, ()>,
     pub egress_ports: Before<Destination, ()>,
@@ -96,8 +100,13 @@ impl NodePlan {
             has_new_node: true,
             ..saved.unwrap_or_default()
         };
-        let saved: BTreeSet<_> =
-            chain(plan.frontends.services(), plan.health_ports.services()).cloned().collect();
+        let saved: BTreeSet<_> = chain!(
+            plan.frontends.services(),
+            plan.health_ports.services(),
+            plan.pool_addresses.services()
+        )
+        .cloned()
+        .collect();
         let gone = saved.iter().filter(|name| state.services.object(name).is_none());
         for name in chain(state.services.names(), gone).filter(|name| !name.namespace.is_empty()) {
             // The label stands in for a saved plan that is missing.
@@ -145,6 +154,7 @@ impl NodePlan {
         let (by_source, by_mark) = (self.ip_rules.take_changes(), self.networks.take_changes());
         Changes {
             frontends: self.frontends.take_changes(),
+            pool_addresses: self.pool_addresses.take_changes(),
             egress_pods: self.egress_pods.take_changes(),
             egress_sources: self.egress_sources.take_changes(),
             egress_ports: self.egress_ports.take_changes(),
@@ -233,6 +243,9 @@ impl NodePlan {
         let Inputs { state, settings, .. } = inputs;
         if !state.has_unknown_claims(name) {
             self.update_freed_ports(name, state);
+            let holder = state.services.get(name).filter(|service| service.is_assigned());
+            let granted = holder.into_iter().flat_map(Service::ingress_ips);
+            self.pool_addresses.set(name, granted.map(|address| (address, ())));
             let guarded = state.services.get(name).map(|it| guarded_addresses(it, settings));
             self.guarded_addresses.set(name, guarded.into_iter().flatten().map(|it| (it, ())));
         }

@@ -87,6 +87,9 @@ impl Ruleset {
             ..Changes::default()
         };
         ruleset.change_egress(plan, &everything, &mut difference);
+        difference
+            .new
+            .extend(plan.pool_addresses.iter().map(|(address, ())| pool_address(address)));
         let script = ruleset.finish(difference);
         (ruleset, script)
     }
@@ -105,6 +108,10 @@ impl Ruleset {
         self.change_egress(plan, changes, &mut difference);
         if difference.old == difference.new {
             self.take_from_backlog(plan, &mut difference);
+        }
+        for (&address, before) in &changes.pool_addresses {
+            let elements = if before.is_some() { &mut difference.old } else { &mut difference.new };
+            elements.insert(pool_address(address));
         }
         self.finish(difference)
     }
@@ -307,6 +314,10 @@ impl Ruleset {
 fn size_class(before: Option<&HostFrontend>, now: Option<&HostFrontend>) -> Option<u8> {
     let class_of = |frontend: Option<&HostFrontend>| frontend?.size_class;
     class_of(now).or(class_of(before))
+}
+
+fn pool_address(address: IpAddr) -> Element {
+    Element::new(HOST, "pool_addresses", Family::of(address), address)
 }
 
 fn except_chain(hosted: &HostedPod) -> Option<RangesChain> {

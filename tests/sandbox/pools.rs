@@ -69,3 +69,32 @@ fn one_address_serves_ingress_and_egress_through_a_failover() {
     lab.cut_off("n1");
     both_ways_through("n2");
 }
+
+#[test]
+fn an_announcer_sends_nothing_for_its_address_back_to_the_link() {
+    let lab = Lab::new();
+    let pool =
+        on_link().set("spec.nodeSelector.matchLabels", json!({"kubernetes.io/hostname": "n1"}));
+    lab.apply(all![pool, web().in_pool("lan"), pods(&["p1a"])]);
+    for family in FAMILIES {
+        let (address, ip) = (family.pick(FIRST), family.pick("ip ip6"));
+        reaches("tcp", &family.at(FIRST, 80), "p1a");
+        let count = |hook: &str| {
+            format!(
+                "chain {hook}_count {{ type filter hook {hook} priority 200; {ip} daddr {address} tcp dport 9 counter; }};"
+            )
+        };
+        sh(
+            "n1",
+            &format!(
+                "nft 'add table inet counts {{ {} {} }}'",
+                count("prerouting"),
+                count("postrouting")
+            ),
+        );
+        answers("outside", &format!("tcp {} 1", family.at(FIRST, 9)));
+        let counters = sh("n1", "nft list table inet counts; nft delete table inet counts");
+        let is_zero = counters.split("counter packets ").skip(1).map(|rest| rest.starts_with("0 "));
+        assert_eq!(is_zero.collect::<Vec<_>>(), [false, true], "{counters}");
+    }
+}
