@@ -33,7 +33,7 @@ pub use request::query;
 pub use resource_warnings::resource_warnings;
 pub use selector::{Labels, Selector};
 pub use state::{
-    Changed, Completeness, Liveness, State, Trouble, UnknownNetwork, Update, succession,
+    Changed, Completeness, Liveness, MacsByNode, State, Trouble, UnknownNetwork, Update, succession,
 };
 pub use watch::Watches;
 #[cfg(test)]

@@ -58,6 +58,15 @@ impl PeerAgent {
         self.unanswered = None;
     }
 
+    /// Takes the MAC addresses from before this process restarted, unless the agent has answered since.
+    pub fn recall(&mut self, macs: Vec<(Text, Mac)>) {
+        if self.status.is_none() {
+            self.status =
+                Some(AgentStatus { announces: true, serves: true, restorations: 0, macs });
+            self.ask();
+        }
+    }
+
     pub fn is_silent(&self) -> bool {
         self.status.is_some() && self.unanswered >= Some(SILENT)
     }

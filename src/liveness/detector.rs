@@ -14,7 +14,7 @@ use super::peer::{Circumstances, DEAD, Peer, SUSPECT};
 use super::ticks::{SECOND, Ticks};
 use super::witnesses::{Loss, Standing, Witnesses};
 use crate::base::Text;
-use crate::k8s::Liveness;
+use crate::k8s::{Liveness, MacsByNode};
 
 /// Each node is watched by this many of those before it on the ring, which each probe it in every
 /// so many ticks.
@@ -84,6 +84,8 @@ pub struct Detector {
     published: (Ticks, AgentStatus),
     /// The nodes that are in a failover order with this one.
     partners: BTreeSet<Text>,
+    /// What this process knew of other nodes before it restarted, until it has met those.
+    recalled: MacsByNode,
     notices: Notices,
     /// The addresses that this node holds by its saved state.
     resumed: Vec<(IpAddr, u64)>,
@@ -108,6 +110,7 @@ impl Detector {
             cut_off: 0,
             had_suspects: 0,
             ejected_by: BTreeMap::new(),
+            recalled: MacsByNode::new(),
             notices: Notices::default(),
             resumed: Vec::new(),
         }
@@ -139,6 +142,11 @@ impl Detector {
     pub fn set_status(&mut self, status: AgentStatus, partners: BTreeSet<Text>) {
         self.reported = (self.now, status);
         self.partners = partners;
+    }
+
+    /// An agent that is down cannot tell a restarted process its MAC addresses, so those are saved.
+    pub fn recall(&mut self, macs: MacsByNode) {
+        self.recalled = macs;
     }
 
     /// Where a broadcast goes. Datagrams for the dead would fill the socket while they wait for ARP.
@@ -284,6 +292,11 @@ impl Detector {
             let status = peer.agent.status.as_ref().filter(|status| status.restorations > 0)?;
             Some((peer.member.name.clone(), status.restorations))
         });
+        let macs = self.peers.iter().enumerate().filter_map(|(at, peer)| {
+            let (name, macs) = (&peer.member.name, &peer.agent.status.as_ref()?.macs);
+            let may_answer = at < watched || self.partners.contains(name);
+            (may_answer && !macs.is_empty()).then(|| (name.clone(), macs.clone()))
+        });
         let is_unknown =
             |peer: &Peer| peer.member.is_ready && !peer.has_answered && !peer.is_ejected;
         let is_doubtful = self.doubted == self.now;
@@ -302,6 +315,7 @@ impl Detector {
             ejected_by: ejected_by.collect(),
             unheard: names(&|peer| peer.agent.status.is_none()),
             troubled: troubled.collect(),
+            macs: macs.collect(),
             restorations: restorations.collect(),
             is_fenced: self.is_fenced(),
             superseded: self.notices.received.clone(),
@@ -435,6 +449,9 @@ impl Detector {
         let by_turns = (now / SECOND as usize).checked_rem(self.peers.len());
         let mut questions = Vec::new();
         for (at, peer) in self.peers.iter_mut().enumerate().filter(|(_, peer)| peer.lives()) {
+            if let Some(macs) = self.recalled.remove(&peer.member.name) {
+                peer.agent.recall(macs);
+            }
             let is_watched_now = at < watched && (now + at).is_multiple_of(STATUS_PERIOD as usize);
             let has_turn = by_turns == Some(at) && self.now.is_multiple_of(SECOND);
             if (is_watched_now && self.is_node) || has_turn {

@@ -22,7 +22,7 @@ use super::sockets::Sockets;
 use super::ticks::{SECOND, Ticks};
 use crate::base::metrics::Metrics;
 use crate::base::{Deduper, Text};
-use crate::k8s::{Informer, Liveness, State};
+use crate::k8s::{Informer, Liveness, MacsByNode, State};
 
 const TICK: Duration = Duration::from_millis(1000 / SECOND as u64);
 /// A tick that comes this much later than the last shows that the process was paused.
@@ -56,6 +56,7 @@ enum Input {
     Status(AgentStatus, BTreeSet<Text>),
     Notice(Notice),
     ForgetNotices,
+    Recall(MacsByNode),
     Resumed(Vec<(IpAddr, u64)>),
 }
 
@@ -95,6 +96,11 @@ impl Participant {
     pub fn resume(&self, members: Members, addresses: Vec<(IpAddr, u64)>) {
         self.inputs.send(Input::Members(members)).ok();
         self.inputs.send(Input::Resumed(addresses)).ok();
+    }
+
+    /// Takes the [`Liveness::macs`] that were saved before a restart.
+    pub fn recall(&self, macs: MacsByNode) {
+        self.inputs.send(Input::Recall(macs)).ok();
     }
 
     /// Stops asking, because the API server has answered.
@@ -219,6 +225,7 @@ impl Thread {
             Input::Status(status, partners) => self.detector.set_status(status, partners),
             Input::Notice(notice) => self.detector.notify(notice),
             Input::ForgetNotices => self.detector.forget_notices(),
+            Input::Recall(macs) => self.detector.recall(macs),
             Input::Resumed(addresses) => self.detector.set_resumed(addresses),
         }
     }

@@ -419,6 +419,20 @@ fn a_crashed_agents_macs_are_known_within_two_seconds_and_until_it_announces_aga
 }
 
 #[test]
+fn a_process_that_restarts_while_an_agent_is_down_knows_its_macs_from_before() {
+    let mut simulation = Simulation::of(4);
+    simulation.run(2 * SECOND);
+    simulation.detectors[1] = None;
+    let saved = simulation.view(2).macs;
+    simulation.start(2);
+    simulation.detectors[2].as_mut().unwrap().recall(saved);
+    simulation.until(|it| !it.view(2).is_fenced);
+    let troubled = simulation.view(2).troubled;
+    assert_eq!(troubled.keys().join(" "), "n1");
+    assert_eq!(troubled["n1"].unanswered, [("breth0".into(), [1; 6])]);
+}
+
+#[test]
 fn the_leader_hears_at_once_that_a_node_has_lost_its_nb_and_later_that_this_lasts() {
     let mut simulation = Simulation::of(30);
     simulation.run(2 * SECOND);

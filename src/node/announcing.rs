@@ -18,7 +18,7 @@ use super::status::{NodeAgent, repairs};
 use crate::base::Text;
 use crate::base::links::{host_subnets, link_address};
 use crate::base::net::Mac;
-use crate::k8s::{Changed, Node};
+use crate::k8s::{Changed, MacsByNode, Node};
 use crate::liveness::{AgentStatus, Members, Participant};
 
 /// This many fit a message.
@@ -31,6 +31,8 @@ pub struct Knowledge {
     /// Where each address of which this node is the announcer or a standby would be announced.
     interfaces: BTreeMap<IpAddr, BTreeSet<String>>,
     members: Members,
+    #[serde(default)]
+    peer_macs: MacsByNode,
 }
 
 pub struct Announcing<'a> {
@@ -71,6 +73,9 @@ impl<'a> Announcing<'a> {
         let mut repair = repairs();
         let mut withheld = self.agent.withheld.subscribe();
         self.agent.withheld.send_replace(self.knowledge.announced.withheld.clone());
+        if let Some(peers) = self.peers {
+            peers.recall(self.knowledge.peer_macs.clone());
+        }
         if !informer.is_loaded() {
             self.resume();
         }
@@ -110,7 +115,21 @@ impl<'a> Announcing<'a> {
                 self.announce().await;
                 self.report_to_peers();
             }
+            if is_due && self.is_live {
+                self.note_peer_macs();
+            }
             self.file.save(&self.knowledge);
+        }
+    }
+
+    fn note_peer_macs(&mut self) {
+        let state = self.agent.informer.state();
+        let saved = &mut self.knowledge.peer_macs;
+        let before = saved.clone();
+        saved.extend(state.liveness.macs.clone());
+        saved.retain(|node, _| state.node(node).is_some());
+        if *saved != before {
+            self.file.mark_dirty();
         }
     }
 

@@ -9,6 +9,9 @@ use k8s_openapi::jiff::Timestamp;
 use crate::base::Text;
 use crate::base::net::Mac;
 
+/// For each of some nodes, the interfaces on which it announces, with their MAC addresses.
+pub type MacsByNode = BTreeMap<Text, Vec<(Text, Mac)>>;
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Liveness {
     /// The name of this process's host, if it takes part.
@@ -33,6 +36,8 @@ pub struct Liveness {
     pub unheard: BTreeSet<Text>,
     /// The nodes that live, but whose agents do not do all that they should.
     pub troubled: BTreeMap<Text, Trouble>,
+    /// The nodes in whose name this one may have to answer.
+    pub macs: MacsByNode,
     /// How often each node's agent has had to restore its nftables rules, if ever.
     pub restorations: BTreeMap<Text, u32>,
     /// Whether this node must announce nothing.

@@ -11,7 +11,7 @@ mod query;
 mod update;
 
 pub use self::changed::Changed;
-pub use self::liveness::{Liveness, Trouble, succession};
+pub use self::liveness::{Liveness, MacsByNode, Trouble, succession};
 pub use self::networks::UnknownNetwork;
 pub use self::query::{Completeness, State};
 pub use self::update::Update;
