@@ -736,7 +736,10 @@ fn another_proxys_service_is_filtered_and_its_new_address_is_withheld_until_then
     assert!(script.contains("ip saddr { 198.51.100.0/24 } return"), "{script}");
     assert_eq!(
         helper.elements.keys().collect_vec(),
-        [&("restricted4".into(), "192.0.2.1 . tcp . 80".into())]
+        [
+            &("pool_addresses4".into(), "192.0.2.1".into()),
+            &("restricted4".into(), "192.0.2.1 . tcp . 80".into())
+        ]
     );
     assert!(!helper.plan.has_rules(&name("web")));
     assert_eq!([&helper, &helper.restart(&cluster)].map(|it| it.announces(&cluster).len()), [0, 0]);

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use itertools::{Itertools, chain};
 
 use super::work::{egress_owner, shared_egress_owner as shared_owner};
-use crate::base::net::{Family, complement};
+use crate::base::net::{Family, Protocol, complement};
 use crate::base::settings::Settings;
 use crate::base::text::digest;
 use crate::base::{Name, Text};
@@ -27,6 +27,9 @@ use crate::topology::ovnkube::{self, REPLY_MARK, REROUTE_PRIORITY};
 const NO_REROUTE_PRIORITY: i64 = 102;
 /// Only the highest QoS rule that matches acts, and a reply that another took would be rerouted and lost.
 const REPLY_MARK_PRIORITY: i64 = 32_767;
+
+/// The default of `net.ipv4.ip_local_port_range`, which each pod has for itself.
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 /// Keeps traffic between pods, and to the join subnet, from being rerouted.
 pub fn shared(state: &State, cache: &Cache, topology: &Topology, settings: &Settings) -> Wanted {
@@ -115,14 +118,18 @@ pub fn of(
 ) -> Wanted {
     let Some(mut rows) = Rows::new(egress_owner(name), topology) else { return Wanted::default() };
     let id = digest(&name.to_string());
-    let by_port = replies_by_port(model);
+    let by_port = from_ports(model.reply_ports.iter());
     for Reroute { family, pods, next_hop, except } in reroutes {
         let ip = family.version();
         let set = rows.set(format_compact!("ovn_nb_agent_egress_{id}_v{ip}"), pods);
         let (from, nodes) = (format_compact!("ip{ip}.src == ${set}"), shared_set("nodes", family));
         rows.allow("nodes", family, format_compact!("{from} && ip{ip}.dst == ${nodes}"));
         if cache.has_qos_marks {
-            rows.mark_replies(family, &from, topology);
+            rows.mark_replies(
+                family,
+                &format!("{from} && ({})", from_server_port(model)),
+                topology,
+            );
             rows.allow("replies", family, format_compact!("{from} && pkt.mark == {REPLY_MARK}"));
         } else if !by_port.is_empty() {
             rows.allow("replies", family, format_compact!("{from} && ({by_port})"));
@@ -143,9 +150,20 @@ pub fn of(
     rows.wanted
 }
 
-/// Before OVN 24.03, replies to inbound connections can be known only by their source port.
-fn replies_by_port(model: &Model) -> String {
-    let ports = model.reply_ports.iter().map(|&(protocol, port)| (protocol.keyword(), port));
+/// Matches what a pod sends as a server. Once conntrack has lost a connection, as in a restart of Open
+/// vSwitch, it takes whoever speaks next for the client. A pod's own connection would then pass for an
+/// inbound one and leave as the node, if its ephemeral port did not tell otherwise.
+fn from_server_port(model: &Model) -> String {
+    let below = FIRST_EPHEMERAL_PORT;
+    let usual = format!("icmp || tcp.src < {below} || udp.src < {below} || sctp.src < {below}");
+    let high =
+        from_ports(model.reply_ports.iter().filter(|(_, port)| *port >= FIRST_EPHEMERAL_PORT));
+    if high.is_empty() { usual } else { format!("{usual} || {high}") }
+}
+
+/// Matches these source ports. Before OVN 24.03, replies can be known only by those.
+fn from_ports<'a>(ports: impl Iterator<Item = &'a (Protocol, u16)>) -> String {
+    let ports = ports.map(|&(protocol, port)| (protocol.keyword(), port));
     let by_protocol = ports.into_group_map().into_iter().sorted();
     let test = |(protocol, ports): (_, Vec<_>)| {
         format!("{protocol}.src == {{{}}}", ports.iter().join(", "))

@@ -130,6 +130,37 @@ fn no_packet_leaves_with_another_source_through_a_flush_or_from_any_port() {
     }
 }
 
+#[test]
+fn a_connection_that_conntrack_has_lost_keeps_its_source_when_the_server_speaks_first() {
+    let lab = Lab::new();
+    lab.route(INGRESS, "n2");
+    lab.apply(all![web().ingress(INGRESS).egress(&["n2"]), pods(&["p1a"])]);
+    leaves_as("p1a", INGRESS);
+    let hold_answer = "tcp sport 8080 tcp flags & (psh | fin) != 0 counter drop";
+    let as_node = "ip saddr 192.0.2.11 tcp dport 8080 counter";
+    let from_service = "ip saddr 198.51.100.1 tcp dport 8080 counter";
+    let chain = |hook, rules: &str| {
+        format!("chain on_{hook} {{ type filter hook {hook} priority 0; {rules}; }};")
+    };
+    let chains =
+        chain("output", hold_answer) + &chain("input", &format!("{as_node}; {from_service}"));
+    sh("outside", &format!("nft 'add table ip held {{ {chains} }}'"));
+    let count = |chain: &str, rule: usize| {
+        let rules = sh("outside", &format!("nft list chain ip held {chain}"));
+        let counter = rules.split("packets ").nth(rule + 1).unwrap();
+        counter.split(' ').next().unwrap().parse::<usize>().unwrap()
+    };
+    let client = Background::start("p1a", "curl -s -m 15 192.0.2.1:8080; cat");
+    until("the answer to be held twice", || count("on_output", 0) > 2);
+    let before = count("on_input", 1);
+    sh("n1", "ovs-appctl dpctl/flush-conntrack");
+    sh("outside", "nft flush chain ip held on_output");
+    let printed = client.finish();
+    let (as_node, from_service) = (count("on_input", 0), count("on_input", 1));
+    sh("outside", "nft delete table ip held");
+    assert!(as_node == 0 && from_service > before, "{as_node} left as the node; {printed:?}");
+}
+
 /// A pod whose status has no address, until this is dropped.
 struct Unreported<'a>(&'a Lab, &'a str, Value);
 

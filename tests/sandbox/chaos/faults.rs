@@ -340,7 +340,17 @@ fn name(node: usize) -> String {
     format!("n{node}")
 }
 
+/// ovnkube exits when NB, Open vSwitch or the API server stays away, and relies on a kubelet to restart it.
+pub fn revive_ovnkube(node: usize) {
+    if form_has("NETWORK=ovnkube") {
+        sh(&name(node), "kill -0 $(cat /run/ovnkube.pid) || /sandbox/start.sh start ovnkube");
+    }
+}
+
 fn signal(signal: &str, part: Part, node: usize) {
+    if part == Part::Ovnkube {
+        revive_ovnkube(node);
+    }
     let file = match part {
         Part::Agent => "helper",
         Part::Nb => "ovn/ovnnb_db",

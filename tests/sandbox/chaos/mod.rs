@@ -193,6 +193,7 @@ impl<'a> Chaos<'a> {
         while !self.active.is_empty() {
             self.end(0);
         }
+        (1..=workload::NODES).for_each(faults::revive_ovnkube);
         self.until_all_are_served();
         self.wait(RECOVERY);
     }
