@@ -1,7 +1,7 @@
 //! One set of watches and one state, shared by the loops of a process. Each loop takes the changes
 //! at its own pace, so one that waits for a hung peer holds up no other.
 
-use std::cell::{Ref, RefCell, RefMut};
+use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -19,6 +19,8 @@ pub struct Informer {
     subscriptions: RefCell<Vec<Rc<Subscription>>>,
     /// The last failure of a list or a watch.
     failure: RefCell<Option<RequestError>>,
+    /// Whether the fence with which every node starts has been lifted.
+    has_joined: Cell<bool>,
 }
 
 /// The changes that one loop has not seen. There are none until the state is loaded, so each loop
@@ -36,6 +38,7 @@ impl Informer {
             state: Default::default(),
             subscriptions: Default::default(),
             failure: Default::default(),
+            has_joined: Cell::new(false),
         }
     }
 
@@ -132,6 +135,12 @@ impl Informer {
     }
 
     pub fn set_liveness(&self, liveness: Liveness) {
+        // After a cut, the API server's retransmissions have backed off for about as long as it lasted. The
+        // leader may give this node an address meanwhile, so it must not wait for those.
+        let is_back = self.state().liveness.is_fenced && !liveness.is_fenced;
+        if is_back && self.has_joined.replace(true) {
+            self.watches().renew();
+        }
         let mut changed = Changed::default();
         self.state.borrow_mut().set_liveness(liveness, &mut changed);
         self.publish(self.is_loaded().then_some(&changed));

@@ -13,6 +13,7 @@ use kube::api::{ListParams, VersionMatch, WatchEvent, WatchParams};
 use kube::core::{ApiResource, DynamicObject, GroupVersionKind, Request, Resource};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::compat::FuturesAsyncReadCompatExt;
 use tokio_util::io::SyncIoBridge;
@@ -49,6 +50,8 @@ pub struct Reflector<K> {
     namespace: Option<String>,
     labels: Option<String>,
     request: Request,
+    /// Changes when the watch should move to a new connection.
+    renewals: watch::Receiver<()>,
     kind: PhantomData<K>,
 }
 
@@ -87,6 +90,7 @@ impl<K: Kind> Reflector<K> {
         connection: kube::Client,
         namespace: Option<String>,
         labels: Option<String>,
+        renewals: watch::Receiver<()>,
     ) -> Self {
         let path = DynamicObject::url_path(&api_resource::<K>(), namespace.as_deref());
         Self {
@@ -95,6 +99,7 @@ impl<K: Kind> Reflector<K> {
             namespace,
             labels,
             request: Request::new(path),
+            renewals,
             kind: PhantomData,
         }
     }
@@ -238,11 +243,13 @@ impl<K: Kind> Reflector<K> {
             ..WatchParams::default()
         };
         let silent = |late: tokio::time::error::Elapsed| kube::Error::Service(late.into());
+        let mut renewals = self.renewals.clone();
+        renewals.mark_unchanged();
         loop {
             let request =
                 self.request.watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
             let events = timeout(MAX_SILENCE, self.connection.request_events(request)).await;
-            let mut events = pin!(events.map_err(silent)??);
+            let mut events = pin!(events.map_err(silent)??.take_until(renewals.changed()));
             let mut ended_with_bookmark = false;
             while let Some(event) = timeout(MAX_SILENCE, events.next()).await.map_err(silent)? {
                 ended_with_bookmark = matches!(event, Ok(WatchEvent::Bookmark(_)));

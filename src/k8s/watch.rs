@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
@@ -70,6 +71,7 @@ pub struct Watches {
     reports: UnboundedReceiver<Signed>,
     running: HashMap<Subject, Watch>,
     started: u64,
+    renewals: watch::Sender<()>,
     /// The kinds without which nothing may be written, until their first list has come out.
     awaited: HashSet<TypeId>,
 }
@@ -91,6 +93,7 @@ impl Watches {
             reports,
             running: HashMap::new(),
             started: 0,
+            renewals: watch::Sender::new(()),
             awaited: HashSet::new(),
         };
         watches.watch_services();
@@ -178,9 +181,20 @@ impl Watches {
             renewed.set(Timestamp::now().as_second());
         });
         let labels = labels.map(String::from);
-        let reflector = Reflector::<K>::new(self.client.clone(), connection, namespace, labels);
+        let reflector = Reflector::<K>::new(
+            self.client.clone(),
+            connection,
+            namespace,
+            labels,
+            self.renewals.subscribe(),
+        );
         let _task = AbortOnDropHandle::new(tokio::spawn(reflector.run(report)));
         self.running.insert(subject, Watch { serial, purpose, has_listed: false, _task });
+    }
+
+    /// Resumes every watch on a new connection.
+    pub fn renew(&self) {
+        self.renewals.send_replace(());
     }
 
     /// Whether every kind that all rows depend on has been listed.

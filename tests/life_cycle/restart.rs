@@ -4,6 +4,8 @@ use std::fs;
 
 use serde_json::json;
 
+use nix::sys::signal::Signal;
+
 use crate::cluster::*;
 use crate::support::*;
 
@@ -97,4 +99,27 @@ fn a_frozen_service_keeps_its_rules_and_a_torn_file_means_an_ordinary_start() {
     cluster.restart_agent(1);
     assert_eq!(cluster.agents[0].log().matches("ignoring").count(), 2);
     assert_eq!(cluster.has_rows_and_rules(1, 2), (true, true));
+}
+
+#[test]
+fn a_node_that_was_away_does_not_wait_for_its_stalled_watches() {
+    let cluster = Cluster::start(1, Layout::Interconnect, "", "");
+    let agent = &cluster.agents[0];
+    says(agent, "this node may announce addresses");
+    let sockets = cluster.hosts.on(1, &format!("ss -Htn state established dst {GATEWAY}"));
+    let local_port =
+        |socket: &str| socket.split_whitespace().nth(2)?.rsplit(':').next().map(String::from);
+    let ports = sockets.lines().filter_map(local_port).collect::<Vec<_>>().join(", ");
+    let stall = format!(
+        "chain stall {{ type filter hook input priority 0; tcp dport {{ {ports} }} drop; }};"
+    );
+    cluster.hosts.on(1, &format!("nft 'add table ip stall {{ {stall} }}'"));
+    cluster.kube.put_all([numbered(1).handed_over(), slice("s1", &["10.244.1.3 n1"])]);
+
+    // A pause fences the node, as a cut does.
+    agent.signal(Signal::SIGSTOP);
+    until("the agent to be unreachable", || http(1, 9480, "/readyz").is_none());
+    agent.signal(Signal::SIGCONT);
+    becomes((true, true), || cluster.has_rows_and_rules(1, 1));
+    assert!(!agent.log().contains("cannot watch"), "{}", agent.log());
 }
