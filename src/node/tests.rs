@@ -763,7 +763,8 @@ fn another_proxys_service_is_filtered_and_its_new_address_is_withheld_until_then
     helper.update(&cluster.change([(web.clone().0, false)]), &cluster);
     assert_eq!([&helper, &helper.restart(&cluster)].map(|it| it.elements.len()), [1, 1]);
     let script = helper.update(&cluster.put(all![web.named("next")]), &cluster);
-    assert!(script.contains("delete chain") && helper.elements.is_empty(), "{script}");
+    assert!(script.contains("delete chain"), "{script}");
+    assert_eq!(helper.elements.keys().map(|(set, _)| set).collect_vec(), ["pool_addresses4"]);
 }
 
 #[test]

@@ -93,7 +93,7 @@ fn a_restricted_address_is_shown_only_once_every_working_node_filters_it() {
         (service(&format!("s{n}"), &format!("10.96.1.{n}")).in_pool("lan"))
             .annotate("service.beta.kubernetes.io/load-balancer-source-ranges", "198.51.100.0/24")
     };
-    let shown = |n| ingress_ips(&cluster.kube.get(&restricted(n)));
+    let shown = |n| ingress_ips(&cluster.kube.get(restricted(n)));
     let filters = |node, address: &str| {
         let acls = cluster.nb(node).ctl("--bare --columns=match list ACL");
         acls.contains(address) && cluster.rules(node).contains(&format!("{address} . tcp . 80"))

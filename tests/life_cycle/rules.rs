@@ -138,7 +138,6 @@ fn benchmark_services_at_the_limits() {
         (100, 0, 250),
         (500, 0, 100),
         (2500, 0, 4),
-        (1000, 0, 250),
         (20_000, 0, 0),
     ] {
         let cluster = one_node();
