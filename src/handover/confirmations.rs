@@ -28,11 +28,7 @@ impl Confirmations {
         question: &Question,
         nodes: &BTreeSet<Text>,
     ) -> anyhow::Result<Self> {
-        let is_asked = |pod: &AgentPod| match pod.part {
-            Part::Node => nodes.contains(&pod.node),
-            Part::Sidecar => true,
-            Part::Cluster => false,
-        };
+        let is_asked = |pod: &AgentPod| pod.programs_any_of(nodes);
         Ok(Self::from_answers(&agents.confirm(question, is_asked).await?, question.awaited, nodes))
     }
 

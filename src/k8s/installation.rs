@@ -79,6 +79,15 @@ impl Installation {
 }
 
 impl AgentPod {
+    /// Whether the pod may write the rows or rules of any of these nodes. A sidecar writes every node's rows.
+    pub fn programs_any_of(&self, nodes: &BTreeSet<Text>) -> bool {
+        match self.part {
+            Part::Node => nodes.contains(&self.node),
+            Part::Sidecar => true,
+            Part::Cluster => false,
+        }
+    }
+
     fn of(pod: &Value) -> Option<Self> {
         let (labels, name) = (&pod["metadata"]["labels"], name_of(pod));
         let (part, container) = match labels[COMPONENT_LABEL]

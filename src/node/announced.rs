@@ -177,17 +177,20 @@ impl Announced {
         let trouble =
             liveness.troubled.get(acting).filter(|trouble| !trouble.unanswered.is_empty())?;
         let is_concerned = trouble.is_watched || self.own.contains(&address);
-        // A node that others have ejected may not know what they have done since. Only a standby is told.
+        // A node that others have ejected may have missed a move of the address. A standby
+        // gets a notice of that from its peers, but a watcher does not.
         let reaches_ejectors =
             liveness.ejected_by.keys().all(|it| !liveness.unreachable.contains(it));
         let is_informed =
             liveness.ejected_by.is_empty() || (self.own.contains(&address) && reaches_ejectors);
         let may_have_successor = nodes.len() > 1 && liveness.is_replaced(acting);
-        (is_concerned
-            && is_informed
-            && !may_have_successor
-            && !self.maybe_withheld.contains_key(&address))
-        .then_some(Duty::AnswerFor(acting))
+        if !is_concerned || !is_informed || may_have_successor {
+            return None;
+        }
+        if self.maybe_withheld.contains_key(&address) {
+            return None;
+        }
+        Some(Duty::AnswerFor(acting))
     }
 }
 

@@ -17,7 +17,7 @@ use tokio::sync::Mutex;
 use crate::base::{Name, Text};
 use crate::election::Verdict;
 use crate::election::reachability::Reachability;
-use crate::k8s::{AgentPod, Part, State};
+use crate::k8s::State;
 use crate::rpc::{Agents, Answers};
 use crate::services::hand_over::{Awaited, MAX_SERVICES_ASKED, Question, Unconfirmed};
 
@@ -105,12 +105,7 @@ async fn ask(
     nodes: &BTreeSet<Text>,
 ) -> anyhow::Result<Answers<Unconfirmed>> {
     agents.refresh().await?;
-    let is_asked = |pod: &AgentPod| match pod.part {
-        Part::Node => nodes.contains(&pod.node),
-        Part::Sidecar => true,
-        Part::Cluster => false,
-    };
-    agents.confirm(question, is_asked).await
+    agents.confirm(question, |pod| pod.programs_any_of(nodes)).await
 }
 
 fn obstacles_in(

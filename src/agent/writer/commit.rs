@@ -59,7 +59,7 @@ pub struct Writer {
     metrics: Metrics,
     tracker: Tracker,
     pub(super) hand_back: HandBack,
-    /// The Services whose ACLs for their former addresses wait for ovnkube to let go of those.
+    /// The Services whose ACLs for their freed ports wait for ovnkube to let go of those.
     freed_ports: HandBack,
     notes: Deduper<Work, String>,
     refusals: Deduper<Work, String>,

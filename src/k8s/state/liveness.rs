@@ -9,7 +9,7 @@ use k8s_openapi::jiff::Timestamp;
 use crate::base::Text;
 use crate::base::net::Mac;
 
-/// For each of some nodes, the interfaces on which it announces, with their MAC addresses.
+/// The interfaces on which each node announces, with their MAC addresses.
 pub type MacsByNode = BTreeMap<Text, Vec<(Text, Mac)>>;
 
 #[derive(Debug, Clone, Default, PartialEq)]
