@@ -99,7 +99,9 @@ impl Frontend<'_> {
 
 impl Service {
     /// The most addresses times ports that a Service may have. A NodePort counts once a family.
-    pub const MOST_FRONTENDS: usize = 100_000;
+    /// So many fit the memory that the node's pod requests. The largest Services in use have RTP's
+    /// usual 10,001 ports at four addresses.
+    pub const MOST_FRONTENDS: usize = 41_000;
 
     /// At least as many as [`Self::frontends`] gives, without going through them.
     pub fn frontend_count(&self) -> usize {

@@ -31,6 +31,8 @@ const MAX_IDS: usize = 100;
 const START: Ticks = 25;
 /// For how long after a split the nodes on its two sides may still pass each other over.
 const SPLIT_HOLD: Ticks = 6 * SECOND;
+/// When most nodes are lost, no watcher reports. But a process that is starved loses most nodes too, for a moment.
+const SILENCE_WITHOUT_WATCHERS: Ticks = 2 * SECOND;
 /// How often a message is repeated that holds only for a while.
 const REPEAT: Ticks = 3;
 const EJECTED_LIFE: Ticks = SECOND;
@@ -300,6 +302,10 @@ impl Detector {
         let is_unknown =
             |peer: &Peer| peer.member.is_ready && !peer.has_answered && !peer.is_ejected;
         let is_doubtful = self.doubted == self.now;
+        let is_suspected = |peer: &Peer| {
+            let is_dead_unwatched = is_doubtful && peer.silence() >= SILENCE_WITHOUT_WATCHERS;
+            (peer.is_unreachable() && peer.witnesses() > 0) || is_dead_unwatched
+        };
         let ejected_by = self.ejected_by.iter().map(|(node, (_, all))| (node.clone(), all.clone()));
         Liveness {
             observer: Some(self.host.clone()),
@@ -307,9 +313,7 @@ impl Detector {
             ejected: ejected.collect(),
             passed_over: names(&|peer| peer.is_passed_over),
             unreachable: names(&Peer::is_unreachable),
-            suspected: names(&|peer| {
-                peer.is_unreachable() && (peer.witnesses() > 0 || is_doubtful)
-            }),
+            suspected: names(&is_suspected),
             reported_dead: names(&is_reported_dead),
             is_split,
             ejected_by: ejected_by.collect(),

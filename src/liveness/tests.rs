@@ -510,3 +510,22 @@ fn a_node_that_was_cut_off_replaces_only_the_nodes_that_are_still_dead() {
         assert_eq!(simulation.view(0).passed_over.contains("n1"), !is_back);
     }
 }
+
+#[test]
+fn a_leader_that_loses_most_nodes_suspects_them_only_if_that_lasts() {
+    const LEADER: usize = 5;
+    let mut simulation = Simulation::of(5);
+    let lose_sight = |simulation: &mut Simulation| {
+        simulation.network = Box::new(|from, to, _| from != LEADER || to >= 3);
+    };
+    lose_sight(&mut simulation);
+    simulation.until(|it| it.view(LEADER).unreachable.len() == 3);
+    simulation.cut_off(|_| false);
+    for _ in 0..3 * SECOND {
+        assert_eq!(simulation.view(LEADER).suspected.len(), 0);
+        simulation.tick();
+    }
+
+    lose_sight(&mut simulation);
+    assert!(simulation.until(|it| it.view(LEADER).suspected.len() == 3) < 3 * SECOND);
+}

@@ -80,7 +80,7 @@ fn it_never_announces_an_address_that_its_peers_know_has_moved() {
 #[test]
 fn a_frozen_service_keeps_its_rules_and_a_torn_file_means_an_ordinary_start() {
     let mut cluster = announcing();
-    // This passes the limit of 100,000 frontends.
+    // This passes the limit on frontends.
     let addresses: Vec<_> = (0..1001).map(|n| format!("198.18.{}.{}", n / 256, n % 256)).collect();
     let ports = (80..180).map(|port| json!({"name": format!("p{port}"), "port": port}));
     let mut ports: Vec<_> = ports.collect();

@@ -129,6 +129,13 @@ fn a_service_with_many_ports_and_ranges_is_programmed_beside_others_and_through_
     assert!(!cluster.agents[0].log().contains("nftables"), "{}", cluster.agents[0].log());
 }
 
+/// A field of a process's status in MiB, or 0 if the process has ended.
+fn memory(pid: &str, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let Some(line) = status.lines().find(|line| line.starts_with(field)) else { return 0 };
+    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() / 1024
+}
+
 #[test]
 #[ignore = "a benchmark"]
 fn benchmark_services_at_the_limits() {
@@ -138,16 +145,10 @@ fn benchmark_services_at_the_limits() {
         (100, 0, 250),
         (500, 0, 100),
         (2500, 0, 4),
-        (20_000, 0, 0),
+        (20_500, 0, 0),
     ] {
         let cluster = one_node();
         let agent = cluster.agents[0].pid();
-        let peak = |pid: &str| {
-            let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-            let line = status.lines().find(|line| line.starts_with("VmHWM"));
-            line.and_then(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).unwrap_or(0)
-                / 1024
-        };
         cluster.kube.put_all(large(ports, ranges, pods));
         let start = Instant::now();
         cluster.kube.put_all([endpoints("s1", 1), numbered(1).handed_over()]);
@@ -161,7 +162,7 @@ fn benchmark_services_at_the_limits() {
                 if std::fs::read_to_string(format!("/proc/{child}/comm"))
                     .is_ok_and(|it| it == "nft\n")
                 {
-                    nft = nft.max(peak(child));
+                    nft = nft.max(memory(child, "VmHWM"));
                 }
             }
             if small.is_none()
@@ -174,10 +175,12 @@ fn benchmark_services_at_the_limits() {
             }
             std::thread::sleep(std::time::Duration::from_millis(2));
         }
+        // A debug build's code is several times as large as a release's, and their data are the same.
+        let agent = agent.to_string();
+        let data = memory(&agent, "VmHWM") - memory(&agent, "RssFile");
         println!(
-            "{ports} ports, {ranges} ranges, {pods} pods: written in {busy:.1?}, the next Service in {:.2?}; the agent {} MB, nft {nft} MB",
+            "{ports} ports, {ranges} ranges, {pods} pods: written in {busy:.1?}, the next Service in {:.2?}; the agent's data {data} MiB, nft {nft} MiB",
             small.unwrap(),
-            peak(&agent.to_string())
         );
     }
 }

@@ -24,7 +24,7 @@ pub struct Liveness {
     pub passed_over: BTreeSet<Text>,
     /// The nodes that do not answer this process, or did not a moment ago.
     pub unreachable: BTreeSet<Text>,
-    /// The unreachable nodes that a watcher takes for dead too, or that too few nodes are left to watch.
+    /// The unreachable nodes that a watcher takes for dead too, or that stay silent while too few are left to watch.
     pub suspected: BTreeSet<Text>,
     /// The nodes that their watchers agree are dead, whatever this process finds.
     pub reported_dead: BTreeSet<Text>,
