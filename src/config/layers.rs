@@ -58,6 +58,12 @@ impl ConfigFile {
         Ok(Self(arguments))
     }
 
+    /// The settings of a command that has no flags.
+    #[cfg(test)]
+    pub fn alone(&self) -> Config {
+        self.under(&parser().get_matches_from([""; 0])).unwrap()
+    }
+
     /// The settings of a command whose flags and environment gave `matches`.
     pub fn under(&self, matches: &ArgMatches) -> anyhow::Result<Config> {
         let mut arguments = Vec::new();

@@ -31,9 +31,9 @@ pub struct ObjectEvent {
     api_version: String,
     name: Name,
     uid: Text,
-    reason: &'static str,
+    pub reason: &'static str,
     message: String,
-    is_warning: bool,
+    pub is_warning: bool,
 }
 
 impl ObjectEvent {

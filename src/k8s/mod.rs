@@ -28,7 +28,7 @@ pub use installation::{AgentPod, Installation, Part, name_of};
 pub use lease::{Leadership, LeaseOptions};
 pub use object::{Invalid, Object};
 pub use objects::*;
-pub use patcher::{Patch, Patcher, Target, Verb};
+pub use patcher::{Patch, Patcher, PendingPatches, Target, Verb};
 pub use request::query;
 pub use resource_warnings::resource_warnings;
 pub use selector::{Labels, Selector};

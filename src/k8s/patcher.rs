@@ -77,11 +77,15 @@ enum Progress {
 /// A request's target, the version that it named, and how it went.
 type Ended = (Target, Text, Result<Vec<ObjectEvent>, RequestError>);
 
+/// The patches whose outcome the state does not show yet.
+#[derive(Default)]
+pub struct PendingPatches(HashMap<Target, Pending>);
+
 pub struct Patcher {
     client: Client,
     /// Each with the version that it was decided on.
     queue: VecDeque<(Patch, Text)>,
-    pending: HashMap<Target, Pending>,
+    pub pending: PendingPatches,
     requests: JoinSet<Ended>,
     /// Whether patches may be due that no change in the cluster will call for.
     needs_decision: bool,
@@ -123,22 +127,10 @@ impl Target {
     }
 }
 
-impl Patcher {
-    pub fn new(client: Client) -> Self {
-        let (queue, pending, requests) = Default::default();
-        Self { client, queue, pending, requests, needs_decision: false }
-    }
-
-    /// Forgets the patches whose objects have moved on, and says whether to decide again.
-    pub fn observe(&mut self, state: &State) -> bool {
-        let before = self.pending.len();
-        self.pending.retain(|target, pending| target.version(state) == Some(&pending.version));
-        std::mem::take(&mut self.needs_decision) || self.pending.len() < before
-    }
-
+impl PendingPatches {
     /// The addresses that Services may have been given although the state does not show it yet.
     pub fn unseen_grants(&self) -> impl Iterator<Item = (&Name, IpAddr)> {
-        let services = self.pending.iter().filter_map(|(target, pending)| match target {
+        let services = self.0.iter().filter_map(|(target, pending)| match target {
             Target::Service(name) => Some((name, pending)),
             _ => None,
         });
@@ -152,7 +144,21 @@ impl Patcher {
 
     /// Why the last patch of the target failed.
     pub fn refusal(&self, target: &Target) -> Option<&RequestError> {
-        self.pending.get(target)?.refusal.as_ref()
+        self.0.get(target)?.refusal.as_ref()
+    }
+}
+
+impl Patcher {
+    pub fn new(client: Client) -> Self {
+        let (queue, pending, requests) = Default::default();
+        Self { client, queue, pending, requests, needs_decision: false }
+    }
+
+    /// Forgets the patches whose objects have moved on, and says whether to decide again.
+    pub fn observe(&mut self, state: &State) -> bool {
+        let before = self.pending.0.len();
+        self.pending.0.retain(|target, pending| target.version(state) == Some(&pending.version));
+        std::mem::take(&mut self.needs_decision) || self.pending.0.len() < before
     }
 
     /// Takes a new decision's patches in place of those that have not been sent.
@@ -171,7 +177,7 @@ impl Patcher {
     }
 
     fn send(&mut self, Patch { target, verb, mut body, grants, events }: Patch, version: Text) {
-        let pending = self.pending.entry(target.clone()).or_insert_with(|| Pending {
+        let pending = self.pending.0.entry(target.clone()).or_insert_with(|| Pending {
             version: version.clone(),
             grants: BTreeSet::new(),
             backoff: RETRY,
@@ -205,7 +211,7 @@ impl Patcher {
     /// Waits until a request ends or a retry is due, and returns the Events of a patch that
     /// succeeded. Safe to cancel.
     pub async fn wait(&mut self) -> Vec<ObjectEvent> {
-        let retries = self.pending.values().filter_map(|pending| match pending.progress {
+        let retries = self.pending.0.values().filter_map(|pending| match pending.progress {
             Progress::RetryAt(at) => Some(at),
             _ => None,
         });
@@ -219,7 +225,7 @@ impl Patcher {
     }
 
     fn ended(&mut self, (target, version, outcome): Ended) -> Vec<ObjectEvent> {
-        if let Some(pending) = self.pending.get_mut(&target).filter(|it| it.version == version) {
+        if let Some(pending) = self.pending.0.get_mut(&target).filter(|it| it.version == version) {
             // After a success or a conflict the watch brings a new version; the retry is a safeguard.
             let pause = match &outcome {
                 Err(error) if version.is_empty() || !matches!(error.code, Some(404 | 409)) => {
@@ -238,7 +244,7 @@ impl Patcher {
 
     fn allow_retries(&mut self) {
         let now = Instant::now();
-        for pending in self.pending.values_mut() {
+        for pending in self.pending.0.values_mut() {
             if matches!(pending.progress, Progress::RetryAt(at) if at <= now) {
                 pending.progress = Progress::MayRetry;
             }

@@ -151,3 +151,20 @@ impl Cache {
             .or_else(|| self.qos_rules.get(row)?.owner())
     }
 }
+
+#[cfg(test)]
+impl Cache {
+    /// The cache of a current OVN release whose monitor has sent this first reply.
+    pub(crate) fn of_snapshot(snapshot: &serde_json::Value) -> Self {
+        let fields = ["ip_src", "ip_dst", "ipv6_src", "ipv6_dst", "tp_src", "tp_dst"];
+        let mut cache = Self {
+            has_qos_marks: true,
+            has_templates: true,
+            has_static_routes: true,
+            selection_fields: fields.map(Text::from).into(),
+            ..Self::default()
+        };
+        cache.apply(serde_json::from_str(&snapshot.to_string()).unwrap());
+        cache
+    }
+}

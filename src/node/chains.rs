@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use super::plan::NodePlan;
 use super::script::{BRIDGE, HOST, Script};
 use super::steering_port::{self, NetworkId};
 use crate::base::net::Family;
@@ -36,6 +37,27 @@ pub struct Layout {
     pub has_xfrm_policies: bool,
     /// The node's first address of each family.
     pub addresses: [Option<IpAddr>; 2],
+}
+
+impl Layout {
+    pub fn new(
+        plan: &NodePlan,
+        management: &str,
+        steering_ports: BTreeMap<NetworkId, u32>,
+    ) -> Self {
+        let first_address = |family: Family| {
+            plan.node.addresses.iter().copied().find(|&address| family.has(address))
+        };
+        Self {
+            management: management.into(),
+            bridge: plan.node.gateway_bridge().into(),
+            steering_ports,
+            has_networks: plan.networks.len() > 0,
+            has_egress: plan.subnets.is_some(),
+            has_xfrm_policies: plan.subnets.is_some() || plan.guarded_addresses.len() > 0,
+            addresses: Family::BOTH.map(first_address),
+        }
+    }
 }
 
 impl Script {

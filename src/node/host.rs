@@ -17,7 +17,6 @@ use super::steering_port::SteeringPorts;
 use super::{ip_rules, withheld, xfrm};
 use crate::base::command::TimedOut;
 use crate::base::metrics::Metrics;
-use crate::base::net::Family;
 use crate::k8s::GatewayMode;
 
 pub struct HostOptions {
@@ -91,16 +90,7 @@ impl Host {
             .reconcile(&ports, bridge, repair)
             .await
             .context("cannot open the steering port");
-        let layout = Layout {
-            management: self.management_interface.clone(),
-            bridge: bridge.into(),
-            steering_ports: self.steering_ports.indexes(),
-            has_networks: plan.networks.len() > 0,
-            has_egress: plan.subnets.is_some(),
-            has_xfrm_policies: plan.subnets.is_some() || plan.guarded_addresses.len() > 0,
-            addresses: Family::BOTH
-                .map(|family| plan.node.addresses.iter().copied().find(|&it| family.has(it))),
-        };
+        let layout = Layout::new(plan, &self.management_interface, self.steering_ports.indexes());
         let needs_ip_rules = plan.ip_rules.len() + plan.ipv6_networks().count() > 0;
         self.ip_rules
             .take_if(|it| changes.ip_rules || (repair && needs_ip_rules && !it.is_quiet()));

@@ -36,4 +36,6 @@ pub use self::run::{Options, run};
 pub use self::state_file::{StateDir, remove_state};
 
 #[cfg(test)]
+pub mod simulated;
+#[cfg(test)]
 mod tests;

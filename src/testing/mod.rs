@@ -9,6 +9,7 @@ mod cluster;
 mod growth;
 mod random;
 mod rendered;
+mod scenarios;
 
 pub use self::cluster::*;
 pub use self::objects::*;

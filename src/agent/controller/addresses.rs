@@ -1,4 +1,4 @@
-//! Writes allocations, once no earlier leader's can still land.
+//! Turns allocations into patches for Services and pools.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -8,32 +8,28 @@ use tokio::time::Instant;
 
 use super::address_probe::AddressProbe;
 use super::corrections::Corrections;
+use super::decision::{Decision, DecisionInputs};
+use super::fencing::Fencing;
 use super::filters::{Filters, Waiting};
-use super::patches::{self, Decision};
+use super::patches;
 use super::pool_status;
-use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::text::some_of;
 use crate::base::{Name, Text};
-use crate::election::reachability::Reachability;
-use crate::ipam::{self, Allocation, Assignment, Refusal, Unavailable};
+use crate::ipam::{self, Assignment, Refusal, Unavailable};
 use crate::k8s::metallb::Component;
-use crate::k8s::{
-    ObjectEvent, Patcher, PoolApi, Service, SpeakerNodes, State, Target, Watches, resource_warnings,
-};
-use crate::rpc::Agents;
-use crate::services::{is_frozen_for_addresses, nodes_bypassing_ranges};
+use crate::k8s::{ObjectEvent, PoolApi, Service, SpeakerNodes, State, resource_warnings};
+use crate::services::nodes_bypassing_ranges;
 
 pub struct Addresses {
-    term: i32,
-    stage: Stage,
+    fencing: Fencing,
     /// Whether MetalLB's controller ran at the last decision.
     has_given_way: bool,
     /// Nothing, if probing is off.
     probe: Option<AddressProbe>,
-    filters: Filters,
+    pub filters: Filters,
     /// The granted addresses that waited for the nodes' filters at the last decision.
-    unfiltered: Waiting,
+    pub unfiltered: Waiting,
     corrections: Corrections,
     /// The Services whose status another controller had overwritten at the last decision, each with its version.
     overwritten: HashMap<Name, Text>,
@@ -41,24 +37,13 @@ pub struct Addresses {
     speaker_nodes: Option<SpeakerNodes>,
 }
 
-enum Stage {
-    /// No pool has been seen in this term.
-    Idle,
-    /// The Services are being listed anew, so that all that earlier allocators wrote is seen.
-    Listing,
-    /// These Services, at these versions, may have an earlier leader's patch on its way.
-    Fencing(HashMap<Name, Text>),
-    Allocating,
-}
-
 impl Addresses {
-    pub fn new(term: i32, may_probe: bool, agents: Agents) -> Self {
+    pub fn new(term: i32, may_probe: bool) -> Self {
         Self {
-            term,
-            stage: Stage::Idle,
+            fencing: Fencing::new(term),
             has_given_way: false,
             probe: may_probe.then(AddressProbe::default),
-            filters: Filters::new(agents),
+            filters: Filters::default(),
             unfiltered: Waiting::new(),
             corrections: Corrections::default(),
             overwritten: HashMap::new(),
@@ -78,24 +63,12 @@ impl Addresses {
         }
     }
 
-    /// Call it after [`Self::allocate`].
-    pub fn ask_for_filters(&mut self, state: &State, reachability: &Reachability) {
-        self.filters.ask_about(std::mem::take(&mut self.unfiltered), state, reachability);
-    }
-
     pub fn is_waiting(&self) -> bool {
-        matches!(self.stage, Stage::Listing | Stage::Fencing(_))
+        self.fencing.is_under_way()
     }
 
-    pub fn allocate(
-        &mut self,
-        state: &State,
-        settings: &Settings,
-        watches: &mut Watches,
-        patcher: &Patcher,
-        metrics: &Metrics,
-        decision: &mut Decision,
-    ) {
+    pub fn allocate(&mut self, inputs: DecisionInputs, decision: &mut Decision) {
+        let DecisionInputs { state, settings, metrics, pending, .. } = inputs;
         self.corrections.expire();
         if !state.knows_pools() {
             return;
@@ -103,10 +76,10 @@ impl Addresses {
         let controller = state.metallb.pod(Component::Controller);
         if std::mem::replace(&mut self.has_given_way, controller.is_some()) && controller.is_none()
         {
-            self.stage = Stage::Idle;
+            self.fencing.start_over();
         }
         let unavailable = Unavailable {
-            unseen: patcher.unseen_grants().collect(),
+            unseen: pending.unseen_grants().collect(),
             answered: self.probe.as_ref().map(|probe| probe.answered.clone()).unwrap_or_default(),
         };
         let mut allocation = ipam::allocate(state, unavailable, settings);
@@ -120,7 +93,7 @@ impl Addresses {
                 decision.patches.extend(patches::release_patch(name, service));
             }
         }
-        if !self.is_safe(&allocation, state, settings, watches, patcher, decision) {
+        if !self.fencing.advance(&allocation, inputs, decision) {
             return;
         }
         let pools = || state.pools.iter().map(|(name, pool)| (name, pool, allocation.used[name]));
@@ -228,55 +201,6 @@ impl Addresses {
             ));
         }
         unpublished
-    }
-
-    fn is_safe(
-        &mut self,
-        allocation: &Allocation,
-        state: &State,
-        settings: &Settings,
-        watches: &mut Watches,
-        patcher: &Patcher,
-        decision: &mut Decision,
-    ) -> bool {
-        let version =
-            |name: &Name| state.services.object(name).map(|object| object.version.clone());
-        loop {
-            self.stage = match &mut self.stage {
-                Stage::Idle if allocation.used.is_empty() => return true,
-                Stage::Idle => {
-                    watches.watch::<Service>();
-                    Stage::Listing
-                }
-                Stage::Listing if !watches.have_loaded::<Service>() => return false,
-                Stage::Listing => {
-                    let waiting = (allocation.assignments.iter())
-                        .filter(|it| !it.refusals.is_empty() || it.changes_addresses());
-                    let frozen = state
-                        .pool_users()
-                        .map(|(name, _)| name)
-                        .filter(|it| is_frozen_for_addresses(it, state, settings));
-                    let names = waiting.map(|it| it.name).chain(frozen);
-                    Stage::Fencing(
-                        names.filter_map(|it| Some((it.clone(), version(it)?))).collect(),
-                    )
-                }
-                Stage::Fencing(open) => {
-                    open.retain(|name, listed| {
-                        version(name).as_ref() == Some(listed)
-                            && !patcher.is_refused(&Target::Service(name.clone()))
-                    });
-                    decision
-                        .patches
-                        .extend(open.keys().map(|name| patches::fence(name, self.term)));
-                    if !open.is_empty() {
-                        return false;
-                    }
-                    Stage::Allocating
-                }
-                Stage::Allocating => return true,
-            };
-        }
     }
 }
 

@@ -27,8 +27,8 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Services, each with the addresses that wait.
 pub type Waiting = BTreeMap<Name, Vec<IpAddr>>;
 
+#[derive(Default)]
 pub struct Filters {
-    agents: Rc<Mutex<Agents>>,
     confirmed: Waiting,
     /// Why the last round did not confirm a Service.
     obstacles: Unconfirmed,
@@ -36,13 +36,10 @@ pub struct Filters {
 }
 
 impl Filters {
-    pub fn new(agents: Agents) -> Self {
-        Self {
-            agents: Rc::new(Mutex::new(agents)),
-            confirmed: Waiting::new(),
-            obstacles: Unconfirmed::new(),
-            round: None,
-        }
+    /// Takes the nodes' word as given, where there are no nodes to ask.
+    #[cfg(test)]
+    pub fn confirm(&mut self, waiting: Waiting) {
+        self.confirmed = waiting;
     }
 
     pub fn is_confirmed(&self, name: &Name, addresses: &[IpAddr]) -> bool {
@@ -54,7 +51,13 @@ impl Filters {
     }
 
     /// Takes all Services that wait, and starts a round for those that are not confirmed.
-    pub fn ask_about(&mut self, mut waiting: Waiting, state: &State, reachability: &Reachability) {
+    pub fn ask_about(
+        &mut self,
+        mut waiting: Waiting,
+        agents: &Rc<Mutex<Agents>>,
+        state: &State,
+        reachability: &Reachability,
+    ) {
         self.confirmed.retain(|name, addresses| waiting.get(name) == Some(addresses));
         self.obstacles.retain(|name, _| waiting.contains_key(name));
         waiting.retain(|name, _| !self.confirmed.contains_key(name));
@@ -75,7 +78,7 @@ impl Filters {
                 && Verdict::of(node, &state.liveness, reachability).keeps_addresses()
         };
         let nodes = state.linux_nodes().filter(is_in_service).map(Text::from).collect();
-        let agents = self.agents.clone();
+        let agents = agents.clone();
         let round = async move {
             let obstacles = match ask(&mut *agents.lock().await, &question, &nodes).await {
                 Ok(answers) => obstacles_in(&answers, &question, &nodes),

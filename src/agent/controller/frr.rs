@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use super::patches::Decision;
+use super::decision::Decision;
 use crate::bgp::{self, Bgp};
-use crate::k8s::{ObjectEvent, PasswordSecret, Patch, Patcher, State, Target, Verb};
+use crate::k8s::{ObjectEvent, PasswordSecret, Patch, PendingPatches, State, Target, Verb};
 
-pub fn configure(mut bgp: Bgp, state: &State, patcher: &Patcher, decision: &mut Decision) {
+pub fn configure(mut bgp: Bgp, state: &State, pending: &PendingPatches, decision: &mut Decision) {
     let present = &state.metallb.frr_configurations;
     let wanted = bgp::configurations(&mut bgp);
     let copies = bgp::secret_copies(&bgp);
@@ -41,7 +41,7 @@ pub fn configure(mut bgp: Bgp, state: &State, patcher: &Patcher, decision: &mut 
         decision.patches.extend(deletions.into_iter().map(deletion));
     }
     for (target, body) in puts {
-        refusal = refusal.or(patcher.refusal(&target).map(|why| why.cause.clone()));
+        refusal = refusal.or(pending.refusal(&target).map(|why| why.cause.clone()));
         decision.patches.push(Patch { verb: Verb::Put, ..Patch::new(target, body) });
     }
     if let Some(why) = refusal {

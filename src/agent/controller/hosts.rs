@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::annotations::{self, Elected, Recorded};
 use super::corrections::Corrections;
-use super::patches::Decision;
+use super::decision::Decision;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
 use crate::base::{Name, Text};

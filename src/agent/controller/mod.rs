@@ -4,6 +4,9 @@ mod address_probe;
 mod addresses;
 mod annotations;
 mod corrections;
+mod decider;
+mod decision;
+mod fencing;
 mod filters;
 mod frr;
 mod hosts;
@@ -15,6 +18,12 @@ mod prober;
 mod run;
 mod term;
 
-pub use self::patches::FENCE_ANNOTATION;
+pub use self::fencing::FENCE_ANNOTATION;
 pub use self::pool_status::POOL_FINALIZER;
 pub use self::run::{Options, run};
+#[cfg(test)]
+pub use self::{
+    addresses::Addresses,
+    decider::{Decider, service_warnings},
+    decision::DecisionInputs,
+};

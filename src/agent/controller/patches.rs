@@ -13,15 +13,6 @@ use crate::k8s::{
     Service, State, Target,
 };
 
-pub const FENCE_ANNOTATION: &str = "ovn-nb-agent/fence";
-
-/// What the leader has to write and to report.
-#[derive(Default)]
-pub struct Decision {
-    pub patches: Vec<Patch>,
-    pub warnings: Vec<ObjectEvent>,
-}
-
 /// The patch that makes a Service's status agree with its assignment, if it does not. The `withheld`
 /// addresses are recorded as granted, but are not shown as ingress IPs.
 pub fn status_patch(assignment: &Assignment, withheld: &[IpAddr], state: &State) -> Option<Patch> {
@@ -114,14 +105,4 @@ fn entry(ingress: &Ingress) -> Value {
     };
     let ports: Value = ingress.ports.iter().map(port).collect();
     json!({"ip": ingress.address, "ipMode": "VIP", "ports": ports})
-}
-
-/// A patch that only moves a Service to a new version, so that an earlier leader's patch for it,
-/// should one still be on its way, is refused.
-pub fn fence(name: &Name, term: i32) -> Patch {
-    let mark = format!("{term}-{:08x}", fastrand::u32(..));
-    Patch::new(
-        Target::Service(name.clone()),
-        json!({"metadata": {"annotations": {FENCE_ANNOTATION: mark}}}),
-    )
 }

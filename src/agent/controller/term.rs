@@ -1,27 +1,23 @@
 //! What the leader does and remembers for as long as it leads.
 
 use std::collections::{BTreeSet, HashSet};
+use std::rc::Rc;
 
 use itertools::{Itertools, chain};
+use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::addresses::Addresses;
-use super::frr;
-use super::hosts::Hosts;
-use super::patches::Decision;
+use super::decider::{Decider, service_warnings};
+use super::decision::DecisionInputs;
 use super::probe::Probing;
 use super::prober::Prober;
 use crate::base::metrics::Metrics;
 use crate::base::settings::Settings;
-use crate::base::text::count;
 use crate::base::timing::sleep_until_some;
 use crate::base::{Deduper, Name};
-use crate::bgp::Bgp;
-use crate::egress::EgressServices;
-use crate::k8s::{Changed, Client, Informer, ObjectEvent, Patcher, Pod, Recorder, State};
+use crate::k8s::{Changed, Client, Informer, ObjectEvent, Patcher, Pod, Recorder, Service, State};
 use crate::rpc::Agents;
-use crate::services::{self, Inputs};
-use crate::topology::ForeignVips;
 
 /// A decision looks at every pool user and egress service. The next one waits this many times as
 /// long as it took, so that a run of changes costs in proportion to its own length.
@@ -42,10 +38,9 @@ pub struct Context<'a> {
 pub struct Term<'a> {
     pub number: i32,
     context: Context<'a>,
-    egress: EgressServices,
+    decider: Decider,
     patcher: Patcher,
-    hosts: Hosts,
-    addresses: Addresses,
+    agents: Rc<Mutex<Agents>>,
     prober: Prober,
     /// Services whose warnings are to be looked at.
     dirty: BTreeSet<Name>,
@@ -70,10 +65,13 @@ impl<'a> Term<'a> {
         Self {
             number,
             context,
-            egress: EgressServices::of(&state, context.settings),
+            decider: Decider::new(
+                Addresses::new(number, probing.is_some()),
+                &state,
+                context.settings,
+            ),
             patcher: Patcher::new(client),
-            hosts: Hosts::default(),
-            addresses: Addresses::new(number, probing.is_some(), agents),
+            agents: Rc::new(Mutex::new(agents)),
             prober: Prober::new(probing),
             dirty: state.services.names().cloned().collect(),
             warnings: Deduper::default(),
@@ -88,14 +86,14 @@ impl<'a> Term<'a> {
     pub fn advance(&mut self, changed: &Changed) {
         let state = &*self.context.informer.state();
         self.dirty.extend(changed.dirty_services().cloned());
-        let egress = self.egress.update(changed, state, self.context.settings);
+        let egress = self.decider.egress.update(changed, state, self.context.settings);
         self.is_decision_due |= self.patcher.observe(state)
             || changed.nodes
             || changed.liveness
             || changed.pools
             || !egress.is_empty()
             || changed.services.iter().any(|name| state.is_egress_name(name))
-            || self.addresses.is_waiting()
+            || self.decider.addresses.is_waiting()
             || self.end_of_pause().is_some_and(|end| end <= Instant::now());
         let start = Instant::now();
         // A standby that has taken over should not wait to be recorded.
@@ -109,7 +107,7 @@ impl<'a> Term<'a> {
         // A node is probed before it advertises a new prefix, as before it is elected.
         let no_hosts = BTreeSet::new();
         let has_bgp = state.metallb.peers.names().next().is_some();
-        self.prober.schedule(state, self.hosts.elected().or(has_bgp.then_some(&no_hosts)));
+        self.prober.schedule(state, self.decider.hosts.elected().or(has_bgp.then_some(&no_hosts)));
         self.warn(state);
     }
 
@@ -118,7 +116,7 @@ impl<'a> Term<'a> {
         let deadline =
             if self.is_decision_due { Some(self.next_decision) } else { self.end_of_pause() };
         tokio::select! {
-            () = self.addresses.wait() => self.is_decision_due = true,
+            () = self.decider.addresses.wait() => self.is_decision_due = true,
             events = self.patcher.wait() => events.into_iter().for_each(|event| {
                 event.log();
                 self.context.recorder.record(event, false);
@@ -134,28 +132,29 @@ impl<'a> Term<'a> {
 
     /// When a field that another controller kept overwriting may be written again.
     fn end_of_pause(&self) -> Option<Instant> {
-        chain(self.hosts.deadline(), self.addresses.deadline()).min()
+        chain(self.decider.hosts.deadline(), self.decider.addresses.deadline()).min()
     }
 
-    /// Failover goes first, since only so many patches are sent at once.
     fn decide(&mut self, state: &State) {
         let Context { informer, settings, metrics, recorder, .. } = self.context;
-        let (mut decision, watches) = (Decision::default(), &mut *informer.watches());
+        let watches = &mut *informer.watches();
         let reachability = &self.prober.reachability;
-        self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
-        self.hosts.record(state, &self.egress, settings, &mut decision);
-        let succession = |name| self.hosts.succession(name, &self.egress, state);
         watches.follow_passwords(state, settings);
-        if watches.have_loaded_bgp()
-            && !state.lacks_bgp_kind()
-            && watches.have_loaded::<Pod>()
-            && let Some(bgp) = Bgp::new(state, settings, &self.egress, reachability, succession)
-        {
-            frr::configure(bgp, state, &self.patcher, &mut decision);
+        let decision = self.decider.decide(DecisionInputs {
+            state,
+            settings,
+            metrics,
+            reachability,
+            pending: &self.patcher.pending,
+            has_listed_services: watches.have_loaded::<Service>(),
+            has_listed_bgp: watches.have_loaded_bgp() && watches.have_loaded::<Pod>(),
+        });
+        if decision.needs_fresh_services {
+            watches.watch::<Service>();
         }
-        self.addresses.allocate(state, settings, watches, &self.patcher, metrics, &mut decision);
-        self.addresses.ask_for_filters(state, reachability);
-        decision.warnings.extend(ejections(state).chain(restorations(state)));
+        let addresses = &mut self.decider.addresses;
+        let unfiltered = std::mem::take(&mut addresses.unfiltered);
+        addresses.filters.ask_about(unfiltered, &self.agents, state, reachability);
         self.patcher.replace(decision.patches, state);
         for warning in decision.warnings.iter().unique().filter(|it| !self.conditions.contains(it))
         {
@@ -163,47 +162,17 @@ impl<'a> Term<'a> {
             recorder.record(warning.clone(), !self.has_decided);
         }
         self.conditions = decision.warnings.into_iter().collect();
-        self.has_decided |= watches.are_all_loaded() && !self.addresses.is_waiting();
+        self.has_decided |= watches.are_all_loaded() && !self.decider.addresses.is_waiting();
     }
 
-    /// This role does not see NB, and so knows of no other owner's VIPs.
     fn warn(&mut self, state: &State) {
         let Context { settings, recorder, .. } = self.context;
-        let inputs = Inputs { state, settings, foreign: &ForeignVips::default() };
         for name in std::iter::from_fn(|| self.dirty.pop_first()).take(WARNINGS_AT_ONCE) {
-            let mut events: Vec<_> = (services::resolve(&name, inputs).warnings().iter())
-                .map(|warning| ObjectEvent::warning(&name, state, warning.reason(), warning))
-                .collect();
-            let frozen = services::frozen_reason(&name, state);
-            events.extend(frozen.and_then(|why| {
-                let message = format_args!("its rows are left as they are, because {why}");
-                Some(ObjectEvent::warning(&name, state, why.reason()?, message))
-            }));
+            let events = service_warnings(&name, state, settings);
             for event in self.warnings.fresh(&name, events) {
                 recorder.record(event, !self.has_warned);
             }
         }
         self.has_warned |= self.dirty.is_empty();
     }
-}
-
-fn ejections(state: &State) -> impl Iterator<Item = ObjectEvent> {
-    state.liveness.passed_over.iter().filter_map(|node| {
-        let node = state.nodes.object(&Name::global(node))?;
-        let message = "it does not answer other nodes, so its endpoints get no new connections";
-        Some(ObjectEvent::warning_in(&state.nodes, &node.name, "NodeEjected", message))
-    })
-}
-
-/// Node agents cannot record Events, so they tell the leader.
-fn restorations(state: &State) -> impl Iterator<Item = ObjectEvent> {
-    state.liveness.restorations.iter().filter_map(|(node, &times)| {
-        let node = state.nodes.object(&Name::global(node))?;
-        // Each message is an Event of its own, so only ever rarer counts get one.
-        let times = count(1 << times.ilog2(), "time");
-        let message = format_args!(
-            "something flushed or changed the agent's nftables rules, and it has restored them at least {times}"
-        );
-        Some(ObjectEvent::warning_in(&state.nodes, &node.name, "RulesRestored", message))
-    })
 }

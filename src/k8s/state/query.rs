@@ -64,7 +64,7 @@ pub struct State {
     /// The namespaces whose Pods have been listed.
     pub(super) pod_namespaces: HashSet<Text>,
     /// Whether all that allocations and elections depend on has been listed.
-    pub(in crate::k8s) pools_listed: bool,
+    pub pools_listed: bool,
     /// Whether Services and slices without the agent's label are missing.
     pub(in crate::k8s) has_only_labelled: bool,
     pub(super) pods_by_address: Index<IpAddr, Name>,

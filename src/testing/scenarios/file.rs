@@ -1,0 +1,52 @@
+//! The format of a scenario.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scenario {
+    /// As in `config.yaml`.
+    #[serde(default)]
+    pub settings: Map<String, Value>,
+    #[serde(default)]
+    pub cluster: Layout,
+    pub steps: Vec<Step>,
+}
+
+/// The cluster that exists before the first step.
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Layout {
+    pub nodes: usize,
+    /// `shared` or `local`.
+    pub gateway: String,
+    /// Whether each node has an NB of its own. The snapshot then has that of n1.
+    pub interconnect: bool,
+}
+
+impl Default for Layout {
+    fn default() -> Self {
+        Self { nodes: 2, gateway: "shared".into(), interconnect: false }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Step {
+    pub name: String,
+    /// Objects to create, or to merge into those that exist.
+    #[serde(default)]
+    pub apply: Vec<Value>,
+    /// Objects to delete, each as `KIND NAME` or `KIND NAMESPACE/NAME`.
+    #[serde(default)]
+    pub delete: Vec<String>,
+    /// The nodes that their peers take for dead from now on.
+    pub dead: Option<Vec<String>>,
+    /// Whether the leader and every node agent restart before the step.
+    #[serde(default)]
+    pub restart: bool,
+    /// What to ask `explain` about.
+    #[serde(default)]
+    pub explain: Vec<String>,
+}

@@ -1,0 +1,253 @@
+//! Takes a cluster through a scenario's steps, and writes down what the agent does in each.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fmt::Write;
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use super::api_server::ApiServer;
+use super::file::{Layout, Scenario, Step};
+use super::northbound::Northbound;
+use crate::agent::controller::{
+    Addresses, Decider, DecisionInputs, FENCE_ANNOTATION, service_warnings,
+};
+use crate::base::metrics::Metrics;
+use crate::config::ConfigFile;
+use crate::election::reachability::Reachability;
+use crate::k8s::{Changed, Delta, NetworkAttachment, ObjectEvent, PendingPatches, Pod};
+use crate::node::simulated::SimulatedNode;
+use crate::report::explain::Explanation;
+use crate::report::plan::Plan;
+use crate::rows::Derived;
+use crate::testing::{Cluster, ejecting, node};
+
+/// The leader and the writer must each come to rest within this many rounds.
+const MAX_ROUNDS: usize = 20;
+
+struct Run {
+    layout: Layout,
+    api_server: ApiServer,
+    cluster: Cluster,
+    leader: Decider,
+    /// The warnings that held after the last step.
+    warnings: HashSet<ObjectEvent>,
+    northbound: Northbound,
+    nodes: BTreeMap<String, SimulatedNode>,
+    /// What each node had after the last step.
+    programmed: BTreeMap<String, BTreeSet<String>>,
+}
+
+pub fn transcript(scenario: Scenario) -> String {
+    let mut run = Run::start(scenario.cluster, Value::Object(scenario.settings));
+    let steps = scenario.steps.iter().map(|step| run.step(step)).join("\n");
+    anstream::adapter::strip_str(&steps).to_string()
+}
+
+impl Run {
+    /// What the agent does for a cluster with no Services is left out of the transcript.
+    fn start(layout: Layout, settings: Value) -> Self {
+        let settings = ConfigFile::parse(&settings.to_string()).unwrap().alone().settings();
+        let mut cluster = Cluster { settings, ..Cluster::default() };
+        list_nothing(&mut cluster);
+        cluster.set_liveness(ejecting(&[]));
+        let mut api_server = ApiServer::default();
+        for number in 1..=layout.nodes {
+            api_server.apply(&node_object(number, &layout));
+        }
+        let mut run = Self {
+            leader: new_leader(&cluster),
+            layout,
+            api_server,
+            cluster,
+            warnings: HashSet::new(),
+            northbound: Northbound::default(),
+            nodes: BTreeMap::new(),
+            programmed: BTreeMap::new(),
+        };
+        run.deliver_watch_events();
+        run.write_rows();
+        run.node_changes();
+        run
+    }
+
+    fn step(&mut self, step: &Step) -> String {
+        if step.restart {
+            self.leader = new_leader(&self.cluster);
+            for (name, node) in &mut self.nodes {
+                *node = SimulatedNode::start(name, Some(node), self.cluster.inputs());
+            }
+        }
+        step.delete.iter().for_each(|reference| self.api_server.delete(reference));
+        step.apply.iter().for_each(|object| self.api_server.apply(object));
+        if let Some(dead) = &step.dead {
+            let dead = dead.iter().map(String::as_str).collect_vec();
+            let changed = self.cluster.set_liveness(ejecting(&dead));
+            self.follow(&changed);
+        }
+        let (patches, events) = self.lead();
+        let mut sections = vec![
+            ("Patches".to_owned(), patches),
+            ("Events".to_owned(), events),
+            ("NB".to_owned(), self.write_rows()),
+        ];
+        sections.extend(self.node_changes());
+        for question in &step.explain {
+            sections.push((format!("explain {question}"), self.explain(question)));
+        }
+        sections.retain(|(_, text)| !text.is_empty());
+
+        let mut transcript = format!("# {}\n", step.name);
+        for (heading, text) in &sections {
+            write!(transcript, "\n## {heading}\n{text}").unwrap();
+        }
+        if sections.is_empty() {
+            transcript += "\nNothing changes.\n";
+        }
+        transcript
+    }
+
+    fn deliver_watch_events(&mut self) {
+        let changed = self.cluster.change(self.api_server.take_watch_events());
+        self.follow(&changed);
+    }
+
+    fn follow(&mut self, changed: &Changed) {
+        let inputs = self.cluster.inputs();
+        self.leader.egress.update(changed, inputs.state, inputs.settings);
+        self.nodes.retain(|name, _| inputs.state.node(name).is_some());
+        self.nodes.values_mut().for_each(|node| node.update(changed, inputs));
+        for (name, _) in inputs.state.nodes.iter() {
+            let start = || SimulatedNode::start(&name.name, None, inputs);
+            self.nodes.entry(name.name.to_string()).or_insert_with(start);
+        }
+    }
+
+    /// Lets the leader decide until it has nothing more to write. Returns its patches and its Events.
+    fn lead(&mut self) -> (String, String) {
+        let mut patches = String::new();
+        let mut events = Vec::new();
+        for _ in 0..MAX_ROUNDS {
+            self.deliver_watch_events();
+            let Cluster { state, settings, .. } = &self.cluster;
+            let decision = self.leader.decide(DecisionInputs {
+                state,
+                settings,
+                metrics: &Metrics::default(),
+                reachability: &Reachability::default(),
+                pending: &PendingPatches::default(),
+                has_listed_services: true,
+                has_listed_bgp: true,
+            });
+            let addresses = &mut self.leader.addresses;
+            let unfiltered = std::mem::take(&mut addresses.unfiltered);
+            if decision.patches.is_empty() && unfiltered.is_empty() && !addresses.is_waiting() {
+                events.extend(self.new_warnings(decision.warnings));
+                return (patches, events.iter().map(event_line).collect());
+            }
+            addresses.filters.confirm(unfiltered);
+            // An object gets one patch for each of its versions.
+            for patch in decision.patches.iter().unique_by(|patch| &patch.target) {
+                let line = self.api_server.receive(patch);
+                // A fence has a random value, and no meaning.
+                if !line.contains(FENCE_ANNOTATION) {
+                    writeln!(patches, "{line}").unwrap();
+                }
+                events.extend(patch.events.iter().cloned());
+            }
+        }
+        panic!("the leader never comes to rest:\n{patches}");
+    }
+
+    fn new_warnings(&mut self, mut warnings: Vec<ObjectEvent>) -> Vec<ObjectEvent> {
+        let Cluster { state, settings, .. } = &self.cluster;
+        for name in state.services.names() {
+            warnings.extend(service_warnings(name, state, settings));
+        }
+        let before = std::mem::replace(&mut self.warnings, warnings.iter().cloned().collect());
+        warnings.into_iter().unique().filter(|warning| !before.contains(warning)).collect()
+    }
+
+    /// Writes until NB agrees with the cluster, and returns the changes as `plan` prints them.
+    fn write_rows(&mut self) -> String {
+        let Cluster { state, settings, .. } = &self.cluster;
+        let nodes = self.nodes.keys().map(String::as_str);
+        let nodes = if self.layout.interconnect { vec!["n1"] } else { nodes.collect() };
+        self.northbound.add_topology(&nodes, state);
+        let mut text = String::new();
+        for _ in 0..MAX_ROUNDS {
+            let cache = self.northbound.cache();
+            let derived = Derived::of(state, &cache, settings);
+            let view = derived.view(state, &cache, settings);
+            let plan = Plan::of(view, view.all_work());
+            if plan.owners.is_empty() {
+                return text;
+            }
+            for owner in &plan.owners {
+                write!(text, "{}\n{}", owner.owner, owner.rows.iter().format("")).unwrap();
+                self.northbound.transact(&view.step(&owner.work).changes);
+            }
+        }
+        panic!("the writer never comes to rest:\n{text}");
+    }
+
+    /// What the nodes have gained and lost since the last call, under the names of those nodes.
+    fn node_changes(&mut self) -> BTreeMap<String, String> {
+        let mut nodes_by_change = BTreeMap::<_, Vec<_>>::new();
+        for (name, node) in &self.nodes {
+            let now = node.describe(&self.cluster.state.liveness);
+            let before = self.programmed.insert(name.clone(), now.clone()).unwrap_or_default();
+            for line in now.symmetric_difference(&before) {
+                nodes_by_change.entry((now.contains(line), line.clone())).or_default().push(name);
+            }
+        }
+        let mut sections = BTreeMap::<_, String>::new();
+        for ((is_new, line), nodes) in nodes_by_change {
+            let section = sections.entry(format!("On {}", nodes.iter().join(", "))).or_default();
+            writeln!(section, "{} {line}", if is_new { '+' } else { '-' }).unwrap();
+        }
+        sections
+    }
+
+    fn explain(&self, question: &str) -> String {
+        let Cluster { state, settings, .. } = &self.cluster;
+        let cache = self.northbound.cache();
+        let derived = Derived::of(state, &cache, settings);
+        let view = derived.view(state, &cache, settings);
+        let explanation = Explanation::of(view, &question.parse().unwrap(), None, false);
+        self.northbound.with_names_for_uuids(explanation.to_string())
+    }
+}
+
+fn new_leader(cluster: &Cluster) -> Decider {
+    Decider::new(Addresses::new(1, false), &cluster.state, &cluster.settings)
+}
+
+/// Gives the state the empty lists with which the watches of a new cluster begin.
+fn list_nothing(cluster: &mut Cluster) {
+    let state = &mut cluster.state;
+    let changed = &mut Changed::default();
+    let pods =
+        Delta::<Pod>::Listed { namespace: Some("default".into()), objects: vec![], revision: 0 };
+    state.apply(pods.into(), changed);
+    let networks =
+        Delta::<NetworkAttachment>::Listed { namespace: None, objects: vec![], revision: 0 };
+    state.apply(networks.into(), changed);
+    state.pools_listed = true;
+}
+
+fn node_object(number: usize, layout: &Layout) -> Value {
+    let gateway = json!({"default": {"mode": layout.gateway, "next-hops": ["172.18.0.254"]}});
+    let mut node = node(number).annotate("k8s.ovn.org/l3-gateway-config", &gateway.to_string());
+    if layout.interconnect {
+        let transit =
+            json!({"ipv4": format!("100.88.0.{number}/16"), "ipv6": format!("fd97::{number}/64")});
+        node = node.annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", &transit.to_string());
+    }
+    node.into()
+}
+
+fn event_line(event: &ObjectEvent) -> String {
+    let kind = if event.is_warning { "Warning" } else { "Normal" };
+    format!("{kind} {} {event}\n", event.reason)
+}

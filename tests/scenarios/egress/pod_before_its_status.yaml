@@ -1,0 +1,28 @@
+# A Pod is steered as soon as ovn-kubernetes has given it an address, which is before it runs.
+settings: {services: labelled, egress: true}
+steps:
+  - name: The Service has one pod
+    apply:
+      - kind: Service
+        metadata: {name: web, annotations: {k8s.ovn.org/egress-service: "{}"}}
+        spec: {type: LoadBalancer, clusterIP: 10.96.0.10, ports: [{port: 80}], selector: {app: web}}
+        status: {loadBalancer: {ingress: [{ip: 198.51.100.1}]}}
+      - kind: Pod
+        metadata: {name: web-a, labels: {app: web}}
+        spec: {nodeName: n2}
+        status: {podIPs: [{ip: 10.244.2.3}]}
+      - kind: EndpointSlice
+        metadata: {name: web-1, labels: {kubernetes.io/service-name: web}}
+        addressType: IPv4
+        ports: [{port: 8080}]
+        endpoints:
+          - {addresses: [10.244.2.3], nodeName: n2}
+  - name: A second has only its annotation
+    apply:
+      - kind: Pod
+        metadata:
+          name: web-b
+          labels: {app: web}
+          annotations:
+            k8s.ovn.org/pod-networks: '{"default": {"ip_addresses": ["10.244.1.4/24"]}}'
+        spec: {nodeName: n1}

@@ -1,0 +1,23 @@
+# Tenants can write the host, so a recorded one is checked like any candidate.
+settings: {services: labelled, egress: true}
+steps:
+  - name: The tenant records a node that the selector rules out
+    apply:
+      - kind: Service
+        metadata:
+          name: web
+          annotations:
+            k8s.ovn.org/egress-service: '{"nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "n2"}}}'
+            k8s.ovn.org/egress-service-host: n1
+        spec: {type: LoadBalancer, clusterIP: 10.96.0.10, ports: [{port: 80}], selector: {app: web}}
+        status: {loadBalancer: {ingress: [{ip: 198.51.100.1}]}}
+      - kind: Pod
+        metadata: {name: web-a, labels: {app: web}}
+        spec: {nodeName: n2}
+        status: {podIPs: [{ip: 10.244.2.3}]}
+      - kind: EndpointSlice
+        metadata: {name: web-1, labels: {kubernetes.io/service-name: web}}
+        addressType: IPv4
+        ports: [{port: 8080}]
+        endpoints:
+          - {addresses: [10.244.2.3], nodeName: n2}

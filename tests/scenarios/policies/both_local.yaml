@@ -1,0 +1,20 @@
+# Pods that use an ingress IP get the Cluster set, whatever the internal policy says.
+steps:
+  - name: Only n1 has a pod
+    apply:
+      - kind: Service
+        metadata: {name: web}
+        spec:
+          type: LoadBalancer
+          clusterIP: 10.96.0.10
+          ports: [{port: 80}]
+          externalTrafficPolicy: Local
+          internalTrafficPolicy: Local
+        status: {loadBalancer: {ingress: [{ip: 198.51.100.1}]}}
+      - kind: EndpointSlice
+        metadata: {name: web-1, labels: {kubernetes.io/service-name: web}}
+        addressType: IPv4
+        ports: [{port: 8080}]
+        endpoints:
+          - {addresses: [10.244.1.3], nodeName: n1}
+    explain: [default/web]

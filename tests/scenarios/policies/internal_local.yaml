@@ -1,0 +1,23 @@
+# Each node has its own ready endpoints, or else its own terminating ones. Hints do not apply.
+steps:
+  - name: Only n1 has a pod
+    apply:
+      - kind: Service
+        metadata: {name: web}
+        spec: {clusterIP: 10.96.0.10, ports: [{port: 80}], internalTrafficPolicy: Local}
+      - kind: EndpointSlice
+        metadata: {name: web-1, labels: {kubernetes.io/service-name: web}}
+        addressType: IPv4
+        ports: [{port: 8080}]
+        endpoints:
+          - {addresses: [10.244.1.3], nodeName: n1, hints: {forZones: [{name: b}]}}
+    explain: [default/web]
+  - name: n2 has a terminating one
+    apply:
+      - kind: EndpointSlice
+        metadata: {name: web-1}
+        endpoints:
+          - {addresses: [10.244.1.3], nodeName: n1, hints: {forZones: [{name: b}]}}
+          - addresses: [10.244.2.3]
+            nodeName: n2
+            conditions: {ready: false, serving: true, terminating: true}

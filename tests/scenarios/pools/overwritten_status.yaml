@@ -1,0 +1,16 @@
+# Only what the agent granted is announced, and the status is written back.
+settings: {services: labelled}
+steps:
+  - name: A Service has an address
+    apply:
+      - kind: ExternalIPPool
+        metadata: {name: lan}
+        spec: {ipRanges: [{start: 172.18.1.1, end: 172.18.1.9}], nodeSelector: {}}
+      - kind: Service
+        metadata: {name: web, annotations: {service.antrea.io/external-ip-pool: lan}}
+        spec: {type: LoadBalancer, clusterIP: 10.96.0.10, ports: [{port: 80}]}
+  - name: Another controller writes a node's address into its status
+    apply:
+      - kind: Service
+        metadata: {name: web}
+        status: {loadBalancer: {ingress: [{ip: 172.18.0.1}]}}
