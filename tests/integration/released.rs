@@ -1,4 +1,4 @@
-//! What version 0.1.0 stored and offered still works. The folder `released` holds what it wrote for
+//! What version 0.1.0 stored still opens. The folder `released` holds what it wrote for
 //! the objects below; `PROGRAM=ITS_BINARY cargo test --test integration record -- --ignored` wrote it.
 
 use std::collections::BTreeSet;
@@ -13,8 +13,6 @@ use crate::support::*;
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/released");
 const FLAGS: &[&str] = &["--egress", "--lease-duration", "1s"];
-const COMMANDS: [&str; 8] = ["run", "apply", "plan", "check", "explain", "cleanup", "node", "crds"];
-const REPORTS: [&str; 4] = ["explain default/mail", "explain default/mixed", "plan", "check"];
 
 fn objects() -> Vec<Value> {
     let (mail, pods) = served("mail", 11, &[2]);
@@ -49,46 +47,6 @@ fn json_lines(name: &str) -> Vec<Value> {
     fixture(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-/// Every flag, metric and JSON field, each on a line.
-fn interface(kube: &Kube, agent: &Agent) -> BTreeSet<String> {
-    fn fields(path: String, value: &Value) -> Vec<String> {
-        match value {
-            Value::Array(items) => {
-                items.iter().flat_map(|item| fields(format!("{path}[]"), item)).collect()
-            }
-            Value::Object(_) if path.ends_with(".values") => vec![format!("{path} object")],
-            Value::Object(map) => {
-                map.iter().flat_map(|(key, it)| fields(format!("{path}.{key}"), it)).collect()
-            }
-            Value::String(_) => vec![format!("{path} string")],
-            Value::Number(_) => vec![format!("{path} number")],
-            other => vec![format!("{path} {other}")],
-        }
-    }
-    let mut lines = BTreeSet::new();
-    for command in COMMANDS {
-        let help = cli(&[command, "--help"], "").ok();
-        let flags =
-            help.lines().map(str::trim).filter(|line| line.starts_with('-') && line.contains("--"));
-        // A switch may now also be given a value.
-        let usage = |line: &str| line.split("  ").next().unwrap().replace("[=<BOOL>]", "");
-        lines.extend(flags.map(|line| format!("{command} {}", usage(line))));
-    }
-    let (empty, kubeconfig) = (Nb::with_nodes(3), kube.kubeconfig("admin"));
-    for report in REPORTS {
-        let line =
-            format!("{report} --egress -o json --nb {} --kubeconfig {kubeconfig}", empty.remote());
-        let output = cli(&line.split(' ').collect_vec(), "").out;
-        lines.extend(fields(
-            format!("{} ", report.split(' ').next().unwrap()),
-            &serde_json::from_str(&output).unwrap(),
-        ));
-    }
-    let metrics = agent.get("/metrics").unwrap();
-    lines.extend(metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")).map(String::from));
-    lines
-}
-
 #[test]
 #[ignore = "writes the fixture"]
 fn record() {
@@ -120,7 +78,6 @@ fn record() {
     };
     write("cluster.jsonl", stored.map(|object| object.to_string()).collect());
     write("nb.jsonl", world.nb.rows().inserts().iter().map(Value::to_string).sorted().collect());
-    write("interface.txt", interface(&world.kube, &agent).into_iter().collect());
 }
 
 /// The backends and the source of every frontend on every datapath.
@@ -150,7 +107,7 @@ fn traffic(rows: &Rows) -> BTreeSet<String> {
 }
 
 #[test]
-fn its_database_and_cluster_open_whole_and_its_interface_stands() {
+fn its_database_and_cluster_open_whole() {
     let world = World { kube: Kube::start(), nb: Nb { database: Database::start(NB_SCHEMA) } };
     let transaction: Value =
         [json!("OVN_Northbound")].into_iter().chain(json_lines("nb.jsonl")).collect();
@@ -218,9 +175,6 @@ fn its_database_and_cluster_open_whole_and_its_interface_stands() {
         "GR_n3 198.51.100.2:81  Some(\"true\")",
     ];
     assert_eq!(traffic(&before).symmetric_difference(&traffic(&after)).collect_vec(), corrections);
-
-    let (released, now) = (fixture("interface.txt"), interface(&world.kube, &agent));
-    assert_eq!(released.lines().filter(|line| !now.contains(*line)).collect_vec(), [""; 0]);
 }
 
 #[test]

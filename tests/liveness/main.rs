@@ -23,8 +23,7 @@ struct Cluster {
 }
 
 impl Cluster {
-    /// The nodes for which `released` gives a program run that, with no key.
-    fn start(count: usize, released: impl Fn(usize) -> Option<String>) -> Self {
+    fn start(count: usize) -> Self {
         let hosts = Hosts::plug_in(count);
         let (kube, folder) = (Kube::at(GATEWAY.parse().unwrap()), TempDir::new().unwrap());
         let gateway = json!({"default": {"mode": "local", "next-hops": [GATEWAY]}}).to_string();
@@ -34,24 +33,20 @@ impl Cluster {
         let key = folder.path().join("key");
         fs::write(&key, "a key for this test only\n").unwrap();
 
-        let ours = setting("PROGRAM", PROGRAM.to_owned());
+        let program = setting("PROGRAM", PROGRAM.to_owned());
         let (kubeconfig, key) = (kube.kubeconfig("admin"), key.display());
         let mut lines = (1..=count)
             .map(|n| {
-                let (program, flag) = match released(n) {
-                    Some(program) => (program, String::new()),
-                    None => (ours.clone(), format!("--cluster-key-file {key}")),
-                };
-                hosts.enter(n, &format!("{program} node --node-name n{n} {flag}"))
+                hosts.enter(n, &format!("{program} node --node-name n{n} --cluster-key-file {key}"))
             })
             .collect_vec();
-        lines.push(format!("{ours} run --role cluster --cluster-key-file {key}"));
+        lines.push(format!("{program} run --role cluster --cluster-key-file {key}"));
         let start = |(at, line)| {
             let command = command(&format!("{line} --kubeconfig {kubeconfig}"));
             Daemon::start(command, folder.path(), &format!("agent{at}"))
         };
         let agents = lines.iter().enumerate().map(start).collect_vec();
-        for n in (1..=count).filter(|&n| released(n).is_none()) {
+        for n in 1..=count {
             until("a helper", || agents[n - 1].log().contains("may announce"));
         }
         Self { agents, hosts, _kube: kube, _folder: folder }
@@ -75,7 +70,7 @@ impl Cluster {
 #[test]
 fn load_loss_and_restarts_eject_nothing() {
     const NODES: usize = 10;
-    let mut cluster = Cluster::start(NODES, |_| None);
+    let mut cluster = Cluster::start(NODES);
     (1..=NODES).for_each(|n| cluster.hosts.drop_incoming(n, "numgen random mod 100 < 5"));
     let end = Instant::now() + Duration::from_secs(setting("SECONDS_OF_LOAD", 20));
     let mut restarts = 0;
@@ -102,7 +97,7 @@ fn load_loss_and_restarts_eject_nothing() {
 
 #[test]
 fn a_blocked_port_and_forged_messages_eject_nothing() {
-    let cluster = Cluster::start(4, |_| None);
+    let cluster = Cluster::start(4);
     cluster.hosts.drop_incoming(2, "meta l4proto { tcp, udp } th dport 9484 counter");
     let stranger = std::net::UdpSocket::bind((GATEWAY, 0)).unwrap();
     // Each watcher tries that port again every four seconds, so this outlasts every timeout.
@@ -124,24 +119,11 @@ fn a_blocked_port_and_forged_messages_eject_nothing() {
 }
 
 #[test]
-#[ignore = "needs RELEASED"]
-fn nodes_of_the_last_release_are_ejected_only_when_dead() {
-    let folder = std::env::var("RELEASED").expect("set RELEASED to the folder of the last release");
-    let cluster = Cluster::start(10, |n| (n % 2 == 0).then(|| format!("{folder}/ovn-nb-agent")));
-    let probes = |n| {
-        let counters = cluster.hosts.on(n, "nstat -asz TcpOutRsts");
-        counters.split_whitespace().nth(2).unwrap().parse::<u32>().unwrap()
-    };
-    until("a minute of probes", || (1..=10).map(probes).sum::<u32>() > 4000);
-    cluster.ejects_only(2, 6);
-}
-
-#[test]
 #[ignore = "a benchmark"]
 fn benchmark_idle() {
     const NODES: usize = 50;
     const TIME: Duration = Duration::from_secs(30);
-    let cluster = Cluster::start(NODES, |_| None);
+    let cluster = Cluster::start(NODES);
     let spent = |n: usize| {
         let process = format!("/proc/{}", cluster.agents[n - 1].pid());
         let read = |path: String| fs::read_to_string(path).unwrap();

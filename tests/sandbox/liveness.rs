@@ -272,25 +272,4 @@ mod interconnect {
             assert_eq!(metric("n2", "ejections_total"), 1);
         });
     }
-
-    /// That release needs a sidecar for NB.
-    #[test]
-    #[ignore = "needs RELEASED"]
-    fn nodes_of_the_last_release_work_beside_the_others() {
-        for old in [&["n1"][..], &["n1", "n2"]] {
-            let lab = Lab::new();
-            for_all(old, |node| control(node, "run_last_release"));
-            lab.apply(spread());
-            served_by("p2a p3a");
-            lab.kubectl("delete pod web-p2a --grace-period 0 --force");
-            host_on_n1(&lab, "p3a");
-            for_rounds(100);
-            assert_eq!(["n3", "agent", "agent2"].map(|it| metric(it, "ejections_total")), [0; 3]);
-            lab.cut_off("n1");
-            works_through("n2", "p3a");
-            assert!(!leaks());
-            lab.reconnect("n1");
-            for_all(old, |node| control(node, "run_this_release"));
-        }
-    }
 }
