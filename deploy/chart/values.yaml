@@ -1,5 +1,4 @@
 # Build the image from deploy/Dockerfile, and push it where the nodes can pull it.
-# One string, such as ovn-nb-agent:0.3.0, works too.
 image:
   repository: ovn-nb-agent
   # The chart's own version, if empty.
@@ -50,8 +49,8 @@ liveness:
 # More flags for all parts, such as --log-level=debug. Those that are settings count as config too.
 extraArgs: []
 
-# The service accounts of the pods that get the nb sidecar, such as [{namespace: a, name: b}]. If null,
-# they are ovnkube-master and ovnkube-node in a release in ovn-kubernetes, and none in any other.
+# The service accounts of the pods that get a central NB's sidecar, such as [{namespace: a, name: b}].
+# Null means ovnkube-master for a release in the namespace ovn-kubernetes, and none for any other.
 sidecarAccounts: null
 
 cluster:
@@ -59,8 +58,7 @@ cluster:
   port: 9482
   extraArgs: []
   nodeSelector: {}
-  # If empty, the control plane's taint is tolerated.
-  tolerations: []
+  tolerations: [{key: node-role.kubernetes.io/control-plane, effect: NoSchedule}]
   resources: {requests: {cpu: 20m, memory: 64Mi}}
 
 node:
@@ -69,11 +67,11 @@ node:
   socketFolder: /var/run/openvswitch
   # The host's folder in which a node keeps what it needs to restart without the API server.
   stateDir: /var/lib/ovn-nb-agent
-  # With interconnect, each node's NB. Make it empty to leave NB to sidecars.
+  # With interconnect, each node's NB. In a cluster with a central NB it is not used.
   nb: unix:/var/run/openvswitch/ovnnb_db.sock
   extraArgs: []
-  # If empty, every taint is tolerated.
-  tolerations: []
+  # Every node needs its agent, so this tolerates every taint, and may not be empty.
+  tolerations: [{operator: Exists}]
   resources: {requests: {cpu: 20m, memory: 96Mi}}
 
 uninstall:

@@ -78,10 +78,9 @@ fn values_reach_the_objects_and_wrong_ones_are_refused() {
         ("apiServer.port=443", "KUBERNETES_SERVICE_HOST", 0),
         ("image.repository=mine", concat!("\"mine:", env!("CARGO_PKG_VERSION")), 3),
         ("image.tag=7", "\"ovn-nb-agent:7\"", 3),
-        ("image=mine:1", "\"mine:1\"", 3),
         ("imagePullSecrets[0].name=key", r#"imagePullSecrets: [{"name":"key"}]"#, 3),
         ("node.tolerations[0].key=gpu", r#"tolerations: [{"key":"gpu"}]"#, 1),
-        ("node.nb=", "--nb", 0),
+        ("node.nb=unix:/mine.sock", "--nb=unix:/mine.sock", 1),
         ("egress.networks={a=1},extraArgs={--egress-networks=b=2}", "--egress-networks=a=1", 3),
         ("liveness.enabled=true", "--cluster-key-file", 2),
         ("liveness.enabled=false", "cluster-key", 0),
@@ -101,6 +100,11 @@ fn values_reach_the_objects_and_wrong_ones_are_refused() {
         ("services=some", "services"),
         ("node.port=0", "port"),
         ("image.name=a", "name"),
+        ("image=mine:1", "image"),
+        ("node.nb=", "nb"),
+        ("node.stateDir=null", "stateDir"),
+        ("node.tolerations=null", "tolerations"),
+        ("liveness=null", "liveness"),
         ("egres.enabled=true", "egres"),
         ("egress.enable=true", "enable"),
         ("node.prot=1", "prot"),
@@ -154,6 +158,7 @@ fn ovnkubes_accounts_get_rights_only_in_its_own_namespace_or_on_request() {
     {
         assert_eq!(render(flags).ok().contains("ovnkube-master"), has_rights, "{flags}");
     }
+    assert!(!render("-n ovn-kubernetes").ok().contains("ovnkube-node"));
     assert!(!render("-n other").ok().contains("namespace: \"ovn-kubernetes\""));
 }
 
@@ -173,45 +178,25 @@ fn the_alerts_and_the_dashboard_use_only_metrics_that_exist() {
     });
 }
 
-/// Where on the host a container has this folder.
-fn host_path<'a>(pod: &'a Value, container: usize, folder: &str) -> &'a Value {
-    let find = |list: &'a Value, key: &str, value: &Value| {
-        list.as_array().unwrap().iter().find(|item| item[key] == *value).unwrap()
-    };
-    let mount = find(&pod["containers"][container]["volumeMounts"], "mountPath", &folder.into());
-    &find(&pod["volumes"], "name", &mount["name"])["hostPath"]["path"]
-}
-
 #[test]
-fn the_sidecar_patches_apply_to_ovnkubes_pods_and_find_the_socket() {
+fn the_sidecar_patch_applies_to_ovnkubes_pod_and_cannot_hold_it_up() {
     let kube = Kube::start();
-    let patched = |kind, name, mode| {
-        // As in ovn-kubernetes' chart, whose NB server listens in /var/run/ovn.
-        let pod = json!({
-            "containers": [{"name": name, "image": "none",
-                "volumeMounts": [{"name": "host-var-run-ovs", "mountPath": "/var/run/ovn"}]}],
-            "volumes": [{"name": "host-var-run-ovs", "hostPath": {"path": "/var/run/openvswitch"}}],
-        });
-        let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": pod});
-        let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
-        let object = namespaced("apps/v1", kind, name).set("spec", spec);
-        kube.put(&object);
-        kube.kubectl(&format!("patch {kind} {name} --patch-file {DEPLOY}/sidecar-{mode}.yaml"), "")
-            .ok();
-        let pod = kube.get(object)["spec"]["template"]["spec"].clone();
-        assert_eq!([0, 1].map(|at| pod["containers"][at]["name"].clone()), ["ovn-nb-agent", name]);
-        pod
-    };
-    let central = patched("Deployment", "ovnkube-master", "central");
-    let sidecar = central["containers"][0].as_object().unwrap();
+    let name = "ovnkube-master";
+    let pod = json!({"containers": [{"name": name, "image": "none"}]});
+    let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": pod});
+    let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
+    let deployment = namespaced("apps/v1", "Deployment", name).set("spec", spec);
+    kube.put(&deployment);
+    let patch = format!("patch deployment {name} --patch-file {DEPLOY}/sidecar-central.yaml");
+    kube.kubectl(&patch, "").ok();
+
+    let pod = kube.get(deployment)["spec"]["template"]["spec"].clone();
+    assert_eq!([0, 1].map(|at| pod["containers"][at]["name"].clone()), ["ovn-nb-agent", name]);
+    let sidecar = pod["containers"][0].as_object().unwrap();
     assert!(!sidecar.keys().any(|key| key.ends_with("Probe")));
     let optional = |source: &str| {
-        let mut volumes = central["volumes"].as_array().unwrap().iter();
+        let mut volumes = pod["volumes"].as_array().unwrap().iter();
         volumes.find_map(|volume| volume.get(source)).unwrap()["optional"].clone()
     };
     assert_eq!(["secret", "configMap"].map(optional), [true, true]);
-    let pod = patched("DaemonSet", "ovnkube-node", "interconnect");
-    let remote = pod["containers"][0]["env"][0]["value"].as_str().unwrap();
-    let folder = remote.strip_prefix("unix:").unwrap().strip_suffix("/ovnnb_db.sock").unwrap();
-    assert_eq!(host_path(&pod, 0, folder), host_path(&pod, 1, "/var/run/ovn"));
 }

@@ -33,27 +33,27 @@
   "handOverNamespaces" .Values.handOverNamespaces
   "egress" .Values.egress.enabled
   "egressNetworks" .Values.egress.networks
-  "metallb" (.Values.metallb).enabled }}
-{{- if (.Values.metallb).enabled }}
+  "metallb" .Values.metallb.enabled }}
+{{- if .Values.metallb.enabled }}
   {{- $_ := set $named "metallbNamespace" .Values.metallb.namespace }}
   {{- $_ := set $named "metallbClass" .Values.metallb.class }}
   {{- $_ := set $named "frrK8sNamespace" .Values.metallb.frrK8sNamespace }}
 {{- end }}
-{{- if and (.Values.liveness).enabled (not .Values.liveness.existingSecret) }}
+{{- if and .Values.liveness.enabled (not .Values.liveness.existingSecret) }}
   {{- $_ := set $named "clusterKeySecret" (printf "%s-cluster-key" .Release.Name) }}
 {{- end }}
 {{- range $key, $value := $named }}
   {{- if $value }}{{ $_ := set $config $key $value }}{{ end }}
 {{- end }}
 {{- $table := .Files.Get "flags.json" | fromJson }}
-{{- $ofAll := include "settingsInFlags" (dict "words" (.Values.extraArgs | default list) "table" $table) | fromYaml }}
-{{- $ofCluster := include "settingsInFlags" (dict "words" (.Values.cluster.extraArgs | default list) "table" $table) | fromYaml }}
+{{- $ofAll := include "settingsInFlags" (dict "words" .Values.extraArgs "table" $table) | fromYaml }}
+{{- $ofCluster := include "settingsInFlags" (dict "words" .Values.cluster.extraArgs "table" $table) | fromYaml }}
 {{- /* Nodes ignore these, and the commands need them. */}}
 {{- $ofCluster = pick $ofCluster "leaseName" "leaseNamespace" "claimClassless" "ignoreExcludeLb" }}
-{{- if $ofAll.egressNetworks }}
-  {{- $_ := set $ofAll "egressNetworks" (concat (.Values.egress.networks | default list) $ofAll.egressNetworks) }}
+{{- if and .Values.egress.networks $ofAll.egressNetworks }}
+  {{- $_ := set $ofAll "egressNetworks" (concat .Values.egress.networks $ofAll.egressNetworks) }}
 {{- end }}
-{{- range list (.Values.config | default dict) $ofAll $ofCluster }}
+{{- range list .Values.config $ofAll $ofCluster }}
   {{- range $key, $value := . }}{{ $_ := set $config $key $value }}{{ end }}
 {{- end }}
 {{- toYaml $config }}
@@ -95,7 +95,7 @@
 {{- define "sidecarSubjects" -}}
 {{- $accounts := .Values.sidecarAccounts }}
 {{- if and (kindIs "invalid" $accounts) (eq .Release.Namespace "ovn-kubernetes") }}
-  {{- $accounts = list (dict "namespace" "ovn-kubernetes" "name" "ovnkube-master") (dict "namespace" "ovn-kubernetes" "name" "ovnkube-node") }}
+  {{- $accounts = list (dict "namespace" "ovn-kubernetes" "name" "ovnkube-master") }}
 {{- end }}
 {{- range $accounts }}
 - {kind: ServiceAccount, name: {{ quote .name }}, namespace: {{ quote .namespace }}}
@@ -104,27 +104,27 @@
 
 {{/* These override the variables that the kubelet sets. */}}
 {{- define "apiServerEnv" -}}
-{{- if (.Values.apiServer).host -}}
+{{- if .Values.apiServer.host -}}
 - {name: KUBERNETES_SERVICE_HOST, value: {{ quote .Values.apiServer.host }}}
-- {name: KUBERNETES_SERVICE_PORT, value: {{ quote (.Values.apiServer.port | default 6443) }}}
+- {name: KUBERNETES_SERVICE_PORT, value: {{ quote .Values.apiServer.port }}}
 {{- end }}
 {{- end }}
 
 {{/* These three give a container the cluster key. */}}
 {{- define "keyArg" -}}
-{{- if (.Values.liveness).enabled -}}
+{{- if .Values.liveness.enabled -}}
 - --cluster-key-file=/etc/ovn-nb-agent/key
 {{- end }}
 {{- end }}
 
 {{- define "keyMount" -}}
-{{- if (.Values.liveness).enabled -}}
+{{- if .Values.liveness.enabled -}}
 - {name: cluster-key, mountPath: /etc/ovn-nb-agent, readOnly: true}
 {{- end }}
 {{- end }}
 
 {{- define "keyVolume" -}}
-{{- if (.Values.liveness).enabled -}}
+{{- if .Values.liveness.enabled -}}
 - name: cluster-key
   secret: {secretName: {{ .Values.liveness.existingSecret | default (printf "%s-cluster-key" .Release.Name) | quote }}, optional: true}
 {{- end }}
@@ -138,18 +138,10 @@ readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5}
 {{- end }}
 
 {{- define "image" -}}
-{{- if kindIs "string" .Values.image -}}
-image: {{ quote .Values.image }}
-{{- else -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
 {{- with .Values.image.pullPolicy }}
 imagePullPolicy: {{ . }}
 {{- end }}
-{{- end }}
-{{- end }}
-
-{{- define "clusterTolerations" -}}
-{{ .Values.cluster.tolerations | default (list (dict "key" "node-role.kubernetes.io/control-plane" "effect" "NoSchedule")) | toJson }}
 {{- end }}
 
 {{- define "unprivileged" -}}

@@ -1,4 +1,4 @@
-{{- if and (.Values.liveness).enabled (not .Values.liveness.existingSecret) }}
+{{- if and .Values.liveness.enabled (not .Values.liveness.existingSecret) }}
 {{- $name := printf "%s-cluster-key" .Release.Name }}
 {{- $present := lookup "v1" "Secret" .Release.Namespace $name }}
 apiVersion: v1

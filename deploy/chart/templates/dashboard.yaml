@@ -1,4 +1,4 @@
-{{- if (.Values.dashboard).enabled }}
+{{- if .Values.dashboard.enabled }}
 {{- $source := dict "type" "prometheus" "uid" "${source}" }}
 {{- $panels := list }}
 {{- range $at, $panel := list

@@ -11,7 +11,7 @@ spec:
       priorityClassName: system-node-critical
       hostNetwork: true
       nodeSelector: {kubernetes.io/os: linux}
-      tolerations: {{ .Values.node.tolerations | default (list (dict "operator" "Exists")) | toJson }}
+      tolerations: {{ toJson .Values.node.tolerations }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: helper
@@ -21,10 +21,8 @@ spec:
             - --listen={{ .Values.node.port }}
             {{- include "sharedArgs" . | nindent 12 }}
             {{- include "keyArg" . | nindent 12 }}
-            {{- with .Values.node.nb }}
-            - {{ printf "--nb=%s" . | quote }}
+            - {{ printf "--nb=%s" .Values.node.nb | quote }}
             - --only-with-interconnect
-            {{- end }}
             {{- include "extraArgs" .Values.node.extraArgs | nindent 12 }}
           env:
             - {name: OVN_NB_AGENT_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
@@ -41,7 +39,7 @@ spec:
             {{- include "configMount" . | nindent 12 }}
             {{- include "keyMount" . | nindent 12 }}
       volumes:
-        - {name: ovs, hostPath: {path: {{ .Values.node.socketFolder | default "/var/run/openvswitch" | quote }}}}
-        - {name: state, hostPath: {path: {{ .Values.node.stateDir | default "/var/lib/ovn-nb-agent" | quote }}, type: DirectoryOrCreate}}
+        - {name: ovs, hostPath: {path: {{ quote .Values.node.socketFolder }}}}
+        - {name: state, hostPath: {path: {{ quote .Values.node.stateDir }}, type: DirectoryOrCreate}}
         {{- include "configVolume" . | nindent 8 }}
         {{- include "keyVolume" . | nindent 8 }}

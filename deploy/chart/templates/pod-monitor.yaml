@@ -1,4 +1,4 @@
-{{- if (.Values.podMonitor).enabled }}
+{{- if .Values.podMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata: {name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}, labels: {{ toJson .Values.podMonitor.labels }}}

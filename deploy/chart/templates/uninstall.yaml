@@ -6,7 +6,7 @@ annotations: {helm.sh/hook: pre-delete, helm.sh/hook-weight: "-1", helm.sh/hook-
 {{- end }}
 {{- $name := .Release.Name }}
 {{- $namespace := .Release.Namespace }}
-{{- $hook := (.Values.uninstall).hook | toString }}
+{{- $hook := .Values.uninstall.hook | toString }}
 {{- if or (eq $hook "true") (and (ne $hook "false") (include "seesCluster" .)) }}
 # This calls off an uninstall that did not end: Helm replaces that one's ConfigMap, and deletes this.
 apiVersion: v1
@@ -84,7 +84,7 @@ spec:
       # It must not depend on the Services that it moves.
       hostNetwork: true
       nodeSelector: {{ toJson .Values.cluster.nodeSelector }}
-      tolerations: {{ include "clusterTolerations" . }}
+      tolerations: {{ toJson .Values.cluster.tolerations }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: uninstall
@@ -93,7 +93,7 @@ spec:
             - uninstall
             - --namespace={{ $namespace }}
             {{- include "sharedArgs" . | nindent 12 }}
-            {{- include "extraArgs" (.Values.uninstall).extraArgs | nindent 12 }}
+            {{- include "extraArgs" .Values.uninstall.extraArgs | nindent 12 }}
           env:
             {{- include "apiServerEnv" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
