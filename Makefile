@@ -20,6 +20,7 @@ lint:
 	$(ENV) cargo clippy --locked --all-targets -- -D warnings
 	$(ENV) cargo clippy --locked --test '*' -- -D warnings
 	shellcheck -x .ci/run scripts/*.sh sandbox/*.sh bench/node/run.sh
+	$(ENV) actionlint .github/workflows/*.yaml
 
 sandbox: build
 	scripts/setup.sh docker
@@ -46,7 +47,7 @@ test-life-cycle: build
 	$(ENV) cargo test --locked --test life_cycle --no-run
 	$(ENV) unshare --map-root-user --net cargo test --offline --test life_cycle -- --test-threads 1 --nocapture $(TESTS)
 
-bench-liveness: WHICH = --ignored --skip last_release
+bench-liveness: WHICH = --ignored
 test-liveness bench-liveness: build
 	scripts/setup.sh kube-proxy
 	$(ENV) cargo test --locked --lib -- --nocapture liveness:: $(WHICH)

@@ -8,6 +8,7 @@ source "$(dirname "$0")/env.sh"
 
 kubernetes_version=1.34.3
 helm_versions=(3.19.0 4.2.0)
+actionlint_version=1.7.12
 
 has() { command -v "$1" >/dev/null; }
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
@@ -41,9 +42,12 @@ from_conda_forge() { # FOLDER PACKAGE...
   return 1
 }
 
+# The checksum file has one bare checksum, or a line with a checksum and a name for each file.
 download() { # URL FILE CHECKSUM_URL
+  local checksum
   curl -fsSL --retry 3 -o "$2.part" "$1"
-  echo "$(curl -fsSL --retry 3 "$3" | cut -d' ' -f1)  $2.part" | sha256sum --check --quiet
+  checksum=$(curl -fsSL --retry 3 "$3" | awk -v name="${1##*/}" 'NF == 1 || $2 == name {print $1}')
+  echo "$checksum  $2.part" | sha256sum --check --quiet
   mv "$2.part" "$2"
 }
 
@@ -72,6 +76,18 @@ install_helm() { # VERSION
     tar -xzf "$tools/helm.tar.gz" -C "$tools/$name/bin" --strip-components=1 "linux-$arch/helm"
   fi
   ln -sf "$tools/$name/bin/helm" "$tools/bin/$name"
+}
+
+install_actionlint() {
+  local url=https://github.com/rhysd/actionlint/releases/download/v$actionlint_version/actionlint_$actionlint_version
+  has actionlint && return
+  mkdir -p "$tools/bin"
+  if from_conda_forge actionlint "actionlint=$actionlint_version"; then
+    ln -sf "$tools/actionlint/bin/actionlint" "$tools/bin/actionlint"
+  else
+    download "${url}_linux_$(dpkg --print-architecture).tar.gz" "$tools/actionlint.tar.gz" "${url}_checksums.txt"
+    tar -xzf "$tools/actionlint.tar.gz" -C "$tools/bin" actionlint
+  fi
 }
 
 missing=()
@@ -111,3 +127,4 @@ if ! { has kube-apiserver && has kube-controller-manager && has kube-proxy && ha
   from_conda_forge conda "kubernetes-server=$kubernetes_version" "kubernetes-client=$kubernetes_version" || from_official_releases
 fi
 for version in "${helm_versions[@]}"; do install_helm "$version"; done
+if [[ " $* " == *" lint "* ]]; then install_actionlint; fi
