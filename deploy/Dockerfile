@@ -9,7 +9,7 @@ WORKDIR /src
 COPY . .
 RUN if [ -f ovn-nb-agent ]; then install -D -t /out/bin ovn-nb-agent; else cargo install --locked --path . --root /out; fi
 
-# The node helper needs only two programs of Open vSwitch, so those are taken out with their libraries.
+# The node agent needs only two programs of Open vSwitch, so those are taken out with their libraries.
 FROM $BASE_IMAGE AS ovs
 RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/policy-rc.d \
     && apt-get update && apt-get install -y --no-install-recommends openvswitch-switch \

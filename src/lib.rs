@@ -1,31 +1,32 @@
 //! Programs Kubernetes Services into OVN's northbound database.
 //!
 //! [`main`] is the whole program, and [`nbdb`] its client for the database.
+//! `docs/architecture.md` says what each module is for, and where to start reading.
 
 #[cfg(test)]
 #[macro_use]
 mod testing;
 
-mod agent;
-mod api;
-mod base;
-mod bgp;
 mod cli;
+mod cluster;
 mod config;
-mod doctor;
+mod controller;
 mod egress;
-mod election;
+mod failover;
 mod handover;
+mod inspect;
 mod install;
-mod ipam;
-mod k8s;
-mod liveness;
+mod kube;
 pub mod nbdb;
 mod node;
-mod report;
-mod rows;
+mod offline;
+mod ovnkube;
+mod pools;
 mod rpc;
 mod services;
+mod settings;
 mod topology;
+mod util;
+mod writer;
 
 pub use cli::main;

@@ -58,7 +58,8 @@ cluster:
   port: 9482
   extraArgs: []
   nodeSelector: {}
-  tolerations: [{key: node-role.kubernetes.io/control-plane, effect: NoSchedule}]
+  # If empty, the control plane's taint is tolerated.
+  tolerations: []
   resources: {requests: {cpu: 20m, memory: 64Mi}}
 
 node:
@@ -70,8 +71,8 @@ node:
   # With interconnect, each node's NB. In a cluster with a central NB it is not used.
   nb: unix:/var/run/openvswitch/ovnnb_db.sock
   extraArgs: []
-  # Every node needs its agent, so this tolerates every taint, and may not be empty.
-  tolerations: [{operator: Exists}]
+  # If empty, every taint is tolerated.
+  tolerations: []
   resources: {requests: {cpu: 20m, memory: 96Mi}}
 
 uninstall:

@@ -7,11 +7,11 @@ use clap::Args;
 use serde::Serialize;
 
 use super::flags::{Adoption, Programming};
-use super::output::{Output, spinner};
+use super::output::{Exit, Output, spinner};
 use super::source::Input;
-use crate::agent::once::{self, Applied};
-use crate::agent::writer::WriterOptions;
-use crate::base::text::count;
+use crate::offline::once::{self, Applied};
+use crate::util::text::count;
+use crate::writer::WriterOptions;
 
 /// Programs NB once from manifests
 #[derive(Args)]
@@ -42,11 +42,11 @@ struct Summary {
 }
 
 impl Apply {
-    pub async fn execute(self) -> anyhow::Result<bool> {
+    pub async fn execute(self) -> anyhow::Result<Exit> {
         let settings = self.programming.settings();
         let options = self.programming.writer_options(&self.adoption)?;
-        let mut input = Input::from_files(&self.files, &self.programming.settings())?;
-        let prune = self.prune && input.take_for_pruning();
+        let mut input = Input::from_files(&self.files, &settings)?;
+        let prune = self.prune && input.prepare_for_pruning();
         let progress = spinner("Loading the database");
         let replica = once::connect(self.programming.database_options()?).await?;
         let options = WriterOptions { prune, ..options };
@@ -59,7 +59,8 @@ impl Apply {
             changes: operations,
             refused,
         })?;
-        Ok(input.whole && refused == 0 && prune == self.prune)
+        let is_prune_refused = self.prune && !prune;
+        Ok(Exit::fine_if(input.is_whole && refused == 0 && !is_prune_refused))
     }
 }
 

@@ -3,12 +3,12 @@
 use clap::Args;
 
 use super::flags::OvnkubeRows;
-use super::output::{Output, spinner};
+use super::output::{Exit, Output, spinner};
 use super::remote;
 use super::source::Source;
-use crate::agent::once::Pools;
-use crate::base::text::count;
-use crate::report::check::Audit;
+use crate::inspect::check::Audit;
+use crate::offline::once::Pools;
+use crate::util::text::count;
 
 /// Audits NB against the cluster, and writes nothing
 #[derive(Args)]
@@ -25,36 +25,45 @@ pub struct Check {
 }
 
 impl Check {
-    pub async fn execute(self) -> anyhow::Result<bool> {
+    pub async fn execute(self) -> anyhow::Result<Exit> {
         if self.source.is_remote() {
             return self.ask_agents().await;
         }
         let mut input = self.source.input(Pools::Skip).await?;
-        input.take_for_all();
+        input.assume_complete();
         let snapshot = self.source.snapshot(input, OvnkubeRows::Load).await?;
         let progress = spinner("Comparing");
-        let audit = Audit::of(snapshot.view());
+        let audit = Audit::new(snapshot.view());
         drop(progress);
-        audit.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for warning in &audit.warnings {
+            tracing::warn!("{warning}");
+        }
         self.output.show(&audit)?;
         anyhow::ensure!(
-            snapshot.input.whole,
+            snapshot.input.is_whole,
             "the audit is incomplete, because some of the input was skipped"
         );
-        Ok(audit.findings.is_empty())
+        Ok(Exit::fine_if(audit.findings.is_empty()))
     }
 
-    async fn ask_agents(self) -> anyhow::Result<bool> {
+    async fn ask_agents(self) -> anyhow::Result<Exit> {
         let (answers, missing) = remote::ask(&self.source, "check").await?;
-        let parts: Vec<_> =
-            answers.by_database().into_iter().map(|it| (&it.nodes[..], &it.body)).collect();
+        let parts: Vec<_> = answers
+            .by_database()
+            .into_iter()
+            .map(|answer| (&answer.nodes[..], &answer.body))
+            .collect();
         let audit = Audit::merge(&parts);
-        audit.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        missing.iter().for_each(|(node, why)| tracing::warn!("no answer for node {node}: {why}"));
+        for warning in &audit.warnings {
+            tracing::warn!("{warning}");
+        }
+        for (node, why) in &missing {
+            tracing::warn!("no answer for node {node}: {why}");
+        }
         if !parts.is_empty() {
             self.output.show(&audit)?;
         }
         anyhow::ensure!(missing.is_empty(), "the audit lacks {}", count(missing.len(), "node"));
-        Ok(audit.findings.is_empty())
+        Ok(Exit::fine_if(audit.findings.is_empty()))
     }
 }

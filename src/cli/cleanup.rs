@@ -9,13 +9,13 @@ use super::flags::{Database, OvnkubeRows, StateDirFlag};
 use super::kubernetes::Kubernetes;
 use super::output::{print, spinner};
 use super::settings::{Fallback, SettingFlags};
-use crate::agent::once::{self, Pools};
-use crate::base::Name;
-use crate::base::settings::Settings;
-use crate::base::text::{count, some_of};
+use crate::cluster::State;
 use crate::handover::cleanup;
-use crate::k8s::State;
 use crate::node::{Host, remove_state};
+use crate::offline::once::{self, Pools};
+use crate::settings::Settings;
+use crate::util::Name;
+use crate::util::text::{count, some_of};
 
 /// Removes everything that the agent owns
 #[derive(Args)]
@@ -28,7 +28,7 @@ pub struct Cleanup {
     /// Go ahead even if that cuts off Services, and without asking Kubernetes
     #[arg(long)]
     force: bool,
-    /// Clean this node of what the node helper made, in place of NB
+    /// Clean this node of what the node agent made, in place of NB
     #[arg(long)]
     this_node: bool,
     #[command(flatten)]
@@ -57,7 +57,8 @@ impl Cleanup {
     async fn clean_node(self) -> anyhow::Result<()> {
         if !self.force {
             let settings = self.settings.config.settings();
-            spare(cleanup::dependants_of_nodes(&self.list().await?, &settings))?;
+            let state = self.list().await?;
+            ensure_no_dependants(cleanup::dependants_of_nodes(&state, &settings))?;
         }
         Host::new(self.settings.config.host_options()).clear().await?;
         remove_state(&self.state.state_dir)?;
@@ -69,7 +70,8 @@ impl Cleanup {
         let names = &self.settings.config.settings().names;
         let mut replica = once::connect(self.database.options(OvnkubeRows::Skip, names)?).await?;
         if !self.force && cleanup::has_rows_of_services(replica.cache()) {
-            spare(cleanup::dependants_of_rows(&replica, &self.list().await?).await?)?;
+            let state = self.list().await?;
+            ensure_no_dependants(cleanup::dependants_of_rows(&replica, &state).await?)?;
         }
         let changes = count(cleanup::remove_all(&mut replica).await?, "change");
         drop(progress);
@@ -79,15 +81,18 @@ impl Cleanup {
     async fn list(&self) -> anyhow::Result<State> {
         let unknown = "cannot tell whether Services would be cut off; --force goes ahead anyway";
         let client = self.kubernetes.client().await.context(unknown)?;
-        Ok(once::list(client, &Settings::default(), Pools::Skip).await.context(unknown)?.0)
+        let (state, _problems) =
+            once::list(client, &Settings::default(), Pools::Skip).await.context(unknown)?;
+        Ok(state)
     }
 }
 
-fn spare(services: BTreeSet<Name>) -> anyhow::Result<()> {
-    let (many, names) = (count(services.len(), "Service"), some_of(&services, 5));
+fn ensure_no_dependants(services: BTreeSet<Name>) -> anyhow::Result<()> {
+    let how_many = count(services.len(), "Service");
+    let names = some_of(&services, 5);
     ensure!(
         services.is_empty(),
-        "this would cut off {many}: {names}; delete them or hand them back first, or use --force"
+        "this would cut off {how_many}: {names}; delete them or hand them back first, or use --force"
     );
     Ok(())
 }

@@ -28,7 +28,13 @@ impl Crds {
     pub fn execute(self) -> anyhow::Result<()> {
         let all =
             [(Crd::EgressServices, EGRESS_SERVICES), (Crd::ExternalIpPools, EXTERNAL_IP_POOLS)];
-        let chosen = all.into_iter().filter(|(crd, _)| self.only.is_none_or(|only| only == *crd));
-        super::output::print(chosen.map(|(_, text)| format!("---\n{text}")).collect::<String>())
+        let mut documents = String::new();
+        for (crd, text) in all {
+            if self.only.is_none_or(|only| only == crd) {
+                documents.push_str("---\n");
+                documents.push_str(text);
+            }
+        }
+        super::output::print(documents)
     }
 }

@@ -8,12 +8,14 @@ use futures::future::{LocalBoxFuture, select_all};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
-use crate::agent::inspection;
-use crate::api::Loops;
-use crate::base::metrics::Metrics;
-use crate::base::timing::Backoff;
+use crate::cluster::{Informer, State};
 use crate::config::{Config, ConfigFile};
-use crate::k8s::{Client, Informer, State, UninstallStep};
+use crate::handover::api::UninstallStep;
+use crate::inspect::http::Loops;
+use crate::kube::Client;
+use crate::util::metrics::Metrics;
+use crate::util::timing::Backoff;
+use crate::writer::inspection;
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
 
@@ -21,7 +23,8 @@ pub type Loop<'a> = LocalBoxFuture<'a, anyhow::Result<Infallible>>;
 
 /// Runs the loops until one fails.
 pub async fn run_together(loops: Vec<Loop<'_>>) -> anyhow::Result<Infallible> {
-    select_all(loops).await.0
+    let (failure, _index, _others) = select_all(loops).await;
+    failure
 }
 
 pub struct Daemon<'a> {
@@ -36,7 +39,7 @@ impl Daemon<'_> {
     pub fn namespace(&self) -> &str {
         match (&self.config.release, &self.config.lease_namespace) {
             (None, Some(namespace)) => namespace,
-            // A part of the chart runs in one of those pods.
+            // A part that the chart has started runs in one of those pods itself.
             _ => &self.client.namespace,
         }
     }
@@ -51,7 +54,7 @@ impl Daemon<'_> {
         if self.config.release.is_some() {
             self.informer.watches().watch_uninstall(self.namespace());
         }
-        let life = async {
+        let work_and_clean = async {
             loop {
                 tokio::select! {
                     biased;
@@ -68,7 +71,7 @@ impl Daemon<'_> {
                 info!("the uninstall was called off; starting again");
             }
         };
-        self.informer.run_beside(life).await
+        self.informer.run_beside(work_and_clean).await
     }
 
     async fn clean_up(
@@ -80,7 +83,8 @@ impl Daemon<'_> {
         let mut retry = RETRY;
         while let Err(error) = clean().await {
             let failure = format!("cannot clean up: {error:#}");
-            if status.replace(failure.clone()) != failure {
+            let previous = status.replace(failure.clone());
+            if previous != failure {
                 warn!("{failure}");
             }
             tokio::time::sleep(retry.next()).await;
@@ -91,7 +95,8 @@ impl Daemon<'_> {
         std::future::pending().await
     }
 
-    /// The uninstall's ConfigMap also goes when the chart does, but then only after the chart's own.
+    /// Waits until the uninstall is called off. The uninstall's ConfigMap also goes when the chart is deleted, but
+    /// then only after the chart's own. So it was called off only if the chart's ConfigMap is still there.
     async fn until_called_off(&self) {
         let mut retry = RETRY;
         loop {
@@ -113,8 +118,8 @@ fn is_cleaning(state: &State) -> bool {
 pub async fn until_stopped(
     work: impl Future<Output = anyhow::Result<Infallible>>,
 ) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     tokio::select! {
         Err(error) = work => return Err(error),
         _ = terminate.recv() => {}

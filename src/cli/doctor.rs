@@ -3,8 +3,8 @@
 use clap::Args;
 
 use super::flags::InstalledCluster;
-use super::output::{Output, spinner};
-use crate::doctor::{Diagnosis, Facts};
+use super::output::{Exit, Output, spinner};
+use crate::inspect::doctor::{Diagnosis, Facts};
 
 /// Checks what an install depends on, before or after it, and says how to fix each failure
 #[derive(Args)]
@@ -17,12 +17,12 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    pub async fn execute(self) -> anyhow::Result<bool> {
+    pub async fn execute(self) -> anyhow::Result<Exit> {
         let progress = spinner("Asking the cluster and the agents");
         let facts = Facts::gather(self.cluster.agents().await?, self.cluster.settings()).await?;
         drop(progress);
-        let diagnosis = Diagnosis::of(&facts);
+        let diagnosis = Diagnosis::from_facts(&facts);
         self.output.show(&diagnosis)?;
-        Ok(diagnosis.is_healthy())
+        Ok(Exit::fine_if(diagnosis.is_healthy()))
     }
 }

@@ -7,9 +7,10 @@ use super::flags::OvnkubeRows;
 use super::output::Output;
 use super::remote;
 use super::source::Source;
-use crate::agent::once::Pools;
-use crate::k8s::{Part, query};
-use crate::report::explain::{Explanation, Question};
+use crate::inspect::explain::{Explanation, Question};
+use crate::offline::once::Pools;
+use crate::rpc::protocol::encode_query;
+use crate::rpc::{Answers, Part};
 
 const NO_SUCH_SERVICE: &str =
     "no Service has that name or address; kubectl get services -A lists them";
@@ -38,46 +39,54 @@ pub struct Explain {
 
 impl Explain {
     pub async fn execute(mut self) -> anyhow::Result<()> {
-        let question = match self.question {
+        let question = match self.question.take() {
             Some(question) => question,
-            // -f takes every word up to the next flag.
-            None => {
-                let last = self.source.files.pop().filter(|_| !self.source.files.is_empty());
-                let question = last.and_then(|word| word.to_str()?.parse().ok());
-                question.context("say which Service, as NAMESPACE/NAME, IP or IP:PORT")?
-            }
+            None => self
+                .take_question_from_files()
+                .context("say which Service, as NAMESPACE/NAME, IP or IP:PORT")?,
         };
         if self.source.is_remote() {
-            let about = query(&[("about", &question.to_string())]);
-            let (answers, mut missing) =
-                remote::ask::<Explanation>(&self.source, &format!("explain?{about}")).await?;
-            missing.retain(|(node, _)| self.node.as_ref().is_none_or(|only| node == only));
-            let parts =
-                answers.by_database().into_iter().map(|answer| answer.body.clone()).collect();
-            let of_cluster_role = answers
-                .0
-                .into_iter()
-                .filter(|(pod, _)| pod.part == Part::Cluster)
-                .find_map(|(_, it)| it.ok());
-            let merged = Explanation::merge(
-                parts,
-                of_cluster_role.map(|it| it.body),
-                self.node.as_deref(),
-                self.verbose,
-            );
-            ensure!(!merged.is_empty() || !missing.is_empty(), NO_SUCH_SERVICE);
-            return self.output.show(&merged.with_unanswered(missing));
+            return self.ask_agents(&question).await;
         }
         let input = self.source.input(Pools::List).await?;
         let snapshot = self.source.snapshot(input, OvnkubeRows::Load).await?;
         let view = snapshot.view();
         ensure!(!question.services(view.state).is_empty(), NO_SUCH_SERVICE);
-        let node = |node: &String| {
+        let find_node = |node: &String| {
             view.topology.position(node).with_context(|| {
                 format!("there is no node {node} with a switch or router in this NB")
             })
         };
-        let node = self.node.as_ref().map(node).transpose()?;
-        self.output.show(&Explanation::of(view, &question, node, self.verbose))
+        let node = self.node.as_ref().map(find_node).transpose()?;
+        self.output.show(&Explanation::new(view, &question, node, self.verbose))
+    }
+
+    /// `-f` takes every word up to the next flag, so a question that follows it arrives as the last file.
+    fn take_question_from_files(&mut self) -> Option<Question> {
+        let last = self.source.files.pop()?;
+        if self.source.files.is_empty() {
+            return None;
+        }
+        last.to_str()?.parse().ok()
+    }
+
+    async fn ask_agents(&self, question: &Question) -> anyhow::Result<()> {
+        let query = encode_query(&[("about", &question.to_string())]);
+        let (answers, mut missing) =
+            remote::ask::<Explanation>(&self.source, &format!("explain?{query}")).await?;
+        if let Some(only) = &self.node {
+            missing.retain(|(node, _)| node == only);
+        }
+        let parts = answers.by_database().into_iter().map(|answer| answer.body.clone()).collect();
+        let Answers(by_pod) = answers;
+        let from_cluster_role = by_pod
+            .into_iter()
+            .filter(|(pod, _)| pod.part == Part::Cluster)
+            .find_map(|(_, answer)| answer.ok())
+            .map(|answer| answer.body);
+        let merged =
+            Explanation::merge(parts, from_cluster_role, self.node.as_deref(), self.verbose);
+        ensure!(!merged.is_empty() || !missing.is_empty(), NO_SUCH_SERVICE);
+        self.output.show(&merged.with_unanswered(missing))
     }
 }

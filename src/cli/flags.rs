@@ -9,21 +9,21 @@ use itertools::Itertools;
 
 use super::kubernetes::Kubernetes;
 use super::settings::{Fallback, SettingFlags};
-use crate::agent::writer::{Writer, WriterOptions};
-use crate::base::listen::Listen;
-use crate::base::metrics::Metrics;
-use crate::base::settings::{Names, Served, Settings};
+use crate::cluster::Informer;
 use crate::config::values::positive_duration;
 use crate::config::{Config, NODE_HEADING};
-use crate::k8s::{Client, Informer};
-use crate::liveness::{self, Participant};
+use crate::failover::liveness::{self, Participant};
+use crate::kube::Client;
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{self, Model, Remote, Replica, TlsFiles};
-use crate::rows;
+use crate::ovnkube::{self, Names};
 use crate::rpc::Agents;
-use crate::topology::ovnkube;
+use crate::settings::{Served, Settings};
+use crate::util::listen::Listen;
+use crate::util::metrics::Metrics;
+use crate::writer::{Writer, WriterOptions, rows};
 
-const USUAL_SOCKET: &str = "unix:/var/run/ovn/ovnnb_db.sock";
+const DEFAULT_SOCKET: &str = "unix:/var/run/ovn/ovnnb_db.sock";
 
 #[derive(Args)]
 #[command(next_help_heading = "Database")]
@@ -49,7 +49,7 @@ pub struct Database {
     nb_probe_interval: Duration,
 }
 
-/// Whether ovnkube's own load balancers, which can be very many, are wanted in the cache.
+/// Whether ovnkube's own load balancers, which can be very many, are loaded into the cache.
 #[derive(PartialEq)]
 pub enum OvnkubeRows {
     Load,
@@ -61,11 +61,11 @@ impl Database {
         !self.nb.is_empty()
     }
 
-    /// Whether the flags or the environment name one, or OVN's usual socket is there.
+    /// Whether the flags or the environment name an NB, or OVN's usual socket is there.
     pub fn is_at_hand(&self) -> bool {
         self.is_given()
             || std::env::var_os("OVN_NB_DB").is_some_and(|text| !text.is_empty())
-            || Path::new(USUAL_SOCKET.trim_start_matches("unix:")).exists()
+            || Path::new(DEFAULT_SOCKET.trim_start_matches("unix:")).exists()
     }
 
     pub fn options(
@@ -85,8 +85,8 @@ impl Database {
                 server_name: self.nb_cert_common_name.clone(),
             });
         }
-        let secure = options.remotes.iter().any(|remote| matches!(remote, Remote::Ssl(..)));
-        ensure!(!secure || options.tls.is_some(), "an ssl: remote needs -p, -c and -C");
+        let needs_tls = options.remotes.iter().any(|remote| matches!(remote, Remote::Ssl(..)));
+        ensure!(!needs_tls || options.tls.is_some(), "an ssl: remote needs -p, -c and -C");
 
         options.conditions = rows::monitor_conditions(names);
         if ovnkube_rows == OvnkubeRows::Skip {
@@ -99,13 +99,12 @@ impl Database {
         if !self.nb.is_empty() {
             return Ok(self.nb.clone());
         }
-        let given = std::env::var("OVN_NB_DB").ok().filter(|text| !text.is_empty());
-        let given = given.unwrap_or(USUAL_SOCKET.into());
-        given
-            .split(',')
-            .map(str::parse)
-            .try_collect()
-            .map_err(|why: String| anyhow!("OVN_NB_DB={given}: {why}"))
+        let given = match std::env::var("OVN_NB_DB") {
+            Ok(text) if !text.is_empty() => text,
+            _ => DEFAULT_SOCKET.to_owned(),
+        };
+        let remotes: Result<Vec<Remote>, String> = given.split(',').map(str::parse).try_collect();
+        remotes.map_err(|why| anyhow!("OVN_NB_DB={given}: {why}"))
     }
 }
 
@@ -121,14 +120,16 @@ pub struct Watching {
 impl Watching {
     pub fn apply_to(&self, settings: Settings) -> anyhow::Result<Settings> {
         let watches_only_labelled = self.watch == "labelled";
-        ensure!(
-            !watches_only_labelled || settings.services == Served::Labelled,
-            "--watch labelled needs --services labelled"
-        );
-        ensure!(
-            !watches_only_labelled || (settings.egress.is_none() && settings.metallb.is_none()),
-            "--watch labelled cannot go with --egress or --metallb, which serve unlabelled Services too"
-        );
+        if watches_only_labelled {
+            ensure!(
+                settings.services == Served::Labelled,
+                "--watch labelled needs --services labelled"
+            );
+            ensure!(
+                settings.egress.is_none() && settings.metallb.is_none(),
+                "--watch labelled cannot go with --egress or --metallb, which serve unlabelled Services too"
+            );
+        }
         Ok(Settings { watches_only_labelled, ..settings })
     }
 }
@@ -186,7 +187,7 @@ impl Programming {
         self.settings.config.settings()
     }
 
-    /// Alone, the agent must see ovnkube's rows in order to refuse to run beside them.
+    /// An agent that serves all Services must see ovnkube's rows, in order to refuse to run beside them.
     pub fn ovnkube_rows(&self) -> OvnkubeRows {
         match self.settings.config.services {
             Served::All => OvnkubeRows::Load,
@@ -204,14 +205,13 @@ impl Programming {
         Ok(WriterOptions { prune: true, hand_back_timeout, adopt })
     }
 
-    /// Checks the flags, and gives a way to start a writer that stands in line with the other agents.
+    /// Checks the flags, and gives a way to start a writer that takes part in the election of the writer.
     pub fn writer(
         &self,
         adoption: &Adoption,
-        takes_over: bool,
     ) -> anyhow::Result<impl Fn(&Metrics) -> Writer + use<>> {
         let mut database = self.database_options()?;
-        (database.elect_writer, database.takes_over) = (true, takes_over);
+        database.elect_writer = true;
         let options = self.writer_options(adoption)?;
         Ok(move |metrics: &Metrics| {
             Writer::new(Replica::connect(database.clone()), options, metrics.clone())
@@ -227,7 +227,8 @@ pub struct Adoption {
 }
 
 impl Adoption {
-    /// clap's own `requires` would be content with `OVN_NB_AGENT_EGRESS=false`.
+    /// Checks `--adopt` against the settings, because clap's own `requires` would be content with
+    /// `OVN_NB_AGENT_EGRESS=false`.
     pub fn is_asked(&self, settings: &Settings) -> anyhow::Result<bool> {
         ensure!(!self.adopt || settings.egress.is_some(), "--adopt needs --egress");
         Ok(self.adopt)
@@ -243,7 +244,7 @@ pub struct LivenessFlags {
 }
 
 impl LivenessFlags {
-    /// Without a node's name, the process only listens in.
+    /// Starts liveness if there is a key file. A process that is given no node's name only listens.
     pub fn start(
         &self,
         node: Option<&str>,
@@ -253,11 +254,14 @@ impl LivenessFlags {
         metrics: &Metrics,
     ) -> anyhow::Result<Option<Participant>> {
         let Some(key_file) = self.cluster_key_file.clone() else { return Ok(None) };
-        let host = node.map_or_else(host_name, |node| Ok(node.into()))?.into();
+        let host = match node {
+            Some(node) => node.to_owned(),
+            None => host_name()?,
+        };
         let options = liveness::Options {
             key_file,
             port: config.liveness_port,
-            host,
+            host: host.into(),
             is_node: node.is_some(),
             api_server: client.host_and_port(),
         };

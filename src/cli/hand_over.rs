@@ -8,18 +8,20 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tracing::{error, info, warn};
 
 use super::flags::InstalledCluster;
-use super::output::{Output, spinner};
-use crate::base::metrics::Metrics;
-use crate::base::settings::{Served, Settings};
-use crate::base::text::{count, some_of};
-use crate::base::{Name, Text, is_name};
+use super::output::{Exit, Output, spinner};
+use crate::cluster::{Informer, Service, Watches};
 use crate::config::values::positive_duration;
+use crate::handover::api::Direction;
 use crate::handover::campaign::{Campaign, Mode};
 use crate::handover::driver::{DEFAULT_RATE, Driver};
 use crate::handover::gate::{Gate, OvnkubeFeatures};
 use crate::handover::plan::Plan;
-use crate::k8s::{Client, Direction, Informer, Watches, name_of};
+use crate::kube::{Client, api_resource, name_of};
 use crate::rpc::{Agents, Status};
+use crate::settings::{Served, Settings};
+use crate::util::metrics::Metrics;
+use crate::util::text::{count, some_of};
+use crate::util::{Name, Text, is_name};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("which").required(true).multiple(true)))]
@@ -63,7 +65,7 @@ pub struct HandOver {
 }
 
 impl HandOver {
-    pub async fn execute(self, direction: Direction) -> anyhow::Result<bool> {
+    pub async fn execute(self, direction: Direction) -> anyhow::Result<Exit> {
         let settings = &Settings { services: Served::Labelled, ..self.cluster.settings() };
         let agents = self.cluster.agents().await?;
         // Egress services' Pods decide nothing here.
@@ -75,11 +77,13 @@ impl HandOver {
             .run_beside(async {
                 let plan = self.plan(&driver, direction).await?;
                 self.output.show(&plan)?;
+                // A skipped Service is amiss only if the user has named it.
                 let is_whole = self.names.is_empty() || plan.skipped.is_empty();
                 if self.dry_run || plan.moves.is_empty() {
-                    return Ok(is_whole);
+                    return Ok(Exit::fine_if(is_whole));
                 }
-                Ok(self.carry_out(&mut driver, &plan).await? && is_whole)
+                let have_all_moved = self.carry_out(&mut driver, &plan).await?;
+                Ok(Exit::fine_if(have_all_moved && is_whole))
             })
             .await
     }
@@ -101,7 +105,7 @@ impl HandOver {
         Ok(Plan::new(names.iter(), direction, |name| gate.verdict_for_command(name, direction)))
     }
 
-    /// Returns whether every Service got there.
+    /// Returns whether every Service of the plan has reached its new proxy.
     async fn carry_out(&self, driver: &mut Driver<'_>, plan: &Plan) -> anyhow::Result<bool> {
         let mode = match plan.direction {
             _ if self.force => Mode::Forced,
@@ -138,24 +142,27 @@ impl HandOver {
         if !self.names.is_empty() {
             return self.names.iter().map(parse).collect();
         }
-        let scope =
-            if self.all_namespaces { String::new() } else { format!("/namespaces/{namespace}") };
+        let resource = api_resource::<Service>();
+        let collection = if self.all_namespaces {
+            client.all(&resource)
+        } else {
+            client.namespaced(namespace, &resource)
+        };
         let selector = self.selector.as_deref().unwrap_or_default();
-        let services = client.list(&format!("/api/v1{scope}/services"), selector).await?;
+        let services = collection.list_labelled(selector).await?;
         ensure!(!services.is_empty(), "no Service matches");
         Ok(services.iter().map(name_of).collect())
     }
 }
 
+/// Fails unless every node has a ready agent, and some agent answers for its NB.
 async fn require_agents(agents: &Agents, informer: &Informer) -> anyhow::Result<()> {
     let unready = some_of(agents.installation.unready_nodes(&informer.state()), 5);
     ensure!(unready.is_empty(), "no agent is ready on {unready}");
     let nodes: Vec<_> = informer.state().linux_nodes().map(Text::from).collect();
-    let missing = agents.ask::<Status>("status").await?.missing(nodes.iter().map(Text::as_str));
-    ensure!(
-        missing.is_empty(),
-        "{}",
-        some_of(missing.iter().map(|(node, why)| format!("{node}: {why}")), 3)
-    );
+    let answers = agents.ask::<Status>("status").await?;
+    let missing = answers.missing(nodes.iter().map(Text::as_str));
+    let causes = missing.iter().map(|(node, why)| format!("{node}: {why}"));
+    ensure!(missing.is_empty(), "{}", some_of(causes, 3));
     Ok(())
 }

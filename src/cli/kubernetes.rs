@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::k8s::Client;
+use crate::kube::Client;
 
 #[derive(Args)]
 #[command(next_help_heading = "Kubernetes")]

@@ -9,7 +9,7 @@ use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
 
 use super::output::Format;
-use crate::base::text::Escaped;
+use crate::util::text::Escaped;
 
 #[derive(Args)]
 #[command(next_help_heading = "Logs")]
@@ -22,9 +22,17 @@ pub struct Logging {
     log_format: Format,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    /// The command runs until it is stopped.
+    Daemon,
+    OneShot,
+}
+
 impl Logging {
-    /// Libraries are heard only when tracing, because the agent reports their errors itself.
-    pub fn start(&self, long_running: bool) {
+    /// Starts logging. Libraries log only at the level `trace`, because the agent reports their errors itself.
+    pub fn start(&self, lifetime: Lifetime) {
+        let is_daemon = lifetime == Lifetime::Daemon;
         let libraries = if self.log_level == LevelFilter::TRACE {
             LevelFilter::DEBUG
         } else {
@@ -42,12 +50,12 @@ impl Logging {
         // A message names its own subject, so only a daemon's log also gets the fields to search by.
         let fields = debug_fn(move |out, field, value| match field.name() {
             "message" => write!(out, "{}", Escaped(format_args!("{value:?}"))),
-            name if long_running => write!(out, " {name}={}", Escaped(format_args!("{value:?}"))),
+            name if is_daemon => write!(out, " {name}={}", Escaped(format_args!("{value:?}"))),
             _ => Ok(()),
         });
         let layer = match self.log_format {
             Format::Json => layer.json().flatten_event(true).boxed(),
-            Format::Text if long_running => layer.fmt_fields(fields).boxed(),
+            Format::Text if is_daemon => layer.fmt_fields(fields).boxed(),
             Format::Text => layer.fmt_fields(fields).without_time().boxed(),
         };
         tracing_subscriber::registry().with(layer).with(filter).try_init().ok();

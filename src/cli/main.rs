@@ -5,22 +5,23 @@ use std::process::ExitCode;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::logging::Logging;
+use super::logging::{Lifetime, Logging};
+use super::output::Exit;
 use super::settings::Fallback;
 use super::{
     apply, check, cleanup, crds, doctor, explain, hand_over, node, output, plan, run, uninstall,
 };
 use crate::config::{DAEMON_HEADINGS, NODE_HEADING};
-use crate::k8s::Direction;
+use crate::handover::api::Direction;
 
 /// The exit status when a command ran and found something amiss.
 const AMISS: u8 = 1;
-/// The exit status when it could not do its work.
+/// The exit status when a command could not do its work.
 const FAILED: u8 = 2;
 
 /// Programs Kubernetes Services into OVN's northbound database.
 #[derive(Parser)]
-#[command(name = crate::base::AGENT, version, max_term_width = 100)]
+#[command(name = crate::util::AGENT, version, max_term_width = 100)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -56,15 +57,24 @@ pub fn main() -> ExitCode {
     let matches = command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
-    cli.logging.start(matches!(cli.command, Command::Run(_) | Command::Node(_)));
-    let outcome =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into);
-    outcome.and_then(|runtime| runtime.block_on(cli.command.execute(flags))).unwrap_or_else(
-        |error| {
+    let lifetime = match cli.command {
+        Command::Run(_) | Command::Node(_) => Lifetime::Daemon,
+        _ => Lifetime::OneShot,
+    };
+    cli.logging.start(lifetime);
+    match execute_on_runtime(cli.command, flags) {
+        Ok(Exit::Fine) => ExitCode::SUCCESS,
+        Ok(Exit::Amiss) => ExitCode::from(AMISS),
+        Err(error) => {
             tracing::error!("{error:#}");
             ExitCode::from(FAILED)
-        },
-    )
+        }
+    }
+}
+
+fn execute_on_runtime(command: Command, flags: &ArgMatches) -> anyhow::Result<Exit> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(command.execute(flags))
 }
 
 /// The parser, in which every flag also reads from `OVN_NB_AGENT_<FLAG>`.
@@ -89,12 +99,17 @@ fn command() -> clap::Command {
 /// The chart's `extraArgs` go to `run`, `node` and `uninstall` alike. So the last takes every flag
 /// that the other two share, and ignores those that it has no use for.
 fn with_ignored_flags(command: clap::Command) -> clap::Command {
-    let flags = |name| command.find_subcommand(name).into_iter().flat_map(|it| it.get_arguments());
-    let takes = |name, flag: &clap::Arg| flags(name).any(|it| it.get_long() == flag.get_long());
+    let flags = |name| {
+        command.find_subcommand(name).into_iter().flat_map(|subcommand| subcommand.get_arguments())
+    };
+    let takes =
+        |name, flag: &clap::Arg| flags(name).any(|other| other.get_long() == flag.get_long());
     let ignored = flags("run").filter(|flag| takes("node", flag) && !takes("uninstall", flag));
     let ignored: Vec<_> = ignored.map(|flag| flag.clone().hide(true)).collect();
-    // This keeps the order in which the help lists them.
-    command.mut_subcommands(|it| if it.get_name() == "uninstall" { it.args(&ignored) } else { it })
+    // `mut_subcommands` keeps the order in which the help lists the subcommands.
+    command.mut_subcommands(|subcommand| {
+        if subcommand.get_name() == "uninstall" { subcommand.args(&ignored) } else { subcommand }
+    })
 }
 
 /// Every command takes every setting, but its help shows only those that it may have a use for.
@@ -130,28 +145,27 @@ impl Command {
         settings.load(flags, fallback).await
     }
 
-    async fn execute(mut self, flags: &ArgMatches) -> anyhow::Result<ExitCode> {
+    async fn execute(mut self, flags: &ArgMatches) -> anyhow::Result<Exit> {
         self.load_settings(flags).await?;
-        let fine = match self {
-            Self::Run(run) => run.execute().await.map(|()| true),
+        match self {
+            Self::Run(run) => run.execute().await.map(|()| Exit::Fine),
             Self::Apply(apply) => apply.execute().await,
             Self::Plan(plan) => plan.execute().await,
             Self::Check(check) => check.execute().await,
-            Self::Explain(explain) => explain.execute().await.map(|()| true),
+            Self::Explain(explain) => explain.execute().await.map(|()| Exit::Fine),
             Self::Doctor(doctor) => doctor.execute().await,
             Self::HandOver(hand_over) => hand_over.execute(Direction::Over).await,
             Self::HandBack(hand_back) => hand_back.execute(Direction::Back).await,
-            Self::Uninstall(uninstall) => uninstall.execute().await.map(|()| true),
-            Self::Cleanup(cleanup) => cleanup.execute().await.map(|()| true),
-            Self::Node(node) => node.execute().await.map(|()| true),
-            Self::Crds(crds) => crds.execute().map(|()| true),
+            Self::Uninstall(uninstall) => uninstall.execute().await.map(|()| Exit::Fine),
+            Self::Cleanup(cleanup) => cleanup.execute().await.map(|()| Exit::Fine),
+            Self::Node(node) => node.execute().await.map(|()| Exit::Fine),
+            Self::Crds(crds) => crds.execute().map(|()| Exit::Fine),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut command(), crate::base::AGENT, &mut script);
-                output::print(String::from_utf8_lossy(&script)).map(|()| true)
+                clap_complete::generate(shell, &mut command(), crate::util::AGENT, &mut script);
+                output::print(String::from_utf8_lossy(&script)).map(|()| Exit::Fine)
             }
-        };
-        Ok(if fine? { ExitCode::SUCCESS } else { ExitCode::from(AMISS) })
+        }
     }
 }
 

@@ -11,17 +11,17 @@ use super::flags::{
     Adoption, LivenessFlags, Monitoring, Programming, StateDirFlag, Watching, host_name,
 };
 use super::kubernetes::Kubernetes;
-use crate::agent::inspection::answer_without_nb;
-use crate::agent::writer::ToNode;
-use crate::agent::{once, writer};
-use crate::api::{self, Loops};
-use crate::base::metrics::Metrics;
-use crate::election::reachability::HELPER_PORT;
+use crate::cluster::{Informer, State, Watches};
+use crate::failover::election::reachability::NODE_AGENT_PORT;
 use crate::handover::cleanup;
-use crate::k8s::{Informer, State, Watches};
+use crate::inspect::http::{self, Loops};
 use crate::node::{self, FromNb, Host, StateDir};
+use crate::offline::once;
+use crate::util::metrics::Metrics;
+use crate::writer::inspection::answer_without_nb;
+use crate::writer::{self, ToNode};
 
-/// The helper on each node: steers outside traffic into OVN, does source NAT, announces addresses
+/// The agent on each node: steers outside traffic into OVN, does source NAT, announces addresses
 #[derive(Args)]
 #[command(after_help = "It needs the host's network, CAP_NET_ADMIN, CAP_NET_RAW, nft, ip, \
 conntrack, ovs-vsctl and ovs-ofctl. Only with --nb does it also program that database.
@@ -58,22 +58,26 @@ impl Node {
     }
 
     async fn serve(self) -> anyhow::Result<Infallible> {
-        let name = &self.node_name.clone().map_or_else(host_name, Ok)?;
+        let name = &match &self.node_name {
+            Some(name) => name.clone(),
+            None => host_name()?,
+        };
         let programming = &self.programming;
         let config = &programming.settings.config;
-        let mut start_writer = None;
-        if programming.database.is_given() {
-            start_writer = Some(programming.writer(&self.adoption, true)?);
-        }
+        let start_writer = if programming.database.is_given() {
+            Some(programming.writer(&self.adoption)?)
+        } else {
+            None
+        };
         let settings = &self.watching.apply_to(programming.settings())?;
         let client = &self.kubernetes.client().await?;
         let metrics = &Metrics::default();
-        let questions = api::serve(self.monitoring.listen, client, settings, metrics)?;
+        let questions = http::serve(self.monitoring.listen, client, settings, metrics)?;
         let informer =
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
-        let is_nb_own = |state: &State| {
+        let has_own_nb = |state: &State| {
             !self.only_with_interconnect
-                || state.node(name).is_some_and(|it| !it.transit.is_empty())
+                || state.node(name).is_some_and(|node| !node.transit.is_empty())
         };
 
         let work = async |Loops { queries, about_rules, .. }: &mut Loops| {
@@ -86,7 +90,7 @@ impl Node {
                 returning: returning_sender,
                 is_connected: is_connected_sender,
             };
-            // It takes NB from a sidecar, whose version may be older, once it is able to write.
+            // The node agent takes NB from a sidecar, whose version may be older, once it is able to write.
             let nb = async {
                 let Some(start) = &start_writer else {
                     drop(to_node);
@@ -94,7 +98,7 @@ impl Node {
                 };
                 tokio::select! {
                     never = answer_without_nb(queries, informer, settings) => match never {},
-                    () = informer.until(is_nb_own) => {}
+                    () = informer.until(has_own_nb) => {}
                 }
                 writer::run(start(metrics), informer, settings, metrics, queries, Some(to_node))
                     .await
@@ -106,7 +110,7 @@ impl Node {
                     cluster: client.cluster_id(),
                     node: name.clone(),
                 },
-                probe_port: config.egress_probe_port.unwrap_or(HELPER_PORT),
+                probe_port: config.egress_probe_port.unwrap_or(NODE_AGENT_PORT),
                 announce_interface: config.announce_interface.clone(),
                 hand_back_timeout: config.hand_back_timeout,
                 host: config.host_options(),
@@ -122,12 +126,14 @@ impl Node {
                 options,
             );
             let mut loops = vec![nb.boxed_local(), host.boxed_local()];
-            loops.extend(peers.iter().map(|peers| peers.run(informer).boxed_local()));
+            if let Some(peers) = &peers {
+                loops.push(peers.run(informer).boxed_local());
+            }
             daemon::run_together(loops).await
         };
         let clean = async || {
             Host::new(config.host_options()).clear().await?;
-            if start_writer.is_some() && is_nb_own(&informer.state()) {
+            if start_writer.is_some() && has_own_nb(&informer.state()) {
                 let mut replica = once::connect(programming.database_options()?).await?;
                 cleanup::remove_all(&mut replica).await?;
             }

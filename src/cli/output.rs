@@ -8,6 +8,22 @@ use clap::{Args, ValueEnum};
 use indicatif::{ProgressBar, ProgressFinish};
 use serde::Serialize;
 
+const SPINNER_TICK: Duration = Duration::from_millis(120);
+
+/// How a command that could do its work has ended. This decides the exit status.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Exit {
+    Fine,
+    /// The command found or left something amiss.
+    Amiss,
+}
+
+impl Exit {
+    pub fn fine_if(is_fine: bool) -> Self {
+        if is_fine { Self::Fine } else { Self::Amiss }
+    }
+}
+
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 pub enum Format {
     #[default]
@@ -34,7 +50,8 @@ impl Output {
 /// Writes to stdout, in colour only on a terminal. A reader that has gone is no error.
 pub fn print(text: impl Display) -> anyhow::Result<()> {
     let mut out = anstream::stdout().lock();
-    match out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush()) {
+    let written = out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush());
+    match written {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
@@ -45,7 +62,7 @@ pub fn spinner(message: &'static str) -> ProgressBar {
     let spinner =
         ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
     if !spinner.is_hidden() {
-        spinner.enable_steady_tick(Duration::from_millis(120));
+        spinner.enable_steady_tick(SPINNER_TICK);
     }
     spinner
 }

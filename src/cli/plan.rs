@@ -7,13 +7,12 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::flags::Adoption;
-use super::output::Output;
+use super::output::{Exit, Output};
 use super::source::Source;
-use crate::agent::once::Pools;
-use crate::report;
-use crate::report::migration::Migration;
-use crate::rows::View;
-use crate::topology::ovnkube;
+use crate::inspect;
+use crate::inspect::migration::Migration;
+use crate::offline::once::Pools;
+use crate::writer::rows::{View, refuse_double_serving};
 
 /// Prints what would change in NB, and writes nothing
 #[derive(Args)]
@@ -38,40 +37,51 @@ pub struct Plan {
 #[derive(Serialize)]
 struct Report {
     #[serde(flatten)]
-    nb: Option<report::plan::Plan>,
+    nb: Option<inspect::plan::Plan>,
     #[serde(skip_serializing_if = "Option::is_none")]
     metallb: Option<Migration>,
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}{}", self.nb.iter().format(""), self.metallb.iter().format(""))
+        if let Some(nb) = &self.nb {
+            write!(f, "{nb}")?;
+        }
+        if let Some(metallb) = &self.metallb {
+            write!(f, "{metallb}")?;
+        }
+        Ok(())
     }
 }
 
 impl Plan {
-    pub async fn execute(self) -> anyhow::Result<bool> {
+    pub async fn execute(self) -> anyhow::Result<Exit> {
         let programming = &self.source.programming;
         let settings = &programming.settings();
         let adopt = self.adoption.is_asked(settings)?;
         let pools = if settings.metallb.is_some() { Pools::List } else { Pools::Skip };
         let mut input = self.source.input(pools).await?;
-        let metallb = Migration::of(&input.state, settings);
+        let metallb = Migration::new(&input.state, settings);
         if metallb.is_some() && !programming.database.is_at_hand() {
-            return self.output.show(&Report { nb: None, metallb }).map(|()| input.whole);
+            self.output.show(&Report { nb: None, metallb })?;
+            return Ok(Exit::fine_if(input.is_whole));
         }
-        let prune = self.source.files.is_empty() || (self.prune && input.take_for_pruning());
+        let prune = self.source.files.is_empty() || (self.prune && input.prepare_for_pruning());
         let snapshot = self.source.snapshot(input, programming.ovnkube_rows()).await?;
         let view = View { adopt, ..snapshot.view() };
-        if let Err(why) = ovnkube::refuse_its_services(view.cache, view.settings) {
+        if let Err(why) = refuse_double_serving(view.cache, view.settings) {
             tracing::warn!("run and apply would refuse this: {why}");
         }
-        let plan = match prune {
-            true => report::plan::Plan::of(view, view.all_work()),
-            false => report::plan::Plan::of(view, view.given_work().sorted().dedup()),
+        let plan = if prune {
+            inspect::plan::Plan::new(view, view.all_keys())
+        } else {
+            inspect::plan::Plan::new(view, view.given_keys().sorted().dedup())
         };
-        plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for warning in &plan.warnings {
+            tracing::warn!("{warning}");
+        }
         self.output.show(&Report { nb: Some(plan), metallb })?;
-        Ok(snapshot.input.whole && (prune || !self.prune))
+        let is_prune_refused = self.prune && !prune;
+        Ok(Exit::fine_if(snapshot.input.is_whole && !is_prune_refused))
     }
 }

@@ -10,18 +10,19 @@ use tokio::sync::watch;
 use super::daemon::{self, Daemon, Loop};
 use super::flags::{Adoption, LivenessFlags, Monitoring, Programming, Watching};
 use super::kubernetes::Kubernetes;
-use crate::agent::inspection::answer_without_nb;
-use crate::agent::{controller, once, writer};
-use crate::api::{self, Loops};
-use crate::base::Name;
-use crate::base::metrics::Metrics;
-use crate::base::settings::{Served, Settings};
+use crate::cluster::{Informer, Watches};
 use crate::handover::cleanup;
 use crate::handover::controller::Controller;
 use crate::handover::driver::{DEFAULT_RATE, Driver};
-use crate::install;
-use crate::k8s::{Informer, LeaseOptions, Watches};
+use crate::inspect::http::{self, Loops};
+use crate::kube::LeaseOptions;
+use crate::offline::once;
 use crate::rpc::Agents;
+use crate::settings::{Served, Settings};
+use crate::util::Name;
+use crate::util::metrics::Metrics;
+use crate::writer::inspection::answer_without_nb;
+use crate::{controller, install, writer};
 
 /// Watches the cluster and programs NB until stopped
 #[derive(Args)]
@@ -69,7 +70,7 @@ impl Run {
         );
         let config = &self.programming.settings.config;
         let start_writer = match self.role {
-            Role::All | Role::Nb => Some(self.programming.writer(&self.adoption, false)?),
+            Role::All | Role::Nb => Some(self.programming.writer(&self.adoption)?),
             Role::Cluster => None,
         };
         let client = &self.kubernetes.client().await?;
@@ -78,7 +79,7 @@ impl Run {
             "--hand-over-namespaces needs --services labelled"
         );
         let metrics = &Metrics::default();
-        let questions = api::serve(self.monitoring.listen, client, settings, metrics)?;
+        let questions = http::serve(self.monitoring.listen, client, settings, metrics)?;
         let informer =
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
         let daemon = &Daemon { client, informer, config, metrics };
@@ -86,14 +87,17 @@ impl Run {
         let work = async |Loops { queries, about_rules, .. }: &mut Loops| {
             about_rules.close();
             let peers = self.liveness.start(None, config, client, informer, metrics)?;
-            let mut loops = vec![match &start_writer {
+            let nb = match &start_writer {
                 Some(start) => {
                     writer::run(start(metrics), informer, settings, metrics, queries, None)
                         .boxed_local()
                 }
                 None => answer_without_nb(queries, informer, settings).map(Ok).boxed_local(),
-            }];
-            loops.extend(peers.iter().map(|peers| peers.run(informer).boxed_local()));
+            };
+            let mut loops = vec![nb];
+            if let Some(peers) = &peers {
+                loops.push(peers.run(informer).boxed_local());
+            }
             if self.role != Role::Nb {
                 loops.extend(cluster_role(daemon, settings));
             }
@@ -110,6 +114,7 @@ impl Run {
     }
 }
 
+/// The loops of the `cluster` role.
 fn cluster_role<'a>(daemon: &'a Daemon, settings: &'a Settings) -> Vec<Loop<'a>> {
     let Daemon { client, informer, config, metrics } = *daemon;
     let namespace = daemon.namespace();

@@ -25,11 +25,11 @@ pub struct SettingFlags {
 
 /// What a command does about its settings beyond reading `--config`.
 pub enum Fallback<'a> {
-    /// It uses only its flags.
+    /// The command uses only its flags.
     None,
-    /// It waits for a file that is missing, since a sidecar that exits holds up ovnkube's pod.
+    /// The command waits for a file that is missing, since a sidecar that exits holds up ovnkube's pod.
     AwaitFile,
-    /// It reads the chart's ConfigMap, in this namespace or else in that of the agent's pods.
+    /// The command reads the chart's ConfigMap, in this namespace or else in that of the agent's pods.
     Cluster(&'a Kubernetes, Option<&'a str>),
 }
 
@@ -50,7 +50,7 @@ impl SettingFlags {
             }
             (Some(path), _) => ConfigFile::read(path)?,
             (None, Fallback::Cluster(kubernetes, namespace)) => {
-                of_cluster(kubernetes, namespace).await?
+                read_config_map(kubernetes, namespace).await?
             }
             (None, Fallback::None | Fallback::AwaitFile) => return Ok(()),
         };
@@ -59,7 +59,7 @@ impl SettingFlags {
     }
 }
 
-async fn of_cluster(
+async fn read_config_map(
     kubernetes: &Kubernetes,
     namespace: Option<&str>,
 ) -> anyhow::Result<ConfigFile> {

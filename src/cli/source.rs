@@ -8,13 +8,12 @@ use super::flags::{AgentNamespace, OvnkubeRows, Programming};
 use super::kubernetes::Kubernetes;
 use super::output::spinner;
 use super::settings::{Fallback, SettingFlags};
-use crate::agent::once::{self, Pools};
-use crate::base::settings::Settings;
-use crate::k8s::manifest::Manifests;
-use crate::k8s::{Completeness, State};
+use crate::cluster::{Completeness, State};
 use crate::nbdb::Replica;
-use crate::rows::Derived;
-use crate::rows::View;
+use crate::offline::manifest::Manifests;
+use crate::offline::once::{self, Pools};
+use crate::settings::Settings;
+use crate::writer::rows::{Derived, View};
 
 #[derive(Args)]
 pub struct Source {
@@ -31,38 +30,42 @@ pub struct Source {
 
 pub struct Input {
     pub state: State,
-    /// Whether nothing had to be skipped.
-    pub whole: bool,
+    /// Whether all of the input could be read.
+    pub is_whole: bool,
 }
 
 impl Input {
     pub fn from_files(files: &[PathBuf], settings: &Settings) -> anyhow::Result<Self> {
         let _progress = spinner("Reading manifests");
         let Manifests { state, problems, warnings } = Manifests::read(files, settings)?;
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for warning in &warnings {
+            tracing::warn!("{warning}");
+        }
         Ok(Self::new(state, &problems))
     }
 
     fn new(state: State, problems: &[String]) -> Self {
-        problems.iter().for_each(|problem| tracing::warn!("{problem}"));
-        Self { state, whole: problems.is_empty() }
+        for problem in problems {
+            tracing::warn!("{problem}");
+        }
+        Self { state, is_whole: problems.is_empty() }
     }
 
-    /// Takes the input for all that the cluster has.
-    pub fn take_for_all(&mut self) {
+    /// Assumes that the input has every Service of the cluster.
+    pub fn assume_complete(&mut self) {
         if self.state.completeness == Completeness::Partial {
             self.state.completeness = Completeness::AllServices;
         }
     }
 
-    /// Does that if `--prune` may go ahead, and says whether it may.
-    pub fn take_for_pruning(&mut self) -> bool {
-        let obstacle = if !self.whole {
+    /// Says whether `--prune` may go ahead. If it may, the input is assumed to have every Service.
+    pub fn prepare_for_pruning(&mut self) -> bool {
+        let obstacle = if !self.is_whole {
             "some of the input could not be read"
         } else if self.state.services.names().next().is_none() {
             "no Service was given; to remove everything, use cleanup"
         } else {
-            self.take_for_all();
+            self.assume_complete();
             return true;
         };
         tracing::warn!("--prune deletes nothing, because {obstacle}");
@@ -96,7 +99,8 @@ impl Source {
         if !self.files.is_empty() {
             return Input::from_files(&self.files, &self.programming.settings());
         }
-        let (_progress, client) = (spinner("Listing the cluster"), self.kubernetes.client().await?);
+        let _progress = spinner("Listing the cluster");
+        let client = self.kubernetes.client().await?;
         let (state, problems) = once::list(client, &self.programming.settings(), pools).await?;
         Ok(Input::new(state, &problems))
     }
@@ -106,11 +110,11 @@ impl Source {
         input: Input,
         ovnkube_rows: OvnkubeRows,
     ) -> anyhow::Result<Snapshot> {
-        let (_progress, settings) = (spinner("Loading the database"), self.programming.settings());
-        let replica =
-            once::connect(self.programming.database.options(ovnkube_rows, &settings.names)?)
-                .await?;
-        let derived = Derived::of(&input.state, replica.cache(), &settings);
+        let _progress = spinner("Loading the database");
+        let settings = self.programming.settings();
+        let options = self.programming.database.options(ovnkube_rows, &settings.names)?;
+        let replica = once::connect(options).await?;
+        let derived = Derived::new(&input.state, replica.cache(), &settings);
         Ok(Snapshot { input, replica, derived, settings })
     }
 }

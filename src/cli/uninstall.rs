@@ -8,15 +8,15 @@ use clap::Args;
 use super::flags::Programming;
 use super::kubernetes::Kubernetes;
 use super::settings::{Fallback, SettingFlags};
-use crate::agent::once::{self, Pools};
-use crate::base::Name;
-use crate::base::metrics::Metrics;
-use crate::base::text::some_of;
+use crate::cluster::{Informer, Watches};
 use crate::config::values::positive_duration;
 use crate::handover::driver::{DEFAULT_RATE, Driver};
 use crate::handover::{cleanup, uninstall};
-use crate::k8s::{Informer, Watches};
+use crate::offline::once::{self, Pools};
 use crate::rpc::Agents;
+use crate::util::Name;
+use crate::util::metrics::Metrics;
+use crate::util::text::some_of;
 
 /// Hands every Service back and removes all that the agent made; helm uninstall runs this
 #[derive(Args)]
@@ -51,8 +51,8 @@ impl Uninstall {
     }
 
     pub async fn execute(self) -> anyhow::Result<()> {
-        let agents =
-            Agents::find(self.kubernetes.client().await?, self.namespace.as_deref()).await?;
+        let client = self.kubernetes.client().await?;
+        let agents = Agents::find(client, self.namespace.as_deref()).await?;
         let client = agents.client.clone();
         let settings = &self.programming.settings();
         let mut watches =
@@ -79,7 +79,7 @@ impl Uninstall {
             .await?;
         if self.programming.database.is_given() {
             let mut replica = once::connect(self.programming.database_options()?).await?;
-            let state = once::list(client, settings, Pools::Skip).await?.0;
+            let (state, _problems) = once::list(client, settings, Pools::Skip).await?;
             let dependants = some_of(cleanup::dependants_of_rows(&replica, &state).await?, 5);
             ensure!(
                 self.force || dependants.is_empty(),

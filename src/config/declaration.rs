@@ -7,13 +7,14 @@ use clap::{ArgAction, Args};
 use ipnet::IpNet;
 
 use super::values::{duration, interface, namespace, network, positive_duration, subnet};
-use crate::agent::controller::probe::{Method, Probing};
-use crate::base::AGENT;
-use crate::base::settings::{
-    EgressSettings, FeatureGates, MetalLbSettings, Names, Pattern, SelectionMethod, Served,
-    Settings,
-};
+use crate::controller::probe::{Method, Probing};
 use crate::node::HostOptions;
+use crate::ovnkube::names::{INTEGRATION_BRIDGE, MANAGEMENT_INTERFACE};
+use crate::ovnkube::{Names, Pattern};
+use crate::settings::{
+    EgressSettings, FeatureGates, MetalLbSettings, SelectionMethod, Served, Settings,
+};
+use crate::util::AGENT;
 
 const CLUSTER_ROLE: &str = "The cluster role";
 const FAILOVER: &str = "Noticing dead nodes";
@@ -156,11 +157,11 @@ pub struct Config {
     #[arg(long, value_name = "NAME", value_parser = interface, help_heading = NODE_HEADING)]
     pub announce_interface: Option<String>,
     /// The host's interface on the node's switch
-    #[arg(long, value_name = "NAME", default_value = "ovn-k8s-mp0", value_parser = interface)]
+    #[arg(long, value_name = "NAME", default_value = MANAGEMENT_INTERFACE, value_parser = interface)]
     #[arg(help_heading = NODE_HEADING)]
     management_interface: String,
     /// OVN's bridge
-    #[arg(long, value_name = "NAME", default_value = "br-int", value_parser = interface)]
+    #[arg(long, value_name = "NAME", default_value = INTEGRATION_BRIDGE, value_parser = interface)]
     #[arg(help_heading = NODE_HEADING)]
     integration_bridge: String,
     /// Open vSwitch's database, as for ovs-vsctl --db
@@ -177,7 +178,7 @@ fn allow_switching_off(flag: clap::Arg) -> clap::Arg {
 }
 
 impl Config {
-    /// What the deciders need.
+    /// The settings that decisions depend on, as plain values.
     pub fn settings(&self) -> Settings {
         let egress = EgressSettings {
             join_subnets: self.join_subnets.clone(),
@@ -200,16 +201,17 @@ impl Config {
                 external_switch: self.external_switch_name.clone(),
                 management_port: self.management_port_name.clone(),
             },
-            egress: self.egress.then_some(egress),
+            egress: if self.egress { Some(egress) } else { None },
             claim_classless: self.claim_classless,
             selection_method: self.selection_method,
             cluster_ips_on_switches: self.cluster_ips_on_switches,
             watches_only_labelled: false,
-            metallb: self.metallb.then_some(metallb),
+            metallb: if self.metallb { Some(metallb) } else { None },
             ignore_exclude_lb: self.ignore_exclude_lb,
         }
     }
 
+    /// How the leader probes nodes, or `None` if a timeout of zero turns probing off.
     pub fn probing(&self) -> Option<Probing> {
         if self.egress_probe_timeout.is_zero() {
             return None;

@@ -39,7 +39,7 @@ impl Key {
             return Some(format!("{flag}={}", values.join(",")));
         }
         let may_stand_alone = self.flag.get_num_args().is_some_and(|range| range.min_values() == 0);
-        may_stand_alone.then_some(flag)
+        if may_stand_alone { Some(flag) } else { None }
     }
 
     /// The flag's values for a value in the file.
@@ -91,12 +91,12 @@ mod tests {
     fn chart_file_follows(name: &str, edit: impl FnOnce(&mut Value)) {
         let path = format!("{}/deploy/chart/{name}", env!("CARGO_MANIFEST_DIR"));
         let present: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-        let mut wanted = present.clone();
-        edit(&mut wanted);
+        let mut desired = present.clone();
+        edit(&mut desired);
         if std::env::var("INSTA_UPDATE").as_deref() == Ok("always") {
-            return std::fs::write(path, format!("{wanted:#}\n")).unwrap();
+            return std::fs::write(path, format!("{desired:#}\n")).unwrap();
         }
-        assert_eq!(present, wanted, "{name} is out of date; run with INSTA_UPDATE=always");
+        assert_eq!(present, desired, "{name} is out of date; run with INSTA_UPDATE=always");
     }
 
     #[test]

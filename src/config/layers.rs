@@ -6,18 +6,22 @@ use std::path::Path;
 use anyhow::{Context, anyhow};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches};
+use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::Value;
 
 use super::declaration::Config;
 use super::key::{Key, parser};
-use crate::base::AGENT;
-use crate::k8s::{Client, RequestError, manifest};
+use crate::kube::{Client, RequestError, builtin_resource};
+use crate::offline::manifest;
+use crate::util::AGENT;
 
 const CONFIG_MAP_KEY: &str = "config.yaml";
 
 /// The settings of one `config.yaml`: for each key, the flag that means the same.
 #[derive(Debug, Default)]
-pub struct ConfigFile(BTreeMap<String, String>);
+pub struct ConfigFile {
+    arguments: BTreeMap<String, String>,
+}
 
 impl ConfigFile {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
@@ -27,9 +31,9 @@ impl ConfigFile {
 
     /// The text in the chart's ConfigMap, which is empty where the chart is not installed.
     pub async fn fetch(client: &Client, namespace: &str) -> Result<String, RequestError> {
-        let path = format!("/api/v1/namespaces/{namespace}/configmaps/{AGENT}");
-        let config_map = client.get(&path).await?.unwrap_or_default();
-        Ok(config_map["data"][CONFIG_MAP_KEY].as_str().unwrap_or_default().into())
+        let config_maps = client.namespaced(namespace, &builtin_resource::<ConfigMap>());
+        let Some(config_map) = config_maps.get(AGENT).await? else { return Ok(String::new()) };
+        Ok(config_map.data["data"][CONFIG_MAP_KEY].as_str().unwrap_or_default().into())
     }
 
     pub fn parse(text: &str) -> anyhow::Result<Self> {
@@ -55,7 +59,7 @@ impl ConfigFile {
             }
             arguments.insert(name, argument);
         }
-        Ok(Self(arguments))
+        Ok(Self { arguments })
     }
 
     /// The settings of a command that has no flags.
@@ -69,15 +73,22 @@ impl ConfigFile {
         let mut arguments = Vec::new();
         for key in Key::all() {
             let id = key.flag.get_id().as_str();
-            if matches.value_source(id).is_none_or(|source| source == ValueSource::DefaultValue) {
-                arguments.extend(self.0.get(&key.name).cloned());
-                continue;
+            let is_given =
+                matches.value_source(id).is_some_and(|source| source != ValueSource::DefaultValue);
+            let argument = if is_given {
+                let raw = matches.get_raw(id).into_iter().flatten();
+                let values: Vec<_> =
+                    raw.map(|value| value.to_string_lossy().into_owned()).collect();
+                key.argument(&values)
+            } else {
+                self.arguments.get(&key.name).cloned()
+            };
+            if let Some(argument) = argument {
+                arguments.push(argument);
             }
-            let given = matches.get_raw(id).into_iter().flatten();
-            let given: Vec<_> = given.map(|value| value.to_string_lossy().into_owned()).collect();
-            arguments.extend(key.argument(&given));
         }
-        Ok(Config::from_arg_matches(&parser().try_get_matches_from(arguments)?)?)
+        let merged = parser().try_get_matches_from(arguments)?;
+        Ok(Config::from_arg_matches(&merged)?)
     }
 }
 
@@ -94,7 +105,7 @@ mod tests {
     #[test]
     fn a_flag_wins_over_the_file_and_the_file_over_the_default() {
         let ranges = "allowedExternalIps: [192.0.2.0/24, 10.0.0.0/8]";
-        for (file, flags, flag, wanted) in [
+        for (file, flags, flag, expected) in [
             ("", "", "--services", "all"),
             ("# nothing\n", "", "--allowed-external-ips", "any"),
             ("services: labelled", "", "--services", "labelled"),
@@ -112,13 +123,13 @@ mod tests {
         ] {
             let matches = parser().get_matches_from(flags.split_whitespace());
             let config = ConfigFile::parse(file).unwrap().under(&matches).unwrap();
-            assert_eq!(config.settings().shared_flags()[flag], wanted, "{file} under {flags}");
+            assert_eq!(config.settings().shared_flags()[flag], expected, "{file} under {flags}");
         }
     }
 
     #[test]
     fn a_mistake_is_named() {
-        for (file, complaint) in [
+        for (file, expected) in [
             ("egres: true", "the nearest is egress"),
             ("lease-name: a", "the nearest is leaseName"),
             ("services: some", "services: invalid value 'some'"),
@@ -128,7 +139,7 @@ mod tests {
             ("- egress", "line 1"),
         ] {
             let error = ConfigFile::parse(file).unwrap_err().to_string();
-            assert!(error.contains(complaint), "{error}");
+            assert!(error.contains(expected), "{error}");
         }
     }
 }

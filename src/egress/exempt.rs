@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use itertools::chain;
 
-use crate::base::settings::Settings;
-use crate::k8s::State;
+use crate::cluster::State;
+use crate::settings::Settings;
 
 pub struct Exempt {
     pub nodes: Vec<IpAddr>,
@@ -17,7 +17,7 @@ pub struct Exempt {
 
 impl Exempt {
     /// `discovered` has the join subnets that NB shows, which count unless the operator gave some.
-    pub fn of(state: &State, settings: &Settings, discovered: &[IpNet]) -> Self {
+    pub fn new(state: &State, settings: &Settings, discovered: &[IpNet]) -> Self {
         let nodes = || state.nodes.iter().map(|(_, node)| node);
         let join = match &settings.egress {
             Some(egress) if !egress.join_subnets.is_empty() => &egress.join_subnets,
@@ -31,6 +31,7 @@ impl Exempt {
         }
     }
 
+    /// All these destinations as subnets, with one for each node address.
     pub fn all(&self) -> Vec<IpNet> {
         let subnets = chain(&self.pods, &self.routers).copied();
         chain(self.nodes.iter().copied().map(IpNet::from), subnets).collect()

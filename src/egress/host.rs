@@ -4,7 +4,6 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use ipnet::IpNet;
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::model::{EVERY_NODE, Model};
@@ -18,14 +17,14 @@ pub struct Hosted {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum HostedPod {
-    /// It leaves with its own address.
+    /// The pod leaves with its own address.
     Untranslated,
     Snat {
         source: IpAddr,
         /// The destinations left alone.
         except: Rc<[IpNet]>,
     },
-    /// It fails closed, and runs on this node, which has no source for it. OVN may send its traffic here
+    /// The pod fails closed, and runs on this node, which has no source for it. OVN may send its traffic here
     /// all the same while a change of hosts is under way, and ovnkube would let that out as the node.
     Blocked { except: Rc<[IpNet]> },
 }
@@ -49,29 +48,33 @@ impl HostedPod {
 impl Hosted {
     pub fn on(node: &str, model: &Model) -> Self {
         let everywhere = model.leaves_from_every_node();
-        let is_host = model.host.as_deref() == Some(if everywhere { EVERY_NODE } else { node });
+        let own_host_name = if everywhere { EVERY_NODE } else { node };
+        let is_host = model.host.as_deref() == Some(own_host_name);
         let except: Rc<[IpNet]> = IpNet::aggregate(&model.spec.except).into();
         let mut hosted = Self::default();
-        let mut routed = Vec::new();
+        let mut routed: Vec<IpAddr> = Vec::new();
         for (&pod, pods_node) in &model.pods {
             let is_own = pods_node.as_deref() == Some(node);
             let source = model.sources.iter().find(|source| source.is_ipv4() == pod.is_ipv4());
-            let treatment = match source {
-                _ if everywhere && is_host && is_own => HostedPod::Untranslated,
-                _ if everywhere => continue,
-                Some(&source) if is_host => HostedPod::Snat { source, except: except.clone() },
-                _ if is_own && model.spec.fail_closed => {
-                    HostedPod::Blocked { except: except.clone() }
+            let treatment = if everywhere {
+                if !is_host || !is_own {
+                    continue;
                 }
-                _ => continue,
+                HostedPod::Untranslated
+            } else if is_host && let Some(&source) = source {
+                HostedPod::Snat { source, except: except.clone() }
+            } else if is_own && model.spec.fail_closed {
+                HostedPod::Blocked { except: except.clone() }
+            } else {
+                continue;
             };
             routed.push(pod);
             hosted.pods.push((pod, treatment));
         }
-        if is_host {
+        if is_host && let Some(table) = model.routing_table {
             // A reply to a client whom the host passed to the cluster IP is routed with that source.
             routed.extend(&model.cluster_ips);
-            hosted.tables = routed.into_iter().cartesian_product(model.routing_table).collect();
+            hosted.tables = routed.into_iter().map(|source| (source, table)).collect();
         }
         hosted
     }

@@ -1,30 +1,32 @@
 //! The label that marks an egress service's host.
 
-use super::request::{LABEL_PREFIX, Request};
-use crate::base::Name;
-use crate::base::settings::Settings;
-use crate::base::text::digest;
-use crate::k8s::State;
+use super::request::Request;
+use crate::cluster::State;
+use crate::ovnkube::keys::EGRESS_HOST_LABEL_PREFIX;
+use crate::settings::Settings;
+use crate::util::Name;
+use crate::util::text::digest;
 
-const LONGEST_NAME: usize = 63;
+/// Kubernetes allows this many characters in a label's key, after its prefix.
+const MAX_LABEL_NAME: usize = 63;
 
 /// An egress service's label. It is `<namespace>-<name>` as in ovn-kubernetes, unless that is too long
 /// or an older egress service has it, as `a-b/c` and `a/b-c` would. Then it ends in a digest.
 pub fn host_label(service: &Name, state: &State, settings: &Settings) -> Option<String> {
     let age = |name: &Name| {
-        let request = Request::of(name, state, settings.egress.as_ref()?)?;
+        let request = Request::from_service(name, state, settings.egress.as_ref()?)?;
         Some((request.created, name.clone()))
     };
     let own_age = age(service)?;
     let mut name = format!("{}-{}", service.namespace, service.name);
-    let is_taken = (name.match_indices('-'))
-        .filter_map(|(at, _)| age(&Name::new(&name[..at], &name[at + 1..])))
-        .any(|other_age| other_age < own_age);
-    if name.len() > LONGEST_NAME || is_taken {
+    // Each hyphen is a place where the same text could divide into another namespace and name.
+    let namesakes = name.match_indices('-').map(|(at, _)| Name::new(&name[..at], &name[at + 1..]));
+    let is_taken = namesakes.filter_map(|other| age(&other)).any(|other_age| other_age < own_age);
+    if name.len() > MAX_LABEL_NAME || is_taken {
         // Neither a namespace nor a Service has a dot in its name, so this is nobody's plain label.
         let suffix = format!(".{}", digest(&service.to_string()));
-        name.truncate(name.floor_char_boundary(LONGEST_NAME - suffix.len()));
+        name.truncate(name.floor_char_boundary(MAX_LABEL_NAME - suffix.len()));
         name += &suffix;
     }
-    Some(format!("{LABEL_PREFIX}{name}"))
+    Some(format!("{EGRESS_HOST_LABEL_PREFIX}{name}"))
 }

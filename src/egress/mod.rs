@@ -1,10 +1,17 @@
-//! Decides egress services: which pods leave through which node, and with which source.
+//! Egress services: which pods leave through which node, and with which source.
+//!
+//! [`api`] parses the two ways of asking for one. Start with `model.rs`, which gives a request its pods
+//! and sources. `reroute.rs` and [`policies`] make NB send those pods to the host, and `host.rs` says what
+//! that node must translate.
 
+pub mod adoption;
+pub mod api;
 mod exempt;
 mod host;
 mod label;
 mod model;
 mod pod_index;
+pub mod policies;
 mod request;
 mod reroute;
 mod resolver;
@@ -13,7 +20,7 @@ pub use self::exempt::Exempt;
 pub use self::host::{Hosted, HostedPod};
 pub use self::label::host_label;
 pub use self::model::{EVERY_NODE, Frozen, Model};
-pub use self::request::{LABEL_PREFIX, Request, unserved_reason};
+pub use self::request::{Request, unserved_reason};
 pub use self::reroute::{Reroute, last_resort_hop, reroutes};
 pub use self::resolver::{EgressServices, Resolved};
 

@@ -5,13 +5,16 @@ use std::net::IpAddr;
 
 use itertools::{Itertools, chain};
 
+use super::api::{EgressRequest, SourceIpBy};
 use super::pod_index::PodIndex;
 use super::request::Request;
-use crate::base::net::{Family, Protocol};
-use crate::base::settings::EgressSettings;
-use crate::base::{Name, Text};
-use crate::k8s::{EgressRequest, Invalid, SourceIpBy, State, succession};
+use crate::cluster::{Service, State};
+use crate::failover::api::succession;
+use crate::kube::Invalid;
 use crate::services;
+use crate::settings::EgressSettings;
+use crate::util::net::{Family, Protocol};
+use crate::util::{Name, Text};
 
 /// The host of an egress service whose pods each leave through their own node.
 pub const EVERY_NODE: &str = "ALL";
@@ -19,22 +22,23 @@ pub const EVERY_NODE: &str = "ALL";
 #[derive(Debug, Clone, PartialEq)]
 pub struct Model {
     pub spec: EgressRequest,
-    /// As recorded. Tenants can write this.
+    /// The host as it is recorded in the cluster. Tenants can write this.
     pub recorded_host: Option<Text>,
-    /// That node or, while it is dead, its standby.
+    /// The node that acts as the host: the recorded one or, while that is dead, its standby.
     pub host: Option<Text>,
-    /// The addresses that its traffic leaves with: at most one for each family.
+    /// The addresses that the pods' traffic leaves with: at most one for each family.
     pub sources: Vec<IpAddr>,
-    /// The pods that it steers, ready or not, each with its node. To fail closed, it also has their
-    /// addresses in a family that it lacks.
+    /// The steered pods, ready or not, each with its node. An egress service that fails closed also steers
+    /// their addresses in a family that the Service lacks.
     pub pods: BTreeMap<IpAddr, Option<Text>>,
-    /// The ports from which those answer inbound connections, for an OVN that cannot tell a reply.
+    /// The ports from which the pods answer inbound connections, for an OVN that cannot recognize a reply.
     pub reply_ports: BTreeSet<(Protocol, u16)>,
     pub(super) routing_table: Option<u32>,
     pub(super) cluster_ips: Box<[IpAddr]>,
     needs_local_pod: bool,
 }
 
+/// Why an egress service keeps what it has in every output.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Frozen {
     #[error("{0}")]
@@ -48,7 +52,7 @@ pub enum Frozen {
 }
 
 impl Model {
-    pub(super) fn of(
+    pub(super) fn new(
         name: &Name,
         request: &Request,
         index: &PodIndex,
@@ -61,35 +65,34 @@ impl Model {
         if request.awaits_resource {
             return Err(Frozen::MissingKind);
         }
-        let (spec, service) = match (&request.spec, &request.error, state.services.get(name)) {
-            (None, Some(why), _) => return Err(Frozen::Invalid(why.clone())),
-            (Some(spec), _, Some(service)) if state.knows_pods_of(&name.namespace) => {
-                (spec, service)
-            }
-            _ => return Err(Frozen::UnknownPods),
+        let Some(spec) = &request.spec else {
+            return Err(match &request.error {
+                Some(why) => Frozen::Invalid(why.clone()),
+                None => Frozen::UnknownPods,
+            });
         };
-        let has_family = |address: &IpAddr| service.has_family(Family::of(*address));
-        let ingress = || service.ingress.iter().filter(|it| !it.proxied).map(|it| it.address);
-        let source = |family: Family| ingress().find(|&address| family.has(address));
-        // Tenants write slices, so an address counts only if a Pod of the same namespace holds it.
-        let pod = |address| Some((address, state.pod_at(&name.namespace, address)?.node.clone()));
-        let is_steered = |address: &IpAddr| has_family(address) || spec.fail_closed;
-        let pods: BTreeMap<_, _> =
-            index.owned_by(name).filter(is_steered).filter_map(pod).collect();
-        // A pod answers the outside clients of its other Services too, if it sees their addresses.
-        let others = pods.keys().flat_map(|&pod| index.showing_clients_to(&name.namespace, pod));
-        let shared = (others.unique().flat_map(|other| state.slices_of(other)))
-            .filter(|slice| slice.endpoints.iter().any(|it| pods.contains_key(&it.address)));
-        let ports = chain(state.slices_of(name), shared).flat_map(|slice| &slice.ports);
-        let recorded = request.host.as_deref();
-        let acting =
-            recorded.and_then(|it| state.liveness.acting(&succession(it, &service.failover_order)));
+        let Some(service) = state.services.get(name) else { return Err(Frozen::UnknownPods) };
+        if !state.knows_pods_of(&name.namespace) {
+            return Err(Frozen::UnknownPods);
+        }
+
+        let mut pods = BTreeMap::new();
+        for address in index.owned_by(name) {
+            let is_steered = service.has_family(Family::of(address)) || spec.fail_closed;
+            // Tenants write slices, so an address counts only if a Pod of the same namespace holds it.
+            if is_steered && let Some(pod) = state.pod_at(&name.namespace, address) {
+                pods.insert(address, pod.node.clone());
+            }
+        }
+        let acting_host = request.host.as_deref().and_then(|recorded| {
+            state.liveness.acting(&succession(recorded, &service.failover_order))
+        });
         Ok(Self {
             spec: spec.clone(),
             recorded_host: request.host.clone(),
-            host: acting.map(Text::from),
-            sources: Family::BOTH.into_iter().filter_map(source).filter(has_family).collect(),
-            reply_ports: ports.map(|port| (port.protocol, port.port)).collect(),
+            host: acting_host.map(Text::from),
+            sources: source_addresses(service),
+            reply_ports: reply_ports(name, &pods, index, state),
             routing_table: settings.networks.get(spec.network.as_str()).copied(),
             cluster_ips: service.cluster_ips.clone(),
             needs_local_pod: service.keeps_client_address(),
@@ -101,13 +104,49 @@ impl Model {
         self.spec.source == SourceIpBy::Network
     }
 
-    /// It needs a host once it has a source address and a pod.
+    /// An egress service needs a host once it has a source address and a pod.
     pub fn needs_host(&self) -> bool {
         !self.pods.is_empty() && !self.sources.is_empty() && !self.leaves_from_every_node()
     }
 
-    /// The only nodes that can host it, or nothing if any can.
+    /// The only nodes that can be the host, or `None` if any node can.
     pub fn possible_hosts(&self) -> Option<BTreeSet<&str>> {
-        self.needs_local_pod.then(|| self.pods.values().filter_map(Option::as_deref).collect())
+        if !self.needs_local_pod {
+            return None;
+        }
+        Some(self.pods.values().filter_map(Option::as_deref).collect())
     }
+}
+
+/// The first ingress IP of each of the Service's families, leaving out those with `ipMode: Proxy`.
+fn source_addresses(service: &Service) -> Vec<IpAddr> {
+    let mut sources = Vec::new();
+    for family in Family::BOTH {
+        let first =
+            service.ingress.iter().find(|ingress| !ingress.proxied && family.has(ingress.address));
+        if let Some(ingress) = first
+            && service.has_family(family)
+        {
+            sources.push(ingress.address);
+        }
+    }
+    sources
+}
+
+/// The target ports of the Service `name`, and those of the other Services through which its `pods` see outside
+/// clients' addresses, since a pod answers those clients too.
+fn reply_ports(
+    name: &Name,
+    pods: &BTreeMap<IpAddr, Option<Text>>,
+    index: &PodIndex,
+    state: &State,
+) -> BTreeSet<(Protocol, u16)> {
+    let other_services =
+        pods.keys().flat_map(|&pod| index.showing_clients_to(&name.namespace, pod)).unique();
+    let other_slices = other_services.flat_map(|other| state.slices_of(other));
+    let sharing_a_pod = other_slices.filter(|slice| {
+        slice.endpoints.iter().any(|endpoint| pods.contains_key(&endpoint.address))
+    });
+    let ports = chain(state.slices_of(name), sharing_a_pod).flat_map(|slice| &slice.ports);
+    ports.map(|port| (port.protocol, port.port)).collect()
 }

@@ -3,25 +3,34 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use crate::base::{Name, Text};
+use crate::util::{Name, Text};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct PodIndex {
     listings: HashMap<Name, Listing>,
-    /// An address and a namespace, with each egress service there from oldest to youngest.
-    claims: BTreeSet<(IpAddr, Text, i64, Name)>,
+    candidates: BTreeSet<Candidate>,
+    /// Each pod with each Service through which it sees outside clients' own addresses.
     showing_clients: BTreeSet<(IpAddr, Name)>,
 }
 
-/// One Service's part.
+/// An egress service that lists a pod. The order of the fields sorts a pod's candidates from oldest to youngest.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    address: IpAddr,
+    namespace: Text,
+    since: i64,
+    service: Name,
+}
+
+/// What one Service contributes to the index.
 #[derive(Debug, Default, PartialEq)]
 pub struct Listing {
     pub addresses: BTreeSet<IpAddr>,
-    /// Those of them that are in a family which the Service lacks. Any other egress service gets those first.
+    /// The addresses in a family that the Service lacks. Any other egress service gets those first.
     pub in_other_family: BTreeSet<IpAddr>,
-    /// When it was created, if it is an egress service.
+    /// When the Service was created, if it is an egress service.
     pub egress_since: Option<i64>,
-    /// Whether its pods see outside clients' own addresses.
+    /// Whether the Service's pods see outside clients' own addresses.
     pub shows_clients: bool,
 }
 
@@ -34,7 +43,7 @@ impl PodIndex {
         self.listings.get(service).is_some_and(|listing| listing.addresses.contains(&address))
     }
 
-    /// Returns the egress services that had or now have a pod of this Service.
+    /// Replaces a Service's listing, and returns the egress services that had or now have one of its pods.
     pub fn set(&mut self, service: &Name, listing: Option<Listing>) -> BTreeSet<Name> {
         let mut owners = BTreeSet::new();
         if let Some(old) = self.listings.remove(service) {
@@ -49,44 +58,64 @@ impl PodIndex {
 
     /// A pod behind several egress services belongs to the oldest.
     pub fn owner(&self, namespace: &Text, address: IpAddr) -> Option<&Name> {
-        let first = (address, namespace.clone(), i64::MIN, Name::default());
-        let (its_address, its_namespace, _, owner) = self.claims.range(first..).next()?;
-        (*its_address == address && its_namespace == namespace).then_some(owner)
+        let lowest = Candidate {
+            address,
+            namespace: namespace.clone(),
+            since: i64::MIN,
+            service: Name::default(),
+        };
+        let oldest = self.candidates.range(lowest..).next()?;
+        if oldest.address != address || oldest.namespace != *namespace {
+            return None;
+        }
+        Some(&oldest.service)
     }
 
     pub fn owned_by(&self, service: &Name) -> impl Iterator<Item = IpAddr> {
-        let listed = self.listings.get(service).into_iter().flat_map(|it| &it.addresses).copied();
+        let listing = self.listings.get(service);
+        let listed = listing.into_iter().flat_map(|listing| &listing.addresses).copied();
         listed.filter(move |&address| self.owner(&service.namespace, address) == Some(service))
     }
 
     /// The Services through which a pod sees outside clients' own addresses.
     pub fn showing_clients_to(&self, namespace: &str, pod: IpAddr) -> impl Iterator<Item = &Name> {
-        (self.showing_clients.range((pod, Name::new(namespace, ""))..))
+        let lowest = (pod, Name::new(namespace, ""));
+        self.showing_clients
+            .range(lowest..)
             .take_while(move |(address, name)| *address == pod && name.namespace == namespace)
             .map(|(_, name)| name)
     }
 
-    /// Enters a listing that is not in the index, and takes out one that is.
+    /// Enters a listing that is not in the index, and takes out one that is. Each pod's owner before
+    /// and after that is added to `owners`.
     fn toggle(&mut self, service: &Name, listing: &Listing, owners: &mut BTreeSet<Name>) {
-        fn toggle<T: Ord>(set: &mut BTreeSet<T>, value: T) {
-            if !set.remove(&value) {
-                set.insert(value);
-            }
-        }
         for &address in &listing.addresses {
-            owners.extend(self.owner(&service.namespace, address).cloned());
+            if let Some(owner) = self.owner(&service.namespace, address) {
+                owners.insert(owner.clone());
+            }
             if let Some(since) = listing.egress_since {
                 let since =
                     if listing.in_other_family.contains(&address) { i64::MAX } else { since };
-                toggle(
-                    &mut self.claims,
-                    (address, service.namespace.clone(), since, service.clone()),
-                );
+                let candidate = Candidate {
+                    address,
+                    namespace: service.namespace.clone(),
+                    since,
+                    service: service.clone(),
+                };
+                toggle_member(&mut self.candidates, candidate);
             }
             if listing.shows_clients {
-                toggle(&mut self.showing_clients, (address, service.clone()));
+                toggle_member(&mut self.showing_clients, (address, service.clone()));
             }
-            owners.extend(self.owner(&service.namespace, address).cloned());
+            if let Some(owner) = self.owner(&service.namespace, address) {
+                owners.insert(owner.clone());
+            }
         }
+    }
+}
+
+fn toggle_member<T: Ord>(set: &mut BTreeSet<T>, value: T) {
+    if !set.remove(&value) {
+        set.insert(value);
     }
 }

@@ -5,21 +5,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::model::{Frozen, Model};
 use super::pod_index::{Listing, PodIndex};
 use super::request::Request;
-use crate::base::Name;
-use crate::base::net::Family;
-use crate::base::settings::{EgressSettings, Settings};
-use crate::k8s::{Changed, Labels, State};
+use crate::cluster::{Changed, State};
+use crate::kube::Labels;
 use crate::services;
+use crate::settings::{EgressSettings, Settings};
+use crate::util::Name;
+use crate::util::net::Family;
 
 pub enum Resolved<'a> {
-    /// It has nothing in any output.
+    /// The egress service has nothing in any output.
     Absent,
-    /// It keeps what it has in every output.
+    /// The egress service keeps what it has in every output.
     Frozen(Frozen),
     Served(&'a Model),
 }
 
-type Entry = (Request, Result<Model, Frozen>);
+#[derive(Debug, PartialEq)]
+struct Entry {
+    request: Request,
+    model: Result<Model, Frozen>,
+}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct EgressServices {
@@ -28,7 +33,7 @@ pub struct EgressServices {
 }
 
 impl EgressServices {
-    pub fn of(state: &State, settings: &Settings) -> Self {
+    pub fn new(state: &State, settings: &Settings) -> Self {
         let mut all = Self::default();
         if let Some(settings) = &settings.egress {
             let dirty = all.index_services(state.services.names(), state, settings);
@@ -37,53 +42,62 @@ impl EgressServices {
         all
     }
 
-    /// Returns the egress services that are not as they were.
+    /// Takes in the cluster's changes, and returns the egress services that are not as they were.
     pub fn update(&mut self, changed: &Changed, state: &State, settings: &Settings) -> Vec<Name> {
         let Some(settings) = &settings.egress else { return Vec::new() };
         let mut concerned: BTreeSet<_> = changed.dirty_services().collect();
-        concerned.extend(changed.pod_lists.iter().flat_map(|space| state.egress_names_in(space)));
+        for namespace in changed.pod_lists.iter() {
+            concerned.extend(state.egress_names_in(namespace));
+        }
         for (namespace, address) in &changed.pods {
             if changed.pod_lists.contains(namespace) {
                 continue;
             }
             let pod = state.pod_at(namespace, *address);
-            let selects = |name: &Name| {
-                pod.zip(selector_of(name, state)).is_some_and(|(pod, it)| pod.is_selected_by(it))
+            let selects = |name: &Name| match (pod, selector_of(name, state)) {
+                (Some(pod), Some(selector)) => pod.is_selected_by(selector),
+                _ => false,
             };
-            let names = state.egress_names_in(namespace);
-            concerned
-                .extend(names.filter(|name| self.index.lists(name, *address) || selects(name)));
+            for name in state.egress_names_in(namespace) {
+                if self.index.lists(name, *address) || selects(name) {
+                    concerned.insert(name);
+                }
+            }
         }
         let dirty = self.index_services(concerned.into_iter(), state, settings);
         self.resolve_all(dirty, state, settings)
     }
 
     pub fn resolve(&self, name: &Name, state: &State) -> Resolved<'_> {
-        match (self.entries.get(name), state.services.object(name).map(|object| &object.value)) {
-            (Some((_, Ok(model))), _) => Resolved::Served(model),
-            (Some((_, Err(why))), _) => Resolved::Frozen(why.clone()),
-            // Whether a malformed Service asks for one cannot be told.
-            (None, Some(Err(why))) => {
+        if let Some(entry) = self.entries.get(name) {
+            return match &entry.model {
+                Ok(model) => Resolved::Served(model),
+                Err(why) => Resolved::Frozen(why.clone()),
+            };
+        }
+        match state.services.object(name).map(|object| &object.value) {
+            // Nobody can tell whether a malformed Service asks for egress.
+            Some(Err(why)) => {
                 Resolved::Frozen(Frozen::Service(services::Frozen::Malformed(*why.clone())))
             }
-            (None, _) => Resolved::Absent,
+            Some(Ok(_)) | None => Resolved::Absent,
         }
     }
 
     pub fn request(&self, name: &Name) -> Option<&Request> {
-        self.entries.get(name).map(|(request, _)| request)
+        self.entries.get(name).map(|entry| &entry.request)
     }
 
     pub fn requests(&self) -> impl Iterator<Item = (&Name, &Request)> {
-        self.entries.iter().map(|(name, (request, _))| (name, request))
+        self.entries.iter().map(|(name, entry)| (name, &entry.request))
     }
 
-    /// Those that are not frozen.
+    /// The models of the egress services that are not frozen.
     pub fn models(&self) -> impl Iterator<Item = (&Name, &Model)> {
-        self.entries.iter().filter_map(|(name, (_, model))| Some((name, model.as_ref().ok()?)))
+        self.entries.iter().filter_map(|(name, entry)| Some((name, entry.model.as_ref().ok()?)))
     }
 
-    /// Returns the egress services that these Services concern.
+    /// Indexes these Services again, and returns the egress services that this concerns.
     fn index_services<'a>(
         &mut self,
         names: impl Iterator<Item = &'a Name>,
@@ -92,7 +106,7 @@ impl EgressServices {
     ) -> BTreeSet<Name> {
         let mut dirty = BTreeSet::new();
         for name in names {
-            let request = Request::of(name, state, settings);
+            let request = Request::from_service(name, state, settings);
             if request.is_some() || self.entries.contains_key(name) {
                 dirty.insert(name.clone());
             }
@@ -105,21 +119,25 @@ impl EgressServices {
         dirty
     }
 
+    /// Resolves these egress services again, and returns those that have changed.
     fn resolve_all(
         &mut self,
         names: BTreeSet<Name>,
         state: &State,
         settings: &EgressSettings,
     ) -> Vec<Name> {
-        let differs = |name: &Name| {
-            let old = self.entries.remove(name);
-            if let Some(request) = Request::of(name, state, settings) {
-                let model = Model::of(name, &request, &self.index, state, settings);
-                self.entries.insert(name.clone(), (request, model));
+        let mut changed = Vec::new();
+        for name in names {
+            let old = self.entries.remove(&name);
+            if let Some(request) = Request::from_service(&name, state, settings) {
+                let model = Model::new(&name, &request, &self.index, state, settings);
+                self.entries.insert(name.clone(), Entry { request, model });
             }
-            old.as_ref() != self.entries.get(name)
-        };
-        names.into_iter().filter(differs).collect()
+            if old.as_ref() != self.entries.get(&name) {
+                changed.push(name);
+            }
+        }
+        changed
     }
 }
 
@@ -134,7 +152,10 @@ fn listing_of(name: &Name, request: Option<&Request>, state: &State) -> Option<L
     let endpoints = endpoints.map(|endpoint| endpoint.address);
     let shows_clients = service.keeps_client_address();
     let Some(Request { created, spec: Some(spec), .. }) = request else {
-        return shows_clients.then(|| Listing {
+        if !shows_clients {
+            return None;
+        }
+        return Some(Listing {
             addresses: endpoints.collect(),
             shows_clients,
             ..Listing::default()

@@ -24,7 +24,7 @@ fn cluster(objects: Vec<Value>) -> Cluster {
 }
 
 fn with_model<R>(cluster: &Cluster, look: impl FnOnce(&Model) -> R) -> Result<R, String> {
-    match EgressServices::of(&cluster.state, &cluster.settings)
+    match EgressServices::new(&cluster.state, &cluster.settings)
         .resolve(&name("mail"), &cluster.state)
     {
         Resolved::Absent => Err("absent".into()),
@@ -43,7 +43,7 @@ fn only_what_a_tenant_really_has_is_rerouted() {
     let starting = (pod("new", 1, 9).label("app", "mail").set("status", ()))
         .annotate("k8s.ovn.org/pod-networks", r#"{"default":{"ip_addresses":["10.244.1.9/24"]}}"#);
     let exceptions = vec!["10.0.0.0/8"; 5001].join(",");
-    for (case, objects, wanted) in [
+    for (case, objects, expected) in [
         ("an unready pod", all![], rerouted),
         (
             "another namespace's pod",
@@ -87,14 +87,14 @@ fn only_what_a_tenant_really_has_is_rerouted() {
         ("a malformed Service", all![mail().port(0)], "frozen: it is malformed"),
     ] {
         let cluster = cluster(objects);
-        let topology = Rendered::of(&cluster).derived.topology;
-        let describe = |it: Reroute| format!("{:?} to {:?}", it.pods, it.next_hop);
-        let found = with_model(&cluster, |it| {
-            reroutes(it, &cluster.state, &topology).unwrap().into_iter().map(describe).join("")
+        let topology = Rendered::new(&cluster).derived.topology;
+        let describe = |reroute: Reroute| format!("{:?} to {:?}", reroute.pods, reroute.next_hop);
+        let found = with_model(&cluster, |model| {
+            reroutes(model, &cluster.state, &topology).unwrap().into_iter().map(describe).join("")
         });
         let (Ok(found) | Err(found)) = found;
         assert!(
-            found.starts_with(wanted) && found.is_empty() == wanted.is_empty(),
+            found.starts_with(expected) && found.is_empty() == expected.is_empty(),
             "{case}: {found}"
         );
     }
@@ -104,15 +104,15 @@ fn only_what_a_tenant_really_has_is_rerouted() {
 fn replies_are_those_of_its_own_ports_and_of_local_services_that_share_a_pod() {
     let admin = || service("admin", "10.96.0.12").node_port(30090);
     let on_9090 = |address: &str| slice("admin", &[address]).set("ports.0.port", 9090);
-    for (objects, wanted) in [
+    for (objects, expected) in [
         (all![admin(), on_9090("10.244.1.3")], "8080"),
         (all![admin().local(), on_9090("10.244.1.3")], "8080 9090"),
         (all![admin().local(), on_9090("10.244.2.3")], "8080"),
     ] {
-        let ports = with_model(&cluster(objects), |it| {
-            it.reply_ports.iter().map(|(_, port)| port).join(" ")
+        let ports = with_model(&cluster(objects), |model| {
+            model.reply_ports.iter().map(|(_, port)| port).join(" ")
         });
-        assert_eq!(ports.unwrap(), wanted);
+        assert_eq!(ports.unwrap(), expected);
     }
 }
 
@@ -156,14 +156,14 @@ fn a_change_resolves_only_the_egress_services_that_it_concerns() {
         ]
     };
     let mut cluster = cluster((10..50).flat_map(other).collect());
-    let mut all = EgressServices::of(&cluster.state, &cluster.settings);
-    for (change, wanted) in [
+    let mut all = EgressServices::new(&cluster.state, &cluster.settings);
+    for (change, expected) in [
         (all![mail().annotate(EGRESS_HOST, "n1")], vec![name("mail")]),
         (all![pod("p20", 1, 9)], vec![name("s20")]),
         (all![slice("mail", &["10.244.2.30"])], vec![name("mail"), name("s30")]),
     ] {
         let changed = cluster.put(change);
-        assert_eq!(all.update(&changed, &cluster.state, &cluster.settings), wanted);
+        assert_eq!(all.update(&changed, &cluster.state, &cluster.settings), expected);
     }
 }
 
@@ -173,8 +173,8 @@ fn only_a_service_that_asked_by_the_resource_waits_while_that_kind_is_missing() 
         let mail = service("mail", "10.96.0.10").ingress("192.0.2.1");
         let mut cluster =
             Cluster::with_egress(all![mail.annotate("ovn-nb-agent/egress-last-good", last_good)]);
-        cluster.lose_kind::<crate::k8s::EgressService>();
-        let all = EgressServices::of(&cluster.state, &cluster.settings);
+        cluster.lose_kind::<crate::egress::api::EgressService>();
+        let all = EgressServices::new(&cluster.state, &cluster.settings);
         assert_eq!(all.request(&name("mail")).is_some(), waits, "{last_good}");
     }
 }

@@ -6,21 +6,21 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use tracing::{error, info, warn};
 
-use super::driver::Driver;
+use super::driver::{Attempt, Driver};
 use super::machine::Stage;
 use super::plan::Plan;
-use crate::base::text::count;
-use crate::base::timing::Backoff;
-use crate::base::{Deduper, Name};
+use crate::util::text::count;
+use crate::util::timing::Backoff;
+use crate::util::{Deduper, Name};
 
 /// The time between two rounds in which nothing has moved.
 const PAUSE: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(4));
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
-    /// Waits for the nodes, and gives up after this long with no progress.
+    /// The campaign waits for the nodes, and gives up after this long with no progress.
     Confirmed(Duration),
-    /// Only changes the proxy label.
+    /// The campaign only changes the proxy label.
     Forced,
 }
 
@@ -47,7 +47,8 @@ impl<'a, 'd> Campaign<'a, 'd> {
         Self { driver, plan, mode, unstarted, moving: BTreeSet::new(), outcome: Outcome::default() }
     }
 
-    /// Tells `progress` how many Services are settled.
+    /// Runs until every Service is settled or the time is up. After each round it tells `progress` how many
+    /// Services are settled.
     pub async fn run(mut self, progress: impl Fn(usize)) -> Outcome {
         let mut pause = PAUSE;
         let mut last_progress = Instant::now();
@@ -58,7 +59,9 @@ impl<'a, 'd> Campaign<'a, 'd> {
             match self.driver.advance(&self.moving).await {
                 Ok(round) => {
                     has_progressed |= round.has_progressed;
-                    round.failures.iter().for_each(|(name, cause)| self.fail(name, cause));
+                    for (name, cause) in &round.failures {
+                        self.fail(name, cause);
+                    }
                     has_progressed |= self.settle();
                 }
                 Err(error) => obstacle = Some(format!("{error:#}")),
@@ -75,10 +78,14 @@ impl<'a, 'd> Campaign<'a, 'd> {
             }
             let obstacle = obstacle.unwrap_or_else(|| self.driver.laggards(&self.moving));
             let waiting = format!("{} to go, held up by {obstacle}", count(left, "Service"));
-            if matches!(self.mode, Mode::Confirmed(limit) if last_progress.elapsed() >= limit) {
+            if let Mode::Confirmed(limit) = self.mode
+                && last_progress.elapsed() >= limit
+            {
                 return Outcome { timed_out: Some(waiting), ..self.outcome };
             }
-            if !obstacle.is_empty() && !reported.fresh(&(), vec![obstacle]).is_empty() {
+            let is_new_obstacle =
+                !obstacle.is_empty() && !reported.fresh(&(), vec![obstacle]).is_empty();
+            if is_new_obstacle {
                 info!("{waiting}");
             }
             sleep(pause.next()).await;
@@ -94,14 +101,17 @@ impl<'a, 'd> Campaign<'a, 'd> {
         let ahead = self.moving.iter().filter(is_first_stage).count();
         let room = self.driver.batch_size.saturating_sub(ahead).min(self.unstarted.len());
         let before = self.unstarted.len();
-        for name in self.unstarted.drain(..room).collect::<Vec<_>>() {
+        let batch: Vec<_> = self.unstarted.drain(..room).collect();
+        for name in batch {
             let started = match self.mode {
                 Mode::Confirmed(_) => self.driver.start(&name, self.plan.direction).await,
                 Mode::Forced => self.driver.force(&name, self.plan.direction).await,
             };
             match started {
-                Ok(true) => _ = self.moving.insert(name),
-                Ok(false) => self.unstarted.push_back(name),
+                Ok(Attempt::Done) => {
+                    self.moving.insert(name);
+                }
+                Ok(Attempt::Conflict) => self.unstarted.push_back(name),
                 Err(error) if error.is_transient() && self.mode != Mode::Forced => {
                     warn!("{error}");
                     self.unstarted.push_back(name);
@@ -121,7 +131,7 @@ impl<'a, 'd> Campaign<'a, 'd> {
                     self.fail(&name, "something else has changed its labels");
                 }
                 Some(stage) if stage.next().is_some() => {}
-                // One that was deleted on its way needs nothing more.
+                // A Service that was deleted on its way needs nothing more.
                 Some(_) | None => {
                     self.moving.remove(&name);
                     self.outcome.moved += 1;

@@ -1,27 +1,28 @@
-//! Taking the agent out: whom that would cut off, and the removal of its rows.
+//! Finds the Services that would be cut off if the agent were taken out, and removes the agent's rows.
 
 use std::collections::BTreeSet;
 
 use anyhow::{bail, ensure};
 use itertools::chain;
 
-use crate::agent::writer::LOOKS_AT_ONCE;
-use crate::base::Name;
-use crate::base::settings::Settings;
-use crate::k8s::{Proxy, State};
-use crate::nbdb::diff::{self, Wanted};
+use crate::cluster::{Proxy, State};
+use crate::nbdb::diff::{self, Desired};
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{Cache, Changes, Model, Outcome, Replica};
-use crate::rows::{Work, shared_removal};
-use crate::topology::ovnkube;
+use crate::ovnkube;
+use crate::settings::Settings;
+use crate::util::Name;
+use crate::writer::MAX_SERVICES_PER_QUERY;
+use crate::writer::rows::{ReconcileKey, shared_removal};
 
+/// A transaction takes no further owner's rows once it has this many operations.
 const REMOVAL_BATCH: usize = 1000;
 
-/// The Services that rely on the node helpers.
+/// The Services that rely on the node agents.
 pub fn dependants_of_nodes(state: &State, settings: &Settings) -> BTreeSet<Name> {
-    let steered = state
-        .exposed()
-        .filter(|(_, service)| service.is_agents(settings.services) || service.is_assigned());
+    let steered = state.exposed().filter(|(_, service)| {
+        service.is_served_by_agent(settings.services) || service.is_assigned()
+    });
     let is_hosted = |name: &&Name| {
         let annotations = state.services.get(name).and_then(|service| service.egress.as_ref());
         annotations.is_some_and(|annotations| annotations.last_good.is_some())
@@ -30,7 +31,7 @@ pub fn dependants_of_nodes(state: &State, settings: &Settings) -> BTreeSet<Name>
 }
 
 pub fn has_rows_of_services(cache: &Cache) -> bool {
-    cache.owners().into_iter().any(|owner| Work::of(owner).service().is_some())
+    cache.owners().into_iter().any(|owner| ReconcileKey::from_owner(owner).service().is_some())
 }
 
 /// The Services that exist, have rows of the agent's, and are not served by ovnkube as well.
@@ -38,50 +39,60 @@ pub async fn dependants_of_rows(
     replica: &Replica,
     state: &State,
 ) -> anyhow::Result<BTreeSet<Name>> {
-    let (mut dependants, mut returned) = (BTreeSet::new(), Vec::new());
-    let is_returned = |name| state.services.get(name).is_some_and(|it| it.proxy == Proxy::Default);
-    let all: Vec<_> = replica.cache().owners().into_iter().map(Work::of).collect();
-    for work in &all {
-        match work {
-            Work::Service(name) if is_returned(name) => returned.push(name),
-            _ => dependants.extend(work.service().filter(|it| state.services.object(it).is_some())),
+    let mut dependants: BTreeSet<&Name> = BTreeSet::new();
+    let mut returned = Vec::new();
+    let is_returned = |name: &Name| {
+        state.services.get(name).is_some_and(|service| service.proxy == Proxy::Default)
+    };
+    let keys: Vec<_> = replica.cache().owners().into_iter().map(ReconcileKey::from_owner).collect();
+    for key in &keys {
+        if let ReconcileKey::Service(name) = key
+            && is_returned(name)
+        {
+            returned.push(name);
+        } else if let Some(name) = key.service()
+            && state.services.object(name).is_some()
+        {
+            dependants.insert(name);
         }
     }
-    for names in returned.chunks(LOOKS_AT_ONCE) {
-        let tests: Vec<_> = names.iter().map(|name| ovnkube::rows_of_service(name)).collect();
-        let mut found = replica.exist(LoadBalancer::TABLE, &tests).await?.into_iter();
-        dependants.extend(names.iter().filter(|_| found.next() != Some(true)));
+    // A Service that is ovnkube's again depends on the agent's rows until ovnkube has written its own.
+    for names in returned.chunks(MAX_SERVICES_PER_QUERY) {
+        let conditions: Vec<_> = names.iter().map(|name| ovnkube::rows_of_service(name)).collect();
+        let mut has_ovnkube_rows =
+            replica.exist(LoadBalancer::TABLE, &conditions).await?.into_iter();
+        for &name in names {
+            if has_ovnkube_rows.next() != Some(true) {
+                dependants.insert(name);
+            }
+        }
     }
     Ok(dependants.into_iter().cloned().collect())
 }
 
 /// Removes every row and reference of the agent's, and returns how many changes that took.
 pub async fn remove_all(replica: &mut Replica) -> anyhow::Result<usize> {
-    let (mut total, mut last) = (0, Changes::default());
+    let mut total = 0;
+    let mut previous = Changes::default();
     loop {
+        // The next changes are worked out from the cache, so it first takes in all that has arrived.
         while replica.waiting_notice().is_some() {}
-        let (cache, mut changes) = (replica.cache(), Changes::default());
-        for owner in cache.owners() {
-            if changes.operations().len() < REMOVAL_BATCH {
-                changes.append(diff::owned(cache, owner, Wanted::default()));
-            }
-        }
-        if changes.is_empty() {
-            changes = shared_removal(cache);
-        }
+        let changes = next_removal(replica.cache());
         let count = changes.operations().len();
-        let outcome = match (count, replica.has_token()) {
-            (0, _) => return Ok(total),
-            (_, false) => replica.take_token().await,
-            (_, true) => {
-                ensure!(
-                    changes != last,
-                    "some rows cannot be removed: {:?}",
-                    changes.operations().first()
-                );
-                (total, last) = (total + count, changes.clone());
-                replica.commit(changes).await
-            }
+        if count == 0 {
+            return Ok(total);
+        }
+        let outcome = if replica.has_token() {
+            ensure!(
+                changes != previous,
+                "some rows cannot be removed: {:?}",
+                changes.operations().first()
+            );
+            total += count;
+            previous = changes.clone();
+            replica.commit(changes).await
+        } else {
+            replica.take_token().await
         };
         match outcome {
             Outcome::Committed => {}
@@ -90,4 +101,16 @@ pub async fn remove_all(replica: &mut Replica) -> anyhow::Result<usize> {
             Outcome::Unknown(why) => bail!("lost the database ({why}); run cleanup again"),
         }
     }
+}
+
+/// The next batch of rows to remove. The shared rows go last, once no owner has any.
+fn next_removal(cache: &Cache) -> Changes {
+    let mut changes = Changes::default();
+    for owner in cache.owners() {
+        if changes.operations().len() >= REMOVAL_BATCH {
+            break;
+        }
+        changes.append(diff::owned(cache, owner, Desired::default()));
+    }
+    if changes.is_empty() { shared_removal(cache) } else { changes }
 }

@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use crate::base::text::some_of;
-use crate::base::{Name, Text};
-use crate::k8s::{AgentPod, Part};
-use crate::rpc::{Agents, Answers};
+use crate::rpc::{AgentPod, Agents, Answers, Part};
 use crate::services::hand_over::{Awaited, Question, Unconfirmed};
+use crate::util::text::some_of;
+use crate::util::{Name, Text};
 
-/// Nodes that hold something up, each with the cause.
+/// The nodes that hold up a step, each with the cause.
 pub type Laggards = BTreeMap<Text, String>;
+
+const MAX_CAUSES_SHOWN: usize = 5;
+const MAX_NODES_SHOWN: usize = 5;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Confirmations {
@@ -29,7 +31,8 @@ impl Confirmations {
         nodes: &BTreeSet<Text>,
     ) -> anyhow::Result<Self> {
         let is_asked = |pod: &AgentPod| pod.programs_any_of(nodes);
-        Ok(Self::from_answers(&agents.confirm(question, is_asked).await?, question.awaited, nodes))
+        let answers = agents.confirm(question, is_asked).await?;
+        Ok(Self::from_answers(&answers, question.awaited, nodes))
     }
 
     fn from_answers(
@@ -37,31 +40,31 @@ impl Confirmations {
         awaited: Awaited,
         nodes: &BTreeSet<Text>,
     ) -> Self {
-        let mut all = Self::default();
+        let mut confirmations = Self::default();
         // A central NB whose sidecar has been removed has no writer that could ever confirm. Nothing
         // removes its rows either, so there is nothing to wait for on the way back.
-        let has_sidecar = answers.0.iter().any(|(pod, _)| pod.part == Part::Sidecar);
+        let has_sidecar = answers.by_pod().iter().any(|(pod, _)| pod.part == Part::Sidecar);
         if has_sidecar || matches!(awaited, Awaited::Ready | Awaited::Programmed) {
-            all.silent.extend(answers.missing(nodes.iter().map(Text::as_str)));
+            confirmations.silent.extend(answers.missing(nodes.iter().map(Text::as_str)));
         }
         // A sidecar may have answered for a node's rows, but only its own agent can for its rules.
-        all.silent.extend(answers.without_node_agent(nodes.iter().map(Text::as_str)));
-        for (pod, answer) in &answers.0 {
+        confirmations.silent.extend(answers.without_node_agent(nodes.iter().map(Text::as_str)));
+        for (pod, answer) in answers.by_pod() {
             let Ok(answer) = answer else { continue };
             let speaks_for = match pod.part {
                 Part::Node => std::slice::from_ref(&pod.node),
                 Part::Sidecar | Part::Cluster => &answer.nodes,
             };
             for ((service, cause), node) in answer.body.iter().cartesian_product(speaks_for) {
-                let laggards = all.unconfirmed.entry(service.clone()).or_default();
+                let laggards = confirmations.unconfirmed.entry(service.clone()).or_default();
                 laggards.insert(node.clone(), cause.clone());
             }
         }
-        all
+        confirmations
     }
 }
 
-/// Each cause, after the nodes that have it.
+/// Lists each cause after the nodes that have it, as in "n1, n2: timed out".
 pub fn describe<'a>(laggards: impl IntoIterator<Item = (&'a Text, &'a String)>) -> String {
     let mut by_cause = BTreeMap::<_, BTreeSet<_>>::new();
     for (node, cause) in laggards {
@@ -69,8 +72,8 @@ pub fn describe<'a>(laggards: impl IntoIterator<Item = (&'a Text, &'a String)>) 
     }
     by_cause
         .iter()
-        .take(5)
-        .map(|(cause, nodes)| format!("{}: {cause}", some_of(nodes, 5)))
+        .take(MAX_CAUSES_SHOWN)
+        .map(|(cause, nodes)| format!("{}: {cause}", some_of(nodes, MAX_NODES_SHOWN)))
         .join("; ")
 }
 
@@ -92,7 +95,10 @@ mod tests {
             port: None,
             is_ready: true,
         };
-        let body = lacks_web.then(|| (name("web"), "no rows".into())).into_iter().collect();
+        let mut body = Unconfirmed::new();
+        if lacks_web {
+            body.insert(name("web"), "no rows".into());
+        }
         (pod, Ok(Answer { nodes: nb.iter().map(|&node| node.into()).collect(), body }))
     }
 

@@ -10,13 +10,15 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::driver::Driver;
+use super::api::{Direction, HAND_OVER_ANNOTATION};
+use super::driver::{Attempt, Driver};
 use super::gate::{Gate, OvnkubeFeatures, Verdict};
 use super::machine::Stage;
-use crate::base::metrics::Metrics;
-use crate::base::timing::{Backoff, sleep_until_some};
-use crate::base::{Deduper, Name, Text};
-use crate::k8s::{Direction, HAND_OVER_ANNOTATION, ObjectEvent, Recorder, name_of};
+use crate::cluster::Namespace;
+use crate::kube::{ObjectEvent, Recorder, api_resource, name_of};
+use crate::util::metrics::Metrics;
+use crate::util::timing::{Backoff, sleep_until_some};
+use crate::util::{Deduper, Name, Text};
 
 /// The time between two rounds in which nothing has moved.
 const PAUSE: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
@@ -35,8 +37,9 @@ pub struct Controller<'a> {
     namespaces: Option<&'a str>,
     /// When this process started, in seconds since 1970.
     started: i64,
-    /// The Services created since then. Each is looked at once, so one that is handed back stays so.
+    /// The Services that were created since `started`. Each is looked at once, so one that is handed back stays so.
     new_uids: HashMap<Name, Text>,
+    /// The new Services that have not been looked at yet.
     newcomers: BTreeSet<Name>,
     /// The Services whose annotation asks for a way that they are not going, or cannot be read.
     annotated: BTreeSet<Name>,
@@ -74,7 +77,9 @@ impl<'a> Controller<'a> {
         let informer = self.driver.informer;
         let subscription = informer.subscribe();
         informer.until(|_| true).await;
-        informer.state().services.names().for_each(|name| _ = self.observe(name));
+        for name in informer.state().services.names() {
+            self.observe(name);
+        }
         let mut pause = PAUSE;
         let mut next_round = Instant::now();
         let mut errors = Deduper::default();
@@ -86,28 +91,29 @@ impl<'a> Controller<'a> {
                 }
             }
             let leads = *is_leading.borrow();
-            let has_work = !self.newcomers.is_empty()
-                || (leads && !(self.annotated.is_empty() && self.moving.is_empty()));
+            let has_leader_work = !self.annotated.is_empty() || !self.moving.is_empty();
+            let has_work = !self.newcomers.is_empty() || (leads && has_leader_work);
             if has_work && next_round <= Instant::now() {
-                let error = self.round(leads).await.err().map(|error| format!("{error:#}"));
+                let failures = match self.round(leads).await {
+                    Ok(()) => Vec::new(),
+                    Err(error) => vec![format!("{error:#}")],
+                };
                 self.driver.forget_patches();
                 let is_all_skipped =
-                    error.is_none() && self.moving.is_empty() && self.newcomers.is_empty();
-                for error in errors.fresh(&(), error.into_iter().collect()) {
+                    failures.is_empty() && self.moving.is_empty() && self.newcomers.is_empty();
+                for error in errors.fresh(&(), failures) {
                     warn!("hand-overs wait: {error}");
                 }
-                next_round =
-                    Instant::now() + if is_all_skipped { SKIPPED_PAUSE } else { pause.next() };
+                let delay = if is_all_skipped { SKIPPED_PAUSE } else { pause.next() };
+                next_round = Instant::now() + delay;
             }
-            self.metrics.waiting_hand_overs.set(if leads {
-                self.stalled().count() as i64
-            } else {
-                0
-            });
+            let stalled = if leads { self.stalled().count() } else { 0 };
+            self.metrics.waiting_hand_overs.set(stalled as i64);
+            let wake_at = if has_work { Some(next_round) } else { None };
             tokio::select! {
                 () = subscription.wait() => {}
                 Ok(()) = is_leading.changed() => {}
-                () = sleep_until_some(has_work.then_some(next_round)) => {}
+                () = sleep_until_some(wake_at) => {}
             }
         }
     }
@@ -122,19 +128,20 @@ impl<'a> Controller<'a> {
             self.forget_move(name);
             return false;
         };
-        let stage = Stage::of_service(service);
+        let stage = Stage::from_service(service);
         let request = service.hand_over.request;
         if self.namespaces.is_some() && service.created >= self.started {
             let uid = state.services.uid(name);
-            if self.new_uids.insert(name.clone(), uid.clone()) != Some(uid) {
+            let known_uid = self.new_uids.insert(name.clone(), uid.clone());
+            if known_uid != Some(uid) {
                 self.newcomers.insert(name.clone());
             }
         }
         if stage != Stage::Ovnkube || request.is_some() {
             self.newcomers.remove(name);
         }
-        let needs_turn = request.is_some_and(|direction| stage.turn(direction).is_some());
-        if needs_turn || service.hand_over.is_request_invalid {
+        let needs_start = request.is_some_and(|direction| stage.start_towards(direction).is_some());
+        if needs_start || service.hand_over.is_request_invalid {
             self.annotated.insert(name.clone());
         } else {
             self.annotated.remove(name);
@@ -170,12 +177,15 @@ impl<'a> Controller<'a> {
         if !leads {
             return Ok(());
         }
-        let abandoned = self.moving.iter().filter(|(_, it)| it.since.elapsed() >= ADOPTION_DELAY);
+        let abandoned =
+            self.moving.iter().filter(|(_, moving)| moving.since.elapsed() >= ADOPTION_DELAY);
         self.adopted.extend(abandoned.map(|(name, _)| name.clone()));
-        for (name, cause) in self.driver.advance(&self.adopted).await?.failures {
+        let round = self.driver.advance(&self.adopted).await?;
+        for (name, cause) in round.failures {
             self.warn(&name, "HandOverSkipped", &cause);
         }
-        for name in self.stalled().cloned().collect::<Vec<_>>() {
+        let stalled: Vec<_> = self.stalled().cloned().collect();
+        for name in stalled {
             let laggards = self.driver.laggards([&name]);
             if !laggards.is_empty() {
                 self.warn(&name, "HandOverWaiting", &format!("it is held up by {laggards}"));
@@ -188,8 +198,10 @@ impl<'a> Controller<'a> {
         if let Some(selector) = self.namespaces
             && !self.newcomers.is_empty()
         {
-            let selected = self.driver.agents.client.list("/api/v1/namespaces", selector).await?;
-            let selected: BTreeSet<_> = selected.iter().map(|it| name_of(it).name).collect();
+            let namespaces = self.driver.agents.client.all(&api_resource::<Namespace>());
+            let selected = namespaces.list_labelled(selector).await?;
+            let selected: BTreeSet<_> =
+                selected.iter().map(|namespace| name_of(namespace).name).collect();
             self.newcomers.retain(|name| selected.contains(&name.namespace));
         }
         let mut names = self.newcomers.clone();
@@ -224,24 +236,28 @@ impl<'a> Controller<'a> {
         }
         let direction = match metadata.request {
             Some(direction) => direction,
-            None => self.newcomers.contains(name).then_some(Direction::Over)?,
+            None if self.newcomers.contains(name) => Direction::Over,
+            None => return None,
         };
-        match (Gate { state, settings: self.driver.settings, features }).verdict(name, direction) {
+        let gate = Gate { state, settings: self.driver.settings, features };
+        match gate.verdict(name, direction) {
             Verdict::Go(_) => return Some(direction),
             Verdict::Skip(reason) => self.warn(name, "HandOverSkipped", &reason),
-            Verdict::Done => _ = self.annotated.remove(name),
+            Verdict::Done => {
+                self.annotated.remove(name);
+            }
         }
         None
     }
 
-    /// Returns false if it must be tried again.
+    /// Sets a Service going. Returns false if that must be tried again.
     async fn start(&mut self, name: &Name, direction: Direction) -> bool {
         match self.driver.start(name, direction).await {
-            Ok(true) => {
+            Ok(Attempt::Done) => {
                 self.adopted.insert(name.clone());
                 true
             }
-            Ok(false) => false,
+            Ok(Attempt::Conflict) => false,
             Err(error) => {
                 self.warn(name, "HandOverSkipped", &error.to_string());
                 !error.is_transient()

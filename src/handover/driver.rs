@@ -8,16 +8,18 @@ use itertools::Itertools;
 use serde_json::json;
 use tokio::time::{Interval, MissedTickBehavior, interval, timeout};
 
+use super::api::Direction;
 use super::confirmations::{Confirmations, Laggards, describe};
 use super::gate::{Gate, OvnkubeFeatures, Verdict};
 use super::machine::Stage;
-use crate::base::settings::Settings;
-use crate::base::{Name, Text};
-use crate::k8s::{Direction, Informer, RequestError};
+use crate::cluster::{Informer, Service};
+use crate::kube::{RequestError, api_resource};
 use crate::rpc::Agents;
 use crate::services::hand_over::{Awaited, MAX_SERVICES_ASKED, Question};
+use crate::settings::Settings;
+use crate::util::{Name, Text};
 
-/// Services that change proxies in a second, unless the operator says otherwise.
+/// How many Services change proxies in a second, unless the operator says otherwise.
 pub const DEFAULT_RATE: u32 = 10;
 /// A batch is as many Services as change proxies in this time, so that no confirmation gets older.
 const BATCH_SECONDS: usize = 5;
@@ -31,10 +33,25 @@ pub struct Driver<'a> {
     pub settings: &'a Settings,
     pub batch_size: usize,
     pace: Interval,
-    /// The Services that nodes held up when they were last asked, with what those were asked for.
-    waiting: BTreeMap<Name, (Awaited, Laggards)>,
+    /// The Services that nodes held up when they were last asked.
+    waiting: BTreeMap<Name, Wait>,
     /// The `resourceVersion` of the last patch.
-    written: u64,
+    last_written: u64,
+}
+
+/// What the nodes were asked to confirm for a Service, and which of them have not.
+struct Wait {
+    awaited: Awaited,
+    laggards: Laggards,
+}
+
+/// What came of an attempt to put a Service into a stage.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Attempt {
+    /// The labels are written, or there was nothing to write.
+    Done,
+    /// The Service has just changed, so the caller should decide again.
+    Conflict,
 }
 
 /// A Service as it was when a decision was made. A patch is refused if it has changed since.
@@ -58,42 +75,58 @@ impl<'a> Driver<'a> {
         let mut pace = interval(Duration::from_secs(1) / rate);
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let batch_size = MAX_SERVICES_ASKED.min(rate as usize * BATCH_SECONDS);
-        Self { agents, informer, settings, batch_size, pace, waiting: BTreeMap::new(), written: 0 }
+        Self {
+            agents,
+            informer,
+            settings,
+            batch_size,
+            pace,
+            waiting: BTreeMap::new(),
+            last_written: 0,
+        }
     }
 
-    /// Nothing, if the Service is gone or malformed.
+    /// Returns `None` if the Service is gone or malformed.
     pub(super) fn stage(&self, name: &Name) -> Option<Stage> {
         self.see(name).map(|seen| seen.stage)
     }
 
     fn see(&self, name: &Name) -> Option<Seen> {
         let state = self.informer.state();
-        let stage = Stage::of_service(state.services.get(name)?);
+        let stage = Stage::from_service(state.services.get(name)?);
         Some(Seen { name: name.clone(), stage, revision: state.services.object(name)?.revision() })
     }
 
-    /// Who holds up these Services, and why. It is empty if nobody does.
+    /// Says which nodes hold up these Services, and why. The text is empty if none does.
     pub fn laggards<'n>(&self, names: impl IntoIterator<Item = &'n Name>) -> String {
         let waits = names.into_iter().filter_map(|name| self.waiting.get(name));
-        describe(waits.flat_map(|(_, laggards)| laggards))
+        describe(waits.flat_map(|wait| &wait.laggards))
     }
 
-    /// Sets a Service going in a direction. Returns false if it has just changed; try again then.
-    pub async fn start(&mut self, name: &Name, direction: Direction) -> Result<bool, RequestError> {
-        let Some(seen) = self.see(name) else { return Ok(true) };
-        match seen.stage.turn(direction) {
+    /// Sets a Service going in a direction.
+    pub async fn start(
+        &mut self,
+        name: &Name,
+        direction: Direction,
+    ) -> Result<Attempt, RequestError> {
+        let Some(seen) = self.see(name) else { return Ok(Attempt::Done) };
+        match seen.stage.start_towards(direction) {
             Some(stage) => self.write(&seen, stage).await,
-            None => Ok(true),
+            None => Ok(Attempt::Done),
         }
     }
 
     /// Like [`Self::start`], but changes the proxy at once, with no node's confirmation.
-    pub async fn force(&mut self, name: &Name, direction: Direction) -> Result<bool, RequestError> {
+    pub async fn force(
+        &mut self,
+        name: &Name,
+        direction: Direction,
+    ) -> Result<Attempt, RequestError> {
         match self.see(name) {
             Some(seen) if seen.stage.direction().is_some() => {
                 self.write(&seen, Stage::goal(direction)).await
             }
-            _ => Ok(true),
+            _ => Ok(Attempt::Done),
         }
     }
 
@@ -110,23 +143,24 @@ impl<'a> Driver<'a> {
         self.agents.refresh().await?;
         self.turn_back_refused(&mut moving, &mut round).await?;
 
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        let mut by_awaited = BTreeMap::<_, Vec<_>>::new();
         for seen in moving {
-            groups.entry(seen.stage.next().and_then(|next| next.0)).or_default().push(seen);
+            let awaited = seen.stage.next().and_then(|transition| transition.awaited);
+            by_awaited.entry(awaited).or_default().push(seen);
         }
-        if let Some(requested) = groups.get_mut(&Some(Awaited::Ready)) {
+        if let Some(requested) = by_awaited.get_mut(&Some(Awaited::Ready)) {
             requested.truncate(self.batch_size);
         }
         let mut silent = Laggards::new();
-        for (awaited, group) in groups {
+        for (awaited, group) in by_awaited {
             for batch in group.chunks(self.batch_size) {
                 let confirmed = match awaited {
                     Some(awaited) => self.confirm(awaited, batch, &mut silent).await?,
                     None => batch.to_vec(),
                 };
                 for seen in confirmed {
-                    let Some((_, next)) = seen.stage.next() else { continue };
-                    self.write_in_round(&seen, next, &mut round).await;
+                    let Some(transition) = seen.stage.next() else { continue };
+                    self.write_in_round(&seen, transition.to, &mut round).await;
                 }
             }
         }
@@ -175,11 +209,14 @@ impl<'a> Driver<'a> {
     ) -> anyhow::Result<Vec<Seen>> {
         let all_nodes: BTreeSet<Text> =
             self.informer.state().linux_nodes().map(Text::from).collect();
-        let (mut held_up, mut ready, mut laggards) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let mut held_up = Vec::new();
+        let mut ready = Vec::new();
+        let mut laggards = BTreeSet::new();
         for seen in batch {
             match self.waiting.get(&seen.name) {
-                Some((asked, nodes)) if *asked == awaited => {
-                    laggards.extend(nodes.keys().filter(|&node| all_nodes.contains(node)).cloned());
+                Some(wait) if wait.awaited == awaited => {
+                    let existing = wait.laggards.keys().filter(|&node| all_nodes.contains(node));
+                    laggards.extend(existing.cloned());
                     held_up.push(seen.clone());
                 }
                 _ => ready.push(seen.clone()),
@@ -194,7 +231,7 @@ impl<'a> Driver<'a> {
     async fn ask(
         &mut self,
         awaited: Awaited,
-        mut services: Vec<Seen>,
+        services: Vec<Seen>,
         mut nodes: BTreeSet<Text>,
         silent: &mut Laggards,
     ) -> anyhow::Result<Vec<Seen>> {
@@ -206,57 +243,62 @@ impl<'a> Driver<'a> {
         nodes.retain(|node| !silent.contains_key(node));
         let mut answers = Confirmations::ask(&self.agents, &question, &nodes).await?;
         silent.append(&mut answers.silent);
-        services.retain(|seen| {
+        let mut confirmed = Vec::new();
+        for seen in services {
             let mut laggards = answers.unconfirmed.remove(&seen.name).unwrap_or_default();
             // A broken agent must not keep ovnkube from getting a Service back. Its node is still
             // waited for in the next stage. But a node's "not yet" stands until it says otherwise.
-            let before = self.waiting.get(&seen.name).filter(|(asked, _)| *asked == awaited);
-            let has_objected = |node| before.is_some_and(|(_, nodes)| nodes.contains_key(node));
+            let earlier = self.waiting.get(&seen.name).filter(|wait| wait.awaited == awaited);
             for (node, cause) in silent.iter() {
-                if awaited != Awaited::OvnkubeGone || has_objected(node) {
+                let has_objected = earlier.is_some_and(|wait| wait.laggards.contains_key(node));
+                if awaited != Awaited::OvnkubeGone || has_objected {
                     laggards.insert(node.clone(), cause.clone());
                 }
             }
             if laggards.is_empty() {
                 self.waiting.remove(&seen.name);
-                return true;
+                confirmed.push(seen);
+            } else {
+                self.waiting.insert(seen.name, Wait { awaited, laggards });
             }
-            self.waiting.insert(seen.name.clone(), (awaited, laggards));
-            false
-        });
-        Ok(services)
+        }
+        Ok(confirmed)
     }
 
     async fn write_in_round(&mut self, seen: &Seen, stage: Stage, round: &mut Round) {
         match self.write(seen, stage).await {
-            Ok(is_written) => round.has_progressed |= is_written,
+            Ok(Attempt::Done) => round.has_progressed = true,
+            Ok(Attempt::Conflict) => {}
             // The API server may have been restarting. The next round tries again.
             Err(error) if error.is_transient() => tracing::warn!("{error}"),
             Err(error) => round.failures.push((seen.name.clone(), error.to_string())),
         }
     }
 
-    /// Returns false if the Service is no longer as it was `seen`.
-    async fn write(&mut self, seen: &Seen, stage: Stage) -> Result<bool, RequestError> {
+    /// Writes the labels of a stage, unless the Service is no longer as it was `seen`.
+    async fn write(&mut self, seen: &Seen, stage: Stage) -> Result<Attempt, RequestError> {
         if stage.is_labelled() != seen.stage.is_labelled() {
             self.pace.tick().await;
         }
         let Name { namespace, name } = &seen.name;
-        let path = format!("/api/v1/namespaces/{namespace}/services/{name}");
+        let services = self.agents.client.namespaced(namespace, &api_resource::<Service>());
         let metadata =
             json!({"resourceVersion": seen.revision.to_string(), "labels": stage.labels()});
-        let patched = match self.agents.client.patch(&path, &json!({"metadata": metadata})).await {
-            Err(error) if error.code == Some(CONFLICT) => return Ok(false),
-            outcome => outcome?.unwrap_or_default(),
+        let patched = match services.strategic_patch(name, &json!({"metadata": metadata})).await {
+            Err(error) if error.code == Some(CONFLICT) => return Ok(Attempt::Conflict),
+            outcome => outcome?,
         };
-        let version = patched["metadata"]["resourceVersion"].as_str();
-        self.written = version.and_then(|version| version.parse().ok()).unwrap_or(self.written);
-        Ok(true)
+        let version = patched.and_then(|service| service.metadata.resource_version);
+        if let Some(revision) = version.and_then(|version| version.parse::<u64>().ok()) {
+            self.last_written = revision;
+        }
+        Ok(Attempt::Done)
     }
 
     /// Waits until the state shows the driver's own patches.
     async fn catch_up(&mut self) -> anyhow::Result<()> {
-        let shows_patches = self.informer.until(|state| state.services.revision() >= self.written);
+        let shows_patches =
+            self.informer.until(|state| state.services.revision() >= self.last_written);
         timeout(WATCH_DELAY, shows_patches).await.context("the watch of the Services is behind")?;
         self.forget_patches();
         Ok(())
@@ -264,6 +306,6 @@ impl<'a> Driver<'a> {
 
     /// Stops waiting for the last patches, which a restored etcd would never show.
     pub fn forget_patches(&mut self) {
-        self.written = 0;
+        self.last_written = 0;
     }
 }

@@ -6,29 +6,33 @@
 use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{ApiResource, DynamicObject, ResourceExt};
 use serde_json::Value;
 
+use super::api::{Direction, HAND_OVER_ANNOTATION};
 use super::machine::Stage;
-use crate::base::settings::Settings;
-use crate::base::text::some_of;
-use crate::base::{Name, Text};
-use crate::k8s::{
-    Direction, HAND_OVER_ANNOTATION, Network, Node, RequestError, Service, State, name_of,
-};
+use crate::cluster::{Node, Service, State};
+use crate::egress::api::EgressService;
+use crate::kube::{RequestError, api_resource, builtin_resource, name_of};
+use crate::ovnkube::Network;
+use crate::ovnkube::deployment::{CONFIG_FILE_KEY, CONFIG_MAP};
+use crate::ovnkube::keys::CONNECTED_NETWORKS_ANNOTATION;
 use crate::rpc::Agents;
 use crate::services::hand_over::hazard;
 use crate::services::{Inputs, Model, Resolved, resolve_as_ours};
+use crate::settings::Settings;
 use crate::topology::ForeignVips;
-
-/// On a `ClusterNetworkConnect`, a JSON object with a key such as `layer3_7` for each network.
-const CONNECTED_ANNOTATION: &str = "k8s.ovn.org/network-connect-subnet";
+use crate::util::text::some_of;
+use crate::util::{Name, Text};
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
-    /// With what is different under the agent than under ovnkube.
+    /// The Service may move. The list says what is different under the agent than under ovnkube.
     Go(Vec<String>),
-    /// It has the proxy that it should get, or needs none.
+    /// The Service has the proxy that it should get, or needs none.
     Done,
+    /// The Service may not move, for this reason.
     Skip(String),
 }
 
@@ -53,29 +57,46 @@ pub struct Gate<'a> {
 impl OvnkubeFeatures {
     pub async fn read(agents: &Agents) -> Result<Self, RequestError> {
         let Agents { client, namespace, installation, .. } = agents;
-        let egress_services = client.list("/apis/k8s.ovn.org/v1/egressservices", "").await?;
-        let connects = client.list("/apis/k8s.ovn.org/v1/clusternetworkconnects", "").await?;
-        let path = format!("/api/v1/namespaces/{namespace}/configmaps/ovnkube-config");
-        let config_map = client.get(&path).await?.unwrap_or_default();
+        let egress_resource = api_resource::<EgressService>();
+        // ovn-kubernetes has both kinds in one API group and version.
+        let connect_resource = ApiResource {
+            kind: "ClusterNetworkConnect".into(),
+            plural: "clusternetworkconnects".into(),
+            ..egress_resource.clone()
+        };
+        let egress_services = client.all(&egress_resource).list().await?;
+        let connects = client.all(&connect_resource).list().await?;
+        let config_maps = client.namespaced(namespace, &builtin_resource::<ConfigMap>());
+        let config_map = config_maps.get(CONFIG_MAP).await?;
         Ok(Self {
             serves_egress: !installation.ovnkube_egress_pods.is_empty(),
-            ..Self::parse(&egress_services, &connects, &config_map)
+            ..Self::parse(&egress_services, &connects, config_map.as_ref())
         })
     }
 
-    fn parse(egress_services: &[Value], connects: &[Value], config_map: &Value) -> Self {
+    fn parse(
+        egress_services: &[DynamicObject],
+        connects: &[DynamicObject],
+        config_map: Option<&DynamicObject>,
+    ) -> Self {
         let mut connected_networks = HashMap::new();
         for connect in connects {
-            let kinds = connect["spec"]["connectivity"].as_array();
+            let kinds = connect.data["spec"]["connectivity"].as_array();
             if !kinds.is_some_and(|kinds| kinds.contains(&"ServiceNetwork".into())) {
                 continue;
             }
-            let networks = connect["metadata"]["annotations"][CONNECTED_ANNOTATION].as_str();
+            let Some(annotation) = connect.annotations().get(CONNECTED_NETWORKS_ANNOTATION) else {
+                continue;
+            };
             let networks: HashMap<String, Value> =
-                serde_json::from_str(networks.unwrap_or_default()).unwrap_or_default();
-            connected_networks.extend(networks.into_keys().map(|key| (key, name_of(connect).name)));
+                serde_json::from_str(annotation).unwrap_or_default();
+            for network in networks.into_keys() {
+                connected_networks.insert(network, name_of(connect).name);
+            }
         }
-        let configuration = config_map["data"]["ovnkube.conf"].as_str().unwrap_or_default();
+        let configuration = config_map
+            .and_then(|config_map| config_map.data["data"][CONFIG_FILE_KEY].as_str())
+            .unwrap_or_default();
         let is_no_overlay = |line: &str| line.replace([' ', '"'], "") == "transport=no-overlay";
         Self {
             egress_services: egress_services.iter().map(name_of).collect(),
@@ -89,15 +110,15 @@ impl OvnkubeFeatures {
 impl Gate<'_> {
     /// Why no Service of this cluster may be handed over.
     pub fn cluster_obstacle(self) -> Option<String> {
-        let nodes = |test: fn(&Node) -> bool| {
+        let nodes_where = |test: fn(&Node) -> bool| {
             let found = self.state.nodes.iter().filter(|(_, node)| test(node));
             some_of(found.map(|(name, _)| name), 3)
         };
-        let windows = nodes(Node::is_windows);
+        let windows = nodes_where(Node::is_windows);
         if !windows.is_empty() {
             return Some(format!("kube-proxy on Windows ({windows}) ignores handed-over Services"));
         }
-        let dpu_hosts = nodes(Node::is_dpu_host);
+        let dpu_hosts = nodes_where(Node::is_dpu_host);
         if !dpu_hosts.is_empty() {
             return Some(format!("the agent cannot serve DPU hosts ({dpu_hosts})"));
         }
@@ -125,12 +146,13 @@ impl Gate<'_> {
             return Some("the agent does not serve no-overlay, EVPN or Uplink networks".into());
         }
         let nodes = self.state.linux_nodes().filter_map(|name| self.state.node(name));
-        if network.is_layer2 && nodes.filter(|node| !node.has_own_nb).nth(1).is_some() {
+        let mut nodes_sharing_nb = nodes.filter(|node| !node.has_own_nb);
+        if network.is_layer2 && nodes_sharing_nb.nth(1).is_some() {
             return Some("its layer 2 network has several nodes in one NB".into());
         }
         let topology = if network.is_layer2 { "layer2" } else { "layer3" };
-        let connect =
-            self.features.connected_networks.get(&format!("{topology}_{}", network.id?))?;
+        let network_key = format!("{topology}_{}", network.id?);
+        let connect = self.features.connected_networks.get(&network_key)?;
         Some(format!("the networks of ClusterNetworkConnect {connect} would lose its cluster IP"))
     }
 
@@ -141,7 +163,7 @@ impl Gate<'_> {
         let Some(service) = state.services.get(name) else {
             return Verdict::Skip(resolved.obstacle().unwrap_or_default());
         };
-        let stage = Stage::of_service(service);
+        let stage = Stage::from_service(service);
         if stage.direction().is_none() {
             return Verdict::Skip("it is another proxy's".into());
         }
@@ -165,10 +187,11 @@ impl Gate<'_> {
     /// annotation asked for the opposite.
     pub fn verdict_for_command(self, name: &Name, direction: Direction) -> Verdict {
         let request = self.state.services.get(name).and_then(|service| service.hand_over.request);
+        let asks_for_opposite = request.is_some_and(|request| request != direction);
         match self.verdict(name, direction) {
-            Verdict::Go(_) if request.is_some_and(|request| request != direction) => Verdict::Skip(
-                format!("its annotation {HAND_OVER_ANNOTATION} asks for the opposite"),
-            ),
+            Verdict::Go(_) if asks_for_opposite => Verdict::Skip(format!(
+                "its annotation {HAND_OVER_ANNOTATION} asks for the opposite"
+            )),
             verdict => verdict,
         }
     }
@@ -177,9 +200,10 @@ impl Gate<'_> {
 /// What is different under the agent than under ovnkube.
 fn differences(service: &Service, model: &Model) -> Vec<String> {
     let mut differences = Vec::new();
-    let follows_hints = model.frontends.iter().map(|served| &served.inside.choice).any(|choice| {
-        let has_hints = !choice.by_node.is_empty() || !choice.by_zone.is_empty();
-        has_hints && !choice.is_local
+    let follows_hints = model.frontends.iter().any(|served| {
+        let backend_set = &served.inside.backend_set;
+        let has_hints = !backend_set.by_node.is_empty() || !backend_set.by_zone.is_empty();
+        has_hints && !backend_set.is_local
     });
     if follows_hints {
         differences.push("topology hints keep clients to nearby endpoints".into());
@@ -212,7 +236,7 @@ mod tests {
             .label("k8s.ovn.org/primary-user-defined-network", "");
         let ingress = || web().ingress("192.0.2.1");
         let on_layer2 = all![web(), tenant("default", "layer2", 1)];
-        for (objects, to, wanted) in [
+        for (objects, to, expected) in [
             (all![on_layer2, nodes(2)], Over, "several nodes in one NB"),
             (all![on_layer2, nodes(1)], Over, "Go([])"),
             (all![web()], Over, "Go([])"),
@@ -240,8 +264,12 @@ mod tests {
             (all![web().external("10.96.0.10")], Over, "external IP 10.96.0.10 is not served"),
         ] {
             let found = verdict(objects, to, &Settings::default(), &OvnkubeFeatures::default());
-            assert!(found.contains(wanted), "{found}");
+            assert!(found.contains(expected), "{found}");
         }
+    }
+
+    fn dynamic(object: Value) -> DynamicObject {
+        serde_json::from_value(object).unwrap()
     }
 
     fn verdict(
@@ -260,15 +288,17 @@ mod tests {
         let fallback = "traffic-policy.network.alpha.openshift.io/local-with-fallback";
         let none = OvnkubeFeatures::default;
         let egress =
-            || OvnkubeFeatures::parse(&[namespaced("", "", "web").into()], &[], &Value::Null);
+            || OvnkubeFeatures::parse(&[dynamic(namespaced("", "", "web").into())], &[], None);
         let connecting = |kind: &str, networks: &str| {
             let connect = global("", "", "bridge")
-                .annotate(CONNECTED_ANNOTATION, networks)
+                .annotate(CONNECTED_NETWORKS_ANNOTATION, networks)
                 .set("spec.connectivity", vec![kind]);
-            OvnkubeFeatures::parse(&[], &[connect.into()], &Value::Null)
+            OvnkubeFeatures::parse(&[], &[dynamic(connect.into())], None)
         };
-        let configured =
-            |text: &str| OvnkubeFeatures::parse(&[], &[], &json!({"data": {"ovnkube.conf": text}}));
+        let configured = |text: &str| {
+            let config_map = dynamic(json!({"data": {"ovnkube.conf": text}}));
+            OvnkubeFeatures::parse(&[], &[], Some(&config_map))
+        };
         let on_network = tenant("default", "layer3", 7);
         let network_with = |field: &str| {
             let mut objects = on_network.clone();
@@ -280,7 +310,7 @@ mod tests {
         let dpu_host = node(1).label("k8s.ovn.org/dpu-host", "");
         let idled = web().annotate("idling.alpha.openshift.io/idled-at", "2030-01-01T00:00:00Z");
         let exposed = web().node_port(30080).annotate(fallback, "");
-        for (service, others, features, wanted) in [
+        for (service, others, features, expected) in [
             (web(), all![windows], none(), "Windows (n1)"),
             (web(), all![dpu_host], none(), "DPU hosts (n1)"),
             (idled, all![], none(), "it is idled"),
@@ -299,8 +329,8 @@ mod tests {
         ] {
             let settings = &Settings::default();
             let over = verdict(all![service, others], Direction::Over, settings, &features);
-            assert!(over.contains(wanted), "{over}");
-            assert_eq!(over.starts_with("Go("), wanted == "Go(", "{over}");
+            assert!(over.contains(expected), "{over}");
+            assert_eq!(over.starts_with("Go("), expected == "Go(", "{over}");
             let handed_over = all![service.clone().handed_over(), others];
             assert!(verdict(handed_over, Direction::Back, settings, &features).starts_with("Go("));
         }

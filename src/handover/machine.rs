@@ -11,30 +11,39 @@
 
 use serde_json::{Value, json};
 
-use crate::base::AGENT;
-use crate::k8s::{Direction, PHASE_LABEL, PROXY_LABEL, Phase, Proxy, Service};
+use super::api::{Direction, PHASE_LABEL, Phase};
+use crate::cluster::{PROXY_LABEL, Proxy, Service};
 use crate::services::hand_over::Awaited;
+use crate::util::AGENT;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Ovnkube,
-    /// No node has rows for it yet, since one that cannot keep them current would do harm.
+    /// No node has rows for the Service yet, since one that cannot keep them current would do harm.
     Requested,
-    /// Both proxies serve it.
+    /// Both proxies serve the Service.
     Preparing,
     Agent,
-    /// The agent serves it, while an ovnkube that is behind catches up with the hand-over.
-    /// Otherwise its old rows would pass for new ones, and then vanish.
+    /// The agent serves the Service, while an ovnkube that is behind catches up with the hand-over.
+    /// Otherwise ovnkube's old rows would pass for new ones, and then vanish.
     Leaving,
-    /// The agent serves it on each node until ovnkube does there.
+    /// The agent serves the Service on each node until ovnkube does there.
     Returning,
     /// Someone has set the proxy label during a hand-over, and the phase label is left over.
     Overtaken(Proxy),
     OtherProxy,
 }
 
+/// One arrow of the state machine.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Transition {
+    /// What every node must confirm first, if anything.
+    pub awaited: Option<Awaited>,
+    pub to: Stage,
+}
+
 impl Stage {
-    pub fn of_service(service: &Service) -> Self {
+    pub fn from_service(service: &Service) -> Self {
         match (service.proxy, service.hand_over.phase) {
             (Proxy::Default, None) => Self::Ovnkube,
             (Proxy::Default, Some(Phase::Requested)) => Self::Requested,
@@ -54,7 +63,7 @@ impl Stage {
         }
     }
 
-    /// The way that the Service is going or has gone. Another proxy's goes none.
+    /// The way that the Service is going or has gone. Another proxy's Service has no direction.
     pub fn direction(self) -> Option<Direction> {
         match self {
             Self::Requested | Self::Preparing | Self::Agent => Some(Direction::Over),
@@ -64,8 +73,8 @@ impl Stage {
         }
     }
 
-    /// The stage that starts a move, or nothing if the Service is going that way already.
-    pub fn turn(self, direction: Direction) -> Option<Self> {
+    /// The stage that starts a move. Returns `None` if the Service is going that way already, or is another proxy's.
+    pub fn start_towards(self, direction: Direction) -> Option<Self> {
         if self.direction()? == direction {
             return None;
         }
@@ -77,17 +86,18 @@ impl Stage {
         })
     }
 
-    /// The next stage, with what the nodes must first confirm. A settled Service has none.
-    pub fn next(self) -> Option<(Option<Awaited>, Self)> {
-        match self {
-            Self::Ovnkube | Self::Agent | Self::OtherProxy => None,
-            Self::Requested => Some((Some(Awaited::Ready), Self::Preparing)),
-            Self::Preparing => Some((Some(Awaited::Programmed), Self::Agent)),
-            Self::Leaving => Some((Some(Awaited::OvnkubeGone), Self::Returning)),
-            Self::Returning => Some((Some(Awaited::Released), Self::Ovnkube)),
-            Self::Overtaken(Proxy::Ours) => Some((None, Self::Agent)),
-            Self::Overtaken(_) => Some((None, Self::OtherProxy)),
-        }
+    /// The transition out of this stage. A settled Service has none.
+    pub fn next(self) -> Option<Transition> {
+        let (awaited, to) = match self {
+            Self::Ovnkube | Self::Agent | Self::OtherProxy => return None,
+            Self::Requested => (Some(Awaited::Ready), Self::Preparing),
+            Self::Preparing => (Some(Awaited::Programmed), Self::Agent),
+            Self::Leaving => (Some(Awaited::OvnkubeGone), Self::Returning),
+            Self::Returning => (Some(Awaited::Released), Self::Ovnkube),
+            Self::Overtaken(Proxy::Ours) => (None, Self::Agent),
+            Self::Overtaken(_) => (None, Self::OtherProxy),
+        };
+        Some(Transition { awaited, to })
     }
 
     /// Whether ovnkube ignores the Service because of the agent's label.
@@ -106,7 +116,7 @@ impl Stage {
         };
         let mut labels = json!({PHASE_LABEL: phase.map(Phase::word)});
         if self != Self::OtherProxy {
-            labels[PROXY_LABEL] = self.is_labelled().then_some(AGENT).into();
+            labels[PROXY_LABEL] = if self.is_labelled() { AGENT.into() } else { Value::Null };
         }
         labels
     }
@@ -123,7 +133,7 @@ mod tests {
         let mut labels = labels.clone();
         labels.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         let state = state(all![web().set("metadata.labels", labels)]);
-        Stage::of_service(state.services.get(&name("web")).unwrap())
+        Stage::from_service(state.services.get(&name("web")).unwrap())
     }
 
     #[test]
@@ -133,10 +143,10 @@ mod tests {
         let directions = [Direction::Over, Direction::Back];
         for (proxy, phase, direction) in iproduct!([None, Some(AGENT)], phases, directions) {
             let first = stored_as(&json!({PROXY_LABEL: proxy, PHASE_LABEL: phase}));
-            let mut stage = first.turn(direction).unwrap_or(first);
+            let mut stage = first.start_towards(direction).unwrap_or(first);
             assert_eq!(stage.is_labelled(), first.is_labelled(), "{first:?}");
             let mut confirmed = Vec::new();
-            while let Some((awaited, next)) = stage.next() {
+            while let Some(Transition { awaited, to: next }) = stage.next() {
                 match (stage.is_labelled(), next.is_labelled()) {
                     (false, true) => assert_eq!(awaited, Some(Awaited::Programmed)),
                     (true, false) => assert_eq!(awaited, Some(Awaited::OvnkubeGone)),
@@ -144,7 +154,10 @@ mod tests {
                 }
                 assert_eq!(stored_as(&next.labels()), next);
                 confirmed.push(awaited);
-                assert!(confirmed.iter().flatten().duplicates_by(|&&it| it as u8).count() == 0);
+                assert!(
+                    confirmed.iter().flatten().duplicates_by(|&&awaited| awaited as u8).count()
+                        == 0
+                );
                 stage = next;
             }
             assert_eq!(stage, Stage::goal(direction), "from {first:?}");
@@ -154,14 +167,17 @@ mod tests {
     #[test]
     fn a_label_that_is_put_back_by_hand_stays() {
         let stage = stored_as(&json!({PROXY_LABEL: AGENT, PHASE_LABEL: "Returning"}));
-        assert_eq!(stage.next(), Some((None, Stage::Agent)));
+        assert_eq!(stage.next(), Some(Transition { awaited: None, to: Stage::Agent }));
     }
 
     #[test]
     fn another_proxys_service_only_loses_the_phase_label() {
         let stage = stored_as(&json!({PROXY_LABEL: "other", PHASE_LABEL: "Preparing"}));
-        assert_eq!([Direction::Over, Direction::Back].map(|way| stage.turn(way)), [None, None]);
-        let (awaited, next) = stage.next().unwrap();
+        assert_eq!(
+            [Direction::Over, Direction::Back].map(|way| stage.start_towards(way)),
+            [None, None]
+        );
+        let Transition { awaited, to: next } = stage.next().unwrap();
         assert_eq!((awaited, next.labels()), (None, json!({PHASE_LABEL: null})));
     }
 }

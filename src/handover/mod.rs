@@ -4,12 +4,14 @@
 //! `driver.rs` asks the nodes and writes the labels. It serves the commands (`campaign.rs`), the
 //! `cluster` role (`controller.rs`) and `uninstall.rs` alike.
 
+pub mod api;
 pub mod campaign;
 pub mod cleanup;
 mod confirmations;
 pub mod controller;
 pub mod driver;
 pub mod gate;
+mod leftovers;
 mod machine;
 pub mod plan;
 pub mod uninstall;

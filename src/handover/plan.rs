@@ -5,10 +5,10 @@ use std::fmt;
 use itertools::Itertools;
 use serde::Serialize;
 
+use super::api::Direction;
 use super::gate::Verdict;
-use crate::base::Name;
-use crate::base::text::{Escaped, count};
-use crate::k8s::Direction;
+use crate::util::Name;
+use crate::util::text::{Escaped, count};
 
 #[derive(Debug, Serialize)]
 pub struct Plan {
@@ -49,7 +49,7 @@ impl Plan {
         plan
     }
 
-    /// "over" or "back".
+    /// The direction as messages name it: "over" or "back".
     pub fn way(&self) -> &'static str {
         match self.direction {
             Direction::Over => "over",

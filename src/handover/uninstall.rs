@@ -1,32 +1,30 @@
 //! Gives a cluster back to ovnkube, and removes all that the agent made. It can be run again after
 //! an interruption.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use itertools::Itertools;
-use serde_json::{Value, json};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
+use super::api::{Direction, UninstallStep};
 use super::campaign::{Campaign, Mode};
 use super::confirmations::{Confirmations, Laggards, describe};
 use super::driver::Driver;
 use super::gate::{Gate, OvnkubeFeatures};
+use super::leftovers;
 use super::plan::Plan;
-use crate::agent::controller::{FENCE_ANNOTATION, POOL_FINALIZER};
-use crate::base::settings::{MetalLbSettings, Served, Settings};
-use crate::base::text::{count, some_of};
-use crate::base::{AGENT, Name, Text};
-use crate::egress::LABEL_PREFIX;
-use crate::k8s::metallb::LAST_GOOD_SPEC_ANNOTATION;
-use crate::k8s::{
-    ANNOUNCER_ANNOTATION, Direction, FAILOVER_ANNOTATION, GRANTED_ANNOTATION, LAST_GOOD_ANNOTATION,
-    Part, SPEAKER_NODES_ANNOTATION, State, UninstallStep, frr, name_of,
-};
-use crate::rpc::{Agents, Status};
+use crate::cluster::State;
+use crate::kube::{Collection, builtin_resource};
+use crate::rpc::{Agents, Answers, Part, Status};
 use crate::services::hand_over::{Awaited, Question};
+use crate::settings::{Served, Settings};
+use crate::util::text::{count, some_of};
+use crate::util::{AGENT, Name, Text};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -34,7 +32,7 @@ pub struct Uninstall<'a> {
     pub driver: Driver<'a>,
     /// The `cluster` role's Lease.
     pub lease: Name,
-    /// For each wait, counted from its last progress.
+    /// How long each wait may last, counted from its last progress.
     pub timeout: Duration,
     /// Whether to go on where something would be lost or left.
     pub force: bool,
@@ -59,21 +57,18 @@ impl Uninstall<'_> {
         self.unless_called_off(Self::clean).await
     }
 
-    fn config_maps(&self) -> String {
-        format!("/api/v1/namespaces/{}/configmaps", self.driver.agents.namespace)
-    }
-
-    fn step_path(&self) -> String {
-        format!("{}/{}", self.config_maps(), UninstallStep::CONFIG_MAP)
+    fn config_maps(&self) -> Collection<'_> {
+        let agents = &self.driver.agents;
+        agents.client.namespaced(&agents.namespace, &builtin_resource::<ConfigMap>())
     }
 
     /// Tells the `cluster` role to hand nothing more over. The ConfigMap that says so belongs to the
     /// chart's own, and so goes with the chart.
     async fn begin(&self) -> anyhow::Result<()> {
-        let client = &self.driver.agents.client;
-        let settings = client.get(&format!("{}/{AGENT}", self.config_maps())).await?;
+        let config_maps = self.config_maps();
+        let settings = config_maps.get(AGENT).await?;
         let owner = settings.map(|settings| {
-            let uid = &settings["metadata"]["uid"];
+            let uid = settings.metadata.uid;
             json!({"apiVersion": "v1", "kind": "ConfigMap", "name": AGENT, "uid": uid})
         });
         let step = json!({
@@ -82,14 +77,14 @@ impl Uninstall<'_> {
             "metadata": {"name": UninstallStep::CONFIG_MAP, "ownerReferences": owner.as_slice()},
             "data": {UninstallStep::KEY: UninstallStep::HandingBack.word()},
         });
-        client.apply(&self.step_path(), &step).await?;
+        config_maps.apply(UninstallStep::CONFIG_MAP, &step).await?;
         self.driver.informer.until(|state| state.uninstall_step().is_some()).await;
         Ok(())
     }
 
     /// Lets the agent go on as before, after an uninstall that has removed nothing.
     async fn call_off(&self) {
-        if let Err(error) = self.driver.agents.client.delete(&self.step_path()).await {
+        if let Err(error) = self.config_maps().delete(UninstallStep::CONFIG_MAP).await {
             warn!("{error}");
         }
     }
@@ -108,7 +103,9 @@ impl Uninstall<'_> {
 
     async fn hand_back(&mut self) -> anyhow::Result<()> {
         let plan = self.plan();
-        plan.to_string().lines().for_each(|line| info!("{line}"));
+        for line in plan.to_string().lines() {
+            info!("{line}");
+        }
         let mode = Mode::Confirmed(self.timeout);
         let outcome = Campaign::new(&mut self.driver, &plan, mode).run(|_| ()).await;
         if let Some(waiting) = outcome.timed_out {
@@ -153,12 +150,13 @@ impl Uninstall<'_> {
     async fn clean(&mut self) -> anyhow::Result<()> {
         info!("having each part remove its rows, rules and ports");
         let step = json!({"data": {UninstallStep::KEY: UninstallStep::Cleaning.word()}});
-        self.driver.agents.client.patch(&self.step_path(), &step).await?;
+        self.config_maps().strategic_patch(UninstallStep::CONFIG_MAP, &step).await?;
         self.wait_for("the nodes to be clean", async |agents, nodes| {
             let answers = agents.ask::<Status>("status").await?;
             let mut laggards: Laggards =
                 answers.without_node_agent(nodes.iter().map(Text::as_str)).into_iter().collect();
-            for (pod, answer) in answers.0 {
+            let Answers(by_pod) = answers;
+            for (pod, answer) in by_pod {
                 let cause = match answer {
                     Ok(answer) if answer.body.is_uninstalled => continue,
                     Ok(answer) => answer.body.problem.unwrap_or("it has not stopped".into()),
@@ -172,24 +170,24 @@ impl Uninstall<'_> {
             Ok(laggards)
         })
         .await?;
-        if let Some(sidecar) = self.driver.agents.installation.of_part(Part::Sidecar).next() {
+        if let Some(sidecar) = self.driver.agents.installation.pods_of(Part::Sidecar).next() {
             info!("the sidecar in {} now idles, and can be removed at any time", sidecar.name);
         }
-        self.remove_metadata().await
+        self.remove_leftovers().await
     }
 
-    /// Waits until `laggards`, which is given every node's name, finds none.
+    /// Waits until `find_laggards`, which is given every node's name, finds none.
     async fn wait_for(
         &mut self,
         what: &str,
-        laggards: impl AsyncFn(&Agents, &BTreeSet<Text>) -> anyhow::Result<Laggards>,
+        find_laggards: impl AsyncFn(&Agents, &BTreeSet<Text>) -> anyhow::Result<Laggards>,
     ) -> anyhow::Result<()> {
         let mut deadline = Instant::now();
         let mut fewest = usize::MAX;
         loop {
             self.driver.agents.refresh().await?;
             let nodes = self.driver.informer.state().linux_nodes().map(Text::from).collect();
-            let left = laggards(&self.driver.agents, &nodes).await?;
+            let left = find_laggards(&self.driver.agents, &nodes).await?;
             if left.is_empty() {
                 return Ok(());
             }
@@ -203,110 +201,27 @@ impl Uninstall<'_> {
         }
     }
 
-    fn give_up(&self, complaint: &str) -> anyhow::Result<()> {
-        ensure!(self.force, "{complaint}");
-        warn!("{complaint}");
+    /// Fails the uninstall, or only warns if it is forced.
+    fn give_up(&self, error: &str) -> anyhow::Result<()> {
+        ensure!(self.force, "{error}");
+        warn!("{error}");
         Ok(())
     }
 
-    async fn remove_metadata(&self) -> anyhow::Result<()> {
+    /// Removes what the agent has written to Kubernetes.
+    async fn remove_leftovers(&self) -> anyhow::Result<()> {
         let client = &self.driver.agents.client;
-        let nulls = |map: &Value, is_ours: &dyn Fn(&str) -> bool| {
-            let keys = map
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(key, _)| key.clone())
-                .filter(|key| is_ours(key));
-            Some(keys.map(|key| (key, ())).collect::<BTreeMap<_, _>>())
-                .filter(|keys| !keys.is_empty())
-        };
-        for service in client.list("/api/v1/services", "").await? {
-            let is_ours = |key: &str| {
-                [
-                    ANNOUNCER_ANNOTATION,
-                    FAILOVER_ANNOTATION,
-                    LAST_GOOD_ANNOTATION,
-                    FENCE_ANNOTATION,
-                    GRANTED_ANNOTATION,
-                ]
-                .contains(&key)
-            };
-            if let Some(annotations) = nulls(&service["metadata"]["annotations"], &is_ours) {
-                let Name { namespace, name } = name_of(&service);
-                let path = format!("/api/v1/namespaces/{namespace}/services/{name}");
-                client.patch(&path, &json!({"metadata": {"annotations": annotations}})).await?;
-            }
+        let settings = self.driver.settings;
+        leftovers::remove_service_annotations(client).await?;
+        leftovers::remove_egress_labels(client, settings).await?;
+        leftovers::release_antrea_pools(client).await?;
+        if let Some(metallb) = &settings.metallb {
+            leftovers::release_metallb_pools(client, metallb).await?;
+            leftovers::remove_last_good_specs(client, self.driver.informer).await?;
+            leftovers::remove_frr_configurations(client, metallb).await?;
         }
-        // Without --egress, those labels are ovnkube's.
-        for node in client
-            .list("/api/v1/nodes", "")
-            .await?
-            .iter()
-            .filter(|_| self.driver.settings.egress.is_some())
-        {
-            if let Some(labels) =
-                nulls(&node["metadata"]["labels"], &|key| key.starts_with(LABEL_PREFIX))
-            {
-                client
-                    .patch(
-                        &format!("/api/v1/nodes/{}", name_of(node)),
-                        &json!({"metadata": {"labels": labels}}),
-                    )
-                    .await?;
-            }
-        }
-        self.release_pools("/apis/crd.antrea.io/v1beta1/externalippools").await?;
-        if let Some(MetalLbSettings { namespace, frr_k8s_namespace, .. }) =
-            &self.driver.settings.metallb
-        {
-            self.release_pools(&format!(
-                "/apis/metallb.io/v1beta1/namespaces/{namespace}/ipaddresspools"
-            ))
-            .await?;
-            let records = self.driver.informer.state().metallb.spec_records();
-            for record in records.iter().filter(|record| record.present.is_some()) {
-                let removal =
-                    json!({"metadata": {"annotations": {LAST_GOOD_SPEC_ANNOTATION: null}}});
-                client.patch(&record.path, &removal).await?;
-            }
-            let all = format!(
-                "/apis/frrk8s.metallb.io/v1beta1/namespaces/{frr_k8s_namespace}/frrconfigurations"
-            );
-            let secrets = format!("/api/v1/namespaces/{frr_k8s_namespace}/secrets");
-            for configuration in client.list(&all, frr::MANAGED).await? {
-                // The Secrets go first, since only the configuration says which they are.
-                for secret in
-                    frr::secrets_named_in(&configuration).filter(|_| namespace != frr_k8s_namespace)
-                {
-                    client.delete(&format!("{secrets}/{secret}")).await?;
-                }
-                client.delete(&format!("{all}/{}", name_of(&configuration).name)).await?;
-            }
-        }
-        let Name { namespace, name } = &self.lease;
-        let lease = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}");
-        Ok(client.delete(&lease).await?)
-    }
-
-    async fn release_pools(&self, path: &str) -> anyhow::Result<()> {
-        let client = &self.driver.agents.client;
-        for pool in client.list(path, "").await? {
-            let finalizers =
-                pool["metadata"]["finalizers"].as_array().map_or(&[][..], Vec::as_slice);
-            let others = finalizers.iter().filter(|&it| it != POOL_FINALIZER).collect_vec();
-            let has_record =
-                pool["metadata"]["annotations"].get(SPEAKER_NODES_ANNOTATION).is_some();
-            if has_record || others.len() < finalizers.len() {
-                let metadata = json!({"finalizers": others, "annotations": {SPEAKER_NODES_ANNOTATION: null}, "resourceVersion": pool["metadata"]["resourceVersion"]});
-                client
-                    .patch(
-                        &format!("{path}/{}", name_of(&pool).name),
-                        &json!({"metadata": metadata}),
-                    )
-                    .await?;
-            }
-        }
+        let leases = client.namespaced(&self.lease.namespace, &builtin_resource::<Lease>());
+        leases.delete(&self.lease.name).await?;
         Ok(())
     }
 }
@@ -316,31 +231,36 @@ fn loss(state: &State, settings: &Settings) -> Option<String> {
     if settings.services == Served::All {
         return Some("every Service, because ovnkube serves none; let it serve them, and set services to labelled".into());
     }
-    let named = |what: &str, names: Vec<&Name>| {
-        (!names.is_empty()).then(|| format!("{what} {}", some_of(names, 5)))
-    };
-    let holders =
-        state.pool_users().filter(|(_, service)| service.is_assigned()).map(|(name, _)| name);
+    let mut losses = Vec::new();
+    let holders = state.pool_users().filter(|(_, service)| service.is_assigned());
+    let holders: Vec<_> = holders.map(|(name, _)| name).collect();
+    if !holders.is_empty() {
+        losses.push(format!("the pool addresses of {}", some_of(holders, 5)));
+    }
     let is_hosted = |name: &&Name| {
-        state.services.get(name).and_then(|it| it.egress.as_ref()?.last_good.as_ref()).is_some()
+        let annotations = state.services.get(name).and_then(|service| service.egress.as_ref());
+        annotations.is_some_and(|annotations| annotations.last_good.is_some())
     };
-    let losses = [
-        named("the pool addresses of", holders.collect()),
-        named("the egress services", state.egress_names().filter(is_hosted).collect()),
-    ];
-    let losses = losses.into_iter().flatten().join(", and ");
-    (!losses.is_empty()).then(|| format!("{losses}; remove those requests first"))
+    let hosted: Vec<_> = state.egress_names().filter(is_hosted).collect();
+    if !hosted.is_empty() {
+        losses.push(format!("the egress services {}", some_of(hosted, 5)));
+    }
+    if losses.is_empty() {
+        return None;
+    }
+    Some(format!("{}; remove those requests first", losses.join(", and ")))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::egress::api::LAST_GOOD_ANNOTATION;
     use crate::testing::*;
 
     #[test]
     fn addresses_and_egress_services_stop_an_uninstall() {
         let hosted = web().ingress("192.0.2.1").egress(&[]).annotate(LAST_GOOD_ANNOTATION, "{}");
-        for (service, services, wanted) in [
+        for (service, services, expected) in [
             (web().ingress("192.0.2.1").handed_over(), Served::Labelled, None),
             (web().ingress("192.0.2.1").egress(&[]), Served::Labelled, None),
             (
@@ -352,7 +272,7 @@ mod tests {
             (web(), Served::All, Some("every Service, because ovnkube serves none")),
         ] {
             let found = loss(&state(all![service]), &Settings { services, ..Settings::default() });
-            assert_eq!(found.as_deref().and_then(|it| it.split(';').next()), wanted);
+            assert_eq!(found.as_deref().and_then(|loss| loss.split(';').next()), expected);
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Installs and upgrades the agent's CRDs. ovn-kubernetes and Antrea have CRDs of the same names,
 //! which are never touched. None is ever deleted, since that would delete its objects.
 
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-use crate::k8s::{Client, RequestError};
+use crate::kube::{Client, RequestError, builtin_resource};
 
 pub const EGRESS_SERVICES: &str =
     include_str!("../../deploy/chart/definitions/egressservices.yaml");
@@ -17,34 +19,36 @@ const SIGNATURE_AT: &str =
     "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/nodeSelector/description";
 
 pub async fn ensure(client: &Client) -> Result<(), RequestError> {
+    let crds = client.all(&builtin_resource::<CustomResourceDefinition>());
     for text in [EGRESS_SERVICES, EXTERNAL_IP_POOLS] {
-        let wanted: Value = serde_saphyr::from_str(text).expect("a test reads these");
-        let name = wanted["metadata"]["name"].as_str().unwrap_or_default();
-        let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}");
-        match client.get(&path).await? {
-            None => _ = client.apply(&path, &wanted).await?,
-            Some(present) => {
-                let Some(patch) = upgrade(&present, &wanted) else { continue };
-                client.patch(&path, &patch).await?;
-            }
+        let desired: Value = serde_saphyr::from_str(text).expect("a test reads these");
+        let name = desired["metadata"]["name"].as_str().unwrap_or_default();
+        if let Some(present) = crds.get(name).await? {
+            let Some(patch) = upgrade_patch(&present, &desired) else { continue };
+            crds.merge_patch(name, &patch).await?;
+        } else {
+            crds.apply(name, &desired).await?;
         }
         tracing::info!("installed the CRD {name}");
     }
     Ok(())
 }
 
-/// The patch for a CRD that is the agent's and is not as this version has it.
-fn upgrade(present: &Value, wanted: &Value) -> Option<Value> {
-    if present.pointer(SIGNATURE_AT)? != SIGNATURE {
+/// Returns a patch if the CRD is the agent's and differs from this version's.
+fn upgrade_patch(present: &DynamicObject, desired: &Value) -> Option<Value> {
+    if present.data.pointer(SIGNATURE_AT)? != SIGNATURE {
         return None;
     }
-    let managed = |crd: &Value| {
-        let spec = &crd["spec"];
-        json!({"versions": spec["versions"], "names": {"shortNames": spec["names"]["shortNames"]}})
-    };
-    let metadata = json!({"resourceVersion": present["metadata"]["resourceVersion"]});
-    (managed(present) != managed(wanted))
-        .then(|| json!({"metadata": metadata, "spec": managed(wanted)}))
+    let spec = managed_fields(&desired["spec"]);
+    if managed_fields(&present.data["spec"]) == spec {
+        return None;
+    }
+    Some(json!({"metadata": {"resourceVersion": present.metadata.resource_version}, "spec": spec}))
+}
+
+/// The fields of a CRD's `spec` that an upgrade may change.
+fn managed_fields(spec: &Value) -> Value {
+    json!({"versions": spec["versions"], "names": {"shortNames": spec["names"]["shortNames"]}})
 }
 
 #[cfg(test)]

@@ -7,21 +7,26 @@ pub mod crds;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use crate::base::Deduper;
-use crate::k8s::RequestError;
+use crate::kube::RequestError;
+use crate::util::Deduper;
 
 const RETRY: Duration = Duration::from_secs(3);
 const RECHECK: Duration = Duration::from_secs(60);
+const CONFLICT: u16 = 409;
 
 /// Runs `ensure` now and then, since what it makes may be deleted at any time.
 pub async fn keep(ensure: impl AsyncFn() -> Result<(), RequestError>) -> Infallible {
     let mut errors = Deduper::default();
     loop {
-        let error = ensure().await.err();
-        let pause = if error.is_some() { RETRY } else { RECHECK };
-        // A conflict means that another replica was quicker.
-        let error = error.filter(|error| error.code != Some(409)).map(|error| error.to_string());
-        for error in errors.fresh(&(), error.into_iter().collect()) {
+        let outcome = ensure().await;
+        let pause = if outcome.is_ok() { RECHECK } else { RETRY };
+        let failures = match outcome {
+            Ok(()) => Vec::new(),
+            // A conflict means that another replica was quicker.
+            Err(error) if error.code == Some(CONFLICT) => Vec::new(),
+            Err(error) => vec![error.to_string()],
+        };
+        for error in errors.fresh(&(), failures) {
             tracing::warn!("{error}");
         }
         tokio::time::sleep(pause).await;

@@ -93,15 +93,16 @@ impl Cache {
     }
 
     pub(super) fn apply(&mut self, updates: Updates) -> Touched {
-        let layout = updates.switches.go_beyond(&["load_balancer", "qos_rules"])
-            || updates.routers.go_beyond(&["load_balancer", "policies", "static_routes"])
-            || updates.groups.go_beyond(&["load_balancer"])
-            || updates.port_groups.go_beyond(&["acls"])
-            || updates.ports.go_beyond(&[])
-            || updates.router_ports.go_beyond(&[])
-            || updates.template_vars.go_beyond(&[]);
+        let layout = updates.switches.change_more_than(&["load_balancer", "qos_rules"])
+            || updates.routers.change_more_than(&["load_balancer", "policies", "static_routes"])
+            || updates.groups.change_more_than(&["load_balancer"])
+            || updates.port_groups.change_more_than(&["acls"])
+            || updates.ports.change_more_than(&[])
+            || updates.router_ports.change_more_than(&[])
+            || updates.template_vars.change_more_than(&[]);
         let mut touched = Touched { layout, ..Touched::default() };
 
+        // The rows that gained or lost a parent.
         let mut moved = Vec::new();
         let mut toggle = |child, parent| {
             self.parents.toggle(child, parent);
@@ -113,19 +114,18 @@ impl Cache {
         self.groups.apply(updates.groups, &mut toggle, |_, _| ());
 
         let owners = &mut touched.owners;
-        self.port_groups.apply(updates.port_groups, &mut toggle, |_, r| owners.extend(r.owner()));
-        self.ports.apply(updates.ports, &mut toggle, |_, r| owners.extend(r.owner()));
-        self.template_vars
-            .apply(updates.template_vars, &mut toggle, |_, r| owners.extend(r.owner()));
-        self.address_sets.apply(updates.address_sets, &mut toggle, |_, r| owners.extend(r.owner()));
-        self.acls.apply(updates.acls, &mut toggle, |_, r| owners.extend(r.owner()));
-        self.qos_rules.apply(updates.qos_rules, &mut toggle, |_, r| owners.extend(r.owner()));
-        self.static_routes
-            .apply(updates.static_routes, &mut toggle, |_, r| owners.extend(r.owner()));
-        self.policies.apply(updates.policies, &mut toggle, |_, row| {
-            let owner = row.owner();
-            touched.foreign_policies |= owner.is_none();
-            owners.extend(owner);
+        self.port_groups.apply(updates.port_groups, &mut toggle, note_owner(owners));
+        self.ports.apply(updates.ports, &mut toggle, note_owner(owners));
+        self.template_vars.apply(updates.template_vars, &mut toggle, note_owner(owners));
+        self.address_sets.apply(updates.address_sets, &mut toggle, note_owner(owners));
+        self.acls.apply(updates.acls, &mut toggle, note_owner(owners));
+        self.qos_rules.apply(updates.qos_rules, &mut toggle, note_owner(owners));
+        self.static_routes.apply(updates.static_routes, &mut toggle, note_owner(owners));
+        self.policies.apply(updates.policies, &mut toggle, |_, row| match row.owner() {
+            Some(owner) => {
+                owners.insert(owner);
+            }
+            None => touched.foreign_policies = true,
         });
         self.load_balancers.apply(updates.load_balancers, &mut toggle, |uuid, row| {
             if let Some(owner) = row.owner() {
@@ -144,7 +144,9 @@ impl Cache {
     }
 
     fn owner_of(&self, row: Uuid) -> Option<Owner> {
-        (self.load_balancers.get(row).and_then(Indexed::owner))
+        self.load_balancers
+            .get(row)
+            .and_then(Indexed::owner)
             .or_else(|| self.policies.get(row)?.owner())
             .or_else(|| self.static_routes.get(row)?.owner())
             .or_else(|| self.acls.get(row)?.owner())
@@ -152,10 +154,19 @@ impl Cache {
     }
 }
 
+/// A callback for [`Table::apply`] that collects the owners of the rows that it is shown.
+fn note_owner<M: Indexed>(owners: &mut HashSet<Owner>) -> impl FnMut(Uuid, &M) {
+    move |_: Uuid, row: &M| {
+        if let Some(owner) = row.owner() {
+            owners.insert(owner);
+        }
+    }
+}
+
 #[cfg(test)]
 impl Cache {
     /// The cache of a current OVN release whose monitor has sent this first reply.
-    pub(crate) fn of_snapshot(snapshot: &serde_json::Value) -> Self {
+    pub(crate) fn from_snapshot(snapshot: &serde_json::Value) -> Self {
         let fields = ["ip_src", "ip_dst", "ipv6_src", "ipv6_dst", "tp_src", "tp_dst"];
         let mut cache = Self {
             has_qos_marks: true,

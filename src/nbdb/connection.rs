@@ -1,7 +1,7 @@
 //! One live connection: keepalive, and the transport under `jsonrpsee`.
 //!
 //! `jsonrpsee` keeps no order between replies and notifications, so it gets only the small
-//! replies. Everything that feeds the cache is handed out, in order, by [`Connection::news`].
+//! replies. Everything that feeds the cache is handed out, in order, by [`Connection::next_item`].
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,8 +23,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Error;
-use super::frame::{Frames, MESSAGE_LIMIT};
-use super::message::{Message, News};
+use super::frame::{Frames, MAX_MESSAGE_BYTES};
+use super::message::{Message, WatchItem};
 use super::remote::Stream;
 
 /// How long a live server may take over one request.
@@ -44,7 +44,8 @@ impl Caller {
         method: &str,
         parameters: Box<RawValue>,
     ) -> Result<T, Error> {
-        self.client.request(method, Parameters(parameters)).await.map_err(|error| match error {
+        let reply = self.client.request(method, Parameters(parameters)).await;
+        reply.map_err(|error| match error {
             client::Error::Call(error) => Error::Protocol(error.message().into()),
             client::Error::ParseError(error) => error.into(),
             client::Error::RequestTimeout => Error::Silent(REQUEST_TIMEOUT),
@@ -65,7 +66,7 @@ pub struct Connection {
     frames: FramedRead<ReadHalf<Stream>, Frames>,
     outgoing: UnboundedSender<String>,
     replies: UnboundedSender<String>,
-    backlog: VecDeque<News>,
+    backlog: VecDeque<WatchItem>,
     quiet_since: Instant,
     probing: bool,
     _writer: AbortOnDropHandle<std::io::Result<()>>,
@@ -82,7 +83,7 @@ impl Connection {
         Self {
             caller: Caller { client: Arc::new(client), hang_up: CancellationToken::new() },
             timeout,
-            frames: FramedRead::with_capacity(reader, Frames::new(MESSAGE_LIMIT), READ_SIZE),
+            frames: FramedRead::with_capacity(reader, Frames::new(MAX_MESSAGE_BYTES), READ_SIZE),
             outgoing,
             replies,
             backlog: VecDeque::new(),
@@ -94,12 +95,12 @@ impl Connection {
         }
     }
 
-    /// Sends a request whose reply, if it matters, comes as news.
+    /// Sends a request whose reply, if it matters, comes from [`Self::next_item`].
     pub fn send(&self, id: &str, method: &str, parameters: Value) {
         self.queue(json!({"id": id, "method": method, "params": parameters}).to_string());
     }
 
-    /// Makes a request, and keeps any news that arrives before its reply.
+    /// Makes a request, and keeps any watch event that arrives before its reply.
     pub async fn call<T: DeserializeOwned>(
         &mut self,
         method: &str,
@@ -110,24 +111,24 @@ impl Connection {
         loop {
             tokio::select! {
                 biased;
-                news = self.read() => self.backlog.push_back(news?),
+                item = self.read() => self.backlog.push_back(item?),
                 reply = &mut reply => return reply,
             }
         }
     }
 
-    /// The next news. Replies are delivered only while this is awaited. Safe to cancel.
-    pub async fn news(&mut self) -> Result<News, Error> {
+    /// Waits for the next watch event. Replies are delivered only while this is awaited. Safe to cancel.
+    pub async fn next_item(&mut self) -> Result<WatchItem, Error> {
         match self.backlog.pop_front() {
-            Some(news) => Ok(news),
+            Some(item) => Ok(item),
             None => self.read().await,
         }
     }
 
-    async fn read(&mut self) -> Result<News, Error> {
+    async fn read(&mut self) -> Result<WatchItem, Error> {
         loop {
             match Message::decode(&self.frame().await?)? {
-                Message::News(news) => return Ok(news),
+                Message::WatchItem(item) => return Ok(item),
                 Message::Echo(answer) => self.queue(answer),
                 Message::Reply(reply) => self.replies.send(reply).map_err(|_| Error::Closed)?,
                 Message::Other => {}
@@ -144,6 +145,7 @@ impl Connection {
             let was_probing = std::mem::take(&mut self.probing);
             match next {
                 Ok(frame) => return frame.ok_or(Error::Closed)?,
+                // Part of a long message has arrived, so the server is alive.
                 Err(_) if self.frames.read_buffer().len() > buffered => {}
                 Err(_) if was_probing => return Err(Error::Silent(self.timeout * 2)),
                 Err(_) => {

@@ -1,9 +1,9 @@
-//! The fewest operations that turn cached rows into wanted ones.
+//! The fewest operations that turn cached rows into desired ones.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::models::*;
-use super::{Cache, Changes, Map, Members, Model, Operation, Owner, Set, Slot, Text, Uuid};
+use super::{Cache, Changes, ColumnRef, Map, Members, Model, Operation, Owner, Set, Text, Uuid};
 
 /// The `external_ids` key that tells apart an owner's rows in tables without a name.
 pub const ROLE_KEY: &str = "ovn-nb-agent/role";
@@ -12,29 +12,31 @@ pub const ROLE_KEY: &str = "ovn-nb-agent/role";
 #[derive(Debug, Clone, PartialEq)]
 pub struct Attached<M> {
     pub row: M,
-    pub to: Vec<Slot>,
+    pub to: Vec<ColumnRef>,
 }
 
-/// All the rows that one owner should have. Whatever else it has goes.
+/// All the rows that one owner should have. Any other row of that owner is removed.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Wanted {
+pub struct Desired {
     pub address_sets: Vec<AddressSet>,
     pub load_balancers: Vec<Attached<LoadBalancer>>,
     pub acls: Vec<Attached<Acl>>,
     pub qos_rules: Vec<Attached<Qos>>,
     pub policies: Vec<Attached<LogicalRouterPolicy>>,
     pub static_routes: Vec<Attached<LogicalRouterStaticRoute>>,
-    /// For a load balancer's name, the one that an earlier release gave it.
+    /// Maps a load balancer's name to the name that an earlier release gave it.
     pub former_names: BTreeMap<Text, Text>,
 }
 
-/// A kind of row that hangs on others.
+/// A kind of row that other rows refer to.
 trait Child: Model + Into<Row> {
     /// Whether the server drops references to a deleted row. If not, the row is removed by
     /// detaching it alone.
     const WEAKLY_HELD: bool;
+    /// The parents' column that holds the references.
     const COLUMN: &'static str;
 
+    /// What tells the row from its owner's other rows of this table.
     fn identity(&self) -> &str;
 
     fn external_ids(&mut self) -> &mut Map;
@@ -66,62 +68,63 @@ child!(LogicalRouterPolicy in "policies", weak: false, |row| {
 });
 child!(LogicalRouterStaticRoute in "static_routes", weak: false, |row| &row.ip_prefix);
 
-/// The changes that leave `owner` with exactly the `wanted` rows.
-pub fn owned(cache: &Cache, owner: &Owner, wanted: Wanted) -> Changes {
+/// The changes that leave `owner` with exactly the `desired` rows.
+pub fn owned(cache: &Cache, owner: &Owner, desired: Desired) -> Changes {
     let mut changes = Changes::default();
-    address_sets(cache, owner, wanted.address_sets, &mut changes);
-    let mut diff = Children { cache, former_names: &wanted.former_names, changes };
-    diff.compare(cache.load_balancers.owned_by(owner), wanted.load_balancers);
-    diff.compare(cache.acls.owned_by(owner), wanted.acls);
-    diff.compare(cache.qos_rules.owned_by(owner), wanted.qos_rules);
-    diff.compare(cache.policies.owned_by(owner), wanted.policies);
-    diff.compare(cache.static_routes.owned_by(owner), wanted.static_routes);
+    address_sets(cache, owner, desired.address_sets, &mut changes);
+    let mut diff = Children { cache, former_names: &desired.former_names, changes };
+    diff.compare(cache.load_balancers.owned_by(owner), desired.load_balancers);
+    diff.compare(cache.acls.owned_by(owner), desired.acls);
+    diff.compare(cache.qos_rules.owned_by(owner), desired.qos_rules);
+    diff.compare(cache.policies.owned_by(owner), desired.policies);
+    diff.compare(cache.static_routes.owned_by(owner), desired.static_routes);
     diff.changes
 }
 
-/// Makes exactly the `wanted` slots refer to `row`.
+/// Makes exactly the `desired` columns refer to `row`.
 fn references(
     cache: &Cache,
     row: Uuid,
     column: &'static str,
-    wanted: &[Slot],
+    desired: &[ColumnRef],
     changes: &mut Changes,
 ) {
     let present = cache.parents(row);
-    for slot in wanted.iter().filter(|slot| present.binary_search(&slot.row).is_err()) {
-        changes.attach(*slot, row);
+    for target in desired.iter().filter(|target| present.binary_search(&target.row).is_err()) {
+        changes.attach(*target, row);
     }
-    detach_others(cache, row, column, wanted, changes);
+    detach_others(cache, row, column, desired, changes);
 }
 
-/// Takes `row` out of `column` wherever that is not one of the `wanted` slots.
+/// Takes `row` out of `column` wherever that is not one of the `desired` columns.
 pub fn detach_others(
     cache: &Cache,
     row: Uuid,
     column: &'static str,
-    wanted: &[Slot],
+    desired: &[ColumnRef],
     changes: &mut Changes,
 ) {
-    let wanted: Set<Uuid> = wanted.iter().map(|slot| slot.row).collect();
-    for &parent in cache.parents(row).iter().filter(|parent| !wanted.contains(parent)) {
-        changes.detach(Slot { table: table_of(cache, parent), row: parent, column }, row);
+    let desired: Set<Uuid> = desired.iter().map(|target| target.row).collect();
+    for &parent in cache.parents(row).iter().filter(|parent| !desired.contains(parent)) {
+        changes.detach(ColumnRef { table: table_of(cache, parent), row: parent, column }, row);
     }
 }
 
-/// Turns the set in `slot` from `present` into `wanted`, naming only the members that differ.
+/// Turns the set in `target` from `present` into `desired`, naming only the members that differ.
 pub fn members<T: Ord + Clone>(
-    slot: Slot,
+    target: ColumnRef,
     present: &Set<T>,
-    wanted: &Set<T>,
+    desired: &Set<T>,
     wrap: fn(Set<T>) -> Members,
     changes: &mut Changes,
 ) {
-    let (gone, new) = (present - wanted, wanted - present);
+    let gone = present - desired;
+    let new = desired - present;
     if !gone.is_empty() {
-        changes.push(Operation::Remove(slot, wrap(gone)));
+        changes.push(Operation::Remove(target, wrap(gone)));
     }
     if !new.is_empty() {
-        changes.push(Operation::Add(slot, wrap(new)));
+        changes.push(Operation::Add(target, wrap(new)));
     }
 }
 
@@ -147,16 +150,17 @@ impl<'a> Children<'a> {
     fn compare<M: Child + 'a>(
         &mut self,
         present: impl Iterator<Item = (Uuid, &'a M)>,
-        wanted: Vec<Attached<M>>,
+        desired: Vec<Attached<M>>,
     ) {
         let Self { cache, former_names, changes } = self;
-        let mut unclaimed = BTreeMap::<&str, VecDeque<_>>::new();
+        let mut unmatched = BTreeMap::<&str, VecDeque<_>>::new();
         for (uuid, row) in present {
-            unclaimed.entry(row.identity()).or_default().push_back((uuid, row));
+            unmatched.entry(row.identity()).or_default().push_back((uuid, row));
         }
-        for Attached { row, to } in wanted {
-            let mut claim = |name: &str| unclaimed.get_mut(name)?.pop_front();
-            let old = claim(row.identity()).or_else(|| claim(former_names.get(row.identity())?));
+        for Attached { row, to } in desired {
+            let mut take_match = |name: &str| unmatched.get_mut(name)?.pop_front();
+            let old = take_match(row.identity())
+                .or_else(|| take_match(former_names.get(row.identity())?));
             let uuid = match old {
                 Some((uuid, old)) => {
                     update(uuid, old, row, changes);
@@ -166,10 +170,11 @@ impl<'a> Children<'a> {
             };
             references(cache, uuid, M::COLUMN, &to, changes);
         }
-        for (uuid, _) in unclaimed.into_values().flatten() {
-            match M::WEAKLY_HELD {
-                true => changes.push(Operation::Delete(M::TABLE, uuid)),
-                false => references(cache, uuid, M::COLUMN, &[], changes),
+        for (uuid, _) in unmatched.into_values().flatten() {
+            if M::WEAKLY_HELD {
+                changes.push(Operation::Delete(M::TABLE, uuid));
+            } else {
+                references(cache, uuid, M::COLUMN, &[], changes);
             }
         }
     }
@@ -180,24 +185,25 @@ fn update<M: Child>(uuid: Uuid, old: &M, mut new: M, changes: &mut Changes) {
     if old.differences(&new).is_empty() {
         return;
     }
-    let theirs = std::mem::take(old.clone().external_ids());
-    *new.external_ids() = new.external_ids().iter().chain(theirs.iter()).collect();
+    let old_ids = std::mem::take(old.clone().external_ids());
+    *new.external_ids() = new.external_ids().iter().chain(old_ids.iter()).collect();
     let columns = old.differences(&new);
     if !columns.is_empty() {
         changes.push(Operation::Update(uuid, new.into(), columns));
     }
 }
 
-fn address_sets(cache: &Cache, owner: &Owner, wanted: Vec<AddressSet>, changes: &mut Changes) {
-    let mut wanted: BTreeMap<Text, _> = wanted.into_iter().map(|s| (s.name.clone(), s)).collect();
+fn address_sets(cache: &Cache, owner: &Owner, desired: Vec<AddressSet>, changes: &mut Changes) {
+    let mut desired: BTreeMap<Text, _> =
+        desired.into_iter().map(|set| (set.name.clone(), set)).collect();
     for (uuid, old) in cache.address_sets.owned_by(owner) {
-        let slot = Slot::of::<AddressSet>(uuid, "addresses");
-        match wanted.remove(&old.name) {
-            Some(new) => members(slot, &old.addresses, &new.addresses, Members::Texts, changes),
+        let target = ColumnRef::of::<AddressSet>(uuid, "addresses");
+        match desired.remove(&old.name) {
+            Some(new) => members(target, &old.addresses, &new.addresses, Members::Texts, changes),
             None => changes.push(Operation::Delete(AddressSet::TABLE, uuid)),
         }
     }
-    for set in wanted.into_values() {
+    for set in desired.into_values() {
         changes.insert(set);
     }
 }

@@ -6,7 +6,7 @@ use tokio_util::codec::Decoder;
 use super::Error;
 
 /// The largest message accepted.
-pub const MESSAGE_LIMIT: usize = 1 << 30;
+pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 /// Past this size, the buffer is given back once its message has been cut out.
 const KEPT_CAPACITY: usize = 1 << 20;
@@ -28,21 +28,22 @@ impl Frames {
     fn find_end(&mut self, bytes: &[u8]) -> Option<usize> {
         while let Some(&byte) = bytes.get(self.scanned) {
             self.scanned += 1;
-            match (self.in_string, byte) {
-                (_, b'"') => self.in_string = !self.in_string,
-                (true, b'\\') => self.scanned += 1,
-                (true, _) => {
+            match byte {
+                b'"' => self.in_string = !self.in_string,
+                b'\\' if self.in_string => self.scanned += 1,
+                _ if self.in_string => {
+                    // Only a quote or a backslash matters inside a string, so skip ahead to the next one.
                     let rest = &bytes[self.scanned..];
                     self.scanned += memchr::memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
                 }
-                (false, b'{') => self.depth += 1,
-                (false, b'}') => {
+                b'{' => self.depth += 1,
+                b'}' => {
                     self.depth -= 1;
                     if self.depth == 0 {
                         return Some(std::mem::take(&mut self.scanned));
                     }
                 }
-                (false, _) => {}
+                _ => {}
             }
         }
         None
@@ -64,11 +65,12 @@ impl Decoder for Frames {
         if end.unwrap_or(self.scanned) > self.limit {
             return Err(Error::TooLarge(self.limit));
         }
-        let frame = end.map(|end| buffer.split_to(end));
-        if end > Some(KEPT_CAPACITY) {
+        let Some(end) = end else { return Ok(None) };
+        let frame = buffer.split_to(end);
+        if end > KEPT_CAPACITY {
             *buffer = BytesMut::from(&buffer[..]);
         }
-        Ok(frame)
+        Ok(Some(frame))
     }
 
     fn decode_eof(&mut self, buffer: &mut BytesMut) -> Result<Option<BytesMut>, Error> {
@@ -83,7 +85,9 @@ mod tests {
     use super::*;
 
     fn cut(stream: &[u8], step: usize, limit: usize) -> Result<Vec<BytesMut>, Error> {
-        let (mut frames, mut buffer, mut found) = (Frames::new(limit), BytesMut::new(), Vec::new());
+        let mut frames = Frames::new(limit);
+        let mut buffer = BytesMut::new();
+        let mut found = Vec::new();
         for chunk in stream.chunks(step) {
             buffer.extend_from_slice(chunk);
             while let Some(frame) = frames.decode(&mut buffer)? {
@@ -107,7 +111,7 @@ mod tests {
         ) {
             let message = |text: &String| serde_json::json!({text: {"k": text}}).to_string();
             let sent: Vec<_> = texts.iter().map(message).collect();
-            let found = cut(sent.join("\n").as_bytes(), step, MESSAGE_LIMIT).unwrap();
+            let found = cut(sent.join("\n").as_bytes(), step, MAX_MESSAGE_BYTES).unwrap();
             prop_assert_eq!(found, sent);
         }
     }

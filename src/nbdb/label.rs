@@ -81,26 +81,27 @@ with_tables!(labels);
 impl Row {
     /// The values that are set, by `column` or, in a map, by `column:key`.
     pub(crate) fn fields(&self) -> BTreeMap<String, String> {
-        let Ok(Value::Object(columns)) =
-            serde_json::to_value(Partial { row: self, columns: self.filled() })
-        else {
+        let encoded = serde_json::to_value(Partial { row: self, columns: self.filled() });
+        let Ok(Value::Object(columns)) = encoded else {
             return BTreeMap::new();
         };
         let mut fields = BTreeMap::new();
         for (column, value) in columns {
-            match value[1].as_array().filter(|_| value[0] == "map") {
-                Some(pairs) => fields.extend(
-                    pairs
-                        .iter()
-                        .map(|pair| (format!("{column}:{}", text(&pair[0])), text(&pair[1]))),
-                ),
-                None => drop(fields.insert(column, text(&value))),
+            if value[0] == "map"
+                && let Some(pairs) = value[1].as_array()
+            {
+                for pair in pairs {
+                    fields.insert(format!("{column}:{}", text(&pair[0])), text(&pair[1]));
+                }
+            } else {
+                fields.insert(column, text(&value));
             }
         }
         fields
     }
 }
 
+/// A value without its wire form's tag: a string, `["uuid", UUID]`, `["set", MEMBERS]`, a number or a boolean.
 fn text(value: &Value) -> String {
     match (value, &value[1]) {
         (Value::String(text), _) | (_, Value::String(text)) => text.clone(),

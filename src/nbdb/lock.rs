@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// What the locks' names end in, after the program's.
+// A lock's name on the server is the program's name, followed by one of these.
 pub const WRITER: &str = "writer";
 const PULSE: &str = "pulse";
 
@@ -21,7 +21,7 @@ pub fn name(program: &str, lock: &str) -> String {
 }
 
 /// The lock that a name on the server stands for.
-pub fn named(name: &str) -> &str {
+pub fn from_server_name(name: &str) -> &str {
     name.rsplit('_').next().unwrap_or_default()
 }
 
@@ -31,30 +31,34 @@ pub struct Request {
     pub method: &'static str,
     pub lock: &'static str,
     /// Whether a grant should come back through [`Candidate::locked`].
-    pub report: bool,
+    pub reports_grant: bool,
 }
 
+/// A request whose reply the candidate must hear.
 const fn ask(method: &'static str, lock: &'static str) -> Request {
-    Request { method, lock, report: true }
+    Request { method, lock, reports_grant: true }
 }
 
+/// A request whose reply is ignored.
 const fn tell(method: &'static str, lock: &'static str) -> Request {
-    Request { method, lock, report: false }
+    Request { method, lock, reports_grant: false }
 }
 
 pub const ENTER: &[Request] = &[ask("lock", WRITER), ask("lock", PULSE)];
-pub const ENTER_FIRST: &[Request] = &[ask("steal", WRITER), ask("lock", PULSE)];
 const REENTER: &[Request] = &[tell("unlock", WRITER), ask("lock", WRITER), ask("lock", PULSE)];
 const STOP_WATCHING: &[Request] = &[tell("unlock", PULSE)];
-const BEAT: &[Request] = &[tell("steal", PULSE), tell("unlock", PULSE)];
+const SEND_PULSE: &[Request] = &[tell("steal", PULSE), tell("unlock", PULSE)];
 const TAKE_OVER: &[Request] = &[tell("unlock", WRITER), ask("steal", WRITER)];
 
-/// One session's place in the line.
+/// One session's part in the election.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Candidate {
+    /// The session has asked for the writer's lock, and watches no pulses.
     Waiting,
-    Watching { give_up: Instant },
-    Writing { beat: Instant },
+    /// The session is the first standby, and takes over unless a pulse comes in time.
+    Watching { take_over_at: Instant },
+    /// The session holds the writer's lock.
+    Writing { next_pulse: Instant },
 }
 
 impl Candidate {
@@ -66,22 +70,24 @@ impl Candidate {
     pub fn deadline(self) -> Option<Instant> {
         match self {
             Self::Waiting => None,
-            Self::Watching { give_up: at } | Self::Writing { beat: at } => Some(at),
+            Self::Watching { take_over_at: at } | Self::Writing { next_pulse: at } => Some(at),
         }
     }
 
+    /// Takes in the grant of a lock, and returns the requests to send.
     pub fn locked(&mut self, lock: &str, now: Instant) -> &'static [Request] {
-        match lock {
-            _ if self.is_writer() => {}
-            WRITER => {
-                *self = Self::Writing { beat: now + PULSE_INTERVAL };
-                return STOP_WATCHING;
-            }
-            _ => *self = Self::Watching { give_up: now + PULSE_TIMEOUT },
+        if self.is_writer() {
+            return &[];
         }
+        if lock == WRITER {
+            *self = Self::Writing { next_pulse: now + PULSE_INTERVAL };
+            return STOP_WATCHING;
+        }
+        *self = Self::Watching { take_over_at: now + PULSE_TIMEOUT };
         &[]
     }
 
+    /// Takes in the loss of a lock, and returns the requests to send.
     pub fn stolen(&mut self, lock: &str) -> &'static [Request] {
         if lock != WRITER || !self.is_writer() {
             return &[];
@@ -90,13 +96,15 @@ impl Candidate {
         REENTER
     }
 
+    /// Acts on the deadline, and returns the requests to send: a writer sends a pulse, and a standby takes over.
     pub fn wake(&mut self, now: Instant) -> &'static [Request] {
-        let (next, requests) = match self {
-            Self::Writing { .. } => (Self::Writing { beat: now + PULSE_INTERVAL }, BEAT),
-            _ => (Self::Waiting, TAKE_OVER),
-        };
-        *self = next;
-        requests
+        if self.is_writer() {
+            *self = Self::Writing { next_pulse: now + PULSE_INTERVAL };
+            SEND_PULSE
+        } else {
+            *self = Self::Waiting;
+            TAKE_OVER
+        }
     }
 }
 
@@ -106,21 +114,22 @@ mod tests {
 
     #[test]
     fn a_standby_takes_over_only_when_the_pulses_stop() {
-        let (start, mut standby) = (Instant::now(), Candidate::Waiting);
+        let start = Instant::now();
+        let mut standby = Candidate::Waiting;
         standby.locked(PULSE, start);
         standby.stolen(PULSE);
         standby.locked(PULSE, start + PULSE_INTERVAL);
-        let due = start + PULSE_INTERVAL + PULSE_TIMEOUT;
-        assert_eq!(standby.deadline(), Some(due));
-        assert_eq!(standby.wake(due), TAKE_OVER);
-        assert_eq!(standby.locked(WRITER, due), STOP_WATCHING);
+        let deadline = start + PULSE_INTERVAL + PULSE_TIMEOUT;
+        assert_eq!(standby.deadline(), Some(deadline));
+        assert_eq!(standby.wake(deadline), TAKE_OVER);
+        assert_eq!(standby.locked(WRITER, deadline), STOP_WATCHING);
         assert!(standby.is_writer());
     }
 
     #[test]
     fn a_deposed_writer_goes_to_the_back_of_the_line() {
-        let mut writer = Candidate::Writing { beat: Instant::now() };
-        assert_eq!(writer.wake(Instant::now()), BEAT);
+        let mut writer = Candidate::Writing { next_pulse: Instant::now() };
+        assert_eq!(writer.wake(Instant::now()), SEND_PULSE);
         assert_eq!(writer.stolen(WRITER), REENTER);
         assert_eq!(writer, Candidate::Waiting);
     }

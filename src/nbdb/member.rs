@@ -10,7 +10,7 @@ use super::model::{column_name, model};
 use super::table::{Indexed, RowUpdate, Rows};
 use super::{Condition, DATABASE, Error, Model, Text, Uuid};
 
-/// A deposed leader steps down within an election timeout. One that stays behind for longer than
+/// A deposed leader steps down within an election timeout. A leader that stays behind for longer than
 /// this leads a cluster that was restored from a backup.
 const RESTORED_AFTER: Duration = Duration::from_secs(20);
 
@@ -41,8 +41,15 @@ pub fn monitor_parameters() -> Value {
 #[derive(Debug, Default)]
 pub struct Membership {
     present: Option<Database>,
-    furthest: Option<(Uuid, i64)>,
+    furthest: Option<LogPosition>,
     leader_behind_since: Option<Instant>,
+}
+
+/// How far a member has come in its cluster's raft log.
+#[derive(Debug, Clone, Copy)]
+struct LogPosition {
+    cluster: Uuid,
+    index: i64,
 }
 
 impl Membership {
@@ -62,20 +69,28 @@ impl Membership {
         if server.model != "clustered" {
             return Ok(());
         }
-        let (true, Some(cluster), Some(index)) = (server.connected, server.cid, server.index)
-        else {
-            return Err(Error::Member("is cut off from the others"));
+        let position = match (server.cid, server.index) {
+            (Some(cluster), Some(index)) if server.connected => LogPosition { cluster, index },
+            _ => return Err(Error::Member("is cut off from the others")),
         };
         if leader_only && !server.leader {
             return Err(Error::Member("is not the leader; give the addresses of all members"));
         }
-        if self.furthest.is_some_and(|seen| seen.0 == cluster && seen.1 > index) {
-            let since = server.leader.then(|| *self.leader_behind_since.get_or_insert(now));
-            if since.is_none_or(|since| now - since < RESTORED_AFTER) {
+        let is_behind = self
+            .furthest
+            .is_some_and(|seen| seen.cluster == position.cluster && seen.index > position.index);
+        if is_behind {
+            let mut was_restored = false;
+            if server.leader {
+                let behind_since = *self.leader_behind_since.get_or_insert(now);
+                was_restored = now - behind_since >= RESTORED_AFTER;
+            }
+            if !was_restored {
                 return Err(Error::Member("has older data than was already seen"));
             }
         }
-        (self.furthest, self.leader_behind_since) = (Some((cluster, index)), None);
+        self.furthest = Some(position);
+        self.leader_behind_since = None;
         Ok(())
     }
 }
@@ -86,7 +101,8 @@ mod tests {
 
     #[test]
     fn only_a_connected_leader_that_is_not_behind_is_used() {
-        let (start, mut membership) = (Instant::now(), Membership::default());
+        let start = Instant::now();
+        let mut membership = Membership::default();
         for (second, cluster, index, connected, leader, usable) in [
             (0, 1, 50, true, true, true),
             (1, 1, 60, true, false, false),
@@ -96,7 +112,8 @@ mod tests {
             (23, 1, 49, true, true, true),
             (24, 2, 3, true, true, true),
         ] {
-            let (cid, index) = (Some(Uuid::from_u128(cluster)), Some(index));
+            let cid = Some(Uuid::from_u128(cluster));
+            let index = Some(index);
             membership.present =
                 Some(Database { model: "clustered".into(), connected, leader, cid, index });
             let verdict = membership.judge(true, start + Duration::from_secs(second));

@@ -14,6 +14,9 @@ pub const SNAPSHOT_ID: &str = "snapshot";
 pub const MEMBER_ID: &str = "member";
 pub const LOCK_ID_PREFIX: &str = "lock:";
 
+/// OVSDB's errors have no code, but `jsonrpsee` needs one.
+const SERVER_ERROR_CODE: i32 = -32000;
+
 /// A message from the server.
 #[derive(Debug)]
 pub enum Message {
@@ -21,14 +24,14 @@ pub enum Message {
     Echo(String),
     /// The reply to a numbered request, rewritten as JSON-RPC 2.0.
     Reply(String),
-    News(News),
+    WatchItem(WatchItem),
     /// A message that shows only that the server is alive.
     Other,
 }
 
 /// A message whose order matters.
 #[derive(Debug)]
-pub enum News {
+pub enum WatchItem {
     /// The reply to the monitor request. If `resumed`, it holds only what changed meanwhile.
     Snapshot {
         resumed: bool,
@@ -71,7 +74,8 @@ impl Message {
                 Ok(Self::Reply(format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{body}}}"#)))
             }
             (None, id @ Value::Number(_), Some(error)) => {
-                let error = serde_json::json!({"code": -32000, "message": error.to_string()});
+                let error =
+                    serde_json::json!({"code": SERVER_ERROR_CODE, "message": error.to_string()});
                 Ok(Self::Reply(format!(r#"{{"jsonrpc":"2.0","id":{id},"error":{error}}}"#)))
             }
             (None, id, Some(error)) => {
@@ -82,34 +86,44 @@ impl Message {
     }
 
     fn notification(method: &str, id: &Value, body: &str) -> Result<Self, Error> {
-        Ok(Self::News(match method {
+        let item = match method {
             "echo" => {
                 return Ok(Self::Echo(format!(r#"{{"id":{id},"result":{body},"error":null}}"#)));
             }
             "monitor_canceled" => return Err(Error::Converted),
             "update3" => {
                 let (IgnoredAny, transaction, rows) = serde_json::from_str(body)?;
-                News::Update { transaction, rows }
+                WatchItem::Update { transaction, rows }
             }
-            "update2" => News::Member(serde_json::from_str::<(IgnoredAny, _)>(body)?.1),
-            "locked" => News::Locked(serde_json::from_str::<(_,)>(body)?.0),
-            "stolen" => News::Stolen(serde_json::from_str::<(_,)>(body)?.0),
+            "update2" => {
+                let (_monitor, updates): (IgnoredAny, MemberUpdates) = serde_json::from_str(body)?;
+                WatchItem::Member(updates)
+            }
+            "locked" => {
+                let (lock,): (Text,) = serde_json::from_str(body)?;
+                WatchItem::Locked(lock)
+            }
+            "stolen" => {
+                let (lock,): (Text,) = serde_json::from_str(body)?;
+                WatchItem::Stolen(lock)
+            }
             _ => return Ok(Self::Other),
-        }))
+        };
+        Ok(Self::WatchItem(item))
     }
 
     fn ordered_reply(id: &str, body: &str) -> Result<Self, Error> {
-        Ok(Self::News(match (id, id.strip_prefix(LOCK_ID_PREFIX)) {
-            (SNAPSHOT_ID, _) => {
-                let (resumed, transaction, rows) = serde_json::from_str(body)?;
-                News::Snapshot { resumed, transaction, rows }
-            }
-            (MEMBER_ID, _) => News::Member(serde_json::from_str(body)?),
-            (_, Some(lock)) => match serde_json::from_str::<LockReply>(body)?.locked {
-                true => News::Locked(lock.into()),
-                false => News::Queued(lock.into()),
-            },
-            _ => return Ok(Self::Other),
-        }))
+        let item = if id == SNAPSHOT_ID {
+            let (resumed, transaction, rows) = serde_json::from_str(body)?;
+            WatchItem::Snapshot { resumed, transaction, rows }
+        } else if id == MEMBER_ID {
+            WatchItem::Member(serde_json::from_str(body)?)
+        } else if let Some(lock) = id.strip_prefix(LOCK_ID_PREFIX) {
+            let LockReply { locked } = serde_json::from_str(body)?;
+            if locked { WatchItem::Locked(lock.into()) } else { WatchItem::Queued(lock.into()) }
+        } else {
+            return Ok(Self::Other);
+        };
+        Ok(Self::WatchItem(item))
     }
 }

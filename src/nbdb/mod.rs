@@ -7,7 +7,7 @@
 //!
 //! ```
 //! use ovn_nb_agent::nbdb::models::{LoadBalancer, LogicalSwitch};
-//! use ovn_nb_agent::nbdb::{Changes, Notice, Options, Outcome, Replica, Slot};
+//! use ovn_nb_agent::nbdb::{Changes, Notice, Options, Outcome, Replica, ColumnRef};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -31,7 +31,7 @@
 //! row.vips = [("10.96.0.10:80", "10.244.1.3:8080")].into_iter().collect();
 //! let mut changes = Changes::default();
 //! let web = changes.insert(row);
-//! changes.attach(Slot::of::<LogicalSwitch>(switch, "load_balancer"), web);
+//! changes.attach(ColumnRef::of::<LogicalSwitch>(switch, "load_balancer"), web);
 //! assert!(matches!(nb.commit(changes).await, Outcome::Committed));
 //!
 //! // The cache moves only as notices are read.
@@ -67,7 +67,7 @@ mod vip;
 pub use cache::{Cache, Touched};
 pub use error::{Error, OperationError};
 pub use model::{Columns, Model};
-pub use operation::{Changes, Condition, Members, Operation, Slot};
+pub use operation::{Changes, ColumnRef, Condition, Members, Operation};
 pub use owner::Owner;
 pub use remote::Remote;
 pub use replica::{Notice, Replica};

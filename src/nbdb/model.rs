@@ -17,12 +17,13 @@ pub const DATABASE: &str = "OVN_Northbound";
 pub struct Columns(u32);
 
 impl Columns {
+    /// Takes one flag for each of a model's columns, in order. A column's position is its bit.
     pub(super) fn matching(flags: impl IntoIterator<Item = bool>) -> Self {
         Self(flags.into_iter().enumerate().map(|(at, flag)| u32::from(flag) << at).sum())
     }
 
     pub(super) fn has(self, at: usize) -> bool {
-        self.0 >> at & 1 == 1
+        (self.0 >> at) & 1 == 1
     }
 
     /// Whether no column is included.
@@ -89,10 +90,13 @@ impl<'de, M: Model> Visitor<'de> for RowVisitor<M> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut from: A) -> Result<Partial<M>, A::Error> {
-        let (mut row, mut columns) = (M::default(), Columns::default());
+        let mut row = M::default();
+        let mut columns = Columns::default();
         while let Some(name) = from.next_key::<Text>()? {
             row.decode(&name, &mut from)?;
-            columns.0 |= Columns::matching(M::COLUMNS.iter().map(|column| column.0 == name)).0;
+            let this_column =
+                Columns::matching(M::COLUMNS.iter().map(|&(column, _)| column == name));
+            columns.0 |= this_column.0;
         }
         Ok(Partial { row, columns })
     }
@@ -141,7 +145,9 @@ macro_rules! model {
                         $(column_name!($field $($column)?) => {
                             self.$field = from.next_value::<Wire<$type>>()?.0;
                         })*
-                        _ => drop(from.next_value::<de::IgnoredAny>()?),
+                        _ => {
+                            from.next_value::<de::IgnoredAny>()?;
+                        }
                     }
                     Ok(())
                 }

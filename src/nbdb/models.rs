@@ -162,7 +162,9 @@ macro_rules! tables {
                 while let Some(table) = from.next_key::<Text>()? {
                     match table.as_str() {
                         $($model::TABLE => self.$field = from.next_value()?,)*
-                        _ => drop(from.next_value::<serde::de::IgnoredAny>()?),
+                        _ => {
+                            from.next_value::<serde::de::IgnoredAny>()?;
+                        }
                     }
                 }
                 Ok(self)

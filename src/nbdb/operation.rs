@@ -12,7 +12,7 @@ use super::{Columns, Map, Model, Set, Text, Uuid};
 
 /// One column of one row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Slot {
+pub struct ColumnRef {
     /// The row's table.
     pub table: &'static str,
     /// The row.
@@ -21,7 +21,7 @@ pub struct Slot {
     pub column: &'static str,
 }
 
-impl Slot {
+impl ColumnRef {
     /// The column of a row of `M`.
     pub fn of<M: Model>(row: Uuid, column: &'static str) -> Self {
         Self { table: M::TABLE, row, column }
@@ -44,20 +44,20 @@ pub enum Members {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Operation {
-    /// Makes a row. Its UUID must be fresh: northd aborts if a load balancer's is reused.
+    /// Makes a row. The row's UUID must be fresh: northd aborts if a load balancer's is reused.
     Insert(Uuid, Row),
     /// Overwrites some columns of a row.
     Update(Uuid, Row, Columns),
     /// Deletes a row of a table.
     Delete(&'static str, Uuid),
     /// Adds to a column and leaves the rest of it alone.
-    Add(Slot, Members),
+    Add(ColumnRef, Members),
     /// Takes out of a column and leaves the rest of it alone.
-    Remove(Slot, Members),
+    Remove(ColumnRef, Members),
 }
 
 impl Operation {
-    /// Whether it only attaches or detaches rows.
+    /// Whether the operation only attaches or detaches rows.
     pub(crate) fn is_reference(&self) -> bool {
         matches!(self, Self::Add(_, Members::Rows(_)) | Self::Remove(_, Members::Rows(_)))
     }
@@ -87,21 +87,21 @@ impl Changes {
         self.0.push(operation);
     }
 
-    /// Inserts a row under a fresh UUID, and returns that.
+    /// Inserts a row under a fresh UUID, and returns the UUID.
     pub fn insert(&mut self, row: impl Into<Row>) -> Uuid {
         let uuid = Uuid::new_v4();
         self.push(Operation::Insert(uuid, row.into()));
         uuid
     }
 
-    /// Makes `slot` refer to `row`.
-    pub fn attach(&mut self, slot: Slot, row: Uuid) {
-        self.push(Operation::Add(slot, Members::Rows([row].into())));
+    /// Makes `target` refer to `row`.
+    pub fn attach(&mut self, target: ColumnRef, row: Uuid) {
+        self.push(Operation::Add(target, Members::Rows([row].into())));
     }
 
-    /// Takes the reference to `row` out of `slot`.
-    pub fn detach(&mut self, slot: Slot, row: Uuid) {
-        self.push(Operation::Remove(slot, Members::Rows([row].into())));
+    /// Takes the reference to `row` out of `target`.
+    pub fn detach(&mut self, target: ColumnRef, row: Uuid) {
+        self.push(Operation::Remove(target, Members::Rows([row].into())));
     }
 
     /// Appends other changes.
@@ -122,22 +122,26 @@ impl Changes {
     /// The same effect with one mutation for all references that enter a column, and one for all
     /// that leave it. The server copies the whole column for each mutation.
     pub(super) fn merged(self) -> Vec<Operation> {
-        let mut added = BTreeMap::<Slot, Set<Uuid>>::new();
-        let mut removed = added.clone();
+        let mut added = BTreeMap::<ColumnRef, Set<Uuid>>::new();
+        let mut removed = BTreeMap::<ColumnRef, Set<Uuid>>::new();
         let mut operations = Vec::new();
         for operation in self.0 {
             match operation {
-                Operation::Add(slot, Members::Rows(rows)) => {
-                    added.entry(slot).or_default().extend(rows);
+                Operation::Add(target, Members::Rows(rows)) => {
+                    added.entry(target).or_default().extend(rows);
                 }
-                Operation::Remove(slot, Members::Rows(rows)) => {
-                    removed.entry(slot).or_default().extend(rows);
+                Operation::Remove(target, Members::Rows(rows)) => {
+                    removed.entry(target).or_default().extend(rows);
                 }
                 other => operations.push(other),
             }
         }
-        operations.extend(removed.into_iter().map(|(s, r)| Operation::Remove(s, Members::Rows(r))));
-        operations.extend(added.into_iter().map(|(s, r)| Operation::Add(s, Members::Rows(r))));
+        for (target, rows) in removed {
+            operations.push(Operation::Remove(target, Members::Rows(rows)));
+        }
+        for (target, rows) in added {
+            operations.push(Operation::Add(target, Members::Rows(rows)));
+        }
         operations
     }
 }
@@ -170,7 +174,7 @@ impl Serialize for Operation {
             Self::Insert(uuid, row) => ("insert", row.table(), uuid),
             Self::Update(uuid, row, _) => ("update", row.table(), uuid),
             Self::Delete(table, uuid) => ("delete", *table, uuid),
-            Self::Add(slot, _) | Self::Remove(slot, _) => ("mutate", slot.table, &slot.row),
+            Self::Add(target, _) | Self::Remove(target, _) => ("mutate", target.table, &target.row),
         };
         let mut map = to.serialize_map(None)?;
         map.serialize_entry("op", verb)?;
@@ -187,11 +191,11 @@ impl Serialize for Operation {
                 map.serialize_entry("row", &Partial { row, columns: *columns })?;
             }
             Self::Delete(..) => {}
-            Self::Add(slot, members) => {
-                map.serialize_entry("mutations", &[(slot.column, "insert", members)])?;
+            Self::Add(target, members) => {
+                map.serialize_entry("mutations", &[(target.column, "insert", members)])?;
             }
-            Self::Remove(slot, members) => {
-                map.serialize_entry("mutations", &[(slot.column, "delete", members)])?;
+            Self::Remove(target, members) => {
+                map.serialize_entry("mutations", &[(target.column, "delete", members)])?;
             }
         }
         map.end()

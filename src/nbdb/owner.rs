@@ -22,8 +22,11 @@ pub struct Owner {
 impl Owner {
     /// The owner that `external_ids` names. A row that has lost one of its two keys is still ours.
     pub fn of(external_ids: &Map) -> Option<Self> {
-        let (kind, name) = (external_ids.get(KIND_KEY), external_ids.get(OWNER_KEY));
-        kind.or(name)?;
+        let kind = external_ids.get(KIND_KEY);
+        let name = external_ids.get(OWNER_KEY);
+        if kind.is_none() && name.is_none() {
+            return None;
+        }
         Some(Self { kind: kind.unwrap_or_default().into(), name: name.unwrap_or_default().into() })
     }
 

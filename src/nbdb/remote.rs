@@ -53,11 +53,18 @@ async fn tcp(host: &str, port: u16) -> std::io::Result<TcpStream> {
 
 fn host_and_port(text: &str) -> Option<(String, u16)> {
     let (host, port) = match text.strip_prefix('[') {
-        Some(rest) => rest.split_once(']').filter(|(host, _)| host.parse::<Ipv6Addr>().is_ok())?,
+        Some(rest) => {
+            let (host, port) = rest.split_once(']')?;
+            host.parse::<Ipv6Addr>().ok()?;
+            (host, port)
+        }
         None => text.split_at(text.find(':').unwrap_or(text.len())),
     };
+    if host.is_empty() {
+        return None;
+    }
     let port = if port.is_empty() { DEFAULT_PORT } else { port.strip_prefix(':')?.parse().ok()? };
-    (!host.is_empty()).then(|| (host.to_owned(), port))
+    Some((host.to_owned(), port))
 }
 
 impl FromStr for Remote {
@@ -83,9 +90,10 @@ impl fmt::Display for Remote {
             Self::Tcp(host, port) => ("tcp", host, port),
             Self::Ssl(host, port) => ("ssl", host, port),
         };
-        match host.contains(':') {
-            true => write!(f, "{scheme}:[{host}]:{port}"),
-            false => write!(f, "{scheme}:{host}:{port}"),
+        if host.contains(':') {
+            write!(f, "{scheme}:[{host}]:{port}")
+        } else {
+            write!(f, "{scheme}:{host}:{port}")
         }
     }
 }
@@ -106,7 +114,8 @@ mod tests {
             ("/run/nb.sock", None),
             ("unix:", None),
         ] {
-            assert_eq!(text.parse::<Remote>().ok().map(|r| r.to_string()).as_deref(), read);
+            let shown = text.parse::<Remote>().ok().map(|remote| remote.to_string());
+            assert_eq!(shown.as_deref(), read);
         }
     }
 }

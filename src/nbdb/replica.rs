@@ -1,4 +1,4 @@
-//! The cache together with the means to write: the face of this module.
+//! The cache together with the means to write. Users of this module start here.
 
 use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
@@ -23,7 +23,7 @@ pub enum Notice {
         remote: Remote,
         /// Whether the server sent only what had changed.
         resumed: bool,
-        /// What its schema lacks.
+        /// What the server's schema lacks.
         notes: Vec<String>,
     },
     /// The cache changed.
@@ -43,6 +43,7 @@ pub struct Replica {
     caller: Option<Caller>,
     program: Text,
     needs_lock: bool,
+    /// Whether this replica has the writer's lock. It is `None` until the server has said so on this connection.
     has_lock: Option<bool>,
     token: Option<Uuid>,
     bytes_sent: u64,
@@ -115,7 +116,10 @@ impl Replica {
         let token = Uuid::new_v4();
         let replacement = Transaction::replacing_token(&self.program, token, self.needs_lock);
         let outcome = self.transact(replacement).await;
-        self.token = matches!(outcome, Outcome::Committed).then_some(token);
+        self.token = match outcome {
+            Outcome::Committed => Some(token),
+            Outcome::Refused(_) | Outcome::Fenced | Outcome::Unknown(_) => None,
+        };
         outcome
     }
 
@@ -142,10 +146,11 @@ impl Replica {
         tests: &[Vec<Condition>],
         columns: &[&str],
     ) -> Result<Vec<Vec<Value>>, Error> {
-        let select =
-            |test| json!({"op": "select", "table": table, "where": test, "columns": columns});
-        let parameters: Vec<_> =
-            [json!(DATABASE)].into_iter().chain(tests.iter().map(select)).collect();
+        let mut parameters = vec![json!(DATABASE)];
+        for test in tests {
+            parameters
+                .push(json!({"op": "select", "table": table, "where": test, "columns": columns}));
+        }
         let caller = self.caller.as_ref().ok_or(Error::Closed)?;
         let results: Vec<OperationResult> =
             caller.call("transact", to_raw_value(&parameters)?).await?;
@@ -170,8 +175,11 @@ impl Replica {
     }
 
     fn disconnect(&mut self) {
-        self.caller.take().inspect(Caller::hang_up);
-        (self.has_lock, self.token) = (None, None);
+        if let Some(caller) = self.caller.take() {
+            caller.hang_up();
+        }
+        self.has_lock = None;
+        self.token = None;
     }
 
     fn absorb(&mut self, event: Event) -> Notice {
@@ -190,7 +198,8 @@ impl Replica {
             }
             Event::Update(rows) => Notice::Changed(self.cache.apply(*rows)),
             Event::Writer(elected) => {
-                (self.has_lock, self.token) = (Some(elected), None);
+                self.has_lock = Some(elected);
+                self.token = None;
                 Notice::Writer(elected)
             }
             Event::Lost(remote, error) => {

@@ -60,16 +60,19 @@ impl Fit {
         Ok(fit)
     }
 
+    /// Notes that a table or column is missing, or fails if it is not optional.
     fn do_without(&mut self, table: &str, column: Option<&str>) -> Result<(), Error> {
         let missing = match column {
             Some(column) => format!("it has no column {table}.{column}"),
             None => format!("it has no table {table}"),
         };
-        match OPTIONAL.iter().find(|optional| (optional.0, optional.1) == (table, column)) {
-            Some((.., consequence)) => self.notes.push(format!("{missing}: {consequence}")),
-            None => return Err(Error::Schema(missing)),
+        for (optional_table, optional_column, consequence) in OPTIONAL {
+            if optional_table == table && optional_column == column {
+                self.notes.push(format!("{missing}: {consequence}"));
+                return Ok(());
+            }
         }
-        Ok(())
+        Err(Error::Schema(missing))
     }
 
     pub fn has<M: Model>(&self) -> bool {
@@ -80,9 +83,10 @@ impl Fit {
     /// all if it has none.
     pub fn monitor_requests(&self, conditions: &[(&str, Condition)]) -> Value {
         let request = |(table, columns): &(&str, Vec<&str>)| {
-            let any: Vec<_> = conditions.iter().filter(|c| c.0 == *table).map(|c| &c.1).collect();
-            let any = if any.is_empty() { json!([true]) } else { json!(any) };
-            (table.to_string(), json!([{"columns": columns, "where": any}]))
+            let for_table = conditions.iter().filter(|(limited, _)| limited == table);
+            let alternatives: Vec<_> = for_table.map(|(_, condition)| condition).collect();
+            let filter = if alternatives.is_empty() { json!([true]) } else { json!(alternatives) };
+            (table.to_string(), json!([{"columns": columns, "where": filter}]))
         };
         Value::Object(self.tables.iter().map(request).collect())
     }
@@ -100,7 +104,8 @@ fn shape(column: &Value) -> Option<Shape> {
         return None;
     }
     let column: Column = serde_json::from_value(json!({"type": kind})).ok()?;
-    let (kind, key) = (column.kind(), column.kind().key().kind());
+    let kind = column.kind();
+    let key = kind.key().kind();
     Some(match kind.value() {
         Some(value) => Shape::Map(key, value.kind()),
         None if kind.is_scalar() => Shape::One(key),
@@ -133,7 +138,7 @@ mod tests {
 
     #[test]
     fn a_schema_that_does_not_fit_is_named() {
-        for (pointer, value, complaint) in [
+        for (pointer, value, expected) in [
             ("/tables/Load_Balancer", json!(null), "no table Load_Balancer"),
             ("/tables/Load_Balancer/columns", json!({}), "no column Load_Balancer.name"),
             ("/tables/Load_Balancer/columns/vips/type", json!("string"), "vips has another type"),
@@ -141,7 +146,7 @@ mod tests {
             ("/tables", json!(7), "no table"),
         ] {
             let error = edited(pointer, value).unwrap_err().to_string();
-            assert!(error.contains(complaint), "{error}");
+            assert!(error.contains(expected), "{error}");
         }
     }
 }

@@ -11,11 +11,11 @@ use tokio::time::{Instant, sleep, timeout};
 use super::connection::{Caller, Connection};
 use super::lock::{self, Candidate, Request};
 use super::member::{self, Membership};
-use super::message::{LOCK_ID_PREFIX, MEMBER_ID, News, SNAPSHOT_ID};
+use super::message::{LOCK_ID_PREFIX, MEMBER_ID, SNAPSHOT_ID, WatchItem};
 use super::models::Updates;
 use super::schema::Fit;
 use super::{Condition, DATABASE, Error, Remote, Text, TlsFiles, Uuid};
-use crate::base::timing::{Backoff, sleep_until_some};
+use crate::util::timing::{Backoff, sleep_until_some};
 
 /// A server is silent while it puts a snapshot together, which takes long on a large database.
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(90);
@@ -33,10 +33,8 @@ pub struct Options {
     pub tls: Option<TlsFiles>,
     /// The silence after which the server is probed. After as much again it is given up.
     pub probe_interval: Duration,
-    /// Whether to stand in line to be the one writer, which in a cluster needs the leader.
+    /// Whether to take part in the election of the one writer. In a cluster, that needs a connection to the leader.
     pub elect_writer: bool,
-    /// Whether to go to the front of that line on each connection.
-    pub takes_over: bool,
     /// Limits a table to the rows that meet any of its conditions.
     pub conditions: Vec<(&'static str, Condition)>,
 }
@@ -50,14 +48,13 @@ impl Options {
             tls: None,
             probe_interval: Duration::from_secs(5),
             elect_writer: false,
-            takes_over: false,
             conditions: Vec::new(),
         }
     }
 
-    /// The same under the agent's own name. Taking the token then fences a running agent.
+    /// Like [`Self::for_program`], under the agent's own name. Taking the token then fences a running agent.
     pub fn new(remotes: Vec<Remote>) -> Self {
-        Self::for_program(crate::base::AGENT, remotes)
+        Self::for_program(crate::util::AGENT, remotes)
     }
 }
 
@@ -81,8 +78,15 @@ pub struct Session {
     options: Options,
     events: UnboundedSender<Event>,
     membership: Membership,
-    /// The last transaction that the cache has seen, and the monitor that it was seen through.
-    resume: Option<(Uuid, Value)>,
+    resume: Option<ResumePoint>,
+}
+
+/// Where a new connection can take up the monitor, so that the server sends only what changed meanwhile.
+struct ResumePoint {
+    /// The last transaction that the cache has seen.
+    transaction: Uuid,
+    /// The monitor requests through which the cache saw it. A monitor with other requests must start over.
+    monitor: Value,
 }
 
 impl Session {
@@ -101,9 +105,10 @@ impl Session {
                     let Err(error) = self.follow(connection).await;
                     self.tell(Event::Lost(remote.clone(), error));
                     failures.clear();
-                    match opened.elapsed() > self.options.probe_interval {
-                        true => backoff.reset(),
-                        false => sleep(backoff.next()).await,
+                    if opened.elapsed() > self.options.probe_interval {
+                        backoff.reset();
+                    } else {
+                        sleep(backoff.next()).await;
                     }
                 }
                 Err(error) => failures.push((remote.clone(), error)),
@@ -119,8 +124,8 @@ impl Session {
     async fn open(&mut self, remote: &Remote) -> Result<Connection, Error> {
         let interval = self.options.probe_interval;
         let stream = timeout(interval, remote.connect(self.options.tls.as_ref())).await;
-        let mut connection =
-            Connection::new(stream.map_err(|_| Error::Silent(interval))??, interval);
+        let stream = stream.map_err(|_| Error::Silent(interval))??;
+        let mut connection = Connection::new(stream, interval);
 
         let databases: Vec<String> = connection.call("list_dbs", json!([])).await?;
         if !databases.iter().any(|name| name == DATABASE) {
@@ -128,59 +133,63 @@ impl Session {
         }
         connection.call::<IgnoredAny>("set_db_change_aware", json!([true])).await?;
         connection.send(MEMBER_ID, "monitor_cond", member::monitor_parameters());
-        let first = connection.news().await?;
-        self.hear(first)?;
+        let first = connection.next_item().await?;
+        self.handle(first)?;
 
         let fit = Fit::check(&connection.call("get_schema", json!([DATABASE])).await?)?;
         let monitor = fit.monitor_requests(&self.options.conditions);
-        let since = self.resume.as_ref().filter(|(_, old)| *old == monitor).map(|(id, _)| *id);
-        let parameters = json!([DATABASE, "nb", monitor, since.unwrap_or_default()]);
+        let since = match &self.resume {
+            Some(resume) if resume.monitor == monitor => resume.transaction,
+            _ => Uuid::nil(),
+        };
+        let parameters = json!([DATABASE, "nb", monitor, since]);
         connection.send(SNAPSHOT_ID, "monitor_cond_since", parameters);
         connection.timeout = SNAPSHOT_TIMEOUT.max(interval);
         loop {
-            match connection.news().await? {
-                News::Snapshot { resumed, transaction, rows } => {
-                    self.resume = Some((transaction, monitor));
-                    let (remote, caller) = (remote.clone(), connection.caller.clone());
+            match connection.next_item().await? {
+                WatchItem::Snapshot { resumed, transaction, rows } => {
+                    self.resume = Some(ResumePoint { transaction, monitor });
+                    let remote = remote.clone();
+                    let caller = connection.caller.clone();
                     self.tell(Event::Connected { remote, caller, fit, resumed, rows });
                     connection.timeout = interval;
                     return Ok(connection);
                 }
-                other => self.hear(other)?,
+                other => self.handle(other)?,
             }
         }
     }
 
-    /// Passes on updates, and stands in line for the writer's lock, until the connection fails.
+    /// Passes on updates, and takes part in the writer's election, until the connection fails.
     async fn follow(&mut self, mut connection: Connection) -> Result<Infallible, Error> {
         let mut candidate = Candidate::Waiting;
-        let mut requests = match (self.options.elect_writer, self.options.takes_over) {
-            (false, _) => &[],
-            (true, false) => lock::ENTER,
-            (true, true) => lock::ENTER_FIRST,
-        };
+        let mut requests = if self.options.elect_writer { lock::ENTER } else { &[] };
         loop {
-            for &Request { method, lock, report } in std::mem::take(&mut requests) {
+            for &Request { method, lock, reports_grant } in std::mem::take(&mut requests) {
                 let lock = lock::name(&self.options.program, lock);
-                let id = if report { format!("{LOCK_ID_PREFIX}{lock}") } else { method.into() };
+                let id =
+                    if reports_grant { format!("{LOCK_ID_PREFIX}{lock}") } else { method.into() };
                 connection.send(&id, method, json!([lock]));
             }
             let was_writer = candidate.is_writer();
-            // A writer must beat however much news there is; a standby must read before it gives
-            // up.
+            // A writer must send its pulse however many updates are waiting. A standby must read them all before it
+            // takes over, because a pulse may be among them.
             let overdue = was_writer && candidate.deadline().is_some_and(|at| at <= Instant::now());
             tokio::select! {
                 biased;
-                news = connection.news(), if !overdue => match news? {
-                    News::Locked(name) => {
-                        requests = candidate.locked(lock::named(&name), Instant::now());
+                item = connection.next_item(), if !overdue => match item? {
+                    WatchItem::Locked(name) => {
+                        requests = candidate.locked(lock::from_server_name(&name), Instant::now());
                     }
-                    News::Queued(name) if lock::named(&name) == lock::WRITER && !was_writer => {
-                        self.tell(Event::Writer(false));
+                    WatchItem::Queued(name) => {
+                        if lock::from_server_name(&name) == lock::WRITER && !was_writer {
+                            self.tell(Event::Writer(false));
+                        }
                     }
-                    News::Queued(_) => {}
-                    News::Stolen(name) => requests = candidate.stolen(lock::named(&name)),
-                    other => self.hear(other)?,
+                    WatchItem::Stolen(name) => {
+                        requests = candidate.stolen(lock::from_server_name(&name));
+                    }
+                    other => self.handle(other)?,
                 },
                 () = sleep_until_some(candidate.deadline()) => {
                     requests = candidate.wake(Instant::now());
@@ -192,15 +201,15 @@ impl Session {
         }
     }
 
-    fn hear(&mut self, news: News) -> Result<(), Error> {
-        match news {
-            News::Member(updates) => {
+    fn handle(&mut self, item: WatchItem) -> Result<(), Error> {
+        match item {
+            WatchItem::Member(updates) => {
                 self.membership.apply(updates);
                 self.membership.judge(self.options.elect_writer, Instant::now())
             }
-            News::Update { transaction, rows } => {
-                if let Some((last, _)) = &mut self.resume {
-                    *last = transaction;
+            WatchItem::Update { transaction, rows } => {
+                if let Some(resume) = &mut self.resume {
+                    resume.transaction = transaction;
                 }
                 self.tell(Event::Update(rows));
                 Ok(())

@@ -21,7 +21,7 @@ pub trait Indexed: Model {
         None
     }
 
-    /// The rows that hang on this one.
+    /// The rows that this row refers to.
     fn references(&self) -> impl Iterator<Item = Uuid> {
         std::iter::empty()
     }
@@ -98,8 +98,12 @@ impl<K: Hash + Eq> Index<K> {
             Entry::Vacant(entry) => entry.insert_entry(SmallVec::new()),
         };
         match entry.get().binary_search(&row) {
-            Ok(_) if entry.get().len() == 1 => drop(entry.remove()),
-            Ok(at) => drop(entry.get_mut().remove(at)),
+            Ok(_) if entry.get().len() == 1 => {
+                entry.remove();
+            }
+            Ok(at) => {
+                entry.get_mut().remove(at);
+            }
             Err(at) => entry.get_mut().insert(at, row),
         }
     }
@@ -146,8 +150,8 @@ impl<M: Indexed> Table<M> {
         uuids.iter().filter_map(|&uuid| Some((uuid, self.get(uuid)?)))
     }
 
-    /// Takes in the monitor's news. `toggled` hears of each reference that came or went, as child
-    /// and parent; `seen` is shown each row as it was and as it becomes.
+    /// Applies the monitor's updates. `toggled` is called with the child and the parent of each reference that came
+    /// or went. `seen` is called with each row as it was and as it becomes.
     pub(super) fn apply(
         &mut self,
         updates: Rows<M>,
@@ -160,20 +164,29 @@ impl<M: Indexed> Table<M> {
                 self.toggle_indexes(uuid, old);
                 seen(uuid, old);
             }
-            let mut toggle = |row: &M| row.references().for_each(|child| toggled(child, uuid));
+            let mut toggle_references = |row: &M| {
+                for child in row.references() {
+                    toggled(child, uuid);
+                }
+            };
             let new = match (old, update) {
                 (Some(mut row), RowUpdate::Modify(difference)) => {
-                    toggle(&difference.row);
+                    // For a set, the difference holds exactly the members that came or went.
+                    toggle_references(&difference.row);
                     row.modify(difference.row, difference.columns);
                     row
                 }
                 (old, RowUpdate::Insert(new)) => {
-                    old.inspect(|old| toggle(old));
-                    toggle(&new);
+                    if let Some(old) = &old {
+                        toggle_references(old);
+                    }
+                    toggle_references(&new);
                     new
                 }
                 (old, _) => {
-                    old.inspect(|old| toggle(old));
+                    if let Some(old) = &old {
+                        toggle_references(old);
+                    }
                     continue;
                 }
             };
@@ -195,10 +208,12 @@ impl<M: Indexed> Table<M> {
 
 impl<M: Model> Rows<M> {
     /// Whether a row came or went, or changed in a column other than these.
-    pub(super) fn go_beyond(&self, columns: &[&str]) -> bool {
+    pub(super) fn change_more_than(&self, columns: &[&str]) -> bool {
         self.0.iter().any(|(_, update)| match update {
-            RowUpdate::Modify(change) => change.columns.names::<M>().any(|c| !columns.contains(&c)),
-            _ => true,
+            RowUpdate::Modify(change) => {
+                change.columns.names::<M>().any(|name| !columns.contains(&name))
+            }
+            RowUpdate::Insert(_) | RowUpdate::Delete(_) => true,
         })
     }
 }

@@ -53,18 +53,21 @@ fn unusable(path: &Path, cause: impl ToString) -> Error {
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
     let found =
         CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    match found.map_err(|error| unusable(path, error))? {
-        found if found.is_empty() => Err(unusable(path, "it holds no PEM certificate")),
-        found => Ok(found),
+    let found = found.map_err(|error| unusable(path, error))?;
+    if found.is_empty() {
+        return Err(unusable(path, "it holds no PEM certificate"));
     }
+    Ok(found)
 }
 
 impl TlsFiles {
     pub(super) fn load(&self) -> Result<Connector, Error> {
-        let provider = crate::base::tls::provider();
+        let provider = crate::util::tls::provider();
         let key = PrivateKeyDer::from_pem_file(&self.private_key)
             .map_err(|error| unusable(&self.private_key, error))?;
-        let key = (provider.key_provider.load_private_key(key))
+        let key = provider
+            .key_provider
+            .load_private_key(key)
             .map_err(|error| unusable(&self.private_key, error))?;
         // Unlike the other constructors, this one takes the version 1 certificates of older
         // `ovs-pki`.

@@ -1,4 +1,4 @@
-//! Transactions on the wire: the writer token that guards them, and how they end.
+//! Transactions on the wire: the writer token that fences them, and how they end.
 //!
 //! OVSDB's locks do not fence a clustered database, so a writer proves that it is the latest with a
 //! token: the UUID of an empty group, which each new writer replaces.
@@ -22,13 +22,13 @@ pub fn token_group(program: &str) -> Text {
 #[derive(Debug)]
 #[must_use]
 pub enum Outcome {
-    /// It committed, and the cache will show it once its waiting notices have been read.
+    /// The transaction committed, and the cache will show it once its waiting notices have been read.
     Committed,
-    /// The server refused it, and nothing changed.
+    /// The server refused the transaction, and nothing changed.
     Refused(OperationError),
     /// Another writer has taken over, and nothing changed.
     Fenced,
-    /// The connection broke, and it may or may not have committed.
+    /// The connection broke, and the transaction may or may not have committed.
     Unknown(Error),
 }
 
@@ -46,34 +46,38 @@ pub struct Transaction {
 }
 
 impl Transaction {
-    /// `changes`, if `token` is still the latest.
+    /// A transaction that commits `changes` only if `token` is still the latest.
     pub fn fenced(token: Uuid, changes: Changes) -> Result<Self, Error> {
-        let guard = json!({
+        let precondition = json!({
             "op": "wait", "table": LoadBalancerGroup::TABLE, "where": [Condition::Is(token)],
             "columns": ["_uuid"], "until": "!=", "rows": [], "timeout": 0,
         });
-        Self::new(guard, None, &changes.merged())
+        Self::new(precondition, None, &changes.merged())
     }
 
-    /// Makes `token` the latest; under `locked`, only if this session holds the writer's lock.
-    pub fn replacing_token(program: &str, token: Uuid, locked: bool) -> Result<Self, Error> {
-        let guard = match locked {
-            true => json!({"op": "assert", "lock": lock::name(program, lock::WRITER)}),
-            false => {
-                json!({"op": "comment", "comment": format!("{program} takes the writer token")})
-            }
+    /// A transaction that makes `token` the latest. With `needs_lock`, it commits only if this session holds the
+    /// writer's lock.
+    pub fn replacing_token(program: &str, token: Uuid, needs_lock: bool) -> Result<Self, Error> {
+        let precondition = if needs_lock {
+            json!({"op": "assert", "lock": lock::name(program, lock::WRITER)})
+        } else {
+            json!({"op": "comment", "comment": format!("{program} takes the writer token")})
         };
         let old = [Condition::Named(token_group(program))];
         let delete = json!({"op": "delete", "table": LoadBalancerGroup::TABLE, "where": old});
         let group = LoadBalancerGroup { name: token_group(program), ..Default::default() };
-        Self::new(guard, Some(delete), &[Operation::Insert(token, group.into())])
+        Self::new(precondition, Some(delete), &[Operation::Insert(token, group.into())])
     }
 
-    fn new(guard: Value, first: Option<Value>, operations: &[Operation]) -> Result<Self, Error> {
+    fn new(
+        precondition: Value,
+        first: Option<Value>,
+        operations: &[Operation],
+    ) -> Result<Self, Error> {
         let database = json!(DATABASE);
-        let head = chain!([&database, &guard], &first).map(Parameter::Other);
+        let head = chain!([&database, &precondition], &first).map(Parameter::Other);
         let all: Vec<_> = head.chain(operations.iter().map(Parameter::Operation)).collect();
-        let reader = ReplyReader { operations: all.len() - 2 };
+        let reader = ReplyReader { operations: usize::from(first.is_some()) + operations.len() };
         Ok(Self { parameters: to_raw_value(&all)?, reader })
     }
 }
@@ -87,26 +91,31 @@ pub struct OperationResult {
     pub rows: Vec<serde_json::Value>,
 }
 
-/// Turns the reply to a guarded transaction into its outcome.
+/// Turns the reply to a transaction into its outcome.
 pub struct ReplyReader {
+    /// How many operations follow the precondition, whose result comes first in the reply.
     operations: usize,
 }
 
 impl ReplyReader {
     pub fn read(&self, results: Vec<Option<OperationResult>>) -> Outcome {
         let answered = results.len();
-        let failure = results.into_iter().enumerate().find_map(|(at, result)| {
-            let OperationResult { error, details, .. } = result?;
-            Some((at, error?, details.unwrap_or_default()))
-        });
-        match failure {
-            None if answered > self.operations => Outcome::Committed,
-            None => Outcome::Unknown(Error::Protocol("a reply lacks results".into())),
-            Some((0, error, _)) if error == "timed out" || error == "not owner" => Outcome::Fenced,
-            Some((_, error, details)) if error == "cluster error" => {
-                Outcome::Unknown(Error::Protocol(format!("{error}: {details}")))
-            }
-            Some((_, error, details)) => Outcome::Refused(OperationError { error, details }),
+        for (position, result) in results.into_iter().enumerate() {
+            let Some(OperationResult { error: Some(error), details, .. }) = result else {
+                continue;
+            };
+            let details = details.unwrap_or_default();
+            let is_precondition = position == 0;
+            return match error.as_str() {
+                "timed out" | "not owner" if is_precondition => Outcome::Fenced,
+                "cluster error" => Outcome::Unknown(Error::Protocol(format!("{error}: {details}"))),
+                _ => Outcome::Refused(OperationError { error, details }),
+            };
+        }
+        if answered > self.operations {
+            Outcome::Committed
+        } else {
+            Outcome::Unknown(Error::Protocol("a reply lacks results".into()))
         }
     }
 }

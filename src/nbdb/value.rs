@@ -27,8 +27,9 @@ pub struct Map(Arc<[(Text, Text)]>);
 impl Map {
     /// The value under `key`.
     pub fn get(&self, key: &str) -> Option<&str> {
-        let at = self.0.binary_search_by(|(k, _)| k.as_str().cmp(key)).ok()?;
-        Some(&self.0[at].1)
+        let at = self.0.binary_search_by(|(other, _)| other.as_str().cmp(key)).ok()?;
+        let (_, value) = &self.0[at];
+        Some(value.as_str())
     }
 
     /// The pairs, in the order of their keys.
@@ -47,8 +48,8 @@ impl Map {
     }
 
     fn sorted(mut pairs: Vec<(Text, Text)>) -> Self {
-        pairs.sort_by(|a, b| a.0.cmp(&b.0));
-        pairs.dedup_by(|later, earlier| later.0 == earlier.0);
+        pairs.sort_by(|(left, _), (right, _)| left.cmp(right));
+        pairs.dedup_by(|(later, _), (earlier, _)| later == earlier);
         Self(pairs.into())
     }
 }
@@ -60,7 +61,7 @@ impl<K: Into<Text>, V: Into<Text>> FromIterator<(K, V)> for Map {
     }
 }
 
-/// A column of a few distinct strings. It too is one allocation, which clones share.
+/// A column of a few distinct strings. Like a [`Map`], it is one allocation, which clones share.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct SharedSet(Arc<[Text]>);
 
@@ -97,7 +98,9 @@ impl Interner {
 fn intern<T: Clone + Eq + Hash>(value: &mut T, known: &mut HashSet<T>) {
     match known.get(value) {
         Some(same) => value.clone_from(same),
-        None => drop(known.insert(value.clone())),
+        None => {
+            known.insert(value.clone());
+        }
     }
 }
 
@@ -211,7 +214,8 @@ impl Datum for SharedSet {
     }
 
     fn modify(&mut self, difference: Self) {
-        let [old, toggled] = [&*self, &difference].map(|it| it.iter().collect::<Set<_>>());
+        let old: Set<&str> = self.iter().collect();
+        let toggled: Set<&str> = difference.iter().collect();
         *self = old.symmetric_difference(&toggled).copied().collect();
     }
 }
@@ -231,9 +235,10 @@ impl Datum for Map {
     }
 
     fn modify(&mut self, difference: Self) {
+        // A pair that the map already has is removed, and any other pair is set.
         let kept = self.iter().filter(|(key, _)| difference.get(key).is_none());
-        let set = difference.iter().filter(|&(key, value)| self.get(key) != Some(value));
-        *self = kept.chain(set).collect();
+        let changed = difference.iter().filter(|&(key, value)| self.get(key) != Some(value));
+        *self = kept.chain(changed).collect();
     }
 }
 
@@ -291,7 +296,7 @@ struct Atoms<T>(PhantomData<T>);
 
 type Few<T> = smallvec::SmallVec<[T; 1]>;
 
-fn only<'de, T: Atom, D: Deserializer<'de>>(from: D) -> Result<Few<T>, D::Error> {
+fn single_atom<'de, T: Atom, D: Deserializer<'de>>(from: D) -> Result<Few<T>, D::Error> {
     T::deserialize(from).map(|atom| Few::from_buf([atom]))
 }
 
@@ -303,27 +308,28 @@ impl<'de, T: Atom> Visitor<'de> for Atoms<T> {
     }
 
     fn visit_str<E: de::Error>(self, atom: &str) -> Result<Few<T>, E> {
-        only(StrDeserializer::new(atom))
+        single_atom(StrDeserializer::new(atom))
     }
 
     fn visit_bool<E: de::Error>(self, atom: bool) -> Result<Few<T>, E> {
-        only(BoolDeserializer::new(atom))
+        single_atom(BoolDeserializer::new(atom))
     }
 
     fn visit_i64<E: de::Error>(self, atom: i64) -> Result<Few<T>, E> {
-        only(I64Deserializer::new(atom))
+        single_atom(I64Deserializer::new(atom))
     }
 
     fn visit_u64<E: de::Error>(self, atom: u64) -> Result<Few<T>, E> {
-        only(U64Deserializer::new(atom))
+        single_atom(U64Deserializer::new(atom))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<Few<T>, A::Error> {
         let atoms = match pair.next_element()? {
             Some(Tag::Uuid) => pair.next_element()?.map(|atom| Few::from_buf([atom])),
-            Some(Tag::Set) => pair
-                .next_element::<Vec<Wire<T>>>()?
-                .map(|atoms| atoms.into_iter().map(|atom| atom.0).collect()),
+            Some(Tag::Set) => {
+                let members = pair.next_element::<Vec<Wire<T>>>()?;
+                members.map(|members| members.into_iter().map(|Wire(atom)| atom).collect())
+            }
             Some(Tag::Map) | None => None,
         };
         atoms.ok_or_else(|| de::Error::custom("expected a set or a UUID"))

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-/// A literal VIP. One without a port covers every port that no other VIP serves.
+/// A literal VIP. A VIP without a port covers every port that no other VIP serves.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Vip {
     pub address: IpAddr,
@@ -10,13 +10,12 @@ pub struct Vip {
 }
 
 impl Vip {
-    /// Reads a key; a template gives nothing.
+    /// Parses a key. A key that names a template variable is not a literal VIP, and gives `None`.
     pub fn parse(key: &str) -> Option<Self> {
-        match key.parse::<SocketAddr>() {
-            Ok(socket) => Some(Self { address: socket.ip(), port: Some(socket.port()) }),
-            Err(_) => {
-                Some(Self { address: key.trim_matches(['[', ']']).parse().ok()?, port: None })
-            }
+        if let Ok(socket) = key.parse::<SocketAddr>() {
+            return Some(Self { address: socket.ip(), port: Some(socket.port()) });
         }
+        let address = key.trim_matches(['[', ']']).parse().ok()?;
+        Some(Self { address, port: None })
     }
 }

@@ -9,19 +9,17 @@ use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
-use super::announced::Announced;
-use super::announcer::Announcer;
-use super::interfaces::Interfaces;
-use super::responder::{Duties, Duty};
 use super::state_file::StateFile;
 use super::status::{NodeAgent, repairs};
-use crate::base::Text;
-use crate::base::links::{host_subnets, link_address};
-use crate::base::net::Mac;
-use crate::k8s::{Changed, MacsByNode, Node};
-use crate::liveness::{AgentStatus, Members, Participant};
+use crate::cluster::{Changed, Node};
+use crate::failover::api::MacsByNode;
+use crate::failover::liveness::{AgentStatus, Members, Participant};
+use crate::pools::l2::{Announced, Announcer, Duties, Duty, Interfaces};
+use crate::util::Text;
+use crate::util::links::{host_subnets, link_address};
+use crate::util::net::Mac;
 
-/// This many fit a message.
+/// This many MAC addresses fit into one message to a peer.
 const MAX_REPORTED_MACS: usize = 32;
 
 /// All that the loop knows of the cluster, and so all that it needs in order to resume.
@@ -37,7 +35,7 @@ pub struct Knowledge {
 
 pub struct Announcing<'a> {
     agent: &'a NodeAgent<'a>,
-    /// `--announce-interface`.
+    /// The value of `--announce-interface`.
     interface: Option<&'a str>,
     bridge: String,
     peers: Option<&'a Participant>,
@@ -80,15 +78,15 @@ impl<'a> Announcing<'a> {
             self.resume();
         }
         loop {
-            let mut is_due = false;
+            let mut is_dirty = false;
             let resumed_peer = OptionFuture::from(self.peers.map(Participant::next_resumed_peer));
             tokio::select! {
                 () = subscription.wait() => {}
                 _ = repair.tick() => {
                     self.knowledge.announced.age(&informer.state().liveness);
-                    is_due = true;
+                    is_dirty = true;
                 }
-                Ok(()) = withheld.changed() => is_due = true,
+                Ok(()) = withheld.changed() => is_dirty = true,
                 Some(Some(resumed)) = resumed_peer => self.knowledge.announced.object_to(&resumed),
             }
             let changed = subscription.take();
@@ -98,8 +96,8 @@ impl<'a> Announcing<'a> {
                 self.file.mark_dirty();
             }
             if informer.is_loaded() {
-                is_due |= self.follow_cluster(&changed) || changed.liveness;
-                if is_due {
+                is_dirty |= self.follow_cluster(&changed) || changed.liveness;
+                if is_dirty {
                     self.choose_interfaces();
                 }
             }
@@ -111,17 +109,18 @@ impl<'a> Announcing<'a> {
                     peers.notify(notice);
                 }
             }
-            if is_due || !self.is_live {
+            if is_dirty || !self.is_live {
                 self.announce().await;
                 self.report_to_peers();
             }
-            if is_due && self.is_live {
+            if is_dirty && self.is_live {
                 self.note_peer_macs();
             }
             self.file.save(&self.knowledge);
         }
     }
 
+    /// Keeps the peers' MAC addresses in the saved state, so that a restart does not lose them.
     fn note_peer_macs(&mut self) {
         let state = self.agent.informer.state();
         let saved = &mut self.knowledge.peer_macs;
@@ -133,23 +132,27 @@ impl<'a> Announcing<'a> {
         }
     }
 
+    /// Tells the peers which addresses the saved state gives this node, so that they can object.
     fn resume(&self) {
         let Knowledge { announced, members, .. } = &self.knowledge;
         let addresses = announced.own_with_revision();
         if !addresses.is_empty() {
             info!("the API server does not answer, so the addresses are those of the saved state");
         }
-        if let Some(peers) = self.peers.filter(|_| !members.nodes.is_empty()) {
+        if let Some(peers) = self.peers
+            && !members.nodes.is_empty()
+        {
             peers.resume(members.clone(), addresses);
         }
     }
 
-    /// Says whether that may have changed the addresses to announce.
+    /// Takes in the cluster's changes, and returns whether the addresses to announce may have changed.
     fn follow_cluster(&mut self, changed: &Changed) -> bool {
         let state = &self.agent.informer.state();
         let announced = &mut self.knowledge.announced;
-        let is_first = !std::mem::replace(&mut self.is_live, true);
-        let before = announced.revision;
+        let is_first = !self.is_live;
+        self.is_live = true;
+        let last_revision = announced.revision;
         let has_changed = if is_first {
             announced.start(self.agent.node, state, self.agent.settings);
             true
@@ -160,7 +163,7 @@ impl<'a> Announcing<'a> {
             self.file.mark_dirty();
         }
         let Some(peers) = self.peers else { return has_changed };
-        if state.services.revision() < before {
+        if state.services.revision() < last_revision {
             peers.forget_notices();
         }
         if is_first {
@@ -182,21 +185,19 @@ impl<'a> Announcing<'a> {
         let needs_subnets = settings.metallb.is_some() && !announced.own().is_empty();
         let subnets = if needs_subnets { host_subnets().unwrap_or_default() } else { Vec::new() };
         let interfaces =
-            Interfaces { node, usual: self.interface.unwrap_or(&self.bridge), subnets };
-        let choose = |&address: &IpAddr| {
-            (
-                address,
-                interfaces.of(address, state, settings).into_iter().map(String::from).collect(),
-            )
-        };
-        let now = announced.own().iter().map(choose).collect();
-        if *chosen != now {
-            *chosen = now;
+            Interfaces { node, default_interface: self.interface.unwrap_or(&self.bridge), subnets };
+        let mut desired = BTreeMap::<IpAddr, BTreeSet<String>>::new();
+        for &address in announced.own().iter() {
+            let names = interfaces.for_address(address, state, settings);
+            desired.insert(address, names.into_iter().map(String::from).collect());
+        }
+        if *chosen != desired {
+            *chosen = desired;
             self.file.mark_dirty();
         }
     }
 
-    fn usual_interface(&self) -> &str {
+    fn default_interface(&self) -> &str {
         self.interface.unwrap_or(&self.bridge)
     }
 
@@ -213,22 +214,22 @@ impl<'a> Announcing<'a> {
             return by_interface;
         }
         let liveness = &self.agent.informer.state().liveness;
-        let usual = BTreeSet::from([self.usual_interface().to_owned()]);
+        let default_interface = BTreeSet::from([self.default_interface().to_owned()]);
         let duties = self.knowledge.announced.duties(self.agent.node, liveness);
         let announced = duties.values().filter(|duty| !matches!(duty, Duty::AnswerFor(_)));
         self.agent.metrics.announced.set(announced.count() as i64);
         for (address, duty) in duties {
-            for interface in self.knowledge.interfaces.get(&address).unwrap_or(&usual) {
+            for interface in self.knowledge.interfaces.get(&address).unwrap_or(&default_interface) {
                 let duty = match duty {
                     Duty::Announce if self.is_live => Duty::Announce,
                     Duty::AnnounceInPlace if self.is_live => Duty::AnnounceInPlace,
-                    // Saved state may be wrong.
+                    // The saved state may be out of date, so the node yields to any other announcer.
                     Duty::Announce | Duty::AnnounceInPlace | Duty::AnnounceOrYield => {
                         Duty::AnnounceOrYield
                     }
                     Duty::AnswerFor(node) => {
                         let macs = &liveness.troubled[node].unanswered;
-                        let Some(mac) = mac_on_same_link(macs, interface, self.usual_interface())
+                        let Some(mac) = mac_on_same_link(macs, interface, self.default_interface())
                         else {
                             continue;
                         };
@@ -245,13 +246,17 @@ impl<'a> Announcing<'a> {
         let Some(peers) = self.peers else { return };
         let Self { agent, knowledge, .. } = self;
         let used = knowledge.interfaces.values().flatten().map(String::as_str);
-        let usual = knowledge.interfaces.keys().next().map(|_| self.usual_interface());
-        let with_mac = |name: &str| Some((name.into(), link_address(name).ok()??.addr()?));
+        let default_interface =
+            if knowledge.interfaces.is_empty() { None } else { Some(self.default_interface()) };
+        let with_mac = |name: &str| {
+            let link = link_address(name).ok().flatten()?;
+            Some((name.into(), link.addr()?))
+        };
         let status = AgentStatus {
             announces: self.may_announce() && agent.announcing_works.get(),
             serves: agent.serves(),
             restorations: agent.metrics.host_restorations.get() as u32,
-            macs: chain(usual, used)
+            macs: chain(default_interface, used)
                 .unique()
                 .filter_map(with_mac)
                 .take(MAX_REPORTED_MACS)
@@ -262,25 +267,25 @@ impl<'a> Announcing<'a> {
 
     async fn announce(&mut self) {
         let agent = self.agent;
-        let wanted = self.duties();
-        self.announcers.retain(|name, _| wanted.contains_key(name));
+        let desired = self.duties();
+        self.announcers.retain(|name, _| desired.contains_key(name));
         let mut failures = BTreeMap::new();
-        for (name, duties) in &wanted {
+        for (name, duties) in &desired {
             let announcer = self.announcers.entry(name.clone()).or_default();
             if let Err(error) = announcer.reconcile(name, duties) {
                 failures.insert(name.as_str(), error);
             }
         }
         // An advertisement that names a wrong interface must not cost this node its other roles.
-        let works = !failures.contains_key(self.usual_interface());
+        let works = !failures.contains_key(self.default_interface());
         agent.report(&agent.announcing_works, works).await;
         agent.log("announcer", failures.into_values());
     }
 }
 
-/// Nodes may name their usual interfaces differently, and each reports its own first.
-fn mac_on_same_link(macs: &[(Text, Mac)], interface: &str, usual: &str) -> Option<Mac> {
-    let found = if interface == usual {
+/// Nodes may name their default interfaces differently, and each reports its own first.
+fn mac_on_same_link(macs: &[(Text, Mac)], interface: &str, default_interface: &str) -> Option<Mac> {
+    let found = if interface == default_interface {
         macs.first()
     } else {
         macs.iter().find(|(name, _)| name == interface)

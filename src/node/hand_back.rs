@@ -1,25 +1,16 @@
 //! Says when ovnkube-node has taken over the outside traffic of a Service that was handed back.
-//! It adds one Service at a time, and can be minutes behind.
+//! ovnkube-node adds one Service at a time, and can be minutes behind.
 
 use std::collections::{BTreeMap, HashSet};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use crate::base::Name;
-use crate::base::command::run_line;
-use crate::base::net::{Destination, Protocol};
-
-/// Where ovnkube-node keeps its DNAT rules: iptables' tables up to v1.3, and later its own.
-const OVNKUBE_TABLES: [&str; 3] = ["ip nat", "ip6 nat", "inet ovn-kubernetes"];
-/// On a host with legacy iptables, the kernel's list of tables and the program that shows them.
-const LEGACY_TABLES: [(&str, &str); 2] = [
-    ("/proc/net/ip_tables_names", "iptables-legacy-save -t nat"),
-    ("/proc/net/ip6_tables_names", "ip6tables-legacy-save -t nat"),
-];
+use crate::ovnkube::OvnkubeRules;
+use crate::util::Name;
 
 /// ovnkube-node adds a Service's bridge flows in the background, after its DNAT rules.
 const FLOW_DELAY: Duration = Duration::from_secs(5);
@@ -31,53 +22,14 @@ const LOOPBACK_TIMEOUT: Duration = Duration::from_millis(200);
 /// What ovnkube-node has on this node once it serves a Service.
 #[derive(Debug, Default, PartialEq)]
 pub struct Successor {
-    /// Its DNAT rules lead to these cluster IPs. It has none for a Service that is not exposed.
+    /// The cluster IPs that ovnkube-node's DNAT rules lead to. A Service that is not exposed has no such rule.
     pub dnat_targets: Vec<IpAddr>,
     pub health_port: Option<u16>,
     /// The Service has no phase label if someone removed its proxy label by hand.
     pub has_phase_label: bool,
 }
 
-/// What ovnkube-node's NAT rules mention.
-#[derive(Default, PartialEq)]
-pub struct OvnkubeRules {
-    addresses: HashSet<IpAddr>,
-    matched: HashSet<Destination>,
-}
-
-impl OvnkubeRules {
-    pub async fn read() -> anyhow::Result<Self> {
-        let mut commands = OVNKUBE_TABLES.map(|table| format!("nft list table {table}")).to_vec();
-        for (tables, command) in LEGACY_TABLES {
-            // The program would make the kernel load a table that is not there.
-            if std::fs::read_to_string(tables).is_ok_and(|names| names.contains("nat")) {
-                commands.push(command.into());
-            }
-        }
-        let mut all = Self::default();
-        for command in commands {
-            match run_line(&command, "").await {
-                Ok(rules) => {
-                    all.addresses.extend(addresses_in(&rules));
-                    all.matched.extend(rules.split(['\n', ',']).filter_map(matched_by));
-                }
-                // No version has all of the tables.
-                Err(error) if error.to_string().contains("No such file or directory") => {}
-                Err(error) => return Err(error.context("cannot read ovnkube's rules")),
-            }
-        }
-        Ok(all)
-    }
-
-    pub fn matches(&self, destination: Destination) -> bool {
-        self.matched.contains(&destination)
-    }
-
-    fn lead_to(&self, cluster_ips: &[IpAddr]) -> bool {
-        cluster_ips.iter().any(|address| self.addresses.contains(address))
-    }
-}
-
+/// Follows ovnkube-node's rules for the Services that are changing proxies.
 pub struct HandBack {
     timeout: Duration,
     waits: BTreeMap<Name, Wait>,
@@ -176,7 +128,9 @@ impl HandBack {
                 continue;
             }
             let mut since = *wait.has_rule_since.get_or_insert(now);
-            if !dnat_targets.is_empty() && !self.seen_without_rules.contains(name) {
+            let may_be_old_rule =
+                !dnat_targets.is_empty() && !self.seen_without_rules.contains(name);
+            if may_be_old_rule {
                 since = since.max(self.rules_changed);
             }
             if now >= since + FLOW_DELAY {
@@ -189,67 +143,14 @@ impl HandBack {
 
 /// The detour of a health port is only for the node's own addresses, so this reaches ovnkube.
 async fn is_listening(port: u16) -> bool {
-    matches!(
-        timeout(LOOPBACK_TIMEOUT, TcpStream::connect((Ipv4Addr::LOCALHOST, port))).await,
-        Ok(Ok(_))
-    )
-}
-
-fn addresses_in(rules: &str) -> impl Iterator<Item = IpAddr> {
-    let parse = |word: &str| word.parse().or_else(|_| word.parse().map(|it: SocketAddr| it.ip()));
-    rules.split_whitespace().filter_map(move |word| parse(word).ok())
-}
-
-/// The destination that a rule or a map's element matches: its first address, and the first number after that.
-fn matched_by(rule: &str) -> Option<Destination> {
-    let is_named =
-        |protocol: &Protocol| rule.split_whitespace().any(|word| word == protocol.keyword());
-    let protocol = Protocol::ALL.into_iter().find(is_named)?;
-    // iptables writes an address with its prefix length.
-    let mut words = rule.split_whitespace().filter_map(|word| word.split('/').next());
-    let address: IpAddr = words.find_map(|word| word.parse().ok())?;
-    let port = words.find_map(|word| word.parse().ok())?;
-    Some(Destination { socket: SocketAddr::new(address, port), protocol })
+    let connect = TcpStream::connect((Ipv4Addr::LOCALHOST, port));
+    matches!(timeout(LOOPBACK_TIMEOUT, connect).await, Ok(Ok(_)))
 }
 
 #[cfg(test)]
 mod tests {
-    use itertools::Itertools;
-
     use super::*;
     use crate::testing::name;
-
-    fn rules_to(addresses: impl Iterator<Item = IpAddr>) -> OvnkubeRules {
-        OvnkubeRules { addresses: addresses.collect(), ..OvnkubeRules::default() }
-    }
-
-    #[test]
-    fn a_destination_is_found_in_each_form_of_rule() {
-        for (rule, destination) in [
-            (
-                "ip daddr 192.0.2.1 tcp dport 80 counter packets 0 dnat to 10.96.0.1:81",
-                "tcp 192.0.2.1:80",
-            ),
-            ("elements = { 2001:db8::1 . udp . 53 : fd96::1 . 54", "udp [2001:db8::1]:53"),
-            (
-                "-A OVN-KUBE-EXTERNALIP -d 192.0.2.1/32 -p tcp -m tcp --dport 80 -j DNAT",
-                "tcp 192.0.2.1:80",
-            ),
-            ("tcp dport 30080 counter packets 0 dnat to 10.96.0.1:80", "none"),
-        ] {
-            let found =
-                matched_by(rule).map(|it| format!("{} {}", it.protocol.keyword(), it.socket));
-            assert_eq!(found.as_deref().unwrap_or("none"), destination, "{rule}");
-        }
-    }
-
-    #[test]
-    fn targets_are_found_in_rules_and_in_maps() {
-        let rules = "tcp dport 30080 counter packets 0 dnat to 10.96.0.1:80
-            dnat to [fd96::1]:80 elements = { tcp . 30081 : 10.96.0.2 . 80, 10.96.0.0/16 }
-            -A OVN-KUBE-NODEPORT -p tcp -j DNAT --to-destination 10.96.0.3:80";
-        assert_eq!(addresses_in(rules).join(" "), "10.96.0.1 fd96::1 10.96.0.2 10.96.0.3");
-    }
 
     #[tokio::test(start_paused = true)]
     async fn a_service_is_released_once_taken_over_and_never_by_a_timeout() {
@@ -262,13 +163,14 @@ mod tests {
                 )
             })
             .collect();
-        let (mut hand_back, mut releases) = (HandBack::new(Duration::from_secs(60)), Vec::new());
+        let mut hand_back = HandBack::new(Duration::from_secs(60));
+        let mut releases = Vec::new();
         for second in 0..200 {
             // s4 has a rule from before, which goes when ovnkube-node has caught up that far.
             let rules =
                 [(50..200, 1), (100..200, 2), (0..10, 4), (30..200, 4), (0..3, 5), (0..7, 6)];
             let present = rules.into_iter().filter(|(time, _)| time.contains(&second));
-            hand_back.note_rules(rules_to(present.map(|(_, n)| address(n))));
+            hand_back.note_rules(OvnkubeRules::leading_to(present.map(|(_, n)| address(n))));
             for name in hand_back.decide(&services) {
                 services.remove(&name);
                 releases.push(format!("{} at {second}", name.name));
@@ -285,7 +187,7 @@ mod tests {
         let mut hand_back = HandBack::new(Duration::from_secs(60));
         for second in 0..100 {
             // ovnkube-node deletes one rule in a second, and leaks the last.
-            hand_back.note_rules(rules_to((second.min(50)..=50).map(address)));
+            hand_back.note_rules(OvnkubeRules::leading_to((second.min(50)..=50).map(address)));
             let is_behind =
                 [20, 50].map(|n| hand_back.is_behind_with(&name(&format!("s{n}")), &[address(n)]));
             assert_eq!(is_behind, [second <= 20, second < 80], "at {second}");

@@ -15,11 +15,12 @@ use tonic::transport::Server;
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 
-use crate::base::Name;
-use crate::base::connections::Connections;
-use crate::base::listen::Listen;
-use crate::election::reachability::HEALTH_SERVICE;
+use crate::failover::election::reachability::HEALTH_SERVICE;
+use crate::util::Name;
+use crate::util::connections::Connections;
+use crate::util::listen::Listen;
 
+/// The gRPC health server that the leader probes to learn whether this node works.
 pub struct Probe {
     reporter: HealthReporter,
     _server: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
@@ -60,11 +61,18 @@ pub struct HealthCheck {
     pub is_ovnkubes_port: bool,
 }
 
-/// After a hand-over ovnkube holds the port for a moment longer. For this long that is no fault.
+/// After a hand-over ovnkube holds the port for a moment longer, so a port in use is no error for this long.
 const HAND_OVER_GRACE: Duration = Duration::from_secs(60);
 const HAND_OVER_RETRY: Duration = Duration::from_millis(200);
 
-type HttpServer = AbortOnDropHandle<io::Result<()>>;
+/// Asks the kernel to choose a free port.
+const ANY_PORT: u16 = 0;
+
+/// A server that stops when it is dropped.
+struct HttpServer {
+    port: u16,
+    _task: AbortOnDropHandle<io::Result<()>>,
+}
 
 /// Two processes cannot listen on one port. So while ovnkube has it or is about to, the checks take
 /// a **detour**: the host's rules redirect them to another port, where the agent answers.
@@ -73,7 +81,7 @@ type HttpServer = AbortOnDropHandle<io::Result<()>>;
 #[derive(Default)]
 pub struct HealthPorts {
     ports: BTreeMap<u16, Port>,
-    /// The ports that are not simply open.
+    /// The ports that have changed, could not be opened or need a detour. Only these are looked at again.
     unsettled: BTreeSet<u16>,
     works: watch::Sender<bool>,
     connections: Connections,
@@ -81,11 +89,17 @@ pub struct HealthPorts {
 
 struct Port {
     check: watch::Sender<HealthCheck>,
-    is_wanted: bool,
+    is_desired: bool,
     direct: Option<HttpServer>,
-    detour: Option<(u16, HttpServer)>,
-    /// Why the port cannot be opened, and the end of its grace.
-    failure: Option<(io::Error, Instant)>,
+    detour: Option<HttpServer>,
+    failure: Option<Failure>,
+}
+
+/// Why a port cannot be opened.
+struct Failure {
+    error: io::Error,
+    /// The error is reported only from this time on.
+    grace_end: Instant,
 }
 
 impl Port {
@@ -94,11 +108,11 @@ impl Port {
     }
 
     fn is_in_grace(&self) -> bool {
-        self.failure.as_ref().is_some_and(|(_, end)| Instant::now() < *end)
+        self.failure.as_ref().is_some_and(|failure| Instant::now() < failure.grace_end)
     }
 
     fn needs_detour(&self) -> bool {
-        self.is_wanted && (self.is_ovnkubes() || self.failure.is_some())
+        self.is_desired && (self.is_ovnkubes() || self.failure.is_some())
     }
 
     fn listen(
@@ -106,18 +120,15 @@ impl Port {
         port: u16,
         works: &watch::Sender<bool>,
         connections: &Connections,
-    ) -> io::Result<(u16, HttpServer)> {
+    ) -> io::Result<HttpServer> {
         let listener = Listen::Port(port).open()?;
         let port = listener.local_addr()?.port();
-        let (check, works) = (self.check.subscribe(), works.subscribe());
+        let check = self.check.subscribe();
+        let works = works.subscribe();
         let routes = axum::Router::new()
             .fallback(move || async move { respond(check.borrow().clone(), *works.borrow()) });
-        Ok((
-            port,
-            AbortOnDropHandle::new(tokio::spawn(
-                axum::serve(connections.bound(listener), routes).into_future(),
-            )),
-        ))
+        let server = axum::serve(connections.bound(listener), routes).into_future();
+        Ok(HttpServer { port, _task: AbortOnDropHandle::new(tokio::spawn(server)) })
     }
 }
 
@@ -129,18 +140,19 @@ impl HealthPorts {
         }
         for &number in &self.unsettled {
             let Some(port) = self.ports.get_mut(&number) else { continue };
-            let grace = port.failure.take().map(|(_, end)| end);
-            if port.is_wanted && !port.is_ovnkubes() && port.direct.is_none() {
+            let earlier_grace_end = port.failure.take().map(|failure| failure.grace_end);
+            if port.is_desired && !port.is_ovnkubes() && port.direct.is_none() {
                 match port.listen(number, &self.works, &self.connections) {
-                    Ok((_, server)) => port.direct = Some(server),
+                    Ok(server) => port.direct = Some(server),
                     Err(error) => {
-                        port.failure =
-                            Some((error, grace.unwrap_or(Instant::now() + HAND_OVER_GRACE)));
+                        let grace_end =
+                            earlier_grace_end.unwrap_or(Instant::now() + HAND_OVER_GRACE);
+                        port.failure = Some(Failure { error, grace_end });
                     }
                 }
             }
             if port.needs_detour() && port.detour.is_none() {
-                port.detour = port.listen(0, &self.works, &self.connections).ok();
+                port.detour = port.listen(ANY_PORT, &self.works, &self.connections).ok();
             }
         }
     }
@@ -148,23 +160,25 @@ impl HealthPorts {
     fn note(&mut self, number: u16, check: Option<HealthCheck>) {
         match (self.ports.get_mut(&number), check) {
             (None, None) => return,
-            (Some(port), None) => port.is_wanted = false,
-            (Some(port), Some(check)) => _ = port.check.send_replace(check),
+            (Some(port), None) => port.is_desired = false,
+            (Some(port), Some(check)) => {
+                port.check.send_replace(check);
+            }
             (None, Some(check)) => {
                 let check = watch::Sender::new(check);
                 let port =
-                    Port { check, is_wanted: true, direct: None, detour: None, failure: None };
+                    Port { check, is_desired: true, direct: None, detour: None, failure: None };
                 self.ports.insert(number, port);
             }
         }
         self.unsettled.insert(number);
     }
 
-    /// Each port that needs a detour, with the port of that.
+    /// Lists each health port that needs a detour, with the port to redirect it to.
     pub fn detours(&self) -> impl Iterator<Item = (u16, u16)> {
         self.unsettled.iter().filter_map(|&number| {
             let port = self.ports.get(&number).filter(|port| port.needs_detour())?;
-            Some((number, port.detour.as_ref()?.0))
+            Some((number, port.detour.as_ref()?.port))
         })
     }
 
@@ -174,7 +188,7 @@ impl HealthPorts {
         self.works.send_replace(works);
         let mut errors = Vec::new();
         self.unsettled.retain(|&number| {
-            let Some(port) = self.ports.get_mut(&number).filter(|port| port.is_wanted) else {
+            let Some(port) = self.ports.get_mut(&number).filter(|port| port.is_desired) else {
                 self.ports.remove(&number);
                 return false;
             };
@@ -185,7 +199,9 @@ impl HealthPorts {
                 port.detour = None;
                 return false;
             }
-            if let Some((error, _)) = port.failure.as_ref().filter(|_| !port.is_in_grace()) {
+            if let Some(Failure { error, .. }) = &port.failure
+                && !port.is_in_grace()
+            {
                 let service = &port.check.borrow().service;
                 errors.push(anyhow!(
                     "Service {service}: cannot open healthCheckNodePort {number}: {error}"
@@ -196,9 +212,10 @@ impl HealthPorts {
         errors
     }
 
+    /// When to try again to open a port that ovnkube may be about to give up.
     pub fn next_try(&self) -> Option<Instant> {
         let is_waiting = self.unsettled.iter().any(|number| self.ports[number].is_in_grace());
-        is_waiting.then(|| Instant::now() + HAND_OVER_RETRY)
+        if is_waiting { Some(Instant::now() + HAND_OVER_RETRY) } else { None }
     }
 }
 
@@ -222,8 +239,8 @@ fn respond(check: HealthCheck, works: bool) -> impl axum::response::IntoResponse
 mod tests {
     use super::*;
 
-    /// One turn of the loop. Gives the number of detours and of errors.
-    fn turn(ports: &mut HealthPorts, change: Option<(u16, bool)>) -> (usize, usize) {
+    /// Does one pass of the rules' loop, and returns the number of detours and of errors.
+    fn run_once(ports: &mut HealthPorts, change: Option<(u16, bool)>) -> (usize, usize) {
         let check = |(port, is_ovnkubes_port)| {
             (
                 port,
@@ -243,12 +260,12 @@ mod tests {
         let holder = Listen::Port(0).open().unwrap();
         let number = holder.local_addr().unwrap().port();
         let mut ports = HealthPorts::default();
-        assert_eq!(turn(&mut ports, Some((number, false))), (1, 0));
+        assert_eq!(run_once(&mut ports, Some((number, false))), (1, 0));
         assert!(ports.next_try().is_some());
         tokio::time::advance(HAND_OVER_GRACE).await;
-        assert_eq!((turn(&mut ports, None), ports.next_try()), ((1, 1), None));
+        assert_eq!((run_once(&mut ports, None), ports.next_try()), ((1, 1), None));
         drop(holder);
-        assert_eq!(turn(&mut ports, None), (0, 0));
+        assert_eq!(run_once(&mut ports, None), (0, 0));
         assert!(ports.ports[&number].direct.is_some());
     }
 
@@ -256,8 +273,8 @@ mod tests {
     async fn a_port_that_ovnkube_needs_is_closed_only_once_its_detour_is_open() {
         let number = Listen::Port(0).open().unwrap().local_addr().unwrap().port();
         let mut ports = HealthPorts::default();
-        assert_eq!(turn(&mut ports, Some((number, false))), (0, 0));
-        assert_eq!(turn(&mut ports, Some((number, true))), (1, 0));
+        assert_eq!(run_once(&mut ports, Some((number, false))), (0, 0));
+        assert_eq!(run_once(&mut ports, Some((number, true))), (1, 0));
         assert!(ports.ports[&number].direct.is_none());
         ports.open([(number, None)].into_iter());
         assert_eq!((ports.detours().count(), ports.ports.len()), (0, 1));

@@ -8,16 +8,16 @@ use anyhow::Context;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::chains::Layout;
-use super::conntrack::Conntrack;
 use super::netlink::Notifications;
-use super::nftables::{self, Nftables};
+use super::nft::{Layout, Nftables, remove_tables};
 use super::plan::{Changes, NodePlan};
-use super::steering_port::SteeringPorts;
-use super::{ip_rules, withheld, xfrm};
-use crate::base::command::TimedOut;
-use crate::base::metrics::Metrics;
-use crate::k8s::GatewayMode;
+use super::routing::conntrack::Conntrack;
+use super::routing::steering_port::SteeringPorts;
+use super::routing::{ip_rules, xfrm};
+use super::withheld;
+use crate::ovnkube::GatewayMode;
+use crate::util::command::TimedOut;
+use crate::util::metrics::Metrics;
 
 pub struct HostOptions {
     pub management_interface: String,
@@ -32,31 +32,35 @@ pub struct Host {
     switch: String,
     pub(super) nftables: Nftables,
     conntrack: Conntrack,
-    /// There once the `ip rule`s have been put in place.
+    /// The monitor of `ip rule`s. It is absent while the rules have yet to be put in place.
     ip_rules: Option<Notifications>,
-    /// What was last given xfrm policies, with the monitor of those if there is one.
-    guarded: Option<(BTreeSet<xfrm::Selector>, Option<Notifications>)>,
+    xfrm_policies: Option<XfrmPolicies>,
+}
+
+/// The xfrm policies that were last written.
+struct XfrmPolicies {
+    selectors: BTreeSet<xfrm::Selector>,
+    /// The monitor is absent if there is no policy, or if the kernel refused to open it.
+    monitor: Option<Notifications>,
 }
 
 impl Host {
-    pub fn new(
-        HostOptions { management_interface, integration_bridge, ovs_db }: HostOptions,
-    ) -> Self {
+    pub fn new(options: HostOptions) -> Self {
+        let HostOptions { management_interface, integration_bridge, ovs_db } = options;
         let switch = withheld::switch_of(&integration_bridge, ovs_db.as_deref());
         let steering_ports = SteeringPorts::new(integration_bridge, ovs_db);
-        let (nftables, conntrack) = Default::default();
         Self {
             management_interface,
             steering_ports,
-            nftables,
-            conntrack,
+            nftables: Nftables::default(),
+            conntrack: Conntrack::default(),
             switch,
             ip_rules: None,
-            guarded: None,
+            xfrm_policies: None,
         }
     }
 
-    /// Applies what has changed and, to `repair`, also what someone else has undone.
+    /// Applies what has changed. If `repair` is set, it also restores what someone else has undone.
     pub(super) async fn reconcile(
         &mut self,
         plan: &NodePlan,
@@ -84,7 +88,8 @@ impl Host {
         repair: bool,
         metrics: &Metrics,
     ) -> anyhow::Result<()> {
-        let (ports, bridge) = (plan.steering_ports(), plan.node.gateway_bridge());
+        let ports = plan.steering_ports();
+        let bridge = plan.node.gateway_bridge();
         let steering = self
             .steering_ports
             .reconcile(&ports, bridge, repair)
@@ -92,16 +97,19 @@ impl Host {
             .context("cannot open the steering port");
         let layout = Layout::new(plan, &self.management_interface, self.steering_ports.indexes());
         let needs_ip_rules = plan.ip_rules.len() + plan.ipv6_networks().count() > 0;
-        self.ip_rules
-            .take_if(|it| changes.ip_rules || (repair && needs_ip_rules && !it.is_quiet()));
+        if let Some(monitor) = &self.ip_rules
+            && (changes.ip_rules || (repair && needs_ip_rules && !monitor.is_quiet()))
+        {
+            self.ip_rules = None;
+        }
         let makes_flows_stale = self.conntrack.note(plan, changes);
         let had_backlog = self.nftables.has_backlog();
         // The xfrm policies must go before the marks that let traffic pass them.
         if !layout.has_xfrm_policies {
-            self.guard(plan, changes, repair).await;
+            self.reconcile_xfrm(plan, changes, repair).await;
         }
         let replaced = self.nftables.reconcile(layout, plan, changes, metrics).await?;
-        self.guard(plan, changes, repair).await;
+        self.reconcile_xfrm(plan, changes, repair).await;
         if replaced || had_backlog {
             self.conntrack.schedule();
         }
@@ -111,7 +119,7 @@ impl Host {
             self.ip_rules = Some(monitor);
         }
         if (makes_flows_stale || replaced || repair)
-            && let Err(error) = self.conntrack.sweep(plan).await
+            && let Err(error) = self.conntrack.delete_stale(plan).await
         {
             warn!(node = %plan.name, "cannot delete stale conntrack entries: {error:#}");
         }
@@ -119,25 +127,27 @@ impl Host {
     }
 
     /// The xfrm policies only back up the rules, so a kernel that lacks them still serves.
-    async fn guard(&mut self, plan: &NodePlan, changes: &Changes, repair: bool) {
-        let was_touched = |monitor: &Notifications| repair && !monitor.is_quiet();
-        self.guarded.take_if(|(_, monitor)| monitor.as_ref().is_some_and(was_touched));
-        if self.guarded.is_some()
-            && !changes.subnets
-            && !changes.guarded_addresses
-            && changes.egress_pods.is_empty()
+    async fn reconcile_xfrm(&mut self, plan: &NodePlan, changes: &Changes, repair: bool) {
+        if repair
+            && let Some(XfrmPolicies { monitor: Some(monitor), .. }) = &self.xfrm_policies
+            && !monitor.is_quiet()
         {
+            self.xfrm_policies = None;
+        }
+        let may_have_changed =
+            changes.subnets || changes.guarded_addresses || !changes.egress_pods.is_empty();
+        if self.xfrm_policies.is_some() && !may_have_changed {
             return;
         }
-        let wanted = xfrm::selectors(plan);
-        if self.guarded.as_ref().is_some_and(|(selectors, _)| *selectors == wanted) {
+        let desired = xfrm::selectors(plan);
+        if self.xfrm_policies.as_ref().is_some_and(|written| written.selectors == desired) {
             return;
         }
-        let monitor = if wanted.is_empty() { None } else { xfrm::monitor().ok() };
-        if let Err(error) = xfrm::reconcile(&wanted).await {
+        let monitor = if desired.is_empty() { None } else { xfrm::monitor().ok() };
+        if let Err(error) = xfrm::reconcile(&desired).await {
             warn!(node = %plan.name, "cannot guard egress and source ranges against a flush of nftables: {error:#}");
         }
-        self.guarded = Some((wanted, monitor));
+        self.xfrm_policies = Some(XfrmPolicies { selectors: desired, monitor });
     }
 
     /// The addresses among these whose source ranges this node enforces.
@@ -161,10 +171,10 @@ impl Host {
         self.steering_ports.require_installed().await
     }
 
-    /// Removes all that the helper has made.
+    /// Removes all that the node agent has made.
     pub async fn clear(&self) -> anyhow::Result<()> {
         xfrm::reconcile(&BTreeSet::new()).await?;
-        nftables::remove_tables().await?;
+        remove_tables().await?;
         ip_rules::reconcile(&NodePlan::default()).await?;
         self.steering_ports.remove_all().await
     }

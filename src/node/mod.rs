@@ -1,34 +1,21 @@
-//! The helper on each node: source NAT, steering of outside traffic, announcing, and health.
+//! The node agent: all that a node's own kernel must do for Services, egress and pool addresses.
+//!
+//! Start with `run.rs`, which has its two loops. `rules.rs` keeps a [`plan`] up to date, and `host.rs` puts
+//! that into nftables ([`nft`]) and the rest of the kernel ([`routing`]). `announcing.rs` answers ARP and NDP.
 
-mod announced;
-mod announcer;
 mod announcing;
-mod chains;
-mod conntrack;
-mod dnat;
-mod frames;
-mod freed_ports;
-mod frontends;
 mod hand_back;
 mod health;
 mod host;
-mod interfaces;
-mod ip_rules;
-mod keyed;
 mod netlink;
-mod nftables;
+mod nft;
 mod plan;
-mod ranges;
-mod responder;
+mod routing;
 mod rules;
-mod ruleset;
 mod run;
-mod script;
 mod state_file;
 mod status;
-mod steering_port;
 mod withheld;
-mod xfrm;
 
 pub use self::host::{Host, HostOptions};
 pub use self::rules::FromNb;

@@ -7,7 +7,7 @@ use nix::libc;
 use nix::sys::socket::{NetlinkAddr, bind};
 use socket2::{Socket, Type};
 
-/// Tells whether something has changed, which spares running `ip` to look.
+/// Tells whether something has changed, which spares listing it to look.
 pub struct Notifications(Socket);
 
 impl Notifications {

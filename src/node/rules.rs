@@ -10,20 +10,21 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tracing::info;
 
-use super::hand_back::{HandBack, OvnkubeRules};
+use super::hand_back::HandBack;
 use super::health::HealthPorts;
 use super::host::Host;
 use super::plan::{Changes, NodePlan};
 use super::state_file::StateFile;
 use super::status::{NodeAgent, repairs};
-use crate::base::Name;
-use crate::base::timing::{Backoff, sleep_until_some};
-use crate::k8s::Changed;
+use crate::cluster::Changed;
+use crate::ovnkube::OvnkubeRules;
 use crate::services::hand_over::{
     Awaited, Confirmation, Inquiry, MAX_SERVICES_ASKED, Question, Unconfirmed,
 };
 use crate::services::{Inputs, resolve};
 use crate::topology::ForeignVips;
+use crate::util::Name;
+use crate::util::timing::{Backoff, sleep_until_some};
 
 /// How long the first rules wait for NB to tell of other owners' VIPs.
 const NB_WAIT: Duration = Duration::from_secs(2);
@@ -34,7 +35,7 @@ const ENFORCEMENT_RETRY: Backoff = Backoff::new(Duration::from_millis(40), Durat
 /// What the loop that writes this node's NB says, if this process has one.
 pub struct FromNb {
     pub foreign: watch::Receiver<ForeignVips>,
-    /// The Services whose rows wait for ovnkube's, or nothing if that is not known.
+    /// The Services whose rows wait for ovnkube's. This is `None` while they are not known.
     pub returning: watch::Receiver<Option<BTreeSet<Name>>>,
     pub is_connected: watch::Receiver<bool>,
 }
@@ -49,7 +50,7 @@ pub struct Rules<'a> {
     from_nb: FromNb,
     health_ports: HealthPorts,
     file: StateFile<NodePlan>,
-    /// The saved plan, until the cluster has been listed.
+    /// Until the cluster has been listed, this is the saved plan, if there is one.
     plan: Option<NodePlan>,
     /// The `resourceVersion` of the Services that the plan follows. The saved plan has none.
     revision: Option<u64>,
@@ -94,7 +95,9 @@ impl<'a> Rules<'a> {
         let mut retry = ENFORCEMENT_RETRY;
         let mut next_enforcement_check = Some(Instant::now());
         loop {
-            let (mut is_repair, mut has_new_vips, mut inquiry) = (false, false, None);
+            let mut is_repair = false;
+            let mut has_new_vips = false;
+            let mut inquiry = None;
             tokio::select! {
                 () = subscription.wait() => {}
                 Ok(()) = self.from_nb.foreign.changed() => has_new_vips = true,
@@ -126,28 +129,32 @@ impl<'a> Rules<'a> {
             if next_enforcement_check.is_some_and(|next| next <= Instant::now()) {
                 self.release_withheld().await;
                 let is_waiting = !self.agent.withheld.borrow().is_empty();
-                next_enforcement_check = is_waiting.then(|| Instant::now() + retry.next());
+                next_enforcement_check =
+                    if is_waiting { Some(Instant::now() + retry.next()) } else { None };
             }
             if let Some(Inquiry { question, reply }) = inquiry {
-                let unconfirmed = self.confirm(&question).await;
-                reply
-                    .send(unconfirmed.map(|it| Confirmation { nodes: Vec::new(), unconfirmed: it }))
-                    .ok();
+                let outcome = self.confirm(&question).await;
+                let answer =
+                    outcome.map(|unconfirmed| Confirmation { nodes: Vec::new(), unconfirmed });
+                reply.send(answer).ok();
             }
         }
     }
 
+    /// Updates the plan, or makes the first live one once all that it depends on is known.
     fn follow_cluster(&mut self, mut changed: Changed, has_new_vips: bool) {
         let NodeAgent { node, informer, settings, .. } = *self.agent;
         let state = &*informer.state();
         let inputs = Inputs { state, settings, foreign: &self.from_nb.foreign.borrow() };
-        if let (Some(plan), Some(_)) = (&mut self.plan, self.revision) {
+        if self.revision.is_some()
+            && let Some(plan) = &mut self.plan
+        {
             if has_new_vips {
                 changed.services.extend(state.with_external_ips().cloned());
             }
             plan.update(&changed, inputs);
         } else if !informer.is_loaded()
-            || !informer.watches().have_loaded_followers()
+            || !informer.watches().have_loaded_dependent_watches()
             || state.liveness.is_starting
         {
             return;
@@ -156,11 +163,13 @@ impl<'a> Rules<'a> {
             self.file.mark_dirty();
         } else {
             let error = anyhow!("there is no well-formed Node {node:?}; check --node-name");
-            return self.agent.log("rules", [error]);
+            self.agent.log("rules", [error]);
+            return;
         }
         self.revision = Some(state.services.revision());
     }
 
+    /// Removes the rules of the Services that were handed back and that ovnkube now serves.
     async fn release_taken_back(&mut self) {
         let Some(plan) = &mut self.plan else { return };
         let with_rows = self.from_nb.returning.borrow().clone();
@@ -173,7 +182,7 @@ impl<'a> Rules<'a> {
             match &with_rows {
                 Some(with_rows) if with_rows.contains(&name) => {}
                 None if plan.handed_back[&name].has_phase_label => {
-                    _ = self.awaiting_label.insert(name)
+                    self.awaiting_label.insert(name);
                 }
                 Some(_) | None => {
                     self.hand_back.forget(&name);
@@ -216,6 +225,7 @@ impl<'a> Rules<'a> {
         self.file.save(plan);
     }
 
+    /// Lets the announcing loop have the withheld addresses whose source ranges are now enforced.
     async fn release_withheld(&mut self) {
         let Some(plan) = &self.plan else { return };
         let withheld = self.agent.withheld.borrow().clone();
@@ -237,6 +247,7 @@ impl<'a> Rules<'a> {
         }
     }
 
+    /// Answers a hand-over's question with the Services that have yet to get that far on this node.
     async fn confirm(&mut self, question: &Question) -> Result<Unconfirmed, String> {
         let (Some(plan), Some(revision)) = (&self.plan, self.revision) else {
             return Err("it has not listed the cluster, or has not found its Node".into());
@@ -258,7 +269,7 @@ impl<'a> Rules<'a> {
         let why_pending = |name: &Name| {
             let mut frontends = plan.frontends.keys_of(name).iter();
             let is_pending = frontends.any(|&key| self.host.nftables.is_pending(key));
-            is_pending.then(|| "its rules are still being written".to_owned())
+            if is_pending { Some("its rules are still being written".to_owned()) } else { None }
         };
         Ok(match question.awaited {
             Awaited::Ready => Unconfirmed::new(),
@@ -271,14 +282,15 @@ impl<'a> Rules<'a> {
                 let cluster_ips = &state.services.get(name)?.cluster_ips;
                 let is_behind =
                     plan.has_rules(name) && self.hand_back.is_behind_with(name, cluster_ips);
-                is_behind.then(|| cause.into())
+                if is_behind { Some(cause.into()) } else { None }
             }),
             Awaited::Released => question.unconfirmed(|name| {
                 let is_held =
                     plan.handed_back.contains_key(name) && !self.awaiting_label.contains(name);
-                is_held.then(|| "ovnkube has no rules yet".into())
+                if is_held { Some("ovnkube has no rules yet".into()) } else { None }
             }),
             Awaited::AllReleased => {
+                // Names with no namespace own the freed ports and the health detours, and are no Services.
                 let with_rules = plan
                     .frontends
                     .services()

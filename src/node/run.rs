@@ -12,11 +12,11 @@ use super::host::{Host, HostOptions};
 use super::rules::{FromNb, Rules};
 use super::state_file::{ADDRESSES_FILE, RULES_FILE, StateDir};
 use super::status::NodeAgent;
-use crate::base::metrics::Metrics;
-use crate::base::settings::Settings;
-use crate::k8s::Informer;
-use crate::liveness::Participant;
+use crate::cluster::Informer;
+use crate::failover::liveness::Participant;
 use crate::services::hand_over::Inquiry;
+use crate::settings::Settings;
+use crate::util::metrics::Metrics;
 
 /// How long a start waits for a silent API server before it resumes from the saved state.
 const API_PATIENCE: Duration = Duration::from_secs(3);

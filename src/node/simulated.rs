@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::announced::Announced;
-use super::chains::Layout;
+use super::nft::{Layout, Ruleset};
 use super::plan::NodePlan;
-use super::responder::Duty;
-use super::ruleset::Ruleset;
-use super::xfrm;
-use crate::k8s::{Changed, Liveness};
+use super::routing::xfrm;
+use crate::cluster::Changed;
+use crate::failover::api::Liveness;
+use crate::pools::l2::{Announced, Duty};
 use crate::services::Inputs;
 
 pub struct SimulatedNode {

@@ -13,7 +13,7 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tracing::warn;
 
-use crate::base::Deduper;
+use crate::util::Deduper;
 
 /// Raise this when a saved type changes in a way that serde's defaults cannot bridge.
 const FORMAT: u32 = 2;
@@ -32,6 +32,7 @@ pub struct StateDir {
     pub node: String,
 }
 
+/// A file's contents: the state, and what tells whether this node agent may use it.
 #[derive(Serialize, Deserialize)]
 struct Envelope<T> {
     format: u32,
@@ -67,10 +68,11 @@ impl StateDir {
 
 pub fn remove_state(dir: &Path) -> io::Result<()> {
     for path in [RULES_FILE, ADDRESSES_FILE].map(|name| dir.join(name)) {
-        for path in [draft_of(&path), path] {
-            match std::fs::remove_file(path) {
-                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-                _ => {}
+        for path in [draft_path(&path), path] {
+            if let Err(error) = std::fs::remove_file(path)
+                && error.kind() != ErrorKind::NotFound
+            {
+                return Err(error);
             }
         }
     }
@@ -78,7 +80,7 @@ pub fn remove_state(dir: &Path) -> io::Result<()> {
 }
 
 impl<T: Serialize + DeserializeOwned> StateFile<T> {
-    /// A file that is missing, torn or another's gives nothing, which means an ordinary start.
+    /// Returns `None` if the file is missing, torn or another node's. The node agent then starts as usual.
     pub fn load(&self) -> Option<T> {
         if !self.path.exists() {
             return None;
@@ -101,13 +103,7 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
 
     /// Saves `state` if it has changed and the last save is long enough ago. Call it regularly.
     pub fn save(&mut self, state: &T) {
-        if let Some(writing) = self.writing.take_if(|writing| writing.is_finished()) {
-            let error = writing.now_or_never().and_then(|outcome| outcome.ok()?.err());
-            self.is_dirty |= error.is_some();
-            for error in self.errors.fresh(&(), error.iter().map(ToString::to_string).collect()) {
-                warn!("cannot write {}: {error}; change --state-dir", self.path.display());
-            }
-        }
+        self.collect_finished_write();
         let start = Instant::now();
         if !self.is_dirty || self.writing.is_some() || start < self.next_save {
             return;
@@ -117,6 +113,19 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
         self.next_save = Instant::now() + MIN_PAUSE.max(start.elapsed() * PAUSE_RATIO);
         let path = self.path.clone();
         self.writing = Some(tokio::task::spawn_blocking(move || replace(&path, &encoded?)));
+    }
+
+    /// Logs the error of a write that has ended, and marks the state dirty so that the write is tried again.
+    fn collect_finished_write(&mut self) {
+        let Some(writing) = self.writing.take_if(|writing| writing.is_finished()) else { return };
+        let mut errors = Vec::new();
+        if let Some(Ok(Err(error))) = writing.now_or_never() {
+            self.is_dirty = true;
+            errors.push(error.to_string());
+        }
+        for error in self.errors.fresh(&(), errors) {
+            warn!("cannot write {}: {error}; change --state-dir", self.path.display());
+        }
     }
 
     /// Saves the changes that [`Self::save`] has put off, unless the disk is still busy.
@@ -135,12 +144,14 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
 /// A reader finds the old file or the new one. There is no fsync, since a file that a power cut has
 /// torn only means an ordinary start.
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-    std::fs::File::create(draft_of(path))?.write_all(bytes)?;
-    std::fs::rename(draft_of(path), path)
+    if let Some(folder) = path.parent() {
+        std::fs::create_dir_all(folder)?;
+    }
+    std::fs::File::create(draft_path(path))?.write_all(bytes)?;
+    std::fs::rename(draft_path(path), path)
 }
 
-fn draft_of(path: &Path) -> PathBuf {
+fn draft_path(path: &Path) -> PathBuf {
     path.with_extension("new")
 }
 

@@ -10,10 +10,10 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 use tracing::warn;
 
 use super::health::Probe;
-use crate::base::Deduper;
-use crate::base::metrics::Metrics;
-use crate::base::settings::Settings;
-use crate::k8s::Informer;
+use crate::cluster::Informer;
+use crate::settings::Settings;
+use crate::util::Deduper;
+use crate::util::metrics::Metrics;
 
 /// How often to look whether someone has flushed or changed what the agent keeps.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ pub struct NodeAgent<'a> {
     pub metrics: &'a Metrics,
     pub rules_work: Cell<bool>,
     pub announcing_works: Cell<bool>,
-    /// False while the process has an NB to write, and cannot reach it.
+    /// This is false while the process has an NB to write, and cannot reach it.
     pub nb_works: Cell<bool>,
     /// The addresses that are not announced until the rules enforce their source ranges.
     pub withheld: watch::Sender<BTreeSet<IpAddr>>,
@@ -83,6 +83,7 @@ impl<'a> NodeAgent<'a> {
     }
 }
 
+/// Ticks whenever a loop should look for changes that others have made.
 pub fn repairs() -> Interval {
     let mut repairs = interval(REPAIR_INTERVAL);
     repairs.set_missed_tick_behavior(MissedTickBehavior::Delay);

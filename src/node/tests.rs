@@ -5,24 +5,22 @@ use fastrand::Rng;
 use itertools::{Itertools, iproduct};
 use serde_json::Value;
 
-use super::announced::Announced;
-use super::chains::{Layout, SHARES};
-use super::frontends::{Forwarding, HostFrontend};
-use super::plan::NodePlan;
-use super::responder::{Duties, Duty};
-use super::ruleset::Ruleset;
-use super::xfrm;
-use crate::base::net::{Destination, Protocol};
-use crate::base::settings::Served;
+use super::nft::{Layout, Ruleset};
+use super::plan::{Forwarding, HostFrontend, NodePlan, SHARES};
+use super::routing::xfrm;
+use crate::cluster::Changed;
 use crate::egress::EgressServices;
-use crate::k8s::{Changed, Liveness, Trouble};
-use crate::liveness::{Notice, ResumedAddresses};
+use crate::failover::api::{Liveness, Trouble};
+use crate::failover::liveness::{Notice, ResumedAddresses};
+use crate::pools::l2::{Announced, Duties, Duty};
 use crate::services::Warning;
+use crate::settings::Served;
 use crate::testing::*;
 use crate::topology::{ForeignVips, Side};
+use crate::util::net::{Destination, Protocol};
 
-/// One node's helper, with the elements that its scripts have left in the kernel.
-struct Helper {
+/// A node agent, with the elements that its scripts have left in the kernel.
+struct Agent {
     plan: NodePlan,
     ruleset: Ruleset,
     announced: Announced,
@@ -31,7 +29,7 @@ struct Helper {
     scripts: Vec<usize>,
 }
 
-impl Helper {
+impl Agent {
     fn start(node: &str, cluster: &Cluster) -> Self {
         Self::with_saved(node, None, Announced::default(), cluster)
     }
@@ -62,12 +60,12 @@ impl Helper {
             addresses: [None; 2],
         };
         let (ruleset, script) = Ruleset::new(layout, &plan, Vec::new());
-        let mut helper =
+        let mut agent =
             Self { plan, ruleset, announced, elements: BTreeMap::new(), scripts: Vec::new() };
-        helper.announced.start(node, &cluster.state, &cluster.settings);
-        helper.run(&script);
-        helper.drain();
-        helper
+        agent.announced.start(node, &cluster.state, &cluster.settings);
+        agent.run(&script);
+        agent.drain();
+        agent
     }
 
     /// Returns the script that this took.
@@ -97,22 +95,17 @@ impl Helper {
         self.scripts.push(script.len());
         for line in script.lines() {
             match line.splitn(6, ' ').collect_vec()[..] {
-                ["flush", "set", _, _, set] => self.elements.retain(|(its, _), _| its != set),
+                ["flush", "set", _, _, set] => self.elements.retain(|(name, _), _| name != set),
                 [verb, "element", _, _, set, list] => {
                     for element in list.trim_matches(['{', '}', ' ']).split(", ") {
                         let (key, value) = element.split_once(" : ").unwrap_or((element, ""));
                         let old = self.elements.remove(&(set.into(), key.into()));
-                        assert!(
-                            if verb == "add" {
-                                old.is_none_or(|it| it == value)
-                            } else {
-                                old.is_some()
-                            },
-                            "{line}"
-                        );
-                        self.elements.extend(
-                            (verb == "add").then(|| ((set.into(), key.into()), value.into())),
-                        );
+                        if verb == "add" {
+                            assert!(old.is_none_or(|old| old == value), "{line}");
+                            self.elements.insert((set.into(), key.into()), value.into());
+                        } else {
+                            assert!(old.is_some(), "{line}");
+                        }
                     }
                 }
                 _ => {}
@@ -137,24 +130,25 @@ fn sockets(list: &str) -> Vec<SocketAddr> {
 
 #[test]
 fn outside_clients_of_a_local_service_keep_their_address_at_pods_and_hosts_alike() {
-    let (pod, host) = ("10.244.1.3 n1", "172.18.0.1 n1");
+    let pod = "10.244.1.3 n1";
+    let host = "172.18.0.1 n1";
     let kept = |list| Forwarding::Kept(sockets(list));
     for (mode, endpoints, shares, from_outside) in [
         ("shared", &[pod][..], SHARES, Forwarding::Masqueraded(sockets("10.96.0.10:80"))),
         ("shared", &[host], 0, kept("172.18.0.1:8080")),
         ("shared", &[pod, host], SHARES / 2, kept("172.18.0.1:8080")),
-        ("shared", &["10.244.2.3 n2"], 0, kept("")),
+        ("shared", &["10.244.2.3 n2"], 0, Forwarding::Masqueraded(Vec::new())),
         ("local", &[pod, host], 0, kept("10.244.1.3:8080,172.18.0.1:8080")),
     ] {
         let node = node(1).annotate(
             "k8s.ovn.org/l3-gateway-config",
             &format!(r#"{{"default":{{"mode":"{mode}"}}}}"#),
         );
-        let helper = Helper::start(
+        let agent = Agent::start(
             "n1",
             &Cluster::new(all![node, web().ingress("192.0.2.1").local(), slice("web", endpoints)]),
         );
-        let found = helper.frontend("192.0.2.1:80").unwrap();
+        let found = agent.frontend("192.0.2.1:80").unwrap();
         assert_eq!(
             (found.steered_shares, &found.from_outside),
             (shares, &from_outside),
@@ -180,33 +174,33 @@ fn a_service_on_a_network_of_its_own_is_marked_and_steered_to_that_network() {
             objects
         ])
     };
-    let element = |helper: &Helper, set: &str| {
-        helper.elements.get(&(set.into(), "192.0.2.1 . tcp . 80".into())).cloned()
+    let element = |agent: &Agent, set: &str| {
+        agent.elements.get(&(set.into(), "192.0.2.1 . tcp . 80".into())).cloned()
     };
 
     let mut shared = cluster(all![in_mode("shared"), web().internally_local()]);
-    let mut helper = Helper::start("n1", &shared);
-    let found = ["marks4", "networks4", "steered4"].map(|set| element(&helper, set));
+    let mut agent = Agent::start("n1", &shared);
+    let found = ["marks4", "networks4", "steered4"].map(|set| element(&agent, set));
     assert_eq!(found, [Some("0x1007".into()), Some("goto network7_steer".into()), None]);
-    assert_eq!(helper.plan.steering_ports()[&Some(7)], "ovn-nb-agent-door_red_net_n1");
-    assert_eq!(helper.frontend("10.96.0.10:80"), None);
+    assert_eq!(agent.plan.steering_ports()[&Some(7)], "ovn-nb-agent-door_red_net_n1");
+    assert_eq!(agent.frontend("10.96.0.10:80"), None);
     let changed = shared.change([(attachment("red", "red_net", "layer2", 7).0, false)]);
-    helper.update(&changed, &shared);
-    assert!(helper.elements.is_empty() && helper.plan.steering_ports().len() == 1);
+    agent.update(&changed, &shared);
+    assert!(agent.elements.is_empty() && agent.plan.steering_ports().len() == 1);
 
     let own_nb = in_mode("local")
         .annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", r#"{"ipv4":"100.88.0.2/16"}"#);
     let masqueraded = Forwarding::Masqueraded(sockets("10.96.0.10:80"));
-    for (node, service, wanted) in [
+    for (node, service, expected) in [
         (own_nb.clone(), web().node_port(30080), Forwarding::Kept(sockets("169.254.0.3:30080"))),
         (own_nb, web(), masqueraded.clone()),
         (in_mode("local"), web().node_port(30080), masqueraded.clone()),
     ] {
         let cluster = cluster(all![node, service]);
-        let helper = Helper::start("n1", &cluster);
-        assert_eq!(helper.frontend("192.0.2.1:80").unwrap().from_outside, wanted);
+        let agent = Agent::start("n1", &cluster);
+        assert_eq!(agent.frontend("192.0.2.1:80").unwrap().from_outside, expected);
         let warnings = cluster.model("red/web").warnings;
-        assert_eq!(warnings.contains(&Warning::SourceNotKept), wanted == masqueraded);
+        assert_eq!(warnings.contains(&Warning::SourceNotKept), expected == masqueraded);
     }
 }
 
@@ -214,13 +208,14 @@ fn a_service_on_a_network_of_its_own_is_marked_and_steered_to_that_network() {
 /// narrow path gets no large reply.
 #[test]
 fn an_icmp_error_is_marked_by_its_connections_frontend() {
-    let helper = Helper::start("n1", &Cluster::new(all![node(1)]));
-    let (_, script) = Ruleset::new(helper.ruleset.layout, &helper.plan, Vec::new());
+    let agent = Agent::start("n1", &Cluster::new(all![node(1)]));
+    let (_, script) = Ruleset::new(agent.ruleset.layout, &agent.plan, Vec::new());
     for (chain, (ip, v)) in iproduct!(["route_outside", "route_host"], [("ip", 4), ("ip6", 6)]) {
         let by_connection =
             format!("{ip} daddr . ct protocol . ct original proto-dst map @marks{v}");
-        let parts = [chain, "ct state related", &by_connection];
-        let rules = script.lines().filter(|rule| parts.iter().all(|part| rule.contains(part)));
+        let blocks = script.split("\tchain ").filter(|block| block.starts_with(chain));
+        let rules = blocks.flat_map(str::lines);
+        let rules = rules.filter(|rule| rule.contains("ct state related") && rule.contains(&by_connection));
         assert_eq!(rules.count(), 1, "{chain} {ip}");
     }
 }
@@ -236,17 +231,17 @@ fn only_a_local_gateway_routes_ipv6_to_a_network_by_its_mark() {
         let gateway = format!(r#"{{"default":{{"mode":"{mode}"}}}}"#);
         let node = node(1).annotate("k8s.ovn.org/l3-gateway-config", &gateway).addresses(addresses);
         let objects = all![node, tenant("red", "layer2", 7), web.clone()];
-        let helper = Helper::start("n1", &Cluster::new(objects));
-        assert_eq!(helper.plan.ipv6_networks().eq([7]), is_routed, "{mode} {addresses:?}");
+        let agent = Agent::start("n1", &Cluster::new(objects));
+        assert_eq!(agent.plan.ipv6_networks().eq([7]), is_routed, "{mode} {addresses:?}");
     }
 }
 
 #[test]
 fn an_external_ip_that_another_owner_has_gets_no_rule() {
     let mut cluster = Cluster::new(all![nodes(1), web().external("192.0.2.1")]);
-    assert!(Helper::start("n1", &cluster).frontend("192.0.2.1:80").is_some());
+    assert!(Agent::start("n1", &cluster).frontend("192.0.2.1:80").is_some());
     cluster.foreign = ForeignVips::with("192.0.2.1:80");
-    assert_eq!(Helper::start("n1", &cluster).frontend("192.0.2.1:80"), None);
+    assert_eq!(Agent::start("n1", &cluster).frontend("192.0.2.1:80"), None);
 }
 
 #[test]
@@ -268,15 +263,17 @@ fn a_frozen_service_keeps_all_that_it_has() {
             pod("p", 1, 3),
             slice("web", &["10.244.1.3 n1"])
         ]);
-        let (mut helper, mut rendered) = (Helper::start("n1", &cluster), Rendered::of(&cluster));
-        let (rows, changed) = (rendered.rows.clone(), cluster.put(all![bad]));
+        let mut agent = Agent::start("n1", &cluster);
+        let mut rendered = Rendered::new(&cluster);
+        let rows = rendered.rows.clone();
+        let changed = cluster.put(all![bad]);
         rendered.update(&cluster, changed.dirty_services());
-        assert_eq!((helper.update(&changed, &cluster), rendered.rows), (String::new(), rows));
-        let restarted = helper.restart(&cluster);
-        assert_eq!(restarted.elements, helper.elements);
-        let Helper { plan, announced, .. } = restarted;
+        assert_eq!((agent.update(&changed, &cluster), rendered.rows), (String::new(), rows));
+        let restarted = agent.restart(&cluster);
+        assert_eq!(restarted.elements, agent.elements);
+        let Agent { plan, announced, .. } = restarted;
         assert_eq!(
-            plan.health_ports.get(31_000).map(|it| (&it.service, it.ready)),
+            plan.health_ports.get(31_000).map(|check| (&check.service, check.ready)),
             Some((&name("web"), 1))
         );
         assert_eq!(
@@ -292,18 +289,18 @@ fn a_frozen_service_keeps_all_that_it_has() {
 
 #[test]
 fn a_frozen_service_cannot_hold_on_to_what_it_has_given_up() {
-    let exposed = |it: Object| it.ingress("192.0.2.1").node_port(30080);
+    let exposed = |service: Object| service.ingress("192.0.2.1").node_port(30080);
     let mut cluster = Cluster::new(all![
         nodes(1),
         exposed(service("a", "10.96.0.9")),
         slice("a", &["10.244.1.3"])
     ]);
-    let mut helper = Helper::start("n1", &cluster);
+    let mut agent = Agent::start("n1", &cluster);
     let changed =
         cluster.put(all![malformed_slice("a"), service("a", "10.96.0.9"), exposed(web())]);
-    helper.update(&changed, &cluster);
+    agent.update(&changed, &cluster);
     for vip in ["192.0.2.1:80", "172.18.0.1:30080"] {
-        assert_eq!(helper.frontend(vip).unwrap().from_outside, Forwarding::Masqueraded(Vec::new()));
+        assert_eq!(agent.frontend(vip).unwrap().from_outside, Forwarding::Masqueraded(Vec::new()));
     }
 }
 
@@ -312,35 +309,35 @@ fn a_service_that_is_handed_back_is_steered_to_its_endpoints_until_it_is_release
     let web = web().ingress("192.0.2.1").local();
     let mut cluster = Cluster::new(all![nodes(1), web.clone().handed_over()]);
     cluster.settings.services = Served::Labelled;
-    let mut helper = Helper::start("n1", &cluster);
+    let mut agent = Agent::start("n1", &cluster);
     let changed = cluster.put(all![web.external("192.0.2.2"), slice("web", &["172.18.0.1 n1"])]);
-    helper.update(&changed, &cluster);
-    let kept = &helper.frontend("192.0.2.1:80").unwrap().from_outside;
+    agent.update(&changed, &cluster);
+    let kept = &agent.frontend("192.0.2.1:80").unwrap().from_outside;
     assert_eq!(*kept, Forwarding::Kept(sockets("172.18.0.1:8080")));
-    assert_eq!(helper.plan.frontends.len(), 2);
-    assert_eq!(helper.plan.handed_back[&name("web")].dnat_targets, [ip("10.96.0.10")]);
+    assert_eq!(agent.plan.frontends.len(), 2);
+    assert_eq!(agent.plan.handed_back[&name("web")].dnat_targets, [ip("10.96.0.10")]);
 
-    let restarted = helper.restart(&cluster);
+    let restarted = agent.restart(&cluster);
     assert_eq!(
         (&restarted.elements, &restarted.plan.handed_back),
-        (&helper.elements, &helper.plan.handed_back)
+        (&agent.elements, &agent.plan.handed_back)
     );
-    assert_eq!(Helper::start("n1", &cluster).elements.len(), 0);
+    assert_eq!(Agent::start("n1", &cluster).elements.len(), 0);
 
-    helper.plan.release(&name("web"), &cluster.state, &cluster.settings);
-    helper.update(&cluster.put(all![slice("web", &["10.244.1.3 n1"])]), &cluster);
-    assert_eq!((helper.plan.handed_back.len(), helper.elements.len()), (0, 0));
+    agent.plan.release(&name("web"), &cluster.state, &cluster.settings);
+    agent.update(&cluster.put(all![slice("web", &["10.244.1.3 n1"])]), &cluster);
+    assert_eq!((agent.plan.handed_back.len(), agent.elements.len()), (0, 0));
 }
 
 #[test]
 fn a_deleted_node_keeps_its_rules_but_stops_announcing_once_replaced() {
     let web = |announcer| web().assigned("192.0.2.1").annotate(ANNOUNCER, announcer);
     let mut cluster = Cluster::new(all![nodes(2), web("n1")]);
-    let mut helper = Helper::start("n1", &cluster);
-    assert_eq!(helper.announces(&cluster).len(), 1);
+    let mut agent = Agent::start("n1", &cluster);
+    assert_eq!(agent.announces(&cluster).len(), 1);
     let changed = cluster.change([(node(1).0, false), (web("n2").0, true)]);
     assert_eq!(
-        (helper.update(&changed, &cluster), helper.announces(&cluster).len()),
+        (agent.update(&changed, &cluster), agent.announces(&cluster).len()),
         (String::new(), 0)
     );
 }
@@ -351,7 +348,7 @@ fn the_phase_label_gives_a_service_rules_before_its_hand_over_and_with_no_saved_
         let web = web().ingress("192.0.2.1").label("ovn-nb-agent/hand-over-phase", phase);
         let mut cluster = Cluster::new(all![nodes(1), web]);
         cluster.settings.services = Served::Labelled;
-        let plan = Helper::start("n1", &cluster).plan;
+        let plan = Agent::start("n1", &cluster).plan;
         let found = (plan.has_rules(&name("web")), plan.handed_back.len());
         assert_eq!(found, (has_rules, usize::from(phase == "Returning")), "{phase}");
     }
@@ -360,11 +357,11 @@ fn the_phase_label_gives_a_service_rules_before_its_hand_over_and_with_no_saved_
 #[test]
 fn a_restart_drops_what_was_saved_of_a_service_that_is_gone() {
     let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2", "5")]);
-    let helper = Helper::start("n1", &cluster);
-    assert_eq!((helper.announces(&cluster).len(), helper.plan.egress_pods.len()), (1, 1));
+    let agent = Agent::start("n1", &cluster);
+    assert_eq!((agent.announces(&cluster).len(), agent.plan.egress_pods.len()), (1, 1));
     cluster.change([(web().0, false)]);
-    let restarted = helper.restart(&cluster);
-    assert_eq!(restarted.elements, Helper::start("n1", &cluster).elements);
+    let restarted = agent.restart(&cluster);
+    assert_eq!(restarted.elements, Agent::start("n1", &cluster).elements);
     assert_eq!(restarted.announces(&cluster).len(), 0);
 }
 
@@ -379,12 +376,12 @@ fn a_peer_objects_to_saved_addresses_only_if_it_knows_better() {
         ("freed", all![other("7")], Some(8)),
         ("the peer is behind", hosted_by("n3,n2", "3"), None),
     ] {
-        let mut announced = Helper::start("n2", &Cluster::new(all![nodes(3), objects])).announced;
+        let mut announced = Agent::start("n2", &Cluster::new(all![nodes(3), objects])).announced;
         announced.object_to(&ResumedAddresses {
             node: "n1".into(),
             addresses: vec![(ip("192.0.2.1"), 7)],
         });
-        assert_eq!(announced.notices.first().map(|it| it.version), objection, "{case}");
+        assert_eq!(announced.notices.first().map(|notice| notice.version), objection, "{case}");
     }
 }
 
@@ -396,7 +393,8 @@ fn hosted_by(order: &str, version: &str) -> Vec<Value> {
 
 #[test]
 fn an_address_and_its_egress_pass_to_the_standby_together() {
-    let (address, well) = (ip("192.0.2.1"), || ejecting(&[]));
+    let address = ip("192.0.2.1");
+    let well = || ejecting(&[]);
     let moved_at = |version| Liveness { superseded: [(address, version)].into(), ..well() };
     let ejected_by_n2 =
         Liveness { ejected_by: [("n2".into(), ["n1".into()].into())].into(), ..well() };
@@ -411,7 +409,8 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
     };
     let while_returning =
         |liveness| Liveness { ejected_by: [("n5".into(), [].into())].into(), ..liveness };
-    let (announces, for_n1) = (Some(Duty::Announce), Some(Duty::AnswerFor("n1")));
+    let announces = Some(Duty::Announce);
+    let for_n1 = Some(Duty::AnswerFor("n1"));
     for (case, node, liveness, duty, has_egress) in [
         ("the announcer", "n1", well(), announces, true),
         ("its standby", "n2", well(), None, false),
@@ -442,11 +441,11 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
         ("any other node", "n4", crashed(false), None, false),
     ] {
         let mut cluster = Cluster::with_egress(all![nodes(4), hosted_by("n1,n2,n3", "7")]);
-        let mut helper = Helper::start(node, &cluster);
+        let mut agent = Agent::start(node, &cluster);
         let changed = cluster.set_liveness(Liveness { observer: Some(node.into()), ..liveness });
-        helper.update(&changed, &cluster);
+        agent.update(&changed, &cluster);
         let found =
-            (helper.announces(&cluster).get(&address).copied(), helper.plan.egress_pods.len() == 1);
+            (agent.announces(&cluster).get(&address).copied(), agent.plan.egress_pods.len() == 1);
         assert_eq!(found, (duty, has_egress), "{case}");
     }
 }
@@ -454,15 +453,15 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
 #[test]
 fn the_former_announcer_and_standbys_are_told_of_a_move() {
     let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2,n3", "7")]);
-    let mut helper = Helper::start("n2", &cluster);
-    helper.update(&cluster.put(hosted_by("n1,n2,n3,n4", "7")), &cluster);
-    helper.update(&cluster.put(hosted_by("n1,n2,n3", "7")), &cluster);
-    assert_eq!(helper.announced.notices.drain(..).map(|it| it.node).collect_vec(), ["n4"]);
-    helper.update(&cluster.change([(web().0, false)]), &cluster);
-    helper.update(&cluster.put(hosted_by("n2,n1", "8")), &cluster);
+    let mut agent = Agent::start("n2", &cluster);
+    agent.update(&cluster.put(hosted_by("n1,n2,n3,n4", "7")), &cluster);
+    agent.update(&cluster.put(hosted_by("n1,n2,n3", "7")), &cluster);
+    assert_eq!(agent.announced.notices.drain(..).map(|notice| notice.node).collect_vec(), ["n4"]);
+    agent.update(&cluster.change([(web().0, false)]), &cluster);
+    agent.update(&cluster.put(hosted_by("n2,n1", "8")), &cluster);
     let told =
         ["n1", "n3"].map(|node| Notice { node: node.into(), address: ip("192.0.2.1"), version: 8 });
-    assert_eq!(helper.announced.notices, told);
+    assert_eq!(agent.announced.notices, told);
 }
 
 #[test]
@@ -473,17 +472,18 @@ fn a_change_sends_as_much_with_ten_thousand_services_as_with_two_hundred() {
             service(&format!("s{n}"), &address).node_port(20_000 + n).0
         };
         let mut cluster = Cluster::new(nodes(3).into_iter().chain((0..count).map(one)).collect());
-        let mut helper = Helper::start("n1", &cluster);
+        let mut agent = Agent::start("n1", &cluster);
         let new = service("web", "10.96.250.1").node_port(32_700).local();
-        let (near, far) = (slice("web", &["10.244.1.3 n1"]), slice("web", &["10.244.2.3 n2"]));
+        let near = slice("web", &["10.244.1.3 n1"]);
+        let far = slice("web", &["10.244.2.3 n2"]);
         let steps = [(new.clone(), true), (near, true), (far, true), (new, false)];
         steps.map(|(object, exists)| {
             let changed = cluster.change([(object.0, exists)]);
-            helper.update(&changed, &cluster)
+            agent.update(&changed, &cluster)
         })
     };
     let few = scripts(200);
-    assert!(few.iter().all(|it| (1..2500).contains(&it.len())), "{few:?}");
+    assert!(few.iter().all(|script| (1..2500).contains(&script.len())), "{few:?}");
     assert_eq!(scripts(10_000), few);
 }
 
@@ -500,9 +500,14 @@ fn a_host_reaches_a_cluster_ip_that_is_only_on_switches_without_its_router() {
     ] {
         let mut cluster = Cluster::new(all![nodes(2), service, slice("web", &[endpoint])]);
         cluster.settings.cluster_ips_on_switches = true;
-        let (helper, rows, vip) =
-            (Helper::start("n1", &cluster), Rendered::of(&cluster), "10.96.0.10:80");
-        assert_eq!(helper.frontend(vip).map(|it| it.from_host.clone()), from_host, "{endpoint}");
+        let agent = Agent::start("n1", &cluster);
+        let rows = Rendered::new(&cluster);
+        let vip = "10.96.0.10:80";
+        assert_eq!(
+            agent.frontend(vip).map(|frontend| frontend.from_host.clone()),
+            from_host,
+            "{endpoint}"
+        );
         assert_eq!(rows.backends("n1", Side::Router, vip), on_router, "{endpoint}");
         assert!(rows.backends("n1", Side::Switch, vip).is_some());
     }
@@ -525,12 +530,12 @@ fn a_change_of_another_node_reaches_the_services_whose_endpoints_it_makes_a_host
     ] {
         let mut cluster = Cluster::new(all![nodes(2), objects]);
         cluster.settings.cluster_ips_on_switches = true;
-        let mut helper = Helper::start("n1", &cluster);
-        let before = helper.elements.clone();
-        helper.update(&cluster.put(all![new_node]), &cluster);
-        let frontends = |it: &Helper| format!("{:?}", it.plan.frontends.iter().collect_vec());
-        assert_ne!(helper.elements, before);
-        assert_eq!(frontends(&helper), frontends(&Helper::start("n1", &cluster)));
+        let mut agent = Agent::start("n1", &cluster);
+        let before = agent.elements.clone();
+        agent.update(&cluster.put(all![new_node]), &cluster);
+        let frontends = |agent: &Agent| format!("{:?}", agent.plan.frontends.iter().collect_vec());
+        assert_ne!(agent.elements, before);
+        assert_eq!(frontends(&agent), frontends(&Agent::start("n1", &cluster)));
     }
 }
 
@@ -547,22 +552,22 @@ fn a_restricted_port_that_ovnkube_served_stays_closed_until_it_lets_go_or_the_po
     let sharer = restricted("sharer", "10.96.0.11", &[82]);
     let mut cluster = Cluster::new(all![nodes(1), web(&[80, 81]), sharer]);
     cluster.settings.services = Served::Labelled;
-    let mut helper = Helper::start("n1", &cluster);
-    let closed = |helper: &Helper| {
+    let mut agent = Agent::start("n1", &cluster);
+    let closed = |agent: &Agent| {
         let is_closed = |frontend: &HostFrontend| {
-            frontend.sources.is_some_and(|id| helper.plan.source_ranges.get(id).unwrap().is_empty())
+            frontend.sources.is_some_and(|id| agent.plan.source_ranges.get(id).unwrap().is_empty())
         };
-        let closed = helper.plan.frontends.iter().filter(|(_, frontend)| is_closed(frontend));
+        let closed = agent.plan.frontends.iter().filter(|(_, frontend)| is_closed(frontend));
         closed.map(|(key, _)| key.socket.port()).collect_vec()
     };
-    helper.update(&cluster.change([(web(&[80]).0, true), (sharer.0, false)]), &cluster);
-    assert_eq!(closed(&helper), [81, 82]);
-    helper = helper.restart(&cluster);
-    assert_eq!(closed(&helper), [81, 82]);
-    helper.update(&cluster.put(all![web(&[82])]), &cluster);
-    assert_eq!(closed(&helper), [80, 81]);
-    helper.plan.release_freed_ports(|port| port.socket.port() == 81);
-    assert_eq!(closed(&helper), [81]);
+    agent.update(&cluster.change([(web(&[80]).0, true), (sharer.0, false)]), &cluster);
+    assert_eq!(closed(&agent), [81, 82]);
+    agent = agent.restart(&cluster);
+    assert_eq!(closed(&agent), [81, 82]);
+    agent.update(&cluster.put(all![web(&[82])]), &cluster);
+    assert_eq!(closed(&agent), [80, 81]);
+    agent.plan.release_freed_ports(|port| port.socket.port() == 81);
+    assert_eq!(closed(&agent), [81]);
 }
 
 #[test]
@@ -570,13 +575,13 @@ fn no_outside_client_is_steered_to_a_row_that_leaves_out_its_affinity() {
     let web = web().node_port(30080).affinity(60);
     let local = service("local", "10.96.0.11").node_port(30081).affinity(60).local();
     let mut cluster = Cluster::new(all![nodes(1), web, slice("web", &["10.244.1.3 n1"])]);
-    let mut helper = Helper::start("n1", &cluster);
-    let shares = |helper: &Helper| helper.frontend("172.18.0.1:30080").unwrap().steered_shares;
-    assert_eq!(shares(&helper), SHARES);
-    helper.update(&cluster.put(all![local]), &cluster);
-    assert_eq!(shares(&helper), 0);
-    helper.update(&cluster.change([(local.0, false)]), &cluster);
-    assert_eq!(shares(&helper), SHARES);
+    let mut agent = Agent::start("n1", &cluster);
+    let shares = |agent: &Agent| agent.frontend("172.18.0.1:30080").unwrap().steered_shares;
+    assert_eq!(shares(&agent), SHARES);
+    agent.update(&cluster.put(all![local]), &cluster);
+    assert_eq!(shares(&agent), 0);
+    agent.update(&cluster.change([(local.0, false)]), &cluster);
+    assert_eq!(shares(&agent), SHARES);
 }
 
 #[test]
@@ -593,26 +598,28 @@ fn a_change_sends_only_its_own_elements() {
     };
     let mut cluster =
         Cluster::with_egress(all![nodes(1), (1..50).flat_map(|n| one(n, n)).collect_vec()]);
-    let mut helper = Helper::start("n1", &cluster);
+    let mut agent = Agent::start("n1", &cluster);
     let changed = cluster.put(one(7, 77));
-    let id = super::dnat::priority_id(ip("192.0.2.7"));
+    let id = super::nft::priority_id(ip("192.0.2.7"));
     let script = format!(
         "delete element inet ovn_nb_agent snat4 {{ 10.244.1.7 }}\n\
          delete element inet ovn_nb_agent source_ids4 {{ 10.244.1.7 }}\n\
          add element inet ovn_nb_agent snat4 {{ 10.244.1.77 : 192.0.2.7 }}\n\
          add element inet ovn_nb_agent source_ids4 {{ 10.244.1.77 : {id} }}\n"
     );
-    assert!(helper.elements.contains_key(&("served_ports4".into(), format!("tcp . 80 . {id}"))));
-    assert_eq!(helper.update(&changed, &cluster), script);
+    assert!(agent.elements.contains_key(&("served_ports4".into(), format!("tcp . 80 . {id}"))));
+    assert_eq!(agent.update(&changed, &cluster), script);
 }
 
 #[test]
 fn any_order_of_changes_ends_as_a_fresh_start_does() {
     for seed in seeds() {
-        let (mut random, mut cluster) = (Rng::with_seed(seed), Cluster::with_egress(nodes(NODES)));
-        let (mut helper, mut rendered) = (Helper::start("n1", &cluster), Rendered::of(&cluster));
-        let (mut egress, mut last) =
-            (EgressServices::default(), BTreeMap::<String, (Value, bool)>::new());
+        let mut random = Rng::with_seed(seed);
+        let mut cluster = Cluster::with_egress(nodes(NODES));
+        let mut agent = Agent::start("n1", &cluster);
+        let mut rendered = Rendered::new(&cluster);
+        let mut egress = EgressServices::default();
+        let mut last = BTreeMap::<String, (Value, bool)>::new();
         for step in 0..=40 {
             let mut batch = (0..random.u8(1..4))
                 .map(|_| random_change(&mut random, step % 10 != 0))
@@ -622,13 +629,12 @@ fn any_order_of_changes_ends_as_a_fresh_start_does() {
                     last.values().filter(|(object, _)| object["ports"][0]["port"] == 70_000);
                 batch.splice(..0, malformed.map(|(object, _)| (object.clone(), false)));
             }
-            last.extend(
-                batch.iter().map(|it| {
-                    (format!("{}{}", it.0["kind"], it.0["metadata"]["name"]), it.clone())
-                }),
-            );
+            for (object, exists) in &batch {
+                let key = format!("{}{}", object["kind"], object["metadata"]["name"]);
+                last.insert(key, (object.clone(), *exists));
+            }
             let changed = cluster.change(batch);
-            helper.update(&changed, &cluster);
+            agent.update(&changed, &cluster);
             rendered.update(&cluster, changed.dirty_services());
             egress.update(&changed, &cluster.state, &cluster.settings);
             if step % 10 != 0 {
@@ -637,18 +643,18 @@ fn any_order_of_changes_ends_as_a_fresh_start_does() {
             let present =
                 last.values().filter(|(_, exists)| *exists).map(|(object, _)| object.clone());
             let fresh = Cluster::with_egress(all![nodes(NODES), present]);
-            let mut started = Helper::start("n1", &fresh);
+            let mut started = Agent::start("n1", &fresh);
             // The loop for the rules would release these.
-            helper.plan.release_freed_ports(|_| false);
-            helper.update(&Changed::default(), &cluster);
-            helper.announced.withheld.clear();
+            agent.plan.release_freed_ports(|_| false);
+            agent.update(&Changed::default(), &cluster);
+            agent.announced.withheld.clear();
             started.announced.withheld.clear();
-            assert_eq!(rendered.rows, Rendered::of(&fresh).rows, "seed {seed}");
-            assert_eq!(egress, EgressServices::of(&fresh.state, &fresh.settings), "seed {seed}");
-            assert_eq!(helper.elements, started.elements, "seed {seed}");
-            assert_eq!(helper.announces(&cluster), started.announces(&fresh), "seed {seed}");
+            assert_eq!(rendered.rows, Rendered::new(&fresh).rows, "seed {seed}");
+            assert_eq!(egress, EgressServices::new(&fresh.state, &fresh.settings), "seed {seed}");
+            assert_eq!(agent.elements, started.elements, "seed {seed}");
+            assert_eq!(agent.announces(&cluster), started.announces(&fresh), "seed {seed}");
             assert!(
-                helper.plan.health_ports.iter().eq(started.plan.health_ports.iter()),
+                agent.plan.health_ports.iter().eq(started.plan.health_ports.iter()),
                 "seed {seed}"
             );
         }
@@ -661,14 +667,16 @@ fn any_order_of_changes_ends_as_a_fresh_start_does() {
 fn the_outputs_agree_with_each_other() {
     let mut compared = 0;
     for seed in seeds() {
-        let (mut random, mut cluster) = (Rng::with_seed(seed), Cluster::with_egress(nodes(NODES)));
+        let mut random = Rng::with_seed(seed);
+        let mut cluster = Cluster::with_egress(nodes(NODES));
         cluster.change((0..40).map(|_| random_change(&mut random, false)));
-        let (rendered, mut announced) = (Rendered::of(&cluster), Vec::new());
+        let rendered = Rendered::new(&cluster);
+        let mut announced = Vec::new();
         for (name, node) in
             cluster.state.nodes.iter().map(|(name, node)| (name.name.as_str(), node))
         {
-            let helper = Helper::start(name, &cluster);
-            announced.extend(helper.announces(&cluster).into_keys());
+            let agent = Agent::start(name, &cluster);
+            announced.extend(agent.announces(&cluster).into_keys());
             let in_nb = |side, vip: SocketAddr| {
                 let row = rendered.backends(name, side, &vip.to_string()).unwrap_or_default();
                 sockets(&row.replace("169.254.169.2", &node.addresses[0].to_string()))
@@ -678,14 +686,19 @@ fn the_outputs_agree_with_each_other() {
                 else {
                     continue;
                 };
-                for served in
-                    model.frontends.iter().filter(|it| it.frontend.socket() != Some(it.cluster_ip))
-                {
+                for served in &model.frontends {
+                    if served.frontend.socket() == Some(served.cluster_ip) {
+                        continue;
+                    }
                     let vip = served.frontend.destinations(&node.addresses).next().unwrap().socket;
-                    let host = helper.frontend(&vip.to_string()).unwrap();
+                    let host = agent.frontend(&vip.to_string()).unwrap();
                     let through = |forwarding: &Forwarding| -> BTreeSet<_> {
-                        let follow = |&it| {
-                            if it == served.cluster_ip { in_nb(Side::Router, it) } else { vec![it] }
+                        let follow = |&target| {
+                            if target == served.cluster_ip {
+                                in_nb(Side::Router, target)
+                            } else {
+                                vec![target]
+                            }
                         };
                         forwarding.targets().unwrap().iter().flat_map(follow).collect()
                     };
@@ -694,20 +707,18 @@ fn the_outputs_agree_with_each_other() {
                     } else {
                         BTreeSet::new()
                     };
-                    outside.extend(
-                        in_nb(Side::Router, vip).into_iter().filter(|_| host.steered_shares > 0),
-                    );
-                    let wanted = &served.outside.choice.at(name, node.zone()).backends;
-                    assert!(outside.iter().eq(wanted), "seed {seed}: {vip} on {name}");
+                    if host.steered_shares > 0 {
+                        outside.extend(in_nb(Side::Router, vip));
+                    }
+                    let expected = &served.outside.backend_set.at(name, node.zone()).backends;
+                    let expected = expected.iter().map(|backend| backend.socket());
+                    assert!(outside.iter().copied().eq(expected), "seed {seed}: {vip} on {name}");
                     assert!(
                         through(&host.from_host).into_iter().eq(in_nb(Side::Switch, vip)),
                         "seed {seed}: {vip} on {name}"
                     );
-                    let health = helper
-                        .plan
-                        .health_ports
-                        .iter()
-                        .find(|(_, check)| check.service == *service);
+                    let health =
+                        agent.plan.health_ports.iter().find(|(_, check)| check.service == *service);
                     assert!(
                         health.is_none_or(|(_, check)| check.ready == 0 || !outside.is_empty()),
                         "seed {seed}"
@@ -730,21 +741,28 @@ fn another_proxys_service_is_filtered_and_its_new_address_is_withheld_until_then
     let web = web().assigned("192.0.2.1").annotate(ANNOUNCER, "n1");
     let mut cluster = Cluster::new(all![nodes(2)]);
     cluster.settings.services = Served::Labelled;
-    let (mut helper, mut watcher) = (Helper::start("n1", &cluster), Helper::start("n2", &cluster));
+    let mut agent = Agent::start("n1", &cluster);
+    let mut watcher = Agent::start("n2", &cluster);
     let changed = cluster.put(all![restricted(web.clone(), &["198.51.100.0/24"])]);
-    let script = helper.update(&changed, &cluster);
+    let script = agent.update(&changed, &cluster);
     assert!(script.contains("ip saddr { 198.51.100.0/24 } return"), "{script}");
     assert_eq!(
-        helper.elements.keys().collect_vec(),
+        agent.elements.keys().collect_vec(),
         [
             &("pool_addresses4".into(), "192.0.2.1".into()),
             &("restricted4".into(), "192.0.2.1 . tcp . 80".into())
         ]
     );
-    assert!(!helper.plan.has_rules(&name("web")));
-    assert_eq!([&helper, &helper.restart(&cluster)].map(|it| it.announces(&cluster).len()), [0, 0]);
-    helper.announced.withheld.clear();
-    assert_eq!([&helper, &helper.restart(&cluster)].map(|it| it.announces(&cluster).len()), [1, 1]);
+    assert!(!agent.plan.has_rules(&name("web")));
+    assert_eq!(
+        [&agent, &agent.restart(&cluster)].map(|agent| agent.announces(&cluster).len()),
+        [0, 0]
+    );
+    agent.announced.withheld.clear();
+    assert_eq!(
+        [&agent, &agent.restart(&cluster)].map(|agent| agent.announces(&cluster).len()),
+        [1, 1]
+    );
 
     // Nor does a peer answer for a node that may have crashed before it had the filter.
     watcher.update(&changed, &cluster);
@@ -755,29 +773,30 @@ fn another_proxys_service_is_filtered_and_its_new_address_is_withheld_until_then
     };
     let crashed = Liveness { troubled: [("n1".into(), trouble)].into(), ..ejecting(&[]) };
     for (meanwhile, duties) in [(&crashed, 0), (&ejecting(&[]), 1)] {
-        (0..3).for_each(|_| watcher.announced.age(meanwhile));
+        for _ in 0..3 {
+            watcher.announced.age(meanwhile);
+        }
         assert_eq!(watcher.announced.duties("n2", &crashed).len(), duties);
     }
 
     // The filter outlasts the Service, until ovnkube has let go or another Service has the address.
-    helper.update(&cluster.change([(web.clone().0, false)]), &cluster);
-    assert_eq!([&helper, &helper.restart(&cluster)].map(|it| it.elements.len()), [1, 1]);
-    let script = helper.update(&cluster.put(all![web.named("next")]), &cluster);
+    agent.update(&cluster.change([(web.clone().0, false)]), &cluster);
+    assert_eq!([&agent, &agent.restart(&cluster)].map(|agent| agent.elements.len()), [1, 1]);
+    let script = agent.update(&cluster.put(all![web.named("next")]), &cluster);
     assert!(script.contains("delete chain"), "{script}");
-    assert_eq!(helper.elements.keys().map(|(set, _)| set).collect_vec(), ["pool_addresses4"]);
+    assert_eq!(agent.elements.keys().map(|(set, _)| set).collect_vec(), ["pool_addresses4"]);
 }
 
 #[test]
 fn an_outside_client_of_an_exposed_cluster_ip_gets_the_local_set() {
-    for (endpoints, wanted) in
+    for (endpoints, expected) in
         [(&["10.244.1.3 n1", "10.244.2.3 n2"][..], "10.244.1.3:8080"), (&["10.244.2.3 n2"], "")]
     {
         let web = web().node_port(30080).internally_local();
-        let helper =
-            Helper::start("n1", &Cluster::new(all![nodes(2), web, slice("web", endpoints)]));
+        let agent = Agent::start("n1", &Cluster::new(all![nodes(2), web, slice("web", endpoints)]));
         assert_eq!(
-            helper.frontend("10.96.0.10:80").unwrap().from_outside,
-            Forwarding::Masqueraded(sockets(wanted))
+            agent.frontend("10.96.0.10:80").unwrap().from_outside,
+            Forwarding::Masqueraded(sockets(expected))
         );
     }
 }
@@ -793,9 +812,10 @@ fn rules_grow_with_the_ports_plus_the_source_ranges() {
         let ranges = (0..ranges).map(|n| format!("198.{n}.0.0/24")).collect_vec();
         let web = with_ports(web().ingress("192.0.2.1"), ports)
             .set("spec.loadBalancerSourceRanges", ranges);
-        Helper::start("n1", &Cluster::new(all![nodes(1), web])).scripts.iter().sum::<usize>()
+        Agent::start("n1", &Cluster::new(all![nodes(1), web])).scripts.iter().sum::<usize>()
     };
-    let (by_few_ports, by_many) = (size(1, 200) - size(1, 1), size(500, 200) - size(500, 1));
+    let by_few_ports = size(1, 200) - size(1, 1);
+    let by_many = size(500, 200) - size(500, 1);
     assert!(by_many < 2 * by_few_ports, "{by_many} and {by_few_ports}");
 }
 
@@ -813,22 +833,24 @@ fn a_large_service_is_written_in_parts_and_holds_up_no_other() {
     let local_gateway =
         node(1).annotate("k8s.ovn.org/l3-gateway-config", r#"{"default":{"mode":"local"}}"#);
     let mut cluster = Cluster::new(all![local_gateway]);
-    let mut helper = Helper::start("n1", &cluster);
+    let mut agent = Agent::start("n1", &cluster);
     let script =
-        helper.update(&cluster.put(all![large("huge", 1, 500), web().node_port(30080)]), &cluster);
+        agent.update(&cluster.put(all![large("huge", 1, 500), web().node_port(30080)]), &cluster);
     assert!(script.contains("30080") && !script.contains("192.0.2.1"));
-    let script = helper.update(&cluster.put(large("large", 2, 20)), &cluster);
+    let script = agent.update(&cluster.put(large("large", 2, 20)), &cluster);
     assert!(script.contains("192.0.2.2") && !script.contains("192.0.2.1"));
-    helper.drain();
-    let restarted = helper.restart(&cluster);
-    assert_eq!(restarted.elements, helper.elements);
-    assert!(helper.elements.len() > 52_000);
+    agent.drain();
+    let restarted = agent.restart(&cluster);
+    assert_eq!(restarted.elements, agent.elements);
+    assert!(agent.elements.len() > 52_000);
 
-    helper
-        .update(&cluster.change(large("huge", 1, 500).into_iter().map(|it| (it, false))), &cluster);
-    helper.drain();
-    assert_eq!(helper.elements, Helper::start("n1", &cluster).elements);
-    assert!(helper.scripts.iter().chain(&restarted.scripts).all(|&bytes| bytes < 500_000));
+    agent.update(
+        &cluster.change(large("huge", 1, 500).into_iter().map(|object| (object, false))),
+        &cluster,
+    );
+    agent.drain();
+    assert_eq!(agent.elements, Agent::start("n1", &cluster).elements);
+    assert!(agent.scripts.iter().chain(&restarted.scripts).all(|&bytes| bytes < 500_000));
 }
 
 #[test]
@@ -847,19 +869,19 @@ fn a_node_whose_transit_annotation_changes_alone_gets_other_rules() {
         mirror("red/web", &["10.128.0.3 n1"]),
         web
     ]);
-    let mut helper = Helper::start("n1", &cluster);
+    let mut agent = Agent::start("n1", &cluster);
     for node in [with_transit, in_shared_zone] {
-        assert_ne!(helper.update(&cluster.put(all![node]), &cluster), "");
-        assert_eq!(helper.elements, Helper::start("n1", &cluster).elements);
+        assert_ne!(agent.update(&cluster.put(all![node]), &cluster), "");
+        assert_eq!(agent.elements, Agent::start("n1", &cluster).elements);
     }
 }
 
 #[test]
-fn rerouted_sources_and_another_proxys_restricted_addresses_are_guarded_against_a_flush() {
+fn rerouted_sources_and_another_proxys_restricted_addresses_stay_blocked_after_a_flush() {
     let mail = |host| web().ingress("192.0.2.1").egress(&[]).annotate(EGRESS_HOST, host);
     let closed = mail("n2").annotate("ovn-nb-agent/egress-fail-closed", "true");
     let restricted = restricted(web().assigned("192.0.2.1"), &["198.51.100.0/24"]);
-    for (service, wanted) in [
+    for (service, expected) in [
         (mail("n1"), "src 10.244.1.3/32, src 10.244.2.0/24, src fd00:2::/64"),
         (mail("n2"), "src 10.244.2.0/24, src fd00:2::/64"),
         (closed, "src 10.244.1.3/32, src 10.244.2.0/24, src fd00:1::3/128, src fd00:2::/64"),
@@ -873,13 +895,13 @@ fn rerouted_sources_and_another_proxys_restricted_addresses_are_guarded_against_
             slice("web", &["10.244.1.3 n1"])
         ]);
         cluster.settings.services = Served::Labelled;
-        let found = xfrm::selectors(&Helper::start("n1", &cluster).plan).iter().join(", ");
+        let found = xfrm::selectors(&Agent::start("n1", &cluster).plan).iter().join(", ");
         assert_eq!(
             found
                 .replace(" dst 0.0.0.0/0", "")
                 .replace(" dst ::/0", "")
                 .replace("src 0.0.0.0/0 ", ""),
-            wanted
+            expected
         );
     }
 }

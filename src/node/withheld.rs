@@ -9,14 +9,14 @@ use std::path::Path;
 
 use ipnet::IpNet;
 
-use crate::base::command::run;
-use crate::base::net::Family;
 use crate::topology::stored::SOURCE_RANGE_PRIORITY;
+use crate::util::command::run;
+use crate::util::net::Family;
 
 /// ovn-northd adds this to an ACL's priority (`OVN_ACL_PRI_OFFSET`).
 const FLOW_PRIORITY_OFFSET: i64 = 1000;
 
-/// The integration bridge, as `ovs-ofctl` is given it. Its socket lies beside that of the database.
+/// Names the integration bridge for `ovs-ofctl`. The bridge's socket is in the same folder as the database's.
 pub fn switch_of(integration_bridge: &str, ovs_db: Option<&str>) -> String {
     let socket = ovs_db.and_then(|remote| remote.strip_prefix("unix:"));
     match socket.and_then(|socket| Path::new(socket).parent()) {
@@ -51,6 +51,7 @@ pub async fn with_acl_flows(
     Ok(addresses.iter().copied().filter(|address| found.contains(address)).collect())
 }
 
+/// The smallest subnet with all addresses of a family, so that one `dump-flows` finds the flows of them all.
 fn covering_subnet(addresses: &BTreeSet<IpAddr>, family: Family) -> Option<IpNet> {
     let mut of_family = addresses.iter().copied().filter(|&address| family.has(address));
     let first = of_family.next()?;
@@ -61,14 +62,16 @@ fn covering_subnet(addresses: &BTreeSet<IpAddr>, family: Family) -> Option<IpNet
 
 fn acl_destinations(flows: &str) -> Vec<IpAddr> {
     let priority = format!("priority={},", SOURCE_RANGE_PRIORITY + FLOW_PRIORITY_OFFSET);
-    let fields = flows
-        .lines()
-        .filter(|flow| flow.contains(&priority))
-        .flat_map(|flow| flow.split([',', ' ']));
-    let destination = |field: &str| {
-        field.strip_prefix("nw_dst=").or(field.strip_prefix("ipv6_dst="))?.parse().ok()
-    };
-    fields.filter_map(destination).collect()
+    let acl_flows = flows.lines().filter(|flow| flow.contains(&priority));
+    let mut destinations = Vec::new();
+    for field in acl_flows.flat_map(|flow| flow.split([',', ' '])) {
+        if let Some(value) = field.strip_prefix("nw_dst=").or(field.strip_prefix("ipv6_dst="))
+            && let Ok(address) = value.parse::<IpAddr>()
+        {
+            destinations.push(address);
+        }
+    }
+    destinations
 }
 
 #[cfg(test)]

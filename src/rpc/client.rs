@@ -10,28 +10,33 @@ use itertools::Itertools;
 use serde::de::DeserializeOwned;
 
 use super::protocol::{Answer, ConfirmQuery, TOKEN_HEADER};
-use crate::base::{Name, Text};
-use crate::k8s::{AgentPod, Client, Installation, Part, RequestError};
+use super::{AgentPod, Installation, Part};
+use crate::kube::{Client, RequestError};
+use crate::ovnkube::deployment::DEFAULT_NAMESPACE;
 use crate::services::hand_over::{Question, Unconfirmed};
+use crate::util::{Name, Text};
 
-const AT_ONCE: usize = 64;
-/// Half of a token's life.
-const TOKEN_USE: Duration = Duration::from_secs(300);
-/// Where ovn-kubernetes runs, as its own chart has it.
-const USUAL_NAMESPACE: &str = "ovn-kubernetes";
+const MAX_CONCURRENT_REQUESTS: usize = 64;
+/// A token is replaced after half of its life.
+const MAX_TOKEN_AGE: Duration = Duration::from_secs(300);
 
 pub struct Agents {
     pub client: Client,
     pub namespace: String,
     pub installation: Installation,
-    token: Cell<Option<(String, Instant)>>,
+    token: Cell<Option<Token>>,
 }
 
-/// Each pod, with its answer or why it gave none.
+struct Token {
+    text: String,
+    issued: Instant,
+}
+
+/// Each pod that was asked, with its answer or why it gave none.
 pub struct Answers<T>(pub Vec<(AgentPod, Result<Answer<T>, String>)>);
 
 impl Agents {
-    /// It knows no pods until [`Self::refresh`].
+    /// The new value knows no pods until [`Self::refresh`] is called.
     pub fn new(client: Client, namespace: String) -> Self {
         Self { client, namespace, installation: Installation::default(), token: Cell::new(None) }
     }
@@ -54,7 +59,7 @@ impl Agents {
             namespaces => namespaces?,
         };
         match namespaces.into_iter().at_most_one() {
-            Ok(found) => Ok(found.unwrap_or(USUAL_NAMESPACE.into())),
+            Ok(found) => Ok(found.unwrap_or(DEFAULT_NAMESPACE.into())),
             Err(mut all) => {
                 bail!(
                     "agents run in the namespaces {}; choose with --agent-namespace",
@@ -88,29 +93,35 @@ impl Agents {
         question: &str,
         is_asked: impl Fn(&AgentPod) -> bool,
     ) -> anyhow::Result<Answers<T>> {
-        let Some(node_agent) = self.installation.of_part(Part::Node).next() else {
+        let Some(node_agent) = self.installation.pods_of(Part::Node).next() else {
             return Ok(Answers(Vec::new()));
         };
         let token = &self.token(&node_agent.account.name).await?;
         let pods = self.installation.pods.iter().filter(|pod| is_asked(pod));
         let ask = async |pod: &AgentPod| (pod.clone(), self.ask_one(pod, question, token).await);
-        Ok(Answers(futures::stream::iter(pods).map(ask).buffered(AT_ONCE).collect().await))
+        let answers = futures::stream::iter(pods).map(ask).buffered(MAX_CONCURRENT_REQUESTS);
+        Ok(Answers(answers.collect().await))
     }
 
     /// The caller's own credentials go no further than the API server. The agents get a token of
     /// the chart's reader account, which only those who may act as that account can get.
     async fn token(&self, node_account: &str) -> anyhow::Result<String> {
-        let (token, issued) = match self.token.take() {
-            Some((token, issued)) if issued.elapsed() < TOKEN_USE => (token, issued),
+        let token = match self.token.take() {
+            Some(token) if token.issued.elapsed() < MAX_TOKEN_AGE => token,
             _ => {
                 let release = node_account.strip_suffix("-node").unwrap_or(node_account);
                 let reader = Name::new(&self.namespace, &format!("{release}-reader"));
-                let token = self.client.token_for_agents(&reader).await;
-                (token.context("cannot get a token with which to ask the agents")?, Instant::now())
+                let text = self
+                    .client
+                    .token_for_agents(&reader)
+                    .await
+                    .context("cannot get a token with which to ask the agents")?;
+                Token { text, issued: Instant::now() }
             }
         };
-        self.token.set(Some((token.clone(), issued)));
-        Ok(token)
+        let text = token.text.clone();
+        self.token.set(Some(token));
+        Ok(text)
     }
 
     async fn ask_one<T: DeserializeOwned>(
@@ -119,13 +130,12 @@ impl Agents {
         question: &str,
         token: &str,
     ) -> Result<Answer<T>, String> {
-        let (Name { namespace, name }, port) = (&pod.name, pod.port.ok_or("it declares no port")?);
-        let path =
-            format!("/api/v1/namespaces/{namespace}/pods/https:{name}:{port}/proxy/v1/{question}");
-        match self.client.get_with(&path, (TOKEN_HEADER, token)).await {
+        let port = pod.port.ok_or("it declares no port")?;
+        let target = format!("v1/{question}");
+        match self.client.get_from_pod(&pod.name, port, &target, (TOKEN_HEADER, token)).await {
             Ok(answer) => serde_json::from_value(answer)
                 .map_err(|why| format!("its answer is of another version: {why}")),
-            // The second is Go's complaint about a server that has no TLS.
+            // An old agent lacks the path or has no TLS. The text is Go's error for a server without TLS.
             Err(error)
                 if error.code == Some(404) || error.cause.contains("not look like a TLS") =>
             {
@@ -137,28 +147,42 @@ impl Agents {
 }
 
 impl<T> Answers<T> {
-    /// One answer for each NB, with the nodes that it has.
-    pub fn by_database(&self) -> Vec<&Answer<T>> {
-        let mut covered = BTreeSet::new();
-        let answers = self.0.iter().filter_map(|(_, answer)| answer.as_ref().ok());
-        answers
-            .filter(|answer| answer.nodes.iter().filter(|&node| covered.insert(node)).count() > 0)
-            .collect()
+    pub fn by_pod(&self) -> &[(AgentPod, Result<Answer<T>, String>)] {
+        &self.0
     }
 
-    /// Those of `nodes` whose own agent has not answered, each with the cause.
+    /// One answer for each NB, with the nodes that it has.
+    pub fn by_database(&self) -> Vec<&Answer<T>> {
+        let mut covered: BTreeSet<&Text> = BTreeSet::new();
+        let mut distinct = Vec::new();
+        for (_, answer) in self.by_pod() {
+            let Ok(answer) = answer else { continue };
+            let covered_before = covered.len();
+            covered.extend(answer.nodes.iter());
+            if covered.len() > covered_before {
+                distinct.push(answer);
+            }
+        }
+        distinct
+    }
+
+    /// Returns those of `nodes` whose own agent has not answered, each with the cause.
     pub fn without_node_agent<'a>(
         &self,
         nodes: impl Iterator<Item = &'a str>,
     ) -> Vec<(Text, String)> {
-        nodes.filter_map(|node| Some((node.into(), self.silence_of(node)?))).collect()
+        nodes.filter_map(|node| Some((node.into(), self.cause_of_silence(node)?))).collect()
     }
 
-    /// Those of `nodes` for whose NB no agent has answered, each with the cause.
+    /// Returns those of `nodes` for whose NB no agent has answered, each with the cause.
     pub fn missing<'a>(&self, nodes: impl Iterator<Item = &'a str>) -> Vec<(Text, String)> {
-        let covered: BTreeSet<_> =
-            self.by_database().into_iter().flat_map(|it| &it.nodes).map(Text::as_str).collect();
-        let cause = |node| self.silence_of(node).unwrap_or("no agent follows its NB".into());
+        let covered: BTreeSet<_> = self
+            .by_database()
+            .into_iter()
+            .flat_map(|answer| &answer.nodes)
+            .map(Text::as_str)
+            .collect();
+        let cause = |node| self.cause_of_silence(node).unwrap_or("no agent follows its NB".into());
         nodes
             .filter(|node| !covered.contains(node))
             .map(|node| (node.into(), cause(node)))
@@ -166,8 +190,8 @@ impl<T> Answers<T> {
     }
 
     /// Why a node's own agent has not answered, if it has not.
-    fn silence_of(&self, node: &str) -> Option<String> {
-        match self.0.iter().find(|(pod, _)| pod.part == Part::Node && pod.node == node) {
+    fn cause_of_silence(&self, node: &str) -> Option<String> {
+        match self.by_pod().iter().find(|(pod, _)| pod.part == Part::Node && pod.node == node) {
             None => Some("it has no agent".into()),
             Some((_, answer)) => answer.as_ref().err().cloned(),
         }

@@ -1,9 +1,14 @@
-//! Asks running agents through the API server. `protocol` has the questions, and `api` answers them.
+//! Asks running agents through the API server's proxy to their pods.
+//!
+//! `installation.rs` finds the pods, `protocol.rs` has the questions, and `client.rs` asks them. The other
+//! end is `inspect::http`.
 
 mod client;
+mod installation;
 pub mod protocol;
 
 pub use self::client::{Agents, Answers};
+pub use self::installation::{AgentPod, Installation, Part};
 #[cfg(test)]
 pub use self::protocol::Answer;
 pub use self::protocol::Status;

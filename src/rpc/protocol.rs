@@ -5,16 +5,15 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::base::Text;
-use crate::k8s::query;
 use crate::services::hand_over::{Awaited, MAX_SERVICES_ASKED, Question};
+use crate::util::Text;
 
-/// The API server keeps `Authorization` for itself.
+/// The header that has the caller's token. The API server keeps `Authorization` for itself.
 pub const TOKEN_HEADER: &str = "x-ovn-nb-agent-token";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Answer<T> {
-    /// The nodes that its NB has. An agent without NB has none.
+    /// The nodes that the agent's NB has. An agent without NB has none.
     pub nodes: Vec<Text>,
     pub body: T,
 }
@@ -25,10 +24,10 @@ pub struct Status {
     pub version: String,
     /// The flags that all parts must agree on.
     pub flags: BTreeMap<String, String>,
-    /// Why it does not follow its NB or the cluster, if so.
+    /// Why the agent does not follow its NB or the cluster. It is `None` if all is well.
     pub problem: Option<String>,
     pub schema_notes: Vec<String>,
-    /// Whether it has removed all that it made, because of an uninstall.
+    /// Whether the agent has removed all that it made, because of an uninstall.
     pub is_uninstalled: bool,
     pub rerouted_by_ovnkube: Vec<Text>,
 }
@@ -37,7 +36,7 @@ pub struct Status {
 #[derive(Deserialize)]
 pub struct ConfirmQuery {
     awaited: Awaited,
-    /// Names with commas between.
+    /// The Services' names, with commas between.
     services: String,
     revision: u64,
 }
@@ -51,7 +50,7 @@ impl From<&Question> for ConfirmQuery {
 impl ConfirmQuery {
     pub fn encode(&self) -> String {
         let awaited = serde_json::json!(self.awaited);
-        query(&[
+        encode_query(&[
             ("awaited", awaited.as_str().unwrap_or_default()),
             ("services", &self.services),
             ("revision", &self.revision.to_string()),
@@ -65,4 +64,9 @@ impl ConfirmQuery {
         }
         Ok(Question { awaited: self.awaited, services, revision: self.revision })
     }
+}
+
+/// Encodes names and values as the query of a URL.
+pub fn encode_query(pairs: &[(&str, &str)]) -> String {
+    form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
 }

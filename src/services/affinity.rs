@@ -4,11 +4,12 @@
 //! backend, but not the VIP's port. So if a `Local` and a `Cluster` Service with affinity share an address
 //! and a pod, a gateway router has two flows that match alike, and only one of them keeps the source.
 
-use crate::base::Name;
-use crate::k8s::{Frontend, FrontendKind, Service, State, TrafficPolicy};
+use crate::cluster::{Frontend, FrontendKind, Service, State, TrafficPolicy};
+use crate::util::Name;
 
-/// The `Local` Services whose flows for affinity a Service's own could replace. Selectors decide that,
-/// and not endpoints, so that the answer does not change while pods come and go.
+/// The `Local` Services whose affinity flows this Service's own could replace.
+///
+/// Selectors decide that, and not endpoints, so that the answer does not change while pods come and go.
 pub fn local_rivals<'a>(name: &Name, service: &Service, state: &'a State) -> Vec<&'a Service> {
     if service.affinity.is_none() || service.external_policy == TrafficPolicy::Local {
         return Vec::new();
@@ -18,6 +19,7 @@ pub fn local_rivals<'a>(name: &Name, service: &Service, state: &'a State) -> Vec
     others.filter(|other| other.keeps_client_address() && may_share_pods(service, other)).collect()
 }
 
+/// Two Services may select the same pod unless their selectors demand different values of one label.
 fn may_share_pods(a: &Service, b: &Service) -> bool {
     let (Some(a), Some(b)) = (&a.affinity_selector, &b.affinity_selector) else { return true };
     a.iter().all(|(key, value)| b.get(key).is_none_or(|other| other == value))
@@ -30,9 +32,10 @@ pub fn shares_address(frontend: &Frontend, other: &Service, state: &State) -> bo
     match frontend.kind {
         FrontendKind::ClusterIp => false,
         FrontendKind::NodePort => has_node_ports || other.exposed_addresses().any(is_on_node),
-        FrontendKind::IngressIp | FrontendKind::ExternalIp => frontend.address.is_some_and(|own| {
+        FrontendKind::IngressIp | FrontendKind::ExternalIp => {
+            let Some(own) = frontend.address else { return false };
             other.exposed_addresses().any(|address| address == own)
                 || (has_node_ports && is_on_node(own))
-        }),
+        }
     }
 }

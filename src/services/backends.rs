@@ -1,21 +1,26 @@
 //! Kubernetes' rules for which endpoints each client gets on each node.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::net::IpAddr;
 use std::rc::Rc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::base::net::{Family, Protocol};
-use crate::base::settings::{FeatureGates, Settings};
-use crate::base::text::some_of;
-use crate::base::{Name, Text};
-use crate::k8s::{
-    Condition, Endpoint, EndpointSlice, FrontendKind, Liveness, Network, Service, ServicePort,
-    State, TrafficPolicy,
+use super::backend::Backend;
+use crate::cluster::{
+    Condition, Endpoint, EndpointSlice, FrontendKind, Service, ServicePort, State, TrafficPolicy,
 };
+use crate::failover::api::Liveness;
+use crate::ovnkube::Network;
+use crate::settings::{FeatureGates, Settings};
+use crate::util::net::{Family, Protocol};
+use crate::util::text::some_of;
+use crate::util::{Name, Text};
+
+/// The most ports of a slice that an [`Omission::NoSuchPort`] lists.
+const MAX_PORTS_NAMED: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -85,17 +90,18 @@ pub enum Omission {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Selection {
     pub rule: Rule,
-    pub backends: Vec<SocketAddr>,
+    pub backends: Vec<Backend>,
 }
 
-/// The backends on every node.
+/// The backends that one kind of client gets, on each node.
 #[derive(Debug)]
-pub struct Choice<'a> {
+pub struct BackendSet<'a> {
     /// Whether each node has only its own endpoints.
     pub is_local: bool,
     pub by_node: BTreeMap<&'a str, Rc<Selection>>,
-    /// For the nodes that are not in `by_node`.
+    /// The selections of the nodes that are not in `by_node`.
     pub by_zone: BTreeMap<&'a str, Rc<Selection>>,
+    /// The selection of the nodes that neither map covers.
     pub otherwise: Rc<Selection>,
 }
 
@@ -103,46 +109,49 @@ pub struct Choice<'a> {
 #[derive(Debug, Clone)]
 pub struct Traffic<'a> {
     pub clients: Clients,
-    pub choice: Rc<Choice<'a>>,
+    pub backend_set: Rc<BackendSet<'a>>,
 }
 
 /// A Service's slices, by the ports that they offer.
 pub struct Endpoints<'a> {
     slices: Vec<&'a EndpointSlice>,
-    /// In the order of the names and protocols.
-    ports: Vec<((&'a str, Protocol), u16, &'a EndpointSlice)>,
+    /// The ports of all slices, sorted by their keys for a binary search.
+    ports: Vec<OfferedPort<'a>>,
     follow_hints: bool,
-    /// Present if some nodes are ejected, and the Service follows that.
+    /// The nodes' liveness, if some are ejected and the Service follows ejections.
     liveness: Option<&'a Liveness>,
-    /// If it is on a user-defined network, only addresses of that count.
+    /// The Service's user-defined network. If there is one, only its addresses count.
     network: Option<&'a Network>,
     state: &'a State,
+}
+
+/// One port of one slice.
+struct OfferedPort<'a> {
+    /// The name and the protocol, by which a slice knows a Service's port.
+    key: (&'a str, Protocol),
+    target: u16,
+    slice: &'a EndpointSlice,
 }
 
 /// The endpoints of one port in one family, each once and in its best condition.
 #[derive(Debug)]
 pub struct Candidates<'a> {
-    all: Vec<(SocketAddr, &'a Endpoint)>,
-    /// Those that the Cluster set leaves out because their nodes are ejected, in order. A node's
-    /// Local set keeps them, having no others.
-    ejected: Vec<SocketAddr>,
+    all: Vec<(Backend, &'a Endpoint)>,
+    /// The backends that the Cluster set leaves out because their nodes are ejected, sorted. A node's Local set
+    /// keeps them, because it has no others.
+    ejected: Vec<Backend>,
     follow_hints: bool,
-    cluster: OnceCell<Rc<Choice<'a>>>,
-    local: OnceCell<Rc<Choice<'a>>>,
+    cluster: OnceCell<Rc<BackendSet<'a>>>,
+    local: OnceCell<Rc<BackendSet<'a>>>,
 }
 
 impl Selection {
     pub fn none(rule: Rule) -> Self {
         Self { rule, backends: Vec::new() }
     }
-
-    /// The backends that are pods, and those on the host network of the node with these addresses.
-    pub fn pods_and_hosts(&self, node_addresses: &[IpAddr]) -> (Vec<SocketAddr>, Vec<SocketAddr>) {
-        self.backends.iter().partition(|backend| !node_addresses.contains(&backend.ip()))
-    }
 }
 
-impl Choice<'_> {
+impl BackendSet<'_> {
     pub fn at(&self, node: &str, zone: Option<&str>) -> &Selection {
         self.by_node.get(node).or_else(|| self.by_zone.get(zone?)).unwrap_or(&self.otherwise)
     }
@@ -151,15 +160,19 @@ impl Choice<'_> {
 impl<'a> Endpoints<'a> {
     pub fn new(name: &Name, service: &Service, state: &'a State, gates: FeatureGates) -> Self {
         let slices = state.slices_of(name).collect_vec();
-        let offered = |&slice: &&'a EndpointSlice| {
-            slice.ports.iter().map(move |it| ((it.name.as_str(), it.protocol), it.port, slice))
-        };
-        let mut ports = slices.iter().flat_map(offered).collect_vec();
-        ports.sort_by_key(|(key, ..)| *key);
+        let mut ports = Vec::new();
+        for &slice in &slices {
+            for port in slice.ports.iter() {
+                let key = (port.name.as_str(), port.protocol);
+                ports.push(OfferedPort { key, target: port.port, slice });
+            }
+        }
+        ports.sort_by_key(|offered| offered.key);
         let follow_hints = gates.service_traffic_distribution
             || (gates.topology_aware_hints && service.asks_for_hints);
         let ejects = service.follows_ejections == Some(true) && !state.liveness.ejected.is_empty();
-        let (liveness, network) = (ejects.then_some(&state.liveness), state.networks.known(name));
+        let liveness = if ejects { Some(&state.liveness) } else { None };
+        let network = state.networks.known(name);
         Self { slices, ports, follow_hints, liveness, network, state }
     }
 
@@ -180,66 +193,78 @@ impl<'a> Endpoints<'a> {
 
     /// A network's subnet may overlap the nodes', and their addresses are never its own.
     fn is_on_network(&self, &Endpoint { address, .. }: &Endpoint) -> bool {
-        self.network.is_none_or(|it| it.contains(address) && self.state.node_at(address).is_none())
+        let Some(network) = self.network else { return true };
+        network.contains(address) && self.state.node_at(address).is_none()
     }
 
     pub fn off_network(&self) -> impl Iterator<Item = IpAddr> {
         let endpoints = self.slices.iter().flat_map(|slice| &slice.endpoints);
-        endpoints.filter(|it| !self.is_on_network(it)).map(|it| it.address)
+        endpoints.filter(|endpoint| !self.is_on_network(endpoint)).map(|endpoint| endpoint.address)
     }
 
-    /// A slice knows a Service's port by its name and protocol.
+    /// The endpoints that can serve one port of the Service in one family.
     pub fn candidates(&self, port: &ServicePort, family: Family) -> Candidates<'a> {
         let key = (port.name.as_str(), port.protocol);
-        let from = &self.ports[self.ports.partition_point(|(other, ..)| *other < key)..];
+        let first = self.ports.partition_point(|offered| offered.key < key);
         let mut all = Vec::new();
-        for &(_, target, slice) in from.iter().take_while(|(other, ..)| *other == key) {
-            let endpoints = slice
-                .endpoints
-                .iter()
-                .filter(|it| family.has(it.address) && self.is_on_network(it));
-            all.extend(endpoints.map(|it| (SocketAddr::new(it.address, target), it)));
+        for offered in self.ports[first..].iter().take_while(|offered| offered.key == key) {
+            for endpoint in &offered.slice.endpoints {
+                if family.has(endpoint.address) && self.is_on_network(endpoint) {
+                    all.push((Backend::new(endpoint, offered.target), endpoint));
+                }
+            }
         }
+        // An endpoint can be in several slices. Its best condition sorts first, so that entry stays.
         all.sort_unstable();
-        all.dedup_by_key(|(socket, _)| *socket);
-        let (cluster, local) = Default::default();
+        all.dedup_by_key(|(backend, _)| *backend);
         Candidates {
             ejected: self.ejected(&all),
             all,
             follow_hints: self.follow_hints,
-            cluster,
-            local,
+            cluster: OnceCell::new(),
+            local: OnceCell::new(),
         }
     }
 
-    /// Those on ejected nodes, unless no other would be left to serve.
-    fn ejected(&self, all: &[(SocketAddr, &Endpoint)]) -> Vec<SocketAddr> {
+    /// The backends on ejected nodes, unless no other would be left to serve.
+    fn ejected(&self, all: &[(Backend, &Endpoint)]) -> Vec<Backend> {
         let Some(liveness) = self.liveness else { return Vec::new() };
-        let serving = all.iter().filter(|(_, endpoint)| endpoint.condition != Condition::Unready);
-        let (ejected, left): (Vec<&(_, _)>, _) = serving.partition(|(_, it)| {
-            it.node.as_ref().is_some_and(|node| liveness.ejected.contains_key(node))
-        });
-        ejected.into_iter().filter(|_| !left.is_empty()).map(|&(socket, _)| socket).collect()
+        let mut ejected = Vec::new();
+        let mut is_any_left = false;
+        for (backend, endpoint) in all {
+            if endpoint.condition == Condition::Unready {
+                continue;
+            }
+            if endpoint.node.as_ref().is_some_and(|node| liveness.ejected.contains_key(node)) {
+                ejected.push(*backend);
+            } else {
+                is_any_left = true;
+            }
+        }
+        if is_any_left { ejected } else { Vec::new() }
     }
 
     /// The endpoints that are no candidates, because their slices lack the port or their network lacks them.
     pub fn unmatched(&self, port: &ServicePort, family: Family) -> Vec<(IpAddr, Omission)> {
         let describe = |name: &str, protocol| format!("{name:?} ({protocol})");
-        let (wanted, mut unmatched) = (describe(&port.name, port.protocol), Vec::new());
+        let wanted = describe(&port.name, port.protocol);
+        let mut unmatched = Vec::new();
         for slice in &self.slices {
-            if slice.ports.iter().any(|it| it.name == port.name && it.protocol == port.protocol) {
-                let strangers = slice
-                    .endpoints
-                    .iter()
-                    .filter(|it| family.has(it.address) && !self.is_on_network(it));
-                unmatched.extend(strangers.map(|it| (it.address, Omission::OffNetwork)));
+            let in_family = slice.endpoints.iter().filter(|endpoint| family.has(endpoint.address));
+            let has_port = slice
+                .ports
+                .iter()
+                .any(|offered| offered.name == port.name && offered.protocol == port.protocol);
+            if has_port {
+                let off_network = in_family.filter(|endpoint| !self.is_on_network(endpoint));
+                unmatched
+                    .extend(off_network.map(|endpoint| (endpoint.address, Omission::OffNetwork)));
                 continue;
             }
             let offered = slice.ports.iter().map(|port| describe(&port.name, port.protocol));
-            let offered = some_of(offered.pad_using(1, |_| "none".into()), 8);
+            let offered = some_of(offered.pad_using(1, |_| "none".into()), MAX_PORTS_NAMED);
             let why = Omission::NoSuchPort { wanted: wanted.clone(), offered };
-            let addresses = slice.endpoints.iter().map(|endpoint| endpoint.address);
-            unmatched.extend(addresses.filter(|&it| family.has(it)).map(|it| (it, why.clone())));
+            unmatched.extend(in_family.map(|endpoint| (endpoint.address, why.clone())));
         }
         unmatched
     }
@@ -255,33 +280,46 @@ impl<'a> Endpoints<'a> {
     /// slice of each family.
     pub fn ready_on(&self, service: &Service, node: &str) -> usize {
         let in_family = |family| {
-            let of_port = |port| self.candidates(port, family).all;
-            let here = (service.ports.iter().flat_map(of_port).map(|(_, endpoint)| endpoint))
-                .filter(|it| it.condition == Condition::Ready && it.node.as_deref() == Some(node));
-            here.map(|endpoint| endpoint.address).unique().count()
+            let mut addresses = HashSet::new();
+            for port in service.ports.iter() {
+                for (_, endpoint) in self.candidates(port, family).all {
+                    if endpoint.condition == Condition::Ready
+                        && endpoint.node.as_deref() == Some(node)
+                    {
+                        addresses.insert(endpoint.address);
+                    }
+                }
+            }
+            addresses.len()
         };
         Family::BOTH.into_iter().map(in_family).max().unwrap_or(0)
     }
 
-    /// The nodes to which outside traffic should be drawn, or nothing if any will do. They are
+    /// The nodes to which outside traffic should be drawn, or `None` if any will do. They are
     /// those that serve every port that is served at all or, if there is none such, some port.
     /// A node with only terminating endpoints counts while no other has a ready one.
     pub fn entry_nodes(&self, service: &Service) -> Option<BTreeSet<&'a str>> {
         if service.external_policy != TrafficPolicy::Local {
             return None;
         }
-        let (mut served, mut ports_by_node) = (0, BTreeMap::<&str, usize>::new());
+        let mut served_ports = 0;
+        let mut ports_by_node = BTreeMap::<&str, usize>::new();
         let families = service.ingress_ips().map(Family::of).unique().collect_vec();
         for (port, &family) in service.ports.iter().cartesian_product(&families) {
             let local = self.candidates(port, family).local();
-            let is_any_ready = local.by_node.values().any(|it| it.rule == Rule::LocalReady);
-            let best =
-                local.by_node.iter().filter(|(_, it)| !is_any_ready || it.rule == Rule::LocalReady);
-            best.for_each(|(node, _)| *ports_by_node.entry(node).or_default() += 1);
-            served += usize::from(!local.by_node.is_empty());
+            let is_any_ready =
+                local.by_node.values().any(|selection| selection.rule == Rule::LocalReady);
+            for (&node, selection) in &local.by_node {
+                if !is_any_ready || selection.rule == Rule::LocalReady {
+                    *ports_by_node.entry(node).or_default() += 1;
+                }
+            }
+            if !local.by_node.is_empty() {
+                served_ports += 1;
+            }
         }
-        if ports_by_node.values().contains(&served) {
-            ports_by_node.retain(|_, ports| *ports == served);
+        if ports_by_node.values().contains(&served_ports) {
+            ports_by_node.retain(|_, ports| *ports == served_ports);
         }
         Some(ports_by_node.into_keys().collect())
     }
@@ -296,10 +334,11 @@ impl<'a> Candidates<'a> {
         kind: FrontendKind,
         is_forwarded: bool,
     ) -> [Traffic<'a>; 2] {
-        let cluster = |clients| Traffic { clients, choice: self.cluster() };
-        let local = |clients| Traffic { clients, choice: self.local() };
-        let is_internal = kind == FrontendKind::ClusterIp;
-        match if is_internal { service.internal_policy } else { service.external_policy } {
+        let cluster = |clients| Traffic { clients, backend_set: self.cluster() };
+        let local = |clients| Traffic { clients, backend_set: self.local() };
+        let is_internal = kind.is_internal();
+        let policy = if is_internal { service.internal_policy } else { service.external_policy };
+        match policy {
             TrafficPolicy::Cluster => [cluster(Clients::All), cluster(Clients::All)],
             TrafficPolicy::Local if !is_internal => {
                 [cluster(Clients::Inside), local(Clients::Outside)]
@@ -311,17 +350,21 @@ impl<'a> Candidates<'a> {
         }
     }
 
-    /// The Cluster set.
-    fn cluster(&self) -> Rc<Choice<'a>> {
+    /// The Cluster set, which has the endpoints of all nodes, narrowed by their hints.
+    fn cluster(&self) -> Rc<BackendSet<'a>> {
         let choose = || {
-            let otherwise = (self.select(self.fallback(), Condition::Ready))
+            let otherwise = self
+                .select(self.fallback(), Condition::Ready)
                 .or_else(|| self.select(Rule::Draining, Condition::Draining))
                 .unwrap_or(Selection::none(Rule::NoEndpoint));
-            let hinted = |rule, hints: Places| match self.follow_hints && self.all_have(hints) {
-                true => select_by(self.living(Condition::Ready), hints, rule),
-                false => BTreeMap::new(),
+            let hinted = |rule, hints: Places| {
+                if self.follow_hints && self.all_have(hints) {
+                    select_by(self.not_ejected(Condition::Ready), hints, rule)
+                } else {
+                    BTreeMap::new()
+                }
             };
-            Rc::new(Choice {
+            Rc::new(BackendSet {
                 is_local: false,
                 by_node: hinted(Rule::NodeHint, Endpoint::for_nodes),
                 by_zone: hinted(Rule::ZoneHint, Endpoint::for_zones),
@@ -331,68 +374,72 @@ impl<'a> Candidates<'a> {
         self.cluster.get_or_init(choose).clone()
     }
 
-    /// The Local set.
-    fn local(&self) -> Rc<Choice<'a>> {
+    /// The Local set, in which each node has its own ready endpoints or, failing those, its terminating ones.
+    fn local(&self) -> Rc<BackendSet<'a>> {
         let choose = || {
             let node: Places = |endpoint| endpoint.node.as_slice();
             let mut by_node =
                 select_by(self.having(Condition::Draining), node, Rule::LocalDraining);
             by_node.extend(select_by(self.having(Condition::Ready), node, Rule::LocalReady));
             let otherwise = Selection::none(Rule::NoLocalEndpoint).into();
-            Rc::new(Choice { is_local: true, by_node, by_zone: BTreeMap::new(), otherwise })
+            Rc::new(BackendSet { is_local: true, by_node, by_zone: BTreeMap::new(), otherwise })
         };
         self.local.get_or_init(choose).clone()
     }
 
-    /// Why all ready endpoints are used where they are.
+    /// The reason why the nodes that follow no hint get all ready endpoints.
     pub fn fallback(&self) -> Rule {
         let unhinted = |endpoint: &Endpoint| {
             endpoint.for_zones().is_empty() && endpoint.for_nodes().is_empty()
         };
         if self.ready().all(unhinted) {
-            Rule::AllReady
-        } else if !self.follow_hints {
-            Rule::HintsOff
-        } else if self.all_have(Endpoint::for_zones) || self.all_have(Endpoint::for_nodes) {
-            Rule::NoHintHere
-        } else {
-            let lacking = self
-                .ready()
-                .find(|endpoint| unhinted(endpoint))
-                .or_else(|| self.ready().find(|endpoint| endpoint.for_zones().is_empty()));
-            lacking.map_or(Rule::AllReady, |endpoint| Rule::HintsIncomplete(endpoint.address))
+            return Rule::AllReady;
+        }
+        if !self.follow_hints {
+            return Rule::HintsOff;
+        }
+        if self.all_have(Endpoint::for_zones) || self.all_have(Endpoint::for_nodes) {
+            return Rule::NoHintHere;
+        }
+        let without_hints = self.ready().find(|endpoint| unhinted(endpoint));
+        let without_zone = || self.ready().find(|endpoint| endpoint.for_zones().is_empty());
+        match without_hints.or_else(without_zone) {
+            Some(endpoint) => Rule::HintsIncomplete(endpoint.address),
+            None => Rule::AllReady,
         }
     }
 
     /// The candidates that a selection does not have.
-    pub fn left_out(&self, selection: &Selection) -> Vec<(SocketAddr, Omission)> {
-        let why = |socket, endpoint: &Endpoint| match (endpoint.condition, selection.rule) {
+    pub fn left_out(&self, selection: &Selection) -> Vec<(Backend, Omission)> {
+        let why = |backend, endpoint: &Endpoint| match (endpoint.condition, selection.rule) {
             (Condition::Unready, _) => Omission::Unready,
             (_, Rule::Unenforced) => Omission::Unenforced,
             (_, Rule::LocalDraining | Rule::NoLocalEndpoint)
             | (Condition::Ready, Rule::LocalReady) => Omission::Elsewhere,
-            _ if self.is_ejected(socket) => Omission::Ejected,
+            _ if self.is_ejected(backend) => Omission::Ejected,
             (Condition::Draining, _) => Omission::Terminating,
             (Condition::Ready, _) => Omission::Hinted,
         };
-        let others =
-            self.all.iter().filter(|(socket, _)| selection.backends.binary_search(socket).is_err());
-        others.map(|(socket, endpoint)| (*socket, why(socket, endpoint))).collect()
+        let others = self
+            .all
+            .iter()
+            .filter(|(backend, _)| selection.backends.binary_search(backend).is_err());
+        others.map(|(backend, endpoint)| (*backend, why(backend, endpoint))).collect()
     }
 
     fn ready(&self) -> impl Iterator<Item = &'a Endpoint> {
-        self.living(Condition::Ready).map(|(_, endpoint)| endpoint)
+        self.not_ejected(Condition::Ready).map(|(_, endpoint)| endpoint)
     }
 
-    fn is_ejected(&self, socket: &SocketAddr) -> bool {
-        self.ejected.binary_search(socket).is_ok()
+    fn is_ejected(&self, backend: &Backend) -> bool {
+        self.ejected.binary_search(backend).is_ok()
     }
 
-    fn living(&self, condition: Condition) -> impl Iterator<Item = (SocketAddr, &'a Endpoint)> {
-        self.having(condition).filter(|(socket, _)| !self.is_ejected(socket))
+    fn not_ejected(&self, condition: Condition) -> impl Iterator<Item = (Backend, &'a Endpoint)> {
+        self.having(condition).filter(|(backend, _)| !self.is_ejected(backend))
     }
 
-    fn having(&self, condition: Condition) -> impl Iterator<Item = (SocketAddr, &'a Endpoint)> {
+    fn having(&self, condition: Condition) -> impl Iterator<Item = (Backend, &'a Endpoint)> {
         self.all.iter().copied().filter(move |(_, endpoint)| endpoint.condition == condition)
     }
 
@@ -401,29 +448,35 @@ impl<'a> Candidates<'a> {
     }
 
     fn select(&self, rule: Rule, condition: Condition) -> Option<Selection> {
-        let backends = self.living(condition).map(|(socket, _)| socket).collect_vec();
-        (!backends.is_empty()).then_some(Selection { rule, backends })
+        let backends = self.not_ejected(condition).map(|(backend, _)| backend).collect_vec();
+        if backends.is_empty() {
+            return None;
+        }
+        Some(Selection { rule, backends })
     }
 }
 
 /// A selection for each place that an endpoint names.
 fn select_by<'a>(
-    endpoints: impl Iterator<Item = (SocketAddr, &'a Endpoint)>,
+    endpoints: impl Iterator<Item = (Backend, &'a Endpoint)>,
     places: Places,
     rule: Rule,
 ) -> BTreeMap<&'a str, Rc<Selection>> {
     let mut by_place = BTreeMap::<&str, Vec<_>>::new();
-    for (socket, endpoint) in endpoints {
+    for (backend, endpoint) in endpoints {
         for place in places(endpoint) {
             let backends = by_place.entry(place).or_default();
-            backends.extend((backends.last() != Some(&socket)).then_some(socket));
+            // An endpoint's hints may name one place twice.
+            if backends.last() != Some(&backend) {
+                backends.push(backend);
+            }
         }
     }
     let select = |(place, backends)| (place, Rc::new(Selection { rule, backends }));
     by_place.into_iter().map(select).collect()
 }
 
-/// Some nodes or zones of an endpoint.
+/// Gives the nodes or the zones that an endpoint is meant for.
 type Places = fn(&Endpoint) -> &[Text];
 
 #[cfg(test)]

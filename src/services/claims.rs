@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use itertools::chain;
 
 use super::Warning;
-use crate::base::Name;
-use crate::base::settings::Settings;
-use crate::k8s::{Claim, Frontend, FrontendKind, Port, Service, State};
+use crate::cluster::{Claim, Frontend, FrontendKind, Port, Service, State};
+use crate::settings::Settings;
 use crate::topology::ForeignVips;
+use crate::util::Name;
 
 /// One Service's claims, with all that they compete against.
 #[derive(Clone, Copy)]
@@ -22,21 +22,28 @@ pub struct Claimant<'a> {
 }
 
 impl<'a> Claimant<'a> {
-    /// The frontends that it gets. Why it does not get the others goes to `warnings`.
+    /// The frontends that the Service gets. The reasons why it does not get the others go to `warnings`.
     pub fn granted(self, warnings: &mut Vec<Warning>) -> Vec<Frontend<'a>> {
         let mut refused = BTreeSet::new();
         for &address in &self.service.external_ips {
-            if let Some(why) = self.prohibition(address).filter(|_| refused.insert(address)) {
+            if let Some(why) = self.prohibition(address)
+                && refused.insert(address)
+            {
                 warnings.push(Warning::ExternalIpRefused { address, why });
             }
         }
-        let (mut granted, mut ports) = (Vec::new(), BTreeSet::new());
+        let mut granted = Vec::new();
+        let mut granted_ports = BTreeSet::new();
         for frontend in self.service.frontends() {
-            let is_refused = frontend.kind == FrontendKind::ExternalIp
+            let is_refused = frontend.kind.is_chosen_by_tenant()
                 && frontend.address.is_some_and(|address| refused.contains(&address));
             let is_proxied = frontend.ingress.is_some_and(|ingress| ingress.proxied);
-            if is_refused || is_proxied || self.overlapping(&frontend).any(|it| ports.contains(&it))
-            {
+            if is_refused || is_proxied {
+                continue;
+            }
+            let is_duplicate =
+                self.overlapping(&frontend).any(|port| granted_ports.contains(&port));
+            if is_duplicate {
                 continue;
             }
             match self.winner(&frontend) {
@@ -44,7 +51,7 @@ impl<'a> Claimant<'a> {
                     warnings.push(Warning::Conflict { frontend: frontend.to_string(), winner })
                 }
                 None => {
-                    ports.insert(frontend.claimed_port());
+                    granted_ports.insert(frontend.claimed_port());
                     granted.push(frontend);
                 }
             }
@@ -54,16 +61,19 @@ impl<'a> Claimant<'a> {
 
     /// Whether the address was allocated for this Service, and nothing else uses it.
     pub fn owns_address(self, frontend: &Frontend) -> bool {
-        let is_allocated = frontend.kind == FrontendKind::ClusterIp
-            || (frontend.kind == FrontendKind::IngressIp && self.service.is_assigned());
-        frontend.address.filter(|_| is_allocated).is_some_and(|address| {
-            self.state.services_at(address).all(|user| user == self.name)
-                && self.state.node_at(address).is_none()
-                && !self.foreign.has_other_owner(address)
-        })
+        let is_allocated = match frontend.kind {
+            FrontendKind::ClusterIp => true,
+            FrontendKind::IngressIp => self.service.is_assigned(),
+            FrontendKind::NodePort | FrontendKind::ExternalIp => false,
+        };
+        let Some(address) = frontend.address else { return false };
+        is_allocated
+            && self.state.services_at(address).all(|user| user == self.name)
+            && self.state.node_at(address).is_none()
+            && !self.foreign.has_other_owner(address)
     }
 
-    /// Tenants write external IPs, so one may not cover what belongs to the cluster.
+    /// Why an external IP is not allowed. Tenants write those, so one may not cover what belongs to the cluster.
     fn prohibition(self, address: IpAddr) -> Option<String> {
         if !self.settings.allows_external_ip(address) {
             return Some("it is outside --allowed-external-ips".into());
@@ -71,27 +81,25 @@ impl<'a> Claimant<'a> {
         if let Some(holder) = self.state.with_cluster_ip(address).first() {
             return Some(format!("it is the cluster IP of {holder}"));
         }
-        let own = self
-            .state
-            .networks
-            .known(self.name)
-            .into_iter()
-            .flat_map(|it| it.subnets.iter().copied());
-        let subnet = chain(self.state.pod_subnets(self.settings), own)
-            .find(|subnet| subnet.contains(&address));
-        subnet.map(|subnet| format!("it is in the pod subnet {subnet}"))
+        let network = self.state.networks.known(self.name);
+        let network_subnets =
+            network.into_iter().flat_map(|network| network.subnets.iter().copied());
+        let mut pod_subnets = chain(self.state.pod_subnets(self.settings), network_subnets);
+        let subnet = pod_subnets.find(|subnet| subnet.contains(&address))?;
+        Some(format!("it is in the pod subnet {subnet}"))
     }
 
-    /// The ports that serve the same packets: its own, and on a node's address the NodePort.
+    /// The ports that serve the same packets: the frontend's own, and on a node's address the NodePort.
     fn overlapping(self, frontend: &Frontend) -> impl Iterator<Item = Port> {
         let port = frontend.claimed_port();
-        let is_on_node = port.address.is_some_and(|it| self.state.node_at(it).is_some());
-        chain([port], is_on_node.then_some(Port { address: None, ..port }))
+        let is_on_node = port.address.is_some_and(|address| self.state.node_at(address).is_some());
+        let node_port = if is_on_node { Some(Port { address: None, ..port }) } else { None };
+        chain([port], node_port)
     }
 
-    /// Who has this frontend, if it is someone else.
+    /// Describes the Service or the foreign row that gets this frontend instead. The least claim wins.
     fn winner(self, frontend: &Frontend) -> Option<String> {
-        let is_external = frontend.kind == FrontendKind::ExternalIp;
+        let is_external = frontend.kind.is_chosen_by_tenant();
         let own = Claim::new(self.name, self.service, frontend);
         let others = self.overlapping(frontend).flat_map(|port| self.state.claims.best(port));
         // Another proxy will not give way, so an external IP must.
@@ -100,22 +108,28 @@ impl<'a> Claimant<'a> {
                 && (**claim < own || (is_external && !proxy.is_agent(self.settings.services)))
         });
         let better = better.map(|(_, claim)| claim.clone());
-        if let Some(best) =
-            chain(better, self.cluster_ip_claims(frontend).filter(|it| *it < own)).min()
-        {
+        let better_cluster_ips = self.cluster_ip_claims(frontend).filter(|claim| *claim < own);
+        if let Some(best) = chain(better, better_cluster_ips).min() {
             return Some(format!("the {} of Service {}", best.kind, best.service));
         }
-        let destination = frontend.destinations(&[]).next().filter(|_| is_external)?;
-        Some(format!("the load balancer {:?} of another owner", self.foreign.row_at(destination)?))
+        if !is_external {
+            return None;
+        }
+        let destination = frontend.destinations(&[]).next()?;
+        let row = self.foreign.row_at(destination)?;
+        Some(format!("the load balancer {row:?} of another owner"))
     }
 
     /// The claims of other Services whose cluster IP this frontend is on.
     fn cluster_ip_claims(self, frontend: &Frontend) -> impl Iterator<Item = Claim> {
-        let holders = frontend.address.map_or(&[][..], |it| self.state.with_cluster_ip(it));
+        let holders: &[Name] = match frontend.address {
+            Some(address) => self.state.with_cluster_ip(address),
+            None => &[],
+        };
         holders.iter().filter(move |&holder| holder != self.name).filter_map(move |holder| {
             let service = self.state.services.get(holder)?;
             let mut theirs = service.frontends_at(FrontendKind::ClusterIp, frontend.address?, None);
-            let same = theirs.find(|it| it.claimed_port() == frontend.claimed_port())?;
+            let same = theirs.find(|other| other.claimed_port() == frontend.claimed_port())?;
             Some(Claim::new(holder, service, &same))
         })
     }

@@ -1,15 +1,17 @@
-//! When a Service's input is too bad to act on. It then keeps what it has, in every output.
+//! Decides when a Service's input is too bad to act on. The Service then keeps what it has, in every output.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use crate::base::Name;
-use crate::base::net::Protocol;
-use crate::base::settings::Settings;
-use crate::k8s::{Invalid, NetworkAttachment, Service, State};
+use crate::cluster::{Service, State};
+use crate::kube::Invalid;
+use crate::ovnkube::NetworkAttachment;
+use crate::settings::Settings;
+use crate::util::Name;
+use crate::util::net::Protocol;
 
 /// The most frontends times endpoints that a Service may have.
-const MOST_ENTRIES: usize = 500_000;
+const MAX_ENTRIES: usize = 500_000;
 pub(super) const MAX_SOURCE_RANGES: usize = 10_000;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -28,10 +30,10 @@ pub enum Frozen {
     AwaitsUnlabelled,
     #[error("an unreadable document names it")]
     Unreadable,
-    #[error("its addresses times its ports, {0}, pass the limit of {limit}", limit = Service::MOST_FRONTENDS)]
+    #[error("its addresses times its ports, {0}, pass the limit of {limit}", limit = Service::MAX_FRONTENDS)]
     TooManyFrontends(usize),
     #[error(
-        "its {frontends} frontends times its {entries} endpoints pass the limit of {MOST_ENTRIES}"
+        "its {frontends} frontends times its {entries} endpoints pass the limit of {MAX_ENTRIES}"
     )]
     TooManyEntries { frontends: usize, entries: usize },
     #[error("its {0} source ranges pass the limit of {MAX_SOURCE_RANGES}")]
@@ -46,7 +48,7 @@ impl Frozen {
         )
     }
 
-    /// The `reason` of its Event. One that only waits for a list has none.
+    /// The `reason` of the Event. A Service that only waits for a list gets no Event.
     pub fn reason(&self) -> Option<&'static str> {
         match self {
             Self::NetworksUnlisted | Self::AwaitsUnlabelled => None,
@@ -70,21 +72,18 @@ pub struct StillAsked<'a> {
 }
 
 impl<'a> StillAsked<'a> {
-    /// Nothing, if the Service itself is malformed.
-    pub fn of(name: &Name, state: &'a State) -> Option<Self> {
+    /// Returns `None` if the Service itself is malformed, since what it asks for is unknown then.
+    pub fn new(name: &Name, state: &'a State) -> Option<Self> {
         let service = state.services.get(name)?;
+        let addresses = service.exposed_addresses().chain(service.cluster_ips.iter().copied());
+        let ports = service.ports.iter().map(|port| (port.protocol, port.port));
+        let node_ports =
+            service.ports.iter().filter_map(|port| Some((port.protocol, port.node_port?)));
         Some(Self {
             state,
-            addresses: service
-                .exposed_addresses()
-                .chain(service.cluster_ips.iter().copied())
-                .collect(),
-            ports: service.ports.iter().map(|it| (it.protocol, it.port)).collect(),
-            node_ports: service
-                .ports
-                .iter()
-                .filter_map(|it| Some((it.protocol, it.node_port?)))
-                .collect(),
+            addresses: addresses.collect(),
+            ports: ports.collect(),
+            node_ports: node_ports.collect(),
             health_check_node_port: service.health_check_node_port,
         })
     }
@@ -93,22 +92,23 @@ impl<'a> StillAsked<'a> {
         self.addresses.contains(&address)
     }
 
-    /// No address stands for those of the nodes.
+    /// Whether the Service still asks for this frontend. An `address` of `None` stands for the nodes' addresses.
     pub fn frontend(&self, address: Option<IpAddr>, protocol: Protocol, port: u16) -> bool {
+        let is_node_port = self.node_ports.contains(&(protocol, port));
+        let Some(address) = address else { return is_node_port };
+        let is_listed = self.address(address);
         // A node that is not known may have any address that the Service does not list.
-        let may_be_on_node =
-            address.is_none_or(|it| self.state.node_at(it).is_some() || !self.address(it));
-        (may_be_on_node && self.node_ports.contains(&(protocol, port)))
-            || (address.is_some_and(|it| self.address(it))
-                && self.ports.contains(&(protocol, port)))
+        let may_be_on_node = self.state.node_at(address).is_some() || !is_listed;
+        (may_be_on_node && is_node_port) || (is_listed && self.ports.contains(&(protocol, port)))
     }
 }
 
 /// Whether a Service must keep its addresses and their announcers as they are. The agent's limits do
 /// not concern a Service that another proxy serves.
 pub fn is_frozen_for_addresses(name: &Name, state: &State, settings: &Settings) -> bool {
-    let is_agents = state.services.get(name).is_some_and(|it| it.proxy.is_agent(settings.services));
-    frozen_reason(name, state).is_some_and(|why| is_agents || !why.is_limit())
+    let is_served_by_agent =
+        state.services.get(name).is_some_and(|service| service.proxy.is_agent(settings.services));
+    frozen_reason(name, state).is_some_and(|why| is_served_by_agent || !why.is_limit())
 }
 
 pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
@@ -116,8 +116,9 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
         Ok(service) => service,
         Err(why) => return Some(Frozen::Malformed(Invalid::clone(why))),
     };
-    let (frontends, mut entries) = (service.frontend_count(), 0);
+    let frontends = service.frontend_count();
     let source_ranges = service.source_ranges.valid.len();
+    let mut entries = 0;
     for slice in state.slice_objects(name) {
         match &slice.value {
             Ok(slice) => entries += slice.endpoints.len(),
@@ -132,13 +133,15 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
         Some(Frozen::NetworksUnlisted)
     } else if state.awaits_unlabelled(name) {
         Some(Frozen::AwaitsUnlabelled)
-    } else if frontends > Service::MOST_FRONTENDS {
+    } else if frontends > Service::MAX_FRONTENDS {
         Some(Frozen::TooManyFrontends(frontends))
-    } else if frontends * entries > MOST_ENTRIES {
+    } else if frontends * entries > MAX_ENTRIES {
         Some(Frozen::TooManyEntries { frontends, entries })
     } else if source_ranges > MAX_SOURCE_RANGES {
         Some(Frozen::TooManySourceRanges(source_ranges))
+    } else if state.in_unreadable_input.contains(name) {
+        Some(Frozen::Unreadable)
     } else {
-        state.in_unreadable_input.contains(name).then_some(Frozen::Unreadable)
+        None
     }
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::base::settings::Settings;
-use crate::base::{Name, Text};
-use crate::k8s::{Proxy, Service, State};
+use crate::cluster::{Proxy, Service, State};
+use crate::settings::Settings;
+use crate::util::{Name, Text};
 
 /// The most Services in one question, and in one answer.
 pub const MAX_SERVICES_ASKED: usize = 100;
@@ -20,7 +20,7 @@ const AFFINITY_FOR_EVER: u32 = 86_400;
 pub fn is_ovnkubes(name: &Name, state: &State, settings: &Settings) -> bool {
     state.services.get(name).is_some_and(|service| {
         service.proxy == Proxy::Default
-            && !service.is_agents(settings.services)
+            && !service.is_served_by_agent(settings.services)
             && !service.cluster_ips.is_empty()
     })
 }
@@ -47,11 +47,11 @@ pub fn hazard(name: &Name, service: &Service) -> Option<&'static str> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Awaited {
-    /// It is able to program rows and rules.
+    /// The node is able to program rows and rules.
     Ready,
-    /// It has the Service's rows and rules.
+    /// The node has the Service's rows and rules.
     Programmed,
-    /// It has the ACLs and rules that enforce the source ranges of another proxy's Service.
+    /// The node has the ACLs and rules that enforce the source ranges of another proxy's Service.
     Filtered,
     /// ovnkube has removed what it had for the Service, so that whatever it has later is new.
     OvnkubeGone,
@@ -75,7 +75,7 @@ pub type Unconfirmed = BTreeMap<Name, String>;
 /// The answer of the loop that writes NB, or of the one that writes the host's rules.
 #[derive(Debug, Default)]
 pub struct Confirmation {
-    /// The nodes whose rows it speaks for.
+    /// The nodes whose rows the answer covers.
     pub nodes: Vec<Text>,
     pub unconfirmed: Unconfirmed,
 }
@@ -97,6 +97,12 @@ impl Question {
 
     /// The Services for which `obstacle` gives a cause.
     pub fn unconfirmed(&self, mut obstacle: impl FnMut(&Name) -> Option<String>) -> Unconfirmed {
-        self.services.iter().filter_map(|name| Some((name.clone(), obstacle(name)?))).collect()
+        let mut unconfirmed = Unconfirmed::new();
+        for name in &self.services {
+            if let Some(cause) = obstacle(name) {
+                unconfirmed.insert(name.clone(), cause);
+            }
+        }
+        unconfirmed
     }
 }

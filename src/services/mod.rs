@@ -1,19 +1,33 @@
-//! Decides where each Service's traffic goes. [`resolve`] gives the model that every output renders.
+//! Decides where each Service's traffic goes. Nothing here does I/O.
+//!
+//! Start with [`resolve`] in `resolve.rs`, which gives the [`Model`] that every output renders. It asks:
+//!
+//! | File | Question |
+//! |---|---|
+//! | `frozen.rs` | Is the input sound and within the limits? |
+//! | `claims.rs` | Which of its addresses and ports does the Service get? |
+//! | `backends.rs` | Which [`Backend`]s does each client get on each node? |
+//! | `source_ranges.rs` | Which clients are allowed? |
+//!
+//! `path.rs` then says which datapath serves a client on a node, and whether the source is kept.
 
 mod affinity;
+mod backend;
 mod backends;
 mod claims;
 mod frozen;
 pub mod hand_over;
 mod model;
+pub mod path;
+mod resolve;
 mod source_ranges;
 mod warning;
 
-pub use self::backends::{Choice, Clients, Endpoints, Rule, Selection};
+pub use self::backend::Backend;
+pub use self::backends::{BackendSet, Clients, Endpoints, Rule, Selection};
 pub use self::frozen::{Frozen, StillAsked, frozen_reason, is_frozen_for_addresses};
-pub use self::model::{
-    HostRoute, Inputs, Model, Resolved, ServedFrontend, Unserved, resolve, resolve_as_ours,
-};
+pub use self::model::{Model, ServedFrontend};
+pub use self::resolve::{Inputs, Resolved, Unserved, resolve, resolve_as_ours};
 pub use self::source_ranges::{
     Restricted, allowed_sources, nodes_bypassing_ranges, restricted_for_other_proxy,
 };

@@ -1,4 +1,4 @@
-//! Who may reach a Service's ingress IPs, by `loadBalancerSourceRanges`.
+//! Decides who may reach a Service's ingress IPs, by `loadBalancerSourceRanges`.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -6,15 +6,15 @@ use std::rc::Rc;
 use ipnet::IpNet;
 
 use super::frozen::MAX_SOURCE_RANGES;
-use crate::base::Name;
-use crate::base::net::{Family, complement};
-use crate::base::settings::Settings;
-use crate::k8s::{Frontend, FrontendKind, Proxy, Service, State};
+use crate::cluster::{Frontend, FrontendKind, Proxy, Service, State};
+use crate::settings::Settings;
+use crate::util::Name;
+use crate::util::net::{Family, complement};
 
 /// A frontend, with the only clients that may use it.
 pub type Restricted<'a> = (Frontend<'a>, Rc<[IpNet]>);
 
-/// The only clients that are allowed in a family, or nothing if all are. A family with no range is closed,
+/// The only clients that are allowed in a family, or `None` if all are. A family with no range is closed,
 /// unlike under kube-proxy, because whoever lists ranges has asked for a restriction.
 pub fn allowed_sources(service: &Service, family: Family) -> Option<Rc<[IpNet]>> {
     let ranges = &service.source_ranges;
@@ -40,20 +40,19 @@ pub fn restricted_for_other_proxy<'a>(
     state: &'a State,
     settings: &Settings,
 ) -> Vec<Restricted<'a>> {
-    let service = state.services.get(name);
-    let Some(service) = service.filter(|it| it.is_assigned() && !it.is_agents(settings.services))
-    else {
+    let Some(service) = state.services.get(name) else { return Vec::new() };
+    if !service.is_assigned() || service.is_served_by_agent(settings.services) {
         return Vec::new();
-    };
+    }
     let mut restricted = Vec::new();
     for ingress in &service.ingress {
         let Some(sources) = allowed_sources(service, Family::of(ingress.address)) else { continue };
         for frontend in
             service.frontends_at(FrontendKind::IngressIp, ingress.address, Some(ingress))
         {
-            let is_a_sharers =
+            let belongs_to_sharer =
                 ingress.ports.get(&(frontend.protocol(), frontend.port)) == Some(&false);
-            if !is_a_sharers {
+            if !belongs_to_sharer {
                 restricted.push((frontend, sources.clone()));
             }
         }

@@ -1,13 +1,13 @@
-//! What is ignored or in conflict.
+//! The warnings about the parts of a Service that are ignored or in conflict.
 
 use std::net::IpAddr;
 
-use crate::base::Text;
-use crate::base::net::Family;
-use crate::k8s::{EJECTION_ANNOTATION, UnknownNetwork};
+use crate::cluster::{EJECTION_ANNOTATION, UnknownNetwork};
+use crate::util::Text;
+use crate::util::net::Family;
 
 /// OVN's limit on `affinity_timeout`.
-pub const LONGEST_AFFINITY: u32 = 65_535;
+pub const MAX_AFFINITY: u32 = 65_535;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum Warning {
@@ -22,7 +22,7 @@ pub enum Warning {
     #[error("its {0} ingress IP is closed to all, because none of its source ranges is {0}; {all} opens it", all = .0.everything())]
     ClosedFamily(Family),
     #[error(
-        "the affinity timeout of {0} s is cut to {LONGEST_AFFINITY} s, the longest that OVN allows"
+        "the affinity timeout of {0} s is cut to {MAX_AFFINITY} s, the longest that OVN allows"
     )]
     AffinityClamped(u32),
     #[error("topology hints are ignored, because some ready endpoints have none")]
@@ -52,7 +52,7 @@ pub enum Warning {
 }
 
 impl Warning {
-    /// The `reason` of its Event.
+    /// The `reason` of the warning's Event.
     pub fn reason(&self) -> &'static str {
         match self {
             Self::Conflict { .. } => "AddressConflict",

@@ -5,11 +5,13 @@ use std::net::IpAddr;
 use serde_json::Value;
 
 use super::objects::{Object, service};
-use crate::base::Name;
-use crate::base::settings::{EgressSettings, Settings};
-use crate::k8s::{Changed, Completeness, Delta, Kind, Liveness, State, Update};
+use crate::cluster::{Changed, Completeness, State, Update};
+use crate::failover::api::Liveness;
+use crate::kube::{Delta, Kind};
 use crate::services::{Inputs, Model, Resolved, resolve};
+use crate::settings::{EgressSettings, Settings};
 use crate::topology::ForeignVips;
+use crate::util::Name;
 
 #[derive(Default)]
 pub struct Cluster {
@@ -51,7 +53,7 @@ impl Cluster {
     pub fn change(&mut self, objects: impl IntoIterator<Item = (Value, bool)>) -> Changed {
         let mut changed = Changed::default();
         for (object, exists) in objects {
-            self.state.apply(Update::of(&object, exists), &mut changed);
+            self.state.apply(Update::from_json(&object, exists), &mut changed);
         }
         self.state.add_contenders(&mut changed);
         changed

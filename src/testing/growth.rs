@@ -7,9 +7,9 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::bgp::{Bgp, configurations};
 use crate::egress::EgressServices;
-use crate::election::{Request, elect};
+use crate::failover::election::{Request, elect};
+use crate::pools::bgp::{Bgp, configurations};
 
 /// The objects for a size.
 type Axis = fn(usize) -> Vec<Value>;
@@ -32,9 +32,9 @@ fn seconds(objects: Vec<Value>) -> f64 {
         let start = Instant::now();
         let cluster = Cluster::with_metallb(objects);
         let Cluster { state, settings, .. } = &cluster;
-        let egress = EgressServices::of(state, settings);
-        black_box(Rendered::of(&cluster));
-        black_box(crate::ipam::allocate(state, Default::default(), settings));
+        let egress = EgressServices::new(state, settings);
+        black_box(Rendered::new(&cluster));
+        black_box(crate::pools::allocator::allocate(state, Default::default(), settings));
         black_box(elect(Request::all(state, &egress, settings), state, &Default::default()));
         black_box(
             Bgp::new(state, settings, &egress, &Default::default(), |_| Vec::new())

@@ -6,22 +6,22 @@ use std::net::SocketAddr;
 use itertools::Itertools;
 
 use super::cluster::Cluster;
-use crate::base::Name;
-use crate::nbdb::diff::Wanted;
+use crate::nbdb::diff::Desired;
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{Cache, Uuid};
-use crate::rows::{Derived, Groups, View};
 use crate::topology::stored::address_variable;
 use crate::topology::{NodeTopology, Side, Topology};
+use crate::util::Name;
+use crate::writer::rows::{Derived, Groups, View};
 
 pub struct Rendered {
     pub derived: Derived,
     /// A frozen Service keeps what it had.
-    pub rows: BTreeMap<Name, Wanted>,
+    pub rows: BTreeMap<Name, Desired>,
 }
 
 impl Rendered {
-    pub fn of(cluster: &Cluster) -> Self {
+    pub fn new(cluster: &Cluster) -> Self {
         let nodes = cluster.state.nodes.iter().enumerate().map(|(at, (name, node))| {
             let row = |table| Some(Uuid::from_u64_pair(table, at as u64));
             NodeTopology {
@@ -35,13 +35,13 @@ impl Rendered {
                 management_port: row(3),
                 external_port: row(4),
                 steering_switch: row(5),
-                is_local_gateway: false,
+                gateway_mode: node.gateway_mode(),
             }
         });
-        let topology = Topology::of(nodes.collect());
+        let topology = Topology::from_nodes(nodes.collect());
         let mut groups = Groups::choose(&topology, &Cache::default(), cluster.settings.services);
         groups.source_ranges = Some(Uuid::nil());
-        for (at, group) in groups.of_load_balancers.iter_mut().enumerate() {
+        for (at, group) in groups.load_balancer_groups.iter_mut().enumerate() {
             group.uuid = Uuid::from_u64_pair(6, at as u64);
         }
         let derived = Derived { topology, groups, ..Derived::default() };
@@ -70,7 +70,7 @@ impl Rendered {
     pub fn serving(&self, node: &str, side: Side, vip: &str) -> Option<(&LoadBalancer, &str)> {
         let Derived { topology, groups, .. } = &self.derived;
         let (node, socket) = (topology.position(node).unwrap(), vip.parse::<SocketAddr>().unwrap());
-        let family = crate::base::net::Family::of(socket.ip());
+        let family = crate::util::net::Family::of(socket.ip());
         let index =
             topology.nodes[node].node_port_addresses_of(family).position(|it| it == socket.ip());
         let template =

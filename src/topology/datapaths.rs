@@ -13,6 +13,7 @@ impl NodeSet {
         Self(FixedBitSet::from_iter([node]))
     }
 
+    /// The nodes whose flag is true, given one flag for each node in order.
     pub fn matching(flags: impl Iterator<Item = bool>) -> Self {
         Self(flags.enumerate().filter(|(_, flag)| *flag).map(|(node, _)| node).collect())
     }
@@ -62,7 +63,7 @@ impl Sub for &NodeSet {
     }
 }
 
-/// Pods and the node meet load balancers on its switch; outside clients on its gateway router.
+/// Pods and the node meet load balancers on the node's switch. Outside clients meet them on its gateway router.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Side {
     Switch,
@@ -96,11 +97,12 @@ impl Datapaths {
         switches.chain(self.routers.iter().map(|node| (node, Side::Router)))
     }
 
-    /// Those that belong to these nodes.
-    pub fn of(&self, nodes: &NodeSet) -> Self {
+    /// The datapaths that belong to these nodes.
+    pub fn on_nodes(&self, nodes: &NodeSet) -> Self {
         Self { switches: &self.switches & nodes, routers: &self.routers & nodes }
     }
 
+    /// Only the switches, or only the routers.
     pub fn on(&self, side: Side) -> Self {
         match side {
             Side::Switch => Self { switches: self.switches.clone(), routers: NodeSet::default() },
@@ -108,6 +110,7 @@ impl Datapaths {
         }
     }
 
+    /// The union of both sets.
     pub fn with(mut self, other: &Self) -> Self {
         self.switches.0.union_with(&other.switches.0);
         self.routers.0.union_with(&other.routers.0);
@@ -119,7 +122,7 @@ impl Datapaths {
         self.routers.0.difference_with(&other.routers.0);
     }
 
-    /// Takes out those that are also in `other`, and returns them.
+    /// Takes out the datapaths that are also in `other`, and returns them.
     pub fn take(&mut self, other: &Self) -> Self {
         let taken = Self {
             switches: &self.switches & &other.switches,

@@ -8,22 +8,22 @@ use itertools::{Itertools, chain};
 
 use super::datapaths::{Datapaths, NodeSet, Side};
 use super::node::NodeTopology;
-use super::{ovnkube, recover, stored};
-use crate::base::Text;
-use crate::base::net::{self, Family};
-use crate::base::settings::{Names, Settings};
-use crate::k8s::{Network, State};
+use super::{recover, stored};
+use crate::cluster::State;
 use crate::nbdb::{Cache, Set, Uuid};
-
-const DEFAULT_MASQUERADE_SUBNETS: [&str; 2] = ["169.254.169.0/29", "fd69::/125"];
+use crate::ovnkube::names::{LAYER2_ROUTER, LAYER2_SWITCH};
+use crate::ovnkube::{self, Names, Network};
+use crate::settings::Settings;
+use crate::util::Text;
+use crate::util::net::Family;
 
 /// One network: all that a Service's rows depend on, beyond the Services and their slices.
 #[derive(Debug, Clone, Default)]
 pub struct Topology {
-    /// What the names of its rows start with, which is nothing on the default network.
+    /// What the names of the network's rows start with. It is empty on the default network.
     pub prefix: Text,
     pub names: Names,
-    /// Whether it is left empty, because a layer 2 switch has several nodes' pods and so could not
+    /// Whether the topology is left empty, because a layer 2 switch has several nodes' pods and so could not
     /// give each node its own backends.
     pub is_switch_shared: bool,
     /// Whether this database is that of one node of an interconnect, which no other is to join.
@@ -45,8 +45,9 @@ pub struct Topology {
     pub selection_fields: Set<Text>,
     /// Whether some nodes are known only from NB.
     pub has_unknown_nodes: bool,
-    masquerade_subnets: Vec<IpNet>,
-    most_addresses: [usize; 2],
+    /// The masquerade subnets of all nodes. Those of this database's own nodes come first.
+    pub masquerade_subnets: Vec<IpNet>,
+    max_addresses: [usize; 2],
     by_address: HashMap<IpAddr, usize>,
 }
 
@@ -55,22 +56,25 @@ impl Topology {
         let names = &settings.names;
         let recovered = recover::unknown_nodes(state, cache, names);
         let known = state.nodes.iter().map(|(name, node)| (name.name.as_str(), node));
-        let nodes = (known.chain(recovered.iter().map(|(name, node)| (name.as_str(), node))))
+        let unknown = recovered.iter().map(|(name, node)| (name.as_str(), node));
+        let nodes = known
+            .chain(unknown)
             .filter_map(|(name, node)| NodeTopology::find(name, node, cache, names));
-        let topology = Self::of(nodes.sorted_by(|a, b| a.name.cmp(&b.name)).collect());
+        let topology = Self::from_nodes(nodes.sorted_by(|a, b| a.name.cmp(&b.name)).collect());
 
-        let own = || topology.nodes.iter().filter_map(|it| state.node(&it.name));
-        let own_first = chain(own(), state.nodes.iter().map(|(_, node)| node));
-        let mut masquerade_subnets = match state.nodes.iter().next() {
-            None => recover::masquerade_subnets(cache),
-            Some(_) => own_first.flat_map(|it| &it.masquerade_subnets).copied().collect(),
+        let own_nodes = || topology.nodes.iter().filter_map(|node| state.node(&node.name));
+        let has_nodes = state.nodes.iter().next().is_some();
+        let masquerade_subnets: Vec<IpNet> = if has_nodes {
+            let own_first = chain(own_nodes(), state.nodes.iter().map(|(_, node)| node));
+            own_first.flat_map(|node| &node.masquerade_subnets).copied().collect()
+        } else {
+            recover::masquerade_subnets(cache)
         };
-        masquerade_subnets.extend(&topology.masquerade_subnets);
         let cluster_router = cache.routers.named(&names.cluster_router).map(|(uuid, _)| uuid);
         let policies = ovnkube::reroute_policies(cache, cluster_router);
         let rerouted = policies.filter_map(|(_, row)| ovnkube::egress_service_of(row));
         Self {
-            is_one_node_zone: topology.nodes.len() == 1 && own().any(|it| it.has_own_nb),
+            is_one_node_zone: topology.nodes.len() == 1 && own_nodes().any(|node| node.has_own_nb),
             masquerade_subnets: masquerade_subnets.into_iter().unique().collect(),
             has_unknown_nodes: !recovered.is_empty()
                 || state.nodes.names().any(|name| state.nodes.is_malformed(name)),
@@ -82,33 +86,38 @@ impl Topology {
         }
     }
 
-    /// What the default network's nodes have of a user-defined one. Its source ranges are enforced
-    /// once its own port group has the ports.
-    pub fn of_network(&self, network: &Network, cache: &Cache) -> Self {
+    /// The topology of a user-defined network, on the nodes of this default one. That network's source ranges are
+    /// enforced once its own port group has the ports.
+    pub fn for_network(&self, network: &Network, cache: &Cache) -> Self {
         let prefix = network.prefix();
-        let names = Names::of_network(&prefix);
-        let switch = network.is_layer2.then(|| names.switch.of("ovn_layer2_switch"));
+        let names = Names::for_network(&prefix);
+        let switch =
+            if network.is_layer2 { Some(names.switch.for_node(LAYER2_SWITCH)) } else { None };
         let nodes =
-            self.nodes.iter().filter_map(|it| it.on_network(switch.as_deref(), cache, &names));
+            self.nodes.iter().filter_map(|node| node.on_network(switch.as_deref(), cache, &names));
         let nodes = nodes.collect_vec();
         let is_switch_shared = network.is_layer2 && nodes.len() > 1;
-        let topology = Self::of(if is_switch_shared { Vec::new() } else { nodes });
+        let topology = Self::from_nodes(if is_switch_shared { Vec::new() } else { nodes });
         let group = cache.port_groups.named(&stored::source_range_group(&network.name));
         let lacking = |port: fn(&NodeTopology) -> Option<Uuid>| {
-            let has = |node| {
-                group.zip(port(node)).is_some_and(|((_, it), port)| it.ports.contains(&port))
+            let is_in_group = |node| match (group, port(node)) {
+                (Some((_, row)), Some(uuid)) => row.ports.contains(&uuid),
+                _ => false,
             };
-            NodeSet::matching(topology.nodes.iter().map(|node| !has(node)))
+            NodeSet::matching(topology.nodes.iter().map(|node| !is_in_group(node)))
         };
-        let router = match network.is_layer2 {
-            true => cache.routers.named(&format!("{prefix}transit_router")),
-            false => cache.routers.named(&names.cluster_router),
+        let router = if !self.is_one_node_zone {
+            None
+        } else if network.is_layer2 {
+            cache.routers.named(&format!("{prefix}{LAYER2_ROUTER}"))
+        } else {
+            cache.routers.named(&names.cluster_router)
         };
         Self {
-            cluster_router: router.filter(|_| self.is_one_node_zone).map(|(uuid, _)| uuid),
+            cluster_router: router.map(|(uuid, _)| uuid),
             unenforced: Datapaths {
-                switches: lacking(|it| it.management_port),
-                routers: lacking(|it| it.external_port),
+                switches: lacking(|node| node.management_port),
+                routers: lacking(|node| node.external_port),
             },
             masquerade_subnets: self.masquerade_subnets.clone(),
             selection_fields: self.selection_fields.clone(),
@@ -122,43 +131,39 @@ impl Topology {
 
     /// The router that translates what a host sends through a user-defined network's management port.
     pub fn management_router(&self) -> Option<Uuid> {
-        self.cluster_router.filter(|_| !self.prefix.is_empty())
+        if self.prefix.is_empty() { None } else { self.cluster_router }
     }
 
-    /// From nodes in the order of their names.
-    pub fn of(nodes: Vec<NodeTopology>) -> Self {
+    /// Builds the sets and indexes of these nodes, which must be sorted by name.
+    pub fn from_nodes(nodes: Vec<NodeTopology>) -> Self {
         let having =
             |test: &dyn Fn(&NodeTopology) -> bool| NodeSet::matching(nodes.iter().map(test));
         let in_zone =
             |zone: &Text| (zone.clone(), having(&|node| node.zone.as_ref() == Some(zone)));
-        let addresses = nodes
-            .iter()
-            .enumerate()
-            .flat_map(|(at, node)| node.addresses.iter().map(move |a| (*a, at)));
-        let most =
-            |family| nodes.iter().map(|node| node.node_port_addresses_of(family).count()).max();
+        let zones = nodes.iter().filter_map(|node| node.zone.as_ref()).unique();
+        let mut by_address = HashMap::new();
+        for (position, node) in nodes.iter().enumerate() {
+            for &address in &node.addresses {
+                by_address.insert(address, position);
+            }
+        }
+        let max_addresses = Family::BOTH.map(|family| {
+            let counts = nodes.iter().map(|node| node.node_port_addresses_of(family).count());
+            counts.max().unwrap_or(0)
+        });
         Self {
             all: Datapaths {
                 switches: having(&|node| node.switch.is_some()),
                 routers: having(&|node| node.router.is_some()),
             },
-            zones: nodes
-                .iter()
-                .filter_map(|node| node.zone.as_ref())
-                .unique()
-                .map(in_zone)
-                .collect(),
+            zones: zones.map(in_zone).collect(),
             untemplated: having(&|node| node.chassis.is_none()),
             unenforced: Datapaths {
                 switches: having(&|node| node.management_port.is_none()),
                 routers: having(&|node| node.external_port.is_none()),
             },
-            masquerade_subnets: DEFAULT_MASQUERADE_SUBNETS
-                .into_iter()
-                .filter_map(net::parse_cidr)
-                .collect(),
-            most_addresses: Family::BOTH.map(|family| most(family).unwrap_or(0)),
-            by_address: addresses.collect(),
+            max_addresses,
+            by_address,
             nodes,
             ..Self::default()
         }
@@ -173,16 +178,14 @@ impl Topology {
             && self.masquerade_subnets == other.masquerade_subnets
     }
 
-    /// Why it has no nodes.
+    /// Why the topology has no nodes.
     pub fn why_empty(&self) -> &'static str {
-        match (self.prefix.is_empty(), self.is_switch_shared) {
-            (true, _) => {
-                "NB has no node's switch or router; check --switch-name and --gateway-router-name"
-            }
-            (_, true) => {
-                "it is not served, because its layer 2 network has several nodes in this NB; that needs interconnect with one node in each zone"
-            }
-            _ => "NB has no switch or router of its network",
+        if self.prefix.is_empty() {
+            "NB has no node's switch or router; check --switch-name and --gateway-router-name"
+        } else if self.is_switch_shared {
+            "it is not served, because its layer 2 network has several nodes in this NB; that needs interconnect with one node in each zone"
+        } else {
+            "NB has no switch or router of its network"
         }
     }
 
@@ -213,21 +216,7 @@ impl Topology {
     }
 
     /// The most addresses of a family on which any node serves NodePorts.
-    pub fn most_addresses(&self, family: Family) -> usize {
-        self.most_addresses[family as usize]
-    }
-
-    /// The address under which a gateway router reaches its own node.
-    pub fn host_masquerade_address(&self, family: Family) -> Option<IpAddr> {
-        net::host_in(&self.masquerade_subnets, family, 2)
-    }
-
-    pub fn local_masquerade_address(&self, family: Family) -> Option<IpAddr> {
-        ovnkube::local_masquerade_address(&self.masquerade_subnets, family)
-    }
-
-    /// The source of traffic that a pod sends to itself through a Service. NetworkPolicy allows it.
-    pub fn hairpin_address(&self, family: Family) -> Option<IpAddr> {
-        net::host_in(&self.masquerade_subnets, family, 5)
+    pub fn max_addresses(&self, family: Family) -> usize {
+        self.max_addresses[family as usize]
     }
 }

@@ -1,10 +1,12 @@
-//! What OVN has for each node, and what others have put into NB.
+//! Joins the cluster's nodes with the switches and routers that they have in NB.
+//!
+//! Start with [`Topology`] in `discover.rs`. `foreign.rs` finds the VIPs that others have put into NB, and
+//! [`stored`] has the names and owners under which the agent's own rows are kept.
 
 mod datapaths;
 mod discover;
 mod foreign;
 mod node;
-pub mod ovnkube;
 mod recover;
 pub mod stored;
 

@@ -2,10 +2,11 @@
 
 use std::net::IpAddr;
 
-use crate::base::net::Family;
-use crate::base::settings::Names;
-use crate::k8s::{GatewayMode, Node};
+use crate::cluster::Node;
 use crate::nbdb::{Cache, Text, Uuid};
+use crate::ovnkube::names::external_port;
+use crate::ovnkube::{GatewayMode, Names};
+use crate::util::net::Family;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct NodeTopology {
@@ -13,25 +14,26 @@ pub struct NodeTopology {
     pub zone: Option<Text>,
     pub addresses: Vec<IpAddr>,
     pub serves_node_ports: bool,
-    /// The chassis that its template variables belong to, if templates can be used.
+    /// The chassis that the node's template variables belong to, if templates can be used.
     pub chassis: Option<Text>,
     pub switch: Option<Uuid>,
     pub router: Option<Uuid>,
-    /// A port of its switch, and one of its external switch. A port group's ACLs apply to every
+    /// A port of the node's switch, and one of its external switch. A port group's ACLs apply to every
     /// switch that has one of its ports.
     pub management_port: Option<Uuid>,
     pub external_port: Option<Uuid>,
-    /// Its external switch, in shared gateway mode.
+    /// The external switch that gets the steering port. Only a node in shared gateway mode has one.
     pub steering_switch: Option<Uuid>,
-    pub is_local_gateway: bool,
+    pub gateway_mode: Option<GatewayMode>,
 }
 
 impl NodeTopology {
-    /// Gives nothing for a node that has neither a switch nor a router in this database.
+    /// Returns `None` for a node that has neither a switch nor a router in this database.
     pub(super) fn find(name: &str, node: &Node, cache: &Cache, names: &Names) -> Option<Self> {
-        let router = cache.routers.named(&names.gateway_router.of(name));
-        let chassis = node.chassis.as_deref().or_else(|| router?.1.options.get("chassis"));
-        let localnet = node.gateway.as_ref().and_then(|it| it.localnet_port.as_ref());
+        let router =
+            cache.routers.named(&names.gateway_router.for_node(name)).map(|(_, router)| router);
+        let chassis = node.chassis.as_deref().or_else(|| router?.options.get("chassis"));
+        let localnet = node.gateway.as_ref().and_then(|gateway| gateway.localnet_port.as_ref());
         let localnet = localnet.and_then(|port| cache.ports.named(port)).map(|(uuid, _)| uuid);
         let is_shared = node.gateway_mode() == Some(GatewayMode::Shared);
         let rows = Self::named(name, cache, names);
@@ -39,13 +41,13 @@ impl NodeTopology {
             zone: node.zone().map(Text::from),
             addresses: node.addresses.clone(),
             serves_node_ports: !node.node_port_addresses().is_empty(),
-            chassis: chassis.filter(|_| cache.has_templates).map(Text::from),
-            steering_switch: rows.steering_switch.filter(|_| is_shared),
-            is_local_gateway: node.gateway_mode() == Some(GatewayMode::Local),
+            chassis: if cache.has_templates { chassis.map(Text::from) } else { None },
+            steering_switch: if is_shared { rows.steering_switch } else { None },
+            gateway_mode: node.gateway_mode(),
             external_port: localnet.or(rows.external_port),
             ..rows
         };
-        found.has_datapath().then_some(found)
+        if found.has_datapath() { Some(found) } else { None }
     }
 
     /// The same node on a user-defined network, where templates do not work. It is on a layer 2
@@ -57,42 +59,41 @@ impl NodeTopology {
         names: &Names,
     ) -> Option<Self> {
         let rows = Self::named(&self.name, cache, names);
-        let shared = |name| rows.router.and(cache.switches.named(name)).map(|(uuid, _)| uuid);
+        let switch = match layer2_switch {
+            None => rows.switch,
+            Some(_) if rows.router.is_none() => None,
+            Some(name) => cache.switches.named(name).map(|(uuid, _)| uuid),
+        };
         let found = Self {
             zone: self.zone.clone(),
             addresses: self.addresses.clone(),
             serves_node_ports: self.serves_node_ports,
-            switch: layer2_switch.map_or(rows.switch, shared),
+            switch,
             steering_switch: self.steering_switch.and(rows.steering_switch),
-            is_local_gateway: self.is_local_gateway,
+            gateway_mode: self.gateway_mode,
             ..rows
         };
-        found.has_datapath().then_some(found)
+        if found.has_datapath() { Some(found) } else { None }
     }
 
-    /// Only the rows that are named after a node.
+    /// Finds the rows that are named after a node, and leaves the other fields empty.
     fn named(name: &str, cache: &Cache, names: &Names) -> Self {
         let switch = |name: &str| cache.switches.named(name).map(|(uuid, _)| uuid);
         let port = |name: &str| cache.ports.named(name).map(|(uuid, _)| uuid);
-        let router = names.gateway_router.of(name);
+        let router = names.gateway_router.for_node(name);
         Self {
             name: name.into(),
-            switch: switch(&names.switch.of(name)),
+            switch: switch(&names.switch.for_node(name)),
             router: cache.routers.named(&router).map(|(uuid, _)| uuid),
-            steering_switch: switch(&names.external_switch.of(name)),
-            management_port: port(&names.management_port.of(name)),
-            external_port: port(&format!("etor-{router}")),
+            steering_switch: switch(&names.external_switch.for_node(name)),
+            management_port: port(&names.management_port.for_node(name)),
+            external_port: port(&external_port(&router)),
             ..Self::default()
         }
     }
 
     fn has_datapath(&self) -> bool {
         self.switch.is_some() || self.router.is_some()
-    }
-
-    /// The address that it shares with its gateway router.
-    pub fn gateway_address(&self, family: Family) -> Option<IpAddr> {
-        self.addresses.iter().copied().find(|&address| family.has(address))
     }
 
     pub fn node_port_addresses(&self) -> &[IpAddr] {

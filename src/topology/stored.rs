@@ -1,18 +1,46 @@
-//! The names under which the agent's shared rows are stored. They cannot change.
+//! The owners and the names under which the agent's rows are stored. They cannot change.
 
-use compact_str::format_compact;
+use compact_str::{ToCompactString, format_compact};
 
-use crate::base::Text;
-use crate::base::net::Family;
-use crate::base::text::digest;
-use crate::nbdb::GROUP_PREFIX;
+use crate::nbdb::{GROUP_PREFIX, Owner};
+use crate::util::net::Family;
+use crate::util::text::digest;
+use crate::util::{Name, Text};
+
+pub const SERVICE_KIND: &str = "Service";
+pub const EGRESS_KIND: &str = "EgressService";
+pub const SHARED_KIND: &str = "Cluster";
+pub const NETWORK_KIND: &str = "Network";
+
+pub fn service_owner(name: &Name) -> Owner {
+    Owner { kind: SERVICE_KIND.into(), name: name.to_compact_string() }
+}
+
+pub fn egress_owner(name: &Name) -> Owner {
+    Owner { kind: EGRESS_KIND.into(), name: name.to_compact_string() }
+}
+
+/// The owner of the rows that all Services share.
+pub fn topology_owner() -> Owner {
+    Owner { kind: SHARED_KIND.into(), name: "topology".into() }
+}
+
+/// The owner of the rows that the Services of a user-defined network share.
+pub fn network_owner(network: &str) -> Owner {
+    Owner { kind: NETWORK_KIND.into(), name: network.into() }
+}
+
+/// The owner of the rows that all egress services share.
+pub fn shared_egress_owner() -> Owner {
+    Owner { kind: SHARED_KIND.into(), name: "egress".into() }
+}
 
 /// The priority of the ACLs that enforce source ranges.
 pub const SOURCE_RANGE_PRIORITY: i64 = 1100;
 /// The port group whose ACLs enforce `loadBalancerSourceRanges`.
 pub const SOURCE_RANGE_GROUP: &str = "ovn_nb_agent_source_ranges";
 
-/// The same on a user-defined network.
+/// The port group whose ACLs enforce source ranges on a user-defined network.
 pub fn source_range_group(network: &str) -> Text {
     format_compact!("{SOURCE_RANGE_GROUP}_{}", digest(network))
 }
@@ -30,7 +58,7 @@ pub fn is_our_variable(name: &str) -> bool {
     name.starts_with("NODEIP_IPv4_agent_") || name.starts_with("NODEIP_IPv6_agent_")
 }
 
-/// The port through which a node's helper hands outside traffic to its gateway router on the
+/// The port through which the node agent hands outside traffic to its gateway router on the
 /// network with this prefix.
 pub fn steering_port(prefix: &str, node: &str) -> Text {
     format_compact!("ovn-nb-agent-door_{prefix}{node}")
@@ -38,5 +66,7 @@ pub fn steering_port(prefix: &str, node: &str) -> Text {
 
 /// The zone whose load balancer group has this name.
 pub fn zone_of_group(name: &str) -> Option<&str> {
-    Some(name.strip_prefix(GROUP_PREFIX)?.strip_prefix("zone_")?.rsplit_once('_')?.0)
+    let zone_and_side = name.strip_prefix(GROUP_PREFIX)?.strip_prefix("zone_")?;
+    let (zone, _side) = zone_and_side.rsplit_once('_')?;
+    Some(zone)
 }

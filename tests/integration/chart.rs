@@ -103,7 +103,6 @@ fn values_reach_the_objects_and_wrong_ones_are_refused() {
         ("image=mine:1", "image"),
         ("node.nb=", "nb"),
         ("node.stateDir=null", "stateDir"),
-        ("node.tolerations=null", "tolerations"),
         ("liveness=null", "liveness"),
         ("egres.enabled=true", "egres"),
         ("egress.enable=true", "enable"),

@@ -6,33 +6,39 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 
-/// From the bottom up. A module may use only those on earlier lines.
-const LAYERS: [&str; 13] = [
-    "base",
-    "k8s nbdb",
-    "topology liveness",
+/// From the bottom up. A module may use only those on earlier lines. A feature's `api` only parses
+/// objects, and so lies beneath the state that stores them.
+const LAYERS: [&str; 17] = [
+    "util",
+    "kube nbdb",
+    "ovnkube",
+    "settings",
+    "egress::api failover::api handover::api pools::api",
+    "cluster",
+    "topology",
     "services",
-    "egress ipam rpc",
-    "election",
-    "rows bgp",
-    "agent node report",
-    "api",
+    "egress rpc",
+    "failover",
+    "pools",
+    "controller node writer",
+    "offline",
     "handover",
-    "doctor install",
+    "inspect install",
     "config",
     "cli",
 ];
 
+/// No module may have more of the code than this.
+const MAX_PERCENT: usize = 15;
+
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src");
 
 /// Each file's module path, with its text up to its tests and without its comments.
-fn modules() -> BTreeMap<Vec<String>, String> {
-    let files = walkdir::WalkDir::new(SOURCE)
-        .min_depth(2)
-        .into_iter()
-        .map(|entry| entry.unwrap().into_path());
+pub fn modules() -> BTreeMap<Vec<String>, String> {
+    let files = walkdir::WalkDir::new(SOURCE).into_iter().map(|entry| entry.unwrap().into_path());
     let is_product = |path: &PathBuf| {
-        path.is_file()
+        path.extension().is_some_and(|extension| extension == "rs")
+            && !["lib.rs", "main.rs"].iter().any(|root| *path == Path::new(SOURCE).join(root))
             && !path.ends_with("tests.rs")
             && !path
                 .strip_prefix(SOURCE)
@@ -56,14 +62,33 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
 }
 
+/// The name in [`LAYERS`] of the module with this path.
+fn layered_name<'a>(mut path: impl Iterator<Item = &'a str>) -> String {
+    let top = path.next().unwrap();
+    if path.next() == Some("api") { format!("{top}::api") } else { top.into() }
+}
+
 #[test]
 fn a_module_uses_only_lower_layers() {
     let layer =
         |name: &str| LAYERS.iter().position(|line| line.split(' ').contains(name)).expect(name);
     for (module, code) in modules() {
-        for used in code.split("crate::").skip(1).filter_map(|rest| words(rest).next()) {
-            assert!(used == module[0] || layer(used) < layer(&module[0]), "{module:?} uses {used}");
+        let own = layered_name(module.iter().map(String::as_str));
+        for path in code.split("crate::").skip(1) {
+            let used = layered_name(words(path));
+            assert!(used == own || layer(&used) < layer(&own), "{module:?} uses {used}");
         }
+    }
+}
+
+#[test]
+fn no_module_has_too_much_of_the_code() {
+    let modules = modules().into_iter();
+    let sizes = modules.map(|(module, code)| (module[0].clone(), code.lines().count()));
+    let sizes = sizes.into_grouping_map().sum();
+    let total: usize = sizes.values().sum();
+    for (module, lines) in sizes {
+        assert!(100 * lines <= MAX_PERCENT * total, "{module} has {lines} of {total} lines");
     }
 }
 

@@ -28,6 +28,7 @@ mod networks;
 mod one_shot;
 mod pool_history;
 mod pools;
+mod reference;
 mod released;
 mod replicas;
 mod scale;

@@ -1,4 +1,4 @@
-//! The node helper's rules.
+//! The node agent's rules.
 
 use crate::lab::*;
 use crate::support::*;

@@ -144,6 +144,10 @@ imagePullPolicy: {{ . }}
 {{- end }}
 {{- end }}
 
+{{- define "clusterTolerations" -}}
+{{ .Values.cluster.tolerations | default (list (dict "key" "node-role.kubernetes.io/control-plane" "effect" "NoSchedule")) | toJson }}
+{{- end }}
+
 {{- define "unprivileged" -}}
 {runAsNonRoot: true, runAsUser: 65534, readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
 {{- end }}

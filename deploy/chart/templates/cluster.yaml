@@ -15,7 +15,7 @@ spec:
       # Its probes must not depend on the egress policies that it steers.
       hostNetwork: true
       nodeSelector: {{ toJson .Values.cluster.nodeSelector }}
-      tolerations: {{ toJson .Values.cluster.tolerations }}
+      tolerations: {{ include "clusterTolerations" . }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: agent

@@ -11,7 +11,7 @@ spec:
       priorityClassName: system-node-critical
       hostNetwork: true
       nodeSelector: {kubernetes.io/os: linux}
-      tolerations: {{ toJson .Values.node.tolerations }}
+      tolerations: {{ .Values.node.tolerations | default (list (dict "operator" "Exists")) | toJson }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: helper

@@ -7,7 +7,7 @@ kind: ServiceAccount
 metadata: {name: {{ $name }}-{{ . }}, namespace: {{ $namespace }}}
 ---
 {{- end }}
-# All that the nb sidecar and the node helper may do. Pools are for explain, and reviews for its callers.
+# All that the nb sidecar and the node agent may do. Pools are for explain, and reviews for its callers.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: {{ $name }}-read}

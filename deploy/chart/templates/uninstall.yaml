@@ -84,7 +84,7 @@ spec:
       # It must not depend on the Services that it moves.
       hostNetwork: true
       nodeSelector: {{ toJson .Values.cluster.nodeSelector }}
-      tolerations: {{ toJson .Values.cluster.tolerations }}
+      tolerations: {{ include "clusterTolerations" . }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: uninstall

@@ -8,7 +8,7 @@ fn backends(cluster: &Cluster, node: &str) -> [String; 2] {
     let model = cluster.model("web");
     let served = model.frontends.last().unwrap();
     [&served.inside, &served.outside]
-        .map(|it| it.choice.at(node, Some("a")).backends.iter().join(" "))
+        .map(|traffic| traffic.backend_set.at(node, Some("a")).backends.iter().join(" "))
 }
 
 fn with(endpoints: &[&str]) -> Vec<Value> {
@@ -19,7 +19,7 @@ fn with(endpoints: &[&str]) -> Vec<Value> {
 fn the_cluster_set_follows_the_rules() {
     let other = |endpoints: &[&str]| slice("web", endpoints).named("other");
     let one = || slice("web", &["10.0.0.1"]);
-    for (case, slices, wanted) in [
+    for (case, slices, expected) in [
         ("empty conditions mean ready", with(&["10.0.0.1"]), "10.0.0.1:8080"),
         (
             "the best condition counts",
@@ -68,7 +68,7 @@ fn the_cluster_set_follows_the_rules() {
             "10.0.0.1:8080",
         ),
     ] {
-        assert_eq!(backends(&Cluster::new(all![web(), slices]), "n1"), [wanted; 2], "{case}");
+        assert_eq!(backends(&Cluster::new(all![web(), slices]), "n1"), [expected; 2], "{case}");
     }
 }
 
@@ -76,7 +76,7 @@ fn the_cluster_set_follows_the_rules() {
 fn the_policies_say_who_gets_the_local_set() {
     let (local, all) = ("10.0.0.1:8080", "10.0.0.2:8080");
     let external = || web().external("192.0.2.1");
-    for (case, service, node, wanted) in [
+    for (case, service, node, expected) in [
         ("internal, draining on its own node", web().internally_local(), "n1", [local, local]),
         ("internal, with none here", web().internally_local(), "n3", ["", ""]),
         ("external, short-circuited", external().local(), "n1", [all, local]),
@@ -85,7 +85,7 @@ fn the_policies_say_who_gets_the_local_set() {
         ("the external one is not", web().local(), "n3", [all, all]),
     ] {
         let cluster = Cluster::new(all![service, with(&["10.0.0.1 n1 draining", "10.0.0.2 n2"])]);
-        assert_eq!(backends(&cluster, node), wanted, "{case}");
+        assert_eq!(backends(&cluster, node), expected, "{case}");
     }
 }
 
@@ -93,7 +93,7 @@ fn the_policies_say_who_gets_the_local_set() {
 fn an_ejected_nodes_endpoints_count_as_not_ready_unless_none_would_be_left() {
     let (first, second, both) = ("10.0.0.1:8080", "10.0.0.2:8080", "10.0.0.1:8080 10.0.0.2:8080");
     let asks = |value| web().annotate("ovn-nb-agent/eject-dead-nodes", value);
-    for (case, service, [one, two], wanted) in [
+    for (case, service, [one, two], expected) in [
         ("another is left", web(), ["n1", "n2"], second),
         ("one with no node is left", web(), ["n1", ""], second),
         ("a terminating one is left", web(), ["n1", "n2 draining"], second),
@@ -107,7 +107,7 @@ fn an_ejected_nodes_endpoints_count_as_not_ready_unless_none_would_be_left() {
         let endpoints = with(&[&format!("10.0.0.1 {one}"), &format!("10.0.0.2 {two}")]);
         let mut cluster = Cluster::new(all![service, endpoints]);
         assert!(cluster.set_liveness(ejecting(&["n1"])).endpoints.contains_key(&name("web")));
-        assert_eq!(backends(&cluster, "n1"), [wanted; 2], "{case}");
+        assert_eq!(backends(&cluster, "n1"), [expected; 2], "{case}");
     }
 }
 

@@ -1,10 +1,10 @@
 use itertools::Itertools;
 use serde_json::json;
 
-use crate::base::net::parse_cidr;
 use crate::services::Resolved;
 use crate::testing::*;
 use crate::topology::ForeignVips;
+use crate::util::net::parse_cidr;
 
 /// The Services that serve a VIP, where node 1 serves NodePorts.
 fn owners(cluster: &Cluster, vip: &str) -> String {
@@ -14,10 +14,10 @@ fn owners(cluster: &Cluster, vip: &str) -> String {
         model
             .frontends
             .iter()
-            .flat_map(|it| it.frontend.destinations(&node))
-            .any(|it| it.socket.to_string() == vip)
+            .flat_map(|served| served.frontend.destinations(&node))
+            .any(|destination| destination.socket.to_string() == vip)
     };
-    cluster.state.services.names().map(|it| it.name.as_str()).filter(serves).join(" ")
+    cluster.state.services.names().map(|name| name.name.as_str()).filter(serves).join(" ")
 }
 
 #[test]
@@ -25,8 +25,8 @@ fn of_conflicting_claims_the_best_keeps_the_port() {
     let (old, new) = (|| service("old", "10.96.0.11").created(2020), || web().created(2024));
     let (shared, vip) = ("198.51.100.1", "198.51.100.1:80");
     let accepted =
-        |it: Object| it.set("status.loadBalancer.ingress.0.ports", json!([{"port": 80}]));
-    let proxied = |it: Object| it.set("status.loadBalancer.ingress.0.ipMode", "Proxy");
+        |object: Object| object.set("status.loadBalancer.ingress.0.ports", json!([{"port": 80}]));
+    let proxied = |object: Object| object.set("status.loadBalancer.ingress.0.ipMode", "Proxy");
     for (case, objects, vip, winner) in [
         ("a cluster IP", all![old().external("10.96.0.10"), new()], "10.96.0.10:80", "web"),
         (

@@ -2,6 +2,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::services::{Resolved, resolve};
 use crate::testing::*;
 
 const RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
@@ -16,10 +17,11 @@ fn addresses(count: u16) -> Vec<String> {
 
 #[test]
 fn a_service_on_a_network_of_its_own_has_only_that_networks_addresses() {
-    let (web, own) = (service("red/web", "10.96.0.10"), mirror("red/web", &["10.128.0.3 n1"]));
+    let web = service("red/web", "10.96.0.10");
+    let own = mirror("red/web", &["10.128.0.3 n1"]);
     let with = |endpoint| mirror("red/web", &["10.128.0.3 n1", endpoint]);
     let second = |network| attachment("red", network, "layer3", 1).named("second");
-    for (case, objects, wanted) in [
+    for (case, objects, expected) in [
         ("a mirror", all![own], "10.128.0.3:8080"),
         ("it lags", all![], ""),
         (
@@ -68,20 +70,20 @@ fn a_service_on_a_network_of_its_own_has_only_that_networks_addresses() {
         let ordinary = slice("red/web", &["10.128.0.9 n1", "10.244.1.3 n1"]);
         let cluster = Cluster::new(all![tenant("red", "layer3", 1), web, ordinary, objects]);
         match resolve(&Name::new("red", "web"), cluster.inputs()) {
-            Resolved::Served(it) => assert_eq!(
-                it.frontends[0].inside.choice.otherwise.backends.iter().join(" "),
-                wanted,
+            Resolved::Served(model) => assert_eq!(
+                model.frontends[0].inside.backend_set.otherwise.backends.iter().join(" "),
+                expected,
                 "{case}"
             ),
             other => assert!(
-                !wanted.is_empty() && other.warnings()[0].to_string().contains(wanted),
+                !expected.is_empty() && other.warnings()[0].to_string().contains(expected),
                 "{case}"
             ),
         }
     }
     let cluster =
         Cluster::new(all![crate::testing::web(), mirror("default/web", &["10.128.0.3 n1"])]);
-    assert!(cluster.model("web").frontends[0].inside.choice.otherwise.backends.is_empty());
+    assert!(cluster.model("web").frontends[0].inside.backend_set.otherwise.backends.is_empty());
 }
 
 #[test]
@@ -95,7 +97,7 @@ fn a_service_is_absent_frozen_or_served() {
     let unserved = web()
         .load_balancer()
         .set("status.loadBalancer.ingress", json!([proxied, host, {"ip": "fd11::1"}]));
-    for (objects, wanted) in [
+    for (objects, expected) in [
         (all![service("web", "None")], "NoClusterIp"),
         (all![web().set("spec.type", "ExternalName")], "NoClusterIp"),
         (all![web().label(PROXY_LABEL, "other")], "OtherProxy"),
@@ -103,7 +105,7 @@ fn a_service_is_absent_frozen_or_served() {
         (all![web(), own_network], "UnknownNetwork"),
         (all![web().port(0)], "it is malformed: spec.ports.port: 0 is not between 1 and 65535"),
         (all![web(), malformed_slice("web")], "its EndpointSlice default/web-ipv4 is malformed"),
-        (all![large(1000, 100)], "its addresses times its ports, 100100, pass the limit of 100000"),
+        (all![large(410, 100)], "its addresses times its ports, 41100, pass the limit of 41000"),
         (
             all![large(99, 100), slice("web", &addresses(51))],
             "its 10000 frontends times its 51 endpoints",
@@ -124,7 +126,7 @@ fn a_service_is_absent_frozen_or_served() {
             Resolved::Frozen(why) => why.to_string(),
             Resolved::Served(model) => format!("{} frontends", model.frontends.len()),
         };
-        assert!(found.starts_with(wanted), "{found}");
+        assert!(found.starts_with(expected), "{found}");
     }
 }
 
@@ -157,8 +159,8 @@ fn source_ranges_close_every_family_and_say_what_allows_nobody() {
     ] {
         let cluster = Cluster::new(all![service]);
         let Model { frontends, warnings, .. } = cluster.model("web");
-        let text = |it: &ServedFrontend| {
-            it.allowed_sources.as_ref().map_or("all".into(), |it| it.iter().join(" "))
+        let text = |served: &ServedFrontend| {
+            served.allowed_sources.as_ref().map_or("all".into(), |sources| sources.iter().join(" "))
         };
         assert_eq!(frontends.iter().map(text).collect_vec(), [["all", "all"], allowed].concat());
         let found = warnings.iter().join("");

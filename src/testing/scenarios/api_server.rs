@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::base::Name;
-use crate::k8s::{Patch, Target, Verb};
+use crate::controller::{Patch, Target, Verb};
 use crate::testing::name;
+use crate::util::Name;
 
 const CLUSTER_SCOPED_KINDS: [&str; 3] = ["Node", "Namespace", "ExternalIPPool"];
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::k8s::State;
+use crate::cluster::State;
 use crate::nbdb::{Cache, Changes, Uuid};
 
 /// ovsdb-server deletes a row of these tables once no other row refers to it.
@@ -23,7 +23,7 @@ impl Northbound {
         for (uuid, (table, columns)) in &self.rows {
             snapshot[table][uuid] = json!({"initial": columns});
         }
-        Cache::of_snapshot(&snapshot)
+        Cache::from_snapshot(&snapshot)
     }
 
     /// Makes what is missing of these nodes' rows, on the default network and on each layer 3 network.

@@ -9,18 +9,20 @@ use serde_json::{Value, json};
 use super::api_server::ApiServer;
 use super::file::{Layout, Scenario, Step};
 use super::northbound::Northbound;
-use crate::agent::controller::{
-    Addresses, Decider, DecisionInputs, FENCE_ANNOTATION, service_warnings,
-};
-use crate::base::metrics::Metrics;
+use crate::cluster::{Changed, Pod};
 use crate::config::ConfigFile;
-use crate::election::reachability::Reachability;
-use crate::k8s::{Changed, Delta, NetworkAttachment, ObjectEvent, PendingPatches, Pod};
+use crate::controller::{
+    Addresses, Decider, DecisionInputs, FENCE_ANNOTATION, PendingPatches, service_warnings,
+};
+use crate::failover::election::reachability::Reachability;
+use crate::inspect::explain::Explanation;
+use crate::inspect::plan::Plan;
+use crate::kube::{Delta, ObjectEvent};
 use crate::node::simulated::SimulatedNode;
-use crate::report::explain::Explanation;
-use crate::report::plan::Plan;
-use crate::rows::Derived;
+use crate::ovnkube::NetworkAttachment;
 use crate::testing::{Cluster, ejecting, node};
+use crate::util::metrics::Metrics;
+use crate::writer::rows::Derived;
 
 /// The leader and the writer must each come to rest within this many rounds.
 const MAX_ROUNDS: usize = 20;
@@ -177,15 +179,15 @@ impl Run {
         let mut text = String::new();
         for _ in 0..MAX_ROUNDS {
             let cache = self.northbound.cache();
-            let derived = Derived::of(state, &cache, settings);
+            let derived = Derived::new(state, &cache, settings);
             let view = derived.view(state, &cache, settings);
-            let plan = Plan::of(view, view.all_work());
+            let plan = Plan::new(view, view.all_keys());
             if plan.owners.is_empty() {
                 return text;
             }
             for owner in &plan.owners {
                 write!(text, "{}\n{}", owner.owner, owner.rows.iter().format("")).unwrap();
-                self.northbound.transact(&view.step(&owner.work).changes);
+                self.northbound.transact(&view.step(&owner.key).changes);
             }
         }
         panic!("the writer never comes to rest:\n{text}");
@@ -212,9 +214,9 @@ impl Run {
     fn explain(&self, question: &str) -> String {
         let Cluster { state, settings, .. } = &self.cluster;
         let cache = self.northbound.cache();
-        let derived = Derived::of(state, &cache, settings);
+        let derived = Derived::new(state, &cache, settings);
         let view = derived.view(state, &cache, settings);
-        let explanation = Explanation::of(view, &question.parse().unwrap(), None, false);
+        let explanation = Explanation::new(view, &question.parse().unwrap(), None, false);
         self.northbound.with_names_for_uuids(explanation.to_string())
     }
 }

@@ -1,0 +1,75 @@
+//! What some updates really changed.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::cluster::Port;
+use crate::util::{Name, Text};
+
+#[derive(Debug, Clone, Default)]
+pub struct Changed {
+    /// Services that changed, and those whose claims may come out differently.
+    pub services: HashSet<Name>,
+    /// Services whose endpoints changed, each with when the cause of that happened.
+    pub endpoints: HashMap<Name, Option<Timestamp>>,
+    /// The ingress IPs and external IPs that the changed Services had before, or have now.
+    pub exposed_addresses: HashSet<IpAddr>,
+    pub nodes: bool,
+    /// Whether a namespace's user-defined network changed.
+    pub networks: bool,
+    pub liveness: bool,
+    /// The addresses that Pods have taken or left, each with the Pod's namespace.
+    pub pods: HashSet<(Text, IpAddr)>,
+    /// The namespaces whose Pods have been listed.
+    pub pod_lists: HashSet<Text>,
+    /// Whether a Service began or ceased to have egress annotations or an `EgressService`.
+    pub egress_names: bool,
+    /// Whether a pool or another of MetalLB's resources changed, or a Service that may use a pool or
+    /// that has an address of one.
+    pub pools: bool,
+    /// Whether a Service's claims became unknown, or known again.
+    pub unknown_claims: bool,
+    /// Objects that have become malformed, each with the cause.
+    pub errors: Vec<String>,
+    pub(super) contested: Contested,
+}
+
+/// The ports and addresses that Services other than the changed ones may have won or lost.
+#[derive(Debug, Clone, Default)]
+pub struct Contested {
+    pub ports: HashSet<Port>,
+    pub addresses: HashSet<IpAddr>,
+    /// The namespaces in which a `Local` Service with affinity changed.
+    pub affinity: HashSet<Text>,
+    /// Whether every Service with an external IP must be resolved again.
+    pub external_ips: bool,
+    /// Whether every exposed Service must be resolved again.
+    pub everything: bool,
+}
+
+impl Changed {
+    /// The Services that must be resolved again, each once.
+    pub fn dirty_services(&self) -> impl Iterator<Item = &Name> {
+        let others = self.endpoints.keys().filter(|name| !self.services.contains(name));
+        self.services.iter().chain(others)
+    }
+
+    pub fn merge(&mut self, later: &Self) {
+        self.services.extend(later.services.iter().cloned());
+        for (name, &triggered) in &later.endpoints {
+            let earliest = self.endpoints.entry(name.clone()).or_default();
+            *earliest = earliest.or(triggered);
+        }
+        self.exposed_addresses.extend(&later.exposed_addresses);
+        self.pods.extend(later.pods.iter().cloned());
+        self.pod_lists.extend(later.pod_lists.iter().cloned());
+        self.egress_names |= later.egress_names;
+        self.nodes |= later.nodes;
+        self.networks |= later.networks;
+        self.liveness |= later.liveness;
+        self.pools |= later.pools;
+        self.unknown_claims |= later.unknown_claims;
+    }
+}

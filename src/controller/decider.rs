@@ -1,0 +1,85 @@
+//! Makes the leader's decisions from the state. It sends nothing: `term.rs` does that.
+
+use super::addresses::Addresses;
+use super::decision::{Decision, DecisionInputs};
+use super::frr;
+use super::hosts::Hosts;
+use crate::cluster::State;
+use crate::egress::EgressServices;
+use crate::kube::ObjectEvent;
+use crate::pools::bgp::Bgp;
+use crate::services::{self, Inputs};
+use crate::settings::Settings;
+use crate::topology::ForeignVips;
+use crate::util::Name;
+use crate::util::text::count;
+
+/// What the leader remembers from one decision to the next.
+pub struct Decider {
+    pub egress: EgressServices,
+    pub hosts: Hosts,
+    pub addresses: Addresses,
+}
+
+impl Decider {
+    pub fn new(addresses: Addresses, state: &State, settings: &Settings) -> Self {
+        Self { egress: EgressServices::new(state, settings), hosts: Hosts::default(), addresses }
+    }
+
+    /// Makes one decision. Failover's patches go first, since only so many are sent at once.
+    pub fn decide(&mut self, inputs: DecisionInputs) -> Decision {
+        let DecisionInputs { state, settings, metrics, reachability, pending, .. } = inputs;
+        let mut decision = Decision::default();
+        self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
+        self.hosts.record(state, &self.egress, settings, &mut decision);
+        let succession = |name| self.hosts.succession(name, &self.egress, state);
+        if inputs.has_listed_bgp
+            && !state.lacks_bgp_kind()
+            && let Some(bgp) = Bgp::new(state, settings, &self.egress, reachability, succession)
+        {
+            frr::configure(bgp, state, pending, &mut decision);
+        }
+        self.addresses.allocate(inputs, &mut decision);
+        decision.warnings.extend(ejections(state).chain(restorations(state)));
+        decision
+    }
+}
+
+/// The Events for what is ignored of a Service, or keeps it frozen.
+pub fn service_warnings(name: &Name, state: &State, settings: &Settings) -> Vec<ObjectEvent> {
+    // The leader does not see NB, and so knows of no other owner's VIPs.
+    let inputs = Inputs { state, settings, foreign: &ForeignVips::default() };
+    let mut events = Vec::new();
+    for warning in services::resolve(name, inputs).warnings() {
+        events.push(ObjectEvent::warning(name, state, warning.reason(), warning));
+    }
+    if let Some(why) = services::frozen_reason(name, state)
+        && let Some(reason) = why.reason()
+    {
+        let message = format_args!("its rows are left as they are, because {why}");
+        events.push(ObjectEvent::warning(name, state, reason, message));
+    }
+    events
+}
+
+fn ejections(state: &State) -> impl Iterator<Item = ObjectEvent> {
+    state.liveness.passed_over.iter().filter_map(|node| {
+        let node = state.nodes.object(&Name::global(node))?;
+        let message = "it does not answer other nodes, so its endpoints get no new connections";
+        Some(ObjectEvent::warning_in(&state.nodes, &node.name, "NodeEjected", message))
+    })
+}
+
+/// Node agents cannot record Events, so they tell the leader.
+fn restorations(state: &State) -> impl Iterator<Item = ObjectEvent> {
+    state.liveness.restorations.iter().filter_map(|(node, &times)| {
+        let node = state.nodes.object(&Name::global(node))?;
+        // Each message is an Event of its own, so the count is rounded down to a power of two.
+        let power_of_two = 1 << times.ilog2();
+        let times = count(power_of_two, "time");
+        let message = format_args!(
+            "something flushed or changed the agent's nftables rules, and it has restored them at least {times}"
+        );
+        Some(ObjectEvent::warning_in(&state.nodes, &node.name, "RulesRestored", message))
+    })
+}

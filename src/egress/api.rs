@@ -1,0 +1,143 @@
+//! The two ways of asking for an egress service: annotations, and the `EgressService` resource.
+
+use ipnet::IpNet;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::kube::Selector;
+use crate::kube::object::{self, Invalid, Kind, Metadata, raw_object};
+use crate::ovnkube::keys::{EGRESS_HOST_ANNOTATION, EGRESS_REQUEST_ANNOTATION};
+use crate::util::Text;
+use crate::util::text::cut_short;
+
+const EXCEPT_ANNOTATION: &str = "ovn-nb-agent/egress-except";
+const FAIL_CLOSED_ANNOTATION: &str = "ovn-nb-agent/egress-fail-closed";
+pub const LAST_GOOD_ANNOTATION: &str = "ovn-nb-agent/egress-last-good";
+
+const MAX_EXCEPTIONS: usize = 5000;
+
+/// All that an egress service asks for. Its JSON form is stored in [`LAST_GOOD_ANNOTATION`].
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EgressRequest {
+    pub node_selector: Selector,
+    #[serde(rename = "sourceIPBy")]
+    pub source: SourceIpBy,
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub network: Text,
+    /// Destinations to leave alone.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub except: Vec<IpNet>,
+    pub fail_closed: bool,
+    /// Whether an `EgressService` asks, and not the annotation.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub by_resource: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum SourceIpBy {
+    #[default]
+    #[serde(rename = "LoadBalancerIP", alias = "")]
+    LoadBalancerIp,
+    Network,
+}
+
+/// The egress annotations of a Service.
+#[derive(Debug, Clone, PartialEq)]
+pub struct EgressAnnotations {
+    pub request: Option<Result<EgressRequest, Invalid>>,
+    pub host: Option<Text>,
+    pub options: Result<EgressOptions, Invalid>,
+    pub last_good: Option<EgressRequest>,
+}
+
+/// The part of a request that only annotations can give, even if an `EgressService` gives the rest.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct EgressOptions {
+    /// Destinations to leave alone.
+    pub except: Vec<IpNet>,
+    pub fail_closed: bool,
+}
+
+impl EgressOptions {
+    fn parse(metadata: &Metadata) -> Result<Self, Invalid> {
+        Ok(Self {
+            except: exceptions(metadata)?,
+            fail_closed: metadata.flag(FAIL_CLOSED_ANNOTATION)?,
+        })
+    }
+}
+
+/// The JSON in [`EGRESS_REQUEST_ANNOTATION`].
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Annotated {
+    node_selector: Option<Selector>,
+}
+
+impl EgressAnnotations {
+    /// Returns `None` if the Service has no egress annotation.
+    pub fn parse(metadata: &Metadata) -> Option<Box<Self>> {
+        let keys = [
+            EGRESS_REQUEST_ANNOTATION,
+            EGRESS_HOST_ANNOTATION,
+            EXCEPT_ANNOTATION,
+            FAIL_CLOSED_ANNOTATION,
+            LAST_GOOD_ANNOTATION,
+        ];
+        if keys.iter().all(|key| metadata.annotation(key).is_none()) {
+            return None;
+        }
+        let request = match metadata.json::<Annotated>(EGRESS_REQUEST_ANNOTATION) {
+            Ok(None) => None,
+            Ok(Some(Annotated { node_selector })) => Some(Ok(EgressRequest {
+                node_selector: node_selector.unwrap_or_default(),
+                ..Default::default()
+            })),
+            Err(why) => Some(Err(why)),
+        };
+        Some(Box::new(Self {
+            request,
+            host: metadata.name_in(EGRESS_HOST_ANNOTATION),
+            options: EgressOptions::parse(metadata),
+            last_good: metadata.json(LAST_GOOD_ANNOTATION).ok().flatten(),
+        }))
+    }
+}
+
+fn exceptions(metadata: &Metadata) -> Result<Vec<IpNet>, Invalid> {
+    let field = format!("annotation {EXCEPT_ANNOTATION}");
+    object::at_most(&field, metadata.list(EXCEPT_ANNOTATION).count(), MAX_EXCEPTIONS)?;
+    metadata
+        .list(EXCEPT_ANNOTATION)
+        .map(|text| Ok(object::cidr(&field, text)?.trunc()))
+        .try_collect()
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct EgressService {
+    pub request: Result<EgressRequest, Invalid>,
+    pub host: Option<Text>,
+}
+
+raw_object!(spec: Option<Value>, status: Option<Value>);
+
+impl Kind for EgressService {
+    const KIND: &'static str = "EgressService";
+    const GROUP: &'static str = "k8s.ovn.org";
+    const PLURAL: &'static str = "egressservices";
+    const CUSTOM: bool = true;
+    type Raw = Raw;
+
+    fn parse(Raw { spec, status, .. }: Raw) -> Result<Self, Invalid> {
+        let host = status
+            .as_ref()
+            .and_then(|status| status["host"].as_str())
+            .filter(|host| !host.is_empty());
+        Ok(Self {
+            request: spec.map_or(Ok(EgressRequest::default()), object::spec),
+            host: host.map(cut_short),
+        })
+    }
+}

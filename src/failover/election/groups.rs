@@ -1,0 +1,209 @@
+//! Elects one node for each group of requests that addresses tie together.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use itertools::{Itertools, chain};
+
+use super::outcome::Outcome;
+use super::reachability::Reachability;
+use super::request::{Request, Role};
+use super::standbys::failover_order;
+use super::verdict::Verdict;
+use crate::cluster::{Node, State};
+use crate::util::Name;
+
+/// Gives each request its host and that host's standbys.
+///
+/// A host stays while it remains a candidate, unless it is ejected, out of service or cordoned and
+/// another is not.
+/// A vacancy goes to the first standby, which may be acting already. Failing that, it goes to the
+/// candidate that MetalLB would choose, or else to that with the fewest groups, and then by name.
+pub fn elect<'a>(
+    requests: Vec<Request<'a>>,
+    state: &'a State,
+    reachability: &Reachability,
+) -> Vec<Outcome<'a>> {
+    let verdict = &|node: &str| Verdict::for_node(node, &state.liveness, reachability);
+    let mut groups = Vec::new();
+    for sharers in group_by_address(requests) {
+        groups.push(Group::new(sharers, state, verdict));
+    }
+    let mut load: HashMap<&str, usize> = groups.iter().filter_map(|group| group.host).counts();
+    for group in groups.iter_mut().filter(|group| group.host.is_none()) {
+        let standbys =
+            group.met.iter().flat_map(|request| request.failover_order).unique().collect_vec();
+        let rank = |&(name, node): &(&'a str, &Node)| {
+            let place = standbys.iter().position(|&standby| standby == name).unwrap_or(usize::MAX);
+            let hash = group.met.iter().find_map(|request| request.metallb_rank(name));
+            (drawback(node, verdict(name)), place, hash, load.get(name).copied(), name)
+        };
+        let best = group.usable(verdict).min_by_key(rank);
+        if let Some((host, _)) = best {
+            group.host = Some(host);
+            *load.entry(host).or_default() += 1;
+        }
+    }
+
+    // Across a split, a standby would announce beside its host.
+    let has_standbys = state.liveness.observer.is_some() && !state.liveness.is_split;
+    let mut outcomes = Vec::new();
+    for Group { met, unmet, host, .. } in groups {
+        let order = match host {
+            Some(host) if has_standbys => failover_order(host, &met, state, verdict, &mut load),
+            _ => Vec::new(),
+        };
+        for request in met {
+            outcomes.push(Outcome { request, host, failover_order: order.clone() });
+        }
+        for request in unmet {
+            outcomes.push(Outcome { request, host: None, failover_order: Vec::new() });
+        }
+    }
+    outcomes
+}
+
+/// Why a candidate is used only for want of a better, from the least to the worst.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Drawback {
+    None,
+    Cordoned,
+    Failed,
+}
+
+fn drawback(node: &Node, verdict: Verdict) -> Drawback {
+    if !verdict.keeps_addresses() {
+        Drawback::Failed
+    } else if node.cordoned {
+        Drawback::Cordoned
+    } else {
+        Drawback::None
+    }
+}
+
+/// Requests that need the same node, with the nodes that can meet as many as possible.
+#[derive(Default)]
+struct Group<'a> {
+    met: Vec<Request<'a>>,
+    unmet: Vec<Request<'a>>,
+    candidates: Vec<(&'a str, &'a Node)>,
+    host: Option<&'a str>,
+}
+
+impl<'a> Group<'a> {
+    fn new(
+        requests: Vec<Request<'a>>,
+        state: &'a State,
+        verdict: &impl Fn(&str) -> Verdict,
+    ) -> Self {
+        // Most hosts stay, and that needs no look at the other nodes.
+        let suits_all = |host: &str| {
+            let Some(node) = state.node(host) else { return false };
+            drawback(node, verdict(host)) == Drawback::None
+                && requests
+                    .iter()
+                    .all(|request| request.rejection(host, node, verdict(host)).is_none())
+        };
+        let first = incumbents(&requests).next();
+        if let Some(host) = first
+            && suits_all(host)
+        {
+            return Self { met: requests, host: Some(host), ..Self::default() };
+        }
+
+        let mut group = Self::narrow(requests, state, verdict);
+        let best = group.usable(verdict).map(|(name, node)| drawback(node, verdict(name))).min();
+        let is_frozen = group.met.iter().any(|request| request.is_frozen);
+        let always_tolerated = if is_frozen { Drawback::Cordoned } else { Drawback::None };
+        let tolerated = best.unwrap_or(Drawback::Failed).max(always_tolerated);
+        let stays = |host: &&str| {
+            let mut candidates = group.candidates.iter();
+            candidates
+                .any(|(name, node)| name == host && drawback(node, verdict(name)) <= tolerated)
+                || state.nodes.is_malformed(&Name::global(host))
+        };
+        let host = incumbents(&group.met).unique().find(stays);
+        group.host = host;
+        group
+    }
+
+    /// The candidates that may get a new role. An ejected one may only be waiting out its return.
+    fn usable(
+        &self,
+        verdict: &impl Fn(&str) -> Verdict,
+    ) -> impl Iterator<Item = (&'a str, &'a Node)> {
+        self.candidates
+            .iter()
+            .copied()
+            .filter(|(name, _)| matches!(verdict(name), Verdict::Serving | Verdict::Ejected))
+    }
+
+    /// Meets each request in turn, unless that would leave no candidate.
+    fn narrow(
+        requests: Vec<Request<'a>>,
+        state: &'a State,
+        verdict: &impl Fn(&str) -> Verdict,
+    ) -> Self {
+        let candidates =
+            state.nodes.iter().map(|(name, node)| (name.name.as_str(), node)).collect();
+        let mut group = Self { candidates, ..Self::default() };
+        for request in requests {
+            let mut fit = group.candidates.clone();
+            fit.retain(|(name, node)| request.rejection(name, node, verdict(name)).is_none());
+            if fit.is_empty() {
+                group.unmet.push(request);
+            } else {
+                group.candidates = fit;
+                group.met.push(request);
+            }
+        }
+        if group.met.is_empty() {
+            group.candidates.clear();
+        }
+        // Replies to an egress service need its address announced, even with no pod ready.
+        let hosted = group.met.iter().filter(|request| request.role == Role::EgressHost);
+        let hosted: BTreeSet<_> = hosted.map(|request| request.name).collect();
+        let carried_along = group
+            .unmet
+            .extract_if(.., |request| request.is_frozen || hosted.contains(request.name));
+        group.met.extend(carried_along);
+        group
+    }
+}
+
+/// The nodes that have the roles now. An egress host goes first, since moving it loses every connection.
+fn incumbents<'a>(requests: &[Request<'a>]) -> impl Iterator<Item = &'a str> {
+    let with_role = |role| requests.iter().filter(move |request| request.role == role);
+    chain(with_role(Role::EgressHost), with_role(Role::Announcer))
+        .filter_map(|request| request.current)
+}
+
+/// Puts requests that share an address, directly or through others, into one group.
+fn group_by_address(mut requests: Vec<Request>) -> Vec<Vec<Request>> {
+    requests
+        .sort_by_key(|request| (request.is_frozen, request.role, request.created, request.name));
+    let mut sharers: HashMap<IpAddr, Vec<usize>> = HashMap::new();
+    for (at, request) in requests.iter().enumerate() {
+        for &address in &request.addresses {
+            sharers.entry(address).or_default().push(at);
+        }
+    }
+    let count = requests.len();
+    let mut ungrouped = requests.into_iter().map(Some).collect_vec();
+    let mut groups = Vec::new();
+    for first in 0..count {
+        let mut group = BTreeMap::new();
+        let mut to_visit = vec![first];
+        while let Some(at) = to_visit.pop() {
+            let Some(request) = ungrouped[at].take() else { continue };
+            for address in &request.addresses {
+                to_visit.extend(sharers.remove(address).unwrap_or_default());
+            }
+            group.insert(at, request);
+        }
+        if !group.is_empty() {
+            groups.push(group.into_values().collect());
+        }
+    }
+    groups
+}

@@ -1,0 +1,151 @@
+//! Removes the annotations, labels, finalizers and objects that the agent has written to Kubernetes. This is the
+//! last step of an uninstall.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{DynamicObject, ResourceExt};
+use serde_json::{Map, Value, json};
+
+use crate::cluster::{FAILOVER_ANNOTATION, Informer, Node, Service};
+use crate::controller::{FENCE_ANNOTATION, POOL_FINALIZER};
+use crate::egress::api::LAST_GOOD_ANNOTATION;
+use crate::kube::{Client, Collection, RequestError, api_resource, builtin_resource, name_of};
+use crate::ovnkube::keys::EGRESS_HOST_LABEL_PREFIX;
+use crate::pools::api::frr::{self, FrrConfiguration};
+use crate::pools::api::metallb::{IpAddressPool, LAST_GOOD_SPEC_ANNOTATION};
+use crate::pools::api::{
+    ANNOUNCER_ANNOTATION, ExternalIpPool, GRANTED_ANNOTATION, SPEAKER_NODES_ANNOTATION,
+};
+use crate::settings::{MetalLbSettings, Settings};
+use crate::util::Name;
+
+const SERVICE_ANNOTATIONS: [&str; 5] = [
+    ANNOUNCER_ANNOTATION,
+    FAILOVER_ANNOTATION,
+    LAST_GOOD_ANNOTATION,
+    FENCE_ANNOTATION,
+    GRANTED_ANNOTATION,
+];
+
+pub async fn remove_service_annotations(client: &Client) -> Result<(), RequestError> {
+    let resource = api_resource::<Service>();
+    let services = client.all(&resource).list().await?;
+    for service in services {
+        let annotations =
+            removal_patch(service.annotations(), |key| SERVICE_ANNOTATIONS.contains(&key));
+        if annotations.is_empty() {
+            continue;
+        }
+        let Name { namespace, name } = name_of(&service);
+        let patch = json!({"metadata": {"annotations": annotations}});
+        client.namespaced(&namespace, &resource).strategic_patch(&name, &patch).await?;
+    }
+    Ok(())
+}
+
+pub async fn remove_egress_labels(
+    client: &Client,
+    settings: &Settings,
+) -> Result<(), RequestError> {
+    // Without --egress, those labels are ovnkube's.
+    if settings.egress.is_none() {
+        return Ok(());
+    }
+    let nodes = client.all(&api_resource::<Node>());
+    for node in nodes.list().await? {
+        let labels = removal_patch(node.labels(), |key| key.starts_with(EGRESS_HOST_LABEL_PREFIX));
+        if labels.is_empty() {
+            continue;
+        }
+        let patch = json!({"metadata": {"labels": labels}});
+        nodes.strategic_patch(&name_of(&node).name, &patch).await?;
+    }
+    Ok(())
+}
+
+/// The patch of a map of labels or annotations that removes the agent's keys, by setting each to null.
+fn removal_patch(
+    present: &BTreeMap<String, String>,
+    is_ours: impl Fn(&str) -> bool,
+) -> Map<String, Value> {
+    let ours = present.keys().filter(|key| is_ours(key.as_str()));
+    ours.map(|key| (key.clone(), Value::Null)).collect()
+}
+
+pub async fn release_antrea_pools(client: &Client) -> Result<(), RequestError> {
+    release_pools(&client.all(&api_resource::<ExternalIpPool>())).await
+}
+
+pub async fn release_metallb_pools(
+    client: &Client,
+    metallb: &MetalLbSettings,
+) -> Result<(), RequestError> {
+    release_pools(&client.namespaced(&metallb.namespace, &api_resource::<IpAddressPool>())).await
+}
+
+/// Removes the agent's finalizer and annotation from each pool.
+async fn release_pools(pools: &Collection<'_>) -> Result<(), RequestError> {
+    for pool in pools.list().await? {
+        if let Some(patch) = release_patch(&pool) {
+            pools.merge_patch(&name_of(&pool).name, &patch).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns `None` if the pool has nothing of the agent's.
+fn release_patch(pool: &DynamicObject) -> Option<Value> {
+    let finalizers = pool.finalizers();
+    let foreign =
+        finalizers.iter().filter(|finalizer| finalizer.as_str() != POOL_FINALIZER).collect_vec();
+    let has_finalizer = foreign.len() < finalizers.len();
+    if !has_finalizer && !pool.annotations().contains_key(SPEAKER_NODES_ANNOTATION) {
+        return None;
+    }
+    // The patch replaces the whole list of finalizers, so it must name the version that the list is from.
+    let metadata = json!({
+        "finalizers": foreign,
+        "annotations": {SPEAKER_NODES_ANNOTATION: null},
+        "resourceVersion": pool.metadata.resource_version,
+    });
+    Some(json!({"metadata": metadata}))
+}
+
+pub async fn remove_last_good_specs(
+    client: &Client,
+    informer: &Informer,
+) -> Result<(), RequestError> {
+    let records = informer.state().metallb.spec_records();
+    let patch = json!({"metadata": {"annotations": {LAST_GOOD_SPEC_ANNOTATION: null}}});
+    for record in records {
+        if record.present.is_some() {
+            let resources = client.namespaced(&record.name.namespace, &record.resource);
+            resources.merge_patch(&record.name.name, &patch).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Deletes the agent's `FRRConfiguration`s, and its copies of the peers' passwords.
+pub async fn remove_frr_configurations(
+    client: &Client,
+    metallb: &MetalLbSettings,
+) -> Result<(), RequestError> {
+    let MetalLbSettings { namespace, frr_k8s_namespace, .. } = metallb;
+    let configurations = client.namespaced(frr_k8s_namespace, &api_resource::<FrrConfiguration>());
+    let secrets = client.namespaced(frr_k8s_namespace, &builtin_resource::<Secret>());
+    // Where MetalLB and frr-k8s share a namespace, the configurations name the user's own Secrets.
+    let are_secrets_copies = namespace != frr_k8s_namespace;
+    for configuration in configurations.list_labelled(frr::MANAGED).await? {
+        // The Secrets go first, since only the configuration says which they are.
+        if are_secrets_copies {
+            for secret in frr::secrets_named_in(&configuration.data) {
+                secrets.delete(secret).await?;
+            }
+        }
+        configurations.delete(&name_of(&configuration).name).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,209 @@
+//! An explanation as data.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::commands;
+use super::hosts::{EgressAnswer, PoolAnswer};
+use super::question::Question;
+use crate::egress::unserved_reason;
+use crate::failover::api::Liveness;
+use crate::inspect::effect::{Effects, EffectsByNetwork};
+use crate::inspect::style::node_list;
+use crate::services::{Backend, Clients, Model, Resolved, Rule, Unserved};
+use crate::topology::NodeSet;
+use crate::util::{Name, Text};
+use crate::writer::rows::View;
+use crate::writer::rows::placements::{self, Placement};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Explanation {
+    pub(super) services: Vec<ServiceAnswer>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) ejected: BTreeMap<Text, EjectionAnswer>,
+    /// When the agents were asked, the nodes for which none answered, each with the cause.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) unanswered: BTreeMap<Text, String>,
+    #[serde(skip)]
+    pub(super) is_verbose: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct EjectionAnswer {
+    /// The hosts of the agents that have ejected the node.
+    pub(super) by: BTreeSet<Text>,
+    /// The time of the earliest of those ejections.
+    pub(super) since: Timestamp,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct ServiceAnswer {
+    pub(super) service: Name,
+    /// The Service's user-defined network, or `None` on the default network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) network: Option<Text>,
+    pub(super) notes: Vec<String>,
+    pub(super) addresses: Vec<AddressAnswer>,
+    pub(super) egress: Option<EgressAnswer>,
+    pub(super) pool: Option<PoolAnswer>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct AddressAnswer {
+    pub(super) address: String,
+    pub(super) allowed_sources: Option<Vec<ipnet::IpNet>>,
+    pub(super) groups: Vec<GroupAnswer>,
+}
+
+/// What one kind of client gets on some nodes.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct GroupAnswer {
+    pub(super) clients: Clients,
+    pub(super) nodes: Vec<Text>,
+    #[serde(skip)]
+    pub(super) node_list: String,
+    pub(super) backends: Vec<SocketAddr>,
+    pub(super) rule: Rule,
+    pub(super) reason: String,
+    /// The endpoints that are not backends here, grouped by the reason.
+    pub(super) left_out: BTreeMap<String, Vec<String>>,
+    /// The ways in which NB differs. The list is empty if NB agrees.
+    pub(super) differences: Vec<String>,
+    pub(super) commands: Vec<String>,
+}
+
+impl Explanation {
+    /// Answers a question for the clients on all nodes, or only for those on `node`.
+    pub fn new(view: View, question: &Question, node: Option<usize>, is_verbose: bool) -> Self {
+        let only_node = node.map(|node| &view.topology.nodes[node].name);
+        let Liveness { observer, ejected, .. } = &view.state.liveness;
+        let ejected = ejected.iter().map(|(node, &since)| {
+            (node.clone(), EjectionAnswer { by: observer.iter().cloned().collect(), since })
+        });
+        let mut effects = EffectsByNetwork::default();
+        let mut services = Vec::new();
+        for name in question.services(view.state) {
+            let view = view.on_network_of(name);
+            let nodes = match only_node {
+                Some(node) => view.topology.position(node).map(NodeSet::only).unwrap_or_default(),
+                None => view.topology.every_node(),
+            };
+            services.push(ServiceAnswer::new(view, &mut effects, question, name, &nodes));
+        }
+        Self { services, ejected: ejected.collect(), unanswered: BTreeMap::new(), is_verbose }
+    }
+}
+
+impl ServiceAnswer {
+    /// `view` must be that of the Service's own network.
+    fn new<'a>(
+        view: View<'a>,
+        effects: &mut EffectsByNetwork<'a>,
+        question: &Question,
+        name: &Name,
+        nodes: &NodeSet,
+    ) -> Self {
+        let resolved = view.resolve(name);
+        let mut notes = notes(view, name, &resolved);
+        notes.extend(resolved.warnings().iter().map(ToString::to_string));
+        let mut addresses = Vec::new();
+        if let Resolved::Served(model) = &resolved {
+            let placements = placements::place(model, view.topology);
+            let effects = effects.for_network(view);
+            let warnings = placements::warnings(&placements, view.topology);
+            notes.extend(warnings.map(|warning| warning.to_string()));
+            for of_frontend in placements.chunk_by(|a, b| a.served.frontend == b.served.frontend) {
+                let served = of_frontend[0].served;
+                if !question.covers(&served.frontend, view.state) {
+                    continue;
+                }
+                let groups = of_frontend.iter().filter_map(|placement| {
+                    GroupAnswer::new(view, effects, model, placement, nodes)
+                });
+                addresses.push(AddressAnswer {
+                    address: served.frontend.to_string(),
+                    allowed_sources: served.allowed_sources.as_deref().map(Vec::from),
+                    groups: groups.collect(),
+                });
+            }
+        }
+        let egress = EgressAnswer::new(view, name);
+        let pool = PoolAnswer::new(view, name);
+        let network = view.state.networks.known(name).map(|network| network.name.clone());
+        Self { service: name.clone(), network, notes, addresses, egress, pool }
+    }
+}
+
+/// The reasons why the agent does less for a Service than its owner may expect.
+fn notes(view: View, name: &Name, resolved: &Resolved) -> Vec<String> {
+    let View { state, settings, topology, .. } = view;
+    let mut notes = Vec::<String>::new();
+    match resolved {
+        Resolved::Frozen(why) => {
+            notes.push(format!("its rows are left as they are, because {why}"))
+        }
+        Resolved::Absent(Unserved::NoClusterIp) => {
+            notes.push("it has no cluster IP, so it needs no load balancer".into());
+        }
+        Resolved::Absent(Unserved::OtherProxy) => notes.push(
+            "the agent does not serve it, given its service-proxy-name label and --services".into(),
+        ),
+        Resolved::Served(_) if topology.nodes.is_empty() => notes.push(topology.why_empty().into()),
+        _ => {}
+    }
+    let Some(service) = state.services.get(name) else { return notes };
+    if let Some(why) = unserved_reason(name, state, settings) {
+        notes.push(why.into());
+    }
+    if service.egress.is_some() && settings.egress.is_none() {
+        notes.push("it has egress annotations; add --egress to see what they do".into());
+    }
+    for ingress in service.ingress.iter().filter(|ingress| ingress.proxied) {
+        notes.push(format!(
+            "ingress IP {} has ipMode: Proxy, so its traffic goes to the real load balancer",
+            ingress.address
+        ));
+    }
+    notes
+}
+
+impl GroupAnswer {
+    /// Returns `None` if the placement is on none of the nodes in `only`.
+    fn new(
+        view: View,
+        effects: &Effects,
+        model: &Model,
+        placement: &Placement,
+        only: &NodeSet,
+    ) -> Option<Self> {
+        let topology = view.topology;
+        let placement = Placement { on: placement.on.on_nodes(only), ..placement.clone() };
+        let nodes: BTreeSet<_> = placement.on.iter().map(|(node, _)| node).collect();
+        let (node, side) = placement.on.iter().next()?;
+        let mut left_out = BTreeMap::<_, Vec<_>>::new();
+        for (endpoint, why) in model.left_out(&placement.served.frontend, &placement.selection) {
+            left_out.entry(why.to_string()).or_default().push(endpoint);
+        }
+        let mut differences = Vec::new();
+        for (difference, nodes) in effects.differences(&placement).into_iter().sorted() {
+            differences.push(format!("on {}, {difference}", node_list(topology, &nodes)));
+        }
+        Some(Self {
+            clients: placement.clients,
+            nodes: nodes.iter().map(|&node| topology.nodes[node].name.clone()).collect(),
+            node_list: node_list(topology, &nodes),
+            backends: placement.selection.backends.iter().map(Backend::socket).collect(),
+            rule: placement.selection.rule,
+            reason: placement.selection.rule.to_string(),
+            left_out,
+            differences,
+            commands: commands::confirming(view, effects, &placement, node, side),
+        })
+    }
+}

@@ -1,0 +1,310 @@
+//! An explanation in words: the verdict first, and no more than a screen unless all is asked for.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::fmt::{Display, Formatter, Result, from_fn};
+
+use itertools::Itertools;
+
+use super::answer::{AddressAnswer, EjectionAnswer, Explanation, GroupAnswer, ServiceAnswer};
+use super::hosts::{EgressAnswer, Held, Holder, PoolAnswer};
+use crate::inspect::style::{BAD, FAINT, GOOD, HEADING, NOTABLE, PLAIN, Styled, say};
+use crate::services::Clients;
+use crate::util::text::{count, some_of};
+
+/// The most lines that a Service's addresses may take before they are summed up.
+const MAX_LINES: usize = 30;
+const MAX_GROUPS: usize = 5;
+const MAX_GROUPS_IN_SUMMARY: usize = 4;
+const MAX_ITEMS: usize = 5;
+const MAX_ITEMS_IN_SUMMARY: usize = 3;
+
+impl Display for Explanation {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        for (node, why) in self.unanswered.iter().take(MAX_ITEMS) {
+            say!(f, BAD, "No answer for node {node}: {why}")?;
+        }
+        if self.unanswered.len() > MAX_ITEMS {
+            let more = self.unanswered.len() - MAX_ITEMS;
+            say!(f, BAD, "No answer for {}; -o json names them.", count(more, "more node"))?;
+        }
+        for (node, EjectionAnswer { by, since }) in self.ejected.iter().take(MAX_ITEMS) {
+            let by = some_of(by, MAX_ITEMS);
+            say!(f, NOTABLE, "Node {node} is ejected by {by}, since {since:.0}.")?;
+        }
+        if self.ejected.len() > MAX_ITEMS {
+            let more = self.ejected.len() - MAX_ITEMS;
+            say!(f, NOTABLE, "So are {}; -o json names them.", count(more, "more node"))?;
+        }
+        for (index, service) in self.services.iter().enumerate() {
+            if index > 0 {
+                writeln!(f)?;
+            }
+            service.write(f, self.is_verbose)?;
+        }
+        Ok(())
+    }
+}
+
+impl ServiceAnswer {
+    fn write(&self, f: &mut Formatter, is_verbose: bool) -> Result {
+        match &self.network {
+            Some(network) => {
+                say!(f, HEADING, "Service {}, on the network {network}", self.service)?
+            }
+            None => say!(f, HEADING, "Service {}", self.service)?,
+        }
+        self.write_verdict(f)?;
+        write_notes(f, &self.notes)?;
+        let details = self.addresses.iter().join("");
+        if is_verbose || details.lines().count() <= MAX_LINES {
+            f.write_str(&details)?;
+        } else {
+            self.write_summary(f)?;
+        }
+        if let Some(egress) = &self.egress {
+            write!(f, "{egress}")?;
+        }
+        if let Some(pool) = &self.pool {
+            write!(f, "{pool}")?;
+        }
+        Ok(())
+    }
+
+    fn write_verdict(&self, f: &mut Formatter) -> Result {
+        let frontends_with = |test: fn(&GroupAnswer) -> bool| {
+            self.addresses.iter().filter(|address| address.groups.iter().any(test)).count()
+        };
+        let all = self.addresses.len();
+        let differing = frontends_with(|group| !group.differences.is_empty());
+        let rejecting = frontends_with(|group| group.backends.is_empty());
+        let serving = frontends_with(|group| !group.backends.is_empty());
+        let of_all = |some: usize| {
+            if some == all { "every frontend".into() } else { format!("{some} of {all} frontends") }
+        };
+        if all == 0 {
+            say!(f, NOTABLE, "  The agent has no frontend to explain.")
+        } else if differing > 0 {
+            say!(f, BAD, "  NB differs on {}.", of_all(differing))
+        } else if serving == 0 {
+            say!(f, BAD, "  Every client is refused, and NB agrees.")
+        } else if rejecting > 0 {
+            say!(f, NOTABLE, "  Some clients are refused on {}, and NB agrees.", of_all(rejecting))
+        } else {
+            say!(f, GOOD, "  Every client has a backend, and NB agrees.")
+        }
+    }
+
+    /// Groups the frontends that lead to the same backends. Those on which NB differs come first.
+    fn frontends_by_outcome(&self) -> Vec<Vec<&AddressAnswer>> {
+        let mut alike = Vec::<Vec<&AddressAnswer>>::new();
+        let mut index_by_outcome = HashMap::new();
+        for address in &self.addresses {
+            let groups = address.groups.iter();
+            let outcome = groups
+                .map(|group| (group.clients, &group.nodes, &group.backends, &group.differences))
+                .collect_vec();
+            let index = *index_by_outcome.entry(outcome).or_insert(alike.len());
+            if index == alike.len() {
+                alike.push(Vec::new());
+            }
+            alike[index].push(address);
+        }
+        alike.sort_by_key(|addresses| addresses[0].nb_agrees());
+        alike
+    }
+
+    fn write_summary(&self, f: &mut Formatter) -> Result {
+        let mut lines = 0;
+        let mut left_out = 0;
+        writeln!(f)?;
+        for alike in self.frontends_by_outcome() {
+            let groups = alike[0].largest_groups(MAX_GROUPS_IN_SUMMARY);
+            lines += 1 + groups.len();
+            if lines > MAX_LINES {
+                left_out += alike.len();
+                continue;
+            }
+            let addresses = alike.iter().map(|answer| &answer.address);
+            say!(f, HEADING, "{}", some_of(addresses, MAX_ITEMS_IN_SUMMARY))?;
+            for group in groups {
+                let remark = match group.differences.first() {
+                    Some(difference) => Styled(BAD, format!(" (NB differs: {difference})")),
+                    None if group.backends.is_empty() => {
+                        Styled(PLAIN, format!(" ({})", group.reason))
+                    }
+                    None => Styled(PLAIN, String::new()),
+                };
+                writeln!(
+                    f,
+                    "  {}{remark}",
+                    from_fn(|f| group.write_route(f, MAX_ITEMS_IN_SUMMARY))
+                )?;
+            }
+        }
+        let more = if left_out > 0 {
+            format!("{}, ", count(left_out, "more frontend"))
+        } else {
+            String::new()
+        };
+        say!(
+            f,
+            FAINT,
+            "For {more}all nodes, the reasons and commands, add --verbose or ask about one IP:PORT."
+        )
+    }
+}
+
+fn write_notes(f: &mut Formatter, notes: &[String]) -> Result {
+    for note in notes {
+        say!(f, NOTABLE, "  ! {note}")?;
+    }
+    Ok(())
+}
+
+impl AddressAnswer {
+    fn nb_agrees(&self) -> bool {
+        self.groups.iter().all(|group| group.differences.is_empty())
+    }
+
+    /// The groups with the most nodes. A group on which NB differs goes before all others, so that it is shown.
+    fn largest_groups(&self, max: usize) -> Vec<&GroupAnswer> {
+        let groups = self
+            .groups
+            .iter()
+            .sorted_by_key(|group| (group.differences.is_empty(), Reverse(group.nodes.len())));
+        groups.take(max).sorted_by_key(|group| group.clients).collect()
+    }
+}
+
+/// Commands are shown for the first group of each kind of client.
+impl Display for AddressAnswer {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        writeln!(f, "\n{}", Styled(HEADING, &self.address))?;
+        match self.allowed_sources.as_deref() {
+            None => {}
+            Some([]) => writeln!(f, "  open only to nobody")?,
+            Some(sources) => writeln!(f, "  open only to {}", some_of(sources, MAX_ITEMS))?,
+        }
+        let shown = self.largest_groups(MAX_GROUPS);
+        for group in &shown {
+            write!(f, "{group}")?;
+        }
+        if self.groups.len() > shown.len() {
+            let more = count(self.groups.len() - shown.len(), "more group");
+            writeln!(f, "  and {more} of nodes; see them with --node or -o json")?;
+        }
+        for group in shown.iter().unique_by(|group| group.clients) {
+            for command in &group.commands {
+                say!(f, FAINT, "  $ {command}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl GroupAnswer {
+    fn write_route(&self, f: &mut Formatter, max_backends: usize) -> Result {
+        let clients = match self.clients {
+            Clients::All => "any client",
+            Clients::Inside => "pods and nodes",
+            Clients::Outside => "outside clients",
+            Clients::Forwarded => "clients of its other addresses",
+        };
+        let backends = if self.backends.is_empty() {
+            Styled(BAD, "refused".into())
+        } else {
+            Styled(PLAIN, some_of(&self.backends, max_backends))
+        };
+        write!(f, "{clients} on {} -> {backends}", Styled(PLAIN, &self.node_list))
+    }
+}
+
+impl Display for GroupAnswer {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        writeln!(f, "  {}", from_fn(|f| self.write_route(f, MAX_ITEMS)))?;
+        let remark = match self.clients {
+            Clients::All | Clients::Outside => "",
+            Clients::Inside => "; short-circuited past externalTrafficPolicy: Local",
+            Clients::Forwarded => "; the host forwards them here",
+        };
+        say!(f, PLAIN, "    why: {}{remark}", self.reason)?;
+        for (why, endpoints) in &self.left_out {
+            say!(f, PLAIN, "    left out: {} ({why})", some_of(endpoints, MAX_ITEMS))?;
+        }
+        if self.differences.is_empty() {
+            say!(f, GOOD, "    NB agrees")?;
+        }
+        for difference in self.differences.iter().take(MAX_ITEMS) {
+            say!(f, BAD, "    NB differs: {difference}")?;
+        }
+        Ok(())
+    }
+}
+
+impl Holder {
+    fn write(&self, f: &mut Formatter, role: &str) -> Result {
+        let recorded = self.recorded.as_deref().unwrap_or("none");
+        match &self.elected {
+            None => say!(f, BAD, "  {role}: no node is eligible")?,
+            Some(elected) if recorded == elected => {
+                say!(f, PLAIN, "  {role}: {recorded}, which stays while it is eligible")?
+            }
+            Some(elected) => {
+                let condition = "if the cluster role runs and it answers probes";
+                say!(f, PLAIN, "  {role}: {recorded}; {elected} should be, {condition}")?
+            }
+        }
+        if !self.standbys.is_empty() {
+            say!(f, PLAIN, "    standbys: {}", self.standbys.join(", then "))?;
+        }
+        for (why, nodes) in &self.passed_over {
+            say!(f, PLAIN, "    passed over: {} ({why})", some_of(nodes, MAX_ITEMS))?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for EgressAnswer {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        writeln!(f, "\n{}", Styled(HEADING, "Egress"))?;
+        write_notes(f, &self.notes)?;
+        if let Some(host) = &self.host {
+            let pods = some_of(&self.pods, MAX_ITEMS);
+            let sources = self.sources.iter().join(", ");
+            writeln!(f, "  {pods} -> leave as {sources}")?;
+            host.write(f, "host")?;
+        }
+        match self.nb_agrees {
+            Some(true) => say!(f, GOOD, "    NB agrees")?,
+            Some(false) => say!(f, BAD, "    NB differs; see plan --egress")?,
+            None => say!(
+                f,
+                NOTABLE,
+                "    NB is not compared, because its request, slices or Pods are unknown"
+            )?,
+        }
+        say!(f, FAINT, "  $ {}", self.command)
+    }
+}
+
+impl Display for PoolAnswer {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        writeln!(f, "\n{}", Styled(HEADING, "Address pool"))?;
+        write_notes(f, &self.refusals)?;
+        for Held { address, pool, sharers, written } in &self.addresses {
+            let pool = pool.as_ref().map_or("no pool".into(), |pool| format!("pool {pool}"));
+            let shared = if sharers.is_empty() { "" } else { ", shared with " };
+            let pending = if *written { "" } else { ", once the cluster role has written it" };
+            let sharers = some_of(sharers, MAX_ITEMS);
+            say!(f, PLAIN, "  {address} from {pool}{shared}{sharers}{pending}")?;
+        }
+        if let Some(announcement) = &self.announcement {
+            write!(f, "{announcement}")?;
+        }
+        if let Some(announcer) = &self.announcer {
+            announcer.write(f, "announcer")?;
+        }
+        Ok(())
+    }
+}

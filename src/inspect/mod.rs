@@ -1,0 +1,15 @@
+//! What the read-only commands tell a person, as data that can also be printed as JSON.
+//!
+//! Start with `explain/answer.rs`. [`plan`] shows the operations that the writer would send, and [`check`]
+//! also judges what the rows in NB do to traffic (`effect.rs`). [`http`] is how a running agent gives
+//! those answers, and [`doctor`] checks an install.
+
+mod announcement;
+pub mod check;
+pub mod doctor;
+mod effect;
+pub mod explain;
+pub mod http;
+pub mod migration;
+pub mod plan;
+pub mod style;

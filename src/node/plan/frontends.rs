@@ -1,0 +1,201 @@
+//! What a host does with the traffic for a Service that reaches it before OVN.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use ipnet::IpNet;
+use itertools::chain;
+use serde::{Deserialize, Serialize};
+
+use super::ranges_id::RangesId;
+use crate::cluster::Node;
+use crate::services::path::{self, NodeFacts, Path, Paths};
+use crate::services::{Model, Restricted};
+use crate::util::net::{Destination, Family};
+
+/// Outside clients fall into this many shares, by their addresses.
+pub const SHARES: usize = 64;
+
+/// A user-defined network's number, or `None` for the default network.
+pub type NetworkId = Option<u16>;
+
+/// What the host does with the traffic for one address and port.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostFrontend {
+    /// How many of the [`SHARES`] of what arrives on the gateway bridge are passed unchanged to
+    /// the gateway router.
+    pub steered_shares: usize,
+    /// What the host does with all other traffic that arrives, on any interface.
+    pub from_outside: Forwarding,
+    pub from_host: Forwarding,
+    /// The only clients allowed, where the host and not OVN sees them.
+    pub sources: Option<RangesId>,
+    /// The timeout of affinity in seconds, where the host chooses among the backends.
+    pub affinity: Option<u32>,
+    pub network: NetworkId,
+    /// The base-2 logarithm of the number of the Service's elements. Only a large Service has this.
+    pub size_class: Option<u8>,
+}
+
+/// A Service with more elements than this is large.
+const MAX_SMALL_SERVICE: usize = 1000;
+
+/// One Service's frontends on a host, and the lists of source ranges that they name.
+#[derive(Default)]
+pub struct HostFrontends {
+    pub frontends: Vec<(Destination, HostFrontend)>,
+    pub source_ranges: BTreeMap<RangesId, Rc<[IpNet]>>,
+    /// A Service has one list for each family, which is thus digested only once.
+    ids: BTreeMap<Family, RangesId>,
+}
+
+impl HostFrontends {
+    /// The frontends of a Service that the agent serves, on the node `name`.
+    pub fn serving(model: &Model, name: &str, node: &Node) -> Self {
+        let mut all = Self::default();
+        let network = model.network.and_then(|network| network.id);
+        if model.network.is_some() && network.is_none() {
+            // ovn-kubernetes has not numbered the network yet, so there is no packet mark to route by.
+            return all;
+        }
+        for served in &model.frontends {
+            let paths = path::on_host(model, served, NodeFacts::new(name, node));
+            let mut on_host = render_paths(paths);
+            if on_host.only_filters() {
+                continue;
+            }
+            on_host.network = network;
+            if let Some(ranges) = &served.allowed_sources {
+                on_host.sources = Some(all.add_ranges(served.frontend.family, ranges));
+            }
+            if on_host.targets().any(|&target| target != served.cluster_ip) {
+                on_host.affinity = model.affinity;
+            }
+            let destinations = served.frontend.destinations(node.node_port_addresses());
+            all.frontends.extend(destinations.map(|destination| (destination, on_host.clone())));
+        }
+        all.with_size_class()
+    }
+
+    /// The frontends of another proxy's Service, at which the host only drops barred clients.
+    pub fn filtering(restricted: Vec<Restricted>) -> Self {
+        let mut all = Self::default();
+        for (frontend, ranges) in restricted {
+            let filter = HostFrontend {
+                sources: Some(all.add_ranges(frontend.family, &ranges)),
+                ..HostFrontend::default()
+            };
+            for destination in frontend.destinations(&[]) {
+                all.frontends.push((destination, filter.clone()));
+            }
+        }
+        all.with_size_class()
+    }
+
+    /// Frontends at which the host drops every client.
+    pub fn closed(destinations: impl IntoIterator<Item = Destination>) -> Self {
+        let mut all = Self::default();
+        let nobody = Rc::default();
+        for destination in destinations {
+            let sources = Some(all.add_ranges(Family::of(destination.socket.ip()), &nobody));
+            all.frontends.push((destination, HostFrontend { sources, ..HostFrontend::default() }));
+        }
+        all.with_size_class()
+    }
+
+    fn add_ranges(&mut self, family: Family, ranges: &Rc<[IpNet]>) -> RangesId {
+        let id = *self.ids.entry(family).or_insert_with(|| RangesId::new(ranges));
+        self.source_ranges.insert(id, ranges.clone());
+        id
+    }
+
+    fn with_size_class(mut self) -> Self {
+        let size: usize = self.frontends.iter().map(|(_, frontend)| frontend.element_count()).sum();
+        if size > MAX_SMALL_SERVICE {
+            for (_, frontend) in &mut self.frontends {
+                frontend.size_class = Some(size.ilog2() as u8);
+            }
+        }
+        self
+    }
+}
+
+impl HostFrontend {
+    /// Estimates how many nftables elements the frontend takes.
+    fn element_count(&self) -> usize {
+        const BESIDES_TARGETS_AND_SHARES: usize = 3;
+        BESIDES_TARGETS_AND_SHARES + self.targets().count() + self.steered_shares % SHARES
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = &SocketAddr> {
+        chain(self.from_outside.targets(), self.from_host.targets()).flatten()
+    }
+
+    /// Whether the host forwards nothing, and at most enforces source ranges.
+    pub fn only_filters(&self) -> bool {
+        self.from_outside == Forwarding::Untouched && self.from_host == Forwarding::Untouched
+    }
+
+    pub fn without_dnat(&self) -> Self {
+        let strip = |forwarding: &Forwarding| match forwarding.targets() {
+            Some([_, ..]) => Forwarding::Untouched,
+            _ => forwarding.clone(),
+        };
+        Self { from_outside: strip(&self.from_outside), from_host: strip(&self.from_host), ..*self }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub enum Forwarding {
+    #[default]
+    Untouched,
+    /// The traffic goes untranslated to the node's switch, instead of to its gateway router.
+    ViaManagementPort,
+    /// The traffic is masqueraded and goes to one of these targets. It is rejected if there is none.
+    Masqueraded(Vec<SocketAddr>),
+    /// The traffic keeps its source and goes to one of these targets. It is rejected if there is none.
+    Kept(Vec<SocketAddr>),
+}
+
+impl Forwarding {
+    /// The targets of the DNAT, or `None` if the destination is not translated.
+    pub fn targets(&self) -> Option<&[SocketAddr]> {
+        match self {
+            Self::Untouched | Self::ViaManagementPort => None,
+            Self::Masqueraded(targets) | Self::Kept(targets) => Some(targets),
+        }
+    }
+}
+
+/// Renders the paths of one frontend.
+fn render_paths(paths: Paths) -> HostFrontend {
+    let Paths { from_host, from_outside } = paths;
+    let steered_shares = match &from_outside {
+        Path::GatewayRouter => SHARES,
+        Path::Split { pods, hosts } => (SHARES * pods / (pods + hosts.len())).max(1),
+        Path::Untouched
+        | Path::Switch
+        | Path::HostMasquerade(_)
+        | Path::HostDnatKeepingSource(_)
+        | Path::HostRejects => 0,
+    };
+    let unsteered = |path: &Path| match path {
+        Path::Untouched | Path::GatewayRouter => Forwarding::Untouched,
+        Path::Switch => Forwarding::ViaManagementPort,
+        Path::HostMasquerade(targets) => Forwarding::Masqueraded(targets.clone()),
+        Path::HostDnatKeepingSource(targets) | Path::Split { hosts: targets, .. } => {
+            Forwarding::Kept(targets.clone())
+        }
+        Path::HostRejects => Forwarding::Masqueraded(Vec::new()),
+    };
+    // Only what arrives on the gateway bridge can be steered. Clients on other interfaces go the host's own way.
+    let on_other_interfaces =
+        if from_outside == Path::GatewayRouter { &from_host } else { &from_outside };
+    HostFrontend {
+        steered_shares,
+        from_outside: unsteered(on_other_interfaces),
+        from_host: unsteered(&from_host),
+        ..HostFrontend::default()
+    }
+}

@@ -1,0 +1,17 @@
+//! The kinds and annotations of pools, as Kubernetes stores them.
+
+mod antrea;
+pub mod frr;
+mod grant;
+pub mod metallb;
+mod password;
+mod pool;
+mod request;
+mod speaker_nodes;
+
+pub use self::antrea::{ExternalIpPool, SHARE_ACROSS_ANNOTATION};
+pub use self::grant::{GRANTED_ANNOTATION, GrantRecord};
+pub use self::password::{Password, PasswordSecret};
+pub use self::pool::{Pool, PoolApi};
+pub use self::request::{ANNOUNCER_ANNOTATION, FROM_POOL_ANNOTATION, PoolAnnotations, PoolRequest};
+pub use self::speaker_nodes::{SPEAKER_NODES_ANNOTATION, SpeakerNodes};

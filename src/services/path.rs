@@ -1,0 +1,291 @@
+//! Decides which datapath serves each client on each node, which one rejects, and whether the source is kept.
+//!
+//! `backends.rs` says which backends a client gets. This file says how its packets reach them. The rows of NB
+//! (`writer::rows`), the node's nftables (`node::plan`) and `check` (`inspect::effect`) only render the
+//! answers. `docs/packet-path.md` follows the packets.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use itertools::Itertools;
+
+use super::backend::Backend;
+use super::backends::{Clients, Selection};
+use super::model::{HostRoute, Model, ServedFrontend};
+use crate::cluster::{FrontendKind, Node, Service, ServicePort, State};
+use crate::ovnkube::{GatewayMode, host_masquerade_address, local_masquerade_address};
+use crate::topology::Topology;
+use crate::util::net::Family;
+
+/// A row that rejects one port of an ingress IP is on nearly every router and fits no group, so each new
+/// node costs a reference for each such row. An NB with more nodes than this leaves that to the node agents.
+const MAX_NODES_WITH_REJECTING_ROWS: usize = 16;
+
+/// All that the path depends on of one node. The node agent knows it from the Node, and the writer from NB too.
+#[derive(Debug, Clone, Copy)]
+pub struct NodeFacts<'a> {
+    name: &'a str,
+    zone: Option<&'a str>,
+    /// The gateway's addresses come first.
+    addresses: &'a [IpAddr],
+    /// `None` if ovn-kubernetes has given the node no gateway.
+    gateway_mode: Option<GatewayMode>,
+    has_own_nb: bool,
+    masquerade_subnets: &'a [IpNet],
+}
+
+impl<'a> NodeFacts<'a> {
+    pub fn new(name: &'a str, node: &'a Node) -> Self {
+        Self {
+            name,
+            zone: node.zone(),
+            addresses: &node.addresses,
+            gateway_mode: node.gateway_mode(),
+            has_own_nb: node.has_own_nb,
+            masquerade_subnets: &node.masquerade_subnets,
+        }
+    }
+
+    pub fn in_topology(topology: &'a Topology, position: usize) -> Self {
+        let node = &topology.nodes[position];
+        Self {
+            name: &node.name,
+            zone: node.zone.as_deref(),
+            addresses: &node.addresses,
+            gateway_mode: node.gateway_mode,
+            has_own_nb: topology.is_one_node_zone,
+            masquerade_subnets: &topology.masquerade_subnets,
+        }
+    }
+
+    /// Whether a backend is on this node's host network.
+    fn is_own(&self, backend: &Backend) -> bool {
+        self.addresses.contains(&backend.address)
+    }
+}
+
+/// The way of the packets that a node's host sees before OVN does.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Path {
+    /// The host does nothing. ovn-kubernetes' own routes and flows lead to the gateway router.
+    Untouched,
+    /// The host routes the packets untranslated through the management port, so the node's switch serves.
+    Switch,
+    /// The host passes the frames unchanged through the steering port, so the gateway router serves.
+    GatewayRouter,
+    /// The host translates to one of these targets, and masquerades.
+    HostMasquerade(Vec<SocketAddr>),
+    /// The host translates to one of these targets, which sees the client's address.
+    HostDnatKeepingSource(Vec<SocketAddr>),
+    /// The gateway router serves as many `pods`, and the host serves the backends on its own network. Both
+    /// keep the source.
+    Split {
+        pods: usize,
+        hosts: Vec<SocketAddr>,
+    },
+    HostRejects,
+}
+
+/// One frontend's paths on one node. Pods are always served by their node's switch.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Paths {
+    /// For the node's own processes.
+    pub from_host: Path,
+    /// For the packets that arrive from elsewhere.
+    pub from_outside: Path,
+}
+
+pub fn on_host(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Paths {
+    match served.frontend.kind {
+        FrontendKind::ClusterIp => cluster_ip_paths(model, served, node),
+        FrontendKind::NodePort | FrontendKind::IngressIp | FrontendKind::ExternalIp => Paths {
+            from_host: by_way_of_cluster_ip(model, served, node),
+            from_outside: external_path(model, served, node),
+        },
+    }
+}
+
+/// ovn-kubernetes routes a host's packets for cluster IPs to the gateway router. That is wrong where the router has
+/// no row or not the Local set. Nor can the router reject, because it shares the host's MAC address.
+fn cluster_ip_paths(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Paths {
+    // A host reaches no cluster IP of a user-defined network.
+    if model.network.is_some() || node.gateway_mode.is_none() {
+        return Paths { from_host: Path::Untouched, from_outside: Path::Untouched };
+    }
+    let backend_set = &served.inside.backend_set;
+    let backends = &backend_set.at(node.name, node.zone).backends;
+    let router_serves = model.only_on_switches.is_none() && !backend_set.is_local;
+    // The host would drop a packet of its own that the switch sends back to it.
+    let may_return_to_host = model.only_on_switches == Some(HostRoute::Direct)
+        || backends.iter().any(|backend| node.is_own(backend));
+
+    let from_host = if backends.is_empty() {
+        Path::Switch
+    } else if router_serves {
+        Path::Untouched
+    } else if may_return_to_host {
+        masquerade_to(backends)
+    } else {
+        Path::Switch
+    };
+    let from_outside = match served.outside.clients {
+        // The gateway router has the Cluster set then, which an outside client of the cluster IP must not get.
+        Clients::Forwarded => masquerade_to(backends),
+        Clients::All | Clients::Inside | Clients::Outside => Path::Untouched,
+    };
+    Paths { from_host, from_outside }
+}
+
+/// The cluster IP leads to the Cluster set and follows the endpoints by itself, so the host's rules need not.
+fn by_way_of_cluster_ip(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Path {
+    let backends = &served.inside.backend_set.at(node.name, node.zone).backends;
+    // Under `internalTrafficPolicy: Local`, only a gateway router has the Cluster set at the cluster IP.
+    let is_cluster_ip_local = model.is_internally_local() && node.gateway_mode.is_none();
+    if backends.is_empty() || is_cluster_ip_local {
+        return masquerade_to(backends);
+    }
+    Path::HostMasquerade(vec![served.cluster_ip])
+}
+
+/// The way of an outside client to a NodePort, an ingress IP or an external IP.
+fn external_path(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Path {
+    let is_shared_gateway = node.gateway_mode == Some(GatewayMode::Shared);
+    let is_policy_local = served.outside.clients == Clients::Outside;
+    if !is_policy_local {
+        if is_shared_gateway && !served.avoids_router_affinity {
+            return Path::GatewayRouter;
+        }
+        return by_way_of_cluster_ip(model, served, node);
+    }
+
+    let backends = &served.outside.backend_set.at(node.name, node.zone).backends;
+    let (hosts, pods): (Vec<Backend>, Vec<Backend>) =
+        backends.iter().partition(|backend| node.is_own(backend));
+    if backends.is_empty() {
+        return Path::HostRejects;
+    }
+    if pods.is_empty() {
+        return Path::HostDnatKeepingSource(sockets(&hosts));
+    }
+    // In shared gateway mode a pod's replies leave through the router, so only the router can keep its clients'
+    // addresses. But the router must masquerade what it sends to its own node.
+    if is_shared_gateway && hosts.is_empty() {
+        return Path::GatewayRouter;
+    }
+    if is_shared_gateway {
+        return Path::Split { pods: pods.len(), hosts: sockets(&hosts) };
+    }
+    if model.network.is_none() {
+        return Path::HostDnatKeepingSource(sockets(backends));
+    }
+    match management_vip(served.frontend.service_port, served.frontend.family, node) {
+        Some(vip) => Path::HostDnatKeepingSource(vec![vip]),
+        None => by_way_of_cluster_ip(model, served, node),
+    }
+}
+
+fn masquerade_to(backends: &[Backend]) -> Path {
+    if backends.is_empty() { Path::HostRejects } else { Path::HostMasquerade(sockets(backends)) }
+}
+
+fn sockets(backends: &[Backend]) -> Vec<SocketAddr> {
+    backends.iter().map(Backend::socket).collect()
+}
+
+/// The VIP to which a host in local gateway mode sends the `Local` clients of a user-defined network.
+///
+/// The host cannot DNAT to that network's pods itself, because their router would masquerade the replies. The
+/// VIP has the same address on every node, so it needs an NB for each node, and the NodePort makes it unique.
+pub fn management_vip(port: &ServicePort, family: Family, node: NodeFacts) -> Option<SocketAddr> {
+    if node.gateway_mode != Some(GatewayMode::Local) || !node.has_own_nb {
+        return None;
+    }
+    let address = local_masquerade_address(node.masquerade_subnets, family);
+    Some(SocketAddr::new(address, port.node_port?))
+}
+
+/// Whether some node masquerades the outside clients of a `Local` Service on a user-defined network.
+pub fn loses_source_on_user_network(service: &Service, state: &State) -> bool {
+    if !service.keeps_client_address() {
+        return false;
+    }
+    // A port that has no NodePort sorts first, and one such port is enough.
+    let Some(port) = service.ports.iter().min_by_key(|port| port.node_port) else { return false };
+    state.nodes.iter().any(|(name, node)| {
+        let node = NodeFacts::new(&name.name, node);
+        node.gateway_mode == Some(GatewayMode::Local)
+            && management_vip(port, Family::IPv4, node).is_none()
+    })
+}
+
+/// What a gateway router does to the source address of the clients that it serves.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Kept,
+    Masqueraded,
+}
+
+/// One frontend as a node's gateway router serves it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct OnRouter {
+    pub backends: Vec<Backend>,
+    pub source: Source,
+}
+
+/// The source that these clients have at a backend that is not the router's own node.
+pub fn source_at_pods(clients: Clients) -> Source {
+    match clients {
+        Clients::Outside => Source::Kept,
+        Clients::All | Clients::Inside | Clients::Forwarded => Source::Masqueraded,
+    }
+}
+
+/// The backends to write into the row of one node's gateway router.
+///
+/// A gateway router has its node's IP, so it cannot DNAT to a host-network endpoint there. ovn-kubernetes uses the
+/// host masquerade IP instead, which works only with SNAT. So where the source is kept, the router has only the
+/// pods, and the host serves the others (see [`Path::Split`]).
+pub fn on_router(clients: Clients, selection: &Selection, node: NodeFacts) -> OnRouter {
+    if source_at_pods(clients) == Source::Kept {
+        let pods = selection.backends.iter().filter(|backend| !node.is_own(backend));
+        let pods = pods.copied().collect_vec();
+        if !pods.is_empty() {
+            return OnRouter { backends: pods, source: Source::Kept };
+        }
+    }
+    let mut backends = selection.backends.clone();
+    for backend in &mut backends {
+        let family = Family::of(backend.address);
+        let gateway_address = node.addresses.iter().find(|&&address| family.has(address));
+        if gateway_address == Some(&backend.address) {
+            backend.address = host_masquerade_address(node.masquerade_subnets, family);
+        }
+    }
+    OnRouter { backends: backends.into_iter().unique().collect(), source: Source::Masqueraded }
+}
+
+/// What rejects the clients of a `Local` frontend on the nodes that have no endpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rejecter {
+    /// A VIP without a port. It lies beneath the VIPs that have one, so one row can be on every node.
+    RowForAddress(IpAddr),
+    /// A VIP with the frontend's port, on those nodes alone.
+    RowForPort(SocketAddr),
+    /// Only the host's rules (see [`Path::HostRejects`]).
+    Host,
+}
+
+pub fn rejecter(served: &ServedFrontend, nodes_in_nb: usize) -> Rejecter {
+    // A NodePort has no row, because a gateway router drops what is sent to its own address.
+    let Some(socket) = served.frontend.socket() else { return Rejecter::Host };
+    if served.owns_address {
+        return Rejecter::RowForAddress(socket.ip());
+    }
+    match served.frontend.kind {
+        FrontendKind::IngressIp if nodes_in_nb > MAX_NODES_WITH_REJECTING_ROWS => Rejecter::Host,
+        FrontendKind::ClusterIp | FrontendKind::IngressIp | FrontendKind::ExternalIp => {
+            Rejecter::RowForPort(socket)
+        }
+        FrontendKind::NodePort => Rejecter::Host,
+    }
+}

@@ -1,0 +1,20 @@
+//! Plumbing that knows no feature: names, addresses, text, timing, metrics and child processes.
+//!
+//! `name.rs` and `net.rs` have the types that every other module uses.
+
+pub mod command;
+pub mod connections;
+mod deduper;
+pub mod links;
+pub mod listen;
+pub mod metrics;
+mod name;
+pub mod net;
+pub mod rtnetlink;
+pub mod text;
+pub mod timing;
+pub mod tls;
+
+pub use self::deduper::Deduper;
+pub use self::name::{AGENT, Name, is_name};
+pub use self::text::{Text, parse_bool};
