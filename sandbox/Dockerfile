@@ -6,7 +6,7 @@ RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/
         ovn-central ovn-host openvswitch-switch etcd-server nftables iptables conntrack iproute2 ethtool curl openssl procps tcpdump \
         frr frr-pythontools \
     && rm -rf /var/lib/apt/lists/*
-# Debian 12's nft 1.0.6 stands for a host's own, which must be able to list the helper's tables.
+# Debian 12's nft 1.0.6 stands for a host's own, which must be able to list the node agent's tables.
 RUN cp -r /etc/apt /tmp/apt && find /tmp/apt -path '*sources*' -type f -exec sed -i s/trixie/bookworm/ {} + \
     && cd /tmp && apt-get -o Dir::Etc=/tmp/apt update \
     && apt-get -o Dir::Etc=/tmp/apt download nftables/bookworm libnftables1/bookworm libnftnl11/bookworm \

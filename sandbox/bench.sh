@@ -19,7 +19,7 @@ end() { # PART...
 
 stop_proxies() {
   local table
-  end helper ovnkube
+  end node_agent ovnkube
   for table in {inet,netdev}\ ovn_nb_agent {ip,ip6}\ kube-proxy; do nft "add table $table; delete table $table"; done
 }
 

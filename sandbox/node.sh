@@ -64,7 +64,7 @@ command_of_vswitchd() {
 command_of_controller() { echo ovn-controller --pidfile; }
 command_of_northd() { echo ovn-northd --pidfile "--ovnnb-db=$OVN_NB_DB" "--ovnsb-db=$OVN_SB_DB"; }
 # With the capabilities that the chart gives it.
-command_of_helper() {
+command_of_node_agent() {
   echo setpriv --bounding-set -all,+net_admin,+net_raw,+dac_override \
     ovn-nb-agent node --node-name "n$NODE" --listen 0.0.0.0:9480
   echo --nb "$OVN_NB_DB" --only-with-interconnect
@@ -213,6 +213,6 @@ start_node() {
   start_pod a 3
   start_pod b 4
   [[ $SANDBOX_NETWORKS == off ]] || start_network_pods
-  if [[ $SANDBOX_KUBELET == on ]]; then start_kubelet; else start helper; fi
+  if [[ $SANDBOX_KUBELET == on ]]; then start_kubelet; else start node_agent; fi
   exec peer serve "n$NODE"
 }

@@ -102,7 +102,7 @@ enter() { # PLACE COMMAND...
   exec docker exec "${flags[@]}" $way "${@:2}"
 }
 
-# The helper or an agent answers, or else the kubelet.
+# The agent answers, or else the kubelet.
 is_ready() { (enter "$1" sh -c 'curl -sf 127.0.0.1:9480/readyz || curl -sf 127.0.0.1:10248/healthz' </dev/null); }
 
 case ${1:?usage: sandbox.sh up | down | PLACE [COMMAND...]} in

@@ -16,7 +16,7 @@ test_form() (
   [[ $SANDBOX_NETWORK != ovnkube ]] || tests+=(--include-ignored --skip recorded)
   # On two busy cores, ovnkube-node takes about a second for each Service.
   [[ $SANDBOX_NETWORK != ovnkube ]] || export PATIENCE=${PATIENCE:-400}
-  # A central NB is not open to the helpers.
+  # A central NB is not open to the node agents.
   [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner --skip another_proxy)
   # Nor do they write it.
   [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip cost::)

@@ -41,13 +41,13 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
     until("the node label", || kube.get(node(1)).to_string().contains("default-web"));
     assert_eq!(agents.each_ref().map(|agent| agent.said("refused to")), [0, 0]);
 
-    // For a node that does not exist, the helper loads all its lists and then touches nothing.
-    let (mut helper, folder) = (program(), tempfile::tempdir().unwrap());
-    helper.args(["node", "--node-name=absent", "--egress-probe-port=0", "--config", &config]);
-    helper.args(["--kubeconfig", &kube.kubeconfig("node")]);
-    let helper = Daemon::start(helper, folder.path(), "agent");
-    until("the helper's lists", || helper.log().contains("there is no well-formed Node"));
-    assert!(!helper.log().contains("refused to"));
+    // For a node that does not exist, the node agent loads all its lists and then touches nothing.
+    let (mut node_agent, folder) = (program(), tempfile::tempdir().unwrap());
+    node_agent.args(["node", "--node-name=absent", "--egress-probe-port=0", "--config", &config]);
+    node_agent.args(["--kubeconfig", &kube.kubeconfig("node")]);
+    let node_agent = Daemon::start(node_agent, folder.path(), "agent");
+    until("the node agent's lists", || node_agent.log().contains("there is no well-formed Node"));
+    assert!(!node_agent.log().contains("refused to"));
     for (user, action) in [
         ("nb", "patch services"),
         ("node", "patch nodes"),

@@ -15,8 +15,7 @@ fn a_service_past_a_limit_gets_an_event_keeps_its_rows_and_stops_no_other() {
     world
         .kube
         .expect_event("web", "LimitExceeded: its rows are left as they are, because its addresses");
-    agent
-        .says(r#"pass the limit of 41000","owner":"Service default/web","service":"default/web""#);
+    agent.says(r#"pass the limit of 41000","owner":"Service default/web","service":"default/web""#);
     world.kube.put(service("db", "10.96.0.11"));
     world.expect("n1", "10.96.0.11:80", "");
     assert_eq!(world.nb.rows().of("web")[0].map("vips").len(), 1);

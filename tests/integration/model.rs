@@ -142,7 +142,7 @@ impl Case {
                 panic!("{} rows serve {context}", found.len())
             };
             let is_own_host = |e: &&Endpoint| outside && e.pod.is_none() && e.node == node;
-            // The helper serves those beside pods, so that the router can keep the source.
+            // The node agent serves those beside pods, so that the router can keep the source.
             let keeps_source = local && kind != "cluster" && !chosen.iter().all(is_own_host);
             let chosen =
                 chosen.into_iter().filter(|e| !(keeps_source && is_own_host(e))).collect_vec();

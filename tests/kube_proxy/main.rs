@@ -22,7 +22,7 @@ use crate::support::*;
 struct Ours<'a> {
     node: usize,
     rows: &'a Rows,
-    helper: Table,
+    node_agent: Table,
 }
 
 impl Ours<'_> {
@@ -40,12 +40,12 @@ impl Ours<'_> {
     /// Through the host's rules, and on through the row that they lead to.
     fn through_host(&self, origin: &str, frontend: &Frontend) -> Option<Outcome> {
         let Frontend { target, protocol, cluster_ip, .. } = *frontend;
-        match self.helper.in_helper(origin, target, protocol) {
+        match self.node_agent.in_node_agent(origin, target, protocol) {
             Some(first) if first.backends == [cluster_ip].into() => {
                 Some(Outcome { keeps_source: false, ..self.row(true, cluster_ip, protocol)? })
             }
             None if target == cluster_ip => self.row(
-                !self.helper.has("via_management_port", target, protocol),
+                !self.node_agent.has("via_management_port", target, protocol),
                 target,
                 protocol,
             ),
@@ -134,8 +134,10 @@ impl Ours<'_> {
             let is_dropped = |acl: &String| {
                 acl.split_once(".src").is_none_or(|(_, barred)| lists(barred, client))
             };
-            let ours =
-                [!acls.iter().any(is_dropped), self.helper.helper_admits(client, target, protocol)];
+            let ours = [
+                !acls.iter().any(is_dropped),
+                self.node_agent.node_agent_admits(client, target, protocol),
+            ];
             let wanted = theirs.kube_proxy_admits(client, target, protocol) && !is_closed;
             *pairs += 1;
             if ours != [wanted; 2] {
@@ -147,8 +149,8 @@ impl Ours<'_> {
         differences
     }
 
-    /// Under `Local` a router leaves to the helper its own node's host-network endpoints. The
-    /// refusal of a NodePort may be the helper's alone.
+    /// Under `Local` a router leaves to the node agent its own node's host-network endpoints. The
+    /// refusal of a NodePort may be the node agent's alone.
     fn routers_share(&self, all: Outcome, may_lack_row: bool) -> Option<Outcome> {
         let is_pod =
             |backend: &&SocketAddr| backend.ip() != node_address(self.node, backend.is_ipv6());
@@ -192,12 +194,13 @@ fn round(kube: &Kube, random: &mut Rng, flags: &[&str], pairs: &mut usize) -> Ve
              --healthz-bind-address 127.0.0.1:10256"
         ));
         let theirs = tables_of(kube_proxy, &["ip kube-proxy", "ip6 kube-proxy"]);
-        let mut helper = program();
-        helper
+        let mut node_agent = program();
+        node_agent
             .args(["node", "--node-name", &format!("n{node}"), "--kubeconfig", &kubeconfig])
             .args(flags);
-        helper.env("PATH", std::env::var_os("PATH").unwrap());
-        let ours = Ours { node, rows: &rows, helper: tables_of(helper, &["inet ovn_nb_agent"]) };
+        node_agent.env("PATH", std::env::var_os("PATH").unwrap());
+        let ours =
+            Ours { node, rows: &rows, node_agent: tables_of(node_agent, &["inet ovn_nb_agent"]) };
         for frontend in workload.frontends(node) {
             differences.extend(ours.compare(&frontend, &theirs, pairs));
             differences.extend(ours.compare_sources(&frontend, &theirs, pairs));

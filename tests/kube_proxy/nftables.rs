@@ -165,8 +165,8 @@ impl Table {
         lists(rule, client)
     }
 
-    pub fn helper_admits(&self, client: IpAddr, target: SocketAddr, protocol: &str) -> bool {
-        let Some(verdict) = self.helpers_element("restricted", target, protocol) else {
+    pub fn node_agent_admits(&self, client: IpAddr, target: SocketAddr, protocol: &str) -> bool {
+        let Some(verdict) = self.set_element("restricted", target, protocol) else {
             return true;
         };
         let rules = &self.rules[&("inet".into(), verdict.trim_start_matches("jump ").into())];
@@ -174,12 +174,12 @@ impl Table {
         first.is_none_or(|rule| rule.ends_with(" return"))
     }
 
-    /// Whether one of the helper's sets has a frontend.
+    /// Whether one of the node agent's sets has a frontend.
     pub fn has(&self, set: &str, target: SocketAddr, protocol: &str) -> bool {
-        self.helpers_element(set, target, protocol).is_some()
+        self.set_element(set, target, protocol).is_some()
     }
 
-    fn helpers_element(&self, set: &str, target: SocketAddr, protocol: &str) -> Option<&str> {
+    fn set_element(&self, set: &str, target: SocketAddr, protocol: &str) -> Option<&str> {
         self.element(
             "inet",
             &format!("{set}{}", if target.is_ipv6() { 6 } else { 4 }),
@@ -187,14 +187,18 @@ impl Table {
         )
     }
 
-    /// Nothing, if the helper does not translate the packet.
-    pub fn in_helper(&self, origin: &str, target: SocketAddr, protocol: &str) -> Option<Outcome> {
+    /// Nothing, if the node agent does not translate the packet.
+    pub fn in_node_agent(
+        &self,
+        origin: &str,
+        target: SocketAddr,
+        protocol: &str,
+    ) -> Option<Outcome> {
         if self.has(&format!("refused_{origin}"), target, protocol) {
             return Some(Outcome::default());
         }
-        let chain = self
-            .helpers_element(&format!("from_{origin}"), target, protocol)?
-            .strip_prefix("goto ")?;
+        let chain =
+            self.set_element(&format!("from_{origin}"), target, protocol)?.strip_prefix("goto ")?;
         let affinity =
             chain.split('_').find_map(|word| word.strip_prefix("affinity")?.parse().ok());
         let look_up = |map: &str, index: &str| {

@@ -52,7 +52,7 @@ impl Workload {
     pub fn random(random: &mut Rng) -> Self {
         let mut workload = Self::default();
         for n in 1..=NODES {
-            // In local gateway mode the helper's rules cover every outside client.
+            // In local gateway mode the node agent's rules cover every outside client.
             let gateway =
                 json!({"default": {"mode": "local", "interface-id": format!("breth0_n{n}")}});
             let mut node = node(n).annotate("k8s.ovn.org/l3-gateway-config", &gateway.to_string());

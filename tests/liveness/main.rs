@@ -1,4 +1,4 @@
-//! Many real helpers, each in a network namespace of its own, with no OVN. `make test-liveness` runs
+//! Many real node agents, each in a network namespace of its own, with no OVN. `make test-liveness` runs
 //! this in one more namespace, which has their switch, their gateway and the API server.
 
 #[path = "../support/mod.rs"]
@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use crate::support::*;
 
 struct Cluster {
-    /// The helpers of the nodes from n1 on, and last a `cluster` role.
+    /// The node agents of the nodes from n1 on, and last a `cluster` role.
     agents: Vec<Daemon>,
     hosts: Hosts,
     _kube: Kube,
@@ -47,7 +47,7 @@ impl Cluster {
         };
         let agents = lines.iter().enumerate().map(start).collect_vec();
         for n in 1..=count {
-            until("a helper", || agents[n - 1].log().contains("may announce"));
+            until("a node agent", || agents[n - 1].log().contains("may announce"));
         }
         Self { agents, hosts, _kube: kube, _folder: folder }
     }
@@ -83,7 +83,7 @@ fn load_loss_and_restarts_eject_nothing() {
             let before = starts(&cluster);
             cluster.agents[stopped].signal(Signal::SIGSTOP);
             cluster.agents[restarted].restart();
-            until("a helper", || starts(&cluster) > before);
+            until("a node agent", || starts(&cluster) > before);
             cluster.agents[stopped].signal(Signal::SIGCONT);
             restarts += 1;
             if Instant::now() >= end {
@@ -144,7 +144,7 @@ fn benchmark_idle() {
     std::thread::sleep(TIME);
     let after = (1..=NODES).map(spent).collect_vec();
     let names =
-        ["% of a core for liveness", "% of a core for the whole helper", "kB/s, in and out"];
+        ["% of a core for liveness", "% of a core for the whole node agent", "kB/s, in and out"];
     for (at, name) in names.into_iter().enumerate() {
         let rates =
             before.iter().zip(&after).map(|(old, new)| (new[at] - old[at]) / TIME.as_secs_f64());

@@ -168,7 +168,7 @@ fn traces(lab: &Lab) -> Vec<String> {
 fn an_uninstall_gives_every_service_back_and_leaves_nothing() {
     drop(Lab::new());
     on_nodes(
-        "/sandbox/start.sh stop helper; ovn-nb-agent cleanup --force; ovn-nb-agent cleanup --this-node --force",
+        "/sandbox/start.sh stop node_agent; ovn-nb-agent cleanup --force; ovn-nb-agent cleanup --this-node --force",
     );
     sh("outside", "echo --release=ovn-nb-agent >/shared/flags");
     let mut cluster = Cluster::with_services();
@@ -180,14 +180,14 @@ fn an_uninstall_gives_every_service_back_and_leaves_nothing() {
     cluster.before = traces(&cluster.lab);
     cluster.step("install", || {
         docker(&["start", container("agent")]);
-        on_nodes("/sandbox/start.sh start helper");
-        until("the helpers", || {
+        on_nodes("/sandbox/start.sh start node_agent");
+        until("the node agents", || {
             on_nodes("curl -s 127.0.0.1:9480/readyz || true").iter().all(|it| it == "ok")
         });
     });
     cluster.hand_over("ovn-nb-agent", 0);
     cluster.uninstall(0, || drop(laptop("ovn-nb-agent uninstall")));
     cluster.lab.kubectl("delete configmap ovn-nb-agent ovn-nb-agent-uninstall --ignore-not-found");
-    restart_helpers_with("");
+    restart_node_agents_with("");
     docker(&["restart", container("agent"), container("agent2")]);
 }

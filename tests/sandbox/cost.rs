@@ -89,11 +89,11 @@ fn a_cluster_ip_that_is_only_on_switches_gives_pods_and_nodes_the_same_backends(
     struct Restore;
     impl Drop for Restore {
         fn drop(&mut self) {
-            restart_helpers_with("");
+            restart_node_agents_with("");
         }
     }
     let (lab, _restore) = (Lab::new(), Restore);
-    restart_helpers_with("--cluster-ips-on-switches");
+    restart_node_agents_with("--cluster-ips-on-switches");
     lab.apply(all![host_pod("n1")]);
     for (selected, is_local, on_n1, on_n2) in [
         ("p1a", false, "p1a", "p1a"),

@@ -47,8 +47,8 @@ fn expect_diagnosis(wanted: Option<(&str, &str)>) {
     });
 }
 
-fn restart_helper(variables: &str) {
-    control("n2", &format!("stop helper; {variables} /sandbox/start.sh start helper"));
+fn restart_node_agent(variables: &str) {
+    control("n2", &format!("stop node_agent; {variables} /sandbox/start.sh start node_agent"));
 }
 
 #[test]
@@ -61,20 +61,20 @@ fn doctor_passes_a_healthy_cluster_and_names_each_fault() {
         mend();
         expect_diagnosis(None);
     };
-    let restore_helper = || restart_helper("");
+    let restore_node_agent = || restart_node_agent("");
 
     lab.apply(all![node_pod(3).set("status.conditions.0.status", "False")]);
     names("agents", "n3: no agent is ready", &|| lab.apply(all![node_pod(3)]));
 
-    control("n2", "stop helper");
-    names("answers", "default/node-2", &|| control("n2", "start helper"));
+    control("n2", "stop node_agent");
+    names("answers", "default/node-2", &|| control("n2", "start node_agent"));
 
     lab.kubectl("delete clusterrolebinding ovn-nb-agent-write");
     names("RBAC", "ovn-nb-agent-cluster: may not patch services", &|| drop(sh("outside", RIGHTS)));
 
-    restart_helper("OVN_NB_DB=unix:/run/elsewhere.sock");
+    restart_node_agent("OVN_NB_DB=unix:/run/elsewhere.sock");
     expect_diagnosis(Some(("handed-over Services", "default/web: nobody serves it on n2")));
-    names("NB", "/run/elsewhere.sock", &restore_helper);
+    names("NB", "/run/elsewhere.sock", &restore_node_agent);
 
     sh(
         "n2",
@@ -82,12 +82,12 @@ fn doctor_passes_a_healthy_cluster_and_names_each_fault() {
         rm -f /tmp/old.db; ovsdb-tool create /tmp/old.db /tmp/old.ovsschema
         ovsdb-server /tmp/old.db --remote punix:/run/old.sock --pidfile=/run/old.pid --detach"#,
     );
-    restart_helper("OVN_NB_DB=unix:/run/old.sock");
-    names("schema", "selection_fields", &restore_helper);
+    restart_node_agent("OVN_NB_DB=unix:/run/old.sock");
+    names("schema", "selection_fields", &restore_node_agent);
     control("n2", "stop old");
 
-    restart_helper("OVN_NB_AGENT_EGRESS=false");
-    names("flags", "default/node-2: --egress=false", &restore_helper);
+    restart_node_agent("OVN_NB_AGENT_EGRESS=false");
+    names("flags", "default/node-2: --egress=false", &restore_node_agent);
 
     lab.apply(all![global("v1", "Node", "n9")]);
     names("gateway mode", "n9: it has no gateway", &|| drop(lab.kubectl("delete node n9")));
@@ -117,10 +117,10 @@ fn explain_and_check_name_the_nodes_that_differ_or_do_not_answer() {
     sh("n3", "ovn-nbctl lb-del theirs");
     checked.fails(1, &["in the NB of n3", "theirs"]);
 
-    control("n2", "stop helper");
+    control("n2", "stop node_agent");
     let [explained, checked] =
         ["explain default/web", "check"].map(|it| laptop(&format!("ovn-nb-agent {it}")));
-    control("n2", "start helper");
+    control("n2", "start node_agent");
     assert!(explained.out.contains("No answer for node n2"), "{}", explained.out);
     checked.fails(2, &["no answer for node n2"]);
     expect_diagnosis(None);

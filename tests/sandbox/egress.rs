@@ -140,8 +140,8 @@ fn traffic_that_is_rerouted_before_its_rule_exists_is_dropped() {
         (answers("p1b", "udp 192.0.2.1:8080 1"), leaks()),
         (["timeout".into()].into(), false)
     );
-    // Without the helper's table and its xfrm policies, the same packet does get out.
-    with_helper_paused("n2", || {
+    // Without the node agent's table and its xfrm policies, the same packet does get out.
+    with_node_agent_paused("n2", || {
         sh("n2", "nft delete table inet ovn_nb_agent; ip xfrm policy flush");
         let unguarded = answers("p1b", "udp 192.0.2.1:8080 1");
         assert!(leaks() || unguarded.contains("outside 192.0.2.12"), "{unguarded:?}");
@@ -243,9 +243,9 @@ fn what_happens_while_the_agents_are_down_is_dealt_with_at_their_start() {
     until("a standby", || order().len() == 2);
     let [first, standby] = &order()[..] else { panic!("the standby has gone") };
     becomes((Some(first.clone()), 3), || (host(), traces(first)));
-    // The helper runs no command while its rules are in place, yet restores one that is deleted.
-    until("the helper to be idle", || {
-        let childrens_faults = || sh(first, "cut -d' ' -f11 /proc/$(cat /run/helper.pid)/stat");
+    // The node agent runs no command while its rules are in place, yet restores one that is deleted.
+    until("the node agent to be idle", || {
+        let childrens_faults = || sh(first, "cut -d' ' -f11 /proc/$(cat /run/node_agent.pid)/stat");
         let before = childrens_faults();
         for_rounds(25);
         childrens_faults() == before

@@ -88,10 +88,10 @@ fn no_connection_fails_while_agents_are_stopped_and_killed_and_ovnkube_stalls() 
                 scope.spawn(|| laptop(&format!("ovn-nb-agent {command} -l moves=true 2>&1")));
             until("the first batch", || handed_over(&lab).abs_diff(before) >= 10);
             sh("n3", "kill -STOP $(cat /run/ovnkube.pid)");
-            with_helper_paused("n1", || {
-                sh("n2", "kill -KILL $(cat /run/helper.pid)");
+            with_node_agent_paused("n1", || {
+                sh("n2", "kill -KILL $(cat /run/node_agent.pid)");
                 std::thread::sleep(FAULT / 4);
-                control("n2", "start helper");
+                control("n2", "start node_agent");
                 std::thread::sleep(FAULT * 3 / 4);
             });
             // ovnkube stays stalled until it alone is late.

@@ -280,16 +280,17 @@ impl Lab {
     pub fn restore_nodes(&self) {
         self.join_nodes();
         for_all(&node_names(), |node| self.reconnect(node));
-        if !on_nodes("grep -s 'is ejected\\|is cut off' /var/log/helper.log || true")
+        if !on_nodes("grep -s 'is ejected\\|is cut off' /var/log/node_agent.log || true")
             .concat()
             .is_empty()
             || self.kubectl("get nodes").contains("NotReady") && !form_has("KUBELET=on")
         {
             for_all(&node_names(), |node| self.set_ready(node, true));
             on_nodes(
-                "/sandbox/start.sh stop helper; : >/var/log/helper.log; /sandbox/start.sh start helper",
+                "/sandbox/start.sh stop node_agent; : >/var/log/node_agent.log; /sandbox/start.sh start node_agent",
             );
-            let is_up = "curl -sf 127.0.0.1:9480/readyz && grep 'may announce' /var/log/helper.log";
+            let is_up =
+                "curl -sf 127.0.0.1:9480/readyz && grep 'may announce' /var/log/node_agent.log";
             for_all(&node_names(), |node| until(node, || try_in(node, is_up).code == Some(0)));
             docker(&["restart", container("agent"), container("agent2")]);
         }
@@ -320,7 +321,7 @@ impl Drop for Lab {
             print_warnings();
         } else {
             let complaint =
-                "grep 'cannot update the nftables\\|conntrack' /var/log/helper.log || true";
+                "grep 'cannot update the nftables\\|conntrack' /var/log/node_agent.log || true";
             assert_eq!(on_nodes(complaint).concat(), "");
             assert_eq!(recirculation_loops(), self.loops_before);
         }
@@ -329,10 +330,11 @@ impl Drop for Lab {
 
 /// The agents' last warnings, which name a node that they took for dead.
 fn print_warnings() {
-    let of_helpers = node_names().into_iter().map(|it| try_in(&it, "cat /var/log/helper.log").out);
+    let of_node_agents =
+        node_names().into_iter().map(|it| try_in(&it, "cat /var/log/node_agent.log").out);
     let of_agents = ["agent", "agent2"]
         .map(|it| run(Command::new("docker").args(["logs", container(it)]), b"").err);
-    for log in of_helpers.chain(of_agents) {
+    for log in of_node_agents.chain(of_agents) {
         eprintln!("{}", log.lines().filter(|line| line.contains("WARN")).tail(3).join("\n"));
     }
 }
@@ -369,29 +371,29 @@ impl Drop for Paused<'_> {
     }
 }
 
-/// Runs a function of the sandbox's scripts on a node, such as `stop helper`.
+/// Runs a function of the sandbox's scripts on a node, such as `stop node_agent`.
 pub fn control(node: &str, line: &str) {
     sh(node, &format!("/sandbox/start.sh {line}"));
 }
 
 /// An agent that restarts later has these flags too.
-pub fn restart_helpers_with(flags: &str) {
+pub fn restart_node_agents_with(flags: &str) {
     sh("outside", &format!("echo {flags} >/shared/flags"));
     for node in node_names() {
-        control(&node, "stop helper; /sandbox/start.sh start helper");
+        control(&node, "stop node_agent; /sandbox/start.sh start node_agent");
         until(&node, || try_in(&node, "curl -sf 127.0.0.1:9480/readyz").code == Some(0));
     }
 }
 
-/// Runs `act` while a node's helper is stopped by a signal.
-pub fn with_helper_paused<R>(node: &str, act: impl FnOnce() -> R) -> R {
+/// Runs `act` while a node's agent is stopped by a signal.
+pub fn with_node_agent_paused<R>(node: &str, act: impl FnOnce() -> R) -> R {
     struct Resume<'a>(&'a str);
     impl Drop for Resume<'_> {
         fn drop(&mut self) {
-            sh(self.0, "kill -CONT $(cat /run/helper.pid)");
+            sh(self.0, "kill -CONT $(cat /run/node_agent.pid)");
         }
     }
-    sh(node, "kill -STOP $(cat /run/helper.pid)");
+    sh(node, "kill -STOP $(cat /run/node_agent.pid)");
     let _resume = Resume(node);
     act()
 }

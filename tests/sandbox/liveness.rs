@@ -151,7 +151,7 @@ mod interconnect {
         let mut held = Background::start("outside", "peer hold 192.0.2.100:80");
         assert_eq!(held.line(), "open");
         for _ in 0..2 {
-            with_helper_paused("n1", || for_rounds(15));
+            with_node_agent_paused("n1", || for_rounds(15));
             for_rounds(20);
         }
         let loss =
@@ -170,12 +170,12 @@ mod interconnect {
         let _paused = Paused::all(&["apiserver"]);
         let mut asking = Background::start("outside", "peer arp lan 192.0.2.100 2001:db8::100");
         assert_eq!(asking.line(), "n1,n1");
-        sh("n1", "kill -KILL $(cat /run/helper.pid)");
+        sh("n1", "kill -KILL $(cat /run/node_agent.pid)");
         for_rounds(40);
         sh("outside", "ip neigh flush dev lan");
         FAMILIES.into_iter().for_each(|family| reaches("tcp", &family.at(FIRST, 80), "p3a"));
-        sh("n1", ": >/var/log/helper.log; /sandbox/start.sh start helper");
-        until("the agent", || sh("n1", "cat /var/log/helper.log").contains("may announce"));
+        sh("n1", ": >/var/log/node_agent.log; /sandbox/start.sh start node_agent");
+        until("the agent", || sh("n1", "cat /var/log/node_agent.log").contains("may announce"));
         for_rounds(10);
         let rounds = asking.finish();
         let dark = rounds.iter().filter(|round| *round != "n1,n1").count();
@@ -190,7 +190,7 @@ mod interconnect {
         served_by("p2a p3a");
         lab.cut_off("n3");
         served_by("p2a");
-        control("n1", "stop helper; /sandbox/start.sh start helper");
+        control("n1", "stop node_agent; /sandbox/start.sh start node_agent");
         until("the agent", || try_in("n1", "curl -sf 127.0.0.1:9480/readyz").code == Some(0));
         assert_eq!([metric("n1", "ejected_nodes"), metric("n1", "operations_total")], [1, 0]);
     }
@@ -205,7 +205,7 @@ mod interconnect {
             works_through("n2", "p3a");
             for_rounds(20);
         });
-        assert_eq!(on_nodes("grep -c 'is ejected' /var/log/helper.log || true"), ["0"; 3]);
+        assert_eq!(on_nodes("grep -c 'is ejected' /var/log/node_agent.log || true"), ["0"; 3]);
     }
 
     /// With the API server the leader settles it, and without it the old announcer hears the new.

@@ -38,7 +38,7 @@ fn lab() -> Lab {
 
 /// Restarts the agent's parts as a Helm upgrade would.
 fn serve_metallbs_resources(is_on: bool) {
-    restart_helpers_with(if is_on { "--metallb" } else { "" });
+    restart_node_agents_with(if is_on { "--metallb" } else { "" });
     docker(&["restart", container("agent"), container("agent2")]);
 }
 

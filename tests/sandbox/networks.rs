@@ -123,7 +123,7 @@ fn our_rows_give_the_backends_that_ovnkubes_do_and_survive_its_restart() {
     becomes(theirs, traffic);
     let ours = || node_names().iter().map(|node| rows_of(node).ours()).collect_vec();
     let before = ours();
-    with_helper_paused("n1", || {
+    with_node_agent_paused("n1", || {
         without_ovnkube(|| ());
         lab.apply(all![service("red/later", "10.96.0.220"), service("blue/later", "10.96.0.221")]);
         becomes(vec!["2".to_owned(); 2], || in_zones(owners));

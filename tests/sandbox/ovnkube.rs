@@ -108,7 +108,7 @@ fn restarts_fail_no_more_connections_than_under_ovnkube() {
     let restarts: [(&str, &dyn Fn()); 4] = [
         ("ovnkube", &|| control("n1", "stop ovnkube; /sandbox/start.sh start_network")),
         ("Open vSwitch", &|| control("n1", "restart_open_vswitch")),
-        ("the helper", &|| (restart("helper"), is_ready("n1", 9480)).1),
+        ("the node agent", &|| (restart("node_agent"), is_ready("n1", 9480)).1),
         ("the cluster role", &|| {
             docker(&["restart", container("agent"), container("agent2")]);
             is_ready("agent", 9480);
@@ -140,10 +140,10 @@ fn the_health_check_port_changes_hands_with_no_check_refused() {
     let lab = Lab::new();
     let service = theirs().ingress(INGRESS).local().set("spec.healthCheckNodePort", 30999);
     lab.apply(all![service.set("spec.selector.pod", "p1a")]);
-    let is_answered_by = |helper: bool| {
+    let is_answered_by = |node_agent: bool| {
         until("the health check", || {
             let answer = try_in("outside", "curl -sf 192.0.2.11:30999");
-            answer.code == Some(0) && answer.out.contains("serviceProxyHealthy") == helper
+            answer.code == Some(0) && answer.out.contains("serviceProxyHealthy") == node_agent
         });
     };
     crate::doctor::register_agents(&lab);
@@ -158,5 +158,5 @@ fn the_health_check_port_changes_hands_with_no_check_refused() {
     let refused = checks.iter().filter(|answer| *answer == "refused").count();
     println!("{refused} of {} checks, 20 ms apart, were refused", checks.len());
     assert_eq!(refused, 0);
-    assert!(!sh("n1", "cat /var/log/helper.log").contains("healthCheckNodePort"));
+    assert!(!sh("n1", "cat /var/log/node_agent.log").contains("healthCheckNodePort"));
 }

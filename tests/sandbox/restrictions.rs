@@ -52,7 +52,7 @@ fn another_proxys_restricted_service_never_answers_a_barred_client() {
     sh("n1", "kill -CONT $(cat /run/controller.pid)");
     assert_eq!(announcer, if form_has("GATEWAY=shared") { "" } else { "n1" });
     reaches("tcp", "192.0.2.100:80", "p1a");
-    with_helper_paused("n1", || {
+    with_node_agent_paused("n1", || {
         sh("n1", "nft delete table inet ovn_nb_agent");
         for_rounds(10);
     });
@@ -100,7 +100,7 @@ fn no_packet_leaves_with_another_source_through_a_flush_or_from_any_port() {
         Background::start(pod, "TIMEOUT_MS=900 peer stream 192.0.2.1:8080 [2001:db8::1]:8080")
     });
     let restorations = metric("n2", "host_restorations_total");
-    with_helper_paused("n2", || {
+    with_node_agent_paused("n2", || {
         sh("n2", "nft delete table inet ovn_nb_agent");
         for_rounds(15);
     });

@@ -93,8 +93,11 @@ fn benchmark() {
         sh("n2", r"ovs-appctl dpctl/show | sed -n 's/.*missed:\([0-9]*\).*/\1/p'").parse().unwrap()
     };
     for (method, has_fields) in [("dp-hash", false), ("hash", true)].repeat(3) {
-        control("n2", "stop helper");
-        sh("n2", &format!("OVN_NB_AGENT_SELECTION_METHOD={method} /sandbox/start.sh start helper"));
+        control("n2", "stop node_agent");
+        sh(
+            "n2",
+            &format!("OVN_NB_AGENT_SELECTION_METHOD={method} /sandbox/start.sh start node_agent"),
+        );
         becomes(has_fields, || {
             sh("n2", "ovn-nbctl list Load_Balancer default/s2_tcp4_cluster").contains("tp_src")
         });

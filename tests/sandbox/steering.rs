@@ -4,12 +4,12 @@ use crate::lab::*;
 use crate::support::*;
 
 #[test]
-fn without_the_helpers_rules_nothing_gets_in_and_they_come_back() {
+fn without_the_node_agents_rules_nothing_gets_in_and_they_come_back() {
     let lab = Lab::new();
     lab.apply(all![web().node_port(30080), pods(&["p2a"])]);
     let served = from(&Family(false).of("join1"), &["p2a"]);
     expect("outside", "192.0.2.11:30080", &served);
-    with_helper_paused("n1", || {
+    with_node_agent_paused("n1", || {
         let cleanup = "ovn-nb-agent cleanup --this-node";
         try_in("n1", cleanup).fails(2, &["would cut off 1 Service: default/web"]);
         let left = sh(
@@ -32,7 +32,7 @@ fn the_tables_are_replaced_only_when_damaged_and_an_old_nft_can_list_them() {
     let lab = Lab::new();
     let web = web().ingress(INGRESS).node_port(30080).affinity(60).egress(&["n1"]);
     let ranges = vec!["198.18.1.0/24", "2001:db8:1::/64"];
-    let restorations = || sh("n1", "cat /var/log/helper.log").matches("restoring").count();
+    let restorations = || sh("n1", "cat /var/log/node_agent.log").matches("restoring").count();
     let before = restorations();
     lab.apply(all![web.set("spec.loadBalancerSourceRanges", ranges), pods(&["p1a"])]);
     let served = from(&Family(false).of("join1"), &["p1a"]);
@@ -43,7 +43,7 @@ fn the_tables_are_replaced_only_when_damaged_and_an_old_nft_can_list_them() {
 
     sh("n1", "nft flush map inet ovn_nb_agent from_outside4");
     expect("side1", "198.51.100.1:80", &served);
-    // The helper has the two seconds of this timeout to take another table's change for damage.
+    // The node agent has the two seconds of this timeout to take another table's change for damage.
     sh("n1", "nft 'add table ip foreign; delete table ip foreign'");
     assert_eq!(answers("side2", "tcp 198.51.100.1:80 1"), ["timeout".into()].into());
     assert_eq!(restorations(), before + 1);
@@ -74,7 +74,9 @@ fn a_service_that_is_handed_back_is_steered_until_ovnkube_node_has_a_rule() {
     let is_steered = || sh("n1", "nft list table inet ovn_nb_agent").contains("tcp . 30080");
     lab.kubectl(&format!("label service web {PROXY_LABEL}-"));
     lab.apply(all![service("marker", "10.96.0.11").handed_over().node_port(30090)]);
-    until("the helper", || sh("n1", "nft list table inet ovn_nb_agent").contains("tcp . 30090"));
+    until("the node agent", || {
+        sh("n1", "nft list table inet ovn_nb_agent").contains("tcp . 30090")
+    });
     assert!(is_steered());
     expect("outside", "192.0.2.11:30080", &served);
 
@@ -117,10 +119,10 @@ fn a_hung_nft_stalls_only_the_rules_and_fails_the_health_check() {
     if form_has("NETWORK=central") {
         becomes((false, failures + 1), || (is_healthy(), metric("host_apply_failures_total")));
     }
-    sh("n1", "rm /usr/local/sbin/nft; pkill -P $(cat /run/helper.pid) sleep || true");
+    sh("n1", "rm /usr/local/sbin/nft; pkill -P $(cat /run/node_agent.pid) sleep || true");
     becomes(true, is_healthy);
     expect("outside", "192.0.2.11:30080", &["refused".into()]);
-    sh("n1", "truncate -s 0 /var/log/helper.log");
+    sh("n1", "truncate -s 0 /var/log/node_agent.log");
 }
 
 /// On the kernel datapath, a copy of a fragment can take its whole datagram away from the host.

@@ -277,7 +277,7 @@ impl Fault {
             Self::HandBack(service) => hand_over(lab, service, false),
             Self::AddPassingService => lab.apply(all![Service::Passing.object()]),
             Self::RestartAgent(node) => {
-                control(&name(node), "stop helper; /sandbox/start.sh start helper")
+                control(&name(node), "stop node_agent; /sandbox/start.sh start node_agent")
             }
             Self::Flush(node) => flush(node),
             Self::OverwriteStatus(service) => {
@@ -352,7 +352,7 @@ fn signal(signal: &str, part: Part, node: usize) {
         revive_ovnkube(node);
     }
     let file = match part {
-        Part::Agent => "helper",
+        Part::Agent => "node_agent",
         Part::Nb => "ovn/ovnnb_db",
         Part::Northd => "northd",
         Part::Controller => "controller",
@@ -364,7 +364,7 @@ fn signal(signal: &str, part: Part, node: usize) {
 
 fn start(part: Part, node: usize) {
     let line = match part {
-        Part::Agent => "start helper",
+        Part::Agent => "start node_agent",
         Part::Nb => "serve_database nb",
         Part::Northd => "start northd",
         Part::Controller => "start controller",

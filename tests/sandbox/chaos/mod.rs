@@ -270,7 +270,7 @@ fn each_check_can_fail() {
     let mut chaos = Chaos::start(&lab, 0);
     let kubectl = |line: &'static str| || drop(lab.kubectl(line));
     let signal_agents = |signal: &'static str| {
-        move || drop(on_nodes(&format!("kill -{signal} $(cat /run/helper.pid)")))
+        move || drop(on_nodes(&format!("kill -{signal} $(cat /run/node_agent.pid)")))
     };
     let address = |verb: &'static str| {
         move || drop(sh("via1", &format!("ip address {verb} 192.0.2.110/24 dev via")))

@@ -87,12 +87,12 @@ fn node_ports_in(rules: &str, network: Network) -> Vec<usize> {
     on_nodes(rules).iter().map(count).dedup().collect()
 }
 
-const HELPERS_RULES: &str = "nft list table inet ovn_nb_agent";
+const NODE_AGENTS_RULES: &str = "nft list table inet ovn_nb_agent";
 const OVNKUBES_RULES: &str = "iptables-save -t nat; ip6tables-save -t nat; \
     nft list table inet ovn-kubernetes; ovs-ofctl dump-flows --no-stats breth0 | sed 's/cookie=[^ ]*//'";
 
 fn wait_for_the_agent(network: Network) {
-    becomes(vec![services(network).len()], || node_ports_in(HELPERS_RULES, network));
+    becomes(vec![services(network).len()], || node_ports_in(NODE_AGENTS_RULES, network));
     wait_for_nb();
 }
 
