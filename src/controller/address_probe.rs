@@ -10,9 +10,9 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use ipnet::IpNet;
 use rtnetlink::packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
@@ -22,6 +22,8 @@ use crate::util::rtnetlink::Connection;
 
 const DISCARD_PORT: u16 = 9;
 const ANSWER_TIME: Duration = Duration::from_millis(300);
+/// No address is granted while a round lasts, so a dump of the neighbour table must end.
+const DUMP_TIMEOUT: Duration = Duration::from_secs(10);
 /// An unanswered question holds a place in the neighbour table for 3 s, and that has room for 1,024.
 const MAX_QUESTIONS: usize = 48;
 /// How long a silence counts, and how often an address that a Service waits for is asked about again.
@@ -138,13 +140,16 @@ async fn ask(addresses: Vec<IpAddr>, former: HashSet<IpAddr>, nodes: HashSet<IpA
 
 async fn neighbours() -> anyhow::Result<Vec<Neighbour>> {
     let kernel = Connection::open()?;
-    let entries: Vec<_> = kernel.handle.neighbours().get().execute().try_collect().await?;
+    let dump = kernel.handle.neighbours().get().execute().try_collect();
+    let entries: Vec<_> = timeout(DUMP_TIMEOUT, dump).await??;
     Ok(entries.into_iter().filter_map(resolved).collect())
 }
 
 fn resolved(entry: NeighbourMessage) -> Option<Neighbour> {
-    // The kernel makes such entries by itself, for multicast and on interfaces without ARP.
-    if entry.header.state == NeighbourState::Noarp {
+    // The kernel makes NOARP entries by itself, for multicast and on interfaces without ARP.
+    // Those that a routing daemon has learned, as over EVPN, are real neighbours.
+    let is_learned = entry.header.flags.contains(NeighbourFlags::ExtLearned);
+    if entry.header.state == NeighbourState::Noarp && !is_learned {
         return None;
     }
     let mut address = None;

@@ -24,8 +24,8 @@ use crate::util::timing::sleep_until_some;
 /// A packet socket. Bound to its interface, it sends and receives like any datagram socket.
 type Packets = tokio::net::UdpSocket;
 
-/// Only this many bytes of a frame are read.
-const MAX_FRAME_BYTES: usize = 128;
+/// A whole Ethernet frame. Neighbour discovery can have long options, and a frame that is cut does not parse.
+const MAX_FRAME_BYTES: usize = 1514;
 
 #[derive(Default)]
 pub struct Announcer {
