@@ -31,7 +31,8 @@ pub struct EndpointSlice {
 pub struct SlicePort {
     pub name: Text,
     pub protocol: Protocol,
-    pub port: u16,
+    /// A port with no number serves nothing. It is kept so that `explain` can say so.
+    pub number: Option<u16>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -167,17 +168,20 @@ impl Kind for EndpointSlice {
     }
 }
 
-/// Parses a port. A port with no number is skipped.
+/// Parses a port. A port with no number never makes its slice malformed, so it is skipped if its protocol is unknown.
 fn port(raw: RawPort) -> Result<Option<SlicePort>, Invalid> {
-    let number = match raw.port {
-        None | Some(0) => return Ok(None),
-        Some(number) => number,
-    };
-    Ok(Some(SlicePort {
-        name: raw.name.unwrap_or_default(),
-        protocol: object::protocol("ports.protocol", raw.protocol.as_deref())?,
-        port: object::port("ports.port", number)?,
-    }))
+    let name = raw.name.unwrap_or_default();
+    let protocol = object::protocol("ports.protocol", raw.protocol.as_deref());
+    match raw.port {
+        None | Some(0) => {
+            Ok(protocol.ok().map(|protocol| SlicePort { name, protocol, number: None }))
+        }
+        Some(number) => Ok(Some(SlicePort {
+            name,
+            protocol: protocol?,
+            number: Some(object::port("ports.port", number)?),
+        })),
+    }
 }
 
 fn endpoint(family: Option<Family>, raw: RawEndpoint) -> Result<Endpoint, Invalid> {

@@ -118,6 +118,11 @@ impl Hosts {
             if let Some(why) = unserved_reason(name, state, settings) {
                 decision.warnings.push(ObjectEvent::warning(name, state, "EgressNotServed", why));
             }
+            if let Resolved::Served(model) = egress.resolve(name, state)
+                && let Some(why) = model.ineffective_reason(state)
+            {
+                decision.warnings.push(ObjectEvent::warning(name, state, "EgressNotServed", why));
+            }
             if let Some(request) = request
                 && let Some(why) = &request.error
             {

@@ -14,7 +14,7 @@ use super::patcher::Patcher;
 use super::probe::Probing;
 use super::prober::Prober;
 use crate::cluster::{Changed, Informer, Pod, Service, State};
-use crate::kube::{Client, ObjectEvent, Recorder};
+use crate::kube::{Client, IfRecorded, ObjectEvent, Recorder};
 use crate::rpc::Agents;
 use crate::settings::Settings;
 use crate::util::metrics::Metrics;
@@ -128,7 +128,7 @@ impl<'a> Term<'a> {
             events = self.patcher.wait() => {
                 for event in events {
                     event.log();
-                    self.context.recorder.record(event, false);
+                    self.context.recorder.record(event, IfRecorded::CountRepeat);
                 }
             }
             has_changed = self.prober.wait() => {
@@ -169,10 +169,11 @@ impl<'a> Term<'a> {
         let unfiltered = std::mem::take(&mut addresses.unfiltered);
         addresses.filters.ask_about(unfiltered, &self.agents, state, reachability);
         self.patcher.replace(decision.patches, state);
+        let if_recorded = if self.has_decided { IfRecorded::CountRepeat } else { IfRecorded::Skip };
         for warning in decision.warnings.iter().unique() {
             if !self.decision_warnings.contains(warning) {
                 warning.log();
-                recorder.record(warning.clone(), !self.has_decided);
+                recorder.record(warning.clone(), if_recorded);
             }
         }
         self.decision_warnings = decision.warnings.into_iter().collect();
@@ -181,11 +182,12 @@ impl<'a> Term<'a> {
 
     fn warn(&mut self, state: &State) {
         let Context { settings, recorder, .. } = self.context;
+        let if_recorded = if self.has_warned { IfRecorded::CountRepeat } else { IfRecorded::Skip };
         for _ in 0..MAX_SERVICES_IN_BATCH {
             let Some(name) = self.dirty.pop_first() else { break };
             let events = service_warnings(&name, state, settings);
             for event in self.warnings.fresh(&name, events) {
-                recorder.record(event, !self.has_warned);
+                recorder.record(event, if_recorded);
             }
         }
         self.has_warned |= self.dirty.is_empty();

@@ -21,7 +21,7 @@ pub use self::host::{Hosted, HostedPod};
 pub use self::label::host_label;
 pub use self::model::{EVERY_NODE, Frozen, Model};
 pub use self::request::{Request, unserved_reason};
-pub use self::reroute::{Reroute, last_resort_hop, reroutes};
+pub use self::reroute::{Reroute, has_host, last_resort_hop, reroutes};
 pub use self::resolver::{EgressServices, Resolved};
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use super::request::Request;
 use crate::cluster::{Service, State};
 use crate::failover::api::succession;
 use crate::kube::Invalid;
+use crate::ovnkube::GatewayMode;
 use crate::services;
 use crate::settings::EgressSettings;
 use crate::util::net::{Family, Protocol};
@@ -104,6 +105,27 @@ impl Model {
         self.spec.source == SourceIpBy::Network
     }
 
+    /// The address that the pods' traffic in one family leaves with.
+    pub fn source_in(&self, family: Family) -> Option<IpAddr> {
+        self.sources.iter().copied().find(|&source| family.has(source))
+    }
+
+    /// Why the request has no effect on some of the pods. With `sourceIPBy: Network` nothing is rerouted, so
+    /// the pods' traffic meets the host's routes only in local gateway mode.
+    pub fn ineffective_reason(&self, state: &State) -> Option<&'static str> {
+        if !self.leaves_from_every_node() {
+            return None;
+        }
+        let mut nodes = self.pods.values().filter_map(|node| state.node(node.as_deref()?));
+        if !nodes.any(|node| node.gateway_mode() == Some(GatewayMode::Shared)) {
+            return None;
+        }
+        Some(
+            "sourceIPBy: Network needs local gateway mode; in shared gateway mode its pods leave \
+             through the gateway router, and no routing table of the host applies",
+        )
+    }
+
     /// An egress service needs a host once it has a source address and a pod.
     pub fn needs_host(&self) -> bool {
         !self.pods.is_empty() && !self.sources.is_empty() && !self.leaves_from_every_node()
@@ -148,5 +170,5 @@ fn reply_ports(
         slice.endpoints.iter().any(|endpoint| pods.contains_key(&endpoint.address))
     });
     let ports = chain(state.slices_of(name), sharing_a_pod).flat_map(|slice| &slice.ports);
-    ports.map(|port| (port.protocol, port.port)).collect()
+    ports.filter_map(|port| Some((port.protocol, port.number?))).collect()
 }

@@ -32,6 +32,13 @@ pub fn reroutes(model: &Model, state: &State, topology: &Topology) -> Option<Vec
     Some(families.filter_map(|family| reroute(model, family, state, topology)).collect())
 }
 
+/// Whether the pods have a host to leave through. Tenants can record any name as the host, but a Node
+/// that is malformed or was not given counts, because its reroutes stay.
+pub fn has_host(model: &Model, state: &State, topology: &Topology) -> bool {
+    let Some(host) = model.host.as_deref() else { return false };
+    state.node(host).is_some() || is_unknown(host, state, topology)
+}
+
 fn is_unknown(host: &str, state: &State, topology: &Topology) -> bool {
     if state.nodes.is_malformed(&Name::global(host)) {
         return true;
@@ -44,8 +51,7 @@ fn is_unknown(host: &str, state: &State, topology: &Topology) -> bool {
 
 fn reroute(model: &Model, family: Family, state: &State, topology: &Topology) -> Option<Reroute> {
     let is_here = |node: Option<&str>| node.is_some_and(|node| topology.has_switch_of(node));
-    let has_source = model.sources.iter().any(|&source| family.has(source));
-    let host = if has_source { model.host.as_deref() } else { None };
+    let host = if model.source_in(family).is_some() { model.host.as_deref() } else { None };
     let next_hop = match host.and_then(|name| state.node(name)) {
         Some(node) if is_here(host) => node.management_address(family),
         Some(node) => node.transit.iter().map(IpNet::addr).find(|&address| family.has(address)),

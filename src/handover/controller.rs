@@ -15,7 +15,7 @@ use super::driver::{Attempt, Driver};
 use super::gate::{Gate, OvnkubeFeatures, Verdict};
 use super::machine::Stage;
 use crate::cluster::Namespace;
-use crate::kube::{ObjectEvent, Recorder, api_resource, name_of};
+use crate::kube::{IfRecorded, ObjectEvent, Recorder, api_resource, name_of};
 use crate::util::metrics::Metrics;
 use crate::util::timing::{Backoff, sleep_until_some};
 use crate::util::{Deduper, Name, Text};
@@ -269,7 +269,7 @@ impl<'a> Controller<'a> {
         let event = ObjectEvent::warning(name, &self.driver.informer.state(), reason, message);
         for event in self.events.fresh(name, vec![event]) {
             event.log();
-            self.recorder.record(event, false);
+            self.recorder.record(event, IfRecorded::CountRepeat);
         }
     }
 }

@@ -82,10 +82,17 @@ impl Display for ObjectEvent {
     }
 }
 
+/// What to do if the API server has the same Event already.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum IfRecorded {
+    CountRepeat,
+    /// An earlier leader may have recorded this very occurrence, which must not be counted twice.
+    Skip,
+}
+
 struct QueuedEvent {
     event: ObjectEvent,
-    /// Whether an earlier leader may have recorded the same Event.
-    may_exist: bool,
+    if_recorded: IfRecorded,
 }
 
 /// Sends Events in the background, one at a time.
@@ -102,9 +109,9 @@ impl Recorder {
         Self { queue, dropped, _task }
     }
 
-    /// Queues an Event. Set `may_exist` if an earlier leader may have recorded it, so that it is not counted twice.
-    pub fn record(&self, event: ObjectEvent, may_exist: bool) {
-        if self.queue.try_send(QueuedEvent { event, may_exist }).is_err() {
+    /// Queues an Event, or drops it if the queue is full.
+    pub fn record(&self, event: ObjectEvent, if_recorded: IfRecorded) {
+        if self.queue.try_send(QueuedEvent { event, if_recorded }).is_err() {
             self.dropped.inc();
         }
     }
@@ -112,9 +119,9 @@ impl Recorder {
 
 async fn send_all(client: Client, mut events: Receiver<QueuedEvent>) {
     let mut last_error_code = None;
-    while let Some(QueuedEvent { event, may_exist }) = events.recv().await {
+    while let Some(QueuedEvent { event, if_recorded }) = events.recv().await {
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
-        while let Err(error) = send(&client, &event, may_exist).await {
+        while let Err(error) = send(&client, &event, if_recorded).await {
             let error = client.explain("record an Event", &error);
             if last_error_code.replace(error.code) != Some(error.code) {
                 tracing::warn!("{error}");
@@ -128,7 +135,7 @@ async fn send_all(client: Client, mut events: Receiver<QueuedEvent>) {
 }
 
 /// Creates an Event, or counts a repeat. Its name is a digest, so the same reason and message find the same Event.
-async fn send(client: &Client, event: &ObjectEvent, may_exist: bool) -> kube::Result<()> {
+async fn send(client: &Client, event: &ObjectEvent, if_recorded: IfRecorded) -> kube::Result<()> {
     let ObjectEvent { kind, api_version, name, uid, reason, message, is_warning } = event;
     let Name { namespace, name } = name;
     let event_namespace = if namespace.is_empty() { "default" } else { namespace.as_str() };
@@ -161,7 +168,7 @@ async fn send(client: &Client, event: &ObjectEvent, may_exist: bool) -> kube::Re
         Err(kube::Error::Api(status)) if status.is_already_exists() => {}
         Err(error) => return Err(error),
     }
-    if may_exist {
+    if if_recorded == IfRecorded::Skip {
         return Ok(());
     }
     let count = api.get(&event_name).await?.count.unwrap_or(0).saturating_add(1);
@@ -184,7 +191,7 @@ mod tests {
         let name = Name::new("default", "web");
         let event = ObjectEvent::warning_on::<Service>(&name, Text::default(), "Test", "a\nb");
         for _ in 0..MAX_QUEUED + 7 {
-            recorder.record(event.clone(), false);
+            recorder.record(event.clone(), IfRecorded::CountRepeat);
         }
         assert_eq!((dropped.get(), event.message.as_str()), (7, r"a\nb"));
     }

@@ -19,7 +19,7 @@ mod store;
 pub use self::access::Right;
 pub use self::client::{Client, RequestError};
 pub use self::collection::{Collection, builtin_resource, name_of};
-pub use self::events::{ObjectEvent, Recorder};
+pub use self::events::{IfRecorded, ObjectEvent, Recorder};
 pub use self::lease::{Leadership, LeaseOptions};
 pub use self::object::{Invalid, Kind, Object};
 pub use self::reflector::{Reflector, api_resource};

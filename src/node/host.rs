@@ -14,6 +14,7 @@ use super::plan::{Changes, NodePlan};
 use super::routing::conntrack::Conntrack;
 use super::routing::steering_port::SteeringPorts;
 use super::routing::{ip_rules, xfrm};
+use super::status::Pass;
 use super::withheld;
 use crate::ovnkube::GatewayMode;
 use crate::util::command::TimedOut;
@@ -60,17 +61,17 @@ impl Host {
         }
     }
 
-    /// Applies what has changed. If `repair` is set, it also restores what someone else has undone.
+    /// Applies what has changed. A [`Pass::Repair`] also restores what someone else has undone.
     pub(super) async fn reconcile(
         &mut self,
         plan: &NodePlan,
         changes: &Changes,
-        repair: bool,
+        pass: Pass,
         metrics: &Metrics,
     ) -> anyhow::Result<()> {
         let start = Instant::now();
         metrics.set_busy(true);
-        let outcome = self.apply(plan, changes, repair, metrics).await;
+        let outcome = self.apply(plan, changes, pass, metrics).await;
         metrics.set_busy(outcome.as_ref().is_err_and(|error| error.is::<TimedOut>()));
         metrics.host_apply_failures.inc_by(outcome.is_err().into());
         if *changes != Changes::default() {
@@ -85,20 +86,20 @@ impl Host {
         &mut self,
         plan: &NodePlan,
         changes: &Changes,
-        repair: bool,
+        pass: Pass,
         metrics: &Metrics,
     ) -> anyhow::Result<()> {
         let ports = plan.steering_ports();
         let bridge = plan.node.gateway_bridge();
         let steering = self
             .steering_ports
-            .reconcile(&ports, bridge, repair)
+            .reconcile(&ports, bridge, pass)
             .await
             .context("cannot open the steering port");
         let layout = Layout::new(plan, &self.management_interface, self.steering_ports.indexes());
         let needs_ip_rules = plan.ip_rules.len() + plan.ipv6_networks().count() > 0;
         if let Some(monitor) = &self.ip_rules
-            && (changes.ip_rules || (repair && needs_ip_rules && !monitor.is_quiet()))
+            && (changes.ip_rules || (pass == Pass::Repair && needs_ip_rules && !monitor.is_quiet()))
         {
             self.ip_rules = None;
         }
@@ -106,10 +107,10 @@ impl Host {
         let had_backlog = self.nftables.has_backlog();
         // The xfrm policies must go before the marks that let traffic pass them.
         if !layout.has_xfrm_policies {
-            self.reconcile_xfrm(plan, changes, repair).await;
+            self.reconcile_xfrm(plan, changes, pass).await;
         }
         let replaced = self.nftables.reconcile(layout, plan, changes, metrics).await?;
-        self.reconcile_xfrm(plan, changes, repair).await;
+        self.reconcile_xfrm(plan, changes, pass).await;
         if replaced || had_backlog {
             self.conntrack.schedule();
         }
@@ -118,7 +119,7 @@ impl Host {
             ip_rules::reconcile(plan).await?;
             self.ip_rules = Some(monitor);
         }
-        if (makes_flows_stale || replaced || repair)
+        if (makes_flows_stale || replaced || pass == Pass::Repair)
             && let Err(error) = self.conntrack.delete_stale(plan).await
         {
             warn!(node = %plan.name, "cannot delete stale conntrack entries: {error:#}");
@@ -127,8 +128,8 @@ impl Host {
     }
 
     /// The xfrm policies only back up the rules, so a kernel that lacks them still serves.
-    async fn reconcile_xfrm(&mut self, plan: &NodePlan, changes: &Changes, repair: bool) {
-        if repair
+    async fn reconcile_xfrm(&mut self, plan: &NodePlan, changes: &Changes, pass: Pass) {
+        if pass == Pass::Repair
             && let Some(XfrmPolicies { monitor: Some(monitor), .. }) = &self.xfrm_policies
             && !monitor.is_quiet()
         {

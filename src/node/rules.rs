@@ -15,7 +15,7 @@ use super::health::HealthPorts;
 use super::host::Host;
 use super::plan::{Changes, NodePlan};
 use super::state_file::StateFile;
-use super::status::{NodeAgent, repairs};
+use super::status::{NodeAgent, Pass, repairs};
 use crate::cluster::Changed;
 use crate::ovnkube::OvnkubeRules;
 use crate::services::hand_over::{
@@ -95,7 +95,7 @@ impl<'a> Rules<'a> {
         let mut retry = ENFORCEMENT_RETRY;
         let mut next_enforcement_check = Some(Instant::now());
         loop {
-            let mut is_repair = false;
+            let mut pass = Pass::Update;
             let mut has_new_vips = false;
             let mut inquiry = None;
             tokio::select! {
@@ -107,9 +107,9 @@ impl<'a> Rules<'a> {
                     next_enforcement_check = Some(Instant::now());
                 }
                 () = sleep_until_some(next_enforcement_check) => {}
-                _ = repair.tick() => is_repair = true,
+                _ = repair.tick() => pass = Pass::Repair,
                 () = tokio::task::yield_now(), if self.host.nftables.has_backlog() => {}
-                () = self.host.nftables.wait_for_damage(self.agent.metrics) => is_repair = true,
+                () = self.host.nftables.wait_for_damage(self.agent.metrics) => pass = Pass::Repair,
                 () = sleep_until_some(self.health_ports.next_try()) => {}
                 Some(asked) = inquiries.recv() => inquiry = Some(asked),
             }
@@ -119,12 +119,16 @@ impl<'a> Rules<'a> {
             self.follow_cluster(subscription.take(), has_new_vips);
             let is_live = self.revision.is_some();
             self.agent.metrics.set_ready("cluster state", is_live);
-            if is_live && is_repair {
+            if is_live && pass == Pass::Repair {
                 self.release_taken_back().await;
                 self.release_freed_ports().await;
             }
+            // The first live plan replaces the saved one, so all that the host has is looked at.
+            if is_live != was_live {
+                pass = Pass::Repair;
+            }
             if is_live || is_resuming {
-                self.apply(is_repair || is_live != was_live).await;
+                self.apply(pass).await;
             }
             if next_enforcement_check.is_some_and(|next| next <= Instant::now()) {
                 self.release_withheld().await;
@@ -206,15 +210,15 @@ impl<'a> Rules<'a> {
         }
     }
 
-    async fn apply(&mut self, is_repair: bool) {
+    async fn apply(&mut self, pass: Pass) {
         let Self { agent, plan: Some(plan), health_ports, .. } = self else { return };
         let checks = plan.health_ports.take_changes();
         health_ports.open(checks.keys().map(|&port| (port, plan.health_ports.get(port).cloned())));
         plan.set_health_detours(health_ports.detours());
         let changes = plan.take_changes();
         let has_changes = changes != Changes::default();
-        if is_repair || has_changes || self.host.nftables.has_backlog() {
-            let outcome = self.host.reconcile(plan, &changes, is_repair, agent.metrics).await;
+        if pass == Pass::Repair || has_changes || self.host.nftables.has_backlog() {
+            let outcome = self.host.reconcile(plan, &changes, pass, agent.metrics).await;
             agent.report(&agent.rules_work, outcome.is_ok()).await;
             agent.log("rules", outcome.err());
         }

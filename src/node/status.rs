@@ -83,6 +83,15 @@ impl<'a> NodeAgent<'a> {
     }
 }
 
+/// How much one pass over the host looks at.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pass {
+    /// The pass applies only what has changed in the plan.
+    Update,
+    /// The pass also restores what someone else has undone, and retries what has failed.
+    Repair,
+}
+
 /// Ticks whenever a loop should look for changes that others have made.
 pub fn repairs() -> Interval {
     let mut repairs = interval(REPAIR_INTERVAL);

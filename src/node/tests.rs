@@ -215,7 +215,8 @@ fn an_icmp_error_is_marked_by_its_connections_frontend() {
             format!("{ip} daddr . ct protocol . ct original proto-dst map @marks{v}");
         let blocks = script.split("\tchain ").filter(|block| block.starts_with(chain));
         let rules = blocks.flat_map(str::lines);
-        let rules = rules.filter(|rule| rule.contains("ct state related") && rule.contains(&by_connection));
+        let rules =
+            rules.filter(|rule| rule.contains("ct state related") && rule.contains(&by_connection));
         assert_eq!(rules.count(), 1, "{chain} {ip}");
     }
 }

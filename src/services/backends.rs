@@ -45,7 +45,8 @@ pub enum Rule {
     ZoneHint,
     #[error("all ready endpoints")]
     AllReady,
-    #[error("all ready endpoints; the feature gates say not to follow hints")]
+    /// The cause is the feature gates or the Service's annotation, and the Service's warning says which.
+    #[error("all ready endpoints; hints are off for this Service")]
     HintsOff,
     #[error("all ready endpoints; hints are ignored because {0} has none")]
     HintsIncomplete(IpAddr),
@@ -85,6 +86,8 @@ pub enum Omission {
     OffNetwork,
     #[error("the Service's port is {wanted}, but its slice has {offered}")]
     NoSuchPort { wanted: String, offered: String },
+    #[error("its slice gives no number for the port {0}")]
+    NoPortNumber(String),
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -115,7 +118,7 @@ pub struct Traffic<'a> {
 /// A Service's slices, by the ports that they offer.
 pub struct Endpoints<'a> {
     slices: Vec<&'a EndpointSlice>,
-    /// The ports of all slices, sorted by their keys for a binary search.
+    /// The numbered ports of all slices, sorted by their keys for a binary search.
     ports: Vec<OfferedPort<'a>>,
     follow_hints: bool,
     /// The nodes' liveness, if some are ejected and the Service follows ejections.
@@ -163,8 +166,9 @@ impl<'a> Endpoints<'a> {
         let mut ports = Vec::new();
         for &slice in &slices {
             for port in slice.ports.iter() {
+                let Some(target) = port.number else { continue };
                 let key = (port.name.as_str(), port.protocol);
-                ports.push(OfferedPort { key, target: port.port, slice });
+                ports.push(OfferedPort { key, target, slice });
             }
         }
         ports.sort_by_key(|offered| offered.key);
@@ -244,26 +248,32 @@ impl<'a> Endpoints<'a> {
         if is_any_left { ejected } else { Vec::new() }
     }
 
-    /// The endpoints that are no candidates, because their slices lack the port or their network lacks them.
+    /// The endpoints that are no candidates, because their slices lack the port or its number, or their
+    /// network lacks them.
     pub fn unmatched(&self, port: &ServicePort, family: Family) -> Vec<(IpAddr, Omission)> {
         let describe = |name: &str, protocol| format!("{name:?} ({protocol})");
         let wanted = describe(&port.name, port.protocol);
         let mut unmatched = Vec::new();
         for slice in &self.slices {
             let in_family = slice.endpoints.iter().filter(|endpoint| family.has(endpoint.address));
-            let has_port = slice
+            let matching = slice
                 .ports
                 .iter()
-                .any(|offered| offered.name == port.name && offered.protocol == port.protocol);
-            if has_port {
+                .filter(|offered| offered.name == port.name && offered.protocol == port.protocol)
+                .collect_vec();
+            if matching.iter().any(|offered| offered.number.is_some()) {
                 let off_network = in_family.filter(|endpoint| !self.is_on_network(endpoint));
                 unmatched
                     .extend(off_network.map(|endpoint| (endpoint.address, Omission::OffNetwork)));
                 continue;
             }
-            let offered = slice.ports.iter().map(|port| describe(&port.name, port.protocol));
-            let offered = some_of(offered.pad_using(1, |_| "none".into()), MAX_PORTS_NAMED);
-            let why = Omission::NoSuchPort { wanted: wanted.clone(), offered };
+            let why = if matching.is_empty() {
+                let offered = slice.ports.iter().map(|port| describe(&port.name, port.protocol));
+                let offered = some_of(offered.pad_using(1, |_| "none".into()), MAX_PORTS_NAMED);
+                Omission::NoSuchPort { wanted: wanted.clone(), offered }
+            } else {
+                Omission::NoPortNumber(wanted.clone())
+            };
             unmatched.extend(in_family.map(|endpoint| (endpoint.address, why.clone())));
         }
         unmatched

@@ -98,6 +98,10 @@ impl<'a> Model<'a> {
         let ignored_hints =
             candidates_by_port.values().find_map(|candidates| match candidates.fallback() {
                 Rule::HintsIncomplete(_) => Some(Warning::HintsIncomplete),
+                // This gate leaves the choice to the Service's annotation.
+                Rule::HintsOff if settings.gates.topology_aware_hints => {
+                    Some(Warning::HintsNotAskedFor)
+                }
                 Rule::HintsOff => Some(Warning::HintsOff),
                 _ => None,
             });

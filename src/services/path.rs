@@ -200,6 +200,10 @@ pub fn management_vip(port: &ServicePort, family: Family, node: NodeFacts) -> Op
     if node.gateway_mode != Some(GatewayMode::Local) || !node.has_own_nb {
         return None;
     }
+    // The host and the writer could guess different subnets for a Node that names none.
+    if node.masquerade_subnets.is_empty() {
+        return None;
+    }
     let address = local_masquerade_address(node.masquerade_subnets, family);
     Some(SocketAddr::new(address, port.node_port?))
 }

@@ -29,6 +29,11 @@ pub enum Warning {
     HintsIncomplete,
     #[error("topology hints are ignored, because of --feature-gates")]
     HintsOff,
+    #[error(
+        "topology hints are ignored, because the Service does not ask for them: its annotation \
+         service.kubernetes.io/topology-aware-hints, or else topology-mode, must be set and not Disabled"
+    )]
+    HintsNotAskedFor,
     #[error("no hint names zone {0}, so its nodes use all ready endpoints")]
     NoHintForZone(Text),
     #[error(
@@ -66,7 +71,10 @@ impl Warning {
             Self::SourceNotKept => "SourceNotKept",
             Self::UnsafeHandOver(_) => "HandOverUnsafe",
             Self::AffinityClamped(_) => "AffinityTimeoutClamped",
-            Self::HintsIncomplete | Self::HintsOff | Self::NoHintForZone(_) => "HintsIgnored",
+            Self::HintsIncomplete
+            | Self::HintsOff
+            | Self::HintsNotAskedFor
+            | Self::NoHintForZone(_) => "HintsIgnored",
         }
     }
 }

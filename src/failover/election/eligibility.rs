@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use itertools::Itertools;
 
 use crate::cluster::{EXCLUDE_LABEL, Node, Service, State};
-use crate::pools::api::SpeakerNodes;
+use crate::pools::api::{PoolApi, SpeakerNodes};
 use crate::services::{Endpoints, is_frozen_for_addresses, nodes_bypassing_ranges};
 use crate::settings::Settings;
 use crate::util::Name;
@@ -98,15 +98,15 @@ impl<'a> Eligibility<'a> {
         Self { settings, speakers: state.speaker_nodes(), by_service, by_address, bypassing }
     }
 
-    /// Why a node announces no address at all, or none of MetalLB's.
-    pub fn unfitness(&self, name: &str, node: &Node, is_metallbs: bool) -> Option<Rejection> {
+    /// Why a node announces no address from this kind of pool.
+    pub fn unfitness(&self, name: &str, node: &Node, api: PoolApi) -> Option<Rejection> {
         if node.network_unavailable {
             return Some(Rejection::NetworkUnavailable);
         }
         if !self.settings.ignore_exclude_lb && node.labels.contains_key(EXCLUDE_LABEL) {
             return Some(Rejection::Excluded);
         }
-        if is_metallbs
+        if api == PoolApi::MetalLb
             && let Some(speakers) = &self.speakers
             && !speakers.contains(name, &node.labels)
         {

@@ -65,13 +65,13 @@ pub fn elect<'a>(
 
 /// Why a candidate is used only for want of a better, from the least to the worst.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Drawback {
+pub(super) enum Drawback {
     None,
     Cordoned,
     Failed,
 }
 
-fn drawback(node: &Node, verdict: Verdict) -> Drawback {
+pub(super) fn drawback(node: &Node, verdict: Verdict) -> Drawback {
     if !verdict.keeps_addresses() {
         Drawback::Failed
     } else if node.cordoned {

@@ -6,6 +6,7 @@ use std::fmt;
 use itertools::Itertools;
 
 use super::eligibility::Rejection;
+use super::groups::{Drawback, drawback};
 use super::reachability::Reachability;
 use super::request::Request;
 use super::verdict::Verdict;
@@ -30,7 +31,14 @@ pub struct Rejected<'a> {
 }
 
 impl<'a> Outcome<'a> {
+    /// The nodes that cannot take the role, and those that give way to the host because they are worse off.
     pub fn rejected(&self, state: &'a State, reachability: &Reachability) -> Rejected<'a> {
+        let mut hosts_drawback = Drawback::None;
+        if let Some(host) = self.host
+            && let Some(node) = state.node(host)
+        {
+            hosts_drawback = drawback(node, Verdict::for_node(host, &state.liveness, reachability));
+        }
         let mut rejected = Rejected::default();
         for (Name { name, .. }, node) in state.nodes.iter() {
             let verdict = Verdict::for_node(name, &state.liveness, reachability);
@@ -43,7 +51,10 @@ impl<'a> Outcome<'a> {
             let why = match own {
                 Some(why) => why,
                 None if self.host.is_none() => otherwise,
-                None => continue,
+                None if drawback(node, verdict) <= hosts_drawback => continue,
+                None if verdict == Verdict::Ejected => Rejection::Ejected,
+                None if verdict == Verdict::OutOfService => Rejection::NotServing,
+                None => Rejection::Cordoned,
             };
             rejected.nodes.entry(why).or_default().push(name);
         }

@@ -14,6 +14,7 @@ use super::verdict::Verdict;
 use crate::cluster::{Node, Service, State};
 use crate::egress::{self, EgressServices};
 use crate::kube::Selector;
+use crate::pools::api::PoolApi;
 use crate::services::{Endpoints, is_frozen_for_addresses};
 use crate::settings::Settings;
 use crate::util::net::Family;
@@ -41,9 +42,8 @@ pub struct Request<'a> {
     /// A label that every node counts as having.
     host_label: Option<String>,
     eligibility: Rc<Eligibility<'a>>,
-    /// Whether the node must be able to announce the addresses.
-    announces: bool,
-    is_metallbs: bool,
+    /// The kind of pool that the addresses are from, if the node must be able to announce them.
+    announces: Option<PoolApi>,
     /// Whether the pool or the advertisements that say which nodes may announce are missing.
     pub(super) lacks_selectors: bool,
     /// The address by which MetalLB's speakers would rank the nodes.
@@ -114,8 +114,7 @@ impl<'a> Request<'a> {
             is_frozen: false,
             selectors,
             eligibility: eligibility.clone(),
-            announces: routed.is_some(),
-            is_metallbs: routed.is_some(),
+            announces: if routed.is_some() { Some(PoolApi::MetalLb) } else { None },
             lacks_selectors: false,
             host_label: routed.and_then(|advertised| advertised.host_label),
             ranked_by: None,
@@ -178,8 +177,7 @@ impl<'a> Request<'a> {
             selectors,
             lacks_selectors,
             eligibility: eligibility.clone(),
-            announces: true,
-            is_metallbs: advertised.is_some(),
+            announces: Some(if advertised.is_some() { PoolApi::MetalLb } else { PoolApi::Antrea }),
             ranked_by: if advertised.is_some() { Some(addresses[0]) } else { None },
             host_label: advertised.and_then(|advertised| advertised.host_label),
             endpoints: eligibility.serving(name).cloned(),
@@ -199,8 +197,8 @@ impl<'a> Request<'a> {
         if !node.ready {
             return Some(Rejection::NotReady);
         }
-        if self.announces
-            && let Some(why) = eligibility.unfitness(name, node, self.is_metallbs)
+        if let Some(api) = self.announces
+            && let Some(why) = eligibility.unfitness(name, node, api)
         {
             return Some(why);
         }
@@ -216,7 +214,7 @@ impl<'a> Request<'a> {
         if self.endpoints.as_ref().is_some_and(|nodes| !nodes.contains(name)) {
             return Some(Rejection::NoEndpoint);
         }
-        if self.announces
+        if self.announces.is_some()
             && self.addresses.iter().any(|&address| eligibility.bypasses_ranges(name, address))
         {
             return Some(Rejection::BypassesRanges);

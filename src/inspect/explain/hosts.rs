@@ -5,13 +5,14 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::egress::Resolved;
+use crate::egress::{self, Resolved};
 use crate::failover::election::reachability::Reachability;
 use crate::failover::election::{Request, Role, elect};
 use crate::inspect::announcement::{Announcement, recorded_bgp};
 use crate::pools::allocator;
 use crate::pools::api::PoolApi;
 use crate::pools::api::metallb::Component;
+use crate::util::net::Family;
 use crate::util::{Name, Text};
 use crate::writer::rows::{ReconcileKey, View};
 
@@ -24,7 +25,7 @@ pub struct Holder {
     /// The recorded standbys, in the order in which they would take over.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub standbys: Vec<Text>,
-    /// The nodes that are not eligible, grouped by the reason.
+    /// The nodes that are not eligible, or that give way to a better one, grouped by the reason.
     pub passed_over: BTreeMap<String, Vec<String>>,
 }
 
@@ -50,11 +51,50 @@ impl Holder {
 pub struct EgressAnswer {
     pub sources: Vec<IpAddr>,
     pub pods: Vec<IpAddr>,
+    /// What becomes of the pods' outside traffic, in each family. An older agent's answer lacks this.
+    #[serde(default)]
+    pub departures: Vec<Departure>,
     pub host: Option<Holder>,
     pub notes: Vec<String>,
     /// Whether NB has the desired rows, or `None` if too little is known to compare.
     pub nb_agrees: Option<bool>,
     pub command: String,
+}
+
+/// What becomes of the outside traffic of an egress service's pods in one family.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Departure {
+    pub pods: Vec<IpAddr>,
+    pub fate: Fate,
+    /// Why the pods do not leave with an ingress IP, or `None` if they do.
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Fate {
+    LeavesAs(IpAddr),
+    LeavesAsNode,
+    Dropped,
+}
+
+impl Departure {
+    /// Returns `None` if the egress service steers no pod in this family.
+    fn new(view: View, model: &egress::Model, family: Family) -> Option<Self> {
+        let pods: Vec<IpAddr> = model.pods.keys().copied().filter(|&pod| family.has(pod)).collect();
+        if pods.is_empty() || model.leaves_from_every_node() {
+            return None;
+        }
+        let reason = match model.source_in(family) {
+            Some(source) if egress::has_host(model, view.state, view.topology) => {
+                return Some(Self { pods, fate: Fate::LeavesAs(source), reason: None });
+            }
+            Some(_) => "there is no host".to_owned(),
+            None => format!("there is no {family} ingress IP to leave as"),
+        };
+        let fate = if model.spec.fail_closed { Fate::Dropped } else { Fate::LeavesAsNode };
+        Some(Self { pods, fate, reason: Some(reason) })
+    }
 }
 
 impl EgressAnswer {
@@ -84,9 +124,17 @@ impl EgressAnswer {
             };
             notes.push(why.to_owned());
         }
+        let mut departures = Vec::new();
+        if let Some(model) = model {
+            notes.extend(model.ineffective_reason(view.state).map(String::from));
+            for family in Family::BOTH {
+                departures.extend(Departure::new(view, model, family));
+            }
+        }
         Some(Self {
             sources: model.iter().flat_map(|model| &model.sources).copied().collect(),
             pods: model.iter().flat_map(|model| model.pods.keys()).copied().collect(),
+            departures,
             notes,
             host,
             nb_agrees: model.map(|_| step.changes.is_empty()),

@@ -7,7 +7,7 @@ use std::fmt::{Display, Formatter, Result, from_fn};
 use itertools::Itertools;
 
 use super::answer::{AddressAnswer, EjectionAnswer, Explanation, GroupAnswer, ServiceAnswer};
-use super::hosts::{EgressAnswer, Held, Holder, PoolAnswer};
+use super::hosts::{Departure, EgressAnswer, Fate, Held, Holder, PoolAnswer};
 use crate::inspect::style::{BAD, FAINT, GOOD, HEADING, NOTABLE, PLAIN, Styled, say};
 use crate::services::Clients;
 use crate::util::text::{count, some_of};
@@ -265,14 +265,29 @@ impl Holder {
     }
 }
 
+impl Display for Departure {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        let pods = some_of(&self.pods, MAX_ITEMS);
+        let because = match &self.reason {
+            Some(reason) => format!(", because {reason}"),
+            None => String::new(),
+        };
+        match self.fate {
+            Fate::LeavesAs(source) => say!(f, PLAIN, "  {pods} -> leave as {source}"),
+            Fate::LeavesAsNode => say!(f, NOTABLE, "  {pods} -> leave as their own node{because}"),
+            Fate::Dropped => say!(f, BAD, "  {pods} -> dropped (fail-closed){because}"),
+        }
+    }
+}
+
 impl Display for EgressAnswer {
     fn fmt(&self, f: &mut Formatter) -> Result {
         writeln!(f, "\n{}", Styled(HEADING, "Egress"))?;
         write_notes(f, &self.notes)?;
+        for departure in &self.departures {
+            write!(f, "{departure}")?;
+        }
         if let Some(host) = &self.host {
-            let pods = some_of(&self.pods, MAX_ITEMS);
-            let sources = self.sources.iter().join(", ");
-            writeln!(f, "  {pods} -> leave as {sources}")?;
             host.write(f, "host")?;
         }
         match self.nb_agrees {

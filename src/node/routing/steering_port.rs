@@ -10,6 +10,7 @@ use rtnetlink::LinkUnspec;
 use rtnetlink::packet_route::link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute};
 
 use crate::node::plan::NetworkId;
+use crate::node::status::Pass;
 use crate::util::Text;
 use crate::util::command::run;
 use crate::util::rtnetlink::Connection;
@@ -57,18 +58,18 @@ impl SteeringPorts {
         open.chain(failed).collect()
     }
 
-    /// Binds an interface to each network's port in NB. To `repair`, it also looks at the interfaces, and tries
+    /// Binds an interface to each network's port in NB. A [`Pass::Repair`] also looks at the interfaces, and tries
     /// the failed ones again. A port that cannot be opened stops no other, unless Open vSwitch hangs.
     pub async fn reconcile(
         &mut self,
         desired: &BTreeMap<NetworkId, Text>,
         bridge: &str,
-        repair: bool,
+        pass: Pass,
     ) -> anyhow::Result<()> {
         self.open.retain(|network, port| desired.get(network) == Some(&port.logical_port));
-        self.failed.retain(|network, _| !repair && desired.contains_key(network));
+        self.failed.retain(|network, _| pass == Pass::Update && desired.contains_key(network));
         let mut removals = Ok(());
-        if repair {
+        if pass == Pass::Repair {
             let present = interfaces()?;
             self.open.retain(|network, port| present.get(network) == Some(&Some(port.index)));
             for &network in present.keys() {

@@ -12,6 +12,7 @@ use crate::egress::EgressServices;
 use crate::failover::election::reachability::Reachability;
 use crate::failover::election::{Advertised, Eligibility, Rejected, Rejection, Verdict};
 use crate::kube::ObjectEvent;
+use crate::pools::api::PoolApi;
 use crate::pools::api::frr::FrrConfiguration;
 use crate::pools::api::metallb::{BgpAdvertisement, Community};
 use crate::services::{Endpoints, is_frozen_for_addresses};
@@ -114,9 +115,8 @@ impl<'a> Bgp<'a> {
             let hosts = self.egress_hosts.get(&address);
             let own_nodes = self.eligibility.serving(name);
             let only_keeps_routes = !may_add || (is_frozen && hosts.is_none());
-            let is_metallbs = true;
             let rejection = |node_name: &'a str, node| {
-                if let Some(why) = self.eligibility.unfitness(node_name, node, is_metallbs) {
+                if let Some(why) = self.eligibility.unfitness(node_name, node, PoolApi::MetalLb) {
                     Some(why)
                 } else if !advertised.selects(&advertisement.targets, node) {
                     Some(Rejection::NotSelected)

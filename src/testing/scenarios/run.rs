@@ -81,7 +81,14 @@ impl Run {
             }
         }
         step.delete.iter().for_each(|reference| self.api_server.delete(reference));
-        step.apply.iter().for_each(|object| self.api_server.apply(object));
+        for object in &step.apply {
+            if object["kind"] == "Pod"
+                && let Some(namespace) = object["metadata"]["namespace"].as_str()
+            {
+                self.watch_pods_of(namespace);
+            }
+            self.api_server.apply(object);
+        }
         if let Some(dead) = &step.dead {
             let dead = dead.iter().map(String::as_str).collect_vec();
             let changed = self.cluster.set_liveness(ejecting(&dead));
@@ -107,6 +114,16 @@ impl Run {
             transcript += "\nNothing changes.\n";
         }
         transcript
+    }
+
+    /// Pods are listed for each namespace, and its egress services are frozen until they are.
+    fn watch_pods_of(&mut self, namespace: &str) {
+        if self.cluster.state.knows_pods_of(namespace) {
+            return;
+        }
+        let mut changed = Changed::default();
+        self.cluster.state.apply(no_pods_in(namespace).into(), &mut changed);
+        self.follow(&changed);
     }
 
     fn deliver_watch_events(&mut self) {
@@ -229,18 +246,22 @@ fn new_leader(cluster: &Cluster) -> Decider {
 fn list_nothing(cluster: &mut Cluster) {
     let state = &mut cluster.state;
     let changed = &mut Changed::default();
-    let pods =
-        Delta::<Pod>::Listed { namespace: Some("default".into()), objects: vec![], revision: 0 };
-    state.apply(pods.into(), changed);
+    state.apply(no_pods_in("default").into(), changed);
     let networks =
         Delta::<NetworkAttachment>::Listed { namespace: None, objects: vec![], revision: 0 };
     state.apply(networks.into(), changed);
     state.pools_listed = true;
 }
 
+fn no_pods_in(namespace: &str) -> Delta<Pod> {
+    Delta::Listed { namespace: Some(namespace.into()), objects: vec![], revision: 0 }
+}
+
 fn node_object(number: usize, layout: &Layout) -> Value {
     let gateway = json!({"default": {"mode": layout.gateway, "next-hops": ["172.18.0.254"]}});
     let mut node = node(number).annotate("k8s.ovn.org/l3-gateway-config", &gateway.to_string());
+    let masquerade = json!({"ipv4": "169.254.169.0/29", "ipv6": "fd69::/125"});
+    node = node.annotate("k8s.ovn.org/node-masquerade-subnet", &masquerade.to_string());
     if layout.interconnect {
         let transit =
             json!({"ipv4": format!("100.88.0.{number}/16"), "ipv6": format!("fd97::{number}/64")});

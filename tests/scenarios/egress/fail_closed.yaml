@@ -27,3 +27,13 @@ steps:
     apply:
       - kind: Service
         metadata: {name: web, annotations: {k8s.ovn.org/egress-service: "{}"}}
+    explain: [default/web]
+  - name: No node matches again, and it fails open
+    apply:
+      - kind: Service
+        metadata:
+          name: web
+          annotations:
+            k8s.ovn.org/egress-service: '{"nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "n9"}}}'
+            ovn-nb-agent/egress-fail-closed: null
+    explain: [default/web]

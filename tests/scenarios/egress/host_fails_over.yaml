@@ -25,8 +25,14 @@ steps:
         spec: {unschedulable: true}
   - name: n2 dies
     dead: [n2]
-  - name: n2 is back, and n3 is not Ready
+    explain: [default/web]
+  - name: n1 and n2 are back, and n3 stays the host
     dead: []
+    apply:
+      - kind: Node
+        metadata: {name: n1}
+        spec: {unschedulable: false}
+  - name: n3 is not Ready
     apply:
       - kind: Node
         metadata: {name: n3}

@@ -1,7 +1,7 @@
 # Tenants write slices, so an endpoint is steered only if a Pod of the namespace has its address.
 settings: {services: labelled, egress: true}
 steps:
-  - name: The slice also lists another's address
+  - name: The slice also lists a Pod of another namespace, and an address of no Pod
     apply:
       - kind: Service
         metadata: {name: web, annotations: {k8s.ovn.org/egress-service: "{}"}}
@@ -11,6 +11,10 @@ steps:
         metadata: {name: web-a, labels: {app: web}}
         spec: {nodeName: n2}
         status: {podIPs: [{ip: 10.244.2.3}]}
+      - kind: Pod
+        metadata: {namespace: shop, name: cart}
+        spec: {nodeName: n1}
+        status: {podIPs: [{ip: 10.244.1.9}]}
       - kind: EndpointSlice
         metadata: {name: web-1, labels: {kubernetes.io/service-name: web}}
         addressType: IPv4
@@ -18,3 +22,10 @@ steps:
         endpoints:
           - {addresses: [10.244.2.3], nodeName: n2}
           - {addresses: [10.244.1.9], nodeName: n1}
+          - {addresses: [10.244.2.9], nodeName: n2}
+  - name: A Pod of its own namespace, which it does not select, gets that free address
+    apply:
+      - kind: Pod
+        metadata: {name: job}
+        spec: {nodeName: n2}
+        status: {podIPs: [{ip: 10.244.2.9}]}

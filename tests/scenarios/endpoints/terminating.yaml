@@ -1,4 +1,4 @@
-# Terminating endpoints serve only while none is ready.
+# Terminating endpoints serve only while none is ready, and only if they are still serving.
 steps:
   - name: One is ready
     apply:
@@ -14,6 +14,7 @@ steps:
           - addresses: [10.244.2.3]
             nodeName: n2
             conditions: {ready: false, serving: true, terminating: true}
+    explain: [default/web]
   - name: Both are terminating
     apply:
       - kind: EndpointSlice
@@ -26,10 +27,22 @@ steps:
             nodeName: n2
             conditions: {ready: false, serving: true, terminating: true}
     explain: [default/web]
-  - name: Neither serves
+  - name: The first stops serving
     apply:
       - kind: EndpointSlice
         metadata: {name: web-1}
         endpoints:
-          - {addresses: [10.244.1.3], nodeName: n1, conditions: {ready: false}}
-          - {addresses: [10.244.2.3], nodeName: n2, conditions: {ready: false}}
+          - addresses: [10.244.1.3]
+            nodeName: n1
+            conditions: {ready: false, serving: false, terminating: true}
+          - addresses: [10.244.2.3]
+            nodeName: n2
+            conditions: {ready: false, serving: true, terminating: true}
+  - name: A new one is ready
+    apply:
+      - kind: EndpointSlice
+        metadata: {name: web-2, labels: {kubernetes.io/service-name: web}}
+        addressType: IPv4
+        ports: [{port: 8080}]
+        endpoints:
+          - {addresses: [10.244.1.4], nodeName: n1}

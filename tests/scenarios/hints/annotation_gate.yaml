@@ -13,6 +13,7 @@ steps:
         endpoints:
           - {addresses: [10.244.1.3], nodeName: n1, hints: {forZones: [{name: a}]}}
           - {addresses: [10.244.2.3], nodeName: n2, hints: {forZones: [{name: b}]}}
+    explain: [default/web]
   - name: It asks
     apply:
       - kind: Service

@@ -1,6 +1,6 @@
 # Each node has its own ready endpoints, or else its own terminating ones. Hints do not apply.
 steps:
-  - name: Only n1 has a pod
+  - name: Only n1 has pods, and one is hinted for the zone of n2
     apply:
       - kind: Service
         metadata: {name: web}
@@ -10,14 +10,19 @@ steps:
         addressType: IPv4
         ports: [{port: 8080}]
         endpoints:
-          - {addresses: [10.244.1.3], nodeName: n1, hints: {forZones: [{name: b}]}}
+          - {addresses: [10.244.1.3], nodeName: n1, hints: {forZones: [{name: a}]}}
+          - {addresses: [10.244.1.4], nodeName: n1, hints: {forZones: [{name: b}]}}
     explain: [default/web]
-  - name: n2 has a terminating one
+  - name: Each node has a terminating one
     apply:
       - kind: EndpointSlice
-        metadata: {name: web-1}
+        metadata: {name: web-2, labels: {kubernetes.io/service-name: web}}
+        addressType: IPv4
+        ports: [{port: 8080}]
         endpoints:
-          - {addresses: [10.244.1.3], nodeName: n1, hints: {forZones: [{name: b}]}}
+          - addresses: [10.244.1.5]
+            nodeName: n1
+            conditions: {ready: false, serving: true, terminating: true}
           - addresses: [10.244.2.3]
             nodeName: n2
             conditions: {ready: false, serving: true, terminating: true}

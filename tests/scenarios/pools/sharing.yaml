@@ -42,5 +42,7 @@ steps:
     apply:
       - kind: Service
         metadata: {name: web, annotations: {service.antrea.io/allow-shared-load-balancer-ip: null}}
-  - name: Both holders go
-    delete: ["Service web", "Service mail"]
+  - name: One holder goes
+    delete: ["Service mail"]
+  - name: The last holder goes
+    delete: ["Service web"]
