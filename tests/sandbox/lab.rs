@@ -387,14 +387,19 @@ pub fn restart_node_agents_with(flags: &str) {
 
 /// Runs `act` while a node's agent is stopped by a signal.
 pub fn with_node_agent_paused<R>(node: &str, act: impl FnOnce() -> R) -> R {
-    struct Resume<'a>(&'a str);
+    with_paused(node, "node_agent", act)
+}
+
+/// The same for any part of a node, such as `controller`.
+pub fn with_paused<R>(node: &str, part: &str, act: impl FnOnce() -> R) -> R {
+    struct Resume<'a>(&'a str, &'a str);
     impl Drop for Resume<'_> {
         fn drop(&mut self) {
-            sh(self.0, "kill -CONT $(cat /run/node_agent.pid)");
+            sh(self.0, &format!("kill -CONT $(cat /run/{}.pid)", self.1));
         }
     }
-    sh(node, "kill -STOP $(cat /run/node_agent.pid)");
-    let _resume = Resume(node);
+    sh(node, &format!("kill -STOP $(cat /run/{part}.pid)"));
+    let _resume = Resume(node, part);
     act()
 }
 

@@ -161,6 +161,41 @@ fn a_connection_that_conntrack_has_lost_keeps_its_source_when_the_server_speaks_
     assert!(as_node == 0 && from_service > before, "{as_node} left as the node; {printed:?}");
 }
 
+/// Conntrack finds a FIN invalid if it does not know the connection, and NAT then passes it by.
+#[test]
+fn a_connection_that_the_host_has_forgotten_does_not_close_with_the_pods_address() {
+    let lab = Lab::new();
+    let hosted_on = |node| all![fail_closed(web().ingress(INGRESS).egress(&[node]))];
+    let connect = || {
+        let open = "exec 3<>/dev/tcp/192.0.2.1/8080 4<>/dev/tcp/2001:db8::1/8080";
+        let mut client = Background::start("p2a", &format!("bash -c '{open}; echo open; cat'"));
+        assert_eq!(client.line(), "open");
+        client
+    };
+    lab.route(INGRESS, "n2");
+    lab.apply(all![hosted_on("n2"), pods(&["p2a"])]);
+    leaves_as("p2a", INGRESS);
+    watch_for_leaks();
+
+    let client = connect();
+    sh("n2", "conntrack -D -w 0 -s 10.244.2.3 && conntrack -D -w 0 -s fd00:2::3");
+    client.finish();
+    leaves_as("p2a", INGRESS);
+    assert!(!leaks(), "on the egress host");
+
+    // A late ovn-controller goes on rerouting to the former host, which deletes the pod's entries.
+    let client = connect();
+    with_paused("n2", "controller", || {
+        lab.apply(hosted_on("n1"));
+        let entries = "conntrack -L -w 0 -s 10.244.2.3; conntrack -L -w 0 -s fd00:2::3";
+        becomes(String::new(), || sh("n2", entries));
+        client.finish();
+    });
+    lab.route(INGRESS, "n1");
+    leaves_as("p2a", INGRESS);
+    assert!(!leaks(), "on the former host");
+}
+
 /// A pod whose status has no address, until this is dropped.
 struct Unreported<'a>(&'a Lab, &'a str, Value);
 
