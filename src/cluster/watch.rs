@@ -17,7 +17,7 @@ use crate::handover::api::{MovingService, UninstallStep};
 use crate::kube::object::Kind;
 use crate::kube::{Client, Delta, Reflector, RequestError};
 use crate::ovnkube::NetworkAttachment;
-use crate::pools::api::frr::FrrConfiguration;
+use crate::pools::api::metallb::frr::FrrConfiguration;
 use crate::pools::api::metallb::{
     BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, IpAddressPool, L2Advertisement,
     MetalLbPod, Resource,

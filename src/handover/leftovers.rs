@@ -13,7 +13,7 @@ use crate::controller::{FENCE_ANNOTATION, POOL_FINALIZER};
 use crate::egress::api::LAST_GOOD_ANNOTATION;
 use crate::kube::{Client, Collection, RequestError, api_resource, builtin_resource, name_of};
 use crate::ovnkube::keys::EGRESS_HOST_LABEL_PREFIX;
-use crate::pools::api::frr::{self, FrrConfiguration};
+use crate::pools::api::metallb::frr::{self, FrrConfiguration};
 use crate::pools::api::metallb::{IpAddressPool, LAST_GOOD_SPEC_ANNOTATION};
 use crate::pools::api::{
     ANNOUNCER_ANNOTATION, ExternalIpPool, GRANTED_ANNOTATION, SPEAKER_NODES_ANNOTATION,

@@ -98,10 +98,14 @@ fn the_files_of_a_module_form_no_cycle() {
     // The child of a folder that has or re-exports a name.
     let child = |folder: &[String], name: &str| {
         let exports = modules.get(folder)?.split(';').filter_map(|it| it.split_once("use "));
+        let own = [folder, &[name.to_owned()]].concat();
+        if modules.contains_key(&own) {
+            return Some(own);
+        }
         let exported = exports
             .map(|(_, path)| words(path).filter(|&it| it != "self").collect_vec())
             .find(|it| it.contains(&name));
-        let path = [folder, &[exported.map_or(name, |it| it[0]).to_owned()]].concat();
+        let path = [folder, &[exported?[0].to_owned()]].concat();
         modules.contains_key(&path).then_some(path)
     };
     let mut uses = BTreeMap::<Vec<String>, BTreeSet<Vec<String>>>::new();

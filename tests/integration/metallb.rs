@@ -88,6 +88,15 @@ fn addresses_are_taken_over_from_metallb_and_given_back_as_they_stand() {
 }
 
 #[test]
+fn the_plan_names_the_nodes_that_have_no_speaker() {
+    let kube = &cluster();
+    let speaker = metallb_pod("speaker").set("spec.nodeName", "n1");
+    kube.put_all(all![address_pool("p", &["192.0.2.8/30"]), l2_advertisement("a"), speaker]);
+    let plan = ask(kube, &["plan", "--metallb"]).ok();
+    assert!(plan.contains("nodes without a speaker announce nothing: n2."), "{plan}");
+}
+
+#[test]
 fn each_node_gets_a_configuration_and_no_message_has_the_password() {
     let (kube, nb) = (&cluster(), Nb::with_nodes(2));
     let secret = (namespaced("v1", "Secret", "metallb-system/s"))
@@ -124,7 +133,7 @@ fn each_node_gets_a_configuration_and_no_message_has_the_password() {
     assert!(!kube.get(configuration(1)).to_string().contains("s3cret"));
 
     let before = kube.get(configuration(1));
-    for (kind, id) in [("bgppeers", 20), ("bgpadvertisements", 21)] {
+    for (kind, id) in [("bgppeers", 20), ("bgpadvertisements", 21), ("ipaddresspools", 22)] {
         kube.set_served(&format!("{kind}.metallb.io"), false);
         until("a 404", || kube.metric("apiserver_longrunning_requests", &[kind]) == 0);
         kube.put(service(kind, &format!("10.96.0.{id}")).load_balancer());

@@ -144,6 +144,7 @@ fn in_local_gateway_mode_the_distributed_router_translates_for_outside_clients()
         nb.ctl(&format!("lr-add {router}"));
         let transit = r#"{"ipv4":"100.88.0.2/16"}"#;
         let node = (node(1).annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", transit))
+            .annotate("k8s.ovn.org/node-masquerade-subnet", r#"{"ipv4":"169.254.0.0/17"}"#)
             .annotate("k8s.ovn.org/l3-gateway-config", r#"{"default":{"mode":"local"}}"#);
         let objects = all![
             node,

@@ -59,11 +59,14 @@ fn the_annotations_are_those_of_the_code() {
         let Some((prefix, name)) = text.split_once('/') else { return false };
         let is_domain =
             prefix == "ovn-nb-agent" || prefix.ends_with(".io") || prefix.ends_with(".org");
-        let is_word = |word: &str| word.chars().all(|c| c.is_alphanumeric() || "-.".contains(c));
+        let is_word = |word: &str| {
+            !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-.".contains(c))
+        };
+        let is_api_version = name.starts_with("v1");
         is_domain
             && is_word(prefix)
             && is_word(name)
-            && name.len() > 2
+            && !is_api_version
             && !OTHER_KEYS.contains(text)
     };
     let modules = modules();
@@ -94,7 +97,8 @@ fn the_annotations_are_those_of_the_code() {
 #[test]
 fn the_events_are_those_of_the_code() {
     // The other words with a capital in the files that give reasons.
-    const OTHER_WORDS: [&str; 2] = ["Normal", "Warning"];
+    const OTHER_WORDS: [&str; 6] =
+        ["Assigned", "Normal", "PortInUse", "Service", "True", "Warning"];
     let is_reason = |text: &&str| {
         text.starts_with(char::is_uppercase)
             && text.contains(char::is_lowercase)

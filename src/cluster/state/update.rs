@@ -16,7 +16,7 @@ use crate::handover::api::{MovingService, UninstallStep};
 use crate::kube::object::Kind;
 use crate::kube::{Delta, Labels, Object};
 use crate::ovnkube::NetworkAttachment;
-use crate::pools::api::frr::FrrConfiguration;
+use crate::pools::api::metallb::frr::FrrConfiguration;
 use crate::pools::api::metallb::{
     BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, IpAddressPool, L2Advertisement,
     MetalLbPod, Resource,

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use itertools::{Itertools, chain};
 
+use super::drawback::{Drawback, drawback};
 use super::outcome::Outcome;
 use super::reachability::Reachability;
 use super::request::{Request, Role};
@@ -61,24 +62,6 @@ pub fn elect<'a>(
         }
     }
     outcomes
-}
-
-/// Why a candidate is used only for want of a better, from the least to the worst.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Drawback {
-    None,
-    Cordoned,
-    Failed,
-}
-
-pub(super) fn drawback(node: &Node, verdict: Verdict) -> Drawback {
-    if !verdict.keeps_addresses() {
-        Drawback::Failed
-    } else if node.cordoned {
-        Drawback::Cordoned
-    } else {
-        Drawback::None
-    }
 }
 
 /// Requests that need the same node, with the nodes that can meet as many as possible.

@@ -4,6 +4,7 @@
 
 mod advertised;
 mod announcer;
+mod drawback;
 mod eligibility;
 mod groups;
 mod outcome;

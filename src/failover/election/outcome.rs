@@ -5,8 +5,8 @@ use std::fmt;
 
 use itertools::Itertools;
 
+use super::drawback::{Drawback, drawback};
 use super::eligibility::Rejection;
-use super::groups::{Drawback, drawback};
 use super::reachability::Reachability;
 use super::request::Request;
 use super::verdict::Verdict;

@@ -7,8 +7,8 @@ use kube::api::{DynamicObject, ResourceExt};
 
 use crate::cluster::State;
 use crate::kube::{Client, RequestError, api_resource, builtin_resource, name_of};
-use crate::pools::api::frr::{self, FrrConfiguration};
 use crate::pools::api::metallb::Component;
+use crate::pools::api::metallb::frr::{self, FrrConfiguration};
 use crate::settings::MetalLbSettings;
 use crate::util::text::some_of;
 

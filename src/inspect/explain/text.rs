@@ -183,7 +183,7 @@ impl Display for AddressAnswer {
         writeln!(f, "\n{}", Styled(HEADING, &self.address))?;
         match self.allowed_sources.as_deref() {
             None => {}
-            Some([]) => writeln!(f, "  open only to nobody")?,
+            Some([]) => writeln!(f, "  open to nobody")?,
             Some(sources) => writeln!(f, "  open only to {}", some_of(sources, MAX_ITEMS))?,
         }
         let shown = self.largest_groups(MAX_GROUPS);

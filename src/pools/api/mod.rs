@@ -1,7 +1,6 @@
 //! The kinds and annotations of pools, as Kubernetes stores them.
 
 mod antrea;
-pub mod frr;
 mod grant;
 pub mod metallb;
 mod password;

@@ -10,7 +10,7 @@ use super::routes::Bgp;
 use super::sessions::Session;
 use crate::kube::{ObjectEvent, Selector};
 use crate::pools::api::Password;
-use crate::pools::api::frr::{
+use crate::pools::api::metallb::frr::{
     self, Allowed, BfdProfile, FrrConfiguration, Neighbor, RawConfig, Router, ToAdvertise,
     WithCommunity, WithLocalPref,
 };

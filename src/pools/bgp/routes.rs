@@ -13,7 +13,7 @@ use crate::failover::election::reachability::Reachability;
 use crate::failover::election::{Advertised, Eligibility, Rejected, Rejection, Verdict};
 use crate::kube::ObjectEvent;
 use crate::pools::api::PoolApi;
-use crate::pools::api::frr::FrrConfiguration;
+use crate::pools::api::metallb::frr::FrrConfiguration;
 use crate::pools::api::metallb::{BgpAdvertisement, Community};
 use crate::services::{Endpoints, is_frozen_for_addresses};
 use crate::settings::{MetalLbSettings, Settings};

@@ -5,7 +5,7 @@ use super::*;
 use crate::cluster::EXCLUDE_LABEL;
 use crate::egress::EgressServices;
 use crate::failover::election::{Request, elect};
-use crate::pools::api::frr::FrrConfiguration;
+use crate::pools::api::metallb::frr::FrrConfiguration;
 use crate::pools::resource_warnings;
 use crate::testing::*;
 use crate::util::Name;

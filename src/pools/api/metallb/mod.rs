@@ -1,7 +1,8 @@
-//! MetalLB's resources, and its own pods.
+//! MetalLB's resources, its own pods, and what the agent writes for frr-k8s in its place.
 
 mod advertisement;
 mod community;
+pub mod frr;
 mod peer;
 mod pod;
 mod pool;
@@ -10,7 +11,7 @@ mod stores;
 
 pub use self::advertisement::{BgpAdvertisement, L2Advertisement, Targets};
 pub use self::community::{Community, CommunityAliases};
-pub use self::peer::{BfdTimers, BgpPeer, DynamicAsn, SecretReference};
+pub use self::peer::{BfdTimers, BgpPeer, SecretReference};
 pub use self::pod::{Component, MetalLbPod};
 pub use self::pool::IpAddressPool;
 pub use self::resource::{LAST_GOOD_SPEC_ANNOTATION, Resource, Spec};

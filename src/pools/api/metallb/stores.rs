@@ -3,13 +3,13 @@
 use itertools::{Itertools, chain};
 use kube::api::ApiResource;
 
+use super::frr::FrrConfiguration;
 use super::{
     BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, Component, L2Advertisement, MetalLbPod,
     Resource, Spec,
 };
 use crate::kube::{Delta, Store, api_resource};
 use crate::pools::api::PasswordSecret;
-use crate::pools::api::frr::FrrConfiguration;
 use crate::util::{Name, Text};
 
 #[derive(Debug, Default)]

@@ -6,10 +6,10 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::metallb::{BfdTimers, DynamicAsn, SecretReference};
-use super::password::Password;
+use super::peer::{BfdTimers, DynamicAsn, SecretReference};
 use crate::kube::Selector;
 use crate::kube::object::{self, Invalid, Kind, Metadata, raw_object};
+use crate::pools::api::password::Password;
 use crate::util::text::digest;
 use crate::util::{AGENT, Name, Text};
 
