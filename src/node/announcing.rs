@@ -246,15 +246,17 @@ impl<'a> Announcing<'a> {
         let Some(peers) = self.peers else { return };
         let Self { agent, knowledge, .. } = self;
         let used = knowledge.interfaces.values().flatten().map(String::as_str);
-        let default_interface =
-            if knowledge.interfaces.is_empty() { None } else { Some(self.default_interface()) };
+        // A node that is behind may be the announcer of addresses that it does not know, so its peers must answer.
+        let is_behind = knowledge.announced.is_behind(&agent.informer.state().liveness);
+        let may_have_addresses = is_behind || !knowledge.interfaces.is_empty();
+        let default_interface = may_have_addresses.then(|| self.default_interface());
         let with_mac = |name: &str| {
             let link = link_address(name).ok().flatten()?;
             Some((name.into(), link.addr()?))
         };
         let status = AgentStatus {
-            announces: self.may_announce() && agent.announcing_works.get(),
-            serves: agent.serves(),
+            announces: self.may_announce() && agent.announcing_works.get() && !is_behind,
+            serves: agent.serves() && !is_behind,
             restorations: agent.metrics.host_restorations.get() as u32,
             macs: chain(default_interface, used)
                 .unique()

@@ -378,6 +378,7 @@ fn a_peer_objects_to_saved_addresses_only_if_it_knows_better() {
         ("the peer is behind", hosted_by("n3,n2", "3"), None),
     ] {
         let mut announced = Agent::start("n2", &Cluster::new(all![nodes(3), objects])).announced;
+        announced.notices.clear();
         announced.object_to(&ResumedAddresses {
             node: "n1".into(),
             addresses: vec![(ip("192.0.2.1"), 7)],
@@ -455,6 +456,7 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
 fn the_former_announcer_and_standbys_are_told_of_a_move() {
     let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2,n3", "7")]);
     let mut agent = Agent::start("n2", &cluster);
+    agent.announced.notices.clear();
     agent.update(&cluster.put(hosted_by("n1,n2,n3,n4", "7")), &cluster);
     agent.update(&cluster.put(hosted_by("n1,n2,n3", "7")), &cluster);
     assert_eq!(agent.announced.notices.drain(..).map(|notice| notice.node).collect_vec(), ["n4"]);
@@ -463,6 +465,25 @@ fn the_former_announcer_and_standbys_are_told_of_a_move() {
     let told =
         ["n1", "n3"].map(|node| Notice { node: node.into(), address: ip("192.0.2.1"), version: 8 });
     assert_eq!(agent.announced.notices, told);
+}
+
+#[test]
+fn a_new_announcer_is_told_by_the_former_one_and_by_its_standbys_and_then_knows_that_it_is_behind()
+{
+    for (node, told) in [("n1", vec!["n2", "n3"]), ("n4", vec!["n1", "n2", "n3"]), ("n5", vec![])] {
+        let mut cluster = Cluster::with_egress(all![nodes(5), hosted_by("n1,n2", "7")]);
+        let mut agent = Agent::start(node, &cluster);
+        agent.announced.notices.clear();
+        agent.update(&cluster.put(hosted_by("n3,n4", "8")), &cluster);
+        let notices = agent.announced.notices.iter().map(|notice| &notice.node);
+        assert_eq!(notices.collect_vec(), told, "{node}");
+
+        let is_behind = |version| {
+            let superseded = [(ip("192.0.2.1"), version)].into();
+            agent.announced.is_behind(&Liveness { superseded, ..ejecting(&[]) })
+        };
+        assert_eq!([is_behind(8), is_behind(9)], [false, true]);
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A node agent restarts while the API server is down.
+//! A node agent restarts, or goes on, without the API server.
 
 use std::fs;
 
@@ -122,4 +122,18 @@ fn a_node_that_was_away_does_not_wait_for_its_stalled_watches() {
     agent.signal(Signal::SIGCONT);
     becomes((true, true), || cluster.has_rows_and_rules(1, 1));
     assert!(!agent.log().contains("cannot watch"), "{}", agent.log());
+}
+
+#[test]
+fn an_address_that_goes_to_a_node_without_the_api_server_is_answered_and_then_moves_on() {
+    let cluster = announcing();
+    let cut = "chain cut { type filter hook input priority 0; tcp sport 6443 drop; };";
+    cluster.hosts.on(2, &format!("nft 'add table ip cut {{ {cut} }}'"));
+    cluster.kube.put(slice("s1", &["10.244.2.3 n2"]));
+    becomes("n2".to_owned(), announcers);
+    // The answers are its peers', because n2 knows nothing of the move.
+    assert!(http(2, 9480, "/metrics").unwrap().contains("announced_addresses 0"));
+
+    cluster.kube.put(slice("s1", &["10.244.2.3 n2", "10.244.3.3 n3"]));
+    becomes("n3".to_owned(), announcers);
 }

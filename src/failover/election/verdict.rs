@@ -12,7 +12,7 @@ pub enum Verdict {
     Serving,
     /// The leader's probe has had no answer yet.
     Unprobed,
-    /// The node's agent is restarting, is paused, or has lost its rules or its NB.
+    /// The node's agent is restarting, is paused, is behind its peers, or has lost its rules or its NB.
     Faltering,
     /// That has lasted so long that the node's rows and rules may be stale.
     OutOfService,

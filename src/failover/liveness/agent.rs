@@ -26,7 +26,7 @@ const GRACE: Ticks = 15 * SECOND;
 pub struct AgentStatus {
     /// Whether the agent answers ARP and NDP for its addresses.
     pub announces: bool,
-    /// Whether the agent can apply its rules and, if it writes an NB, reach that.
+    /// Whether the agent follows the cluster, can apply its rules and, if it writes an NB, reach that.
     pub serves: bool,
     /// How often the agent has restored its nftables rules after something else changed them.
     pub restorations: u32,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::responder::{Duties, Duty};
@@ -127,19 +128,18 @@ impl Announced {
         if is_restricted && is_new {
             self.maybe_withheld.insert(address, SECONDS_TO_ENFORCE);
         }
-        if !nodes.contains(&node) {
+        let is_own = nodes.contains(&node);
+        if was_own || is_own {
+            for other in nodes_to_tell(&before, &nodes).filter(|&other| other != node) {
+                self.notices.push(Notice { node: other.into(), address, version });
+            }
+        }
+        if !is_own {
             return was_own || !state.liveness.troubled.is_empty();
         }
         self.own.insert(address);
         if is_restricted && (was_withheld || !was_own) {
             self.withheld.insert(address);
-        }
-        for (place, former) in before.iter().enumerate().filter(|(_, former)| *former != node) {
-            // A standby acts by the nodes before it, and answers in the name of the first.
-            let has_changed = nodes.get(..=place).is_none_or(|now| before[..=place] != *now);
-            if has_changed {
-                self.notices.push(Notice { node: former.clone(), address, version });
-            }
         }
         !was_own || was_withheld || before != nodes
     }
@@ -153,6 +153,11 @@ impl Announced {
             }
             *seconds > 0
         });
+    }
+
+    /// Whether a peer has told of a change that the API server has not brought to this node.
+    pub fn is_behind(&self, liveness: &Liveness) -> bool {
+        liveness.superseded.values().any(|&version| version > self.revision)
     }
 
     /// The nodes that are in a failover order with this one.
@@ -202,6 +207,16 @@ impl Announced {
         }
         Some(Duty::AnswerFor(acting))
     }
+}
+
+/// The nodes that must hear of a change of an address's failover order, even if they have lost the API server.
+fn nodes_to_tell<'a>(before: &'a [Text], now: &'a [&'a str]) -> impl Iterator<Item = &'a str> {
+    // A standby acts by the nodes before it, and answers in the name of the first.
+    let has_changed = |&place: &usize| now.get(..=place).is_none_or(|now| before[..=place] != *now);
+    let displaced = (0..before.len()).filter(has_changed).map(|place| before[place].as_str());
+    let announcer = now[0];
+    let is_new = before.first().is_none_or(|former| former != announcer);
+    displaced.chain(is_new.then_some(announcer)).unique()
 }
 
 /// The duty of the node that acts as an address's announcer. `succession` is the address's failover order.
