@@ -16,3 +16,5 @@ pub use self::commit::{Writer, WriterOptions};
 pub use self::commit::{errors, schema_notes};
 pub use self::hand_back::MAX_SERVICES_PER_QUERY;
 pub use self::run::{ToNode, run};
+#[cfg(test)]
+pub use self::tracker::Tracker;

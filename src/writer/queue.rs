@@ -72,6 +72,11 @@ impl Queue {
         }
     }
 
+    #[cfg(test)]
+    pub fn is_marked(&self, key: &ReconcileKey) -> bool {
+        self.dirty.contains_key(key)
+    }
+
     /// How much work waits, beside that which waits for a retry.
     pub fn len(&self) -> usize {
         self.dirty.len() + self.suspects.iter().map(Vec::len).sum::<usize>()

@@ -85,9 +85,9 @@ updates! {
     UninstallStep(UninstallStep),
 }
 
-/// What the resolution of Services depends on in a node.
+/// All that the resolution of Services reads of a node. Only a change in these resolves its endpoints' Services again.
 #[derive(PartialEq)]
-struct NodeAddressing {
+struct ResolutionInputs {
     name: Text,
     addresses: Vec<IpAddr>,
     pod_subnets: Vec<IpNet>,
@@ -324,7 +324,7 @@ impl State {
                 self.nodes_by_address.set(address, &object.name.name, is_new);
             }
             let side = if is_new { &mut after } else { &mut before };
-            side.push(NodeAddressing {
+            side.push(ResolutionInputs {
                 name: object.name.name.clone(),
                 addresses: node.addresses.clone(),
                 pod_subnets: node.pod_subnets.clone(),

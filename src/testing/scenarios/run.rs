@@ -18,10 +18,12 @@ use crate::failover::election::reachability::Reachability;
 use crate::inspect::explain::Explanation;
 use crate::inspect::plan::Plan;
 use crate::kube::{Delta, ObjectEvent};
+use crate::nbdb::Touched;
 use crate::node::simulated::SimulatedNode;
 use crate::ovnkube::NetworkAttachment;
 use crate::testing::{Cluster, ejecting, node};
 use crate::util::metrics::Metrics;
+use crate::writer::Tracker;
 use crate::writer::rows::Derived;
 
 /// The leader and the writer must each come to rest within this many rounds.
@@ -35,6 +37,7 @@ struct Run {
     /// The warnings that held after the last step.
     warnings: HashSet<ObjectEvent>,
     northbound: Northbound,
+    tracker: Tracker,
     nodes: BTreeMap<String, SimulatedNode>,
     /// What each node had after the last step.
     programmed: BTreeMap<String, BTreeSet<String>>,
@@ -64,6 +67,7 @@ impl Run {
             cluster,
             warnings: HashSet::new(),
             northbound: Northbound::default(),
+            tracker: Tracker::new(true, false),
             nodes: BTreeMap::new(),
             programmed: BTreeMap::new(),
         };
@@ -134,6 +138,7 @@ impl Run {
     fn follow(&mut self, changed: &Changed) {
         let inputs = self.cluster.inputs();
         self.leader.egress.update(changed, inputs.state, inputs.settings);
+        self.tracker.cluster_changed(changed, inputs.state, inputs.settings);
         self.nodes.retain(|name, _| inputs.state.node(name).is_some());
         self.nodes.values_mut().for_each(|node| node.update(changed, inputs));
         for (name, _) in inputs.state.nodes.iter() {
@@ -199,10 +204,18 @@ impl Run {
             let derived = Derived::new(state, &cache, settings);
             let view = derived.view(state, &cache, settings);
             let plan = Plan::new(view, view.all_keys());
+            let touched = Touched { layout: true, ..Touched::default() };
+            self.tracker.database_changed(touched, &cache, state, settings);
+            self.tracker.refresh(state, &cache, settings);
             if plan.owners.is_empty() {
+                self.tracker.queue = Default::default();
                 return text;
             }
             for owner in &plan.owners {
+                // This plans everything, but the real writer looks only at what a change has marked.
+                let is_missed =
+                    owner.key.service().is_some() && !self.tracker.queue.is_marked(&owner.key);
+                assert!(!is_missed, "the rows of {} change, but nothing marked it", owner.owner);
                 write!(text, "{}\n{}", owner.owner, owner.rows.iter().format("")).unwrap();
                 self.northbound.transact(&view.step(&owner.key).changes);
             }
