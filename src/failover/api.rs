@@ -36,6 +36,8 @@ pub struct Liveness {
     pub unheard: BTreeSet<Text>,
     /// The nodes that live, but whose agents do not do all that they should.
     pub troubled: BTreeMap<Text, Trouble>,
+    /// The nodes of which this one is a watcher.
+    pub watched: BTreeSet<Text>,
     /// The nodes in whose name this one may have to answer.
     pub macs: MacsByNode,
     /// How often each node's agent has had to restore its nftables rules, if ever.
@@ -55,8 +57,6 @@ pub struct Trouble {
     pub is_lasting: bool,
     /// The MAC address of each of the node's interfaces, if the agent answers no ARP or NDP on them.
     pub unanswered: Vec<(Text, Mac)>,
-    /// Whether this node is one of the node's watchers.
-    pub is_watched: bool,
 }
 
 impl Liveness {

@@ -378,7 +378,6 @@ fn a_peer_objects_to_saved_addresses_only_if_it_knows_better() {
         ("the peer is behind", hosted_by("n3,n2", "3"), None),
     ] {
         let mut announced = Agent::start("n2", &Cluster::new(all![nodes(3), objects])).announced;
-        announced.notices.clear();
         announced.object_to(&ResumedAddresses {
             node: "n1".into(),
             addresses: vec![(ip("192.0.2.1"), 7)],
@@ -404,10 +403,10 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
         let trouble = Trouble {
             is_silent: true,
             unanswered: vec![("breth0".into(), [1; 6])],
-            is_watched,
             is_lasting: false,
         };
-        Liveness { troubled: [("n1".into(), trouble)].into(), ..well() }
+        let watched = if is_watched { ["n1".into()].into() } else { BTreeSet::new() };
+        Liveness { troubled: [("n1".into(), trouble)].into(), watched, ..well() }
     };
     let while_returning =
         |liveness| Liveness { ejected_by: [("n5".into(), [].into())].into(), ..liveness };
@@ -456,7 +455,6 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
 fn the_former_announcer_and_standbys_are_told_of_a_move() {
     let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2,n3", "7")]);
     let mut agent = Agent::start("n2", &cluster);
-    agent.announced.notices.clear();
     agent.update(&cluster.put(hosted_by("n1,n2,n3,n4", "7")), &cluster);
     agent.update(&cluster.put(hosted_by("n1,n2,n3", "7")), &cluster);
     assert_eq!(agent.announced.notices.drain(..).map(|notice| notice.node).collect_vec(), ["n4"]);
@@ -468,15 +466,16 @@ fn the_former_announcer_and_standbys_are_told_of_a_move() {
 }
 
 #[test]
-fn a_new_announcer_is_told_by_the_former_one_and_by_its_standbys_and_then_knows_that_it_is_behind()
-{
-    for (node, told) in [("n1", vec!["n2", "n3"]), ("n4", vec!["n1", "n2", "n3"]), ("n5", vec![])] {
-        let mut cluster = Cluster::with_egress(all![nodes(5), hosted_by("n1,n2", "7")]);
-        let mut agent = Agent::start(node, &cluster);
-        agent.announced.notices.clear();
-        agent.update(&cluster.put(hosted_by("n3,n4", "8")), &cluster);
+fn a_new_announcer_is_told_by_its_watchers_and_then_knows_that_it_is_behind() {
+    for (watched, order, told) in
+        [("n3", "n3", vec!["n3"]), ("n1", "n3", vec![]), ("n1", "n1,n3", vec![])]
+    {
+        let mut cluster = Cluster::with_egress(all![nodes(4), hosted_by("n1,n2", "7")]);
+        let mut agent = Agent::start("n4", &cluster);
+        cluster.set_liveness(Liveness { watched: [watched.into()].into(), ..ejecting(&[]) });
+        agent.update(&cluster.put(hosted_by(order, "8")), &cluster);
         let notices = agent.announced.notices.iter().map(|notice| &notice.node);
-        assert_eq!(notices.collect_vec(), told, "{node}");
+        assert_eq!(notices.collect_vec(), told, "{watched} {order}");
 
         let is_behind = |version| {
             let superseded = [(ip("192.0.2.1"), version)].into();
@@ -788,12 +787,12 @@ fn another_proxys_service_is_filtered_and_its_new_address_is_withheld_until_then
 
     // Nor does a peer answer for a node that may have crashed before it had the filter.
     watcher.update(&changed, &cluster);
-    let trouble = Trouble {
-        unanswered: vec![("breth0".into(), [1; 6])],
-        is_watched: true,
-        ..Trouble::default()
+    let trouble = Trouble { unanswered: vec![("breth0".into(), [1; 6])], ..Trouble::default() };
+    let crashed = Liveness {
+        troubled: [("n1".into(), trouble)].into(),
+        watched: ["n1".into()].into(),
+        ..ejecting(&[])
     };
-    let crashed = Liveness { troubled: [("n1".into(), trouble)].into(), ..ejecting(&[]) };
     for (meanwhile, duties) in [(&crashed, 0), (&ejecting(&[]), 1)] {
         for _ in 0..3 {
             watcher.announced.age(meanwhile);

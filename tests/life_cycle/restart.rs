@@ -126,12 +126,14 @@ fn a_node_that_was_away_does_not_wait_for_its_stalled_watches() {
 
 #[test]
 fn an_address_that_goes_to_a_node_without_the_api_server_is_answered_and_then_moves_on() {
-    let cluster = announcing();
+    let mut cluster = announcing();
     let cut = "chain cut { type filter hook input priority 0; tcp sport 6443 drop; };";
     cluster.hosts.on(2, &format!("nft 'add table ip cut {{ {cut} }}'"));
+    // The former announcer cannot tell n2, and there is no standby.
+    cluster.agents[0].kill();
     cluster.kube.put(slice("s1", &["10.244.2.3 n2"]));
     becomes("n2".to_owned(), announcers);
-    // The answers are its peers', because n2 knows nothing of the move.
+    // The answers are its watcher's, because n2 knows nothing of the move.
     assert!(http(2, 9480, "/metrics").unwrap().contains("announced_addresses 0"));
 
     cluster.kube.put(slice("s1", &["10.244.2.3 n2", "10.244.3.3 n3"]));

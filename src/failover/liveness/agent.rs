@@ -107,7 +107,7 @@ impl PeerAgent {
         self.status.is_some() && (is_late || needs_reminder)
     }
 
-    pub fn trouble(&self, is_watched: bool) -> Option<Trouble> {
+    pub fn trouble(&self) -> Option<Trouble> {
         let status = self.status.as_ref()?;
         if self.serves() && self.announces() {
             return None;
@@ -116,7 +116,6 @@ impl PeerAgent {
             is_silent: self.is_silent(),
             is_lasting: self.unserving >= GRACE,
             unanswered: if self.announces() { Vec::new() } else { status.macs.clone() },
-            is_watched,
         })
     }
 }

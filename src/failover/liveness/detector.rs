@@ -329,12 +329,15 @@ impl Detector {
         for (at, peer) in self.peers.iter().enumerate() {
             let name = &peer.member.name;
             let is_watched = at < watched;
+            if is_watched {
+                view.watched.insert(name.clone());
+            }
             if peer.is_ejected {
                 let since = last.ejected.get(name).copied().unwrap_or(now);
                 view.ejected.insert(name.clone(), since);
             }
             if !peer.is_unreachable()
-                && let Some(trouble) = peer.agent.trouble(is_watched)
+                && let Some(trouble) = peer.agent.trouble()
             {
                 view.troubled.insert(name.clone(), trouble);
             }

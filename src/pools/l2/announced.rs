@@ -3,7 +3,6 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::responder::{Duties, Duty};
@@ -129,10 +128,18 @@ impl Announced {
             self.maybe_withheld.insert(address, SECONDS_TO_ENFORCE);
         }
         let is_own = nodes.contains(&node);
-        if was_own || is_own {
-            for other in nodes_to_tell(&before, &nodes).filter(|&other| other != node) {
-                self.notices.push(Notice { node: other.into(), address, version });
-            }
+        let mut to_tell = BTreeSet::new();
+        if is_own {
+            to_tell.extend(displaced(&before, &nodes).filter(|&other| other != node));
+        }
+        // A new announcer that has lost the API server must learn that it is behind. It may have no standby.
+        let announcer = nodes[0];
+        let has_moved = before.first().is_none_or(|former| former != announcer);
+        if has_moved && state.liveness.watched.contains(announcer) {
+            to_tell.insert(announcer);
+        }
+        for other in to_tell {
+            self.notices.push(Notice { node: other.into(), address, version });
         }
         if !is_own {
             return was_own || !state.liveness.troubled.is_empty();
@@ -191,7 +198,7 @@ impl Announced {
         if trouble.unanswered.is_empty() {
             return None;
         }
-        let is_concerned = trouble.is_watched || self.own.contains(&address);
+        let is_concerned = liveness.watched.contains(acting) || self.own.contains(&address);
         // A node that others have ejected may have missed a move of the address. A standby
         // gets a notice of that from its peers, but a watcher does not.
         let reaches_ejectors =
@@ -209,14 +216,11 @@ impl Announced {
     }
 }
 
-/// The nodes that must hear of a change of an address's failover order, even if they have lost the API server.
-fn nodes_to_tell<'a>(before: &'a [Text], now: &'a [&'a str]) -> impl Iterator<Item = &'a str> {
+/// The nodes of a former failover order whose duty differs in the new one.
+fn displaced<'a>(before: &'a [Text], now: &[&str]) -> impl Iterator<Item = &'a str> {
     // A standby acts by the nodes before it, and answers in the name of the first.
     let has_changed = |&place: &usize| now.get(..=place).is_none_or(|now| before[..=place] != *now);
-    let displaced = (0..before.len()).filter(has_changed).map(|place| before[place].as_str());
-    let announcer = now[0];
-    let is_new = before.first().is_none_or(|former| former != announcer);
-    displaced.chain(is_new.then_some(announcer)).unique()
+    (0..before.len()).filter(has_changed).map(|place| before[place].as_str())
 }
 
 /// The duty of the node that acts as an address's announcer. `succession` is the address's failover order.
