@@ -21,6 +21,8 @@ use crate::util::net::Mac;
 
 /// This many MAC addresses fit into one message to a peer.
 const MAX_REPORTED_MACS: usize = 32;
+/// A watch that is merely slow catches up with the peers sooner than this.
+const SECONDS_UNTIL_RENEWAL: u64 = 3;
 
 /// All that the loop knows of the cluster, and so all that it needs in order to resume.
 #[derive(Default, Serialize, Deserialize)]
@@ -31,6 +33,9 @@ pub struct Knowledge {
     members: Members,
     #[serde(default)]
     peer_macs: MacsByNode,
+    /// See [`Announced::missed`]. Peers do not repeat these after a restart.
+    #[serde(default)]
+    missed: BTreeMap<IpAddr, u64>,
 }
 
 pub struct Announcing<'a> {
@@ -43,6 +48,7 @@ pub struct Announcing<'a> {
     knowledge: Knowledge,
     /// Whether the knowledge is from the API server, and not only from the file.
     is_live: bool,
+    seconds_behind: u64,
     announcers: BTreeMap<String, Announcer>,
 }
 
@@ -61,6 +67,7 @@ impl<'a> Announcing<'a> {
             knowledge: file.load().unwrap_or_default(),
             file,
             is_live: false,
+            seconds_behind: 0,
             announcers: BTreeMap::new(),
         }
     }
@@ -72,7 +79,7 @@ impl<'a> Announcing<'a> {
         let mut withheld = self.agent.withheld.subscribe();
         self.agent.withheld.send_replace(self.knowledge.announced.withheld.clone());
         if let Some(peers) = self.peers {
-            peers.recall(self.knowledge.peer_macs.clone());
+            peers.recall(self.knowledge.peer_macs.clone(), self.knowledge.missed.clone());
         }
         if !informer.is_loaded() {
             self.resume();
@@ -84,6 +91,7 @@ impl<'a> Announcing<'a> {
                 () = subscription.wait() => {}
                 _ = repair.tick() => {
                     self.knowledge.announced.age(&informer.state().liveness);
+                    self.renew_stalled_watches();
                     is_dirty = true;
                 }
                 Ok(()) = withheld.changed() => is_dirty = true,
@@ -111,12 +119,38 @@ impl<'a> Announcing<'a> {
             }
             if is_dirty || !self.is_live {
                 self.announce().await;
+                self.note_missed_changes();
                 self.report_to_peers();
             }
             if is_dirty && self.is_live {
                 self.note_peer_macs();
             }
             self.file.save(&self.knowledge);
+        }
+    }
+
+    fn note_missed_changes(&mut self) {
+        let mut missed = self.knowledge.announced.missed(&self.agent.informer.state().liveness);
+        if !self.is_live {
+            // The detector may not have taken in the saved ones yet.
+            missed.extend(&self.knowledge.missed);
+        }
+        if missed != self.knowledge.missed {
+            self.knowledge.missed = missed;
+            self.file.mark_dirty();
+        }
+    }
+
+    fn is_behind(&self) -> bool {
+        !self.knowledge.missed.is_empty()
+    }
+
+    /// The watches of a node that stays behind have stalled, and TCP backs off for as long as that has lasted.
+    /// It must be called once a second.
+    fn renew_stalled_watches(&mut self) {
+        self.seconds_behind = if self.is_behind() { self.seconds_behind + 1 } else { 0 };
+        if self.seconds_behind == SECONDS_UNTIL_RENEWAL {
+            self.agent.informer.watches().renew();
         }
     }
 
@@ -165,6 +199,8 @@ impl<'a> Announcing<'a> {
         let Some(peers) = self.peers else { return has_changed };
         if state.services.revision() < last_revision {
             peers.forget_notices();
+        } else if is_first || changed.service_list {
+            peers.forget_received_notices();
         }
         if is_first {
             peers.end_resumption();
@@ -247,7 +283,7 @@ impl<'a> Announcing<'a> {
         let Self { agent, knowledge, .. } = self;
         let used = knowledge.interfaces.values().flatten().map(String::as_str);
         // A node that is behind may be the announcer of addresses that it does not know, so its peers must answer.
-        let is_behind = knowledge.announced.is_behind(&agent.informer.state().liveness);
+        let is_behind = self.is_behind();
         let may_have_addresses = is_behind || !knowledge.interfaces.is_empty();
         let default_interface = may_have_addresses.then(|| self.default_interface());
         let with_mac = |name: &str| {

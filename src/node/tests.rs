@@ -466,20 +466,27 @@ fn the_former_announcer_and_standbys_are_told_of_a_move() {
 }
 
 #[test]
-fn a_new_announcer_is_told_by_its_watchers_and_then_knows_that_it_is_behind() {
-    for (watched, order, told) in
-        [("n3", "n3", vec!["n3"]), ("n1", "n3", vec![]), ("n1", "n1,n3", vec![])]
-    {
+fn watchers_tell_a_node_of_each_change_that_concerns_it_and_it_then_knows_that_it_is_behind() {
+    for (case, is_freed_between, order, told) in [
+        ("a move", false, "n3", vec!["n1", "n2", "n3"]),
+        ("a new standby", false, "n1,n2,n3", vec!["n3"]),
+        ("no change", false, "n1,n2", vec![]),
+        ("the same nodes after a vacancy", true, "n1,n2", vec!["n1", "n2"]),
+    ] {
         let mut cluster = Cluster::with_egress(all![nodes(4), hosted_by("n1,n2", "7")]);
         let mut agent = Agent::start("n4", &cluster);
-        cluster.set_liveness(Liveness { watched: [watched.into()].into(), ..ejecting(&[]) });
+        let watched = ["n1", "n2", "n3"].map(Into::into).into();
+        cluster.set_liveness(Liveness { watched, ..ejecting(&[]) });
+        if is_freed_between {
+            agent.update(&cluster.change([(web().0, false)]), &cluster);
+        }
         agent.update(&cluster.put(hosted_by(order, "8")), &cluster);
         let notices = agent.announced.notices.iter().map(|notice| &notice.node);
-        assert_eq!(notices.collect_vec(), told, "{watched} {order}");
+        assert_eq!(notices.collect_vec(), told, "{case}");
 
         let is_behind = |version| {
             let superseded = [(ip("192.0.2.1"), version)].into();
-            agent.announced.is_behind(&Liveness { superseded, ..ejecting(&[]) })
+            !agent.announced.missed(&Liveness { superseded, ..ejecting(&[]) }).is_empty()
         };
         assert_eq!([is_behind(8), is_behind(9)], [false, true]);
     }

@@ -136,6 +136,16 @@ fn an_address_that_goes_to_a_node_without_the_api_server_is_answered_and_then_mo
     // The answers are its watcher's, because n2 knows nothing of the move.
     assert!(http(2, 9480, "/metrics").unwrap().contains("announced_addresses 0"));
 
+    cluster.until_saved(2, "addresses.json", &format!(r#""missed":{{"{ADDRESS}""#));
+    let unfenced = |cluster: &Cluster| cluster.agents[1].log().matches("may announce").count();
+    let before = unfenced(&cluster);
+    cluster.agents[1].kill();
+    cluster.agents[1].restart();
+    until("the end of n2's fence", || unfenced(&cluster) > before);
+    let rounds: Vec<_> = (0..20).map(|_| announcers()).collect();
+    assert!(!rounds.concat().contains("n1"), "{rounds:?}");
+    assert!(rounds[10..].iter().any(|round| round == "n2"), "{rounds:?}");
+
     cluster.kube.put(slice("s1", &["10.244.2.3 n2", "10.244.3.3 n3"]));
     becomes("n3".to_owned(), announcers);
 }

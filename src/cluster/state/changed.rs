@@ -14,6 +14,8 @@ pub struct Changed {
     pub services: HashSet<Name>,
     /// Services whose endpoints changed, each with when the cause of that happened.
     pub endpoints: HashMap<Name, Option<Timestamp>>,
+    /// Whether the Services have been listed afresh.
+    pub service_list: bool,
     /// The ingress IPs and external IPs that the changed Services had before, or have now.
     pub exposed_addresses: HashSet<IpAddr>,
     pub nodes: bool,
@@ -65,6 +67,7 @@ impl Changed {
         self.exposed_addresses.extend(&later.exposed_addresses);
         self.pods.extend(later.pods.iter().cloned());
         self.pod_lists.extend(later.pod_lists.iter().cloned());
+        self.service_list |= later.service_list;
         self.egress_names |= later.egress_names;
         self.nodes |= later.nodes;
         self.networks |= later.networks;

@@ -350,6 +350,7 @@ impl State {
     }
 
     fn apply_services(&mut self, event: Delta<Service>, changed: &mut Changed) {
+        changed.service_list |= matches!(event, Delta::Listed { .. });
         let mut egress = Vec::new();
         // The old and the new form of a Service each toggle their entry, so what is the same in both cancels out.
         let mut unknown_claims_changed: HashSet<Name> = HashSet::new();

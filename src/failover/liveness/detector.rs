@@ -175,6 +175,10 @@ impl Detector {
         self.recalled = macs;
     }
 
+    pub fn recall_notices(&mut self, received: BTreeMap<IpAddr, u64>) {
+        self.notices.received = received;
+    }
+
     /// Where a broadcast goes. Datagrams for the dead would fill the socket while they wait for ARP.
     pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
         self.peers.iter().filter(|peer| peer.lives()).map(|peer| peer.member.socket)
@@ -195,6 +199,11 @@ impl Detector {
     /// After etcd is restored, the versions in all notices are of a future that never comes.
     pub fn forget_notices(&mut self) {
         self.notices = Notices::default();
+    }
+
+    /// A fresh list has all that the peers have told of, unless etcd was restored and that will never come.
+    pub fn forget_received_notices(&mut self) {
+        self.notices.received.clear();
     }
 
     /// Notes that this process has not run for a while, so that others may have replaced its node.

@@ -1,6 +1,6 @@
 //! Runs the detector on a thread of its own, so that a long decision delays no probe.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -57,7 +57,8 @@ enum Input {
     Status(AgentStatus, BTreeSet<Text>),
     Notice(Notice),
     ForgetNotices,
-    Recall(MacsByNode),
+    ForgetReceivedNotices,
+    Recall(MacsByNode, BTreeMap<IpAddr, u64>),
     Resumed(Vec<(IpAddr, u64)>),
 }
 
@@ -104,9 +105,9 @@ impl Participant {
         self.inputs.send(Input::Resumed(addresses)).ok();
     }
 
-    /// Takes the [`Liveness::macs`] that were saved before a restart.
-    pub fn recall(&self, macs: MacsByNode) {
-        self.inputs.send(Input::Recall(macs)).ok();
+    /// Takes the [`Liveness::macs`] and the [`Liveness::superseded`] that were saved before a restart.
+    pub fn recall(&self, macs: MacsByNode, superseded: BTreeMap<IpAddr, u64>) {
+        self.inputs.send(Input::Recall(macs, superseded)).ok();
     }
 
     /// Stops asking, because the API server has answered.
@@ -121,6 +122,10 @@ impl Participant {
 
     pub fn forget_notices(&self) {
         self.inputs.send(Input::ForgetNotices).ok();
+    }
+
+    pub fn forget_received_notices(&self) {
+        self.inputs.send(Input::ForgetReceivedNotices).ok();
     }
 
     pub fn notify(&self, notice: Notice) {
@@ -245,7 +250,11 @@ impl Thread {
             Input::Status(status, partners) => self.detector.set_status(status, partners),
             Input::Notice(notice) => self.detector.notify(notice),
             Input::ForgetNotices => self.detector.forget_notices(),
-            Input::Recall(macs) => self.detector.recall(macs),
+            Input::ForgetReceivedNotices => self.detector.forget_received_notices(),
+            Input::Recall(macs, superseded) => {
+                self.detector.recall(macs);
+                self.detector.recall_notices(superseded);
+            }
             Input::Resumed(addresses) => self.detector.set_resumed(addresses),
         }
     }

@@ -1,6 +1,6 @@
 //! The addresses that one node announces, kept up to date one Service at a time.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -132,11 +132,15 @@ impl Announced {
         if is_own {
             to_tell.extend(displaced(&before, &nodes).filter(|&other| other != node));
         }
-        // A new announcer that has lost the API server must learn that it is behind. It may have no standby.
-        let announcer = nodes[0];
-        let has_moved = before.first().is_none_or(|former| former != announcer);
-        if has_moved && state.liveness.watched.contains(announcer) {
-            to_tell.insert(announcer);
+        // A node that has lost the API server learns from its watchers that it is behind. A move concerns
+        // every node, because any of them may answer in the former announcer's name.
+        let has_moved = before.first().is_some_and(|former| former != nodes[0]);
+        let watched = &state.liveness.watched;
+        if has_moved {
+            to_tell.extend(watched.iter().map(Text::as_str));
+        } else {
+            let known = if is_new { &[] } else { &before[..] };
+            to_tell.extend(newly_placed(known, &nodes).filter(|&other| watched.contains(other)));
         }
         for other in to_tell {
             self.notices.push(Notice { node: other.into(), address, version });
@@ -162,9 +166,10 @@ impl Announced {
         });
     }
 
-    /// Whether a peer has told of a change that the API server has not brought to this node.
-    pub fn is_behind(&self, liveness: &Liveness) -> bool {
-        liveness.superseded.values().any(|&version| version > self.revision)
+    /// The changes that peers have told of and that the API server has not brought. A node with any is behind.
+    pub fn missed(&self, liveness: &Liveness) -> BTreeMap<IpAddr, u64> {
+        let told = liveness.superseded.iter().map(|(&address, &version)| (address, version));
+        told.filter(|&(_, version)| version > self.revision).collect()
     }
 
     /// The nodes that are in a failover order with this one.
@@ -218,9 +223,18 @@ impl Announced {
 
 /// The nodes of a former failover order whose duty differs in the new one.
 fn displaced<'a>(before: &'a [Text], now: &[&str]) -> impl Iterator<Item = &'a str> {
-    // A standby acts by the nodes before it, and answers in the name of the first.
-    let has_changed = |&place: &usize| now.get(..=place).is_none_or(|now| before[..=place] != *now);
-    (0..before.len()).filter(has_changed).map(|place| before[place].as_str())
+    before[common_start(before, now)..].iter().map(Text::as_str)
+}
+
+/// The nodes of a new failover order whose duty differed in the former one.
+fn newly_placed<'a>(before: &[Text], now: &[&'a str]) -> impl Iterator<Item = &'a str> {
+    now[common_start(before, now)..].iter().copied()
+}
+
+/// How many nodes at the start of a failover order keep their duty. A standby acts by the nodes before it,
+/// and answers in the name of the first.
+fn common_start(before: &[Text], now: &[&str]) -> usize {
+    before.iter().zip(now).take_while(|(before, now)| before == *now).count()
 }
 
 /// The duty of the node that acts as an address's announcer. `succession` is the address's failover order.
