@@ -21,8 +21,6 @@ use crate::util::net::Mac;
 
 /// This many MAC addresses fit into one message to a peer.
 const MAX_REPORTED_MACS: usize = 32;
-/// A watch that is merely slow catches up with the peers sooner than this.
-const SECONDS_UNTIL_RENEWAL: u64 = 3;
 
 /// All that the loop knows of the cluster, and so all that it needs in order to resume.
 #[derive(Default, Serialize, Deserialize)]
@@ -48,7 +46,6 @@ pub struct Announcing<'a> {
     knowledge: Knowledge,
     /// Whether the knowledge is from the API server, and not only from the file.
     is_live: bool,
-    seconds_behind: u64,
     announcers: BTreeMap<String, Announcer>,
 }
 
@@ -67,7 +64,6 @@ impl<'a> Announcing<'a> {
             knowledge: file.load().unwrap_or_default(),
             file,
             is_live: false,
-            seconds_behind: 0,
             announcers: BTreeMap::new(),
         }
     }
@@ -91,7 +87,6 @@ impl<'a> Announcing<'a> {
                 () = subscription.wait() => {}
                 _ = repair.tick() => {
                     self.knowledge.announced.age(&informer.state().liveness);
-                    self.renew_stalled_watches();
                     is_dirty = true;
                 }
                 Ok(()) = withheld.changed() => is_dirty = true,
@@ -138,19 +133,6 @@ impl<'a> Announcing<'a> {
         if missed != self.knowledge.missed {
             self.knowledge.missed = missed;
             self.file.mark_dirty();
-        }
-    }
-
-    fn is_behind(&self) -> bool {
-        !self.knowledge.missed.is_empty()
-    }
-
-    /// The watches of a node that stays behind have stalled, and TCP backs off for as long as that has lasted.
-    /// It must be called once a second.
-    fn renew_stalled_watches(&mut self) {
-        self.seconds_behind = if self.is_behind() { self.seconds_behind + 1 } else { 0 };
-        if self.seconds_behind == SECONDS_UNTIL_RENEWAL {
-            self.agent.informer.watches().renew();
         }
     }
 
@@ -282,8 +264,10 @@ impl<'a> Announcing<'a> {
         let Some(peers) = self.peers else { return };
         let Self { agent, knowledge, .. } = self;
         let used = knowledge.interfaces.values().flatten().map(String::as_str);
+        let is_behind = !knowledge.missed.is_empty();
         // A node that is behind may be the announcer of addresses that it does not know, so its peers must answer.
-        let is_behind = self.is_behind();
+        // They must not while a standby may be announcing in its place.
+        let needs_answers = is_behind && agent.informer.state().liveness.ejected_by.is_empty();
         let may_have_addresses = is_behind || !knowledge.interfaces.is_empty();
         let default_interface = may_have_addresses.then(|| self.default_interface());
         let with_mac = |name: &str| {
@@ -291,7 +275,7 @@ impl<'a> Announcing<'a> {
             Some((name.into(), link.addr()?))
         };
         let status = AgentStatus {
-            announces: self.may_announce() && agent.announcing_works.get() && !is_behind,
+            announces: self.may_announce() && agent.announcing_works.get() && !needs_answers,
             serves: agent.serves() && !is_behind,
             restorations: agent.metrics.host_restorations.get() as u32,
             macs: chain(default_interface, used)
