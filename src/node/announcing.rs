@@ -266,8 +266,9 @@ impl<'a> Announcing<'a> {
         let used = knowledge.interfaces.values().flatten().map(String::as_str);
         let is_behind = !knowledge.missed.is_empty();
         // A node that is behind may be the announcer of addresses that it does not know, so its peers must answer.
-        // They must not while a standby may be announcing in its place.
-        let needs_answers = is_behind && agent.informer.state().liveness.ejected_by.is_empty();
+        // They must not while a standby announces in its place.
+        let liveness = &agent.informer.state().liveness;
+        let needs_answers = is_behind && !knowledge.announced.is_replaced(agent.node, liveness);
         let may_have_addresses = is_behind || !knowledge.interfaces.is_empty();
         let default_interface = may_have_addresses.then(|| self.default_interface());
         let with_mac = |name: &str| {

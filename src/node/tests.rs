@@ -493,6 +493,18 @@ fn watchers_tell_a_node_of_each_change_that_concerns_it_and_it_then_knows_that_i
 }
 
 #[test]
+fn a_node_is_replaced_only_by_a_standby_of_its_own_address() {
+    let cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2", "7")]);
+    for (node, ejector, expected) in [("n1", "n2", true), ("n1", "n3", false), ("n2", "n1", false)]
+    {
+        let ejected_by = [(ejector.into(), [node.into()].into())].into();
+        let liveness = Liveness { ejected_by, ..ejecting(&[]) };
+        let announced = Agent::start(node, &cluster).announced;
+        assert_eq!(announced.is_replaced(node, &liveness), expected, "{node} by {ejector}");
+    }
+}
+
+#[test]
 fn a_change_sends_as_much_with_ten_thousand_services_as_with_two_hundred() {
     let scripts = |count| {
         let one = |n: u16| {

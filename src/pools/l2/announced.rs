@@ -172,6 +172,14 @@ impl Announced {
         told.filter(|&(_, version)| version > self.revision).collect()
     }
 
+    /// Whether a standby announces any address of which this node is still the recorded announcer.
+    pub fn is_replaced(&self, node: &str, liveness: &Liveness) -> bool {
+        self.own.iter().any(|address| {
+            let nodes: Vec<_> = self.successions[address].iter().map(Text::as_str).collect();
+            nodes[0] == node && liveness.acting(&nodes) != Some(node)
+        })
+    }
+
     /// The nodes that are in a failover order with this one.
     pub fn partners(&self) -> BTreeSet<Text> {
         self.own.iter().flat_map(|address| &self.successions[address]).cloned().collect()

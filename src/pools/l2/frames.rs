@@ -73,7 +73,11 @@ fn parse_discovery(source: Ipv6Addr, payload: Icmpv6PayloadSlice) -> Option<Mess
 /// The answer to a frame from the interface `own`, if it asks for an address that `mac_of` has a MAC for.
 ///
 /// The answer's source is always `own`. With another node's MAC there, the switch would send that node's traffic here.
-pub fn answer(frame: &[u8], own: Mac, mac_of: impl Fn(IpAddr) -> Option<Mac>) -> Option<Vec<u8>> {
+pub fn answer(
+    frame: &[u8],
+    own: Mac,
+    mac_of: impl FnOnce(IpAddr) -> Option<Mac>,
+) -> Option<Vec<u8>> {
     let (asker, message) = parse(frame)?;
     match message {
         Message::Arp(request) => {

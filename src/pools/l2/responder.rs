@@ -91,7 +91,18 @@ impl Responder {
         {
             self.note_announcement(address, mac, now);
         }
-        frames::answer(frame, self.own, |address| self.mac_of(address))
+        let mut asked = None;
+        let answer = frames::answer(frame, self.own, |address| {
+            asked = Some(address);
+            self.mac_of(address)
+        });
+        // A watcher that has restarted since the last burst may have answered too, in the other node's name.
+        if let Some(address) = asked
+            && self.duties.get(&address) == Some(&Duty::AnnounceInPlace)
+        {
+            self.bursts.entry(address).or_insert(Burst { next: now + FIRST_PAUSE, sent: 0 });
+        }
+        answer
     }
 
     /// When [`Self::announcements`] has a frame next.
@@ -210,6 +221,20 @@ mod tests {
         let of_new = announced.iter().filter(|&&address| address == ADDRESS).count();
         assert_eq!((of_new, announced.len() - of_new), (6, 5 * 20));
         assert_eq!(run(&mut responder, &mut now, 101).iter().unique().count(), 2001);
+    }
+
+    #[test]
+    fn questions_bring_one_more_burst_only_from_a_node_that_stands_in() {
+        for (duty, announcements) in [(Duty::Announce, 0), (Duty::AnnounceInPlace, 6)] {
+            let mut now = Instant::now();
+            let mut responder = Responder::new(OWN, now);
+            responder.set_duties([(ADDRESS.into(), duty)].into(), now);
+            run(&mut responder, &mut now, 4);
+            for _ in 0..100 {
+                assert_eq!(answered_mac(&mut responder, now), Some(OWN));
+            }
+            assert_eq!(run(&mut responder, &mut now, 5).len(), announcements, "{duty:?}");
+        }
     }
 
     #[test]
