@@ -127,7 +127,7 @@ impl<'a> Announcing<'a> {
     fn note_missed_changes(&mut self) {
         let mut missed = self.knowledge.announced.missed(&self.agent.informer.state().liveness);
         if !self.is_live {
-            // The detector may not have taken in the saved ones yet.
+            // After a restart, the saved changes reach the liveness view only with the detector's first tick.
             missed.extend(&self.knowledge.missed);
         }
         if missed != self.knowledge.missed {

@@ -201,7 +201,8 @@ impl Detector {
         self.notices = Notices::default();
     }
 
-    /// A fresh list has all that the peers have told of, unless etcd was restored and that will never come.
+    /// Call it after a fresh list of the Services. A notice from before a restore of etcd names a version that may
+    /// never come, and would keep this node behind.
     pub fn forget_received_notices(&mut self) {
         self.notices.received.clear();
     }

@@ -175,7 +175,7 @@ impl Announced {
     /// Whether a standby announces any address of which this node is still the recorded announcer.
     pub fn is_replaced(&self, node: &str, liveness: &Liveness) -> bool {
         self.own.iter().any(|address| {
-            let nodes: Vec<_> = self.successions[address].iter().map(Text::as_str).collect();
+            let nodes = self.succession(*address);
             nodes[0] == node && liveness.acting(&nodes) != Some(node)
         })
     }
@@ -196,13 +196,17 @@ impl Announced {
         self.versions.keys().filter_map(duty).collect()
     }
 
+    fn succession(&self, address: IpAddr) -> Vec<&str> {
+        self.successions[&address].iter().map(Text::as_str).collect()
+    }
+
     fn duty(&self, node: &str, address: IpAddr, liveness: &Liveness) -> Option<Duty<&str>> {
         let is_superseded =
             liveness.superseded.get(&address).is_some_and(|&version| version > self.revision);
         if is_superseded || self.withheld.contains(&address) {
             return None;
         }
-        let nodes: Vec<_> = self.successions[&address].iter().map(Text::as_str).collect();
+        let nodes = self.succession(address);
         let acting = liveness.acting(&nodes)?;
         if acting == node {
             return Some(announcers_duty(node, &nodes, liveness));
@@ -213,7 +217,7 @@ impl Announced {
         }
         let is_concerned = liveness.watched.contains(acting) || self.own.contains(&address);
         // A node that others have ejected may have missed a move of the address. A standby
-        // gets a notice of that from its peers, but a watcher does not.
+        // gets a notice of that from the new announcer, but a watcher may be out of its own watchers' reach.
         let reaches_ejectors =
             liveness.ejected_by.keys().all(|ejector| !liveness.unreachable.contains(ejector));
         let is_informed =
