@@ -17,13 +17,24 @@ use crate::support::*;
 
 type Answers = BTreeMap<Cell, String>;
 
+#[derive(Clone, Copy)]
+enum Round {
+    First,
+    Retry,
+}
+
 /// An emulated guest that falls behind with its upcalls stays behind while clients retransmit. So
 /// it is asked for half a minute at a time, and only once it has time to spare.
-fn ask(cells: &[Cell]) -> Answers {
+fn ask(cells: &[Cell], round: Round) -> Answers {
     if !form_has("DATAPATH=kernel") {
         return ask_at_once(cells, 300, 0.8);
     }
-    let each_second = setting("GUEST_RATE", 10);
+    let each_second = match round {
+        Round::First => setting("GUEST_RATE", 10),
+        // The unanswered cells are those that cost most upcalls. Together at the full rate, they
+        // would starve each other again.
+        Round::Retry => 3,
+    };
     let idle_percent = "vmstat 1 2 | awk 'END { print $15 }'";
     let is_calm = |idle: &String| idle.trim().parse::<u8>().unwrap() >= 40;
     let ask_part = |part| {
@@ -55,13 +66,18 @@ fn ask_at_once(cells: &[Cell], each_second: usize, timeout: f32) -> Answers {
 fn ask_all(lab: &Lab, cells: Vec<Cell>) -> Answers {
     lab.sync();
     lab.forget_connections();
-    let (mut answers, mut wrong, mut vain) = (Answers::new(), cells, 0);
-    while !wrong.is_empty() && vain < 2 {
-        answers.extend(ask(&wrong));
-        let asked = wrong.len();
-        wrong.retain(|cell| !cell.is_right(&answers[cell]) && server_in(&answers[cell]).is_none());
-        println!("{} of {asked} cells got no answer", wrong.len());
-        vain = if wrong.len() < asked { 0 } else { vain + 1 };
+    let mut answers = Answers::new();
+    let mut unanswered = cells;
+    let mut round = Round::First;
+    let mut rounds_in_vain = 0;
+    while !unanswered.is_empty() && rounds_in_vain < 2 {
+        answers.extend(ask(&unanswered, round));
+        round = Round::Retry;
+        let asked = unanswered.len();
+        unanswered
+            .retain(|cell| !cell.is_right(&answers[cell]) && server_in(&answers[cell]).is_none());
+        println!("{} of {asked} cells got no answer", unanswered.len());
+        rounds_in_vain = if unanswered.len() < asked { 0 } else { rounds_in_vain + 1 };
     }
     answers
 }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::{Itertools, iproduct};
 
-use super::ask;
 use super::cell::{Backend, Cell, Network, Policy, SEVERAL_PODS, Service, paths};
+use super::{Round, ask};
 use crate::lab::*;
 use crate::support::*;
 
@@ -61,7 +61,7 @@ fn every_path_reaches_all_of_its_backends_and_no_other_and_with_affinity_one() {
             .filter(|(cell, seen)| !is_complete(cell, seen))
             .map(|(&cell, _)| cell)
             .collect_vec();
-        for (cell, answer) in ask(&open) {
+        for (cell, answer) in ask(&open, Round::First) {
             let Some(server) = server_in(&answer) else { continue };
             // A pod that reaches itself sees another address.
             let has_source = !cell.must_keep_source()
