@@ -9,6 +9,7 @@ use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
+use super::egress_hosts::EgressHosts;
 use super::state_file::StateFile;
 use super::status::{NodeAgent, repairs};
 use crate::cluster::{Changed, Node};
@@ -47,6 +48,7 @@ pub struct Announcing<'a> {
     /// Whether the knowledge is from the API server, and not only from the file.
     is_live: bool,
     announcers: BTreeMap<String, Announcer>,
+    egress_hosts: EgressHosts,
 }
 
 impl<'a> Announcing<'a> {
@@ -65,6 +67,7 @@ impl<'a> Announcing<'a> {
             file,
             is_live: false,
             announcers: BTreeMap::new(),
+            egress_hosts: EgressHosts::default(),
         }
     }
 
@@ -183,6 +186,9 @@ impl<'a> Announcing<'a> {
             peers.forget_notices();
         } else if is_first || changed.service_list {
             peers.forget_received_notices();
+        }
+        for notice in self.egress_hosts.update(self.agent.node, changed.services.iter(), state) {
+            peers.notify(notice);
         }
         if is_first {
             peers.end_resumption();

@@ -4,6 +4,7 @@
 //! that into nftables ([`nft`]) and the rest of the kernel ([`routing`]). `announcing.rs` answers ARP and NDP.
 
 mod announcing;
+mod egress_hosts;
 mod hand_back;
 mod health;
 mod host;

@@ -5,6 +5,7 @@ use fastrand::Rng;
 use itertools::{Itertools, iproduct};
 use serde_json::Value;
 
+use super::egress_hosts::EgressHosts;
 use super::nft::{Layout, Ruleset};
 use super::plan::{Forwarding, HostFrontend, NodePlan, SHARES};
 use super::routing::xfrm;
@@ -489,6 +490,31 @@ fn watchers_tell_a_node_of_each_change_that_concerns_it_and_it_then_knows_that_i
             !agent.announced.missed(&Liveness { superseded, ..ejecting(&[]) }).is_empty()
         };
         assert_eq!([is_behind(8), is_behind(9)], [false, true]);
+    }
+}
+
+#[test]
+fn watchers_tell_a_node_of_an_egress_role_that_comes_with_no_announcer() {
+    let hosted = |order: &str| {
+        let web = web().ingress("192.0.2.1").egress(&[]).set("metadata.resourceVersion", "8");
+        all![web.annotate(EGRESS_HOST, &order[..2]).annotate(FAILOVER_ORDER, order)]
+    };
+    for (case, objects, told) in [
+        ("a move", hosted("n3,n1"), vec!["n2", "n3"]),
+        ("a new standby", hosted("n1,n2,n3"), vec!["n3"]),
+        ("no change", hosted("n1,n2"), vec![]),
+        ("a Service with an announcer", hosted_by("n3,n1", "8"), vec![]),
+    ] {
+        let mut cluster = Cluster::with_egress(all![nodes(4), hosted("n1,n2")]);
+        cluster
+            .set_liveness(Liveness { watched: ["n2".into(), "n3".into()].into(), ..ejecting(&[]) });
+        let mut hosts = EgressHosts::default();
+        let first = hosts.update("n4", [name("web")].iter(), &cluster.state);
+        assert_eq!(first, [Notice { node: "n2".into(), address: ip("10.96.0.10"), version: 8 }]);
+
+        let changed = cluster.put(objects);
+        let notices = hosts.update("n4", changed.services.iter(), &cluster.state);
+        assert_eq!(notices.iter().map(|notice| &notice.node).collect_vec(), told, "{case}");
     }
 }
 

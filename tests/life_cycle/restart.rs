@@ -149,3 +149,23 @@ fn an_address_that_goes_to_a_node_without_the_api_server_is_answered_and_then_mo
     cluster.kube.put(slice("s1", &["10.244.2.3 n2", "10.244.3.3 n3"]));
     becomes("n3".to_owned(), announcers);
 }
+
+#[test]
+fn an_egress_service_moves_on_from_a_new_host_that_has_no_api_server() {
+    let cluster = Cluster::start(3, Layout::Interconnect, "--set egress.enabled=true", "");
+    // The address is not from a pool, so nothing is announced.
+    let hosted_among = |nodes| numbered(1).ingress("198.51.100.1").egress(nodes);
+    let service = |nodes| hosted_among(nodes).set("spec.externalTrafficPolicy", "Cluster");
+    let host = || {
+        let annotations = cluster.kube.get(numbered(1))["metadata"]["annotations"].take();
+        annotations[EGRESS_HOST].as_str().unwrap_or_default().to_owned()
+    };
+    let cut = "chain cut { type filter hook input priority 0; tcp sport 6443 drop; };";
+    cluster.hosts.on(2, &format!("nft 'add table ip cut {{ {cut} }}'"));
+    cluster.kube.put_all([service(&["n2"]), pod("p", 1, 3), slice("s1", &["10.244.1.3 n1"])]);
+    becomes("n2".to_owned(), host);
+
+    cluster.kube.put(service(&["n2", "n3"]));
+    cluster.until_saved(2, "addresses.json", r#""missed":{"10.96.1.1""#);
+    becomes("n3".to_owned(), host);
+}

@@ -9,6 +9,7 @@ mod keys;
 mod members;
 mod message;
 mod notices;
+mod order_change;
 mod peer;
 mod run;
 mod sockets;
@@ -18,6 +19,7 @@ mod witnesses;
 pub use self::agent::AgentStatus;
 pub use self::members::Members;
 pub use self::notices::{Notice, ResumedAddresses};
+pub use self::order_change::OrderChange;
 pub use self::run::{Options, Participant};
 
 #[cfg(test)]

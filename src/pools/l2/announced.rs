@@ -9,7 +9,7 @@ use super::responder::{Duties, Duty};
 use crate::cluster::State;
 use crate::failover::api::Liveness;
 use crate::failover::election::announcers_of;
-use crate::failover::liveness::{Notice, ResumedAddresses};
+use crate::failover::liveness::{Notice, OrderChange, ResumedAddresses};
 use crate::services::restricted_for_other_proxy;
 use crate::settings::Settings;
 use crate::util::{Name, Text};
@@ -127,25 +127,11 @@ impl Announced {
         if is_restricted && is_new {
             self.maybe_withheld.insert(address, SECONDS_TO_ENFORCE);
         }
-        let is_own = nodes.contains(&node);
-        let mut to_tell = BTreeSet::new();
-        if is_own {
-            to_tell.extend(displaced(&before, &nodes).filter(|&other| other != node));
-        }
-        // A node that has lost the API server learns from its watchers that it is behind. A move concerns
-        // every node, because any of them may answer in the former announcer's name.
-        let has_moved = before.first().is_some_and(|former| former != nodes[0]);
-        let watched = &state.liveness.watched;
-        if has_moved {
-            to_tell.extend(watched.iter().map(Text::as_str));
-        } else {
-            let known = if is_new { &[] } else { &before[..] };
-            to_tell.extend(newly_placed(known, &nodes).filter(|&other| watched.contains(other)));
-        }
-        for other in to_tell {
+        let change = OrderChange { before: &before, now: &nodes, was_vacant: is_new };
+        for other in change.nodes_to_tell(node, &state.liveness.watched) {
             self.notices.push(Notice { node: other.into(), address, version });
         }
-        if !is_own {
+        if !nodes.contains(&node) {
             return was_own || !state.liveness.troubled.is_empty();
         }
         self.own.insert(address);
@@ -231,22 +217,6 @@ impl Announced {
         }
         Some(Duty::AnswerFor(acting))
     }
-}
-
-/// The nodes of a former failover order whose duty differs in the new one.
-fn displaced<'a>(before: &'a [Text], now: &[&str]) -> impl Iterator<Item = &'a str> {
-    before[common_start(before, now)..].iter().map(Text::as_str)
-}
-
-/// The nodes of a new failover order whose duty differed in the former one.
-fn newly_placed<'a>(before: &[Text], now: &[&'a str]) -> impl Iterator<Item = &'a str> {
-    now[common_start(before, now)..].iter().copied()
-}
-
-/// How many nodes at the start of a failover order keep their duty. A standby acts by the nodes before it,
-/// and answers in the name of the first.
-fn common_start(before: &[Text], now: &[&str]) -> usize {
-    before.iter().zip(now).take_while(|(before, now)| before == *now).count()
 }
 
 /// The duty of the node that acts as an address's announcer. `succession` is the address's failover order.
