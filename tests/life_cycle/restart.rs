@@ -2,9 +2,11 @@
 
 use std::fs;
 
-use serde_json::json;
-
+use nix::sys::ptrace;
 use nix::sys::signal::Signal;
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
+use serde_json::json;
 
 use crate::cluster::*;
 use crate::support::*;
@@ -52,6 +54,22 @@ fn it_announces_answers_health_checks_and_restores_its_rules() {
     cluster.kube.restart();
     cluster.kube.delete(numbered(1));
     becomes((String::new(), None), || (announcers(), http(1, HEALTH_PORT, "/")));
+}
+
+#[test]
+fn it_answers_arp_while_its_loops_are_busy_but_not_for_ever() {
+    let mut cluster = announcing();
+    // Peers would answer in n1's name.
+    cluster.agents[1..].iter_mut().for_each(Daemon::kill);
+    // A signal would stop every thread, and ptrace stops only that of the loops.
+    let loops = Pid::from_raw(cluster.agents[0].pid() as i32);
+    ptrace::seize(loops, ptrace::Options::empty()).unwrap();
+    ptrace::interrupt(loops).unwrap();
+    waitpid(loops, None).unwrap();
+    becomes("n1".to_owned(), announcers);
+    becomes(String::new(), announcers);
+    ptrace::detach(loops, None).unwrap();
+    becomes("n1".to_owned(), announcers);
 }
 
 #[test]

@@ -1,10 +1,15 @@
 //! Answers ARP and NDP for the addresses that this node announces.
+//!
+//! Each interface has a thread of its own, so that no answer waits for the node agent's loops. A long list or a
+//! large Service keeps those busy on all nodes at once, and then no peer could answer in this node's name.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 use std::os::fd::AsRawFd;
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::Context;
 use itertools::{Itertools, chain};
@@ -12,7 +17,6 @@ use nix::sys::socket::LinkAddr;
 use socket2::{Domain, SockFilter, SockRef, Socket, Type};
 use tokio::sync::watch;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
 use super::frames::{self, ADVERTISEMENT, ARP, ICMPV6, IPV6, SOLICITATION};
@@ -27,6 +31,10 @@ type Packets = tokio::net::UdpSocket;
 /// A whole Ethernet frame. Neighbour discovery can have long options, and a frame that is cut does not parse.
 const MAX_FRAME_BYTES: usize = 1514;
 
+/// How long the duties hold unless they are confirmed. Loops that hang would not hear that an address has moved,
+/// so this must end before the leader gives up on the node.
+const DUTIES_LIFE: Duration = Duration::from_secs(5);
+
 #[derive(Default)]
 pub struct Announcer {
     running: Option<Running>,
@@ -34,32 +42,52 @@ pub struct Announcer {
 
 struct Running {
     link: LinkAddr,
-    duties: watch::Sender<Duties>,
+    /// The thread ends once this sender is dropped.
+    assignment: watch::Sender<Assignment>,
     /// For each address, a member of the multicast group in which its solicitations arrive.
     groups: HashMap<Ipv6Addr, UdpSocket>,
-    task: AbortOnDropHandle<io::Result<()>>,
+    thread: JoinHandle<io::Result<()>>,
+}
+
+/// What an interface's thread is to do.
+struct Assignment {
+    duties: Duties,
+    confirmed: Instant,
 }
 
 impl Announcer {
+    /// Sets or confirms the duties. Call it every second.
     pub fn reconcile(&mut self, interface: &str, duties: &Duties) -> anyhow::Result<()> {
         let link = link_address(interface)?.with_context(|| {
             format!("cannot announce addresses: there is no interface {interface}")
         })?;
         let running = match self.running.take() {
-            Some(running) if running.link == link && !running.task.is_finished() => running,
+            Some(running) if running.link == link && !running.thread.is_finished() => running,
             _ => Running::start(link)
                 .with_context(|| format!("cannot announce addresses on {interface}"))?,
         };
         let running = self.running.insert(running);
-        if *running.duties.borrow() != *duties {
-            let before = running.duties.send_replace(duties.clone());
-            for address in chain(before.keys(), duties.keys()).unique() {
-                if before.get(address) != duties.get(address) {
-                    debug!(%address, interface, duty = ?duties.get(address), "the duty for an address has changed");
-                }
-            }
+        let has_changed = running.assignment.borrow().duties != *duties;
+        if has_changed {
+            let assignment = Assignment { duties: duties.clone(), confirmed: Instant::now() };
+            let before = running.assignment.send_replace(assignment);
+            log_changes(interface, &before.duties, duties);
+        } else {
+            // Returning `false` spares the thread a wake-up.
+            running.assignment.send_if_modified(|assignment| {
+                assignment.confirmed = Instant::now();
+                false
+            });
         }
         running.join_groups(duties).context("cannot listen for neighbour solicitations")
+    }
+}
+
+fn log_changes(interface: &str, before: &Duties, now: &Duties) {
+    for address in chain(before.keys(), now.keys()).unique() {
+        if before.get(address) != now.get(address) {
+            debug!(%address, interface, duty = ?now.get(address), "the duty for an address has changed");
+        }
     }
 }
 
@@ -67,9 +95,14 @@ impl Running {
     fn start(link: LinkAddr) -> io::Result<Self> {
         let arp = open(link, ARP)?;
         let ndp = open(link, IPV6)?;
-        let (duties, watched) = watch::channel(Duties::new());
-        let task = tokio::spawn(serve(arp, ndp, link.addr().unwrap_or_default(), watched));
-        Ok(Self { link, duties, groups: HashMap::new(), task: AbortOnDropHandle::new(task) })
+        let own = link.addr().unwrap_or_default();
+        let (assignment, watched) =
+            watch::channel(Assignment { duties: Duties::new(), confirmed: Instant::now() });
+        let thread = std::thread::Builder::new().name("announcer".into()).spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(serve(arp, ndp, own, watched))
+        })?;
+        Ok(Self { link, assignment, groups: HashMap::new(), thread })
     }
 
     fn join_groups(&mut self, duties: &Duties) -> io::Result<()> {
@@ -86,14 +119,14 @@ impl Running {
     }
 }
 
-fn open(link: LinkAddr, ether_type: u16) -> io::Result<Packets> {
+fn open(link: LinkAddr, ether_type: u16) -> io::Result<Socket> {
     let protocol = i32::from(ether_type.to_be());
     let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(protocol.into()))?;
     nix::sys::socket::bind(socket.as_raw_fd(), &link)?;
     if ether_type == IPV6 {
         socket.attach_filter(&neighbour_discovery_only())?;
     }
-    Packets::from_std(socket.into())
+    Ok(socket)
 }
 
 /// A classic BPF program, which spares the node agent all other IPv6 traffic.
@@ -122,22 +155,31 @@ fn neighbour_discovery_only() -> [SockFilter; 7] {
 }
 
 async fn serve(
-    arp: Packets,
-    ndp: Packets,
+    arp: Socket,
+    ndp: Socket,
     own: Mac,
-    mut duties: watch::Receiver<Duties>,
+    mut assignment: watch::Receiver<Assignment>,
 ) -> io::Result<()> {
+    let arp = Packets::from_std(arp.into())?;
+    let ndp = Packets::from_std(ndp.into())?;
     let mut responder = Responder::new(own, Instant::now());
     loop {
         let frames = tokio::select! {
             frame = receive(&arp) => Vec::from_iter(responder.hear(&frame?, Instant::now())),
             frame = receive(&ndp) => Vec::from_iter(responder.hear(&frame?, Instant::now())),
             () = sleep_until_some(responder.deadline()) => responder.announcements(Instant::now()),
-            Ok(()) = duties.changed() => {
-                responder.set_duties(duties.borrow().clone(), Instant::now());
+            changed = assignment.changed() => {
+                if changed.is_err() {
+                    return Ok(());
+                }
+                let duties = assignment.borrow_and_update().duties.clone();
+                responder.set_duties(duties, Instant::now());
                 responder.announcements(Instant::now())
             }
         };
+        if assignment.borrow().confirmed.elapsed() > DUTIES_LIFE {
+            continue;
+        }
         for frame in frames {
             let ether_type = u16::from_be_bytes([frame[12], frame[13]]);
             let socket = if ether_type == ARP { &arp } else { &ndp };
