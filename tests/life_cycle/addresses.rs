@@ -4,6 +4,10 @@ use std::net::TcpStream;
 
 use itertools::Itertools;
 use nix::sys::signal::Signal;
+use tonic::transport::Endpoint;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
 
 use crate::cluster::*;
 use crate::support::*;
@@ -69,6 +73,13 @@ fn a_node_without_its_nb_gets_no_new_address_and_fails_its_health_checks() {
     until("a healthy n1", || http(1, HEALTH_PORT, "/").is_some());
 }
 
+/// What n1 answers to the leader's probe.
+async fn grpc_status() -> ServingStatus {
+    let channel = Endpoint::from_static("http://172.18.0.1:9481").connect().await.unwrap();
+    let request = HealthCheckRequest { service: "Service_Egress_IP".into() };
+    HealthClient::new(channel).check(request).await.unwrap().into_inner().status()
+}
+
 #[test]
 fn idle_connections_are_capped_and_starve_no_check() {
     let cluster = Cluster::start(1, Layout::Interconnect, "", "");
@@ -82,6 +93,7 @@ fn idle_connections_are_capped_and_starve_no_check() {
     let connect = |port| (0..300).map(move |_| TcpStream::connect(("172.18.0.1", port)).unwrap());
     let _idle = [9480, 9481, HEALTH_PORT].into_iter().flat_map(connect).collect_vec();
     assert!(http(1, HEALTH_PORT, "/").is_some() && http(1, 9480, "/readyz").is_some());
+    assert_eq!(cluster.kube.runtime.block_on(grpc_status()), ServingStatus::Serving);
     assert!(open_files() < before + 3 * 150, "{} files are open", open_files());
     until("the idle connections to be closed", || open_files() < before + 20);
 }

@@ -230,12 +230,13 @@ mod interconnect {
     #[ignore = "takes a minute"]
     fn two_nodes_that_split_have_one_announcer() {
         type Split<'a> = &'a dyn Fn(&Lab);
-        let splits: [(Split, _); 3] = [
-            (&|lab| lab.cut_off("n1"), &["apiserver"][..]),
-            (&|_| split_off_n1("ether type ip"), &["apiserver"]),
-            (&|_| split_off_n1(""), &[]),
+        // Where both nodes reach the gateway, each hears by way of it that the other lives, and the address stays.
+        let splits: [(Split, _, _); 3] = [
+            (&|lab| lab.cut_off("n1"), &["apiserver"][..], "n2"),
+            (&|_| split_off_n1("ether type ip"), &["apiserver"], "n1"),
+            (&|_| split_off_n1(""), &[], "n1"),
         ];
-        for (split, paused) in splits {
+        for (split, paused, announcer) in splits {
             let lab = Lab::new();
             host_on_n1(&lab, "p2a");
             lab.cut_off("n3");
@@ -248,7 +249,9 @@ mod interconnect {
                 split(&lab);
                 becomes(2, || metric("n2", "ejected_nodes"));
                 for_rounds(30);
-                if !paused.is_empty() {
+                becomes(announcer.to_owned(), || sh("outside", "peer arp lan 192.0.2.100"));
+                // The pod is on n2, which n1 no longer reaches.
+                if announcer == "n2" {
                     works_through("n2", "p2a");
                 }
             });

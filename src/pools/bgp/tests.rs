@@ -297,13 +297,17 @@ fn the_routes_of_a_deleted_pool_stay_as_they_are_and_reach_no_other_peer() {
 #[test]
 fn a_local_egress_service_is_advertised_from_its_ready_pod_and_not_from_its_former_host() {
     let mail = holder().local().egress(&[]).annotate(EGRESS_HOST, "n1");
-    let endpoints = slice("web", &["10.244.1.3 n1 unready", "10.244.2.3 n2"]);
-    let Cluster { state, settings, .. } =
-        &cluster(all![mail, endpoints, pod("p", 1, 3), pod("q", 2, 3)]);
+    let endpoints = slice("web", &["10.244.1.3 n1 unready", "10.244.2.3 n2", "10.244.3.3 n3"]);
+    let mut cluster =
+        cluster(all![mail, endpoints, pod("p", 1, 3), pod("q", 2, 3), pod("r", 3, 3)]);
+    // Only nodes that watch each other have standbys, and the first standby is prepared to advertise.
+    cluster.set_liveness(ejecting(&[]));
+    let Cluster { state, settings, .. } = &cluster;
     let egress = EgressServices::new(state, settings);
     let reachability = Default::default();
     let elected = elect(Request::all(state, &egress, settings), state, &reachability);
-    let host = elected[0].host.unwrap();
-    let mut bgp = Bgp::new(state, settings, &egress, &reachability, |_| vec![host]).unwrap();
-    assert_eq!(summary(&Vec::from_iter(configurations(&mut bgp))), "n1[] n2[.1/32] n3[]");
+    let succession = |_: &Name| elected[0].failover_order.clone();
+    let mut bgp = Bgp::new(state, settings, &egress, &reachability, succession).unwrap();
+    let advertised = summary(&Vec::from_iter(configurations(&mut bgp)));
+    assert_eq!(advertised, "n1[] n2[.1/32] n3[] standby");
 }

@@ -14,6 +14,8 @@ use crate::support::*;
 const MIN_ANSWERS: usize = 8;
 /// The chance that a client misses one of three backends in so many rounds is one in ten billion.
 const MAX_ROUNDS: usize = 60;
+/// A cell's first packet to each backend may be spent on finding a neighbour.
+const MAX_UNANSWERED: usize = SEVERAL_PODS.len();
 
 /// The Services with affinity share their pods and the nodes' addresses, and differ in their external policies.
 #[test]
@@ -55,6 +57,7 @@ fn every_path_reaches_all_of_its_backends_and_no_other_and_with_affinity_one() {
         }
     };
     let mut failures = BTreeSet::new();
+    let mut unanswered = BTreeMap::<Cell, Vec<String>>::new();
     for _ in 0..MAX_ROUNDS {
         let open = servers
             .iter()
@@ -62,7 +65,10 @@ fn every_path_reaches_all_of_its_backends_and_no_other_and_with_affinity_one() {
             .map(|(&cell, _)| cell)
             .collect_vec();
         for (cell, answer) in ask(&open, Round::First) {
-            let Some(server) = server_in(&answer) else { continue };
+            let Some(server) = server_in(&answer) else {
+                unanswered.entry(cell).or_default().push(answer);
+                continue;
+            };
             // A pod that reaches itself sees another address.
             let has_source = !cell.must_keep_source()
                 || server == cell.client
@@ -82,6 +88,12 @@ fn every_path_reaches_all_of_its_backends_and_no_other_and_with_affinity_one() {
             .filter(is_wrong)
             .map(|(cell, seen)| format!("{}: {:?}", cell.path(), seen.iter().counts())),
     );
-    println!("{} cells", servers.len());
+    for (cell, answers) in &unanswered {
+        if answers.len() > MAX_UNANSWERED {
+            failures.insert(format!("{}: {answers:?}", cell.path()));
+        }
+    }
+    let most_unanswered = unanswered.values().map(Vec::len).max().unwrap_or(0);
+    println!("{} cells; none was unanswered over {most_unanswered} times", servers.len());
     assert!(failures.is_empty(), "{}", failures.iter().join("\n"));
 }
