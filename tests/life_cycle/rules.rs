@@ -139,6 +139,8 @@ fn memory(pid: &str, field: &str) -> u64 {
 #[test]
 #[ignore = "a benchmark"]
 fn benchmark_services_at_the_limits() {
+    /// The memory that the chart requests for a node agent.
+    const POD_MIB: u64 = 96;
     for (ports, ranges, pods) in [
         (500, 200, 1),
         (500, 10_000, 1),
@@ -182,5 +184,6 @@ fn benchmark_services_at_the_limits() {
             "{ports} ports, {ranges} ranges, {pods} pods: written in {busy:.1?}, the next Service in {:.2?}; the agent's data {data} MiB, nft {nft} MiB",
             small.unwrap(),
         );
+        assert!(data + nft <= POD_MIB, "the Service does not fit the pod's memory");
     }
 }
