@@ -230,7 +230,8 @@ mod interconnect {
     #[ignore = "takes a minute"]
     fn two_nodes_that_split_have_one_announcer() {
         type Split<'a> = &'a dyn Fn(&Lab);
-        // Where both nodes reach the gateway, each hears by way of it that the other lives, and the address stays.
+        // In the last two splits, the gateway relays each node's messages to the other. So n2 knows that n1 lives,
+        // and does not take the address.
         let splits: [(Split, _, _); 3] = [
             (&|lab| lab.cut_off("n1"), &["apiserver"][..], "n2"),
             (&|_| split_off_n1("ether type ip"), &["apiserver"], "n1"),

@@ -1,7 +1,7 @@
 //! Answers ARP and NDP for the addresses that this node announces.
 //!
-//! Each interface has a thread of its own, so that no answer waits for the node agent's loops. A long list or a
-//! large Service keeps those busy on all nodes at once, and then no peer could answer in this node's name.
+//! Each interface has a thread of its own, so that no answer waits for the node agent's loops. A large Service
+//! keeps the loops of all nodes busy at once, so no peer could answer in this node's name meanwhile.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -31,8 +31,8 @@ type Packets = tokio::net::UdpSocket;
 /// A whole Ethernet frame. Neighbour discovery can have long options, and a frame that is cut does not parse.
 const MAX_FRAME_BYTES: usize = 1514;
 
-/// How long the duties hold unless they are confirmed. Loops that hang would not hear that an address has moved,
-/// so this must end before the leader gives up on the node.
+/// How long the thread goes on answering after the last call of [`Announcer::reconcile`]. A node agent that hangs
+/// would not hear that an address has moved, so this is shorter than the 15 s for which it keeps its addresses.
 const DUTIES_LIFE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -52,6 +52,7 @@ struct Running {
 /// What an interface's thread is to do.
 struct Assignment {
     duties: Duties,
+    /// The last time at which the announcing loop found these duties current.
     confirmed: Instant,
 }
 
