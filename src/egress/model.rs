@@ -85,14 +85,15 @@ impl Model {
                 pods.insert(address, pod.node.clone());
             }
         }
+        let sources = source_addresses(service);
         let acting_host = request.host.as_deref().and_then(|recorded| {
-            state.liveness.acting(&succession(recorded, &service.failover_order))
+            state.acting(&succession(recorded, &service.failover_order), sources.first().copied())
         });
         Ok(Self {
             spec: spec.clone(),
             recorded_host: request.host.clone(),
             host: acting_host.map(Text::from),
-            sources: source_addresses(service),
+            sources,
             reply_ports: reply_ports(name, &pods, index, state),
             routing_table: settings.networks.get(spec.network.as_str()).copied(),
             cluster_ips: service.cluster_ips.clone(),

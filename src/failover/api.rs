@@ -69,7 +69,14 @@ impl Liveness {
     ///
     /// A standby acts once it has passed over all the nodes before it, and it tells them so. If several
     /// do, the last of them counts, because every other one hears of it.
-    pub fn acting<'a>(&self, succession: &[&'a str]) -> Option<&'a str> {
+    ///
+    /// In a split, a node can serve only the endpoints on its own side. So it gives way to a standby on the other
+    /// side, if that one has an endpoint and no node of the succession on its own side has.
+    pub fn acting<'a>(
+        &self,
+        succession: &[&'a str],
+        has_endpoint: impl Fn(&str) -> bool,
+    ) -> Option<&'a str> {
         let can_act = |place: usize| {
             let node = succession[place];
             // A standby with no agent could not set up the address's egress.
@@ -85,12 +92,33 @@ impl Liveness {
         let first_that_can = (0..succession.len()).find(|&place| can_act(place));
         let last_that_says_so = (1..succession.len()).rfind(|&place| says_it_acts(place));
         let place = first_that_can.max(last_that_says_so).unwrap_or(0);
-        succession.get(place).copied()
+        let chosen = *succession.get(place)?;
+
+        let is_on_same_side = |node: &str| self.is_split_off(node) == self.is_split_off(chosen);
+        if succession.iter().all(|node| is_on_same_side(node)) {
+            return Some(chosen);
+        }
+        let able = (place..succession.len()).filter(|&place| can_act(place));
+        let serving = able.map(|place| succession[place]).filter(|node| has_endpoint(node));
+        let serving = serving.collect_vec();
+        if serving.iter().any(|node| is_on_same_side(node)) {
+            return Some(chosen);
+        }
+        Some(serving.first().copied().unwrap_or(chosen))
     }
 
-    /// Two nodes that have ejected each other both live, so neither takes the other's place.
+    /// Whether some node and this one have ejected each other.
+    pub fn has_split_off_node(&self) -> bool {
+        self.ejected_by.keys().any(|node| self.is_split_off(node))
+    }
+
+    /// Whether a node and this one have ejected each other, which shows that both live.
+    fn is_split_off(&self, node: &str) -> bool {
+        self.passed_over.contains(node) && self.ejected_by.contains_key(node)
+    }
+
     fn is_gone(&self, node: &str) -> bool {
-        self.passed_over.contains(node) && !self.ejected_by.contains_key(node)
+        self.passed_over.contains(node) && !self.is_split_off(node)
     }
 }
 
@@ -139,7 +167,29 @@ mod tests {
             ),
             ("a dead node's standby has none", without_agent("n2", ejecting(&["n1"])), "n3"),
         ] {
-            assert_eq!(liveness.acting(&["n1", "n2", "n3"]), Some(expected), "{case}");
+            assert_eq!(liveness.acting(&["n1", "n2", "n3"], |_| false), Some(expected), "{case}");
         }
+    }
+
+    #[test]
+    fn both_sides_of_a_split_choose_the_same_node() {
+        let split_from = |others: &[&str]| Liveness {
+            ejected_by: others.iter().map(|&other| (other.into(), [].into())).collect(),
+            ..ejecting(others)
+        };
+        for (case, with_endpoint, expected) in [
+            ("no node has an endpoint", &[][..], "n1"),
+            ("the first has one", &["n1", "n2"], "n1"),
+            ("only the other side has", &["n2"], "n2"),
+            ("a standby on the first's side has", &["n2", "n3"], "n1"),
+        ] {
+            for liveness in [split_from(&["n2"]), split_from(&["n1", "n3"])] {
+                let acting =
+                    liveness.acting(&["n1", "n2", "n3"], |node| with_endpoint.contains(&node));
+                assert_eq!(acting, Some(expected), "{case}");
+            }
+        }
+        let without_split = ejecting(&["n3"]).acting(&["n1", "n2", "n3"], |node| node == "n2");
+        assert_eq!(without_split, Some("n1"));
     }
 }

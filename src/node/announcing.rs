@@ -237,9 +237,9 @@ impl<'a> Announcing<'a> {
             self.agent.metrics.announced.set(0);
             return by_interface;
         }
-        let liveness = &self.agent.informer.state().liveness;
+        let state = &self.agent.informer.state();
         let default_interface = BTreeSet::from([self.default_interface().to_owned()]);
-        let duties = self.knowledge.announced.duties(self.agent.node, liveness);
+        let duties = self.knowledge.announced.duties(self.agent.node, state);
         let announced = duties.values().filter(|duty| !matches!(duty, Duty::AnswerFor(_)));
         self.agent.metrics.announced.set(announced.count() as i64);
         for (address, duty) in duties {
@@ -252,7 +252,7 @@ impl<'a> Announcing<'a> {
                         Duty::AnnounceOrYield
                     }
                     Duty::AnswerFor(node) => {
-                        let macs = &liveness.troubled[node].unanswered;
+                        let macs = &state.liveness.troubled[node].unanswered;
                         let Some(mac) = mac_on_same_link(macs, interface, self.default_interface())
                         else {
                             continue;
@@ -273,8 +273,8 @@ impl<'a> Announcing<'a> {
         let is_behind = !knowledge.missed.is_empty();
         // A node that is behind may be the announcer of addresses that it does not know, so its peers must answer.
         // They must not while a standby announces in its place.
-        let liveness = &agent.informer.state().liveness;
-        let needs_answers = is_behind && !knowledge.announced.is_replaced(agent.node, liveness);
+        let state = &agent.informer.state();
+        let needs_answers = is_behind && !knowledge.announced.is_replaced(agent.node, state);
         let may_have_addresses = is_behind || !knowledge.interfaces.is_empty();
         let default_interface = may_have_addresses.then(|| self.default_interface());
         let with_mac = |name: &str| {
@@ -298,10 +298,12 @@ impl<'a> Announcing<'a> {
         let agent = self.agent;
         let desired = self.duties();
         self.announcers.retain(|name, _| desired.contains_key(name));
+        let ejectors = agent.informer.state().liveness.ejected_by.keys().cloned().collect();
         let mut failures = BTreeMap::new();
         for (name, duties) in &desired {
-            let announcer = self.announcers.entry(name.clone()).or_default();
-            if let Err(error) = announcer.reconcile(name, duties) {
+            let new = || Announcer::new(self.peers.map(Participant::views));
+            let announcer = self.announcers.entry(name.clone()).or_insert_with(new);
+            if let Err(error) = announcer.reconcile(name, duties, &ejectors) {
                 failures.insert(name.as_str(), error);
             }
         }

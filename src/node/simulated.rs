@@ -6,7 +6,7 @@ use super::nft::{Layout, Ruleset};
 use super::plan::NodePlan;
 use super::routing::xfrm;
 use crate::cluster::Changed;
-use crate::failover::api::Liveness;
+use crate::cluster::State;
 use crate::pools::l2::{Announced, Duty};
 use crate::services::Inputs;
 
@@ -39,7 +39,7 @@ impl SimulatedNode {
     }
 
     /// One line for each element, rule, policy, health port and announced address.
-    pub fn describe(&self, liveness: &Liveness) -> BTreeSet<String> {
+    pub fn describe(&self, state: &State) -> BTreeSet<String> {
         let mut lines = self.nftables();
         for ((source, table), ()) in self.plan.ip_rules.iter() {
             lines.insert(format!("ip rule from {source} lookup {table}"));
@@ -51,11 +51,11 @@ impl SimulatedNode {
             lines
                 .insert(format!("health port {port}: {} has {} ready", check.service, check.ready));
         }
-        if liveness.passed_over.contains(&self.plan.name) {
+        if state.liveness.passed_over.contains(&self.plan.name) {
             // The node is dead.
             return lines;
         }
-        for (address, duty) in self.announced.duties(&self.plan.name, liveness) {
+        for (address, duty) in self.announced.duties(&self.plan.name, state) {
             if !matches!(duty, Duty::AnswerFor(_)) {
                 lines.insert(format!("announces {address}"));
             }

@@ -115,7 +115,7 @@ impl Agent {
     }
 
     fn announces(&self, cluster: &Cluster) -> Duties<&str> {
-        self.announced.duties(&self.plan.name, &cluster.state.liveness)
+        self.announced.duties(&self.plan.name, &cluster.state)
     }
 
     fn frontend(&self, vip: &str) -> Option<&HostFrontend> {
@@ -282,7 +282,7 @@ fn a_frozen_service_keeps_all_that_it_has() {
             (
                 plan.ip_rules.len(),
                 plan.egress_pods.len(),
-                announced.duties("n1", &cluster.state.liveness).len()
+                announced.duties("n1", &cluster.state).len()
             ),
             (2, 1, 1)
         );
@@ -411,6 +411,10 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
     };
     let while_returning =
         |liveness| Liveness { ejected_by: [("n5".into(), [].into())].into(), ..liveness };
+    let split_from = |other: &str| Liveness {
+        ejected_by: [(other.into(), [].into())].into(),
+        ..ejecting(&[other])
+    };
     let announces = Some(Duty::Announce);
     let for_n1 = Some(Duty::AnswerFor("n1"));
     for (case, node, liveness, duty, has_egress) in [
@@ -427,6 +431,8 @@ fn an_address_and_its_egress_pass_to_the_standby_together() {
         ),
         ("one that is cut off", "n1", Liveness { is_fenced: true, ..well() }, None, true),
         ("one that was replaced", "n1", ejected_by_n2, None, false),
+        ("one that is split from the only pod", "n1", split_from("n3"), None, false),
+        ("the standby that has that pod", "n3", split_from("n1"), announces, true),
         ("one that has missed a change", "n1", moved_at(8), None, true),
         ("one that has seen it", "n1", moved_at(7), announces, true),
         ("the standby of one with no agent", "n2", crashed(false), for_n1, false),
@@ -520,13 +526,13 @@ fn watchers_tell_a_node_of_an_egress_role_that_comes_with_no_announcer() {
 
 #[test]
 fn a_node_is_replaced_only_by_a_standby_of_its_own_address() {
-    let cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2", "7")]);
+    let mut cluster = Cluster::with_egress(all![nodes(3), hosted_by("n1,n2", "7")]);
     for (node, ejector, expected) in [("n1", "n2", true), ("n1", "n3", false), ("n2", "n1", false)]
     {
         let ejected_by = [(ejector.into(), [node.into()].into())].into();
-        let liveness = Liveness { ejected_by, ..ejecting(&[]) };
+        cluster.set_liveness(Liveness { ejected_by, ..ejecting(&[]) });
         let announced = Agent::start(node, &cluster).announced;
-        assert_eq!(announced.is_replaced(node, &liveness), expected, "{node} by {ejector}");
+        assert_eq!(announced.is_replaced(node, &cluster.state), expected, "{node} by {ejector}");
     }
 }
 
@@ -838,12 +844,14 @@ fn another_proxys_service_is_filtered_and_its_new_address_is_withheld_until_then
         watched: ["n1".into()].into(),
         ..ejecting(&[])
     };
+    cluster.set_liveness(crashed.clone());
     for (meanwhile, duties) in [(&crashed, 0), (&ejecting(&[]), 1)] {
         for _ in 0..3 {
             watcher.announced.age(meanwhile);
         }
-        assert_eq!(watcher.announced.duties("n2", &crashed).len(), duties);
+        assert_eq!(watcher.announced.duties("n2", &cluster.state).len(), duties);
     }
+    cluster.set_liveness(Liveness::default());
 
     // The filter outlasts the Service, until ovnkube has let go or another Service has the address.
     agent.update(&cluster.change([(web.clone().0, false)]), &cluster);

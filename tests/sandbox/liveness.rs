@@ -230,11 +230,11 @@ mod interconnect {
     #[ignore = "takes a minute"]
     fn two_nodes_that_split_have_one_announcer() {
         type Split<'a> = &'a dyn Fn(&Lab);
-        // In the last two splits, the gateway relays each node's messages to the other. So n2 knows that n1 lives,
-        // and does not take the address.
+        // In the last two splits, the gateway relays each node's messages to the other, so each knows that the
+        // other lives. The only pod is on n2.
         let splits: [(Split, _, _); 3] = [
             (&|lab| lab.cut_off("n1"), &["apiserver"][..], "n2"),
-            (&|_| split_off_n1("ether type ip"), &["apiserver"], "n1"),
+            (&|_| split_off_n1("ether type ip"), &["apiserver"], "n2"),
             (&|_| split_off_n1(""), &[], "n1"),
         ];
         for (split, paused, announcer) in splits {

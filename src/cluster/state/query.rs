@@ -9,7 +9,7 @@ use itertools::chain;
 use super::claims::Claims;
 use super::index::Index;
 use super::networks::Networks;
-use crate::cluster::{EndpointSlice, Namespace, Node, Pod, Service};
+use crate::cluster::{Condition, Endpoint, EndpointSlice, Namespace, Node, Pod, Service};
 use crate::egress::api::EgressService;
 use crate::failover::api::Liveness;
 use crate::handover::api::{MovingService, UninstallStep};
@@ -114,6 +114,19 @@ impl State {
             Some(object) => has_unknown_claims(object),
             None => self.completeness == Completeness::Partial,
         }
+    }
+
+    /// The node of a succession that announces an address, and hosts the egress that leaves with it.
+    pub fn acting<'a>(&self, succession: &[&'a str], address: Option<IpAddr>) -> Option<&'a str> {
+        let has_endpoint = |node: &str| {
+            let holders = address.iter().flat_map(|&address| self.exposed_at(address));
+            let mut slices = holders.flat_map(|name| self.slices_of(name));
+            let serves_there = |endpoint: &Endpoint| {
+                endpoint.condition != Condition::Unready && endpoint.node.as_deref() == Some(node)
+            };
+            slices.any(|slice| slice.endpoints.iter().any(serves_there))
+        };
+        self.liveness.acting(succession, has_endpoint)
     }
 
     /// The node that has this address.

@@ -254,6 +254,12 @@ impl State {
             }
         }
         changed.services.extend(names.into_iter().cloned());
+        // In a split, the endpoints of all who share an address decide which node hosts its egress.
+        if self.liveness.has_split_off_node() && !changed.endpoints.is_empty() {
+            for name in self.egress_names() {
+                changed.endpoints.entry(name.clone()).or_default();
+            }
+        }
     }
 
     fn refresh_networks(&mut self, changed: &mut Changed) {

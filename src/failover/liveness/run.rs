@@ -95,6 +95,11 @@ impl Participant {
         Ok(Self { host, port, api_server, inputs, views, resumed: resumed.into() })
     }
 
+    /// The detector's findings, for a thread that must not wait for the loops to pass them on.
+    pub fn views(&self) -> watch::Receiver<Liveness> {
+        self.views.clone()
+    }
+
     pub fn members(&self, state: &State) -> Members {
         Members::from_state(state, &self.host, self.port)
     }

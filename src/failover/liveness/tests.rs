@@ -92,7 +92,8 @@ impl Simulation {
         let announces = |n: &usize| {
             let view = self.view(*n);
             !view.is_fenced
-                && view.acting(&names.each_ref().map(String::as_str)) == Some(&format!("n{n}"))
+                && view.acting(&names.each_ref().map(String::as_str), |_| false)
+                    == Some(&format!("n{n}"))
         };
         order.into_iter().filter(announces).collect()
     }

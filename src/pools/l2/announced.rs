@@ -159,10 +159,10 @@ impl Announced {
     }
 
     /// Whether a standby announces any address of which this node is still the recorded announcer.
-    pub fn is_replaced(&self, node: &str, liveness: &Liveness) -> bool {
+    pub fn is_replaced(&self, node: &str, state: &State) -> bool {
         self.own.iter().any(|address| {
             let nodes = self.succession(*address);
-            nodes[0] == node && liveness.acting(&nodes) != Some(node)
+            nodes[0] == node && state.acting(&nodes, Some(*address)) != Some(node)
         })
     }
 
@@ -171,11 +171,12 @@ impl Announced {
         self.own.iter().flat_map(|address| &self.successions[address]).cloned().collect()
     }
 
-    pub fn duties<'a>(&'a self, node: &str, liveness: &Liveness) -> Duties<&'a str> {
+    pub fn duties<'a>(&'a self, node: &str, state: &State) -> Duties<&'a str> {
+        let liveness = &state.liveness;
         if liveness.is_fenced {
             return Duties::new();
         }
-        let duty = |&address: &IpAddr| Some((address, self.duty(node, address, liveness)?));
+        let duty = |&address: &IpAddr| Some((address, self.duty(node, address, state)?));
         if liveness.troubled.is_empty() {
             return self.own.iter().filter_map(duty).collect();
         }
@@ -186,14 +187,15 @@ impl Announced {
         self.successions[&address].iter().map(Text::as_str).collect()
     }
 
-    fn duty(&self, node: &str, address: IpAddr, liveness: &Liveness) -> Option<Duty<&str>> {
+    fn duty(&self, node: &str, address: IpAddr, state: &State) -> Option<Duty<&str>> {
+        let liveness = &state.liveness;
         let is_superseded =
             liveness.superseded.get(&address).is_some_and(|&version| version > self.revision);
         if is_superseded || self.withheld.contains(&address) {
             return None;
         }
         let nodes = self.succession(address);
-        let acting = liveness.acting(&nodes)?;
+        let acting = state.acting(&nodes, Some(address))?;
         if acting == node {
             return Some(announcers_duty(node, &nodes, liveness));
         }

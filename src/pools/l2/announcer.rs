@@ -3,8 +3,8 @@
 //! Each interface has a thread of its own, so that no answer waits for the node agent's loops. A large Service
 //! keeps the loops of all nodes busy at once, so no peer could answer in this node's name meanwhile.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 use std::os::fd::AsRawFd;
@@ -17,10 +17,12 @@ use nix::sys::socket::LinkAddr;
 use socket2::{Domain, SockFilter, SockRef, Socket, Type};
 use tokio::sync::watch;
 use tokio::time::Instant;
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::frames::{self, ADVERTISEMENT, ARP, ICMPV6, IPV6, SOLICITATION};
 use super::responder::{Duties, Responder};
+use crate::failover::api::Liveness;
+use crate::util::Text;
 use crate::util::links::link_address;
 use crate::util::net::Mac;
 use crate::util::timing::sleep_until_some;
@@ -35,8 +37,9 @@ const MAX_FRAME_BYTES: usize = 1514;
 /// would not hear that an address has moved, so this is shorter than the 15 s for which it keeps its addresses.
 const DUTIES_LIFE: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub struct Announcer {
+    /// The liveness thread's findings. There are none without a cluster key.
+    views: Option<watch::Receiver<Liveness>>,
     running: Option<Running>,
 }
 
@@ -52,34 +55,62 @@ struct Running {
 /// What an interface's thread is to do.
 struct Assignment {
     duties: Duties,
+    /// The nodes that had ejected this one when the announcing loop decided these duties.
+    ejectors: BTreeSet<Text>,
     /// The last time at which the announcing loop found these duties current.
     confirmed: Instant,
 }
 
+impl Assignment {
+    /// Whether the thread may act on these duties. A busy or hung loop does not pass on a fence or an ejection, so
+    /// `view` comes straight from the liveness thread.
+    fn holds(&self, view: Option<&Liveness>, now: Instant) -> bool {
+        if now - self.confirmed > DUTIES_LIFE {
+            return false;
+        }
+        let Some(view) = view else { return true };
+        let has_new_ejector = view.ejected_by.keys().any(|node| !self.ejectors.contains(node));
+        !view.is_fenced && !has_new_ejector
+    }
+}
+
 impl Announcer {
-    /// Sets or confirms the duties. Call it every second.
-    pub fn reconcile(&mut self, interface: &str, duties: &Duties) -> anyhow::Result<()> {
+    pub fn new(views: Option<watch::Receiver<Liveness>>) -> Self {
+        Self { views, running: None }
+    }
+
+    /// Sets or confirms the duties, which were decided while `ejectors` had ejected this node. Call it every second.
+    pub fn reconcile(
+        &mut self,
+        interface: &str,
+        duties: &Duties,
+        ejectors: &BTreeSet<Text>,
+    ) -> anyhow::Result<()> {
         let link = link_address(interface)?.with_context(|| {
             format!("cannot announce addresses: there is no interface {interface}")
         })?;
+        if let Some(ended) = self.running.take_if(|running| running.thread.is_finished())
+            && let Ok(Err(error)) = ended.thread.join()
+        {
+            warn!(interface, "stopped answering ARP and NDP, and starts again: {error}");
+        }
         let running = match self.running.take() {
-            Some(running) if running.link == link && !running.thread.is_finished() => running,
-            _ => Running::start(link)
+            Some(running) if running.link == link => running,
+            _ => Running::start(link, self.views.clone())
                 .with_context(|| format!("cannot announce addresses on {interface}"))?,
         };
         let running = self.running.insert(running);
-        let has_changed = running.assignment.borrow().duties != *duties;
-        if has_changed {
-            let assignment = Assignment { duties: duties.clone(), confirmed: Instant::now() };
-            let before = running.assignment.send_replace(assignment);
-            log_changes(interface, &before.duties, duties);
-        } else {
-            // Returning `false` spares the thread a wake-up.
-            running.assignment.send_if_modified(|assignment| {
-                assignment.confirmed = Instant::now();
-                false
-            });
-        }
+        // The thread is woken only if the duties have changed.
+        running.assignment.send_if_modified(|assignment| {
+            assignment.confirmed = Instant::now();
+            assignment.ejectors.clone_from(ejectors);
+            let has_changed = assignment.duties != *duties;
+            if has_changed {
+                log_changes(interface, &assignment.duties, duties);
+                assignment.duties = duties.clone();
+            }
+            has_changed
+        });
         running.join_groups(duties).context("cannot listen for neighbour solicitations")
     }
 }
@@ -93,15 +124,18 @@ fn log_changes(interface: &str, before: &Duties, now: &Duties) {
 }
 
 impl Running {
-    fn start(link: LinkAddr) -> io::Result<Self> {
+    fn start(link: LinkAddr, views: Option<watch::Receiver<Liveness>>) -> io::Result<Self> {
         let arp = open(link, ARP)?;
         let ndp = open(link, IPV6)?;
         let own = link.addr().unwrap_or_default();
-        let (assignment, watched) =
-            watch::channel(Assignment { duties: Duties::new(), confirmed: Instant::now() });
+        let (assignment, watched) = watch::channel(Assignment {
+            duties: Duties::new(),
+            ejectors: BTreeSet::new(),
+            confirmed: Instant::now(),
+        });
         let thread = std::thread::Builder::new().name("announcer".into()).spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(serve(arp, ndp, own, watched))
+            runtime.block_on(serve(arp, ndp, own, watched, views))
         })?;
         Ok(Self { link, assignment, groups: HashMap::new(), thread })
     }
@@ -160,6 +194,7 @@ async fn serve(
     ndp: Socket,
     own: Mac,
     mut assignment: watch::Receiver<Assignment>,
+    views: Option<watch::Receiver<Liveness>>,
 ) -> io::Result<()> {
     let arp = Packets::from_std(arp.into())?;
     let ndp = Packets::from_std(ndp.into())?;
@@ -178,7 +213,8 @@ async fn serve(
                 responder.announcements(Instant::now())
             }
         };
-        if assignment.borrow().confirmed.elapsed() > DUTIES_LIFE {
+        let view = views.as_ref().map(watch::Receiver::borrow);
+        if !assignment.borrow().holds(view.as_deref(), Instant::now()) {
             continue;
         }
         for frame in frames {
@@ -194,4 +230,31 @@ async fn receive(socket: &Packets) -> io::Result<Vec<u8>> {
     let mut frame = [0; MAX_FRAME_BYTES];
     let size = socket.recv(&mut frame).await?;
     Ok(frame[..size].to_vec())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn duties_hold_until_they_expire_or_the_node_is_fenced_or_ejected() {
+        let confirmed = Instant::now();
+        let assignment =
+            Assignment { duties: Duties::new(), ejectors: ["n2".into()].into(), confirmed };
+        let ejected_by = |node: &str| Liveness {
+            ejected_by: [(node.into(), [].into())].into(),
+            ..Liveness::default()
+        };
+        let fenced = Liveness { is_fenced: true, ..Liveness::default() };
+        for (case, view, seconds, expected) in [
+            ("there is no cluster key", None, 5, true),
+            ("the loop has hung", None, 6, false),
+            ("the node is fenced", Some(fenced), 0, false),
+            ("the loop knows of the ejection", Some(ejected_by("n2")), 0, true),
+            ("it does not", Some(ejected_by("n3")), 0, false),
+        ] {
+            let now = confirmed + Duration::from_secs(seconds);
+            assert_eq!(assignment.holds(view.as_ref(), now), expected, "{case}");
+        }
+    }
 }

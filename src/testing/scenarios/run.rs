@@ -227,7 +227,7 @@ impl Run {
     fn node_changes(&mut self) -> BTreeMap<String, String> {
         let mut nodes_by_change = BTreeMap::<_, Vec<_>>::new();
         for (name, node) in &self.nodes {
-            let now = node.describe(&self.cluster.state.liveness);
+            let now = node.describe(&self.cluster.state);
             let before = self.programmed.insert(name.clone(), now.clone()).unwrap_or_default();
             for line in now.symmetric_difference(&before) {
                 nodes_by_change.entry((now.contains(line), line.clone())).or_default().push(name);
