@@ -29,7 +29,7 @@ test_form() (
     networks) usual=networks:: && export SANDBOX_DATAPATH=kernel SANDBOX_NETWORKS=on PATIENCE=900 ;;
     kernel) usual="matrix::a_service restrictions::sctp" && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
     kubelet) usual=chart:: && export SANDBOX_DATAPATH=kernel SANDBOX_KUBELET=on PATIENCE=900 ;;
-    egress-ip) usual=egress && export SANDBOX_EGRESS_IP=on ;;
+    egress-ip) usual=egress tests+=(--skip metallb::) && export SANDBOX_EGRESS_IP=on ;;
     # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.
     vlan) usual="services::external pools::two" && export SANDBOX_VLAN=on ;;
     metallb) usual=metallb:: tests=(--include-ignored) ;;
