@@ -40,8 +40,8 @@ impl Cluster {
         let numbers = (1..=SERVICES + 1).filter(is_wanted).collect_vec();
         lab.apply(numbers.iter().copied().flat_map(one).collect());
         all_paths_work();
-        // ovnkube-node adds one Service's rule at a time, and its flows after that.
-        let rules = "iptables -t nat -S OVN-KUBE-NODEPORT | grep -cF 10.96.1. || true";
+        // ovnkube-node adds one Service's rule at a time, and its flows after that. It adds some rules twice.
+        let rules = "iptables -t nat -S OVN-KUBE-NODEPORT | sort -u | grep -cF 10.96.1. || true";
         until("ovnkube's rules", || {
             on_nodes(rules).iter().all(|it| it.parse() == Ok(numbers.len()))
         });
