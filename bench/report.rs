@@ -13,3 +13,11 @@ pub fn report(what: &str, values: impl IntoIterator<Item = f64>) {
         }
     }
 }
+
+#[allow(dead_code, reason = "only one of the benchmarks has so many samples")]
+pub fn report_percentiles(what: &str, values: impl IntoIterator<Item = f64>) {
+    let values = values.into_iter().sorted_by(f64::total_cmp).collect_vec();
+    let Some(least) = values.first() else { return };
+    let [median, p99] = [50, 99].map(|rank| values[(values.len() * rank).div_ceil(100) - 1]);
+    println!("  {what:<52}{median:>10.1}  (least {least:.1}, p99 {p99:.1}, of {})", values.len());
+}

@@ -9,11 +9,11 @@ WORKDIR /src
 COPY . .
 RUN if [ -f ovn-nb-agent ]; then install -D -t /out/bin ovn-nb-agent; else cargo install --locked --path . --root /out; fi
 
-# The node agent needs only two programs of Open vSwitch, so those are taken out with their libraries.
+# The node agent needs only three programs of Open vSwitch, so those are taken out with their libraries.
 FROM $BASE_IMAGE AS ovs
 RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/policy-rc.d \
     && apt-get update && apt-get install -y --no-install-recommends openvswitch-switch \
-    && mkdir -p /out/bin /out/lib && cp /usr/bin/ovs-vsctl /usr/bin/ovs-ofctl /out/bin \
+    && mkdir -p /out/bin /out/lib && cp /usr/bin/ovs-vsctl /usr/bin/ovs-ofctl /usr/bin/ovs-appctl /out/bin \
     && ldd /out/bin/* | awk '/=> \// && !/lib(c|m|ssl|crypto|z|zstd)\.so/ {print $3}' | sort -u | xargs -r cp -L -t /out/lib
 
 # nft needs iptables' extensions to show ovnkube's rules.

@@ -2,6 +2,7 @@
 # test.sh FORM...
 # Runs the packet tests in each form of the sandbox, such as ovnkube,local,kernel. A form is a
 # network, a gateway mode, and at most one of kernel, kubelet, networks, egress-ip, vlan, metallb and chaos.
+# With ,on-demand at its end, the node agents program on demand.
 # TESTS narrows the tests, and SKIP leaves some out.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -10,7 +11,8 @@ trap 'sandbox/sandbox.sh down &>/dev/null' EXIT
 
 test_form() (
   local tests=(--skip benchmark) variant usual names name
-  IFS=, read -r SANDBOX_NETWORK SANDBOX_GATEWAY variant <<<"$1"
+  IFS=, read -r SANDBOX_NETWORK SANDBOX_GATEWAY variant <<<"${1%,on-demand}"
+  [[ $1 != *,on-demand ]] || export SANDBOX_PROGRAMMING=on-demand
   export SANDBOX_NETWORK SANDBOX_GATEWAY
   # With ovnkube at hand, its recorded answers are not needed.
   [[ $SANDBOX_NETWORK != ovnkube ]] || tests+=(--include-ignored --skip recorded)
@@ -19,7 +21,7 @@ test_form() (
   # A central NB is not open to the node agents.
   [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip another_owner --skip another_proxy)
   # Nor do they write it.
-  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip cost::)
+  [[ $SANDBOX_NETWORK != central ]] || tests+=(--skip cost:: --skip on_demand::)
   # Only there are Services labelled, with no ovnkube-node to take them back.
   [[ $SANDBOX_NETWORK == interconnect ]] || tests+=(--skip handed_back_is_steered)
   # Asking the agents, partitions and recomputes do not depend on the gateway mode.

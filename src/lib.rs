@@ -17,6 +17,7 @@ mod handover;
 mod inspect;
 mod install;
 mod kube;
+mod misses;
 pub mod nbdb;
 mod node;
 mod offline;

@@ -25,6 +25,7 @@ pub struct Settings {
     /// Whether pools also serve Services that name no `loadBalancerClass`.
     pub claim_classless: bool,
     pub selection_method: SelectionMethod,
+    pub programming: ProgrammingMode,
     /// Whether gateway routers get no rows for the Services that have only cluster IPs.
     pub cluster_ips_on_switches: bool,
     /// Whether the API server is asked only for the Services and slices with the agent's label.
@@ -108,6 +109,16 @@ pub enum Served {
     All,
     /// Only those labelled service.kubernetes.io/service-proxy-name=ovn-nb-agent
     Labelled,
+}
+
+/// Which of the Services that the agent serves have rows in a node's own NB.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum ProgrammingMode {
+    /// Every Service
+    #[default]
+    All,
+    /// Those that the node uses; the first packet for another one waits for the node agent
+    OnDemand,
 }
 
 /// The `selection_method` of the OpenFlow groups that OVN makes of load balancers.

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use crate::host;
 use crate::proxy::{Kind, Proxy};
 use crate::report::report;
 use crate::support::*;
+use crate::{host, on_demand};
 
 /// northd and ovn-controller give memory back after 30 s of rest.
 const REST: Duration = Duration::from_secs(33);
@@ -45,19 +45,36 @@ pub fn record_baseline(kind: Kind) {
     report_usages(&[usage]);
 }
 
+/// The usage without the baseline.
+fn net_usage(proxy: &Proxy) -> Usage {
+    let baseline =
+        std::fs::read_to_string(baseline_file(proxy.kind)).expect("run the baseline first");
+    let baseline: Usage = serde_json::from_str(&baseline).unwrap();
+    let mut usage = usage(proxy);
+    for (name, before) in &baseline {
+        usage.get_mut(name).unwrap().iter_mut().zip(before).for_each(|(it, less)| *it -= less);
+    }
+    usage
+}
+
+/// The memory of all processes at rest.
+pub fn net_memory(proxy: &Proxy) -> f64 {
+    net_usage(proxy).values().map(|[_, _, at_rest, _]| at_rest).sum()
+}
+
 /// The last one is left running.
 pub fn report_cold_starts(kind: Kind, services: usize) -> Proxy {
-    let baseline = std::fs::read_to_string(baseline_file(kind)).expect("run the baseline first");
-    let baseline: Usage = serde_json::from_str(&baseline).unwrap();
     let (mut usages, mut times) = (Vec::new(), Vec::new());
     loop {
         let proxy = Proxy::start_cold(kind);
-        let mut usage = usage(&proxy);
-        for (name, before) in &baseline {
-            usage.get_mut(name).unwrap().iter_mut().zip(before).for_each(|(it, less)| *it -= less);
+        let mut least_rows = services;
+        if kind == Kind::Agent(on_demand::FLAGS) {
+            on_demand::use_services(&proxy, on_demand::USUAL_PERCENT);
+            least_rows = services * on_demand::USUAL_PERCENT / 100;
         }
+        let usage = net_usage(&proxy);
         let rows = host::load_balancers();
-        assert!(kind == Kind::KubeProxy || rows > services, "it rested at {rows} rows");
+        assert!(kind == Kind::KubeProxy || rows > least_rows, "it rested at {rows} rows");
         usages.push(usage);
         times.push(proxy.took.as_secs_f64());
         if usages.len() >= setting("RUNS", 3) {

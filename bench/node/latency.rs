@@ -6,11 +6,11 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use futures::{AsyncBufReadExt, StreamExt};
-use itertools::Itertools;
 
 use crate::changes::{Change, NAMESPACE, Series};
 use crate::host::{self, NB_SOCKET, SB_SOCKET};
 use crate::proxy::{Kind, Proxy};
+use crate::report::report_percentiles;
 use crate::support::*;
 
 mod floor;
@@ -123,11 +123,7 @@ fn watch() -> Receiver<Instant> {
 
 fn report_samples(what: &str, samples: &[Sample]) {
     for (at, stage) in STAGES.iter().enumerate() {
-        let times = samples.iter().filter_map(|it| it[at]).sorted_by(f64::total_cmp).collect_vec();
-        if let Some(least) = times.first() {
-            let [median, p99] = [50, 99].map(|rank| times[(times.len() * rank).div_ceil(100) - 1]);
-            let (label, count) = (format!("{what}: to the {stage}, ms"), times.len());
-            println!("  {label:<52}{median:>10.1}  (least {least:.1}, p99 {p99:.1}, of {count})");
-        }
+        let times = samples.iter().filter_map(|sample| sample[at]);
+        report_percentiles(&format!("{what}: to the {stage}, ms"), times);
     }
 }

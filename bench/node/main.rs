@@ -9,6 +9,7 @@ mod changes;
 mod cost;
 mod host;
 mod latency;
+mod on_demand;
 mod proxy;
 #[path = "../report.rs"]
 mod report;
@@ -27,11 +28,13 @@ const NODES: usize = 250;
 type Step = fn(&Api);
 
 /// Each needs the cluster as those before it have left it.
-const STEPS: [(&str, Step); 9] = [
+const STEPS: [(&str, Step); 11] = [
     ("baseline", without_services),
     ("few", with_few_services),
     ("load", load),
     ("agent", |api| measure(api, Kind::Agent(&[]))),
+    ("on-demand", measure_on_demand),
+    ("curve", |_| on_demand::report_curve()),
     ("switches", |_| {
         cost::report_cold_starts(Kind::Agent(&["--cluster-ips-on-switches"]), SERVICES);
     }),
@@ -79,6 +82,13 @@ fn measure(api: &Api, kind: Kind) {
     let proxy = cost::report_cold_starts(kind, SERVICES);
     changes::report_costs(api, &proxy);
     latency::report_all(api, &proxy);
+}
+
+fn measure_on_demand(api: &Api) {
+    let mut proxy = cost::report_cold_starts(Kind::Agent(on_demand::FLAGS), SERVICES);
+    changes::report_costs(api, &proxy);
+    latency::report_all(api, &proxy);
+    on_demand::report_cold_connections(api, &mut proxy);
 }
 
 fn bytes_at_a_start(api: &Api) {

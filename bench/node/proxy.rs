@@ -62,6 +62,18 @@ impl Proxy {
         Self { kind, processes, took, daemon }
     }
 
+    /// Starts the agent anew after `meanwhile`, on NB as it is.
+    pub fn restart_agent(&mut self, meanwhile: impl FnOnce()) {
+        let Kind::Agent(flags) = self.kind else { panic!("only the agent can be restarted") };
+        self.daemon.take();
+        meanwhile();
+        let daemon = self.daemon.insert(agent(flags));
+        *self.processes.last_mut().unwrap() = (self.kind.name(), daemon.process());
+        until("the agent", || answer(AGENT_PORT, "readyz").is_some());
+        host::output("ovn-nbctl --wait=hv sync");
+        self.settle();
+    }
+
     pub fn bytes_to_start(flags: &[&str]) -> u64 {
         host::control("restart_ovn");
         let (before, _agent) = (host::received_bytes(), agent(flags));

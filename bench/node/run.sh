@@ -18,6 +18,6 @@ fi
 cp -fL "$PROGRAM" target/sandbox/ovn-nb-agent
 cp -fL "$1" target/sandbox/bench
 cp -fL "$(command -v kube-proxy)" target/sandbox/
-mapfile -t settings < <(env | grep -E '^(RUNS|SAMPLES|CHANGES)=')
+mapfile -t settings < <(env | grep -E '^(RUNS|SAMPLES|CHANGES|COLD_CONNECTIONS)=')
 mapfile -t steps < <(printf '%s\n' "${@:2}" | grep '^[a-z]')
 sandbox/sandbox.sh n1 env PATIENCE=1800 "${settings[@]}" bench "${steps[@]}"

@@ -15,16 +15,18 @@ use crate::cluster::{Informer, State, Watches};
 use crate::failover::election::reachability::NODE_AGENT_PORT;
 use crate::handover::cleanup;
 use crate::inspect::http::{self, Loops};
+use crate::misses;
 use crate::node::{self, FromNb, Host, StateDir};
 use crate::offline::once;
 use crate::util::metrics::Metrics;
 use crate::writer::inspection::answer_without_nb;
+use crate::writer::moves::Mailbox;
 use crate::writer::{self, ToNode};
 
 /// The agent on each node: steers outside traffic into OVN, does source NAT, announces addresses
 #[derive(Args)]
 #[command(after_help = "It needs the host's network, CAP_NET_ADMIN, CAP_NET_RAW, nft, ip, \
-conntrack, ovs-vsctl and ovs-ofctl. Only with --nb does it also program that database.
+conntrack, ovs-vsctl, ovs-ofctl and ovs-appctl. Only with --nb does it also program that database.
 
 Examples:
   ovn-nb-agent node --node-name worker-1 --services labelled --egress
@@ -100,8 +102,12 @@ impl Node {
                     never = answer_without_nb(queries, informer, settings) => match never {},
                     () = informer.until(has_own_nb) => {}
                 }
-                writer::run(start(metrics), informer, settings, metrics, queries, Some(to_node))
-                    .await
+                let mailbox = &Mailbox::default();
+                let miss_options = config.miss_options(name);
+                tokio::select! {
+                    failure = writer::run(start(metrics), informer, settings, metrics, queries, Some(to_node), Some(mailbox)) => failure,
+                    never = misses::run(&miss_options, informer, settings, mailbox, metrics) => Ok(never),
+                }
             };
             let peers = self.liveness.start(Some(name), config, client, informer, metrics)?;
             let options = node::Options {

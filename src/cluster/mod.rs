@@ -25,8 +25,8 @@ pub use self::namespace::Namespace;
 pub use self::node::{EXCLUDE_LABEL, Node, ZONE_LABEL};
 pub use self::pod::Pod;
 pub use self::service::{
-    EJECTION_ANNOTATION, FAILOVER_ANNOTATION, Ingress, PROXY_LABEL, Proxy, Service, ServicePort,
-    ServiceType, TrafficPolicy,
+    ALWAYS_PROGRAMMED_ANNOTATION, EJECTION_ANNOTATION, FAILOVER_ANNOTATION, Ingress, PROXY_LABEL,
+    Proxy, Service, ServicePort, ServiceType, TrafficPolicy,
 };
 pub use self::state::{Changed, Completeness, State, UnknownNetwork, Update};
 pub use self::watch::Watches;

@@ -22,6 +22,7 @@ const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer
 const HINT_ANNOTATIONS: [&str; 2] =
     ["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];
 pub const EJECTION_ANNOTATION: &str = "ovn-nb-agent/eject-dead-nodes";
+pub const ALWAYS_PROGRAMMED_ANNOTATION: &str = "ovn-nb-agent/always-programmed";
 pub const FAILOVER_ANNOTATION: &str = "ovn-nb-agent/failover-order";
 /// The most nodes that are read from [`FAILOVER_ANNOTATION`]. The agent writes fewer, and corrects what others
 /// write.
@@ -53,6 +54,8 @@ pub struct Service {
     pub health_check_node_port: Option<u16>,
     /// Whether the Service drops the endpoints of ejected nodes. `None` means that its annotation cannot be read.
     pub follows_ejections: Option<bool>,
+    /// Whether the Service has rows on every node. `None` means that its annotation cannot be read.
+    pub is_always_programmed: Option<bool>,
     /// The Service's announcer or egress host, and then the standbys.
     pub failover_order: Box<[Text]>,
     pub egress: Option<Box<EgressAnnotations>>,
@@ -310,7 +313,8 @@ impl Kind for Service {
 
         Ok(Self {
             created: metadata.created(),
-            follows_ejections: follows_ejections(&metadata),
+            follows_ejections: switch(&metadata, EJECTION_ANNOTATION, true),
+            is_always_programmed: switch(&metadata, ALWAYS_PROGRAMMED_ANNOTATION, false),
             failover_order: failover_order(&metadata),
             egress: EgressAnnotations::parse(&metadata),
             pool,
@@ -344,10 +348,11 @@ fn proxy(metadata: &Metadata) -> Proxy {
     }
 }
 
-fn follows_ejections(metadata: &Metadata) -> Option<bool> {
-    match metadata.annotation(EJECTION_ANNOTATION) {
+/// Reads an annotation that is `true` or `false`.
+fn switch(metadata: &Metadata, annotation: &str, default: bool) -> Option<bool> {
+    match metadata.annotation(annotation) {
         Some(text) => parse_bool(text.trim()),
-        None => Some(true),
+        None => Some(default),
     }
 }
 

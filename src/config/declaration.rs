@@ -1,6 +1,7 @@
 //! Every setting. To add one, add a field here and run the tests with `INSTA_UPDATE=always`, which
 //! rewrites the chart's schema.
 
+use std::path::Path;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
@@ -8,13 +9,18 @@ use ipnet::IpNet;
 
 use super::values::{duration, interface, namespace, network, positive_duration, subnet};
 use crate::controller::probe::{Method, Probing};
+use crate::misses;
 use crate::node::HostOptions;
 use crate::ovnkube::names::{INTEGRATION_BRIDGE, MANAGEMENT_INTERFACE};
 use crate::ovnkube::{Names, Pattern};
 use crate::settings::{
-    EgressSettings, FeatureGates, MetalLbSettings, SelectionMethod, Served, Settings,
+    EgressSettings, FeatureGates, MetalLbSettings, ProgrammingMode, SelectionMethod, Served,
+    Settings,
 };
 use crate::util::AGENT;
+
+/// Where Open vSwitch has its sockets, unless `--ovs-db` names one elsewhere.
+const OVS_FOLDER: &str = "/var/run/openvswitch";
 
 const CLUSTER_ROLE: &str = "The cluster role";
 const FAILOVER: &str = "Noticing dead nodes";
@@ -59,6 +65,13 @@ pub struct Config {
     #[arg(long, value_enum, value_name = "METHOD", default_value_t)]
     #[arg(help_heading = "What to serve")]
     selection_method: SelectionMethod,
+    /// Which Services have rows in a node's own NB, with interconnect
+    #[arg(long, value_enum, value_name = "MODE", default_value_t, help_heading = "What to serve")]
+    programming: ProgrammingMode,
+    /// How often a node that programs on demand looks for Services that it no longer uses
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = positive_duration)]
+    #[arg(help_heading = "What to serve")]
+    eviction_interval: Duration,
     /// How long ovnkube may take to serve a Service that is handed back before that is reported
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
     #[arg(help_heading = "What to serve")]
@@ -204,6 +217,7 @@ impl Config {
             egress: if self.egress { Some(egress) } else { None },
             claim_classless: self.claim_classless,
             selection_method: self.selection_method,
+            programming: self.programming,
             cluster_ips_on_switches: self.cluster_ips_on_switches,
             watches_only_labelled: false,
             metallb: if self.metallb { Some(metallb) } else { None },
@@ -223,6 +237,19 @@ impl Config {
             timeout: self.egress_probe_timeout,
             misses: self.egress_probe_misses,
         })
+    }
+
+    pub fn miss_options(&self, node: &str) -> misses::Options {
+        let socket = self.ovs_db.as_deref().and_then(|remote| remote.strip_prefix("unix:"));
+        let folder = socket.and_then(|socket| Path::new(socket).parent());
+        misses::Options {
+            node: node.into(),
+            ovs_folder: folder.unwrap_or(Path::new(OVS_FOLDER)).into(),
+            ovs_db: self.ovs_db.clone(),
+            integration_bridge: self.integration_bridge.clone(),
+            management_interface: self.management_interface.clone(),
+            eviction_interval: self.eviction_interval,
+        }
     }
 
     pub fn host_options(&self) -> HostOptions {

@@ -13,7 +13,7 @@ use crate::ovnkube;
 use crate::settings::Settings;
 use crate::util::Name;
 use crate::writer::MAX_SERVICES_PER_QUERY;
-use crate::writer::rows::{ReconcileKey, shared_removal};
+use crate::writer::rows::{ReconcileKey, cold_addresses, shared_removal};
 
 /// A transaction takes no further owner's rows once it has this many operations.
 const REMOVAL_BATCH: usize = 1000;
@@ -32,9 +32,10 @@ pub fn dependants_of_nodes(state: &State, settings: &Settings) -> BTreeSet<Name>
 
 pub fn has_rows_of_services(cache: &Cache) -> bool {
     cache.owners().into_iter().any(|owner| ReconcileKey::from_owner(owner).service().is_some())
+        || cold_addresses(cache).next().is_some()
 }
 
-/// The Services that exist, have rows of the agent's, and are not served by ovnkube as well.
+/// The Services that exist, have rows or traps of the agent's, and are not served by ovnkube as well.
 pub async fn dependants_of_rows(
     replica: &Replica,
     state: &State,
@@ -44,7 +45,9 @@ pub async fn dependants_of_rows(
     let is_returned = |name: &Name| {
         state.services.get(name).is_some_and(|service| service.proxy == Proxy::Default)
     };
-    let keys: Vec<_> = replica.cache().owners().into_iter().map(ReconcileKey::from_owner).collect();
+    let with_rows = replica.cache().owners().into_iter().map(ReconcileKey::from_owner);
+    let cold = cold_addresses(replica.cache()).flat_map(|address| state.with_cluster_ip(address));
+    let keys: BTreeSet<_> = chain(with_rows, cold.cloned().map(ReconcileKey::Service)).collect();
     for key in &keys {
         if let ReconcileKey::Service(name) = key
             && is_returned(name)

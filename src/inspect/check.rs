@@ -92,7 +92,7 @@ impl Audit {
         // This gives ovnkube's rows for a Service, unless the agent has taken that Service over.
         let served_by_ovnkube = |name: &Name| {
             let rows = ovnkube_rows.get(name.to_string().as_str())?;
-            if view.has_rows(name) { None } else { Some(rows.as_slice()) }
+            if view.has_rows(name) || view.is_cold(name) { None } else { Some(rows.as_slice()) }
         };
         let agent_never_ran = !ovnkube_rows.is_empty() && view.cache.owners().is_empty();
         let judged_by_rows = view.all_keys().into_iter().filter(|key| match key {
@@ -113,6 +113,10 @@ impl Audit {
             let Resolved::Served(model) = view.resolve(name) else { continue };
             services += 1;
             let view = view.on_network_of(name);
+            // The plan above has compared a cold Service's traps, and it should have no rows.
+            if view.warmth(&model).is_cold() && served_by_ovnkube(name).is_none() {
+                continue;
+            }
             let rows = served_by_ovnkube(name).unwrap_or_default();
             for (kind, detail) in traffic_findings(view, effects.for_network(view), &model, rows) {
                 let owner = ReconcileKey::Service(name.clone()).to_string();

@@ -39,6 +39,12 @@ pub struct Cache {
     pub acls: Table<Acl>,
     /// `QoS`.
     pub qos_rules: Table<Qos>,
+    /// `Meter`.
+    pub meters: Table<Meter>,
+    /// `Meter_Band`.
+    pub meter_bands: Table<MeterBand>,
+    /// Whether the server's schema has `Meter`, and so ACLs that log.
+    pub has_meters: bool,
     /// Whether the server's schema lets a `QoS` rule mark packets, as that of OVN 24.03 does.
     pub has_qos_marks: bool,
     /// Whether the server's schema has `Chassis_Template_Var`.
@@ -63,6 +69,10 @@ pub struct Touched {
     pub foreign_policies: bool,
     /// The addresses of changed load balancers that are not the agent's.
     pub foreign_vips: HashSet<IpAddr>,
+    /// The members that have entered or left an address set that was there before.
+    pub set_members: HashSet<Text>,
+    /// The names of the address sets that are new.
+    pub new_sets: HashSet<Text>,
 }
 
 impl Cache {
@@ -85,6 +95,7 @@ impl Cache {
             self.policies.owners(),
             self.static_routes.owners(),
             self.address_sets.owners(),
+            self.meters.owners(),
             self.port_groups.owners(),
             self.ports.owners(),
             self.template_vars.owners(),
@@ -100,7 +111,14 @@ impl Cache {
             || updates.ports.change_more_than(&[])
             || updates.router_ports.change_more_than(&[])
             || updates.template_vars.change_more_than(&[]);
-        let mut touched = Touched { layout, ..Touched::default() };
+        let set_members =
+            updates.address_sets.differences().flat_map(|row| row.addresses.iter().cloned());
+        let mut touched = Touched {
+            layout,
+            set_members: set_members.collect(),
+            new_sets: updates.address_sets.inserted().map(|row| row.name.clone()).collect(),
+            ..Touched::default()
+        };
 
         // The rows that gained or lost a parent.
         let mut moved = Vec::new();
@@ -120,6 +138,8 @@ impl Cache {
         self.address_sets.apply(updates.address_sets, &mut toggle, note_owner(owners));
         self.acls.apply(updates.acls, &mut toggle, note_owner(owners));
         self.qos_rules.apply(updates.qos_rules, &mut toggle, note_owner(owners));
+        self.meters.apply(updates.meters, &mut toggle, note_owner(owners));
+        self.meter_bands.apply(updates.meter_bands, &mut toggle, |_, _| ());
         self.static_routes.apply(updates.static_routes, &mut toggle, note_owner(owners));
         self.policies.apply(updates.policies, &mut toggle, |_, row| match row.owner() {
             Some(owner) => {
@@ -172,6 +192,7 @@ impl Cache {
             has_qos_marks: true,
             has_templates: true,
             has_static_routes: true,
+            has_meters: true,
             selection_fields: fields.map(Text::from).into(),
             ..Self::default()
         };

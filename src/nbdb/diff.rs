@@ -19,6 +19,8 @@ pub struct Attached<M> {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Desired {
     pub address_sets: Vec<AddressSet>,
+    /// Each meter comes with its one band. A meter that exists keeps the band that it has.
+    pub meters: Vec<(Meter, MeterBand)>,
     pub load_balancers: Vec<Attached<LoadBalancer>>,
     pub acls: Vec<Attached<Acl>>,
     pub qos_rules: Vec<Attached<Qos>>,
@@ -72,6 +74,7 @@ child!(LogicalRouterStaticRoute in "static_routes", weak: false, |row| &row.ip_p
 pub fn owned(cache: &Cache, owner: &Owner, desired: Desired) -> Changes {
     let mut changes = Changes::default();
     address_sets(cache, owner, desired.address_sets, &mut changes);
+    meters(cache, owner, desired.meters, &mut changes);
     let mut diff = Children { cache, former_names: &desired.former_names, changes };
     diff.compare(cache.load_balancers.owned_by(owner), desired.load_balancers);
     diff.compare(cache.acls.owned_by(owner), desired.acls);
@@ -205,5 +208,23 @@ fn address_sets(cache: &Cache, owner: &Owner, desired: Vec<AddressSet>, changes:
     }
     for set in desired.into_values() {
         changes.insert(set);
+    }
+}
+
+fn meters(
+    cache: &Cache,
+    owner: &Owner,
+    mut missing: Vec<(Meter, MeterBand)>,
+    changes: &mut Changes,
+) {
+    for (uuid, old) in cache.meters.owned_by(owner) {
+        match missing.iter().position(|(meter, _)| meter.name == old.name) {
+            Some(at) => drop(missing.remove(at)),
+            None => changes.push(Operation::Delete(Meter::TABLE, uuid)),
+        }
+    }
+    for (meter, band) in missing {
+        let bands = [changes.insert(band)].into();
+        changes.insert(Meter { bands, ..meter });
     }
 }

@@ -25,7 +25,7 @@ macro_rules! labelled_by {
 
 labelled_by! {
     name: LogicalSwitch, LogicalSwitchPort, LogicalRouter, LogicalRouterPort, LoadBalancer, LoadBalancerGroup;
-    name: AddressSet, PortGroup;
+    name: AddressSet, PortGroup, Meter;
     chassis: ChassisTemplateVar;
 }
 
@@ -51,6 +51,12 @@ impl Label for Acl {
 impl Label for Qos {
     fn label(&self) -> String {
         format!("{} {} ({})", self.priority, self.direction, self.condition)
+    }
+}
+
+impl Label for MeterBand {
+    fn label(&self) -> String {
+        format!("{} above {}", self.action, self.rate)
     }
 }
 

@@ -83,10 +83,13 @@ model!(PortGroup = "Port_Group" {
 });
 
 model!(Acl = "ACL" {
+    name: Option<Text>,
     priority: i64,
     direction: Text,
     condition as "match": Text,
     action: Text,
+    log: bool,
+    meter: Option<Text>,
     options: Map,
     external_ids: Map,
 });
@@ -97,6 +100,19 @@ model!(Qos = "QoS" {
     condition as "match": Text,
     action: Numbers,
     external_ids: Map,
+});
+
+model!(Meter = "Meter" {
+    name: Text,
+    unit: Text,
+    bands: Set<Uuid>,
+    external_ids: Map,
+});
+
+model!(MeterBand = "Meter_Band" {
+    action: Text,
+    rate: i64,
+    burst_size: i64,
 });
 
 macro_rules! tables {
@@ -190,6 +206,8 @@ macro_rules! with_tables {
             port_groups: PortGroup,
             acls: Acl,
             qos_rules: Qos,
+            meters: Meter,
+            meter_bands: MeterBand,
         }
     };
 }
@@ -224,10 +242,12 @@ indexed!(LogicalRouterStaticRoute, owner: external_ids);
 indexed!(LogicalRouterPolicy, owner: external_ids);
 indexed!(LoadBalancerGroup, name: name, refers: load_balancer);
 indexed!(ChassisTemplateVar, name: chassis, owner: external_ids);
-indexed!(AddressSet, owner: external_ids);
+indexed!(AddressSet, name: name, owner: external_ids);
 indexed!(PortGroup, name: name, owner: external_ids, refers: acls);
 indexed!(Acl, owner: external_ids);
 indexed!(Qos, owner: external_ids);
+indexed!(Meter, owner: external_ids);
+indexed!(MeterBand);
 
 impl Indexed for LoadBalancer {
     fn owner(&self) -> Option<Owner> {

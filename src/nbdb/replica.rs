@@ -6,7 +6,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::Caller;
-use super::models::{ChassisTemplateVar, LogicalRouterStaticRoute};
+use super::models::{ChassisTemplateVar, LogicalRouterStaticRoute, Meter};
 use super::session::{Event, Session};
 use super::transaction::{OperationResult, Transaction};
 use super::{
@@ -190,6 +190,7 @@ impl Replica {
                 }
                 self.cache.has_templates = fit.has::<ChassisTemplateVar>();
                 self.cache.has_static_routes = fit.has::<LogicalRouterStaticRoute>();
+                self.cache.has_meters = fit.has::<Meter>();
                 self.cache.has_qos_marks = fit.has_qos_marks;
                 self.cache.selection_fields = fit.selection_fields;
                 self.cache.apply(*rows);

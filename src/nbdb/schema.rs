@@ -8,7 +8,7 @@ use super::value::{Set, Shape, Text};
 use super::{Condition, Error, Model};
 
 /// What a schema may lack, as table, column and the consequence.
-const OPTIONAL: [(&str, Option<&str>, &str); 7] = [
+const OPTIONAL: [(&str, Option<&str>, &str); 12] = [
     (ChassisTemplateVar::TABLE, None, "templates are off, so NodePorts cost rows for each node"),
     (LoadBalancer::TABLE, Some("selection_fields"), "backends are chosen by dp_hash"),
     (LogicalRouter::TABLE, Some("static_routes"), NO_ROUTES),
@@ -16,9 +16,15 @@ const OPTIONAL: [(&str, Option<&str>, &str); 7] = [
     (LogicalSwitch::TABLE, Some("qos_rules"), NO_MARKS),
     (Qos::TABLE, None, NO_MARKS),
     (LogicalRouterPort::TABLE, None, "the join subnets cannot be discovered"),
+    (Meter::TABLE, None, NO_TRAPS),
+    (MeterBand::TABLE, None, NO_TRAPS),
+    (Acl::TABLE, Some("name"), NO_TRAPS),
+    (Acl::TABLE, Some("log"), NO_TRAPS),
+    (Acl::TABLE, Some("meter"), NO_TRAPS),
 ];
 
 const NO_MARKS: &str = "egress services know replies only by their ports";
+const NO_TRAPS: &str = "no Service is programmed on demand";
 const NO_ROUTES: &str = "egress services cannot cross zones";
 
 /// The part of the models that a schema supports.

@@ -142,7 +142,7 @@ impl<M: Indexed> Table<M> {
     }
 
     /// Everyone who owns a row.
-    pub fn owners(&self) -> impl Iterator<Item = &Owner> {
+    pub fn owners(&self) -> impl ExactSizeIterator<Item = &Owner> {
         self.by_owner.0.keys()
     }
 
@@ -207,6 +207,21 @@ impl<M: Indexed> Table<M> {
 }
 
 impl<M: Model> Rows<M> {
+    pub(super) fn inserted(&self) -> impl Iterator<Item = &M> {
+        self.0.iter().filter_map(|(_, update)| match update {
+            RowUpdate::Insert(row) => Some(&**row),
+            RowUpdate::Modify(_) | RowUpdate::Delete(_) => None,
+        })
+    }
+
+    /// What changed in each modified row. For a set, that is the members that came or went.
+    pub(super) fn differences(&self) -> impl Iterator<Item = &M> {
+        self.0.iter().filter_map(|(_, update)| match update {
+            RowUpdate::Modify(change) => Some(&change.row),
+            RowUpdate::Insert(_) | RowUpdate::Delete(_) => None,
+        })
+    }
+
     /// Whether a row came or went, or changed in a column other than these.
     pub(super) fn change_more_than(&self, columns: &[&str]) -> bool {
         self.0.iter().any(|(_, update)| match update {

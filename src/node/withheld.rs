@@ -7,11 +7,9 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::path::Path;
 
-use ipnet::IpNet;
-
 use crate::topology::stored::SOURCE_RANGE_PRIORITY;
 use crate::util::command::run;
-use crate::util::net::Family;
+use crate::util::net::{Family, covering_subnet};
 
 /// ovn-northd adds this to an ACL's priority (`OVN_ACL_PRI_OFFSET`).
 const FLOW_PRIORITY_OFFSET: i64 = 1000;
@@ -32,6 +30,7 @@ pub async fn with_acl_flows(
 ) -> anyhow::Result<BTreeSet<IpAddr>> {
     let mut found = HashSet::new();
     for family in Family::BOTH {
+        // One `dump-flows` finds the flows of all these addresses.
         let Some(subnet) = covering_subnet(addresses, family) else { continue };
         let filter = match family {
             Family::IPv4 => format!("ip,nw_dst={subnet}"),
@@ -49,15 +48,6 @@ pub async fn with_acl_flows(
         found.extend(acl_destinations(&run("ovs-ofctl", &arguments, "").await?));
     }
     Ok(addresses.iter().copied().filter(|address| found.contains(address)).collect())
-}
-
-/// The smallest subnet with all addresses of a family, so that one `dump-flows` finds the flows of them all.
-fn covering_subnet(addresses: &BTreeSet<IpAddr>, family: Family) -> Option<IpNet> {
-    let mut of_family = addresses.iter().copied().filter(|&address| family.has(address));
-    let first = of_family.next()?;
-    let last = of_family.next_back().unwrap_or(first);
-    std::iter::successors(Some(IpNet::from(first)), IpNet::supernet)
-        .find(|subnet| subnet.contains(&last))
 }
 
 fn acl_destinations(flows: &str) -> Vec<IpAddr> {

@@ -39,6 +39,12 @@ pub fn hairpin_address(masquerade_subnets: &[IpNet], family: Family) -> IpAddr {
     masquerade_address(masquerade_subnets, family, HAIRPIN_OFFSET)
 }
 
+/// Whether the gateway bridge gives this source to a host's packets, on the default network or on another.
+pub fn is_masquerade_address(masquerade_subnets: &[IpNet], address: IpAddr) -> bool {
+    masquerade_subnets.iter().any(|subnet| subnet.contains(&address))
+        || address == host_masquerade_address(masquerade_subnets, Family::of(address))
+}
+
 fn masquerade_address(masquerade_subnets: &[IpNet], family: Family, offset: u8) -> IpAddr {
     host_in(masquerade_subnets, family, offset.into()).unwrap_or_else(|| match family {
         Family::IPv4 => DEFAULT_IPV4_MASQUERADE_SUBNET.saturating_add(u32::from(offset)).into(),

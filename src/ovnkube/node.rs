@@ -40,6 +40,9 @@ pub struct Gateway {
     /// The routers of the node's network, one for each family.
     #[serde(default)]
     pub next_hops: Vec<IpAddr>,
+    /// The VLAN of the node's network. The frames between the bridge and the external switch have its tag.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vlan: Option<u16>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +74,7 @@ struct RawGateway {
     ip_addresses: Option<Vec<Text>>,
     next_hops: Option<Vec<Text>>,
     node_port_enable: Option<Text>,
+    vlan_id: Option<Text>,
 }
 
 #[derive(Default, Deserialize)]
@@ -118,6 +122,7 @@ impl RawGateway {
         let node_ports = self.node_port_enable.as_deref() != Some("false");
         let next_hops = self.next_hops.iter().flatten().filter_map(|hop| net::parse_address(hop));
         Some(Gateway {
+            vlan: self.vlan_id.and_then(|id| id.parse().ok()).filter(|&id| id != 0),
             mode,
             bridge: self.bridge_id,
             localnet_port: self.interface_id,

@@ -18,6 +18,7 @@ mod claims;
 mod frozen;
 pub mod hand_over;
 mod model;
+pub mod on_demand;
 pub mod path;
 mod resolve;
 mod source_ranges;

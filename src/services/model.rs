@@ -28,7 +28,7 @@ pub struct Model<'a> {
     /// How hosts reach the Service if gateway routers have no rows for it, and otherwise `None`.
     pub only_on_switches: Option<HostRoute>,
     pub warnings: Vec<Warning>,
-    service: &'a Service,
+    pub(super) service: &'a Service,
     endpoints: Endpoints<'a>,
 }
 
@@ -187,6 +187,9 @@ impl<'a> Model<'a> {
         }
         if service.follows_ejections.is_none() {
             warnings.push(Warning::InvalidEjectionAnnotation);
+        }
+        if service.is_always_programmed.is_none() {
+            warnings.push(Warning::InvalidProgrammingAnnotation);
         }
         if settings.services == Served::Labelled
             && let Some(why) = hazard(self.name, service)

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::cluster::{EJECTION_ANNOTATION, UnknownNetwork};
+use crate::cluster::{ALWAYS_PROGRAMMED_ANNOTATION, EJECTION_ANNOTATION, UnknownNetwork};
 use crate::util::Text;
 use crate::util::net::Family;
 
@@ -50,6 +50,10 @@ pub enum Warning {
     SourceNotKept,
     #[error("annotation {EJECTION_ANNOTATION} is neither true nor false, so it counts as false")]
     InvalidEjectionAnnotation,
+    #[error(
+        "annotation {ALWAYS_PROGRAMMED_ANNOTATION} is neither true nor false, so it counts as true"
+    )]
+    InvalidProgrammingAnnotation,
     #[error("handing it over is unsafe: {0}")]
     UnsafeHandOver(&'static str),
     #[error("it has {0} more warnings")]
@@ -65,7 +69,9 @@ impl Warning {
             Self::WrongFamily(_) => "AddressFamilyMismatch",
             Self::InvalidSourceRange(_) | Self::Unenforced => "SourceRangeIgnored",
             Self::ClosedFamily(_) => "FamilyClosed",
-            Self::InvalidEjectionAnnotation => "InvalidAnnotation",
+            Self::InvalidEjectionAnnotation | Self::InvalidProgrammingAnnotation => {
+                "InvalidAnnotation"
+            }
             Self::More(_) => "TooManyWarnings",
             Self::UnknownNetwork(_) => "HandOverRefused",
             Self::SourceNotKept => "SourceNotKept",

@@ -57,7 +57,7 @@ impl Rendered {
             ..self.derived.view(&cluster.state, &cache, &cluster.settings)
         };
         for name in dirty {
-            match view.service_rows(name).0 {
+            match view.service_rows(name).desired {
                 Some(rows) if rows.load_balancers.is_empty() => drop(self.rows.remove(name)),
                 Some(rows) => drop(self.rows.insert(name.clone(), rows)),
                 None => {}

@@ -86,6 +86,7 @@ fn gateway_of(node: &str, cache: &Cache) -> Option<Gateway> {
         None => GatewayMode::Local,
     };
     Some(Gateway {
+        vlan: None,
         next_hops: Vec::new(),
         mode,
         bridge: None,

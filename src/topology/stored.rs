@@ -70,3 +70,20 @@ pub fn zone_of_group(name: &str) -> Option<&str> {
     let (zone, _side) = zone_and_side.rsplit_once('_')?;
     Some(zone)
 }
+
+/// The owner of the address sets that list the traps of on-demand programming.
+pub fn trap_sets_owner() -> Owner {
+    Owner { kind: SHARED_KIND.into(), name: "trap-sets".into() }
+}
+
+/// The owner of the ACLs that match those sets, and of their meters.
+pub fn traps_owner() -> Owner {
+    Owner { kind: SHARED_KIND.into(), name: "traps".into() }
+}
+
+/// The name of the ACLs that trap the packets to a cold Service's addresses. OVN puts an ACL's name into each packet-in.
+pub const COLD_ADDRESS_ACL: &str = "ovn-nb-agent:cold";
+/// The same for a Service that is idle and still has its rows.
+pub const IDLE_ADDRESS_ACL: &str = "ovn-nb-agent:idle";
+/// The same for a NodePort of either.
+pub const NODE_PORT_ACL: &str = "ovn-nb-agent:node-port";

@@ -34,3 +34,7 @@ fn ip_address(socket: SockaddrStorage) -> Option<IpAddr> {
     }
     socket.as_sockaddr_in6().map(|v6| IpAddr::from(v6.ip()))
 }
+
+pub fn mtu_of(interface: &str) -> Option<u32> {
+    std::fs::read_to_string(format!("/sys/class/net/{interface}/mtu")).ok()?.trim().parse().ok()
+}

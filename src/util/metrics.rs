@@ -65,6 +65,11 @@ metrics! {
     queue_depth: Gauge, "queue_depth", "Owners that wait to be looked at";
     failing: Gauge, "failing_owners", "Owners whose rows NB keeps refusing";
     drift_repairs: Counter, "drift_repairs", "Repairs of rows that something else had changed";
+    programmed: Gauge, "programmed_services", "The Services that have load balancers in this NB";
+    misses: Labelled<Counter>, "misses", "Packets that met the trap of an idle or cold Service, by outcome";
+    miss_time: Histogram = seconds(), "miss_duration_seconds",
+        "From a Service's first trapped packet until its flows are in place";
+    throttled: Gauge, "throttled_clients", "The clients that reach for too many cold Services at once";
     failovers: Counter, "failovers", "Times that an egress host or an announcer was replaced";
     vacancies: Gauge, "vacancies", "Egress services and addresses that no node can take";
     waiting_hand_overs: Gauge, "waiting_hand_overs", "Services whose hand-over or hand-back a node holds up";

@@ -1,5 +1,6 @@
 //! Addresses, families and protocols, as every layer above the database means them.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -141,6 +142,15 @@ pub fn complement(whole: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
     }
     let halves = whole.subnets(whole.prefix_len() + 1).into_iter().flatten();
     halves.flat_map(|half| complement(half, &inside)).collect()
+}
+
+/// The smallest subnet with all addresses of a family.
+pub fn covering_subnet(addresses: &BTreeSet<IpAddr>, family: Family) -> Option<IpNet> {
+    let mut of_family = addresses.iter().copied().filter(|&address| family.has(address));
+    let first = of_family.next()?;
+    let last = of_family.next_back().unwrap_or(first);
+    std::iter::successors(Some(IpNet::from(first)), IpNet::supernet)
+        .find(|subnet| subnet.contains(&last))
 }
 
 #[cfg(test)]

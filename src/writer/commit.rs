@@ -10,6 +10,7 @@ use tracing::{debug, error, field, info, warn};
 
 use super::hand_back::{self, HandBack, Vips};
 use super::inspection::Database;
+use super::moves::Reports;
 use super::queue::{BatchSource, Priority};
 use super::rows::{ReconcileKey, View, refuse_double_serving, refuse_double_serving_among};
 use super::tracker::Tracker;
@@ -133,6 +134,14 @@ impl Writer {
     pub fn cluster_changed(&mut self, changed: &Changed, state: &State, settings: &Settings) {
         self.tracker.dirty.everything |= !self.replica.may_write();
         self.tracker.cluster_changed(changed, state, settings);
+    }
+
+    pub fn take_in_reports(&mut self, reports: Reports, state: &State, settings: &Settings) {
+        self.tracker.take_in_reports(reports, state, self.replica.cache(), settings);
+    }
+
+    pub fn has_trap_sets(&self) -> bool {
+        self.tracker.has_trap_sets
     }
 
     /// Takes in a notice and all that wait behind it. Fails if the agent must not go on.
@@ -272,6 +281,7 @@ impl Writer {
         let mut rows = 0;
         let mut settled = Vec::new();
         let mut without_freed_ports = Vec::new();
+        let mut moved = Vec::new();
         for looked_at in 0.. {
             let references = batch.changes.operations().len() - rows;
             let is_full = looked_at == MAX_BATCH_KEYS
@@ -310,6 +320,9 @@ impl Writer {
                 drifted.remove(&key);
                 if let ReconcileKey::Service(name) = &key {
                     triggers.remove(name);
+                    if view.demand.moves.contains_key(name) {
+                        moved.push(name.clone());
+                    }
                 }
             } else {
                 let operations = step.changes.operations();
@@ -320,6 +333,9 @@ impl Writer {
         }
         for name in &settled {
             derived.taken_back.remove(name);
+        }
+        for name in &moved {
+            derived.demand.moves.remove(name);
         }
         for name in &without_freed_ports {
             derived.unpublished.remove(name);

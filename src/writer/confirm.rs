@@ -50,7 +50,12 @@ pub async fn confirm(
         Awaited::AllReleased => {
             let owners = cache.owners().into_iter().map(ReconcileKey::from_owner);
             let with_rows = owners.filter_map(|key| key.service().cloned());
-            with_rows.take(MAX_SERVICES_ASKED).map(|name| (name, "it has rows".into())).collect()
+            let cold = state.services.names().filter(|name| view.is_cold(name)).cloned();
+            with_rows
+                .chain(cold)
+                .take(MAX_SERVICES_ASKED)
+                .map(|name| (name, "it has rows".into()))
+                .collect()
         }
     };
     let nodes = view.topology.nodes.iter().map(|node| node.name.clone()).collect();

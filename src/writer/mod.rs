@@ -7,6 +7,7 @@ mod commit;
 mod confirm;
 mod hand_back;
 pub mod inspection;
+pub mod moves;
 mod queue;
 pub mod rows;
 mod run;

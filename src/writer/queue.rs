@@ -21,6 +21,8 @@ const MIN_CAPACITY: usize = 64;
 pub enum Priority {
     /// Shared rows that other rows depend on.
     First,
+    /// The Services for which a packet is being held.
+    Demanded,
     Urgent,
     Bulk,
     /// Checks that the agent's own writes landed.
@@ -39,7 +41,7 @@ pub enum BatchSource {
 #[derive(Default)]
 pub struct Queue {
     /// An entry counts only while `dirty` names its priority.
-    priorities: [VecDeque<ReconcileKey>; 5],
+    priorities: [VecDeque<ReconcileKey>; 6],
     dirty: HashMap<ReconcileKey, Priority>,
     /// The batches to try again, of which the last goes first.
     suspects: Vec<Vec<ReconcileKey>>,
@@ -61,6 +63,7 @@ impl Queue {
             ReconcileKey::Groups
             | ReconcileKey::Nodes
             | ReconcileKey::NoReroute
+            | ReconcileKey::Traps
             | ReconcileKey::Network(_) => Priority::First,
             ReconcileKey::Egress(_) => Priority::Urgent,
             ReconcileKey::Sweep => Priority::Last,
@@ -113,6 +116,9 @@ impl Queue {
         }
         if !groups_exist {
             return None;
+        }
+        if self.has(Priority::Demanded) {
+            return Some(BatchSource::Priority(Priority::Demanded));
         }
         let priorities = [Priority::Urgent, Priority::Bulk, Priority::Verify, Priority::Last];
         let mut waiting = priorities.into_iter().filter(|&priority| self.has(priority));

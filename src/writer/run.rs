@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 
+use futures::future::OptionFuture;
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::watch;
 use tracing::info;
@@ -10,9 +11,10 @@ use tracing::info;
 use super::commit::Writer;
 use super::confirm::confirm;
 use super::inspection::{self, Query};
+use super::moves::Mailbox;
 use crate::cluster::Informer;
 use crate::services::hand_over::Inquiry;
-use crate::settings::Settings;
+use crate::settings::{ProgrammingMode, Settings};
 use crate::topology::ForeignVips;
 use crate::util::Name;
 use crate::util::metrics::Metrics;
@@ -35,17 +37,28 @@ pub async fn run(
     metrics: &Metrics,
     queries: &mut Receiver<Query>,
     to_node: Option<ToNode>,
+    misses: Option<&Mailbox>,
 ) -> anyhow::Result<Infallible> {
     let subscription = informer.subscribe();
     let mut notice = None;
     let mut is_synced = false;
     let mut knows_dead_nodes = false;
+    // Until the writer knows whether misses are heard, it cannot know which Services need rows.
+    let mut awaits_listener = misses.is_some() && settings.programming == ProgrammingMode::OnDemand;
     loop {
         // Rows that were written any sooner would give a dead node's endpoints traffic again.
         knows_dead_nodes |= informer.is_loaded() && !informer.state().liveness.is_starting;
-        let is_loaded = informer.is_loaded() && knows_dead_nodes;
         writer.cluster_changed(&subscription.take(), &informer.state(), settings);
         writer.listen(notice.take(), &informer.state(), settings)?;
+        if let Some(misses) = misses {
+            let reports = misses.take();
+            awaits_listener &= reports.is_heard.is_none();
+            writer.take_in_reports(reports, &informer.state(), settings);
+            if *misses.has_traps.borrow() != writer.has_trap_sets() {
+                misses.has_traps.send_replace(writer.has_trap_sets());
+            }
+        }
+        let is_loaded = informer.is_loaded() && knows_dead_nodes && !awaits_listener;
         let mut is_busy = false;
         if is_loaded {
             let batch = writer.next_batch(&informer.state(), settings);
@@ -85,12 +98,14 @@ pub async fn run(
         metrics.writer.set(may_write.into());
         metrics.set_overdue_hand_backs("rows", writer.hand_back.overdue());
         metrics.queue_depth.set(writer.backlog() as i64);
+        metrics.programmed.set(writer.replica.cache().load_balancers.owners().len() as i64);
         metrics.failing.set(writer.failing() as i64);
 
         let deadline = if is_loaded { writer.deadline() } else { None };
         tokio::select! {
             () = subscription.wait() => {}
             next = writer.replica.notice() => notice = Some(next),
+            Some(()) = OptionFuture::from(misses.map(Mailbox::wait)) => {}
             () = sleep_until_some(deadline) => {}
             Some(query) = queries.recv() => match query {
                 Query::Inspect(inspector) => {

@@ -3,16 +3,21 @@
 use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
+use itertools::{chain, iproduct};
 use k8s_openapi::jiff::Timestamp;
+use tokio::time::Instant;
 
 use super::queue::{Priority, Queue};
-use super::rows::{Derived, Groups, NetworkRows, ReconcileKey, View};
+use super::rows::{Derived, Groups, NetworkRows, ReconcileKey, View, parse_member};
 use crate::cluster::{Changed, Completeness, State};
 use crate::nbdb::{Cache, Touched};
 use crate::ovnkube::Network;
+use crate::services::on_demand::Trap;
 use crate::settings::Settings;
+use crate::topology::stored::trap_sets_owner;
 use crate::topology::{ForeignVips, Topology};
 use crate::util::Name;
+use crate::util::net::Family;
 
 /// More changed Services than this at once are bulk work.
 const MAX_URGENT: usize = 500;
@@ -34,6 +39,10 @@ pub struct Tracker {
     pub drifted: HashSet<ReconcileKey>,
     /// When the cause of each waiting endpoint change happened.
     pub triggers: HashMap<Name, Timestamp>,
+    /// Since when each idle Service has had no packet.
+    pub idle_since: HashMap<Name, Instant>,
+    /// Whether NB has the address sets of traps.
+    pub has_trap_sets: bool,
 }
 
 /// What must be worked out again before the next batch.
@@ -47,12 +56,10 @@ pub struct Dirty {
 
 impl Tracker {
     pub fn new(prune: bool, adopt: bool) -> Self {
-        Self {
-            prune,
-            adopt,
-            dirty: Dirty { everything: true, ..Dirty::default() },
-            ..Self::default()
-        }
+        let mut tracker = Self { prune, adopt, ..Self::default() };
+        tracker.dirty.everything = true;
+        tracker.derived.demand.is_unheard = true;
+        tracker
     }
 
     pub fn cluster_changed(&mut self, changed: &Changed, state: &State, settings: &Settings) {
@@ -78,11 +85,19 @@ impl Tracker {
                 self.triggers.entry(name.clone()).or_insert(*at);
             }
         }
+        if self.has_trap_sets {
+            let addresses = chain(&changed.former_cluster_ips, &changed.exposed_addresses);
+            let node_ports = iproduct!(Family::BOTH, &changed.former_node_ports);
+            let node_ports = node_ports.map(|(family, &port)| Trap::NodePort(family, port));
+            for trap in chain(addresses.copied().map(Trap::Address), node_ports) {
+                self.queue.mark(ReconcileKey::Trap(trap), priority);
+            }
+        }
     }
 
     pub fn database_changed(
         &mut self,
-        touched: Touched,
+        mut touched: Touched,
         cache: &Cache,
         state: &State,
         settings: &Settings,
@@ -91,8 +106,23 @@ impl Tracker {
             touched.layout || (touched.foreign_policies && settings.egress.is_some());
         let is_new = self.derived.foreign.refresh(&touched.foreign_vips, cache);
         self.has_new_foreign_vips |= is_new;
+        self.has_trap_sets = has_trap_sets(cache);
         if self.dirty.everything {
             return;
+        }
+        // The traps' sets change with most Services, whose own keys tell whether that was drift.
+        if touched.owners.remove(&trap_sets_owner()) {
+            self.queue.mark(ReconcileKey::Traps, Priority::First);
+            if !touched.new_sets.is_empty() {
+                self.mark_services_of_sets(&touched.new_sets, state, cache, settings);
+            }
+            let members = iproduct!(&touched.set_members, Family::BOTH);
+            for trap in members.filter_map(|(member, family)| parse_member(member, family)) {
+                self.queue.mark(ReconcileKey::Trap(trap), Priority::Verify);
+                for name in trap.services(state) {
+                    self.queue.mark(ReconcileKey::Service(name.clone()), Priority::Verify);
+                }
+            }
         }
         if is_new {
             for name in touched.foreign_vips.iter().flat_map(|&address| state.services_at(address))
@@ -121,7 +151,9 @@ impl Tracker {
     pub fn refresh(&mut self, state: &State, cache: &Cache, settings: &Settings) {
         let Dirty { everything, topology, all_egress, .. } = take(&mut self.dirty);
         if everything {
-            self.derived = Derived::new(state, cache, settings);
+            let demand = take(&mut self.derived.demand);
+            self.derived = Derived { demand, ..Derived::new(state, cache, settings) };
+            self.has_trap_sets = has_trap_sets(cache);
             let view = self.derived.view(state, cache, settings);
             let keys = if self.prune { view.all_keys() } else { view.given_keys().collect() };
             for key in keys {
@@ -142,7 +174,7 @@ impl Tracker {
             topology.gives_same_rows(&self.derived.topology) && groups == self.derived.groups;
         self.derived.topology = topology;
         self.derived.groups = groups;
-        self.discover_networks(state, cache);
+        self.discover_networks(state, cache, settings);
         if is_same {
             for key in ReconcileKey::SHARED {
                 self.queue.mark(key, Priority::Bulk);
@@ -155,7 +187,7 @@ impl Tracker {
     }
 
     /// Finds the user-defined networks' rows again. A network that has changed marks only its own Services.
-    fn discover_networks(&mut self, state: &State, cache: &Cache) {
+    fn discover_networks(&mut self, state: &State, cache: &Cache, settings: &Settings) {
         let discovered = NetworkRows::discover_all(state, cache, &self.derived.topology);
         let before = std::mem::replace(&mut self.derived.networks, discovered);
         let now = &self.derived.networks;
@@ -165,6 +197,15 @@ impl Tracker {
                     matches!(&key, ReconcileKey::Network(name) if !now.contains_key(name));
                 if is_gone {
                     self.queue.mark(key, Priority::Bulk);
+                }
+            }
+        }
+        if self.prune && self.has_trap_sets {
+            // The full sync may have come before the networks were listed.
+            let view = self.derived.view(state, cache, settings);
+            for (_, rows) in now.iter().filter(|&(name, _)| !before.contains_key(name)) {
+                for trap in view.on_network(rows).orphaned_traps() {
+                    self.queue.mark(ReconcileKey::Trap(trap), Priority::Bulk);
                 }
             }
         }
@@ -194,4 +235,8 @@ impl Tracker {
             self.queue.mark(ReconcileKey::Egress(name.clone()), Priority::Urgent);
         }
     }
+}
+
+fn has_trap_sets(cache: &Cache) -> bool {
+    cache.address_sets.owned_by(&trap_sets_owner()).next().is_some()
 }

@@ -21,7 +21,7 @@ const LAYERS: [&str; 17] = [
     "failover",
     "pools",
     "controller node writer",
-    "offline",
+    "misses offline",
     "handover",
     "inspect install",
     "config",

@@ -99,7 +99,7 @@ fn heartbeats_recompute_nothing() {
     );
     until("the shared rows to be looked at", || agent.metric("decisions") > before);
     agent.settle();
-    assert_eq!(agent.metric("decisions") - before, 4);
+    assert_eq!(agent.metric("decisions") - before, 5, "one for each kind of shared rows");
 }
 
 #[test]

@@ -377,11 +377,15 @@ pub fn control(node: &str, line: &str) {
 }
 
 /// An agent that restarts later has these flags too.
-pub fn restart_node_agents_with(flags: &str) {
+pub fn restart_node_agent_with(node: &str, flags: &str) {
     sh("outside", &format!("echo {flags} >/shared/flags"));
+    control(node, "stop node_agent; /sandbox/start.sh start node_agent");
+    until(node, || try_in(node, "curl -sf 127.0.0.1:9480/readyz").code == Some(0));
+}
+
+pub fn restart_node_agents_with(flags: &str) {
     for node in node_names() {
-        control(&node, "stop node_agent; /sandbox/start.sh start node_agent");
-        until(&node, || try_in(&node, "curl -sf 127.0.0.1:9480/readyz").code == Some(0));
+        restart_node_agent_with(&node, flags);
     }
 }
 

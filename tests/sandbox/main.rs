@@ -17,6 +17,7 @@ mod liveness;
 mod matrix;
 mod metallb;
 mod networks;
+mod on_demand;
 mod ovnkube;
 mod pools;
 mod restrictions;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{command, run};
 
-const TABLES: [&str; 13] = [
+const TABLES: [&str; 14] = [
     "Logical_Router_Port",
     "Logical_Switch",
     "Logical_Router",
@@ -19,6 +19,7 @@ const TABLES: [&str; 13] = [
     "Port_Group",
     "ACL",
     "QoS",
+    "Meter",
     "Logical_Switch_Port",
     "Chassis_Template_Var",
 ];

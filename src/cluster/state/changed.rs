@@ -18,6 +18,9 @@ pub struct Changed {
     pub service_list: bool,
     /// The ingress IPs and external IPs that the changed Services had before, or have now.
     pub exposed_addresses: HashSet<IpAddr>,
+    /// The cluster IPs and the NodePorts that the changed Services had before.
+    pub former_cluster_ips: HashSet<IpAddr>,
+    pub former_node_ports: HashSet<u16>,
     pub nodes: bool,
     /// Whether a namespace's user-defined network changed.
     pub networks: bool,
@@ -65,6 +68,8 @@ impl Changed {
             *earliest = earliest.or(triggered);
         }
         self.exposed_addresses.extend(&later.exposed_addresses);
+        self.former_cluster_ips.extend(&later.former_cluster_ips);
+        self.former_node_ports.extend(&later.former_node_ports);
         self.pods.extend(later.pods.iter().cloned());
         self.pod_lists.extend(later.pod_lists.iter().cloned());
         self.service_list |= later.service_list;

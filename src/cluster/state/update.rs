@@ -392,6 +392,12 @@ impl State {
                     toggle(&mut local_affinity_changed, affinity);
                 }
             }
+            if !is_new {
+                changed.former_cluster_ips.extend(&service.cluster_ips);
+                changed
+                    .former_node_ports
+                    .extend(service.ports.iter().filter_map(|port| port.node_port));
+            }
             for &address in &service.cluster_ips {
                 self.services_by_cluster_ip.set(address, name, is_new);
                 changed.contested.addresses.insert(address);

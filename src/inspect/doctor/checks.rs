@@ -7,6 +7,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::facts::Facts;
+use super::savings;
 use crate::cluster::Proxy;
 use crate::inspect::style::{BAD, GOOD, NOTABLE, PLAIN, Styled, say};
 use crate::rpc::Part;
@@ -24,6 +25,9 @@ pub struct Diagnosis {
     checks: Vec<Check>,
     /// What is not wrong yet, but could go wrong.
     warnings: Vec<String>,
+    /// What would make the install cheaper.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    advice: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -88,7 +92,8 @@ impl Diagnosis {
     pub fn from_facts(facts: &Facts) -> Self {
         let checks = CHECKS.map(|(name, judge, fix)| Check { name, failures: judge(facts), fix });
         let warnings = facts.migration.warning().into_iter().collect();
-        Self { installed: is_installed(facts), checks: checks.into(), warnings }
+        let advice = savings::advice(&facts.state, &facts.settings);
+        Self { installed: is_installed(facts), checks: checks.into(), warnings, advice }
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -254,6 +259,9 @@ impl Display for Diagnosis {
         }
         for warning in &self.warnings {
             say!(f, NOTABLE, "warn  {warning}")?;
+        }
+        if let Some(advice) = &self.advice {
+            say!(f, PLAIN, "tip   {advice}")?;
         }
         if !self.installed {
             writeln!(f, "The agent is not installed, so NB and its pods were not checked.")?;

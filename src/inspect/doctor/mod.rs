@@ -3,6 +3,7 @@
 mod checks;
 mod facts;
 mod metallb;
+mod savings;
 
 pub use self::checks::Diagnosis;
 pub use self::facts::Facts;

@@ -17,8 +17,8 @@ use crate::inspect::style::node_list;
 use crate::services::{Backend, Clients, Model, Resolved, Rule, Unserved};
 use crate::topology::NodeSet;
 use crate::util::{Name, Text};
-use crate::writer::rows::View;
 use crate::writer::rows::placements::{self, Placement};
+use crate::writer::rows::{Stage, View, Warmth};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Explanation {
@@ -47,6 +47,9 @@ pub(super) struct ServiceAnswer {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) network: Option<Text>,
     pub(super) notes: Vec<String>,
+    /// The nodes that program on demand, by what each has of the Service.
+    #[serde(default, rename = "onDemand", skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) on_demand: BTreeMap<String, Vec<Text>>,
     pub(super) addresses: Vec<AddressAnswer>,
     pub(super) egress: Option<EgressAnswer>,
     pub(super) pool: Option<PoolAnswer>,
@@ -113,7 +116,13 @@ impl ServiceAnswer {
         let mut notes = notes(view, name, &resolved);
         notes.extend(resolved.warnings().iter().map(ToString::to_string));
         let mut addresses = Vec::new();
+        let mut on_demand = BTreeMap::new();
         if let Resolved::Served(model) = &resolved {
+            let warmth = view.warmth(model);
+            if let Some(text) = describe_warmth(&warmth) {
+                let names = nodes.iter().map(|node| view.topology.nodes[node].name.clone());
+                on_demand.insert(text, names.collect());
+            }
             let placements = placements::place(model, view.topology);
             let effects = effects.for_network(view);
             let warnings = placements::warnings(&placements, view.topology);
@@ -124,7 +133,7 @@ impl ServiceAnswer {
                     continue;
                 }
                 let groups = of_frontend.iter().filter_map(|placement| {
-                    GroupAnswer::new(view, effects, model, placement, nodes)
+                    GroupAnswer::new(view, effects, model, &warmth, placement, nodes)
                 });
                 addresses.push(AddressAnswer {
                     address: served.frontend.to_string(),
@@ -136,8 +145,19 @@ impl ServiceAnswer {
         let egress = EgressAnswer::new(view, name);
         let pool = PoolAnswer::new(view, name);
         let network = view.state.networks.known(name).map(|network| network.name.clone());
-        Self { service: name.clone(), network, notes, addresses, egress, pool }
+        Self { service: name.clone(), network, notes, on_demand, addresses, egress, pool }
     }
+}
+
+fn describe_warmth(warmth: &Warmth) -> Option<String> {
+    let text = match warmth {
+        Warmth::NotOnDemand => return None,
+        Warmth::Always(reason) => return Some(format!("always programmed, because {reason}")),
+        Warmth::Warm => "warm, so it has its rows",
+        Warmth::Trapped(Stage::Idle, _) => "idle, so its rows go unless a packet comes",
+        Warmth::Trapped(Stage::Cold, _) => "cold, so its first packet brings its rows",
+    };
+    Some(text.into())
 }
 
 /// The reasons why the agent does less for a Service than its owner may expect.
@@ -145,6 +165,9 @@ fn notes(view: View, name: &Name, resolved: &Resolved) -> Vec<String> {
     let View { state, settings, topology, .. } = view;
     let mut notes = Vec::<String>::new();
     match resolved {
+        Resolved::Frozen(why) if view.is_cold(name) => {
+            notes.push(format!("it is not served on the nodes where it was cold, because {why}"))
+        }
         Resolved::Frozen(why) => {
             notes.push(format!("its rows are left as they are, because {why}"))
         }
@@ -179,6 +202,7 @@ impl GroupAnswer {
         view: View,
         effects: &Effects,
         model: &Model,
+        warmth: &Warmth,
         placement: &Placement,
         only: &NodeSet,
     ) -> Option<Self> {
@@ -191,8 +215,13 @@ impl GroupAnswer {
             left_out.entry(why.to_string()).or_default().push(endpoint);
         }
         let mut differences = Vec::new();
-        for (difference, nodes) in effects.differences(&placement).into_iter().sorted() {
-            differences.push(format!("on {}, {difference}", node_list(topology, &nodes)));
+        if !warmth.is_cold() {
+            for (difference, nodes) in effects.differences(&placement).into_iter().sorted() {
+                differences.push(format!("on {}, {difference}", node_list(topology, &nodes)));
+            }
+        } else if !view.trap_changes(model.name, warmth).is_empty() {
+            let nodes = node_list(topology, &nodes);
+            differences.push(format!("on {nodes}, it has neither its rows nor all of its traps"));
         }
         Some(Self {
             clients: placement.clients,

@@ -54,6 +54,9 @@ impl Explanation {
 impl ServiceAnswer {
     fn merge(&mut self, other: Self) {
         self.notes = self.notes.drain(..).chain(other.notes).unique().collect();
+        for (warmth, mut nodes) in other.on_demand {
+            self.on_demand.entry(warmth).or_default().append(&mut nodes);
+        }
         if let (Some(own), Some(other)) = (&mut self.egress, other.egress) {
             own.nb_agrees = own.nb_agrees.zip(other.nb_agrees).map(|(own, other)| own && other);
         }

@@ -56,6 +56,10 @@ impl ServiceAnswer {
         }
         self.write_verdict(f)?;
         write_notes(f, &self.notes)?;
+        for (warmth, nodes) in self.on_demand.iter().filter(|(_, nodes)| !nodes.is_empty()) {
+            let nodes = some_of(nodes.iter().sorted(), MAX_ITEMS);
+            say!(f, PLAIN, "  On {nodes} it is {warmth}.")?;
+        }
         let details = self.addresses.iter().join("");
         if is_verbose || details.lines().count() <= MAX_LINES {
             f.write_str(&details)?;

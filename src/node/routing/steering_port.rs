@@ -13,6 +13,7 @@ use crate::node::plan::NetworkId;
 use crate::node::status::Pass;
 use crate::util::Text;
 use crate::util::command::run;
+use crate::util::links::mtu_of;
 use crate::util::rtnetlink::Connection;
 
 const NAME: &str = "ovn-nb-door";
@@ -142,9 +143,8 @@ impl SteeringPorts {
 
     /// Binds an interface to the agent's port on an external switch.
     async fn bind(&self, name: &str, port: &str, bridge: &str) -> anyhow::Result<u32> {
-        let mtu = std::fs::read_to_string(format!("/sys/class/net/{bridge}/mtu"));
-        let mtu = mtu.with_context(|| format!("there is no interface {bridge}"))?;
-        let mtu = format!("mtu_request={}", mtu.trim().parse::<u32>()?);
+        let mtu = mtu_of(bridge).with_context(|| format!("there is no interface {bridge}"))?;
+        let mtu = format!("mtu_request={mtu}");
         let id = format!("external_ids:iface-id={port:?}");
         let add = ["--may-exist", "add-port", &self.integration_bridge, name];
         let set = ["--", "set", "Interface", name, "type=internal", &id, &mtu];

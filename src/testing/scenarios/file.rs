@@ -46,6 +46,11 @@ pub struct Step {
     /// Whether the leader and every node agent restart before the step.
     #[serde(default)]
     pub restart: bool,
+    /// The addresses and NodePorts for which n1 traps a packet.
+    #[serde(default)]
+    pub miss: Vec<String>,
+    /// Has n1 make a round of evictions, while connections to these addresses and NodePorts are open.
+    pub evict: Option<Vec<String>>,
     /// What to ask `explain` about.
     #[serde(default)]
     pub explain: Vec<String>,

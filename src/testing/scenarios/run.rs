@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Write;
 
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 use serde_json::{Value, json};
 
 use super::api_server::ApiServer;
@@ -23,8 +23,10 @@ use crate::node::simulated::SimulatedNode;
 use crate::ovnkube::NetworkAttachment;
 use crate::testing::{Cluster, ejecting, node};
 use crate::util::metrics::Metrics;
+use crate::util::net::Family;
 use crate::writer::Tracker;
-use crate::writer::rows::Derived;
+use crate::writer::moves::Reports;
+use crate::writer::rows::{Derived, ReconcileKey, parse_member};
 
 /// The leader and the writer must each come to rest within this many rounds.
 const MAX_ROUNDS: usize = 20;
@@ -71,6 +73,7 @@ impl Run {
             nodes: BTreeMap::new(),
             programmed: BTreeMap::new(),
         };
+        run.tracker.derived.demand.is_unheard = false;
         run.deliver_watch_events();
         run.write_rows();
         run.node_changes();
@@ -99,6 +102,7 @@ impl Run {
             self.follow(&changed);
         }
         let (patches, events) = self.lead();
+        self.report_traffic(step);
         let mut sections = vec![
             ("Patches".to_owned(), patches),
             ("Events".to_owned(), events),
@@ -118,6 +122,20 @@ impl Run {
             transcript += "\nNothing changes.\n";
         }
         transcript
+    }
+
+    fn report_traffic(&mut self, step: &Step) {
+        let traps = |members: &Vec<String>| {
+            let both = iproduct!(members, Family::BOTH);
+            both.filter_map(|(member, family)| parse_member(member, family)).collect()
+        };
+        let reports = Reports {
+            missed: traps(&step.miss),
+            in_use: step.evict.as_ref().map(traps),
+            ..Reports::default()
+        };
+        let Cluster { state, settings, .. } = &self.cluster;
+        self.tracker.take_in_reports(reports, state, &self.northbound.cache(), settings);
     }
 
     /// Pods are listed for each namespace, and its egress services are frozen until they are.
@@ -201,7 +219,8 @@ impl Run {
         let mut text = String::new();
         for _ in 0..MAX_ROUNDS {
             let cache = self.northbound.cache();
-            let derived = Derived::new(state, &cache, settings);
+            let mut derived = Derived::new(state, &cache, settings);
+            derived.demand.moves = self.tracker.derived.demand.moves.clone();
             let view = derived.view(state, &cache, settings);
             let plan = Plan::new(view, view.all_keys());
             let touched = Touched { layout: true, ..Touched::default() };
@@ -209,12 +228,19 @@ impl Run {
             self.tracker.refresh(state, &cache, settings);
             if plan.owners.is_empty() {
                 self.tracker.queue = Default::default();
+                self.tracker.derived.demand.moves.clear();
                 return text;
+            }
+            // The writer commits the traps' shared rows before it looks at any Service.
+            if plan.owners.iter().any(|owner| owner.key == ReconcileKey::Traps) {
+                self.northbound.transact(&view.step(&ReconcileKey::Traps).changes);
+                continue;
             }
             for owner in &plan.owners {
                 // This plans everything, but the real writer looks only at what a change has marked.
-                let is_missed =
-                    owner.key.service().is_some() && !self.tracker.queue.is_marked(&owner.key);
+                let needs_mark =
+                    owner.key.service().is_some() || matches!(owner.key, ReconcileKey::Trap(_));
+                let is_missed = needs_mark && !self.tracker.queue.is_marked(&owner.key);
                 assert!(!is_missed, "the rows of {} change, but nothing marked it", owner.owner);
                 write!(text, "{}\n{}", owner.owner, owner.rows.iter().format("")).unwrap();
                 self.northbound.transact(&view.step(&owner.key).changes);

@@ -3,13 +3,15 @@
 use std::fmt;
 
 use crate::nbdb::models::{
-    Acl, AddressSet, LogicalRouterPort, LogicalRouterStaticRoute, LogicalSwitchPort, PortGroup, Qos,
+    Acl, AddressSet, LogicalRouterPort, LogicalRouterStaticRoute, LogicalSwitchPort, Meter,
+    PortGroup, Qos,
 };
 use crate::nbdb::{Condition, KIND_KEY, Model, Owner};
 use crate::ovnkube::{self, Names};
+use crate::services::on_demand::Trap;
 use crate::topology::stored::{
     EGRESS_KIND, NETWORK_KIND, SERVICE_KIND, SHARED_KIND, SOURCE_RANGE_GROUP, shared_egress_owner,
-    topology_owner,
+    topology_owner, trap_sets_owner, traps_owner,
 };
 use crate::util::{Name, Text};
 
@@ -18,6 +20,8 @@ pub fn monitor_conditions(names: &Names) -> Vec<(&'static str, Condition)> {
     let ours = |kind: &str| Condition::Marked(KIND_KEY, kind.into());
     vec![
         (Acl::TABLE, ours(SERVICE_KIND)),
+        (Acl::TABLE, ours(SHARED_KIND)),
+        (Meter::TABLE, ours(SHARED_KIND)),
         (Qos::TABLE, ours(EGRESS_KIND)),
         (AddressSet::TABLE, ours(SHARED_KIND)),
         (AddressSet::TABLE, ours(EGRESS_KIND)),
@@ -36,15 +40,19 @@ pub enum ReconcileKey {
     Nodes,
     NoReroute,
     Network(Text),
+    Traps,
     Egress(Name),
     Service(Name),
+    /// A trap whose Service may have given up that address or NodePort.
+    Trap(Trap),
     /// Rows that are marked as the agent's, for an owner that cannot exist.
     Stray(Box<Owner>),
     Sweep,
 }
 
 impl ReconcileKey {
-    pub const SHARED: [Self; 4] = [Self::Groups, Self::Nodes, Self::NoReroute, Self::Sweep];
+    pub const SHARED: [Self; 5] =
+        [Self::Groups, Self::Nodes, Self::NoReroute, Self::Traps, Self::Sweep];
 
     /// The key that reconciles this owner's rows.
     pub fn from_owner(owner: &Owner) -> Self {
@@ -54,6 +62,7 @@ impl ReconcileKey {
             (NETWORK_KIND, _) => Self::Network(owner.name.clone()),
             _ if *owner == shared_egress_owner() => Self::NoReroute,
             _ if *owner == topology_owner() => Self::Nodes,
+            _ if *owner == traps_owner() || *owner == trap_sets_owner() => Self::Traps,
             _ => Self::Stray(Box::new(owner.clone())),
         }
     }
@@ -77,6 +86,11 @@ impl fmt::Display for ReconcileKey {
             Self::Network(name) => write!(f, "Network {name}"),
             Self::Egress(name) => write!(f, "Egress service {name}"),
             Self::Stray(owner) => write!(f, "Rows marked {:?}", owner.to_string()),
+            Self::Traps => f.write_str("Shared rows of traps"),
+            Self::Trap(Trap::Address(address)) => write!(f, "Trap for {address}"),
+            Self::Trap(Trap::NodePort(family, port)) => {
+                write!(f, "Trap for NodePort {port} ({family})")
+            }
             Self::Sweep => f.write_str("Unused groups"),
         }
     }

@@ -1,42 +1,29 @@
-//! Gives the changes that each reconcile key needs now.
+//! All that rows are made from, and what can be asked of it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use itertools::chain;
 
+use super::acls;
+use super::demand::Demand;
 use super::groups::Groups;
-use super::keys::ReconcileKey;
 use super::networks::NetworkRows;
-use super::{acls, frozen, load_balancers, placements, shared};
+use super::trap_sets::{Stage, TrapSets};
 use crate::cluster::{Completeness, State};
-use crate::egress::{self, EgressServices, adoption, policies};
-use crate::nbdb::diff::{self, Desired};
-use crate::nbdb::{Cache, Changes};
+use crate::egress::{EgressServices, policies};
+use crate::nbdb::Cache;
 use crate::services::hand_over::is_ovnkubes;
-use crate::services::{self, Inputs, Resolved, StillAsked};
+use crate::services::on_demand::Trap;
+use crate::services::{self, Inputs, Resolved};
 use crate::settings::{Served, Settings};
-use crate::topology::stored::{EGRESS_KIND, egress_owner, service_owner, shared_egress_owner};
+use crate::topology::stored::service_owner;
 use crate::topology::{ForeignVips, Topology};
 use crate::util::net::Destination;
 use crate::util::{Name, Text};
 
 /// Stands in for a network that is unknown. It has no datapaths and no groups.
-static UNKNOWN_NETWORK: LazyLock<NetworkRows> = LazyLock::new(NetworkRows::default);
-
-/// The result of reconciling one key.
-#[derive(Debug, Default)]
-pub struct Step {
-    pub changes: Changes,
-    /// Lasting conditions that an operator should know of.
-    pub notes: Vec<String>,
-}
-
-impl From<Changes> for Step {
-    fn from(changes: Changes) -> Self {
-        Self { changes, notes: Vec::new() }
-    }
-}
+pub(super) static UNKNOWN_NETWORK: LazyLock<NetworkRows> = LazyLock::new(NetworkRows::default);
 
 /// What is worked out from the state and the cache once, for all reconcile keys.
 #[derive(Default)]
@@ -50,6 +37,7 @@ pub struct Derived {
     pub taken_back: BTreeSet<Name>,
     /// The Services whose freed ports have been seen to be in none of ovnkube's rows, while they still have ACLs.
     pub unpublished: BTreeSet<Name>,
+    pub demand: Demand,
 }
 
 impl Derived {
@@ -62,6 +50,7 @@ impl Derived {
             foreign: ForeignVips::discover(cache, state),
             taken_back: BTreeSet::new(),
             unpublished: BTreeSet::new(),
+            demand: Demand::default(),
             topology,
         }
     }
@@ -72,7 +61,8 @@ impl Derived {
         cache: &'a Cache,
         settings: &'a Settings,
     ) -> View<'a> {
-        let Self { topology, groups, networks, egress, foreign, taken_back, unpublished } = self;
+        let Self { topology, groups, networks, egress, foreign, taken_back, unpublished, demand } =
+            self;
         View {
             state,
             cache,
@@ -83,6 +73,7 @@ impl Derived {
             foreign,
             taken_back,
             unpublished,
+            demand,
             settings,
             adopt: false,
         }
@@ -102,6 +93,7 @@ pub struct View<'a> {
     pub foreign: &'a ForeignVips,
     pub taken_back: &'a BTreeSet<Name>,
     pub unpublished: &'a BTreeSet<Name>,
+    pub demand: &'a Demand,
     pub settings: &'a Settings,
     /// Whether to replace ovnkube's egress service policies with the agent's.
     pub adopt: bool,
@@ -121,10 +113,10 @@ impl<'a> View<'a> {
         self.cache.load_balancers.owned_by(&service_owner(name)).next().is_some()
     }
 
-    /// Whether a Service is ovnkube's again and still has rows of the agent's. Those rows are the
+    /// Whether a Service is ovnkube's again and still has rows or traps of the agent's. Those are the
     /// only record of that, so it outlasts a restart.
     pub fn is_returning(self, name: &Name) -> bool {
-        is_ovnkubes(name, self.state, self.settings) && self.has_rows(name)
+        is_ovnkubes(name, self.state, self.settings) && (self.has_rows(name) || self.is_cold(name))
     }
 
     /// The ports that a Service's ACLs restrict, and that no Service has any more. ovnkube may be late to
@@ -149,6 +141,10 @@ impl<'a> View<'a> {
             .ok()
             .and_then(|network| self.networks.get(&network.name))
             .unwrap_or(&UNKNOWN_NETWORK);
+        self.on_network(rows)
+    }
+
+    pub fn on_network(self, rows: &'a NetworkRows) -> Self {
         Self { topology: &rows.topology, groups: &rows.groups, ..self }
     }
 
@@ -159,177 +155,19 @@ impl<'a> View<'a> {
             || policies::are_shared_in_place(self.cache)
     }
 
-    /// The keys for the Services in the state and for the shared rows.
-    pub fn given_keys(self) -> impl Iterator<Item = ReconcileKey> {
-        let serves_egress = self.settings.egress.is_some();
-        let egress = if serves_egress { Some(self.state.egress_names()) } else { None };
-        let egress = egress.into_iter().flatten().cloned().map(ReconcileKey::Egress);
-        // A Service that no longer asks for egress may still have rows for it.
-        let with_egress_rows = self.cache.address_sets.owners().map(ReconcileKey::from_owner);
-        let former_egress = with_egress_rows.filter(move |key| {
-            serves_egress
-                && key.service().is_some_and(|name| self.state.services.object(name).is_some())
-        });
-        let services = self.state.services.names().cloned().map(ReconcileKey::Service);
-        let networks = self.networks.keys().cloned().map(ReconcileKey::Network);
-        chain!(ReconcileKey::SHARED, networks, egress, former_egress, services)
+    /// Whether NB has a cold Service's traps for this one.
+    pub fn is_cold(self, name: &Name) -> bool {
+        let Some(service) = self.state.services.get(name) else { return false };
+        let sets = self.on_network_of(name).trap_sets();
+        service.cluster_ips.iter().any(|&address| sets.lists(Trap::Address(address), Stage::Cold))
     }
 
-    /// The [`Self::given_keys`], and the keys of whatever else has rows.
-    pub fn all_keys(self) -> BTreeSet<ReconcileKey> {
-        self.given_keys()
-            .chain(self.cache.owners().into_iter().map(ReconcileKey::from_owner))
-            .collect()
+    /// This view, which must be the default network's, and then that of each user-defined network.
+    pub fn on_each_network(self) -> impl Iterator<Item = Self> {
+        chain([self], self.networks.values().map(move |rows| self.on_network(rows)))
     }
 
-    pub fn step(self, key: &ReconcileKey) -> Step {
-        let Self { cache, topology, groups, .. } = self;
-        match key {
-            ReconcileKey::Groups => shared::groups(topology, groups, cache).into(),
-            ReconcileKey::Nodes => shared::nodes(topology, cache).into(),
-            ReconcileKey::NoReroute => self.no_reroute(),
-            ReconcileKey::Network(name) => self.network(name).into(),
-            ReconcileKey::Egress(_) if self.adopt && !self.adoption().is_empty() => Step::default(),
-            ReconcileKey::Egress(name) => self.egress(name),
-            ReconcileKey::Service(name) => self.service(name),
-            ReconcileKey::Stray(owner) => diff::owned(cache, owner, Desired::default()).into(),
-            ReconcileKey::Sweep => shared::sweep(topology, groups, cache).into(),
-        }
-    }
-
-    /// The removal of ovnkube's policies, if they are being adopted.
-    pub fn adoption(self) -> Changes {
-        if !self.adopt {
-            return Changes::default();
-        }
-        adoption::removal(self.state, self.cache, self.topology, self.settings)
-    }
-
-    /// An adoption brings every egress service's rows along, so that all is one transaction.
-    fn no_reroute(self) -> Step {
-        let Self { state, cache, topology, settings, .. } = self;
-        let in_use = cache.address_sets.owners().any(|owner| owner.kind == EGRESS_KIND);
-        if settings.egress.is_none() && in_use {
-            return Step::default();
-        }
-        let desired = policies::shared(state, cache, topology, settings);
-        let mut step = Step::from(diff::owned(cache, &shared_egress_owner(), desired));
-        if settings.egress.is_some() && topology.cluster_router.is_none() {
-            step.notes.push(format!(
-                "NB has no router {}; check --cluster-router",
-                settings.names.cluster_router
-            ));
-        }
-        let removal = self.adoption();
-        if !removal.is_empty()
-            && state.egress_names().all(|name| state.knows_pods_of(&name.namespace))
-        {
-            step.changes.append(removal);
-            for name in state.egress_names() {
-                step.changes.append(self.egress(name).changes);
-            }
-        }
-        step
-    }
-
-    fn network(self, name: &Text) -> Changes {
-        match self.networks.get(name) {
-            Some(rows) => rows.shared(name, self.cache),
-            None if self.state.knows_all_networks() => UNKNOWN_NETWORK.shared(name, self.cache),
-            None => Changes::default(),
-        }
-    }
-
-    fn egress(self, name: &Name) -> Step {
-        let Self { state, cache, topology, .. } = self;
-        let mut notes = Vec::new();
-        let desired = match self.egress.resolve(name, state) {
-            egress::Resolved::Absent => Desired::default(),
-            egress::Resolved::Frozen(egress::Frozen::Invalid(why)) => {
-                let notes = vec![format!("its rows are left as they are: {why}")];
-                return Step { notes, ..Step::default() };
-            }
-            egress::Resolved::Frozen(_) => return Step::default(),
-            egress::Resolved::Served(_)
-                if !self.adopt
-                    && topology.rerouted_by_ovnkube.contains(name.to_string().as_str()) =>
-            {
-                notes.push(
-                    "ovnkube reroutes it, so the agent does not; \
-                     run ovnkube without --enable-egress-service, then the agent with --adopt"
-                        .into(),
-                );
-                Desired::default()
-            }
-            egress::Resolved::Served(model) => match egress::reroutes(model, state, topology) {
-                Some(reroutes) => policies::for_service(name, model, reroutes, topology, cache),
-                None => return Step::default(),
-            },
-        };
-        Step { changes: diff::owned(cache, &egress_owner(name), desired), notes }
-    }
-
-    fn service(self, name: &Name) -> Step {
-        let (desired, notes) = self.service_rows(name);
-        let changes = match desired {
-            Some(desired) => diff::owned(self.cache, &service_owner(name), desired),
-            // The Service is frozen, so it loses only what it is known to have given up.
-            None => match StillAsked::new(name, self.state) {
-                Some(asked) => frozen::release(name, &asked, self.cache),
-                None => Changes::default(),
-            },
-        };
-        Step { changes, notes }
-    }
-
-    /// The rows that a Service should have, unless it is frozen, and its warnings.
-    pub fn service_rows(self, name: &'a Name) -> (Option<Desired>, Vec<String>) {
-        let Self { topology, groups, settings, .. } = self.on_network_of(name);
-        let resolved = self.resolve(name);
-        let mut notes: Vec<_> = resolved.warnings().iter().map(ToString::to_string).collect();
-        let mut desired = match &resolved {
-            Resolved::Absent(_) => {
-                let restricted = services::restricted_for_other_proxy(name, self.state, settings);
-                Some(Desired {
-                    acls: acls::for_source_ranges(name, restricted, groups),
-                    ..Desired::default()
-                })
-            }
-            Resolved::Frozen(why) => {
-                if why.is_limit() {
-                    notes.push(format!("its rows are left as they are, because {why}"));
-                }
-                None
-            }
-            Resolved::Served(model) if model.network.is_some() && topology.all.is_empty() => {
-                if topology.is_switch_shared {
-                    notes.push(topology.why_empty().into());
-                }
-                Some(Desired::default())
-            }
-            Resolved::Served(model) => {
-                let placements = placements::place(model, topology);
-                for warning in placements::warnings(&placements, topology) {
-                    notes.push(warning.to_string());
-                }
-                let rows = load_balancers::render(
-                    model,
-                    &placements,
-                    topology,
-                    groups,
-                    settings.selection_method,
-                );
-                Some(Desired {
-                    acls: acls::for_source_ranges(name, model.restricted(), groups),
-                    ..rows
-                })
-            }
-        };
-        if let Some(desired) = &mut desired
-            && !self.unpublished.contains(name)
-        {
-            desired.acls.extend(acls::for_freed_ports(name, &self.freed_ports(name), groups));
-        }
-        (desired, notes)
+    pub fn trap_sets(self) -> TrapSets<'a> {
+        TrapSets::new(self.topology, self.cache)
     }
 }

@@ -1,0 +1,102 @@
+//! What a node spends when it has rows only for the Services that it uses.
+
+use std::net::UdpSocket;
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::changes::NAMESPACE;
+use crate::proxy::{Kind, Proxy};
+use crate::report::{report, report_percentiles};
+use crate::support::*;
+use crate::{NODES, SERVICES, cost, host};
+
+/// No Service is evicted while it is measured.
+pub const FLAGS: &[&str] = &["--programming=on-demand", "--eviction-interval=24h"];
+pub const USUAL_PERCENT: usize = 2;
+
+/// A round has so few cold connections that the share of warm Services stays near the usual one.
+const ROUND: usize = 200;
+/// The backend of the cold connections. A Service with a pod on this node would never be cold.
+const OUTSIDE: &str = "192.0.2.1";
+
+/// Sends a datagram from the host to this share of the Services, and waits until they have their rows.
+pub fn use_services(proxy: &Proxy, percent: usize) {
+    let services = workload::services(SERVICES, NODES).filter(|object| object["kind"] == "Service");
+    // A step that shares no factor with ten keeps the workload's mix of kinds.
+    let chosen = services
+        .enumerate()
+        .filter(|(number, _)| number * 7_919 % SERVICES < SERVICES * percent / 100);
+    let addresses =
+        chosen.map(|(_, service)| service["spec"]["clusterIPs"][0].as_str().unwrap().to_owned());
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    for addresses in addresses.collect_vec().chunks(ROUND) {
+        until("the Services to be warm", || {
+            let sets = host::output("ovn-nbctl --bare --columns addresses list Address_Set");
+            let listed: std::collections::HashSet<_> = sets.split_whitespace().collect();
+            let cold =
+                addresses.iter().filter(|address| listed.contains(address.as_str())).collect_vec();
+            for address in &cold {
+                socket.send_to(b"", (address.as_str(), 80)).unwrap();
+            }
+            proxy.settle();
+            cold.is_empty()
+        });
+    }
+    host::wait_until_quiet(&proxy.processes, Duration::from_secs(2));
+}
+
+/// One node agent uses more and more of the Services.
+pub fn report_curve() {
+    let proxy = Proxy::start_cold(Kind::Agent(FLAGS));
+    for percent in [1, 10, 25, 50, 100] {
+        use_services(&proxy, percent);
+        report(
+            &format!("{percent}% in use: Services with rows"),
+            proxy.metric("programmed_services"),
+        );
+        report(&format!("{percent}% in use: memory at rest, MB"), [cost::net_memory(&proxy)]);
+    }
+}
+
+/// A pod connects to cold Services, one after the other.
+pub fn report_cold_connections(api: &Api, proxy: &mut Proxy) {
+    let objects = (1..=ROUND).flat_map(|number| {
+        let name = format!("{NAMESPACE}/cold{number}");
+        [service(&name, &format!("10.96.220.{number}")), slice(&name, &[OUTSIDE])]
+    });
+    let objects = objects.map(|object| object.handed_over().0).collect_vec();
+    api.put_all(objects.iter().cloned());
+    let in_pod = |line: &str| host::output(&format!("ip netns exec p1a {line}"));
+    in_pod(&format!("curl -s {OUTSIDE}:8080"));
+    let repeated_syns = || {
+        let counters = in_pod("nstat -asz TcpExtTCPSynRetrans");
+        counters.split_whitespace().nth(2).unwrap().parse::<f64>().unwrap()
+    };
+    let repeated_before = repeated_syns();
+    let mut times = Vec::new();
+    while times.len() < setting("COLD_CONNECTIONS", 10_000) {
+        // A new node agent gives the pod its whole budget again. It finds no rows, and so sets the traps.
+        proxy.restart_agent(delete_cold_rows);
+        let urls = format!("http://10.96.220.[1-{ROUND}]/");
+        let output = in_pod(&format!("curl -s -m 20 -w %{{time_connect}}\\n {urls}"));
+        let seconds = output.lines().filter_map(|line| line.parse::<f64>().ok());
+        times.extend(seconds.map(|seconds| seconds * 1e3));
+        assert_eq!(output.matches("outside").count(), ROUND, "a connection has failed");
+        assert_eq!(
+            proxy.metric("miss_duration_seconds_count"),
+            Some(ROUND as f64),
+            "not all were cold"
+        );
+    }
+    report_percentiles("A cold connection, ms", times);
+    report("SYNs that were sent twice", [repeated_syns() - repeated_before]);
+    objects.into_iter().for_each(|object| api.delete(object));
+    proxy.settle();
+}
+
+fn delete_cold_rows() {
+    let rows = (1..=ROUND)
+        .map(|number| format!("--if-exists lb-del {NAMESPACE}/cold{number}_tcp4_cluster"));
+    host::output(&format!("ovn-nbctl -- {}", rows.format(" -- ")));
+}
