@@ -6,6 +6,7 @@
 //! peer ask KIND TARGET COUNT [SOURCE]   one line for each attempt
 //! peer batch SECONDS TIMEOUT            asks each `KIND TARGET` of stdin, spread over this time
 //! peer stream TARGET...                 new connections, one to each every PACE_MS, until stdin closes
+//! peer time TARGET...                   one connection to each in turn, with the milliseconds that it took to open
 //! peer hold TARGET...                   one connection to each, used when stdin closes
 //! peer arp INTERFACE ADDRESS...         the nodes that answer ARP or NDP for each, ten times a second, until stdin closes
 //! ```
@@ -19,7 +20,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStrea
 use std::os::fd::AsRawFd;
 use std::str::FromStr;
 use std::thread;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, bail};
 use etherparse::{EtherType, PacketBuilder};
@@ -80,6 +81,17 @@ fn main() -> anyhow::Result<()> {
         ["stream", ref targets @ ..] => {
             stream(&targets.iter().map(|target| target.parse()).collect::<Result<Vec<_>, _>>()?);
         }
+        ["time", ref targets @ ..] => {
+            for target in targets {
+                let start = Instant::now();
+                let socket = open(TCP, target.parse()?, None, TIMEOUT);
+                let milliseconds = start.elapsed().as_secs_f64() * 1e3;
+                println!(
+                    "{milliseconds:.2} {}",
+                    outcome(socket.and_then(|socket| exchange(TCP, socket)))
+                );
+            }
+        }
         ["hold", ref targets @ ..] => {
             let mut sockets = Vec::new();
             for target in targets {
@@ -97,7 +109,7 @@ fn main() -> anyhow::Result<()> {
                 &addresses.iter().map(|it| it.parse()).collect::<Result<Vec<_>, _>>()?,
             )?;
         }
-        _ => bail!("usage: peer serve|ask|batch|stream|hold|arp …"),
+        _ => bail!("usage: peer serve|ask|batch|stream|time|hold|arp …"),
     }
     Ok(())
 }

@@ -28,12 +28,13 @@ const NODES: usize = 250;
 type Step = fn(&Api);
 
 /// Each needs the cluster as those before it have left it.
-const STEPS: [(&str, Step); 11] = [
+const STEPS: [(&str, Step); 12] = [
     ("baseline", without_services),
     ("few", with_few_services),
     ("load", load),
     ("agent", |api| measure(api, Kind::Agent(&[]))),
-    ("on-demand", measure_on_demand),
+    ("on-demand", |api| measure(api, Kind::Agent(on_demand::FLAGS))),
+    ("cold-connections", on_demand::report_cold_connections),
     ("curve", |_| on_demand::report_curve()),
     ("switches", |_| {
         cost::report_cold_starts(Kind::Agent(&["--cluster-ips-on-switches"]), SERVICES);
@@ -82,13 +83,6 @@ fn measure(api: &Api, kind: Kind) {
     let proxy = cost::report_cold_starts(kind, SERVICES);
     changes::report_costs(api, &proxy);
     latency::report_all(api, &proxy);
-}
-
-fn measure_on_demand(api: &Api) {
-    let mut proxy = cost::report_cold_starts(Kind::Agent(on_demand::FLAGS), SERVICES);
-    changes::report_costs(api, &proxy);
-    latency::report_all(api, &proxy);
-    on_demand::report_cold_connections(api, &mut proxy);
 }
 
 fn bytes_at_a_start(api: &Api) {

@@ -60,7 +60,9 @@ pub fn report_curve() {
 }
 
 /// A pod connects to cold Services, one after the other.
-pub fn report_cold_connections(api: &Api, proxy: &mut Proxy) {
+pub fn report_cold_connections(api: &Api) {
+    let mut proxy = Proxy::start_cold(Kind::Agent(FLAGS));
+    use_services(&proxy, USUAL_PERCENT);
     let objects = (1..=ROUND).flat_map(|number| {
         let name = format!("{NAMESPACE}/cold{number}");
         [service(&name, &format!("10.96.220.{number}")), slice(&name, &[OUTSIDE])]
@@ -68,7 +70,7 @@ pub fn report_cold_connections(api: &Api, proxy: &mut Proxy) {
     let objects = objects.map(|object| object.handed_over().0).collect_vec();
     api.put_all(objects.iter().cloned());
     let in_pod = |line: &str| host::output(&format!("ip netns exec p1a {line}"));
-    in_pod(&format!("curl -s {OUTSIDE}:8080"));
+    in_pod(&format!("peer ask tcp {OUTSIDE}:8080 2"));
     let repeated_syns = || {
         let counters = in_pod("nstat -asz TcpExtTCPSynRetrans");
         counters.split_whitespace().nth(2).unwrap().parse::<f64>().unwrap()
@@ -78,11 +80,12 @@ pub fn report_cold_connections(api: &Api, proxy: &mut Proxy) {
     while times.len() < setting("COLD_CONNECTIONS", 10_000) {
         // A new node agent gives the pod its whole budget again. It finds no rows, and so sets the traps.
         proxy.restart_agent(delete_cold_rows);
-        let urls = format!("http://10.96.220.[1-{ROUND}]/");
-        let output = in_pod(&format!("curl -s -m 20 -w %{{time_connect}}\\n {urls}"));
-        let seconds = output.lines().filter_map(|line| line.parse::<f64>().ok());
-        times.extend(seconds.map(|seconds| seconds * 1e3));
-        assert_eq!(output.matches("outside").count(), ROUND, "a connection has failed");
+        let targets = (1..=ROUND).map(|number| format!("10.96.220.{number}:80"));
+        for line in in_pod(&format!("peer time {}", targets.format(" "))).lines() {
+            let (milliseconds, answer) = line.split_once(' ').unwrap();
+            assert!(answer.starts_with("outside"), "a connection has failed: {answer}");
+            times.push(milliseconds.parse::<f64>().unwrap());
+        }
         assert_eq!(
             proxy.metric("miss_duration_seconds_count"),
             Some(ROUND as f64),

@@ -188,7 +188,7 @@ fn a_cold_service_answers_a_first_packet_as_a_programmed_one_does() {
     });
     wait_for(&lab, last);
 
-    // The references' answers also teach every host its neighbours and its paths' MTUs.
+    // The references' answers also teach every host its neighbours.
     let mut expected = Vec::new();
     for &(number, ((client, frontend), family, kind)) in &cells {
         let question = format!("{kind} {} 1", frontend.target(reference(kind), family));
@@ -206,7 +206,11 @@ fn a_cold_service_answers_a_first_packet_as_a_programmed_one_does() {
     let _clients = SingleSyn::start(&["p1b", "n1", "via1", "side1"]);
     let mut wrong = Vec::new();
     for (number, client, kind, target, expected) in &expected {
-        let answer = ask_once(client, kind, target);
+        let mut answer = ask_once(client, kind, target);
+        // An outside client learns the path's MTU for each address anew, from the answer to its first large packet.
+        if answer.contains("Message too long") {
+            answer = ask_once(client, kind, target);
+        }
         if answer != *expected {
             wrong.push(format!(
                 "s{number}: {kind} from {client} to {target} got {answer}, not {expected}"
