@@ -131,6 +131,7 @@ impl Held {
         let client = *waiting.clients.first()?;
         let was_served = waiting.request.as_ref().is_some_and(|request| request.is_served);
         let made = waiting.request.as_ref().map_or(now, |request| request.made);
+        // `take_due` doubles the pause when it sends the packets.
         let pause = STALE_FLOW_PAUSE / 2;
         waiting.request = Some(Request { client, made, is_served: true, pause, next_sending: now });
         if was_served { None } else { Some(now - waiting.first_miss) }

@@ -1,7 +1,7 @@
 //! The few OpenFlow 1.4 messages that the agent exchanges with the integration bridge. It writes no flows.
 //!
 //! The layouts are those of the OpenFlow Switch Specification 1.4.1, and of `include/openflow/nicira-ext.h` in
-//! Open vSwitch. No crate reads `NXT_PACKET_IN2`, which is the only packet-in that says which ACL sent it.
+//! Open vSwitch. `rovs-openflow` cannot read `NXT_PACKET_IN2`, the only packet-in that says which ACL sent it.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 

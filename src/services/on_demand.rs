@@ -1,4 +1,4 @@
-//! Decides which Services a node may leave without rows, and by what it then knows their first packets.
+//! Decides which Services a node may leave without rows, and which traps then catch their first packets.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -46,7 +46,7 @@ pub enum AlwaysProgrammed {
     SharedAddress(IpAddr),
     #[error("another Service has its NodePort {0}")]
     SharedNodePort(u16),
-    /// Open vSwitch shows an ACL no port of a fragment.
+    /// An ACL cannot match the port of a fragment, so a fragmented datagram would pass the trap.
     #[error("it has a UDP NodePort")]
     UdpNodePort,
     #[error("it has an SCTP port")]

@@ -97,7 +97,8 @@ fn network_rows(network: View, sets: &mut DesiredSets, acls: &mut Vec<Attached<A
 fn trap(name: &str, role: &str, condition: Text, stage: Stage) -> Acl {
     let options: Map = match stage {
         Stage::Idle => Map::default(),
-        // The throttle's ACL must be at this stage, where the packets for warm Services have other destinations.
+        // Cold traps run after the load balancers, because the throttle must outrank them in the same ACL stage.
+        // Only there does the throttle spare warm Services, whose packets have a backend's address by then.
         Stage::Cold => [("apply-after-lb", "true")].into_iter().collect(),
     };
     Acl {

@@ -155,7 +155,7 @@ impl<'a> View<'a> {
             || policies::are_shared_in_place(self.cache)
     }
 
-    /// Whether NB has a cold Service's traps for this one.
+    /// Whether NB lists this Service as cold.
     pub fn is_cold(self, name: &Name) -> bool {
         let Some(service) = self.state.services.get(name) else { return false };
         let sets = self.on_network_of(name).trap_sets();
