@@ -87,10 +87,12 @@ impl Node {
             let (returning_sender, returning) = watch::channel(Default::default());
             // A process that writes no NB has none to lose.
             let (is_connected_sender, is_connected) = watch::channel(true);
+            let mailbox = &Mailbox::default();
             let to_node = ToNode {
                 foreign: foreign_sender,
                 returning: returning_sender,
                 is_connected: is_connected_sender,
+                misses: mailbox,
             };
             // The node agent takes NB from a sidecar, whose version may be older, once it is able to write.
             let nb = async {
@@ -102,10 +104,9 @@ impl Node {
                     never = answer_without_nb(queries, informer, settings) => match never {},
                     () = informer.until(has_own_nb) => {}
                 }
-                let mailbox = &Mailbox::default();
                 let miss_options = config.miss_options(name);
                 tokio::select! {
-                    failure = writer::run(start(metrics), informer, settings, metrics, queries, Some(to_node), Some(mailbox)) => failure,
+                    failure = writer::run(start(metrics), informer, settings, metrics, queries, Some(to_node)) => failure,
                     never = misses::run(&miss_options, informer, settings, mailbox, metrics) => Ok(never),
                 }
             };

@@ -89,7 +89,7 @@ impl Run {
             let peers = self.liveness.start(None, config, client, informer, metrics)?;
             let nb = match &start_writer {
                 Some(start) => {
-                    writer::run(start(metrics), informer, settings, metrics, queries, None, None)
+                    writer::run(start(metrics), informer, settings, metrics, queries, None)
                         .boxed_local()
                 }
                 None => answer_without_nb(queries, informer, settings).map(Ok).boxed_local(),

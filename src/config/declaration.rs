@@ -1,7 +1,6 @@
 //! Every setting. To add one, add a field here and run the tests with `INSTA_UPDATE=always`, which
 //! rewrites the chart's schema.
 
-use std::path::Path;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
@@ -18,9 +17,7 @@ use crate::settings::{
     Settings,
 };
 use crate::util::AGENT;
-
-/// Where Open vSwitch has its sockets, unless `--ovs-db` names one elsewhere.
-const OVS_FOLDER: &str = "/var/run/openvswitch";
+use crate::util::ovs::OpenVswitch;
 
 const CLUSTER_ROLE: &str = "The cluster role";
 const FAILOVER: &str = "Noticing dead nodes";
@@ -240,13 +237,9 @@ impl Config {
     }
 
     pub fn miss_options(&self, node: &str) -> misses::Options {
-        let socket = self.ovs_db.as_deref().and_then(|remote| remote.strip_prefix("unix:"));
-        let folder = socket.and_then(|socket| Path::new(socket).parent());
         misses::Options {
             node: node.into(),
-            ovs_folder: folder.unwrap_or(Path::new(OVS_FOLDER)).into(),
-            ovs_db: self.ovs_db.clone(),
-            integration_bridge: self.integration_bridge.clone(),
+            ovs: self.open_vswitch(),
             management_interface: self.management_interface.clone(),
             eviction_interval: self.eviction_interval,
         }
@@ -255,8 +248,14 @@ impl Config {
     pub fn host_options(&self) -> HostOptions {
         HostOptions {
             management_interface: self.management_interface.clone(),
+            ovs: self.open_vswitch(),
+        }
+    }
+
+    fn open_vswitch(&self) -> OpenVswitch {
+        OpenVswitch {
+            database: self.ovs_db.clone(),
             integration_bridge: self.integration_bridge.clone(),
-            ovs_db: self.ovs_db.clone(),
         }
     }
 }

@@ -30,6 +30,8 @@ pub struct Liveness {
     pub reported_dead: BTreeSet<Text>,
     /// Whether nodes that this process reaches take each other for dead.
     pub is_split: bool,
+    /// Which of those nodes are on which side.
+    pub sides: Vec<Sides>,
     /// The nodes that have ejected this one, each with all the nodes that it would act in place of.
     pub ejected_by: BTreeMap<Text, BTreeSet<Text>>,
     /// The nodes whose agents have never told this process their status.
@@ -48,6 +50,10 @@ pub struct Liveness {
     pub superseded: BTreeMap<IpAddr, u64>,
 }
 
+/// Two sets of living nodes that have lost each other.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sides(pub [BTreeSet<Text>; 2]);
+
 /// What a living node's agent does not do.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Trouble {
@@ -63,6 +69,14 @@ impl Liveness {
     /// Whether a node's standbys act in its place, here or elsewhere.
     pub fn is_replaced(&self, node: &str) -> bool {
         self.passed_over.contains(node) || self.reported_dead.contains(node)
+    }
+
+    /// Whether two nodes that this process reaches are on opposite sides of a split.
+    pub fn are_apart(&self, one: &str, other: &str) -> bool {
+        self.sides.iter().any(|Sides([near, far])| {
+            (near.contains(one) && far.contains(other))
+                || (far.contains(one) && near.contains(other))
+        })
     }
 
     /// The node of a succession that announces its address and hosts its egress now.

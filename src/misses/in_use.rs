@@ -4,26 +4,23 @@ use std::collections::HashSet;
 
 use anyhow::Context;
 
-use super::options::Options;
 use crate::services::on_demand::Trap;
-use crate::util::command::{for_each_line, run};
+use crate::util::command::for_each_line;
 use crate::util::net::Family;
+use crate::util::ovs::OpenVswitch;
 
 /// The destinations of all connections that `is_relevant` accepts.
 pub async fn destinations(
-    options: &Options,
+    ovs: &OpenVswitch,
     is_relevant: impl Fn(Trap) -> bool,
 ) -> anyhow::Result<HashSet<Trap>> {
     let mut found = HashSet::new();
     let note =
         |line: &str| found.extend(traps_in(line).into_iter().filter(|&trap| is_relevant(trap)));
-    let folder = &options.ovs_folder;
-    let database = options.ovs_db.as_ref().map(|remote| format!("--db={remote}"));
-    let mut question = Vec::from_iter(database.as_deref());
-    question.extend(["get", "Bridge", &options.integration_bridge, "datapath_type"]);
-    let datapath = run("ovs-vsctl", &question, "").await?;
+    let datapath = ovs.vsctl(&["get", "Bridge", &ovs.integration_bridge, "datapath_type"]).await?;
     if datapath.trim() == "netdev" {
         // The userspace datapath has a table of its own. `ovs-appctl` cannot read a pidfile from another PID namespace.
+        let folder = ovs.folder();
         let pidfile = folder.join("ovs-vswitchd.pid");
         let pid = std::fs::read_to_string(&pidfile)
             .with_context(|| format!("cannot read {}", pidfile.display()))?;

@@ -1,14 +1,12 @@
 //! What the loops must know of their node.
 
-use std::path::PathBuf;
 use std::time::Duration;
+
+use crate::util::ovs::OpenVswitch;
 
 pub struct Options {
     pub node: String,
-    /// The folder of Open vSwitch's sockets.
-    pub ovs_folder: PathBuf,
-    pub ovs_db: Option<String>,
-    pub integration_bridge: String,
+    pub ovs: OpenVswitch,
     /// The interface that has the pods' MTU.
     pub management_interface: String,
     pub eviction_interval: Duration,

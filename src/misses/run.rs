@@ -105,7 +105,7 @@ async fn report_use(options: &Options, informer: &Informer, mailbox: &Mailbox) -
         }
         let has_service = |trap: Trap| trap.services(&informer.state()).next().is_some();
         let mut failures = Vec::new();
-        match in_use::destinations(options, has_service).await {
+        match in_use::destinations(&options.ovs, has_service).await {
             Ok(in_use) => mailbox.report(|reports| reports.in_use = Some(in_use)),
             Err(error) => failures.push(format!("{error:#}")),
         }
@@ -117,8 +117,7 @@ async fn report_use(options: &Options, informer: &Informer, mailbox: &Mailbox) -
 
 impl Listener<'_> {
     async fn run(mut self) -> Infallible {
-        let socket =
-            self.options.ovs_folder.join(format!("{}.mgmt", self.options.integration_bridge));
+        let socket = self.options.ovs.openflow_socket();
         self.mailbox.report(|reports| reports.throttled = Some(BTreeSet::new()));
         let mut errors = Deduper::default();
         let mut retry = RETRY;

@@ -19,18 +19,17 @@ use super::withheld;
 use crate::ovnkube::GatewayMode;
 use crate::util::command::TimedOut;
 use crate::util::metrics::Metrics;
+use crate::util::ovs::OpenVswitch;
 
 pub struct HostOptions {
     pub management_interface: String,
-    pub integration_bridge: String,
-    pub ovs_db: Option<String>,
+    pub ovs: OpenVswitch,
 }
 
 pub struct Host {
     management_interface: String,
     steering_ports: SteeringPorts,
-    /// The integration bridge, as `ovs-ofctl` is given it.
-    switch: String,
+    ovs: OpenVswitch,
     pub(super) nftables: Nftables,
     conntrack: Conntrack,
     /// The monitor of `ip rule`s. It is absent while the rules have yet to be put in place.
@@ -47,15 +46,14 @@ struct XfrmPolicies {
 
 impl Host {
     pub fn new(options: HostOptions) -> Self {
-        let HostOptions { management_interface, integration_bridge, ovs_db } = options;
-        let switch = withheld::switch_of(&integration_bridge, ovs_db.as_deref());
-        let steering_ports = SteeringPorts::new(integration_bridge, ovs_db);
+        let HostOptions { management_interface, ovs } = options;
+        let steering_ports = SteeringPorts::new(ovs.clone());
         Self {
             management_interface,
             steering_ports,
             nftables: Nftables::default(),
             conntrack: Conntrack::default(),
-            switch,
+            ovs,
             ip_rules: None,
             xfrm_policies: None,
         }
@@ -164,7 +162,7 @@ impl Host {
         if plan.node.gateway_mode() != Some(GatewayMode::Shared) {
             return Ok(addresses);
         }
-        withheld::with_acl_flows(&self.switch, &addresses).await
+        withheld::with_acl_flows(&self.ovs, &addresses).await
     }
 
     /// Fails unless OVN is ready for the traffic that the rules steer to it.

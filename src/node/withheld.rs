@@ -5,29 +5,21 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
-use std::path::Path;
 
 use crate::topology::stored::SOURCE_RANGE_PRIORITY;
 use crate::util::command::run;
 use crate::util::net::{Family, covering_subnet};
+use crate::util::ovs::OpenVswitch;
 
 /// ovn-northd adds this to an ACL's priority (`OVN_ACL_PRI_OFFSET`).
 const FLOW_PRIORITY_OFFSET: i64 = 1000;
 
-/// Names the integration bridge for `ovs-ofctl`. The bridge's socket is in the same folder as the database's.
-pub fn switch_of(integration_bridge: &str, ovs_db: Option<&str>) -> String {
-    let socket = ovs_db.and_then(|remote| remote.strip_prefix("unix:"));
-    match socket.and_then(|socket| Path::new(socket).parent()) {
-        Some(folder) => format!("unix:{}/{integration_bridge}.mgmt", folder.display()),
-        None => integration_bridge.into(),
-    }
-}
-
 /// The addresses among these for which the switch has a flow of our ACLs.
 pub async fn with_acl_flows(
-    switch: &str,
+    ovs: &OpenVswitch,
     addresses: &BTreeSet<IpAddr>,
 ) -> anyhow::Result<BTreeSet<IpAddr>> {
+    let switch = &format!("unix:{}", ovs.openflow_socket().display());
     let mut found = HashSet::new();
     for family in Family::BOTH {
         // One `dump-flows` finds the flows of all these addresses.

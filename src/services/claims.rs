@@ -21,6 +21,13 @@ pub struct Claimant<'a> {
     pub foreign: &'a ForeignVips,
 }
 
+/// Whether anything but this Service uses the address: another Service, a node, or another owner's load balancer.
+pub fn is_shared(address: IpAddr, service: &Name, state: &State, foreign: &ForeignVips) -> bool {
+    state.services_at(address).any(|user| user != service)
+        || state.node_at(address).is_some()
+        || foreign.has_other_owner(address)
+}
+
 impl<'a> Claimant<'a> {
     /// The frontends that the Service gets. The reasons why it does not get the others go to `warnings`.
     pub fn granted(self, warnings: &mut Vec<Warning>) -> Vec<Frontend<'a>> {
@@ -67,10 +74,7 @@ impl<'a> Claimant<'a> {
             FrontendKind::NodePort | FrontendKind::ExternalIp => false,
         };
         let Some(address) = frontend.address else { return false };
-        is_allocated
-            && self.state.services_at(address).all(|user| user == self.name)
-            && self.state.node_at(address).is_none()
-            && !self.foreign.has_other_owner(address)
+        is_allocated && !is_shared(address, self.name, self.state, self.foreign)
     }
 
     /// Why an external IP is not allowed. Tenants write those, so one may not cover what belongs to the cluster.

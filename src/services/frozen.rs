@@ -48,6 +48,10 @@ impl Frozen {
         )
     }
 
+    pub fn only_awaits_list(&self) -> bool {
+        self.reason().is_none()
+    }
+
     /// The `reason` of the Event. A Service that only waits for a list gets no Event.
     pub fn reason(&self) -> Option<&'static str> {
         match self {

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use itertools::{Either, chain};
 
+use super::claims::is_shared;
 use super::hand_over::is_ovnkubes;
 use super::{Inputs, Model};
 use crate::cluster::{ALWAYS_PROGRAMMED_ANNOTATION, Endpoint, Port, Service, State};
@@ -121,10 +122,7 @@ pub fn traps(
                 trap
             }
             (Protocol::Tcp | Protocol::Udp, Some(address)) => {
-                let is_shared = state.services_at(address).any(|user| user != model.name)
-                    || state.node_at(address).is_some()
-                    || foreign.has_other_owner(address);
-                if is_shared {
+                if is_shared(address, model.name, state, foreign) {
                     return Err(AlwaysProgrammed::SharedAddress(address));
                 }
                 Trap::Address(address)

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::objects::{Object, service};
 use crate::cluster::{Changed, Completeness, State, Update};
-use crate::failover::api::Liveness;
+use crate::failover::api::{Liveness, Sides};
 use crate::kube::{Delta, Kind};
 use crate::services::{Inputs, Model, Resolved, resolve};
 use crate::settings::{EgressSettings, Settings};
@@ -103,6 +103,12 @@ pub fn ejecting(nodes: &[&str]) -> Liveness {
         unreachable: nodes.iter().map(|&node| node.into()).collect(),
         ..Liveness::default()
     }
+}
+
+/// The view of a process that reaches both sides of a split.
+pub fn split_between(near: &[&str], far: &[&str]) -> Liveness {
+    let sides = [near, far].map(|side| side.iter().map(|&node| node.into()).collect());
+    Liveness { is_split: true, sides: vec![Sides(sides)], ..ejecting(&[]) }
 }
 
 /// `namespace/name`, or a name in the default namespace.

@@ -10,6 +10,7 @@ pub mod listen;
 pub mod metrics;
 mod name;
 pub mod net;
+pub mod ovs;
 pub mod rtnetlink;
 pub mod text;
 pub mod timing;

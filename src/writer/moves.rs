@@ -16,7 +16,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::queue::Priority;
-use super::rows::{ReconcileKey, Stage, Throttle, View, Warmth};
+use super::rows::{Move, ReconcileKey, Stage, Throttle, View, Warmth};
 use super::tracker::Tracker;
 use crate::cluster::State;
 use crate::nbdb::Cache;
@@ -84,14 +84,14 @@ impl Tracker {
             && !self.dirty.everything
         {
             let view = self.derived.view(state, cache, settings);
-            for (name, stage) in evictions(view, &in_use, &mut self.idle_since, Instant::now()) {
-                self.move_service(name, stage, Priority::Bulk);
+            for (name, to) in evictions(view, &in_use, &mut self.idle_since, Instant::now()) {
+                self.move_service(name, to, Priority::Bulk);
             }
         }
         for trap in missed {
             self.queue.mark(ReconcileKey::Trap(trap), Priority::Demanded);
             for name in trap.services(state) {
-                self.move_service(name.clone(), None, Priority::Demanded);
+                self.move_service(name.clone(), Move::ToWarm, Priority::Demanded);
             }
         }
     }
@@ -122,22 +122,22 @@ impl Tracker {
         }
     }
 
-    fn move_service(&mut self, name: Name, stage: Option<Stage>, priority: Priority) {
-        if stage.is_none() {
+    fn move_service(&mut self, name: Name, to: Move, priority: Priority) {
+        if to == Move::ToWarm {
             self.idle_since.remove(&name);
         }
-        self.derived.demand.moves.insert(name.clone(), stage);
+        self.derived.demand.moves.insert(name.clone(), to);
         self.queue.mark(ReconcileKey::Service(name), priority);
     }
 }
 
-/// The Services that one round moves, each with its new stage.
+/// The Services that one round moves.
 fn evictions(
     view: View,
     in_use: &HashSet<Trap>,
     idle_since: &mut HashMap<Name, Instant>,
     now: Instant,
-) -> Vec<(Name, Option<Stage>)> {
+) -> Vec<(Name, Move)> {
     let used: HashSet<&Name> = in_use.iter().flat_map(|trap| trap.services(view.state)).collect();
     let owners = view.cache.load_balancers.owners().map(ReconcileKey::from_owner);
     let with_rows = owners.filter_map(|key| key.service().cloned());
@@ -149,17 +149,17 @@ fn evictions(
         let Resolved::Served(model) = view.resolve(&name) else { continue };
         let is_used = used.contains(&name);
         match view.on_network_of(&name).warmth(&model) {
-            Warmth::Trapped(..) if is_used => moves.push((name.clone(), None)),
+            Warmth::Trapped(..) if is_used => moves.push((name.clone(), Move::ToWarm)),
             // A miss that is being served counts as a use.
             Warmth::Warm if !is_used && !view.demand.moves.contains_key(&name) => {
                 idle_since.insert(name.clone(), now);
-                moves.push((name.clone(), Some(Stage::Idle)));
+                moves.push((name.clone(), Move::To(Stage::Idle)));
             }
             Warmth::Trapped(Stage::Idle, _) => {
                 let affinity = Duration::from_secs(model.affinity.unwrap_or(0).into());
                 let since = idle_before.get(&name).copied().unwrap_or(now);
                 if now - since > affinity {
-                    moves.push((name.clone(), Some(Stage::Cold)));
+                    moves.push((name.clone(), Move::To(Stage::Cold)));
                 } else {
                     idle_since.insert(name.clone(), since);
                 }

@@ -20,13 +20,14 @@ use crate::util::Name;
 use crate::util::metrics::Metrics;
 use crate::util::timing::sleep_until_some;
 
-/// What the loop tells a node agent's rules of NB.
-pub struct ToNode {
+/// What passes between the loop and the rest of a node agent.
+pub struct ToNode<'a> {
     /// The VIPs that others have in NB. They are sent even while the loop stands by.
     pub foreign: watch::Sender<ForeignVips>,
     /// The Services whose rows wait for ovnkube's, or `None` while the loop cannot tell.
     pub returning: watch::Sender<Option<BTreeSet<Name>>>,
     pub is_connected: watch::Sender<bool>,
+    pub misses: &'a Mailbox,
 }
 
 /// Runs until dropped, or until it finds that it must not go on.
@@ -36,10 +37,10 @@ pub async fn run(
     settings: &Settings,
     metrics: &Metrics,
     queries: &mut Receiver<Query>,
-    to_node: Option<ToNode>,
-    misses: Option<&Mailbox>,
+    to_node: Option<ToNode<'_>>,
 ) -> anyhow::Result<Infallible> {
     let subscription = informer.subscribe();
+    let misses = to_node.as_ref().map(|to_node| to_node.misses);
     let mut notice = None;
     let mut is_synced = false;
     let mut knows_dead_nodes = false;

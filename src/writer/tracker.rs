@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::queue::{Priority, Queue};
-use super::rows::{Derived, Groups, NetworkRows, ReconcileKey, View, parse_member};
+use super::rows::{Derived, Groups, NetworkRows, ReconcileKey, View, has_trap_sets, parse_member};
 use crate::cluster::{Changed, Completeness, State};
 use crate::nbdb::{Cache, Touched};
 use crate::ovnkube::Network;
@@ -235,8 +235,4 @@ impl Tracker {
             self.queue.mark(ReconcileKey::Egress(name.clone()), Priority::Urgent);
         }
     }
-}
-
-fn has_trap_sets(cache: &Cache) -> bool {
-    cache.address_sets.owned_by(&trap_sets_owner()).next().is_some()
 }

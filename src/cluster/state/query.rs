@@ -120,13 +120,32 @@ impl State {
     pub fn acting<'a>(&self, succession: &[&'a str], address: Option<IpAddr>) -> Option<&'a str> {
         let has_endpoint = |node: &str| {
             let holders = address.iter().flat_map(|&address| self.exposed_at(address));
-            let mut slices = holders.flat_map(|name| self.slices_of(name));
-            let serves_there = |endpoint: &Endpoint| {
-                endpoint.condition != Condition::Unready && endpoint.node.as_deref() == Some(node)
-            };
-            slices.any(|slice| slice.endpoints.iter().any(serves_there))
+            let mut endpoints = holders.flat_map(|name| self.serving_endpoints(name));
+            endpoints.any(|endpoint| endpoint.node.as_deref() == Some(node))
         };
         self.liveness.acting(succession, has_endpoint)
+    }
+
+    /// Whether these Services have endpoints, and a split parts the node from all of them.
+    pub fn is_split_from_endpoints<'a>(
+        &self,
+        node: &str,
+        services: impl IntoIterator<Item = &'a Name>,
+    ) -> bool {
+        if self.liveness.sides.is_empty() {
+            return false;
+        }
+        let mut endpoints =
+            services.into_iter().flat_map(|name| self.serving_endpoints(name)).peekable();
+        let is_across = |endpoint: &Endpoint| {
+            endpoint.node.as_deref().is_some_and(|other| self.liveness.are_apart(node, other))
+        };
+        endpoints.peek().is_some() && endpoints.all(is_across)
+    }
+
+    fn serving_endpoints(&self, service: &Name) -> impl Iterator<Item = &Endpoint> {
+        let endpoints = self.slices_of(service).flat_map(|slice| &slice.endpoints);
+        endpoints.filter(|endpoint| endpoint.condition != Condition::Unready)
     }
 
     /// The node that has this address.

@@ -51,6 +51,8 @@ pub enum Rejection {
     Sharing,
     #[error("ejected")]
     Ejected,
+    #[error("on the other side of a split than the endpoints")]
+    SplitOff,
     #[error("cordoned")]
     Cordoned,
     #[error("no such Node")]

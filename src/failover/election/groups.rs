@@ -16,8 +16,8 @@ use crate::util::Name;
 
 /// Gives each request its host and that host's standbys.
 ///
-/// A host stays while it remains a candidate, unless it is ejected, out of service or cordoned and
-/// another is not.
+/// A host stays while it remains a candidate, unless it is ejected, out of service, cordoned or split
+/// from its endpoints, and another is not.
 /// A vacancy goes to the first standby, which may be acting already. Failing that, it goes to the
 /// candidate that MetalLB would choose, or else to that with the fewest groups, and then by name.
 pub fn elect<'a>(
@@ -83,6 +83,7 @@ impl<'a> Group<'a> {
         let suits_all = |host: &str| {
             let Some(node) = state.node(host) else { return false };
             drawback(node, verdict(host)) == Drawback::None
+                && !is_split_off(host, &requests, state)
                 && requests
                     .iter()
                     .all(|request| request.rejection(host, node, verdict(host)).is_none())
@@ -95,6 +96,11 @@ impl<'a> Group<'a> {
         }
 
         let mut group = Self::narrow(requests, state, verdict);
+        let reaches_endpoints = |name: &str| !is_split_off(name, &group.met, state);
+        let can_serve = |name: &str| verdict(name) == Verdict::Serving && reaches_endpoints(name);
+        if group.candidates.iter().any(|(name, _)| can_serve(name)) {
+            group.candidates.retain(|(name, _)| reaches_endpoints(name));
+        }
         let best = group.usable(verdict).map(|(name, node)| drawback(node, verdict(name))).min();
         let is_frozen = group.met.iter().any(|request| request.is_frozen);
         let always_tolerated = if is_frozen { Drawback::Cordoned } else { Drawback::None };
@@ -152,6 +158,10 @@ impl<'a> Group<'a> {
         group.met.extend(carried_along);
         group
     }
+}
+
+fn is_split_off(node: &str, requests: &[Request], state: &State) -> bool {
+    state.is_split_from_endpoints(node, requests.iter().map(|request| request.name))
 }
 
 /// The nodes that have the roles now. An egress host goes first, since moving it loses every connection.

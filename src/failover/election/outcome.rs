@@ -51,6 +51,9 @@ impl<'a> Outcome<'a> {
             let why = match own {
                 Some(why) => why,
                 None if self.host.is_none() => otherwise,
+                None if self.host != Some(name) && self.is_split_off(name, state) => {
+                    Rejection::SplitOff
+                }
                 None if drawback(node, verdict) <= hosts_drawback => continue,
                 None if verdict == Verdict::Ejected => Rejection::Ejected,
                 None if verdict == Verdict::OutOfService => Rejection::NotServing,
@@ -73,11 +76,16 @@ impl<'a> Outcome<'a> {
         let otherwise = match verdict {
             Verdict::Ejected => Rejection::Ejected,
             Verdict::OutOfService => Rejection::NotServing,
+            _ if self.is_split_off(former, state) => Rejection::SplitOff,
             _ if node.cordoned => Rejection::Cordoned,
             _ => Rejection::Sharing,
         };
         let why = self.request.rejection(former, node, verdict).unwrap_or(otherwise);
         Some((former, why))
+    }
+
+    fn is_split_off(&self, node: &str, state: &State) -> bool {
+        state.is_split_from_endpoints(node, [self.request.name])
     }
 }
 

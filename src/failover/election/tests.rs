@@ -76,6 +76,36 @@ fn standbys_are_published_and_the_leader_records_the_one_that_took_over() {
 }
 
 #[test]
+fn a_leader_that_reaches_both_sides_of_a_split_moves_an_address_to_its_endpoints() {
+    let held = || on("n1", "a", 1);
+    let only_n1 = pool("p", &["192.0.2.0/24"])
+        .set("spec.nodeSelector.matchLabels", json!({"kubernetes.io/hostname": "n1"}));
+    let across = || slice("a", &["10.0.0.4 n4"]);
+    for (case, objects, expected) in [
+        ("all are across", all![held(), across()], "n3"),
+        ("one is on its side", all![held(), slice("a", &["10.0.0.2 n2", "10.0.0.4 n4"])], "n1"),
+        ("one is on a node that reaches both", all![held(), slice("a", &["10.0.0.5 n5"])], "n1"),
+        ("there is none", all![held()], "n1"),
+        ("no node across is a candidate", all![held(), across(), only_n1], "n1"),
+        (
+            "a cordon counts for less",
+            all![held(), across(), cordoned(3), cordoned(4), cordoned(5)],
+            "n3",
+        ),
+    ] {
+        let mut cluster = Cluster::new(all![nodes(5), pool("p", &["192.0.2.0/24"]), objects]);
+        cluster.set_liveness(split_between(&["n1", "n2"], &["n3", "n4"]));
+        let Cluster { state, settings, .. } = &cluster;
+        let egress = EgressServices::default();
+        let reachability = Default::default();
+        let elected = elect(Request::all(state, &egress, settings), state, &reachability);
+        assert_eq!(elected[0].host, Some(expected), "{case}");
+        let why = if expected == "n1" { None } else { Some(("n1", Rejection::SplitOff)) };
+        assert_eq!(elected[0].replaced(state, &reachability), why, "{case}");
+    }
+}
+
+#[test]
 fn no_node_announces_a_restricted_address_that_ovnkube_passes_straight_to_its_host() {
     let open = || on("n1", "a", 1).local();
     let restricted = || open().set("spec.loadBalancerSourceRanges", ["198.51.100.0/24"]);

@@ -11,6 +11,7 @@ use super::members::{Id, Members};
 use super::message::{MAX_ENTRIES, Message};
 use super::notices::{Notice, Notices, ResumedAddresses};
 use super::peer::{Circumstances, DEAD, Peer, SUSPECT};
+use super::sides::sides;
 use super::ticks::{SECOND, Ticks};
 use super::witnesses::{Loss, Standing, Witnesses};
 use crate::failover::api::{Liveness, MacsByNode};
@@ -333,6 +334,9 @@ impl Detector {
             superseded: self.notices.received.clone(),
             ..Liveness::default()
         };
+        if is_split {
+            view.sides = sides(self.accusations_among_living());
+        }
         for (node, ejection) in &self.ejected_by {
             view.ejected_by.insert(node.clone(), ejection.replaced.clone());
         }
@@ -401,13 +405,28 @@ impl Detector {
         Some(self.peers[at].member.name.clone())
     }
 
-    /// Whether a node that lives is taken for dead by a quorum, among them one that it accuses in turn.
+    /// Whether a quorum takes a living node for dead, while one of its accusers is taken for dead in turn.
+    ///
+    /// Only on a small ring do two nodes watch each other. On a large one, the accuser has other accusers.
     fn sees_split(&self) -> bool {
-        let mut accused = self.peers.iter().filter(|peer| peer.accused > 0 && peer.lives());
-        accused.any(|peer| {
-            let mut accusers = peer.accusers().filter_map(|id| self.positions.get(&id));
-            accusers.any(|&at| self.peers[at].is_accused_by(peer.id))
+        let is_wrongly_accused = |peer: &Peer| peer.accused > 0 && peer.lives();
+        self.peers.iter().filter(|peer| is_wrongly_accused(peer)).any(|peer| {
+            let places = peer.accusers().filter_map(|id| self.positions.get(&id));
+            let mut accusers = places.map(|&at| &self.peers[at]);
+            accusers.any(|accuser| accuser.is_accused_by(peer.id) || is_wrongly_accused(accuser))
         })
+    }
+
+    /// Each watcher with each node that it takes for dead, where this process reaches both.
+    fn accusations_among_living(&self) -> Vec<(&Text, &Text)> {
+        let mut accusations = Vec::new();
+        for accused in self.peers.iter().filter(|peer| peer.lives()) {
+            let places = accused.accusers().filter_map(|id| self.positions.get(&id));
+            for watcher in places.map(|&at| &self.peers[at]).filter(|peer| peer.lives()) {
+                accusations.push((&watcher.member.name, &accused.member.name));
+            }
+        }
+        accusations
     }
 
     fn peer(&mut self, id: Id) -> Option<&mut Peer> {

@@ -12,6 +12,7 @@ mod notices;
 mod order_change;
 mod peer;
 mod run;
+mod sides;
 mod sockets;
 mod ticks;
 mod witnesses;

@@ -508,6 +508,25 @@ fn a_split_has_one_announcer_wherever_there_is_a_witness() {
 }
 
 #[test]
+fn a_process_that_reaches_both_sides_of_a_split_knows_each_nodes_side() {
+    for nodes in [2, 4, 8, 40] {
+        let mut simulation = Simulation::new(nodes).with_api_server();
+        simulation.network =
+            Box::new(move |from, to, _| from == nodes || to >= nodes || from % 2 == to % 2);
+        simulation.run(10 * SECOND);
+        let view = simulation.view(nodes);
+        assert_eq!(view.reported_dead, [].into(), "of {nodes}");
+        for [one, other] in (0..nodes).array_combinations() {
+            let are_apart = view.are_apart(&format!("n{one}"), &format!("n{other}"));
+            assert_eq!(are_apart, one % 2 != other % 2, "n{one} and n{other} of {nodes}");
+        }
+        simulation.network = Box::new(|_, _, _| true);
+        simulation.run(10 * SECOND);
+        assert_eq!(simulation.view(nodes).sides, []);
+    }
+}
+
+#[test]
 fn a_node_that_was_cut_off_replaces_only_the_nodes_that_are_still_dead() {
     for is_back in [true, false] {
         let mut simulation = Simulation::new(5);

@@ -38,6 +38,12 @@ impl Explanation {
             for address in &mut service.addresses {
                 address.name_nodes(only);
             }
+            if let Some(only) = only {
+                service.on_demand.retain(|_, nodes| {
+                    nodes.retain(|node| node == only);
+                    !nodes.is_empty()
+                });
+            }
         }
         Self { services, ejected, unanswered: Default::default(), is_verbose }
     }

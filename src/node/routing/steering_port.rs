@@ -12,8 +12,8 @@ use rtnetlink::packet_route::link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, L
 use crate::node::plan::NetworkId;
 use crate::node::status::Pass;
 use crate::util::Text;
-use crate::util::command::run;
 use crate::util::links::mtu_of;
+use crate::util::ovs::OpenVswitch;
 use crate::util::rtnetlink::Connection;
 
 const NAME: &str = "ovn-nb-door";
@@ -27,8 +27,7 @@ pub fn name(network: NetworkId) -> String {
 }
 
 pub struct SteeringPorts {
-    integration_bridge: String,
-    ovs_db: Option<String>,
+    ovs: OpenVswitch,
     open: BTreeMap<NetworkId, OpenPort>,
     failed: BTreeMap<NetworkId, FailedPort>,
 }
@@ -47,8 +46,8 @@ struct FailedPort {
 }
 
 impl SteeringPorts {
-    pub fn new(integration_bridge: String, ovs_db: Option<String>) -> Self {
-        Self { integration_bridge, ovs_db, open: BTreeMap::new(), failed: BTreeMap::new() }
+    pub fn new(ovs: OpenVswitch) -> Self {
+        Self { ovs, open: BTreeMap::new(), failed: BTreeMap::new() }
     }
 
     /// The interfaces' indexes, by which the kernel's rules name them. Open vSwitch may make an interface anew
@@ -124,7 +123,7 @@ impl SteeringPorts {
             return Ok(());
         }
         let find = "--bare --columns=name find Interface external_ids:ovn-installed=true";
-        let installed = self.vsctl(&find.split(' ').collect::<Vec<_>>()).await?;
+        let installed = self.ovs.vsctl(&find.split(' ').collect::<Vec<_>>()).await?;
         for name in self.open.keys().map(|&network| name(network)) {
             ensure!(
                 installed.lines().any(|line| line == name),
@@ -146,21 +145,14 @@ impl SteeringPorts {
         let mtu = mtu_of(bridge).with_context(|| format!("there is no interface {bridge}"))?;
         let mtu = format!("mtu_request={mtu}");
         let id = format!("external_ids:iface-id={port:?}");
-        let add = ["--may-exist", "add-port", &self.integration_bridge, name];
+        let add = ["--may-exist", "add-port", &self.ovs.integration_bridge, name];
         let set = ["--", "set", "Interface", name, "type=internal", &id, &mtu];
-        self.vsctl(&[&add[..], &set].concat()).await?;
+        self.ovs.vsctl(&[&add[..], &set].concat()).await?;
         bring_up(name).await.with_context(|| format!("cannot bring {name} up"))
     }
 
     async fn remove(&self, network: NetworkId) -> anyhow::Result<()> {
-        self.vsctl(&["--if-exists", "del-port", &name(network)]).await.map(drop)
-    }
-
-    async fn vsctl(&self, arguments: &[&str]) -> anyhow::Result<String> {
-        let database = self.ovs_db.as_ref().map(|remote| format!("--db={remote}"));
-        let timeout = format!("--timeout={}", TIMEOUT.as_secs());
-        let flags: Vec<_> = database.as_deref().into_iter().chain([&*timeout]).collect();
-        run("ovs-vsctl", &[&flags, arguments].concat(), "").await
+        self.ovs.vsctl(&["--if-exists", "del-port", &name(network)]).await.map(drop)
     }
 }
 

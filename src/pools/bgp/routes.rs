@@ -152,6 +152,7 @@ impl<'a> Bgp<'a> {
                 Some(hosts) => nodes.extract_if(.., |node| hosts[0] != *node).next(),
                 None => {
                     self.pass_over_doubted(&mut nodes, prefix, &mut rejected);
+                    self.pass_over_split_off(&mut nodes, name, &mut rejected);
                     None
                 }
             };
@@ -187,6 +188,23 @@ impl<'a> Bgp<'a> {
         };
         for node in nodes.extract_if(.., is_dropped) {
             rejected.nodes.entry(Rejection::NotServing).or_default().push(node);
+        }
+    }
+
+    /// A node that a split parts from all endpoints would lose its share of the traffic, so it gets none
+    /// while another node is left.
+    fn pass_over_split_off(
+        &self,
+        nodes: &mut Vec<&'a str>,
+        service: &Name,
+        rejected: &mut Rejected<'a>,
+    ) {
+        let is_split_off = |node: &str| self.state.is_split_from_endpoints(node, [service]);
+        if nodes.iter().all(|node| is_split_off(node)) {
+            return;
+        }
+        for node in nodes.extract_if(.., |node| is_split_off(node)) {
+            rejected.nodes.entry(Rejection::SplitOff).or_default().push(node);
         }
     }
 

@@ -69,6 +69,13 @@ fn an_aggregate_covers_only_its_pools_addresses() {
 }
 
 #[test]
+fn only_the_side_of_a_split_that_has_the_endpoint_advertises() {
+    let mut cluster = cluster(Vec::new());
+    cluster.set_liveness(split_between(&["n1"], &["n2", "n3"]));
+    assert_eq!(summary(&decide(&cluster).0), "n1[] n2[.1/32] n3[.1/32]");
+}
+
+#[test]
 fn a_malformed_node_keeps_its_configuration_and_a_deleted_one_does_not() {
     let mut cluster = cluster(Vec::new());
     let written = decide(&cluster)

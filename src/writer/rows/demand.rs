@@ -12,10 +12,16 @@ use crate::util::Name;
 pub struct Demand {
     /// Whether no process hears this NB's misses, so that every Service needs its rows.
     pub is_unheard: bool,
-    /// The stage that each of these Services is to move to, until it has. `None` stands for warm.
-    pub moves: HashMap<Name, Option<Stage>>,
+    /// Where each of these Services is to move, until it has.
+    pub moves: HashMap<Name, Move>,
     /// Only the process that hears the misses knows the throttle.
     pub throttle: Option<Throttle>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Move {
+    ToWarm,
+    To(Stage),
 }
 
 /// The clients whose misses go through a meter of their own.

@@ -20,12 +20,12 @@ mod view;
 mod warmth;
 
 pub use self::coexistence::{refuse_double_serving, refuse_double_serving_among};
-pub use self::demand::Throttle;
+pub use self::demand::{Move, Throttle};
 pub use self::groups::Groups;
 pub use self::keys::{ReconcileKey, monitor_conditions};
 pub use self::networks::NetworkRows;
 pub use self::shared::removal as shared_removal;
-pub use self::trap_sets::{Stage, cold_addresses, parse_member};
+pub use self::trap_sets::{Stage, cold_addresses, has_trap_sets, parse_member};
 pub use self::view::{Derived, View};
 pub use self::warmth::Warmth;
 

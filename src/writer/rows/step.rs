@@ -201,7 +201,8 @@ impl<'a> View<'a> {
                 for warning in placements::warnings(&placements, topology) {
                     notes.push(warning.to_string());
                 }
-                let rows = if warmth.insert(network.warmth(model)).is_cold() {
+                warmth = Some(network.warmth(model));
+                let rows = if warmth.as_ref().is_some_and(Warmth::is_cold) {
                     Desired::default()
                 } else {
                     let method = settings.selection_method;

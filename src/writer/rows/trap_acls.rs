@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use compact_str::{ToCompactString, format_compact};
 use itertools::chain;
 
-use super::trap_sets::{Contents, Stage, TrapSets};
+use super::trap_sets::{Contents, Stage};
 use super::view::View;
 use crate::nbdb::diff::{self, Attached, Desired, ROLE_KEY};
 use crate::nbdb::models::{Acl, AddressSet, Meter, MeterBand};
@@ -65,7 +65,7 @@ fn network_rows(network: View, sets: &mut DesiredSets, acls: &mut Vec<Attached<A
         return;
     }
     let mut add = |row| acls.push(Attached { row, to: vec![group] });
-    let trap_sets = TrapSets::new(network.topology, network.cache);
+    let trap_sets = network.trap_sets();
     for set in trap_sets.all() {
         let name = trap_sets.name(set);
         let ip = set.family.version();

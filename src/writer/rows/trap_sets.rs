@@ -148,6 +148,10 @@ impl<'a> TrapSets<'a> {
     }
 }
 
+pub fn has_trap_sets(cache: &Cache) -> bool {
+    cache.address_sets.owned_by(&trap_sets_owner()).next().is_some()
+}
+
 /// The addresses of the cold Services of all networks.
 pub fn cold_addresses(cache: &Cache) -> impl Iterator<Item = IpAddr> {
     let sets = cache.address_sets.owned_by(&trap_sets_owner()).map(|(_, set)| set);

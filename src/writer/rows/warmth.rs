@@ -5,7 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use super::trap_sets::Stage;
+use super::demand::Move;
+use super::trap_sets::{Stage, has_trap_sets};
 use super::view::View;
 use crate::nbdb::Changes;
 use crate::services::on_demand::{self, AlwaysProgrammed, Trap};
@@ -56,14 +57,12 @@ impl<'a> View<'a> {
         if !traps.iter().all(|&trap| sets.can_list(trap)) {
             return Warmth::NotOnDemand;
         }
-        let stage = match self.demand.moves.get(model.name) {
-            Some(&stage) => stage,
-            None if !self.has_rows(model.name) => Some(Stage::Cold),
-            None if traps.iter().any(|&trap| sets.lists(trap, Stage::Idle)) => Some(Stage::Idle),
-            None => None,
-        };
-        match stage {
-            Some(stage) => Warmth::Trapped(stage, traps),
+        let is_idle = || traps.iter().any(|&trap| sets.lists(trap, Stage::Idle));
+        match self.demand.moves.get(model.name) {
+            Some(Move::ToWarm) => Warmth::Warm,
+            Some(&Move::To(stage)) => Warmth::Trapped(stage, traps),
+            None if !self.has_rows(model.name) => Warmth::Trapped(Stage::Cold, traps),
+            None if is_idle() => Warmth::Trapped(Stage::Idle, traps),
             None => Warmth::Warm,
         }
     }
@@ -71,7 +70,9 @@ impl<'a> View<'a> {
     /// No miss can move a frozen Service, so its traps would hold packets for ever. Only a cold one keeps those of
     /// its cluster IPs, as the record that the agent has it. A Service that only waits for a list keeps all.
     pub(super) fn warmth_while_frozen(self, name: &Name, why: &Frozen) -> Option<Warmth> {
-        why.reason()?;
+        if why.only_awaits_list() {
+            return None;
+        }
         if !self.is_cold(name) {
             return Some(Warmth::Warm);
         }
@@ -86,6 +87,9 @@ impl<'a> View<'a> {
     /// Leaves a Service with the traps of its `warmth`, and no others.
     pub fn trap_changes(self, name: &Name, warmth: &Warmth) -> Changes {
         let mut changes = Changes::default();
+        if !has_trap_sets(self.cache) {
+            return changes;
+        }
         let Some(service) = self.state.services.get(name) else { return changes };
         let sets = self.on_network_of(name).trap_sets();
         for trap in Trap::possible_for(service) {
