@@ -19,7 +19,7 @@ lint:
 	$(ENV) cargo fmt --check
 	$(ENV) cargo clippy --locked --all-targets -- -D warnings
 	$(ENV) cargo clippy --locked --test '*' -- -D warnings
-	shellcheck -x .ci/run scripts/*.sh sandbox/*.sh bench/node/run.sh
+	shellcheck -x .ci/run scripts/*.sh sandbox/*.sh sandbox/userspace/* bench/node/run.sh
 	$(ENV) actionlint .github/workflows/*.yaml
 
 sandbox: build

@@ -10,7 +10,7 @@ start_cluster_manager() {
 await_addresses() { :; }
 
 # The host and its gateway router have the same addresses, so each reaches the other under a
-# masquerade address: the host is .2, and the router .1.
+# masquerade address: the host is .2, and the router .1. userspace/ovs-ofctl says why table 5 has nat(src).
 masquerade_flows() { # ROUTER_PORT MAC MATCH FIELD PREFIX SERVICES HOST SECOND
   local router=$1 mac=$2 ip=$3 field=$4 prefix=$5 services=$6 host=$7 second=$8
   cat <<END
@@ -23,7 +23,7 @@ priority=40,in_port=$router,$ip,${field}_dst=$services,actions=drop
 table=2,$ip,actions=set_field:$mac->eth_dst,$router
 table=3,$ip,actions=move:eth_dst->eth_src,set_field:$mac->eth_dst,LOCAL
 table=4,$ip,actions=ct(commit,zone=64002,nat(src=${prefix}1),table=3)
-table=5,$ip,actions=ct(commit,zone=64001,nat,table=2)
+table=5,$ip,actions=ct(commit,zone=64001,nat(src),table=2)
 END
 }
 

@@ -18,6 +18,7 @@ ovnkube_flags() {
 
 # It insists on a token, though it has a kubeconfig.
 command_of_ovnkube() {
+  [[ $SANDBOX_DATAPATH == kernel ]] || echo env "PATH=/sandbox/userspace:$PATH"
   echo ovnkube --init-ovnkube-controller "n$NODE" --init-node "n$NODE" --gateway-interface breth0 \
     --cni-conf-dir "$(dirname $cni_configuration)" --k8s-token unused
   ovnkube_flags

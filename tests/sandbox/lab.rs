@@ -305,8 +305,7 @@ impl Lab {
         in_zones("ovn-nbctl --wait=hv --timeout 120 sync");
     }
 
-    /// Empties the kernels' connection tables, and what they know of paths' MTUs. Flushing the
-    /// userspace datapath's table can crash Open vSwitch 3.5.
+    /// Empties the kernels' connection tables, and what they know of paths' MTUs.
     pub fn forget_connections(&self) {
         let forget_mtus = "sh -c 'ip route flush cache; ip -6 route flush cache'";
         on_nodes(&format!("conntrack -F; {forget_mtus}; ip -all netns exec {forget_mtus}"));
