@@ -124,11 +124,11 @@ pub enum ProgrammingMode {
 /// The `selection_method` of the OpenFlow groups that OVN makes of load balancers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum SelectionMethod {
-    /// In ovs-vswitchd, which costs an upcall for each connection
+    /// In ovs-vswitchd, which costs an upcall for each connection that has a choice of backends
     #[default]
     Hash,
-    /// In the datapath, as under ovnkube; while rows change, a new connection can reach another
-    /// Service's backend
+    /// In the datapath, as under ovnkube; while rows change or ovn-controller restarts, a new connection
+    /// can reach another Service's backend
     DpHash,
 }
 

@@ -1,5 +1,6 @@
 //! The cache together with the means to write. Users of this module start here.
 
+use itertools::chain;
 use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -12,6 +13,8 @@ use super::transaction::{OperationResult, Transaction};
 use super::{
     Cache, Changes, Condition, DATABASE, Error, Options, Outcome, Remote, Text, Touched, Uuid,
 };
+
+const GLOBAL_TABLE: &str = "NB_Global";
 
 /// What just happened to a [`Replica`].
 #[derive(Debug)]
@@ -155,6 +158,33 @@ impl Replica {
         let results: Vec<OperationResult> =
             caller.call("transact", to_raw_value(&parameters)?).await?;
         Ok(results.into_iter().map(|result| result.rows).collect())
+    }
+
+    /// Raises `NB_Global.nb_cfg`, as `ovn-nbctl --wait` does, and gives its new value. The result is `None` if
+    /// the database has no such row.
+    pub async fn next_sequence(&self) -> Result<Option<i64>, Error> {
+        let mutations = [("nb_cfg", "+=", 1)];
+        let raise =
+            json!({"op": "mutate", "table": GLOBAL_TABLE, "where": [], "mutations": mutations});
+        self.read_sequence(Some(raise), "nb_cfg").await
+    }
+
+    /// The last value of [`Self::next_sequence`] up to which every ovn-controller has installed all changes.
+    pub async fn installed_sequence(&self) -> Result<Option<i64>, Error> {
+        self.read_sequence(None, "hv_cfg").await
+    }
+
+    async fn read_sequence(
+        &self,
+        before: Option<Value>,
+        column: &str,
+    ) -> Result<Option<i64>, Error> {
+        let select =
+            json!({"op": "select", "table": GLOBAL_TABLE, "where": [], "columns": [column]});
+        let parameters = Vec::from_iter(chain!([json!(DATABASE)], before, [select]));
+        let caller = self.caller.as_ref().ok_or(Error::Closed)?;
+        let results: Vec<Value> = caller.call("transact", to_raw_value(&parameters)?).await?;
+        Ok(results.last().and_then(|result| result["rows"][0][column].as_i64()))
     }
 
     async fn transact(&mut self, transaction: Result<Transaction, Error>) -> Outcome {

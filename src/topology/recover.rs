@@ -99,8 +99,9 @@ fn gateway_of(node: &str, cache: &Cache) -> Option<Gateway> {
 pub fn masquerade_subnets(cache: &Cache) -> Vec<IpNet> {
     let ours =
         cache.load_balancers.iter().filter(|(_, row)| Owner::of(&row.external_ids).is_some());
+    let lists = ours.filter_map(|(_, row)| row.options.get("hairpin_snat_ip"));
     let hairpins =
-        ours.filter_map(|(_, row)| row.options.get("hairpin_snat_ip")?.parse::<IpAddr>().ok());
+        lists.flat_map(|list| list.split(' ')).filter_map(|word| word.parse::<IpAddr>().ok());
     let subnets = hairpins.filter_map(|address| {
         IpNet::new(address, IpNet::from(address).max_prefix_len() - MASQUERADE_HOST_BITS).ok()
     });

@@ -11,11 +11,13 @@ use tracing::{debug, error, field, info, warn};
 use super::hand_back::{self, HandBack, Vips};
 use super::inspection::Database;
 use super::moves::Reports;
-use super::queue::{BatchSource, Priority};
+use super::pace::Pace;
+use super::queue::{Allowed, BatchSource, Priority};
 use super::rows::{ReconcileKey, View, refuse_double_serving, refuse_double_serving_among};
 use super::tracker::Tracker;
 use crate::cluster::{Changed, State};
-use crate::nbdb::{Changes, Error, Notice, OperationError, Outcome, Remote, Replica};
+use crate::nbdb::models::Row;
+use crate::nbdb::{Changes, Error, Notice, Operation, OperationError, Outcome, Remote, Replica};
 use crate::settings::Settings;
 use crate::topology::ForeignVips;
 use crate::util::metrics::Metrics;
@@ -59,6 +61,7 @@ pub struct Writer {
     pub replica: Replica,
     metrics: Metrics,
     tracker: Tracker,
+    pace: Pace,
     pub(super) hand_back: HandBack,
     /// The Services whose ACLs for their freed ports wait for ovnkube to let go of those.
     freed_ports: HandBack,
@@ -80,6 +83,7 @@ impl Writer {
             replica,
             metrics,
             tracker: Tracker::new(options.prune, options.adopt),
+            pace: Pace::default(),
             hand_back: HandBack::new(options.hand_back_timeout),
             freed_ports: HandBack::new(Duration::MAX),
             notes: Deduper::default(),
@@ -114,7 +118,13 @@ impl Writer {
             return None;
         }
         let next_retry = self.tracker.queue.next_retry();
-        chain!(next_retry, self.hand_back.deadline(), self.freed_ports.deadline()).min()
+        chain!(
+            next_retry,
+            self.pace.deadline(),
+            self.hand_back.deadline(),
+            self.freed_ports.deadline()
+        )
+        .min()
     }
 
     pub fn database(&self) -> Database<'_> {
@@ -206,8 +216,14 @@ impl Writer {
             return None;
         }
         tracker.refresh(state, cache, settings);
-        let groups_exist = tracker.derived.groups.all_exist(cache);
-        let source = tracker.queue.next_source(Instant::now(), groups_exist)?;
+        let allowed = if !tracker.derived.groups.all_exist(cache) {
+            Allowed::SharedRows
+        } else if self.pace.holds_bulk_work() {
+            Allowed::AllButBulk
+        } else {
+            Allowed::All
+        };
+        let source = tracker.queue.next_source(Instant::now(), allowed)?;
         Some(self.gather(source, state, settings))
     }
 
@@ -231,6 +247,18 @@ impl Writer {
             _ => self.tracker.queue.again(batch.keys),
         }
         true
+    }
+
+    /// Paces bulk work by OVN's progress, and says whether held work may go on.
+    pub async fn keep_pace(&mut self) -> bool {
+        let was_held = self.pace.holds_bulk_work();
+        // With a central NB, one dead node would make every step wait.
+        if self.tracker.derived.topology.is_one_node_zone && self.tracker.queue.has_bulk_work() {
+            self.pace.advance(&self.replica).await;
+        } else {
+            self.pace = Pace::default();
+        }
+        was_held && !self.pace.holds_bulk_work()
     }
 
     /// Reads ovnkube's rows for the waiting Services whose time for a poll has come.
@@ -345,6 +373,10 @@ impl Writer {
 
     async fn commit(&mut self, Batch { keys, changes }: Batch) {
         let operations = changes.operations().len();
+        let is_new_row = |operation: &&Operation| {
+            matches!(operation, Operation::Insert(_, Row::LoadBalancer(_)))
+        };
+        let new_rows = changes.operations().iter().filter(is_new_row).count();
         let started = Instant::now();
         let sent_before = self.replica.bytes_sent();
         let outcome = self.replica.commit(changes).await;
@@ -365,6 +397,7 @@ impl Writer {
         match outcome {
             Outcome::Committed => {
                 self.operations += operations;
+                self.pace.add_rows(new_rows);
                 if self.tracker.derived.groups.has_unused(self.replica.cache()) {
                     self.tracker.queue.mark(ReconcileKey::Sweep, Priority::Last);
                 }

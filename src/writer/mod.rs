@@ -8,6 +8,7 @@ mod confirm;
 mod hand_back;
 pub mod inspection;
 pub mod moves;
+mod pace;
 mod queue;
 pub mod rows;
 mod run;

@@ -30,6 +30,15 @@ pub enum Priority {
     Last,
 }
 
+/// Which keys may get a batch.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Allowed {
+    /// The groups that other rows need are not in NB yet.
+    SharedRows,
+    AllButBulk,
+    All,
+}
+
 /// Where the next batch comes from.
 #[derive(Debug, PartialEq)]
 pub enum BatchSource {
@@ -90,6 +99,10 @@ impl Queue {
         !self.suspects.is_empty() || self.dirty.values().any(|&priority| priority <= Priority::Bulk)
     }
 
+    pub fn has_bulk_work(&mut self) -> bool {
+        self.has(Priority::Bulk)
+    }
+
     pub fn failing(&self) -> usize {
         self.failing.len()
     }
@@ -98,8 +111,8 @@ impl Queue {
         self.failing.values().filter_map(|retry| retry.at).min()
     }
 
-    /// Chooses where the next batch comes from. Unless `groups_exist`, only shared rows get a batch.
-    pub fn next_source(&mut self, now: Instant, groups_exist: bool) -> Option<BatchSource> {
+    /// Chooses where the next batch comes from.
+    pub fn next_source(&mut self, now: Instant, allowed: Allowed) -> Option<BatchSource> {
         for (key, retry) in &mut self.failing {
             if retry.at.take_if(|at| *at <= now).is_some() {
                 self.suspects.push(vec![key.clone()]);
@@ -108,20 +121,21 @@ impl Queue {
         if self.has(Priority::First) {
             return Some(BatchSource::Priority(Priority::First));
         }
-        let allowed = |batch: &Vec<ReconcileKey>| {
-            groups_exist || batch.iter().all(|key| key.service().is_none())
+        let may_go = |batch: &Vec<ReconcileKey>| {
+            allowed != Allowed::SharedRows || batch.iter().all(|key| key.service().is_none())
         };
-        if let Some(at) = self.suspects.iter().rposition(allowed) {
+        if let Some(at) = self.suspects.iter().rposition(may_go) {
             return Some(BatchSource::Suspects(self.suspects.remove(at)));
         }
-        if !groups_exist {
-            return None;
-        }
+        let priorities: &[Priority] = match allowed {
+            Allowed::SharedRows => return None,
+            Allowed::AllButBulk => &[Priority::Urgent, Priority::Verify],
+            Allowed::All => &[Priority::Urgent, Priority::Bulk, Priority::Verify, Priority::Last],
+        };
         if self.has(Priority::Demanded) {
             return Some(BatchSource::Priority(Priority::Demanded));
         }
-        let priorities = [Priority::Urgent, Priority::Bulk, Priority::Verify, Priority::Last];
-        let mut waiting = priorities.into_iter().filter(|&priority| self.has(priority));
+        let mut waiting = priorities.iter().copied().filter(|&priority| self.has(priority));
         let first = waiting.next()?;
         let second = waiting.next();
         self.urgent_streak = if first == Priority::Urgent {
@@ -199,7 +213,7 @@ mod tests {
     }
 
     fn next_batch(queue: &mut Queue, now: Instant) -> Option<Vec<ReconcileKey>> {
-        Some(match queue.next_source(now, true)? {
+        Some(match queue.next_source(now, Allowed::All)? {
             BatchSource::Priority(priority) => std::iter::from_fn(|| queue.pop(priority)).collect(),
             BatchSource::Suspects(batch) => batch,
         })
@@ -218,6 +232,17 @@ mod tests {
             batches,
             [[ReconcileKey::Groups], [service("b")], [service("a")], [ReconcileKey::Sweep]]
         );
+    }
+
+    #[test]
+    fn while_bulk_work_is_held_an_endpoint_change_goes_and_the_sweep_waits() {
+        let mut queue = Queue::default();
+        queue.mark(ReconcileKey::Sweep, Priority::Bulk);
+        queue.mark(service("a"), Priority::Bulk);
+        assert_eq!(queue.next_source(Instant::now(), Allowed::AllButBulk), None);
+        queue.mark(service("b"), Priority::Urgent);
+        let source = queue.next_source(Instant::now(), Allowed::AllButBulk);
+        assert_eq!(source, Some(BatchSource::Priority(Priority::Urgent)));
     }
 
     #[test]

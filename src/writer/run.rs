@@ -69,6 +69,7 @@ pub async fn run(
                 to_node.foreign.send_replace(vips.clone());
             }
             is_busy = writer.finish(batch).await;
+            is_busy |= writer.keep_pace().await;
             let seen = writer.poll_ovnkube().await;
             is_busy |= writer.release(seen, &informer.state(), settings);
         }

@@ -88,6 +88,7 @@ fn traffic(rows: &Rows) -> BTreeSet<String> {
         "192.0.2.2:80",
         "192.0.2.2:81",
         "[fd11::1]:80",
+        "[fd96::13]:80",
         "198.51.100.1:80",
         "198.51.100.2:80",
         "198.51.100.2:81",
@@ -123,13 +124,21 @@ fn its_database_and_cluster_open_whole() {
     becomes(Some(3), || agent.sample("pool_used_addresses"));
     agent.settle();
     let after = world.nb.rows();
+    // The dual-stack Service's IPv4 rows take in its IPv6 VIPs, but for those without backends. Every other row stays.
+    let is_replaced = |name: &str| {
+        name.starts_with("default/pooled_")
+            && (name.contains("_tcp6_") || name.contains("_ip6_") || name.ends_with("_reject"))
+    };
     let uuids = |rows: &Rows| {
-        let is_kept =
-            |it: &Value| it["table"] != "ACL" && it["row"]["name"] != "ovn-nb-agent_writer";
+        let is_kept = |it: &Value| {
+            let name = it["row"]["name"].as_str().unwrap_or_default();
+            it["table"] != "ACL" && name != "ovn-nb-agent_writer" && !is_replaced(name)
+        };
         let inserts = rows.inserts().into_iter().filter(is_kept);
         inserts.map(|it| it["uuid"].to_string()).sorted().collect_vec()
     };
     assert_eq!(uuids(&after), uuids(&before));
+    assert!(after.named("default/pooled_tcp46_cluster").is_some());
     let acls = |rows: &Rows| {
         rows.table("ACL")
             .iter()

@@ -99,13 +99,37 @@ fn a_change_waits_only_for_the_batch_that_is_under_way() {
     assert_eq!(rows.collect::<Vec<_>>(), [1, 150, 150, 149]);
 }
 
+/// The test stands in for northd and ovn-controller, since those cannot be held between two steps.
+#[test]
+fn a_cold_start_waits_for_ovn_after_each_step_until_ovn_stops_answering() {
+    let World { kube, nb } = &World::new(1);
+    nb.ctl("init");
+    kube.put(with_own_nb(node(1)));
+    let address = |n: usize| format!("10.96.{}.{}", 1 + n / 250, 1 + n % 250);
+    kube.put_all((0..1600).map(|n| service(&format!("s{n}"), &address(n))));
+    let agent = Agent::with_kubeconfig(&kube.kubeconfig("admin"), &nb.remote(), &["--role", "nb"]);
+    let sequence = || nb.ctl("get NB_Global . nb_cfg").trim().parse::<usize>().unwrap();
+    let rows = || nb.ctl("--bare --columns=name list Load_Balancer").split_whitespace().count();
+    for step in 1..=2 {
+        becomes(step, sequence);
+        assert_eq!(rows(), 300 * step);
+        nb.ctl(&format!("set NB_Global . hv_cfg={step}"));
+    }
+    becomes(1600, rows);
+    agent.settle();
+    assert_eq!(sequence(), 3);
+}
+
+fn with_own_nb(node: Object) -> Object {
+    node.annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", r#"{"ipv4":"100.88.0.2/16"}"#)
+}
+
 #[test]
 fn a_zone_of_one_node_moves_its_own_rows_into_groups_and_out_when_a_second_joins() {
     let (nb, vip) = (Nb::with_nodes(1), "10.96.0.10:80");
     let web =
         all![service("web", "10.96.0.10").internally_local(), slice("web", &["10.244.1.3 n1"])];
-    let zoned = node(1)
-        .annotate("k8s.ovn.org/node-transit-switch-port-ifaddr", r#"{"ipv4":"100.88.0.2/16"}"#);
+    let zoned = with_own_nb(node(1));
     let place = |objects: Vec<Value>| {
         let rows = nb.apply(&all![objects, web]);
         assert_eq!(rows.pod("n1", vip).unwrap(), "10.244.1.3:8080");

@@ -19,7 +19,7 @@ fn the_rows_keep_their_form() {
     let after = nb.rows();
     let uuids = |rows: &Rows| rows.of("web").iter().map(|row| row.uuid.clone()).collect::<Vec<_>>();
     assert_eq!(uuids(&after), uuids(&before));
-    let fields = " selection_fields=[set,[ip_dst,ip_src,tp_dst,tp_src]]";
+    let fields = " selection_fields=ip_dst";
     assert_eq!(after.ours().join("\n").matches(fields).count(), 4);
     assert_eq!(after.ours().join("\n").replace(fields, ""), before.ours().join("\n"));
 }

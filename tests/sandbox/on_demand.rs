@@ -6,6 +6,7 @@ use itertools::{Itertools, iproduct};
 use serde_json::{Value, json};
 
 use crate::lab::*;
+use crate::matrix::Frontend;
 use crate::support::*;
 
 const ALWAYS_PROGRAMMED: &str = "ovn-nb-agent/always-programmed";
@@ -115,14 +116,6 @@ fn start_connection(target: &str) -> Background {
 
 fn answer_to(client: &str) -> String {
     format!("p2a {}", Family(false).of(client))
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Frontend {
-    ClusterIp,
-    IngressIp,
-    ExternalIp,
-    NodePort(&'static str),
 }
 
 impl Frontend {

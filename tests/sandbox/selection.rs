@@ -65,16 +65,35 @@ fn twenty_rolling_replacements_of_two_services_send_nobody_astray() {
 #[test]
 fn flows_that_outlive_their_group_lead_to_no_other_service() {
     let lab = Lab::new();
+    serve(&lab, "a");
+    assert_no_stale_flow_misleads(|| {
+        serve(&lab, "b");
+        serve(&lab, "ab");
+    });
+}
+
+/// ovn-controller numbers all groups afresh when it starts. No row changes here, so no way of writing rows could
+/// make `dp_hash` pass.
+#[test]
+fn flows_that_outlive_ovn_controller_lead_to_no_other_service() {
+    let lab = Lab::new();
+    serve(&lab, "a");
+    serve(&lab, "ab");
+    assert_no_stale_flow_misleads(|| {
+        control("n3", "stop controller; /sandbox/start.sh start controller");
+        lab.sync();
+    });
+}
+
+fn assert_no_stale_flow_misleads(change: impl FnOnce()) {
     let ask = |count| {
         targets()
             .into_iter()
             .map(move |(target, pods)| (answers("p3b", &format!("tcp {target} {count}")), pods))
     };
-    serve(&lab, "a");
     sh("n3", "ovs-appctl revalidator/purge; ovs-appctl revalidator/pause");
     ask(1).for_each(drop);
-    serve(&lab, "b");
-    serve(&lab, "ab");
+    change();
     let all = ask(4).collect_vec();
     sh("n3", "ovs-appctl revalidator/resume");
     assert!(
@@ -83,15 +102,29 @@ fn flows_that_outlive_their_group_lead_to_no_other_service() {
     );
 }
 
+fn upcalls(node: &str) -> u32 {
+    sh(node, r"ovs-appctl dpctl/show | sed -n 's/.*missed:\([0-9]*\).*/\1/p'").parse().unwrap()
+}
+
+#[test]
+fn connections_to_a_single_backend_share_their_cached_flows() {
+    let lab = Lab::new();
+    serve(&lab, "a");
+    for (target, pods) in targets() {
+        let before = upcalls("n3");
+        let answers = answers("p3b", &format!("tcp {target} 400"));
+        let upcalls = upcalls("n3") - before;
+        assert!(answers.iter().all(|answer| answer.starts_with(&pods)), "{answers:?}");
+        assert!(upcalls < 200, "400 connections to {target} took {upcalls} upcalls");
+    }
+}
+
 /// The price of each `--selection-method`, for connections that follow one another.
 #[test]
 #[ignore = "a benchmark"]
 fn benchmark() {
     let (lab, count) = (Lab::new(), setting("CONNECTIONS", 1000));
     serve(&lab, "ab");
-    let upcalls = || -> u32 {
-        sh("n2", r"ovs-appctl dpctl/show | sed -n 's/.*missed:\([0-9]*\).*/\1/p'").parse().unwrap()
-    };
     for (method, has_fields) in [("dp-hash", false), ("hash", true)].repeat(3) {
         control("n2", "stop node_agent");
         sh(
@@ -99,12 +132,12 @@ fn benchmark() {
             &format!("OVN_NB_AGENT_SELECTION_METHOD={method} /sandbox/start.sh start node_agent"),
         );
         becomes(has_fields, || {
-            sh("n2", "ovn-nbctl list Load_Balancer default/s2_tcp4_cluster").contains("tp_src")
+            sh("n2", "ovn-nbctl list Load_Balancer default/s2_tcp46_cluster").contains("tp_src")
         });
         lab.sync();
-        let (before, started) = (upcalls(), Instant::now());
+        let (before, started) = (upcalls("n2"), Instant::now());
         let answers = answers("p2b", &format!("tcp 10.96.0.21:80 {count}"));
-        let (each, upcalls) = (started.elapsed() / count, upcalls() - before);
+        let (each, upcalls) = (started.elapsed() / count, upcalls("n2") - before);
         assert!(answers.iter().all(|answer| answer.starts_with("p1")), "{answers:?}");
         println!("{method}: {each:.2?} for each of {count} connections, {upcalls} upcalls");
     }

@@ -27,11 +27,17 @@ const MAX_OPTIONS: usize = 8;
 struct Key {
     /// VIPs without a port have no protocol.
     protocol: Option<Protocol>,
-    family: Family,
+    families: Families,
     scope: Scope,
     clients: Clients,
     variant: Variant,
     omits_affinity: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Families {
+    One(Family),
+    Both,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,6 +54,14 @@ enum Variant {
     Reject,
 }
 
+impl Families {
+    fn iter(self) -> impl Iterator<Item = Family> {
+        Family::BOTH
+            .into_iter()
+            .filter(move |&family| self == Self::Both || self == Self::One(family))
+    }
+}
+
 /// A row in the making.
 struct Draft {
     on: Datapaths,
@@ -60,7 +74,9 @@ struct Drafts<'a> {
     topology: &'a Topology,
     groups: &'a Groups,
     selection_method: SelectionMethod,
-    /// The keys that version 0.1.0 gave some of these rows.
+    /// Whether a row holds the VIPs of both families.
+    joins_families: bool,
+    /// The keys that earlier releases gave some of these rows.
     former_keys: BTreeMap<Key, Key>,
     /// VIPs with one key need several rows if their datapaths differ.
     rows: BTreeMap<Key, Vec<Draft>>,
@@ -74,8 +90,12 @@ pub fn render(
     groups: &Groups,
     selection_method: SelectionMethod,
 ) -> Desired {
+    // For each change, northd reads every row of the changed row's group, so fewer rows are faster. A Service with
+    // affinity keeps a row for each family, because Open vSwitch forgets the clients of a row that goes.
+    let is_dual_stack = !model.frontends.iter().map(|served| served.frontend.family).all_equal();
     let mut drafts = Drafts {
         model,
+        joins_families: is_dual_stack && model.affinity.is_none(),
         topology,
         groups,
         selection_method,
@@ -197,7 +217,7 @@ impl Drafts<'_> {
     /// A row that no datapath needs is left out, unless there are no datapaths at all.
     fn add(
         &mut self,
-        key: Key,
+        mut key: Key,
         on: Datapaths,
         vips: impl IntoIterator<Item = Text>,
         backends: Text,
@@ -205,6 +225,12 @@ impl Drafts<'_> {
         let mut vips = vips.into_iter().map(|vip| (vip, backends.clone())).peekable();
         if vips.peek().is_none() || (on.is_empty() && !self.topology.all.is_empty()) {
             return;
+        }
+        // A row of templates names its one family in an option.
+        if self.joins_families && key.variant != Variant::Template {
+            let for_ipv4 = Key { families: Families::One(Family::IPv4), ..key };
+            key.families = Families::Both;
+            self.former_keys.insert(key, for_ipv4);
         }
         let drafts = self.rows.entry(key).or_default();
         match drafts.iter_mut().find(|draft| draft.on == on) {
@@ -221,10 +247,10 @@ impl Drafts<'_> {
                 let mut add_row = |name, vips: Vec<(Text, Text)>, skip_snat| {
                     let row = LoadBalancer {
                         name,
+                        selection_fields: self.selection_fields(key, &vips),
                         protocol: key.protocol.map(|protocol| protocol.keyword().into()),
                         vips: vips.into_iter().collect(),
                         options: self.options(key, skip_snat),
-                        selection_fields: self.selection_fields(key),
                         external_ids: external_ids.clone(),
                     };
                     rows.push(Attached { row, to: self.attachments(key, &on) });
@@ -291,7 +317,7 @@ impl Drafts<'_> {
             Variant::Reject => "_refuse",
         };
         let service = self.model.name;
-        let version = key.family.version();
+        let version = key.families.iter().map(Family::version).format("");
         let place = place.map_or("", Text::as_str);
         let mut name =
             format_compact!("{service}_{protocol}{version}_{scope}{place}{clients}{variant}");
@@ -306,16 +332,20 @@ impl Drafts<'_> {
 
     /// With `dp_hash` a cached flow names an OpenFlow group, whose number ovn-controller may have
     /// given to another row since. With these fields it names the backend.
-    fn selection_fields(&self, key: Key) -> SharedSet {
+    fn selection_fields(&self, key: Key, vips: &[(Text, Text)]) -> SharedSet {
         if self.selection_method != SelectionMethod::Hash || key.variant == Variant::Reject {
             return SharedSet::default();
         }
-        let fields = match key.family {
-            Family::IPv4 => ["ip_src", "ip_dst", "tp_src", "tp_dst"],
-            Family::IPv6 => ["ipv6_src", "ipv6_dst", "tp_src", "tp_dst"],
+        let has_several_backends = vips.iter().any(|(_, backends)| backends.contains(','));
+        let fields: &[&'static str] = match key.families {
+            // A cached flow matches each hashed field. Without the ports, one flow serves many connections.
+            _ if !has_several_backends => &["ip_dst"],
+            Families::One(Family::IPv4) => &["ip_src", "ip_dst", "tp_src", "tp_dst"],
+            Families::One(Family::IPv6) => &["ipv6_src", "ipv6_dst", "tp_src", "tp_dst"],
+            Families::Both => &["ip_src", "ip_dst", "ipv6_src", "ipv6_dst", "tp_src", "tp_dst"],
         };
         let allowed = |field: &Text| self.topology.selection_fields.contains(field);
-        fields.into_iter().map(Text::const_new).filter(allowed).collect()
+        fields.iter().copied().map(Text::const_new).filter(allowed).collect()
     }
 
     fn options(&self, key: Key, skip_snat: bool) -> Map {
@@ -332,13 +362,16 @@ impl Drafts<'_> {
         if serves && key.protocol == Some(Protocol::Udp) {
             set("ct_flush", "true".into());
         }
-        if key.variant == Variant::Template {
+        if key.variant == Variant::Template
+            && let Families::One(family) = key.families
+        {
             set("template", "true".into());
-            set("address-family", format_compact!("ipv{}", key.family.version()));
+            set("address-family", format_compact!("ipv{}", family.version()));
         }
         if serves && key.clients != Clients::Outside {
-            let address = hairpin_address(&self.topology.masquerade_subnets, key.family);
-            set("hairpin_snat_ip", address.to_compact_string());
+            let subnets = &self.topology.masquerade_subnets;
+            let addresses = key.families.iter().map(|family| hairpin_address(subnets, family));
+            set("hairpin_snat_ip", addresses.format(" ").to_string().into());
         }
         if serves
             && !key.omits_affinity
@@ -354,7 +387,7 @@ fn key(placement: &Placement, variant: Variant) -> Key {
     let frontend = placement.served.frontend;
     Key {
         protocol: Some(frontend.protocol()),
-        family: frontend.family,
+        families: Families::One(frontend.family),
         scope: placement.scope,
         clients: placement.clients,
         variant,

@@ -90,9 +90,15 @@ pub fn services(network: Network) -> Vec<Service> {
     all.filter(|it| network == Network::Default || matches!(it.backend, Pod | None)).collect()
 }
 
+/// A Service with an SCTP port or a UDP NodePort is never cold, so on demand the Services have neither.
+pub fn is_on_demand() -> bool {
+    form_has("PROGRAMMING=on-demand")
+}
+
 /// Only a guest's kernel has SCTP.
 fn protocols() -> &'static [&'static str] {
-    if form_has("DATAPATH=kernel") { &["tcp", "udp", "sctp"] } else { &["tcp", "udp"] }
+    let has_sctp = form_has("DATAPATH=kernel") && !is_on_demand();
+    if has_sctp { &["tcp", "udp", "sctp"] } else { &["tcp", "udp"] }
 }
 
 /// More than a narrow path takes at once, and fragments each way. The userspace datapath loses
@@ -124,7 +130,13 @@ pub fn paths() -> Vec<(&'static str, Frontend)> {
 }
 
 pub fn cells(network: Network) -> Vec<Cell> {
+    all_cells(network).into_iter().filter(Cell::is_served).collect()
+}
+
+/// The cells, with those of the UDP NodePorts even on demand.
+pub fn all_cells(network: Network) -> Vec<Cell> {
     let only_large = setting("ONLY_LARGE", false);
+    let only_small = setting("ONLY_SMALL", false);
     let kinds = protocols().iter().chain(large_kinds());
     let all = iproduct!(services(network), paths(), FAMILIES, kinds).map(
         |(service, (client, frontend), family, &kind)| Cell {
@@ -138,7 +150,7 @@ pub fn cells(network: Network) -> Vec<Cell> {
     // `far` is not in a guest, and a refusal has no size.
     all.filter(|cell| (cell.client, cell.kind) != ("far", "sctp"))
         .filter(|cell| !cell.is_large() || !cell.due().is_empty())
-        .filter(|cell| cell.is_large() || !only_large)
+        .filter(|cell| if cell.is_large() { !only_small } else { !only_large })
         // A node is on the default network.
         .filter(|it| {
             network == Network::Default
@@ -182,9 +194,11 @@ impl Service {
     }
 
     pub fn object(self) -> Object {
-        let port = |protocol: &&str| {
+        let port = |&protocol: &&str| {
+            let has_node_port = protocol == "tcp" || !is_on_demand();
+            let node_port = if has_node_port { Some(self.node_port()) } else { None };
             json!({"name": protocol, "protocol": protocol.to_uppercase(), "port": 80,
-                "targetPort": 8080, "nodePort": self.node_port()})
+                "targetPort": 8080, "nodePort": node_port})
         };
         let policy = |is_local| if is_local { "Local" } else { "Cluster" };
         let pod = match self.backend {
@@ -201,7 +215,7 @@ impl Service {
             &self.addresses(Frontend::ClusterIp),
         )
         .ingress(&self.addresses(Frontend::IngressIp))
-        .set("spec.allocateLoadBalancerNodePorts", true)
+        .set("spec.allocateLoadBalancerNodePorts", !is_on_demand())
         .set("spec.externalIPs", external.split(' ').collect::<Value>())
         .set("spec.ports", protocols().iter().map(port).collect::<Value>())
         .set("spec.selector.pod", pod)
@@ -216,6 +230,11 @@ impl Cell {
         let is_node_port = matches!(self.frontend, Frontend::NodePort(_));
         let port = if is_node_port { self.service.node_port() } else { 80 };
         format!("{} {}\n", self.kind, self.family.at(&self.service.addresses(self.frontend), port))
+    }
+
+    fn is_served(&self) -> bool {
+        let is_node_port = matches!(self.frontend, Frontend::NodePort(_));
+        !is_on_demand() || !is_node_port || self.kind.starts_with("tcp")
     }
 
     pub fn is_large(&self) -> bool {

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-pub use self::cell::Network;
-use self::cell::{Backend, Cell, Service, cells, services};
+use self::cell::{Backend, Cell, Service, all_cells, cells, is_on_demand, services};
+pub use self::cell::{Frontend, Network};
 use self::verdict::judge;
 use crate::lab::*;
 use crate::support::*;
@@ -110,6 +110,18 @@ const OVNKUBES_RULES: &str = "iptables-save -t nat; ip6tables-save -t nat; \
 fn wait_for_the_agent(network: Network) {
     becomes(vec![services(network).len()], || node_ports_in(NODE_AGENTS_RULES, network));
     wait_for_nb();
+    if is_on_demand() {
+        wait_until_cold(network);
+    }
+}
+
+/// Only n1 has endpoints, so no other node may have rows before the first packet.
+fn wait_until_cold(network: Network) {
+    let names = "ovn-nbctl --bare --columns name list Load_Balancer";
+    let prefix = format!("{}/", network.namespace());
+    for node in node_names().iter().filter(|&node| node != "n1") {
+        becomes(0, || sh(node, names).lines().filter(|name| name.starts_with(&prefix)).count());
+    }
 }
 
 fn wait_for_nb() {
@@ -177,6 +189,7 @@ fn every_cell_has_the_answer_that_ovnkube_was_recorded_to_give() {
     wait_for_the_agent(network);
     let recorded = std::fs::read_to_string(recording()).unwrap();
     let answers = recorded.lines().flat_map(|line| line.split_once(": ").unwrap().1.split(", "));
-    let theirs = cells(network).into_iter().sorted().zip_eq(answers.map(String::from)).collect();
+    let theirs =
+        all_cells(network).into_iter().sorted().zip_eq(answers.map(String::from)).collect();
     judge(network, &ask_all(&lab, cells(network)), &theirs);
 }

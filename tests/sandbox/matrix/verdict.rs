@@ -69,6 +69,7 @@ pub fn judge(network: Network, ours: &Answers, theirs: &Answers) {
     let name = |cell: &Cell| format!("{} {}", cell.path(), cell.kind);
     let lost: BTreeSet<_> = cells(Verdict::EquallyLost).map(|(cell, _)| name(cell)).collect();
     if setting("RECORD", false) {
+        assert!(!setting("ONLY_SMALL", false), "RECORD needs the large cells");
         std::fs::write(
             list_of_lost_cells(network),
             lost.iter().map(|name| format!("{name}\n")).join(""),
