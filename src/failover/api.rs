@@ -30,7 +30,7 @@ pub struct Liveness {
     pub reported_dead: BTreeSet<Text>,
     /// Whether nodes that this process reaches take each other for dead.
     pub is_split: bool,
-    /// Which of those nodes are on which side.
+    /// The sides of a split, as far as the watchers' reports show them.
     pub sides: Vec<Sides>,
     /// The nodes that have ejected this one, each with all the nodes that it would act in place of.
     pub ejected_by: BTreeMap<Text, BTreeSet<Text>>,
@@ -77,6 +77,12 @@ impl Liveness {
             (near.contains(one) && far.contains(other))
                 || (far.contains(one) && near.contains(other))
         })
+    }
+
+    /// Whether two nodes are known to be on the same side of a split.
+    pub fn are_together(&self, one: &str, other: &str) -> bool {
+        let mut sides = self.sides.iter().flat_map(|Sides(sides)| sides);
+        sides.any(|side| side.contains(one) && side.contains(other))
     }
 
     /// The node of a succession that announces its address and hosts its egress now.

@@ -14,7 +14,7 @@ use crate::ovnkube::{Gateway, GatewayMode, Names};
 use crate::util::Name;
 use crate::util::net::Family;
 
-/// The bits of a masquerade subnet that number of_node addresses, as far as a hairpin address shows them.
+/// The bits of a masquerade subnet that number of node addresses, as far as a hairpin address shows them.
 const MASQUERADE_HOST_BITS: u8 = 3;
 
 /// The nodes that have a switch in NB, but no usable Node in the state.

@@ -1,6 +1,6 @@
 //! Holds bulk work back until OVN has installed the rows before it.
 //!
-//! OVN's daemons keep the memory of their largest backlog. So after every few hundred new rows, the writer does what
+//! OVN's daemons do not give back the memory that a backlog took. So after every few hundred new rows, the writer does what
 //! `ovn-nbctl --wait=hv` does: it raises `nb_cfg`, and waits until `hv_cfg` has reached that value. Urgent work never waits.
 
 use std::time::Duration;
@@ -11,12 +11,12 @@ use crate::nbdb::{Error, Replica};
 
 const ROWS_PER_STEP: usize = 300;
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// A step that takes longer than this shows that northd or ovn-controller is down. Nothing waits for them then.
+/// northd or ovn-controller may be down, so the writer waits no longer than this for a step.
 const MAX_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Pace {
-    /// How many load balancers have been made since the last step ended.
+    /// How many load balancers have been made since the last wait began.
     new_rows: usize,
     /// The value of `nb_cfg` that OVN has not been seen to reach.
     awaited: Option<i64>,

@@ -135,12 +135,34 @@ impl State {
         if self.liveness.sides.is_empty() {
             return false;
         }
-        let mut endpoints =
-            services.into_iter().flat_map(|name| self.serving_endpoints(name)).peekable();
-        let is_across = |endpoint: &Endpoint| {
-            endpoint.node.as_deref().is_some_and(|other| self.liveness.are_apart(node, other))
-        };
-        endpoints.peek().is_some() && endpoints.all(is_across)
+        let mut nodes = self.living_endpoint_nodes(services).peekable();
+        let is_across =
+            |other: Option<&str>| other.is_some_and(|other| self.liveness.are_apart(node, other));
+        nodes.peek().is_some() && nodes.all(is_across)
+    }
+
+    /// Whether the node is known to be on the same side of a split as an endpoint of these Services.
+    pub fn is_beside_endpoint<'a>(
+        &self,
+        node: &str,
+        services: impl IntoIterator<Item = &'a Name>,
+    ) -> bool {
+        if self.liveness.sides.is_empty() {
+            return false;
+        }
+        self.living_endpoint_nodes(services)
+            .flatten()
+            .any(|other| self.liveness.are_together(node, other))
+    }
+
+    /// The node of each serving endpoint that is not on a dead node. An endpoint outside the cluster has none.
+    fn living_endpoint_nodes<'a>(
+        &self,
+        services: impl IntoIterator<Item = &'a Name>,
+    ) -> impl Iterator<Item = Option<&str>> {
+        let endpoints = services.into_iter().flat_map(|name| self.serving_endpoints(name));
+        let nodes = endpoints.map(|endpoint| endpoint.node.as_deref());
+        nodes.filter(|node| !node.is_some_and(|node| self.liveness.is_replaced(node)))
     }
 
     fn serving_endpoints(&self, service: &Name) -> impl Iterator<Item = &Endpoint> {

@@ -96,10 +96,8 @@ impl<'a> Group<'a> {
         }
 
         let mut group = Self::narrow(requests, state, verdict);
-        let reaches_endpoints = |name: &str| !is_split_off(name, &group.met, state);
-        let can_serve = |name: &str| verdict(name) == Verdict::Serving && reaches_endpoints(name);
-        if group.candidates.iter().any(|(name, _)| can_serve(name)) {
-            group.candidates.retain(|(name, _)| reaches_endpoints(name));
+        if first.is_none_or(|host| is_split_off(host, &group.met, state)) {
+            group.keep_side_of_endpoints(state, verdict);
         }
         let best = group.usable(verdict).map(|(name, node)| drawback(node, verdict(name))).min();
         let is_frozen = group.met.iter().any(|request| request.is_frozen);
@@ -114,6 +112,16 @@ impl<'a> Group<'a> {
         let host = incumbents(&group.met).unique().find(stays);
         group.host = host;
         group
+    }
+
+    /// In a split, drops all candidates but those on a side with an endpoint, if one of those can take the role.
+    fn keep_side_of_endpoints(&mut self, state: &State, verdict: &impl Fn(&str) -> Verdict) {
+        let services = || self.met.iter().map(|request| request.name);
+        let is_beside = |name: &str| state.is_beside_endpoint(name, services());
+        let can_serve = |name: &str| verdict(name) == Verdict::Serving && is_beside(name);
+        if self.candidates.iter().any(|(name, _)| can_serve(name)) {
+            self.candidates.retain(|(name, _)| is_beside(name));
+        }
     }
 
     /// The candidates that may get a new role. An ejected one may only be waiting out its return.
@@ -160,8 +168,10 @@ impl<'a> Group<'a> {
     }
 }
 
+/// Whether a split parts the node from all endpoints. A frozen Service may have endpoints that are not known.
 fn is_split_off(node: &str, requests: &[Request], state: &State) -> bool {
-    state.is_split_from_endpoints(node, requests.iter().map(|request| request.name))
+    !requests.iter().any(|request| request.is_frozen)
+        && state.is_split_from_endpoints(node, requests.iter().map(|request| request.name))
 }
 
 /// The nodes that have the roles now. An egress host goes first, since moving it loses every connection.

@@ -81,20 +81,24 @@ fn a_leader_that_reaches_both_sides_of_a_split_moves_an_address_to_its_endpoints
     let only_n1 = pool("p", &["192.0.2.0/24"])
         .set("spec.nodeSelector.matchLabels", json!({"kubernetes.io/hostname": "n1"}));
     let across = || slice("a", &["10.0.0.4 n4"]);
+    let malformed = || malformed_slice("a").set("metadata.name", "other");
     for (case, objects, expected) in [
         ("all are across", all![held(), across()], "n3"),
         ("one is on its side", all![held(), slice("a", &["10.0.0.2 n2", "10.0.0.4 n4"])], "n1"),
         ("one is on a node that reaches both", all![held(), slice("a", &["10.0.0.5 n5"])], "n1"),
-        ("there is none", all![held()], "n1"),
-        ("no node across is a candidate", all![held(), across(), only_n1], "n1"),
         (
-            "a cordon counts for less",
-            all![held(), across(), cordoned(3), cordoned(4), cordoned(5)],
+            "the only other is on a dead node",
+            all![held(), slice("a", &["10.0.0.4 n4", "10.0.0.6 n6"])],
             "n3",
         ),
+        ("there is none", all![held()], "n1"),
+        ("a slice is malformed", all![held(), across(), malformed()], "n1"),
+        ("no node across is a candidate", all![held(), across(), only_n1], "n1"),
+        ("a cordon counts for less", all![held(), across(), cordoned(3), cordoned(4)], "n3"),
     ] {
-        let mut cluster = Cluster::new(all![nodes(5), pool("p", &["192.0.2.0/24"]), objects]);
-        cluster.set_liveness(split_between(&["n1", "n2"], &["n3", "n4"]));
+        let mut cluster = Cluster::new(all![nodes(6), pool("p", &["192.0.2.0/24"]), objects]);
+        let split = split_between(&["n1", "n2"], &["n3", "n4"]);
+        cluster.set_liveness(Liveness { passed_over: ["n6".into()].into(), ..split });
         let Cluster { state, settings, .. } = &cluster;
         let egress = EgressServices::default();
         let reachability = Default::default();

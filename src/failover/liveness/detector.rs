@@ -407,7 +407,7 @@ impl Detector {
 
     /// Whether a quorum takes a living node for dead, while one of its accusers is taken for dead in turn.
     ///
-    /// Only on a small ring do two nodes watch each other. On a large one, the accuser has other accusers.
+    /// Only on a small ring do two nodes watch each other. On a large one, the accuser is itself accused, by other watchers.
     fn sees_split(&self) -> bool {
         let is_wrongly_accused = |peer: &Peer| peer.accused > 0 && peer.lives();
         self.peers.iter().filter(|peer| is_wrongly_accused(peer)).any(|peer| {

@@ -152,7 +152,10 @@ impl<'a> Bgp<'a> {
                 Some(hosts) => nodes.extract_if(.., |node| hosts[0] != *node).next(),
                 None => {
                     self.pass_over_doubted(&mut nodes, prefix, &mut rejected);
-                    self.pass_over_split_off(&mut nodes, name, &mut rejected);
+                    // A route that is only kept could not come back after the split.
+                    if !only_keeps_routes {
+                        self.pass_over_split_off(&mut nodes, name, &mut rejected);
+                    }
                     None
                 }
             };

@@ -226,8 +226,10 @@ impl Drafts<'_> {
         if vips.peek().is_none() || (on.is_empty() && !self.topology.all.is_empty()) {
             return;
         }
-        // A row of templates names its one family in an option.
-        if self.joins_families && key.variant != Variant::Template {
+        // A row of templates names its one family in an option. A joined VIP moves to another row while only one
+        // family's slice has changed, and with `ct_flush` that would end its UDP flows.
+        let needs_own_row = key.variant == Variant::Template || key.protocol == Some(Protocol::Udp);
+        if self.joins_families && !needs_own_row {
             let for_ipv4 = Key { families: Families::One(Family::IPv4), ..key };
             key.families = Families::Both;
             self.former_keys.insert(key, for_ipv4);
@@ -339,6 +341,7 @@ impl Drafts<'_> {
         let has_several_backends = vips.iter().any(|(_, backends)| backends.contains(','));
         let fields: &[&'static str] = match key.families {
             // A cached flow matches each hashed field. Without the ports, one flow serves many connections.
+            // Any field keeps OVN from using `dp_hash`, even one that an IPv6 packet lacks.
             _ if !has_several_backends => &["ip_dst"],
             Families::One(Family::IPv4) => &["ip_src", "ip_dst", "tp_src", "tp_dst"],
             Families::One(Family::IPv6) => &["ipv6_src", "ipv6_dst", "tp_src", "tp_dst"],
