@@ -17,23 +17,23 @@ use crate::support::*;
 
 type Answers = BTreeMap<Cell, String>;
 
+/// How fast a guest is asked.
 #[derive(Clone, Copy)]
-enum Round {
-    First,
-    Retry,
+enum Rate {
+    Usual,
+    /// Large messages that get no answer cost most upcalls. Together at the usual rate, they would starve each other again.
+    ForLostLargeCells,
 }
 
 /// An emulated guest that falls behind with its upcalls stays behind while clients retransmit. So
 /// it is asked for half a minute at a time, and only once it has time to spare.
-fn ask(cells: &[Cell], round: Round) -> Answers {
+fn ask(cells: &[Cell], rate: Rate) -> Answers {
     if !form_has("DATAPATH=kernel") {
         return ask_at_once(cells, 300, 0.8);
     }
-    let each_second = match round {
-        Round::First => setting("GUEST_RATE", 10),
-        // The unanswered cells are those that cost most upcalls. Together at the full rate, they
-        // would starve each other again.
-        Round::Retry => 3,
+    let each_second = match rate {
+        Rate::Usual => setting("GUEST_RATE", 10),
+        Rate::ForLostLargeCells => 3,
     };
     let idle_percent = "vmstat 1 2 | awk 'END { print $15 }'";
     let is_calm = |idle: &String| idle.trim().parse::<u8>().unwrap() >= 40;
@@ -68,11 +68,18 @@ fn ask_all(lab: &Lab, cells: Vec<Cell>) -> Answers {
     lab.forget_connections();
     let mut answers = Answers::new();
     let mut unanswered = cells;
-    let mut round = Round::First;
+    let mut is_first_round = true;
     let mut rounds_in_vain = 0;
     while !unanswered.is_empty() && rounds_in_vain < 2 {
-        answers.extend(ask(&unanswered, round));
-        round = Round::Retry;
+        if is_first_round {
+            answers.extend(ask(&unanswered, Rate::Usual));
+        } else {
+            let (large, small): (Vec<_>, Vec<_>) =
+                unanswered.iter().partition(|cell| cell.is_large());
+            answers.extend(ask(&small, Rate::Usual));
+            answers.extend(ask(&large, Rate::ForLostLargeCells));
+        }
+        is_first_round = false;
         let asked = unanswered.len();
         unanswered
             .retain(|cell| !cell.is_right(&answers[cell]) && server_in(&answers[cell]).is_none());

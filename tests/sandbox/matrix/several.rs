@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::{Itertools, iproduct};
 
 use super::cell::{Backend, Cell, Network, Policy, SEVERAL_PODS, Service, paths};
-use super::{Round, ask};
+use super::{Rate, ask};
 use crate::lab::*;
 use crate::support::*;
 
@@ -64,7 +64,7 @@ fn every_path_reaches_all_of_its_backends_and_no_other_and_with_affinity_one() {
             .filter(|(cell, seen)| !is_complete(cell, seen))
             .map(|(&cell, _)| cell)
             .collect_vec();
-        for (cell, answer) in ask(&open, Round::First) {
+        for (cell, answer) in ask(&open, Rate::Usual) {
             let Some(server) = server_in(&answer) else {
                 unanswered.entry(cell).or_default().push(answer);
                 continue;
