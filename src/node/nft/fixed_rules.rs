@@ -177,3 +177,28 @@ pub fn keyword(family: Family) -> &'static str {
 pub fn key_of(family: Family) -> String {
     format!("{} daddr . meta l4proto . th dport", keyword(family))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sctp_is_refused_before_a_network_serves_another_interface() {
+        let layout = Layout {
+            management: "ovn-k8s-mp0".into(),
+            bridge: "breth0".into(),
+            steering_ports: BTreeMap::new(),
+            has_networks: true,
+            has_egress: false,
+            has_xfrm_policies: false,
+            addresses: ["192.0.2.11".parse().ok(), "2001:db8::11".parse().ok()],
+        };
+        let mut script = Script::default();
+        script.host_table(&layout);
+        // The rule that is inserted last runs first.
+        let insert = format!("insert rule {HOST} from_outside ");
+        let rules = script.text.lines().rev().filter(|line| line.starts_with(&insert));
+        let refusals: Vec<_> = rules.map(|rule| rule.contains("@refused_outside")).collect();
+        assert_eq!(refusals, [true, true, false, false]);
+    }
+}
