@@ -195,10 +195,8 @@ impl Service {
 
     pub fn object(self) -> Object {
         let port = |&protocol: &&str| {
-            let has_node_port = protocol == "tcp" || !is_on_demand();
-            let node_port = if has_node_port { Some(self.node_port()) } else { None };
             json!({"name": protocol, "protocol": protocol.to_uppercase(), "port": 80,
-                "targetPort": 8080, "nodePort": node_port})
+                "targetPort": 8080, "nodePort": self.node_port()})
         };
         let policy = |is_local| if is_local { "Local" } else { "Cluster" };
         let pod = match self.backend {
@@ -215,13 +213,26 @@ impl Service {
             &self.addresses(Frontend::ClusterIp),
         )
         .ingress(&self.addresses(Frontend::IngressIp))
-        .set("spec.allocateLoadBalancerNodePorts", !is_on_demand())
+        .set("spec.allocateLoadBalancerNodePorts", true)
         .set("spec.externalIPs", external.split(' ').collect::<Value>())
         .set("spec.ports", protocols().iter().map(port).collect::<Value>())
         .set("spec.selector.pod", pod)
         .set("spec.sessionAffinity", affinity)
         .set("spec.externalTrafficPolicy", policy(self.is_externally_local()))
         .set("spec.internalTrafficPolicy", policy(self.is_internally_local()))
+    }
+
+    /// The Service as the agent gets it. ovnkube must not get this one, because without
+    /// `allocateLoadBalancerNodePorts` its hosts serve no NodePort at all (`ServiceTypeHasNodePort`).
+    pub fn handed_over(self) -> Object {
+        let object = self.object().handed_over();
+        if !is_on_demand() {
+            return object;
+        }
+        let udp = protocols().iter().position(|&protocol| protocol == "udp").unwrap();
+        object
+            .set("spec.allocateLoadBalancerNodePorts", false)
+            .set(&format!("spec.ports.{udp}.nodePort"), Value::Null)
     }
 }
 

@@ -89,9 +89,8 @@ fn ask_all(lab: &Lab, cells: Vec<Cell>) -> Answers {
     answers
 }
 
-fn create_services(lab: &Lab, network: Network, label: impl Fn(Object) -> Object) {
-    let services =
-        services(network).into_iter().map(|service| label(service.object()).0).collect_vec();
+fn create_services(lab: &Lab, network: Network, object_of: fn(Service) -> Object) {
+    let services = services(network).into_iter().map(|service| object_of(service).0).collect_vec();
     lab.apply(all![host_pod("n1"), host_pod("second1"), services]);
     lab.route("198.51.100.0/24 2001:db8:f::/64", "n1");
     lab.route("203.0.113.0/24 2001:db8:e::/64", "n1");
@@ -171,12 +170,16 @@ fn a_service_that_is_handed_over_answers_as_it_did_under_ovnkube() {
 pub fn compare_with_ovnkube(network: Network) -> Answers {
     let lab = Lab::new();
     // ovnkube-node misses the endpoints that come while it is writing their Service's rules.
-    without_ovnkube(|| create_services(&lab, network, |service| service));
+    without_ovnkube(|| create_services(&lab, network, Service::object));
     becomes(vec![services(network).len()], || node_ports_in(OVNKUBES_RULES, network));
     let theirs = ask_all(&lab, cells(network));
 
-    let hand_over =
-        || drop(lab.kubectl(&format!("label services -A -l test {PROXY_LABEL}=ovn-nb-agent")));
+    let hand_over = || {
+        let objects =
+            services(network).into_iter().map(|service| service.handed_over().label("test", "").0);
+        let manifests = manifests(&objects.collect_vec());
+        run(&mut shell("outside", "kubectl replace -f -"), manifests.as_bytes()).ok();
+    };
     // In a guest, ovnkube takes many minutes to delete its rules one by one.
     if form_has("DATAPATH=kernel") {
         without_ovnkube(hand_over)
@@ -192,7 +195,7 @@ pub fn compare_with_ovnkube(network: Network) -> Answers {
 #[test]
 fn every_cell_has_the_answer_that_ovnkube_was_recorded_to_give() {
     let (lab, network) = (Lab::new(), Network::Default);
-    create_services(&lab, network, Object::handed_over);
+    create_services(&lab, network, Service::handed_over);
     wait_for_the_agent(network);
     let recorded = std::fs::read_to_string(recording()).unwrap();
     let answers = recorded.lines().flat_map(|line| line.split_once(": ").unwrap().1.split(", "));
