@@ -126,6 +126,8 @@ fn wait_until_cold(network: Network) {
     let names = "ovn-nbctl --bare --columns name list Load_Balancer";
     let prefix = format!("{}/", network.namespace());
     for node in node_names().iter().filter(|&node| node != "n1") {
+        // A connection that ovnkube began and lost stays in conntrack for a day, and keeps its Service warm.
+        sh(node, "ovs-appctl dpctl/flush-conntrack");
         becomes(0, || sh(node, names).lines().filter(|name| name.starts_with(&prefix)).count());
     }
 }
