@@ -19,6 +19,7 @@ enum Verdict {
     RefusedWhereOvnkubeIgnoresLocal,
     AnsweredWhereOvnkubeIsSilent,
     AnsweredWhereOvnkubeResets,
+    AnsweredWhereOvnkubeSaysTooLong,
     HostSeesTheClient,
     /// A user-defined network's VRF has no route back through the second interface.
     MasqueradedOnSecondInterface,
@@ -42,6 +43,7 @@ fn verdict(cell: &Cell, ours: &str, theirs: &str) -> Verdict {
         ("refused", _) if cell.is_local() => Verdict::RefusedWhereOvnkubeIgnoresLocal,
         (_, "timeout") => Verdict::AnsweredWhereOvnkubeIsSilent,
         _ if theirs.contains("Connection reset") => Verdict::AnsweredWhereOvnkubeResets,
+        _ if theirs.contains("Message too long") => Verdict::AnsweredWhereOvnkubeSaysTooLong,
         _ if cell.must_keep_source() && is_on_host => Verdict::HostSeesTheClient,
         _ if cell.is_on_a_tenants_second_interface() && cell.kind == "sctp" => {
             Verdict::MasqueradedOnSecondInterface
