@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 
 use super::Answers;
-use super::cell::{Backend, Cell, Network};
+use super::cell::{Backend, Cell, Network, is_on_demand};
 use crate::lab::form_has;
 use crate::support::setting;
 
@@ -56,8 +56,10 @@ fn verdict(cell: &Cell, ours: &str, theirs: &str) -> Verdict {
 fn list_of_lost_cells(network: Network) -> String {
     let datapath = if form_has("DATAPATH=kernel") { "kernel" } else { "userspace" };
     let gateway = if form_has("GATEWAY=local") { "local" } else { "shared" };
+    // On demand the guests send no large datagrams to NodePorts, and both proxies then lose other cells.
+    let mode = if datapath == "kernel" && is_on_demand() { "-on-demand" } else { "" };
     format!(
-        "{}/tests/sandbox/matrix/lost/{datapath}-{gateway}-{}.txt",
+        "{}/tests/sandbox/matrix/lost/{datapath}-{gateway}{mode}-{}.txt",
         env!("CARGO_MANIFEST_DIR"),
         network.namespace()
     )
