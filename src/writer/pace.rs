@@ -10,7 +10,8 @@ use tokio::time::Instant;
 use crate::nbdb::{Error, Replica};
 
 const ROWS_PER_STEP: usize = 300;
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A step takes OVN several hundred milliseconds, so polling more often would only cost CPU.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// northd or ovn-controller may be down, so the writer waits no longer than this for a step.
 const MAX_WAIT: Duration = Duration::from_secs(3);
 
