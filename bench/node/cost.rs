@@ -69,7 +69,7 @@ pub fn report_cold_starts(kind: Kind, services: usize) -> Proxy {
         let proxy = Proxy::start_cold(kind);
         let mut least_rows = services;
         if kind == Kind::Agent(on_demand::FLAGS) {
-            on_demand::use_services(&proxy, on_demand::USUAL_PERCENT);
+            on_demand::use_services(&proxy, services, on_demand::USUAL_PERCENT);
             least_rows = services * on_demand::USUAL_PERCENT / 100;
         }
         let usage = net_usage(&proxy);

@@ -9,6 +9,7 @@ use crate::support::*;
 pub const NB_SOCKET: &str = "/run/ovn/ovnnb_db.sock";
 pub const SB_SOCKET: &str = "/run/ovn/ovnsb_db.sock";
 pub const KUBECONFIG: &str = "/shared/kubeconfig";
+pub const ETCD: &str = "198.18.0.4";
 
 const VSWITCHD: &str = "ovs-vswitchd";
 const PID_FILES: [(&str, &str); 6] = [

@@ -28,7 +28,7 @@ const NODES: usize = 250;
 type Step = fn(&Api);
 
 /// Each needs the cluster as those before it have left it.
-const STEPS: [(&str, Step); 12] = [
+const STEPS: [(&str, Step); 13] = [
     ("baseline", without_services),
     ("few", with_few_services),
     ("load", load),
@@ -46,6 +46,7 @@ const STEPS: [(&str, Step); 12] = [
         false => host::control("resume_network"),
     }),
     ("kube-proxy", |api| measure(api, Kind::KubeProxy)),
+    ("tenfold", |_| on_demand::report_tenfold()),
 ];
 
 fn main() {

@@ -21,14 +21,15 @@ const ROUND: usize = 200;
 const OUTSIDE: &str = "192.0.2.1";
 
 /// Sends a datagram from the host to this share of the Services, and waits until they have their rows.
-pub fn use_services(proxy: &Proxy, percent: usize) {
-    let services = workload::services(SERVICES, NODES).filter(|object| object["kind"] == "Service");
+pub fn use_services(proxy: &Proxy, count: usize, percent: usize) {
+    let services = workload::services(count, NODES).filter(|object| object["kind"] == "Service");
     // A step that shares no factor with ten keeps the workload's mix of kinds.
-    let chosen = services
-        .enumerate()
-        .filter(|(number, _)| number * 7_919 % SERVICES < SERVICES * percent / 100);
+    let chosen =
+        services.enumerate().filter(|(number, _)| number * 7_919 % count < count * percent / 100);
     let addresses =
         chosen.map(|(_, service)| service["spec"]["clusterIPs"][0].as_str().unwrap().to_owned());
+    // Past 50,000 Services the cluster IPs leave the sandbox's Service CIDR, and ovnkube gives the host no route to them.
+    host::output("ip route replace 10.97.0.0/16 via 10.244.1.1");
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
     for addresses in addresses.collect_vec().chunks(ROUND) {
         until("the Services to be warm", || {
@@ -50,7 +51,7 @@ pub fn use_services(proxy: &Proxy, percent: usize) {
 pub fn report_curve() {
     let proxy = Proxy::start_cold(Kind::Agent(FLAGS));
     for percent in [1, 10, 25, 50, 100] {
-        use_services(&proxy, percent);
+        use_services(&proxy, SERVICES, percent);
         report(
             &format!("{percent}% in use: Services with rows"),
             proxy.metric("programmed_services"),
@@ -59,10 +60,18 @@ pub fn report_curve() {
     }
 }
 
+/// A cold start with ten times the Services, on as many nodes as before.
+pub fn report_tenfold() {
+    let count = 10 * SERVICES;
+    host::control("stop_proxies");
+    workload::store(host::ETCD, workload::services(count, NODES));
+    cost::report_cold_starts(Kind::Agent(FLAGS), count);
+}
+
 /// A pod connects to cold Services, one after the other.
 pub fn report_cold_connections(api: &Api) {
     let mut proxy = Proxy::start_cold(Kind::Agent(FLAGS));
-    use_services(&proxy, USUAL_PERCENT);
+    use_services(&proxy, SERVICES, USUAL_PERCENT);
     let objects = (1..=ROUND).flat_map(|number| {
         let name = format!("{NAMESPACE}/cold{number}");
         [service(&name, &format!("10.96.220.{number}")), slice(&name, &[OUTSIDE])]

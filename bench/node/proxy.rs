@@ -7,6 +7,8 @@ use crate::host::{self, KUBECONFIG, NB_SOCKET, Processes};
 use crate::support::*;
 
 const AGENT_PORT: &str = "127.0.0.1:9480";
+/// Where `run.sh` puts the `nft` that the user has chosen for kube-proxy.
+const NFT_FOLDER: &str = "/shared/for-kube-proxy";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -121,7 +123,10 @@ fn kube_proxy() -> Daemon {
          --conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 \
          --conntrack-tcp-timeout-close-wait 0"
     );
-    start(command(&line), "kube-proxy")
+    let mut kube_proxy = command(&line);
+    let path = format!("{NFT_FOLDER}:{}", std::env::var("PATH").unwrap());
+    kube_proxy.env("PATH", path).env("LD_LIBRARY_PATH", NFT_FOLDER);
+    start(kube_proxy, "kube-proxy")
 }
 
 fn has_synced(kube_proxy: &Daemon) -> bool {

@@ -18,6 +18,12 @@ fi
 cp -fL "$PROGRAM" target/sandbox/ovn-nb-agent
 cp -fL "$1" target/sandbox/bench
 cp -fL "$(command -v kube-proxy)" target/sandbox/
+# kube-proxy spends most of its time in nft, so it gets the one that NFT names, with that one's libraries.
+rm -rf target/sandbox/for-kube-proxy
+if [[ -n ${NFT:-} ]]; then
+  mkdir target/sandbox/for-kube-proxy
+  ldd "$NFT" | awk '$2 == "=>" && $1 !~ /^libc\./ { print $3 }' | xargs cp -L -t target/sandbox/for-kube-proxy "$NFT"
+fi
 mapfile -t settings < <(env | grep -E '^(RUNS|SAMPLES|CHANGES|COLD_CONNECTIONS)=')
 mapfile -t steps < <(printf '%s\n' "${@:2}" | grep '^[a-z]')
 sandbox/sandbox.sh n1 env PATIENCE=1800 "${settings[@]}" bench "${steps[@]}"

@@ -2,12 +2,15 @@
 
 use fastrand::Rng;
 use itertools::{Itertools, chain};
+use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use super::{Object, ZONE_LABEL, global, service, slice};
+use super::{Object, ZONE_LABEL, command, global, run, service, slice};
 
 /// One Service in this many has 1,000 endpoints.
 const GIANT_EVERY: usize = 2500;
+/// What etcd takes in one transaction.
+const MAX_OPERATIONS: usize = 128;
 const PORTS: [(&str, &str, u16); 3] =
     [("http", "TCP", 80), ("tls", "TCP", 443), ("quic", "UDP", 443)];
 
@@ -113,4 +116,23 @@ fn endpoint(
         "targetRef": {"kind": "Pod", "namespace": "default", "name": format!("{service}-{:010x}", id as u32),
             "uid": uuid::Uuid::from_u128(id)},
     })
+}
+
+/// Writes straight into etcd, since the API server would take an hour to admit so many.
+pub fn store(etcd: &str, objects: impl Iterator<Item = Value>) {
+    let put = |object: Value| {
+        let text = |key| object["metadata"][key].as_str().unwrap();
+        let key = match object["kind"].as_str().unwrap() {
+            "Node" => format!("/registry/minions/{}", text("name")),
+            "Service" => format!("/registry/services/specs/default/{}", text("name")),
+            _ => format!("/registry/endpointslices/default/{}", text("name")),
+        };
+        let [key, value] = [key, object.to_string()].map(|it| ByteString(it.into()));
+        json!({"requestPut": {"key": key, "value": value}})
+    };
+    for puts in &objects.map(put).chunks(MAX_OPERATIONS) {
+        let line = format!("curl -sf --data-binary @- http://{etcd}:2379/v3/kv/txn");
+        run(&mut command(&line), json!({"success": puts.collect_vec()}).to_string().as_bytes())
+            .ok();
+    }
 }

@@ -7,7 +7,7 @@ use crate::services::{Inputs, Resolved, on_demand, resolve};
 use crate::settings::{ProgrammingMode, Settings};
 
 /// What OVN's daemons spend on one frontend's rows, beyond its trap. docs/performance.md has the measurement.
-const BYTES_PER_FRONTEND: usize = 110_000;
+const BYTES_PER_FRONTEND: usize = 85_000;
 /// A smaller saving is not worth the dependence on a live node agent.
 const MIN_MEGABYTES: usize = 50;
 
@@ -74,9 +74,9 @@ mod tests {
             ])
         };
         let ask = |cluster: Cluster| advice(&cluster.state, &cluster.settings);
-        let text = ask(cluster(1_000, "false")).unwrap();
-        assert!(text.contains("up to 500 Services") && text.contains("up to 55 MB"), "{text}");
+        let text = ask(cluster(2_000, "false")).unwrap();
+        assert!(text.contains("up to 1000 Services") && text.contains("up to 85 MB"), "{text}");
         assert_eq!(ask(cluster(100, "false")), None);
-        assert_eq!(ask(cluster(1_000, "true")), None);
+        assert_eq!(ask(cluster(2_000, "true")), None);
     }
 }
