@@ -32,7 +32,8 @@ sandbox-down:
 test-sandbox: FORMS = central,shared interconnect,shared interconnect,local
 test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel ovnkube,$(mode),networks) \
 	ovnkube,shared,vlan ovnkube,shared,kubelet
-test-chaos: FORMS = interconnect,shared,chaos interconnect,local,chaos $(if $(OVNKUBE),ovnkube$(COMMA)shared$(COMMA)chaos)
+test-chaos: FORMS = $(foreach mode,shared local,interconnect,$(mode),chaos interconnect,$(mode),chaos,on-demand) \
+	$(if $(OVNKUBE),ovnkube$(COMMA)shared$(COMMA)chaos)
 test-sandbox test-chaos test-cluster: build
 	scripts/setup.sh docker
 	sandbox/test.sh $(FORMS)
