@@ -347,6 +347,18 @@ pub fn docker(arguments: &[&str]) {
     run(Command::new("docker").args(arguments), b"").ok();
 }
 
+/// With cgroup v1, runc sometimes gives up freezing a busy container, and leaves it running.
+pub fn pause(name: &str) {
+    until(&format!("{name} to be paused"), || {
+        let ran = run(Command::new("docker").args(["pause", container(name)]), b"");
+        if ran.err.contains("unable to freeze") {
+            return false;
+        }
+        ran.ok();
+        true
+    });
+}
+
 /// One of an agent's metrics, without the prefix.
 pub fn metric(place: &str, name: &str) -> u64 {
     let (metrics, start) =
@@ -359,7 +371,7 @@ pub struct Paused<'a>(&'a [&'a str]);
 
 impl<'a> Paused<'a> {
     pub fn all(names: &'a [&'a str]) -> Self {
-        names.iter().for_each(|name| docker(&["pause", container(name)]));
+        names.iter().for_each(|name| pause(name));
         Self(names)
     }
 }

@@ -251,9 +251,9 @@ impl Fault {
             Self::Cordon(node) => _ = lab.kubectl(&format!("cordon n{node}")),
             Self::Unready(pod) => set_ready(lab, pod, false),
             Self::KillClusterRole(role) => docker(&["kill", container(role)]),
-            Self::PauseClusterRole(role) => docker(&["pause", container(role)]),
-            Self::StopApiServer => docker(&["pause", container("apiserver")]),
-            Self::StopEtcd => docker(&["pause", container("etcd")]),
+            Self::PauseClusterRole(role) => pause(role),
+            Self::StopApiServer => pause("apiserver"),
+            Self::StopEtcd => pause("etcd"),
             Self::SlowApiServer => {
                 let slow = "while [ -e /tmp/slow ]; do kill -STOP $pid; sleep 0.9; kill -CONT $pid; sleep 0.1; done";
                 sh(
