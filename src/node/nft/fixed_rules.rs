@@ -61,6 +61,9 @@ impl Layout {
 
 impl Script {
     pub fn host_table(&mut self, layout: &Layout) {
+        if layout.has_xfrm_policies {
+            self.include(HOST, include_str!("rules/xfrm.nft"), &[("$SEEN", hex(SEEN))]);
+        }
         self.dnat_hooks(HOST, layout);
         let unless_sctp = |family: Family| match layout.addresses[family as usize] {
             Some(_) => "meta l4proto != sctp".to_owned(),
@@ -93,9 +96,6 @@ impl Script {
         if layout.has_egress {
             let values = [("$LEAVING", leaving(&layout.management))];
             self.include(HOST, include_str!("rules/egress.nft"), &values);
-        }
-        if layout.has_xfrm_policies {
-            self.include(HOST, include_str!("rules/xfrm.nft"), &[("$SEEN", hex(SEEN))]);
         }
     }
 
@@ -182,22 +182,36 @@ pub fn key_of(family: Family) -> String {
 mod tests {
     use super::*;
 
-    #[test]
-    fn sctp_is_refused_before_a_network_serves_another_interface() {
+    fn host_table() -> String {
         let layout = Layout {
             management: "ovn-k8s-mp0".into(),
             bridge: "breth0".into(),
             steering_ports: BTreeMap::new(),
             has_networks: true,
-            has_egress: false,
-            has_xfrm_policies: false,
+            has_egress: true,
+            has_xfrm_policies: true,
             addresses: ["192.0.2.11".parse().ok(), "2001:db8::11".parse().ok()],
         };
         let mut script = Script::default();
         script.host_table(&layout);
+        script.text
+    }
+
+    #[test]
+    fn the_mark_that_passes_the_xfrm_policies_ends_first_when_the_table_is_deleted() {
+        let table = host_table();
+        let lines = table.lines().map(str::trim).filter(|line| !line.starts_with('#'));
+        let mut first_chain = lines.skip_while(|line| !line.contains("chain "));
+        assert_eq!(first_chain.next(), Some("chain mark_seen {"));
+        assert_eq!(first_chain.nth(1), Some("meta mark set meta mark map @seen"));
+    }
+
+    #[test]
+    fn sctp_is_refused_before_a_network_serves_another_interface() {
+        let table = host_table();
         // The rule that is inserted last runs first.
         let insert = format!("insert rule {HOST} from_outside ");
-        let rules = script.text.lines().rev().filter(|line| line.starts_with(&insert));
+        let rules = table.lines().rev().filter(|line| line.starts_with(&insert));
         let refusals: Vec<_> = rules.map(|rule| rule.contains("@refused_outside")).collect();
         assert_eq!(refusals, [true, true, false, false]);
     }
