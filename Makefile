@@ -2,7 +2,7 @@ ENV := bash scripts/env.sh
 COMMA := ,
 AGENT := $(or $(CARGO_TARGET_DIR),target)/debug/ovn-nb-agent
 
-.PHONY: build release demo test lint sandbox sandbox-down test-sandbox test-chaos test-cluster test-kube-proxy test-life-cycle test-liveness test-metallb test-ovnkube bench bench-central bench-growth bench-failover bench-liveness
+.PHONY: build release demo test lint sandbox sandbox-down test-sandbox test-chaos test-cluster test-e2e test-kube-proxy test-life-cycle test-liveness test-metallb test-ovnkube bench bench-central bench-growth bench-failover bench-liveness
 
 build:
 	scripts/setup.sh
@@ -30,11 +30,12 @@ sandbox-down:
 	sandbox/sandbox.sh down
 
 test-sandbox: FORMS = central,shared interconnect,shared interconnect,local
-test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel ovnkube,$(mode),networks) \
+test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel ovnkube,$(mode),networks ovnkube,$(mode),openshift) \
 	ovnkube,shared,vlan ovnkube,shared,kubelet
 test-chaos: FORMS = $(foreach mode,shared local,interconnect,$(mode),chaos interconnect,$(mode),chaos,on-demand) \
 	$(if $(OVNKUBE),ovnkube$(COMMA)shared$(COMMA)chaos)
-test-sandbox test-chaos test-cluster: build
+test-e2e: FORMS = ovnkube,shared,e2e,openshift
+test-sandbox test-chaos test-cluster test-e2e: build
 	scripts/setup.sh docker
 	sandbox/test.sh $(FORMS)
 
@@ -59,7 +60,7 @@ test-metallb: build
 	scripts/setup.sh docker kube-proxy
 	$(ENV) cargo test --locked --test metallb --no-run
 	$(ENV) unshare --map-root-user --net cargo test --offline --test metallb -- --nocapture --test-threads 1
-	sandbox/test.sh $(if $(OVNKUBE),ovnkube,interconnect),shared,metallb
+	sandbox/test.sh $(if $(OVNKUBE),$(foreach variant,metallb vrf,ovnkube$(COMMA)shared$(COMMA)$(variant)$(COMMA)openshift),interconnect$(COMMA)shared$(COMMA)metallb)
 
 test-ovnkube: build
 	scripts/setup.sh ovnkube

@@ -23,3 +23,5 @@ RUN apt-get update \
     && printf '%s\n' virtio_pci virtio_net 9pnet_virtio 9p >>/etc/initramfs-tools/modules \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends linux-image-amd64 \
     && rm -rf /var/lib/apt/lists/*
+# containerd needs the loopback plugin for a pod with its own network.
+RUN apt-get update && apt-get install -y --no-install-recommends containernetworking-plugins && rm -rf /var/lib/apt/lists/*

@@ -4,6 +4,8 @@
 # Where that cannot be pulled, debootstrap makes a base.
 # image.sh product FOLDER TAG
 # Builds the product's image around the program in that folder, and a pause image from it.
+# image.sh agnhost FOLDER
+# Builds the image of Kubernetes' e2e pods around the agnhost in that folder.
 set -euo pipefail
 cd "$(dirname "$0")"
 
@@ -29,6 +31,8 @@ build() { DOCKER_BUILDKIT=0 docker build --network host "$@"; }
 if [[ $stage == product ]]; then
   build -q --build-arg "BASE_IMAGE=$base" --build-arg "BUILD_IMAGE=$base" -f ../deploy/Dockerfile -t "$3" "$2"
   printf '%s\n' "FROM $3" 'ENTRYPOINT ["sleep", "infinity"]' | build -q -t ovn-nb-agent-pause -
+elif [[ $stage == agnhost ]]; then
+  build -q --build-arg "BASE_IMAGE=$base" -f agnhost.Dockerfile -t "$image" "$2"
 elif [[ $(docker image inspect -f '{{.Config.Labels.recipe}}' "$image" 2>/dev/null) != "$recipe" ]]; then
   build --label "recipe=$recipe" --build-arg "BASE_IMAGE=$base" --target "$stage" -t "$image" - <Dockerfile
 fi

@@ -4,6 +4,8 @@
 command_of_containerd() { echo containerd --config /run/containerd.toml; }
 command_of_kubelet() {
   echo kubelet --config /run/kubelet.yaml --kubeconfig "$KUBECONFIG" --hostname-override "n$NODE" --node-ip "192.0.2.1$NODE,2001:db8::1$NODE"
+  # A cloud's kubelet leaves the Node's addresses as they are.
+  [[ $SANDBOX_E2E == off ]] || echo --cloud-provider=external
 }
 command_of_scheduler() { echo kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0; }
 

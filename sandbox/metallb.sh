@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154 # layout.sh has the names.
 # FRR on the router and the nodes, and the real MetalLB and frr-k8s from METALLB.
 
 metallb=/opt/bin/metallb
@@ -29,6 +29,32 @@ start_bgp_router() {
   vtysh -f /tmp/router.conf
 }
 
+# A link between the router and n1 alone, with no address, for the sessions that cannot use the nodes' network.
+add_direct_link() { # REMOTE
+  ip link show direct &>/dev/null || wire direct 31 "$1"
+}
+
+# Makes the link of the client viaN the node's own, in the VRF red, from which Services and pods are reached through
+# the main table.
+vrf_destinations=(10.96.0.0/16 10.244.0.0/16 169.254.0.0/17)
+put_link_into_vrf() {
+  local subnet
+  ip link add red up type vrf table 200
+  ip -n "via$NODE" link set via netns $$
+  ip link set via master red up
+  ip address add "192.0.2.2$NODE/24" dev via
+  sysctl -qw net.ipv4.conf.via.arp_ignore=1
+  for subnet in "${vrf_destinations[@]}"; do ip rule add priority 998 to "$subnet" lookup main; done
+}
+
+take_link_out_of_vrf() {
+  local subnet
+  for subnet in "${vrf_destinations[@]}"; do ip rule delete priority 998 to "$subnet"; done
+  ip link delete red
+  ip link set via netns "via$NODE"
+  give_addresses "-n via$NODE" via "192.0.2.2$NODE" "2001:db8::2$NODE" "192.0.2.1$NODE" "2001:db8::1$NODE"
+}
+
 start_frr_k8s() {
   [[ ! -e /run/frr_k8s.pid ]] || return 0
   start_frr
@@ -48,7 +74,7 @@ reload_frr_when_told() {
 
 command_of_frr_k8s() {
   echo env FRR_CONFIG_FILE=/run/frr-k8s.conf FRR_RELOADER_PID_FILE=/run/reloader.number \
-    $metallb/frr-k8s-controller "--node-name=n$NODE" --namespace=frr-k8s-system "--pod-name=frr-k8s-n$NODE"
+    $metallb/frr-k8s-controller "--node-name=n$NODE" "--namespace=$frr_k8s_namespace" "--pod-name=frr-k8s-n$NODE"
 }
 
 command_of_metallb_controller() {
@@ -60,7 +86,7 @@ stop_metallb() { stop_if_running speaker metallb_controller; }
 
 # With memberlist, as its manifests have it.
 command_of_speaker() {
-  echo env METALLB_BGP_TYPE=frr-k8s $metallb/speaker --namespace=metallb-system --frrk8s-namespace=frr-k8s-system \
+  echo env METALLB_BGP_TYPE=frr-k8s $metallb/speaker --namespace=metallb-system "--frrk8s-namespace=$frr_k8s_namespace" \
     "--node-name=n$NODE" "--pod-name=speaker-n$NODE" "--ml-bindaddr=192.0.2.1$NODE" --ml-bindport=7946 \
     --ml-labels=app=metallb,component=speaker
 }

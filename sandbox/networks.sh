@@ -6,7 +6,13 @@ network_pods() { # NODE
   if (($1 == 1)); then echo r1a r1b b1a b1b; else echo r2b b2b; fi
 }
 
-namespace_of() { if [[ $1 == r* ]]; then echo red; else echo blue; fi; }
+namespace_of() { # POD
+  case $1 in
+    r*) echo red ;;
+    b*) echo blue ;;
+    g*) echo green ;;
+  esac
+}
 
 # Multus would bring this CRD.
 define_attachments() {
@@ -52,17 +58,36 @@ spec:
 END
 }
 
-# A Pod's status has its addresses on the default network, where ovnkube sometimes skips one.
+# A test adds this one, of layer 3. Its subnets are its own, so it can be connected to red.
+define_green_network() {
+  kubectl apply -f - <<END
+apiVersion: v1
+kind: Namespace
+metadata: {name: green, labels: {k8s.ovn.org/primary-user-defined-network: ""}}
+---
+apiVersion: k8s.ovn.org/v1
+kind: UserDefinedNetwork
+metadata: {name: tenant-net, namespace: green}
+spec:
+  topology: Layer3
+  layer3: {role: Primary, subnets: [{cidr: 10.129.0.0/16, hostSubnet: 24}, {cidr: "fd11::/48", hostSubnet: 64}]}
+END
+}
+
 register_network_pods() { # NODE
-  local pod namespace addresses
-  for pod in $(network_pods "$1"); do
-    namespace=$(namespace_of "$pod")
-    kubectl run -n "$namespace" "$pod" --image=none --labels="pod=p${pod:1}" --overrides="{\"spec\":{\"nodeName\":\"n$1\"}}"
-    wait_for "the addresses of $pod" sh -c "kubectl get pod -n $namespace $pod -o yaml | grep -F 10.128. | grep -F 10.244."
-    mapfile -t addresses < <(kubectl get pod -n "$namespace" "$pod" -o yaml |
-      grep -oP '"default":\{"ip_addresses":\[\K[^]]*' | grep -oP '[^"]+(?=/)')
-    run_pod "$namespace" "$pod" "${addresses[@]}"
-  done
+  local pod
+  for pod in $(network_pods "$1"); do register_network_pod "$pod"; done
+}
+
+# A Pod's status has its addresses on the default network, where ovnkube sometimes skips one.
+register_network_pod() { # POD
+  local namespace addresses
+  namespace=$(namespace_of "$1")
+  kubectl run -n "$namespace" "$1" --image=none --labels="pod=p${1:1}" --overrides="{\"spec\":{\"nodeName\":\"n${1:1:1}\"}}"
+  wait_for "the addresses of $1" sh -c "kubectl get pod -n $namespace $1 -o yaml | grep '10\.12[89]\.' | grep -F 10.244."
+  mapfile -t addresses < <(kubectl get pod -n "$namespace" "$1" -o yaml |
+    grep -oP '"default":\{"ip_addresses":\[\K[^]]*' | grep -oP '[^"]+(?=/)')
+  run_pod "$namespace" "$1" "${addresses[@]}"
 }
 
 # In local gateway mode, ovnkube v1.3.0 routes these networks' Local IPv6 traffic to the default
@@ -81,10 +106,12 @@ END
 start_network_pods() {
   local pod
   drop_looping_packets
-  for pod in $(network_pods "$NODE"); do
-    ip netns add "$pod"
-    ip -n "$pod" link set lo up
-    wait_for "the network of $pod" attach_pod "$(namespace_of "$pod")" "$pod"
-    ip netns exec "$pod" peer serve "$pod" &
-  done
+  for pod in $(network_pods "$NODE"); do start_network_pod "$pod"; done
+}
+
+start_network_pod() { # POD
+  ip netns add "$1"
+  ip -n "$1" link set lo up
+  wait_for "the network of $1" attach_pod "$(namespace_of "$1")" "$1"
+  setsid ip netns exec "$1" peer serve "$1" </dev/null &>/dev/null &
 }

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154 # layout.sh has the names.
 # A node: its links, Open vSwitch and OVN, its pods and clients, and the agent's parts.
 # NODE is its number. Its network comes from imitation.sh or ovnkube.sh, which each define
 # start_network and plug_pod.
@@ -74,6 +74,7 @@ command_of_node_agent() {
 # An emulated node can stand still for longer than a dead one goes unnoticed, so it has no key.
 shared_flags() {
   [[ $SANDBOX_DATAPATH == kernel ]] || echo --cluster-key-file=/shared/cluster.key
+  [[ $SANDBOX_LAYOUT != openshift ]] || openshift_agent_flags
   [[ ! -e /shared/flags ]] || cat /shared/flags
 }
 
@@ -134,7 +135,8 @@ END
 start_open_vswitch() {
   local type=netdev mac=02:00:00:00:00:1$NODE uplink=wire tag=()
   [[ $SANDBOX_DATAPATH != kernel ]] || type=system
-  mkdir -p /run/openvswitch /run/ovn
+  mkdir -p /run/openvswitch
+  make_nb_folder
   ovsdb-tool create /run/openvswitch/conf.db /usr/share/openvswitch/vswitch.ovsschema
   ovsdb-server /run/openvswitch/conf.db --remote=punix:/run/openvswitch/db.sock --detach --pidfile
   ovs-vsctl --no-wait init -- set Open_vSwitch . "external_ids:system-id=$(chassis_id "$NODE")" \
@@ -142,11 +144,11 @@ start_open_vswitch() {
   start vswitchd
   leave_to_ovs wire
   ip link set wire up
-  [[ $SANDBOX_VLAN == off ]] || { start_trunk $type && uplink=uplink tag=(-- set Port breth0 tag=100); }
+  [[ $SANDBOX_VLAN == off ]] || { start_trunk $type && uplink=uplink tag=(-- set Port "$bridge" tag=100); }
   ovs-vsctl add-br br-int -- set Bridge br-int "datapath_type=$type" fail_mode=secure \
-    -- add-br breth0 -- set Bridge breth0 "datapath_type=$type" "other_config:hwaddr=$mac" \
-    -- br-set-external-id breth0 bridge-uplink $uplink -- add-port breth0 $uplink "${tag[@]}"
-  give_addresses "" breth0 "192.0.2.1$NODE" "2001:db8::1$NODE" 192.0.2.1 2001:db8::1
+    -- add-br "$bridge" -- set Bridge "$bridge" "datapath_type=$type" "other_config:hwaddr=$mac" \
+    -- br-set-external-id "$bridge" bridge-uplink $uplink -- add-port "$bridge" $uplink "${tag[@]}"
+  give_addresses "" "$bridge" "192.0.2.1$NODE" "2001:db8::1$NODE" 192.0.2.1 2001:db8::1
 }
 
 # On the userspace datapath, the first packet to a tunnel peer whose MAC is unknown would be lost.
@@ -155,7 +157,7 @@ teach_tunnel_peers() {
   [[ $SANDBOX_DATAPATH != kernel ]] || return 0
   wait_for "Open vSwitch" ovs-appctl tnl/neigh/aging 3600
   for peer in $SANDBOX_NODES; do
-    wait_for "the gateway bridge" ovs-appctl tnl/neigh/set breth0 "192.0.2.1$peer" "02:00:00:00:00:1$peer"
+    wait_for "the gateway bridge" ovs-appctl tnl/neigh/set "$bridge" "192.0.2.1$peer" "02:00:00:00:00:1$peer"
   done
 }
 
@@ -210,8 +212,12 @@ start_node() {
   wait_for "the cluster's objects" test -e /shared/registered
   if [[ $SANDBOX_NETWORKS == on ]]; then systemd-stand-in & fi
   start_network
-  start_pod a 3
-  start_pod b 4
+  if [[ $SANDBOX_E2E == on ]]; then
+    start_e2e_kubelet
+  else
+    start_pod a 3
+    start_pod b 4
+  fi
   [[ $SANDBOX_NETWORKS == off ]] || start_network_pods
   if [[ $SANDBOX_KUBELET == on ]]; then start_kubelet; else start node_agent; fi
   exec peer serve "n$NODE"

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154 # layout.sh has the names.
 # The network as a real ovnkube makes it, in interconnect mode.
 
 cni_configuration=/run/cni/10-ovn-kubernetes.conf
@@ -7,10 +7,11 @@ cni_configuration=/run/cni/10-ovn-kubernetes.conf
 ovnkube_flags() {
   echo --k8s-kubeconfig "$KUBECONFIG" --cluster-subnets 10.244.0.0/16/24,fd00::/16/64 \
     --k8s-service-cidrs 10.96.0.0/16,fd96::/112 --gateway-mode "$SANDBOX_GATEWAY" --nodeport \
-    --host-network-namespace ovn-host-network --enable-svc-template-support \
+    --host-network-namespace "$host_network_namespace" --enable-svc-template-support \
     --gateway-v4-masquerade-subnet 169.254.0.0/17 --gateway-v6-masquerade-subnet fd69::/112
   [[ $SANDBOX_EGRESS_IP == off ]] || echo --enable-egress-ip
-  [[ $SANDBOX_NETWORKS == off ]] || echo --enable-multi-network --enable-network-segmentation
+  [[ $SANDBOX_NETWORKS == off ]] || echo --enable-multi-network --enable-network-segmentation --enable-network-connect
+  [[ $SANDBOX_LAYOUT != openshift ]] || openshift_ovnkube_flags
   [[ $SANDBOX_VLAN == off ]] || echo --gateway-vlanid 100
   # Newer versions have only interconnect, and no flags for it.
   ! grep -q -- --enable-interconnect /opt/bin/ovnkube.help || echo --enable-interconnect ${NODE:+--zone "n$NODE"}
@@ -19,7 +20,7 @@ ovnkube_flags() {
 # It insists on a token, though it has a kubeconfig.
 command_of_ovnkube() {
   [[ $SANDBOX_DATAPATH == kernel ]] || echo env "PATH=/sandbox/userspace:$PATH"
-  echo ovnkube --init-ovnkube-controller "n$NODE" --init-node "n$NODE" --gateway-interface breth0 \
+  echo ovnkube --init-ovnkube-controller "n$NODE" --init-node "n$NODE" --gateway-interface "$bridge" \
     --cni-conf-dir "$(dirname $cni_configuration)" --k8s-token unused
   ovnkube_flags
 }
@@ -30,8 +31,9 @@ command_of_manager() {
 }
 
 start_cluster_manager() {
-  kubectl create namespace ovn-kubernetes
-  kubectl create namespace ovn-host-network
+  kubectl create namespace "$ovnkube_namespace"
+  kubectl create namespace "$host_network_namespace"
+  [[ $SANDBOX_LAYOUT != openshift ]] || write_openshift_config
   kubectl apply --server-side -f /opt/bin/crds
   [[ $SANDBOX_NETWORKS == off ]] || define_attachments
   start manager

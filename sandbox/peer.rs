@@ -1,4 +1,4 @@
-//! The sandbox's server and client. A server answers on port 8080 with its own name and the
+//! The sandbox's server and client. A server answers on port 8080, or on PORT, with its own name and the
 //! address that it saw.
 //!
 //! ```text
@@ -31,7 +31,7 @@ use nix::sys::socket::{
 };
 use socket2::{Domain, Protocol, Socket, Type};
 
-const LISTEN: SocketAddrV6 = SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 8080, 0, 0);
+const DEFAULT_PORT: u16 = 8080;
 const ARP: u16 = EtherType::ARP.0;
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// The time between the connections of a stream.
@@ -319,8 +319,10 @@ fn reply(name: &str, request: &str, client: SocketAddr) -> String {
     format!("HTTP/1.0 200 OK{END}{padding}{name} {}\n", client.ip().to_canonical())
 }
 
-fn serve(name: &str) -> io::Result<()> {
-    let udp = UdpSocket::bind(LISTEN)?;
+fn serve(name: &str) -> anyhow::Result<()> {
+    let port = std::env::var("PORT").map_or(Ok(DEFAULT_PORT), |port| port.parse())?;
+    let listen = SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, port, 0, 0);
+    let udp = UdpSocket::bind(listen)?;
     setsockopt(&udp, sockopt::Ipv6RecvPacketInfo, &true)?;
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -334,11 +336,10 @@ fn serve(name: &str) -> io::Result<()> {
             let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
             let own = v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()));
             own.map(|own| {
-                scope
-                    .spawn(move || serve_streams(name, Protocol::SCTP, (own, LISTEN.port()).into()))
+                scope.spawn(move || serve_streams(name, Protocol::SCTP, (own, port).into()))
             });
         }
-        serve_streams(name, Protocol::TCP, LISTEN.into())
+        Ok(serve_streams(name, Protocol::TCP, listen.into())?)
     })
 }
 

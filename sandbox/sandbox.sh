@@ -24,6 +24,17 @@ choose_form() {
   if [[ $SANDBOX_NETWORK != central ]]; then
     export SANDBOX_NB=unix:/run/ovn/ovnnb_db.sock SANDBOX_SB=unix:/run/ovn/ovnsb_db.sock SANDBOX_SERVICES=labelled
   fi
+  [[ ${SANDBOX_LAYOUT:-upstream} =~ ^(upstream|openshift)$ ]] || refuse "SANDBOX_LAYOUT is upstream or openshift."
+  if [[ ${SANDBOX_LAYOUT:-} == openshift ]]; then
+    [[ $SANDBOX_NETWORK == ovnkube ]] || refuse "OpenShift's layout needs SANDBOX_NETWORK=ovnkube."
+    export SANDBOX_NB=unix:/run/ovn-ic/ovnnb_db.sock
+  fi
+  if [[ ${SANDBOX_E2E:-} == on ]]; then
+    [[ $SANDBOX_NETWORK,$SANDBOX_DATAPATH == ovnkube,userspace ]] ||
+      refuse "The e2e suite needs SANDBOX_NETWORK=ovnkube and SANDBOX_DATAPATH=userspace."
+    # That image has containerd.
+    export SANDBOX_IMAGE=guest
+  fi
   [[ ${SANDBOX_KUBELET:-} != on || $SANDBOX_DATAPATH == kernel ]] || refuse "A kubelet needs SANDBOX_DATAPATH=kernel."
   [[ ${SANDBOX_NETWORKS:-} != on || $SANDBOX_NETWORK,$SANDBOX_DATAPATH == ovnkube,kernel ]] ||
     refuse "User-defined networks need SANDBOX_NETWORK=ovnkube and SANDBOX_DATAPATH=kernel."
@@ -53,6 +64,15 @@ gather_for_kubelet() {
   cp -L "$(command -v kubelet)" "$(command -v kube-scheduler)" target/sandbox/
 }
 
+gather_for_e2e() {
+  local folder=${E2E:?set it to a folder with the programs e2e.test, ginkgo, agnhost and coredns}
+  cp -L "$folder"/{e2e.test,ginkgo,coredns} "$(command -v kubelet)" "$(command -v kube-scheduler)" target/sandbox/
+  mkdir target/sandbox/image
+  cp -L "$folder/agnhost" target/sandbox/image/
+  sandbox/image.sh agnhost "$PWD/target/sandbox/image"
+  docker save -o target/sandbox/images.tar ovn-nb-agent-agnhost
+}
+
 up() {
   local built=${CARGO_TARGET_DIR:-target}/debug name nodes=()
   choose_form
@@ -70,6 +90,7 @@ up() {
     "$(command -v kube-controller-manager)" "$(command -v kubectl)" target/sandbox/
   [[ $SANDBOX_NETWORK != ovnkube ]] || gather_ovnkube
   [[ ${SANDBOX_KUBELET:-} != on ]] || gather_for_kubelet
+  [[ ${SANDBOX_E2E:-} != on ]] || gather_for_e2e
   cp -rL deploy target/sandbox/
   cp -L "$(command -v helm4)" target/sandbox/helm
   compose up -d --no-build outside central etcd apiserver controller-manager agent agent2 "${nodes[@]}"
@@ -86,7 +107,7 @@ up() {
 way_to() { # PLACE
   local host=$1
   case $1 in
-    [prb][1-5][ab] | via[1-5] | side[1-5]) host=n${1//[a-z]/} ;;
+    [prbg][1-5][ab] | via[1-5] | side[1-5]) host=n${1//[a-z]/} ;;
     far) host=outside ;;
   esac
   grep -s "^$host=" $state | cut -d= -f2 || refuse "The sandbox has no $1; start it with make sandbox."

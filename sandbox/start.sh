@@ -4,8 +4,10 @@
 set -euo pipefail
 cd /
 source sandbox/cluster.sh
+source sandbox/layout.sh
 source sandbox/node.sh
 source sandbox/kubelet.sh
+source sandbox/e2e.sh
 source sandbox/metallb.sh
 source sandbox/networks.sh
 source sandbox/bench.sh
@@ -69,6 +71,7 @@ apiserver() {
   mapfile -t flags < <(prepare_api_server /shared 198.18.0.5 http://198.18.0.4:2379)
   # Real pods need their service accounts' tokens.
   [[ $SANDBOX_KUBELET == off ]] || flags=("${flags[@]/#--disable-admission/--enable-admission}")
+  [[ $SANDBOX_E2E == off ]] || mapfile -t flags < <(e2e_api_server_flags "${flags[@]}")
   # Tests kill it, and a new container would make new keys.
   while true; do
     kube-apiserver "${flags[@]}" &
@@ -102,6 +105,7 @@ controller_manager() {
   start_cluster_manager
   openssl rand -hex 32 >/shared/cluster.key
   touch /shared/registered
+  [[ $SANDBOX_E2E == off ]] || run_e2e_control_plane
   for n in $SANDBOX_NODES; do register_pod "$n" a 3 && register_pod "$n" b 4; done
   if [[ $SANDBOX_NETWORKS == on ]]; then
     define_networks

@@ -14,6 +14,7 @@ mod controller;
 mod egress;
 mod failover;
 mod handover;
+mod idling;
 mod inspect;
 mod install;
 mod kube;

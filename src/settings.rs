@@ -60,6 +60,8 @@ pub struct EgressSettings {
     pub join_subnets: Vec<IpNet>,
     /// The networks that tenants may name, each with its routing table.
     pub networks: BTreeMap<String, u32>,
+    /// Whether ovnkube's own egress services are on too. It then has each `EgressService` whose Service it can see.
+    pub is_beside_ovnkube: bool,
 }
 
 impl Settings {
@@ -84,15 +86,20 @@ impl Settings {
             ("--cluster-ips-on-switches", self.cluster_ips_on_switches.to_string()),
             ("--egress", self.egress.is_some().to_string()),
         ];
-        if let Some(EgressSettings { join_subnets, networks }) = &self.egress {
+        if let Some(EgressSettings { join_subnets, networks, is_beside_ovnkube }) = &self.egress {
             let networks = networks.iter().map(|(name, table)| format!("{name}={table}")).join(",");
             flags.push(("--join-subnets", subnets(join_subnets)));
             flags.push(("--egress-networks", networks));
+            flags.push(("--egress-beside-ovnkube", is_beside_ovnkube.to_string()));
         }
         if let Some(metallb) = &self.metallb {
             flags.push(("--metallb-namespace", metallb.namespace.clone()));
         }
         flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()
+    }
+
+    pub fn is_egress_beside_ovnkube(&self) -> bool {
+        self.egress.as_ref().is_some_and(|egress| egress.is_beside_ovnkube)
     }
 
     pub fn allows_external_ip(&self, address: IpAddr) -> bool {

@@ -66,11 +66,16 @@ node:
   port: 9483
   # The host's folder with the sockets of Open vSwitch and NB. The pod has it as /var/run/openvswitch.
   socketFolder: /var/run/openvswitch
+  # The host's folder with NB's socket, if that is another. The pod has it as /var/run/ovn, for node.nb to name.
+  nbSocketFolder: ""
   # The host's folder in which a node keeps what it needs to restart without the API server.
   stateDir: /var/lib/ovn-nb-agent
   # With interconnect, each node's NB. In a cluster with a central NB it is not used.
   nb: unix:/var/run/openvswitch/ovnnb_db.sock
   extraArgs: []
+  # Every Linux node must run a node agent before a Service is handed over.
+  nodeSelector: {}
+  affinity: {}
   # If empty, every taint is tolerated.
   tolerations: []
   resources: {requests: {cpu: 20m, memory: 96Mi}}

@@ -15,13 +15,14 @@ use crate::cluster::{Informer, State, Watches};
 use crate::failover::election::reachability::NODE_AGENT_PORT;
 use crate::handover::cleanup;
 use crate::inspect::http::{self, Loops};
-use crate::misses;
+use crate::kube::Recorder;
 use crate::node::{self, FromNb, Host, StateDir};
 use crate::offline::once;
 use crate::util::metrics::Metrics;
 use crate::writer::inspection::answer_without_nb;
 use crate::writer::moves::Mailbox;
 use crate::writer::{self, ToNode};
+use crate::{idling, misses};
 
 /// The agent on each node: steers outside traffic into OVN, does source NAT, announces addresses
 #[derive(Args)]
@@ -132,7 +133,10 @@ impl Node {
                 peers.as_ref(),
                 options,
             );
-            let mut loops = vec![nb.boxed_local(), host.boxed_local()];
+            let bridge = config.open_vswitch().openflow_socket();
+            let recorder = Recorder::new(client.clone(), metrics.dropped_events.clone());
+            let wake = idling::run(&bridge, informer, &recorder).map(Ok);
+            let mut loops = vec![nb.boxed_local(), host.boxed_local(), wake.boxed_local()];
             if let Some(peers) = &peers {
                 loops.push(peers.run(informer).boxed_local());
             }

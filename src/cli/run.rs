@@ -132,9 +132,12 @@ fn cluster_role<'a>(daemon: &'a Daemon, settings: &'a Settings) -> Vec<Loop<'a>>
         let agents = Agents::new(client.clone(), namespace.into());
         let driver = Driver::new(agents, informer, settings, DEFAULT_RATE);
         let hand_overs = Controller::new(driver, config.hand_over_namespaces.as_deref(), metrics);
-        loops.push(hand_overs.run(is_leading).map(Ok).boxed_local());
+        loops.push(hand_overs.run(is_leading.clone()).map(Ok).boxed_local());
     }
-    if settings.metallb.is_some() {
+    if let Some(metallb) = &settings.metallb {
+        let statuses =
+            controller::statuses::run(client, informer, settings, &metallb.namespace, is_leading);
+        loops.push(statuses.map(Ok).boxed_local());
         loops.push(controller::last_good::run(client, informer).map(Ok).boxed_local());
     }
     if config.install_crds {

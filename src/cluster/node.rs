@@ -8,7 +8,7 @@ use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 
 use crate::kube::object::{self, Invalid, Kind, Metadata, each, raw_object};
-use crate::ovnkube::keys::DPU_HOST_LABEL;
+use crate::ovnkube::keys::DPU_HOST_LABELS;
 use crate::ovnkube::names::DEFAULT_GATEWAY_BRIDGE;
 use crate::ovnkube::{self, Gateway, GatewayMode, NodeAnnotations};
 use crate::util::net::{self, Family};
@@ -47,7 +47,7 @@ impl Node {
 
     /// Whether the node's Open vSwitch runs on a DPU, out of the node agent's reach.
     pub fn is_dpu_host(&self) -> bool {
-        self.labels.contains_key(DPU_HOST_LABEL)
+        DPU_HOST_LABELS.iter().any(|&label| self.labels.contains_key(label))
     }
 
     pub fn is_control_plane(&self) -> bool {

@@ -9,8 +9,10 @@ use serde::Deserialize;
 
 use crate::egress::api::EgressAnnotations;
 use crate::handover::api::{HandOverMetadata, Phase};
+use crate::idling::api::Idling;
 use crate::kube::Labels;
 use crate::kube::object::{self, Invalid, Kind, Metadata, each, raw_object, word};
+use crate::ovnkube::keys::LOCAL_FALLBACK_ANNOTATION;
 use crate::pools::api::{GrantRecord, PoolAnnotations};
 use crate::settings::Served;
 use crate::util::net::{self, Family, Protocol};
@@ -44,6 +46,9 @@ pub struct Service {
     pub ingress: Box<[Ingress]>,
     pub internal_policy: TrafficPolicy,
     pub external_policy: TrafficPolicy,
+    /// Whether, under the external policy `Local`, a node without an endpoint serves as under `Cluster`.
+    pub has_local_fallback: bool,
+    pub idling: Idling,
     /// The timeout of `ClientIP` affinity, in seconds.
     pub affinity: Option<u32>,
     /// The Service's selector, which is kept only if the Service has affinity.
@@ -320,6 +325,8 @@ impl Kind for Service {
             pool,
             proxy: proxy(&metadata),
             hand_over: HandOverMetadata::parse(&metadata),
+            has_local_fallback: metadata.annotation(LOCAL_FALLBACK_ANNOTATION).is_some(),
+            idling: Idling::parse(&metadata),
             kind,
             has_selector,
             cluster_ips: cluster_ips(kind, spec.cluster_ip, spec.cluster_ips)?,

@@ -47,9 +47,12 @@ pub struct Config {
     /// reaches them from its management address
     #[arg(long, help_heading = "What to serve")]
     cluster_ips_on_switches: bool,
-    /// Serve egress services; ovnkube's own must be off
+    /// Serve egress services; ovnkube's own must be off, unless --egress-beside-ovnkube is given
     #[arg(long, help_heading = "What to serve")]
     egress: bool,
+    /// With --egress, leave to ovnkube the EgressServices of the Services that are not handed over
+    #[arg(long, help_heading = "What to serve")]
+    egress_beside_ovnkube: bool,
     /// The networks that egress services may name, each as NAME=TABLE or a table's number
     #[arg(long, value_name = "NETWORK", value_delimiter = ',', value_parser = network)]
     #[arg(help_heading = "What to serve")]
@@ -193,6 +196,7 @@ impl Config {
         let egress = EgressSettings {
             join_subnets: self.join_subnets.clone(),
             networks: self.egress_networks.iter().cloned().collect(),
+            is_beside_ovnkube: self.egress_beside_ovnkube,
         };
         let metallb = MetalLbSettings {
             namespace: self.metallb_namespace.clone(),
@@ -252,7 +256,7 @@ impl Config {
         }
     }
 
-    fn open_vswitch(&self) -> OpenVswitch {
+    pub fn open_vswitch(&self) -> OpenVswitch {
         OpenVswitch {
             database: self.ovs_db.clone(),
             integration_bridge: self.integration_bridge.clone(),

@@ -8,10 +8,10 @@ use serde_json::{Map, json};
 use super::patcher::{Patch, Target};
 use crate::cluster::{FAILOVER_ANNOTATION, State};
 use crate::egress::api::LAST_GOOD_ANNOTATION;
-use crate::egress::{EgressServices, Request, host_label};
+use crate::egress::{EgressServices, Request, is_agents_label, label_to_set};
 use crate::failover::election::{Rejection, Role};
 use crate::kube::ObjectEvent;
-use crate::ovnkube::keys::{EGRESS_HOST_ANNOTATION, EGRESS_HOST_LABEL_PREFIX};
+use crate::ovnkube::keys::EGRESS_HOST_ANNOTATION;
 use crate::pools::api::ANNOUNCER_ANNOTATION;
 use crate::settings::Settings;
 use crate::util::{Name, Text};
@@ -40,10 +40,13 @@ impl Recorded<'_> {
         state: &State,
         settings: &Settings,
     ) -> impl Iterator<Item = Patch> + use<> {
-        chain(self.status_patch(state), self.annotation_patch(state, settings))
+        chain(self.status_patch(state, settings), self.annotation_patch(state, settings))
     }
 
-    fn status_patch(&self, state: &State) -> Option<Patch> {
+    fn status_patch(&self, state: &State, settings: &Settings) -> Option<Patch> {
+        if settings.is_egress_beside_ovnkube() {
+            return None;
+        }
         let resource = state.egress_services.get(self.name)?;
         if resource.host.as_deref() == self.host.node || state.services.is_malformed(self.name) {
             return None;
@@ -73,9 +76,8 @@ impl Recorded<'_> {
         }
         if settings.egress.is_some() {
             let recorded = service.egress.as_deref();
-            // An `EgressService` has its host in its own status, and not in the annotation.
             let host = match self.request {
-                Some(request) if !request.by_resource => self.host.node,
+                Some(request) if !request.is_host_in_status => self.host.node,
                 _ => None,
             };
             if recorded.and_then(|egress| egress.host.as_deref()) != host {
@@ -120,7 +122,7 @@ pub fn label_patches<'a>(
 ) -> Vec<Patch> {
     let mut labels = Vec::new();
     for (name, request) in egress.requests() {
-        if let Some(label) = host_label(name, state, settings) {
+        if let Some(label) = label_to_set(name, state, settings) {
             labels.push((name, request, label));
         }
     }
@@ -142,7 +144,7 @@ pub fn label_patches<'a>(
         // A null removes a label.
         let mut changes: BTreeMap<&str, Option<&str>> = BTreeMap::new();
         for label in node.labels.keys().map(Text::as_str) {
-            if label.starts_with(EGRESS_HOST_LABEL_PREFIX)
+            if is_agents_label(label, settings)
                 && !desired.contains(&(host, label))
                 && !kept.contains(label)
             {

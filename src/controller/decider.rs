@@ -4,6 +4,7 @@ use super::addresses::Addresses;
 use super::decision::{Decision, DecisionInputs};
 use super::frr;
 use super::hosts::Hosts;
+use super::idling::Waking;
 use crate::cluster::State;
 use crate::egress::EgressServices;
 use crate::kube::ObjectEvent;
@@ -19,11 +20,17 @@ pub struct Decider {
     pub egress: EgressServices,
     pub hosts: Hosts,
     pub addresses: Addresses,
+    pub waking: Waking,
 }
 
 impl Decider {
     pub fn new(addresses: Addresses, state: &State, settings: &Settings) -> Self {
-        Self { egress: EgressServices::new(state, settings), hosts: Hosts::default(), addresses }
+        Self {
+            egress: EgressServices::new(state, settings),
+            hosts: Hosts::default(),
+            addresses,
+            waking: Waking::default(),
+        }
     }
 
     /// Makes one decision. Failover's patches go first, since only so many are sent at once.
@@ -40,6 +47,7 @@ impl Decider {
             frr::configure(bgp, state, pending, &mut decision);
         }
         self.addresses.allocate(inputs, &mut decision);
+        self.waking.mark(state, settings, &mut decision);
         decision.warnings.extend(ejections(state).chain(restorations(state)));
         decision
     }
@@ -70,7 +78,7 @@ fn ejections(state: &State) -> impl Iterator<Item = ObjectEvent> {
     })
 }
 
-/// Node agents cannot record Events, so they tell the leader.
+/// The Events for the nodes that have told the leader of restoring their rules.
 fn restorations(state: &State) -> impl Iterator<Item = ObjectEvent> {
     state.liveness.restorations.iter().filter_map(|(node, &times)| {
         let node = state.nodes.object(&Name::global(node))?;

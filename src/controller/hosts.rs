@@ -136,7 +136,8 @@ impl Hosts {
             }
             if self.corrections.is_paused(name) {
                 let message = "something keeps overwriting its host; \
-                               if that is ovnkube, run it without --enable-egress-service";
+                               if that is ovnkube, run it without --enable-egress-service, \
+                               or the agent with --egress-beside-ovnkube";
                 let warning = ObjectEvent::warning(name, state, "EgressHostContested", message);
                 decision.warnings.push(warning);
                 continue;

@@ -14,6 +14,7 @@ mod fencing;
 mod filters;
 mod frr;
 mod hosts;
+mod idling;
 pub mod last_good;
 mod patcher;
 mod patches;
@@ -21,6 +22,7 @@ mod pool_status;
 pub mod probe;
 mod prober;
 mod run;
+pub mod statuses;
 mod term;
 
 pub use self::fencing::FENCE_ANNOTATION;

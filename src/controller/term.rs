@@ -97,8 +97,9 @@ impl<'a> Term<'a> {
             || changed.pools
             || !egress.is_empty()
             || changed.services.iter().any(|name| state.is_egress_name(name))
+            || changed.dirty_services().any(|name| state.is_idling(name))
             || self.decider.addresses.is_waiting()
-            || self.end_of_pause().is_some_and(|end| end <= Instant::now());
+            || self.deadline().is_some_and(|end| end <= Instant::now());
         let start = Instant::now();
         // A standby that has taken over should not wait to be recorded.
         let is_urgent = changed.liveness && !state.liveness.unreachable.is_empty();
@@ -121,8 +122,7 @@ impl<'a> Term<'a> {
 
     /// Waits until [`Self::advance`] has something to do although the cluster has not changed.
     pub async fn wait(&mut self) {
-        let deadline =
-            if self.needs_decision { Some(self.next_decision) } else { self.end_of_pause() };
+        let deadline = if self.needs_decision { Some(self.next_decision) } else { self.deadline() };
         tokio::select! {
             () = self.decider.addresses.wait() => self.needs_decision = true,
             events = self.patcher.wait() => {
@@ -143,9 +143,11 @@ impl<'a> Term<'a> {
         }
     }
 
-    /// When a field that another controller kept overwriting may be written again.
-    fn end_of_pause(&self) -> Option<Instant> {
-        chain(self.decider.hosts.deadline(), self.decider.addresses.deadline()).min()
+    /// When a field that another controller kept overwriting may be written again, or a Service has waited too
+    /// long for its first pod.
+    fn deadline(&self) -> Option<Instant> {
+        let Decider { hosts, addresses, waking, .. } = &self.decider;
+        chain!(hosts.deadline(), addresses.deadline(), waking.next_deadline).min()
     }
 
     fn decide(&mut self, state: &State) {

@@ -1,4 +1,4 @@
-//! The label that marks an egress service's host.
+//! The labels that mark an egress service's host.
 
 use super::request::Request;
 use crate::cluster::State;
@@ -9,6 +9,10 @@ use crate::util::text::digest;
 
 /// Kubernetes allows this many characters in a label's key, after its prefix.
 const MAX_LABEL_NAME: usize = 63;
+
+/// An ovnkube with its own egress services on removes, at each change of a node, every label with its prefix that it
+/// has not set (`syncNode` in `egressservice_cluster_node.go`). So beside it, the agent's labels have this one.
+const OWN_LABEL_PREFIX: &str = "egress-service.ovn-nb-agent/";
 
 /// An egress service's label. It is `<namespace>-<name>` as in ovn-kubernetes, unless that is too long
 /// or an older egress service has it, as `a-b/c` and `a/b-c` would. Then it ends in a digest.
@@ -29,4 +33,26 @@ pub fn host_label(service: &Name, state: &State, settings: &Settings) -> Option<
         name += &suffix;
     }
     Some(format!("{EGRESS_HOST_LABEL_PREFIX}{name}"))
+}
+
+/// The label that the agent gives an egress service's host.
+pub fn label_to_set(service: &Name, state: &State, settings: &Settings) -> Option<String> {
+    let label = host_label(service, state, settings)?;
+    if settings.is_egress_beside_ovnkube() {
+        return Some(label.replacen(EGRESS_HOST_LABEL_PREFIX, OWN_LABEL_PREFIX, 1));
+    }
+    Some(label)
+}
+
+pub fn is_host_label(key: &str) -> bool {
+    key.starts_with(EGRESS_HOST_LABEL_PREFIX) || key.starts_with(OWN_LABEL_PREFIX)
+}
+
+/// Whether a node's label is the agent's to remove.
+pub fn is_agents_label(key: &str, settings: &Settings) -> bool {
+    if settings.is_egress_beside_ovnkube() {
+        key.starts_with(OWN_LABEL_PREFIX)
+    } else {
+        is_host_label(key)
+    }
 }

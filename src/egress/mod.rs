@@ -18,7 +18,7 @@ mod resolver;
 
 pub use self::exempt::Exempt;
 pub use self::host::{Hosted, HostedPod};
-pub use self::label::host_label;
+pub use self::label::{host_label, is_agents_label, label_to_set};
 pub use self::model::{EVERY_NODE, Frozen, Model};
 pub use self::request::{Request, unserved_reason};
 pub use self::reroute::{Reroute, has_host, last_resort_hop, reroutes};

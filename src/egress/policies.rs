@@ -26,7 +26,9 @@ use crate::util::net::{Family, Protocol, complement};
 use crate::util::text::digest;
 use crate::util::{Name, Text};
 
-const NO_REROUTE_PRIORITY: i64 = 102;
+/// An ovnkube with its own egress services on deletes, when it starts, every policy of [`REROUTE_PRIORITY`] that
+/// is not its own (`repair` in `egressservice_zone.go`). So beside it, the agent's are above all of ovnkube's.
+const REROUTE_PRIORITY_BESIDE_OVNKUBE: i64 = 103;
 /// Only the highest QoS rule that matches acts, and a reply that another took would be rerouted and lost.
 const REPLY_MARK_PRIORITY: i64 = 32_767;
 
@@ -38,7 +40,9 @@ pub fn shared(state: &State, cache: &Cache, topology: &Topology, settings: &Sett
     if settings.egress.is_none() {
         return Desired::default();
     }
-    let Some(mut rows) = Rows::new(shared_owner(), topology) else { return Desired::default() };
+    let Some(mut rows) = Rows::new(shared_owner(), topology, settings) else {
+        return Desired::default();
+    };
     let join_subnets = ovnkube::join_subnets(cache, &settings.names);
     let Exempt { nodes, pods, routers } = Exempt::new(state, settings, &join_subnets);
     for family in Family::BOTH {
@@ -124,8 +128,11 @@ pub fn for_service(
     reroutes: Vec<Reroute>,
     topology: &Topology,
     cache: &Cache,
+    settings: &Settings,
 ) -> Desired {
-    let Some(mut rows) = Rows::new(egress_owner(name), topology) else { return Desired::default() };
+    let Some(mut rows) = Rows::new(egress_owner(name), topology, settings) else {
+        return Desired::default();
+    };
     let id = digest(&name.to_string());
     let by_port = from_ports(model.reply_ports.iter());
     for Reroute { family, pods, next_hop, except } in reroutes {
@@ -146,7 +153,7 @@ pub fn for_service(
             rows.allow("except", family, format_compact!("{from} && ip{ip}.dst == ${except}"));
         }
         let policy = LogicalRouterPolicy {
-            priority: REROUTE_PRIORITY,
+            priority: rows.reroute_priority,
             condition: from,
             action: if next_hop.is_some() { "reroute" } else { "drop" }.into(),
             nexthops: next_hop.iter().map(|address| address.to_compact_string()).collect(),
@@ -189,14 +196,21 @@ fn shared_set(purpose: &str, family: Family) -> Text {
 struct Rows {
     owner: Owner,
     router: ColumnRef,
+    reroute_priority: i64,
     desired: Desired,
 }
 
 impl Rows {
     /// Returns `None` if NB has no cluster router.
-    fn new(owner: Owner, topology: &Topology) -> Option<Self> {
+    fn new(owner: Owner, topology: &Topology, settings: &Settings) -> Option<Self> {
+        let reroute_priority = if settings.is_egress_beside_ovnkube() {
+            REROUTE_PRIORITY_BESIDE_OVNKUBE
+        } else {
+            REROUTE_PRIORITY
+        };
         Some(Self {
             owner,
+            reroute_priority,
             router: ColumnRef::of::<LogicalRouter>(topology.cluster_router?, "policies"),
             desired: Desired::default(),
         })
@@ -216,7 +230,7 @@ impl Rows {
     /// Adds a policy that exempts the matching traffic from reroutes.
     fn allow(&mut self, role: &str, family: Family, condition: Text) {
         let policy = LogicalRouterPolicy {
-            priority: NO_REROUTE_PRIORITY,
+            priority: self.reroute_priority + 1,
             condition,
             action: "allow".into(),
             ..Default::default()

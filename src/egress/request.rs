@@ -1,17 +1,18 @@
 //! What a Service asks for, through its annotation or through an `EgressService`.
 
 use super::api::{EgressAnnotations, EgressOptions, EgressRequest, EgressService};
-use crate::cluster::{ServiceType, State};
+use super::label::is_host_label;
+use crate::cluster::{Proxy, Service, ServiceType, State};
+use crate::handover::machine::Stage;
 use crate::kube::Invalid;
-use crate::ovnkube::keys::EGRESS_HOST_LABEL_PREFIX;
 use crate::settings::{EgressSettings, Settings};
 use crate::util::{Name, Text};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Request {
     pub created: i64,
-    /// Whether the Service asks through the resource, which then also records the host.
-    pub by_resource: bool,
+    /// Whether the host is recorded in the status of an `EgressService`, and not in the Service's annotation.
+    pub is_host_in_status: bool,
     /// What the Service asks for or, if that is invalid, last validly asked for.
     pub spec: Option<EgressRequest>,
     pub error: Option<Invalid>,
@@ -36,22 +37,34 @@ impl Request {
         }
         let annotations = service.egress.as_deref();
         let resource = state.egress_services.get(name);
+        if settings.is_beside_ovnkube && resource.is_some() && !is_taken_from_ovnkube(service) {
+            return None;
+        }
         if let Some(EgressAnnotations { request: None, last_good: Some(spec), .. }) = annotations
             && spec.by_resource
             && state.is_missing::<EgressService>()
         {
             return Some(Self {
                 created: service.created,
-                by_resource: true,
+                is_host_in_status: !settings.is_beside_ovnkube,
                 spec: Some(spec.clone()),
                 error: None,
-                host: None,
+                host: annotations.and_then(|annotations| annotations.host.clone()),
                 awaits_resource: true,
             });
         }
-        let (asked, host) = match resource {
-            Some(resource) => (&resource.request, &resource.host),
-            None => (annotations?.request.as_ref()?, &annotations?.host),
+        let asked = match resource {
+            Some(resource) => &resource.request,
+            None => annotations?.request.as_ref()?,
+        };
+        // ovnkube empties the status of an `EgressService` whose Service it cannot see (`syncEgressService`).
+        let is_host_in_status = resource.is_some() && !settings.is_beside_ovnkube;
+        let host_in_status = resource.and_then(|resource| resource.host.clone());
+        let host = if is_host_in_status {
+            host_in_status
+        } else {
+            // A hand-over starts with ovnkube's host, so that the pods' connections go on.
+            annotations.and_then(|annotations| annotations.host.clone()).or(host_in_status)
         };
         let by_resource = resource.is_some();
         let current = || {
@@ -67,7 +80,17 @@ impl Request {
             Err(why) => (last_good(), Some(why)),
         };
         let created = service.created;
-        Some(Self { created, by_resource, spec, error, host: host.clone(), awaits_resource: false })
+        Some(Self { created, is_host_in_status, spec, error, host, awaits_resource: false })
+    }
+}
+
+/// Whether the agent serves an `EgressService` beside ovnkube's own. Both serve it while the Service changes
+/// proxies, so that no packet leaves with a node's address in between.
+fn is_taken_from_ovnkube(service: &Service) -> bool {
+    match Stage::from_service(service) {
+        Stage::Preparing | Stage::Agent | Stage::Leaving | Stage::Returning => true,
+        Stage::Overtaken(proxy) => proxy == Proxy::Ours,
+        Stage::Ovnkube | Stage::Requested | Stage::OtherProxy => false,
     }
 }
 
@@ -89,9 +112,7 @@ fn permit(request: EgressRequest, settings: &EgressSettings) -> Result<EgressReq
         return Err(Invalid::new("spec.network", problem));
     }
     // A selector on the outcome of elections could move the host for ever.
-    if let Some(key) =
-        request.node_selector.keys().find(|key| key.starts_with(EGRESS_HOST_LABEL_PREFIX))
-    {
+    if let Some(key) = request.node_selector.keys().find(|key| is_host_label(key)) {
         let problem = format_args!("{key} is set by the election itself");
         return Err(Invalid::new("nodeSelector", problem));
     }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use crate::kube::object::{Invalid, Kind, Metadata, raw_object};
-use crate::ovnkube::keys::{IDLED_ANNOTATION_SUFFIX, LOCAL_FALLBACK_ANNOTATION};
 use crate::util::{Text, parse_bool};
 
 /// The agent's label on a Service that is changing proxies. It is a label so that such Services can
@@ -34,8 +33,6 @@ pub struct HandOverMetadata {
     pub phase: Option<Phase>,
     pub request: Option<Direction>,
     pub is_request_invalid: bool,
-    pub is_idled: bool,
-    pub has_local_fallback: bool,
 }
 
 impl Phase {
@@ -59,13 +56,10 @@ impl HandOverMetadata {
             Some(false) => Some(Direction::Back),
             None => None,
         };
-        let mut annotation_keys = metadata.annotations.iter().flat_map(BTreeMap::keys);
         Self {
             phase: phases.into_iter().find(|known| Some(known.word()) == phase),
             request,
             is_request_invalid: annotation.is_some() && request.is_none(),
-            is_idled: annotation_keys.any(|key| key.ends_with(IDLED_ANNOTATION_SUFFIX)),
-            has_local_fallback: metadata.annotation(LOCAL_FALLBACK_ANNOTATION).is_some(),
         }
     }
 }

@@ -94,6 +94,7 @@ mod tests {
             account: name("account"),
             port: None,
             is_ready: true,
+            host_paths: Vec::new(),
         };
         let mut body = Unconfirmed::new();
         if lacks_web {

@@ -6,18 +6,14 @@
 use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{ApiResource, DynamicObject, ResourceExt};
-use serde_json::Value;
 
 use super::api::{Direction, HAND_OVER_ANNOTATION};
 use super::machine::Stage;
 use crate::cluster::{Node, Service, State};
 use crate::egress::api::EgressService;
-use crate::kube::{RequestError, api_resource, builtin_resource, name_of};
-use crate::ovnkube::Network;
-use crate::ovnkube::deployment::{CONFIG_FILE_KEY, CONFIG_MAP};
-use crate::ovnkube::keys::CONNECTED_NETWORKS_ANNOTATION;
+use crate::kube::{RequestError, api_resource, name_of};
+use crate::ovnkube::deployment::{ConfigFile, DYNAMIC_NETWORKS, EGRESS_SERVICES};
+use crate::ovnkube::{Network, platform};
 use crate::rpc::Agents;
 use crate::services::hand_over::hazard;
 use crate::services::{Inputs, Model, Resolved, resolve_as_ours};
@@ -36,15 +32,16 @@ pub enum Verdict {
     Skip(String),
 }
 
-/// What ovnkube is asked to do for Services by objects that the agent does not always watch.
+/// What ovnkube is asked to do for Services, by its settings and by objects that the agent does not always watch.
 #[derive(Debug, Default)]
 pub struct OvnkubeFeatures {
+    pub config_file: ConfigFile,
     egress_services: HashSet<Name>,
-    /// Whether a pod of ovnkube's has its own egress services on.
+    /// Whether ovnkube has its own egress services on.
     serves_egress: bool,
-    /// The networks whose cluster IPs other networks reach, each with its `ClusterNetworkConnect`.
-    connected_networks: HashMap<String, Text>,
-    is_default_network_without_overlay: bool,
+    /// The [`platform::connected_networks`], if a node may lack their switches. The agent can share a Service only
+    /// on the nodes that have the switch of its network.
+    dynamically_connected: HashMap<String, Text>,
 }
 
 #[derive(Clone, Copy)]
@@ -57,53 +54,20 @@ pub struct Gate<'a> {
 impl OvnkubeFeatures {
     pub async fn read(agents: &Agents) -> Result<Self, RequestError> {
         let Agents { client, namespace, installation, .. } = agents;
-        let egress_resource = api_resource::<EgressService>();
-        // ovn-kubernetes has both kinds in one API group and version.
-        let connect_resource = ApiResource {
-            kind: "ClusterNetworkConnect".into(),
-            plural: "clusternetworkconnects".into(),
-            ..egress_resource.clone()
-        };
-        let egress_services = client.all(&egress_resource).list().await?;
-        let connects = client.all(&connect_resource).list().await?;
-        let config_maps = client.namespaced(namespace, &builtin_resource::<ConfigMap>());
-        let config_map = config_maps.get(CONFIG_MAP).await?;
+        let egress_services = client.all(&api_resource::<EgressService>()).list().await?;
+        let config_file = platform::config_file(client, namespace).await?;
+        let mut dynamically_connected = HashMap::new();
+        if installation.has_dynamic_networks || config_file.turns_on(DYNAMIC_NETWORKS) {
+            let connects = platform::network_connects(client).await?;
+            dynamically_connected = platform::connected_networks(&connects);
+        }
         Ok(Self {
-            serves_egress: !installation.ovnkube_egress_pods.is_empty(),
-            ..Self::parse(&egress_services, &connects, config_map.as_ref())
-        })
-    }
-
-    fn parse(
-        egress_services: &[DynamicObject],
-        connects: &[DynamicObject],
-        config_map: Option<&DynamicObject>,
-    ) -> Self {
-        let mut connected_networks = HashMap::new();
-        for connect in connects {
-            let kinds = connect.data["spec"]["connectivity"].as_array();
-            if !kinds.is_some_and(|kinds| kinds.contains(&"ServiceNetwork".into())) {
-                continue;
-            }
-            let Some(annotation) = connect.annotations().get(CONNECTED_NETWORKS_ANNOTATION) else {
-                continue;
-            };
-            let networks: HashMap<String, Value> =
-                serde_json::from_str(annotation).unwrap_or_default();
-            for network in networks.into_keys() {
-                connected_networks.insert(network, name_of(connect).name);
-            }
-        }
-        let configuration = config_map
-            .and_then(|config_map| config_map.data["data"][CONFIG_FILE_KEY].as_str())
-            .unwrap_or_default();
-        let is_no_overlay = |line: &str| line.replace([' ', '"'], "") == "transport=no-overlay";
-        Self {
             egress_services: egress_services.iter().map(name_of).collect(),
-            serves_egress: false,
-            connected_networks,
-            is_default_network_without_overlay: configuration.lines().any(is_no_overlay),
-        }
+            serves_egress: !installation.ovnkube_egress_pods.is_empty()
+                || config_file.turns_on(EGRESS_SERVICES),
+            dynamically_connected,
+            config_file,
+        })
     }
 }
 
@@ -122,23 +86,38 @@ impl Gate<'_> {
         if !dpu_hosts.is_empty() {
             return Some(format!("the agent cannot serve DPU hosts ({dpu_hosts})"));
         }
-        if self.features.is_default_network_without_overlay {
+        if self.features.config_file.has_no_overlay() {
             return Some("the agent does not serve a default network with no overlay".into());
         }
         None
     }
 
     /// What ovnkube does for this Service and the agent would not.
-    pub fn loss(self, name: &Name, service: &Service) -> Option<String> {
-        if let Some(hazard) = hazard(name, service) {
+    pub fn loss(self, name: &Name) -> Option<String> {
+        if let Some(hazard) = hazard(name) {
             return Some(format!("it is unsafe: {hazard}"));
         }
-        let agent_serves_egress = self.settings.egress.is_some() && !self.features.serves_egress;
+        let agent_serves_egress = self.settings.is_egress_beside_ovnkube()
+            || (self.settings.egress.is_some() && !self.features.serves_egress);
         if self.features.egress_services.contains(name) && !agent_serves_egress {
-            let advice = "turn ovnkube's egress services off and the agent's on first";
+            let advice = "run the agent with --egress and --egress-beside-ovnkube first";
             return Some(format!("ovnkube would stop serving its EgressService; {advice}"));
         }
         self.loss_on_network(self.state.networks.known(name)?)
+    }
+
+    /// Another load balancer finds an egress host by ovnkube's label, which the agent cannot set beside ovnkube.
+    /// Whoever sets the proxy label by hand may have given it the agent's label instead, so this is no [`Self::loss`].
+    fn loss_of_host_label(self, name: &Name, service: &Service) -> Option<String> {
+        let is_announced_by_other = !service.ingress.is_empty() && !service.is_assigned();
+        if self.settings.is_egress_beside_ovnkube()
+            && self.features.egress_services.contains(name)
+            && is_announced_by_other
+        {
+            let cause = "its egress host would lose the label by which its address is announced";
+            return Some(format!("{cause}; let the agent announce it first"));
+        }
+        None
     }
 
     fn loss_on_network(self, network: &Network) -> Option<String> {
@@ -152,8 +131,11 @@ impl Gate<'_> {
         }
         let topology = if network.is_layer2 { "layer2" } else { "layer3" };
         let network_key = format!("{topology}_{}", network.id?);
-        let connect = self.features.connected_networks.get(&network_key)?;
-        Some(format!("the networks of ClusterNetworkConnect {connect} would lose its cluster IP"))
+        let connect = self.features.dynamically_connected.get(&network_key)?;
+        Some(format!(
+            "with dynamic network allocation, the networks of ClusterNetworkConnect {connect} would \
+             lose its cluster IP on some nodes"
+        ))
     }
 
     pub fn verdict(self, name: &Name, direction: Direction) -> Verdict {
@@ -172,7 +154,8 @@ impl Gate<'_> {
             return Verdict::Done;
         }
         if direction == Direction::Over && !stage.is_labelled() {
-            let obstacle = self.cluster_obstacle().or_else(|| self.loss(name, service));
+            let obstacle = self.cluster_obstacle().or_else(|| self.loss(name));
+            let obstacle = obstacle.or_else(|| self.loss_of_host_label(name, service));
             if let Some(reason) = obstacle.or_else(|| resolved.obstacle()) {
                 return Verdict::Skip(reason);
             }
@@ -224,9 +207,12 @@ fn differences(service: &Service, model: &Model) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use kube::api::DynamicObject;
+    use serde_json::Value;
 
     use super::*;
+    use crate::ovnkube::keys::CONNECTED_NETWORKS_ANNOTATION;
+    use crate::settings::EgressSettings;
     use crate::testing::*;
 
     #[test]
@@ -287,18 +273,16 @@ mod tests {
     fn what_only_ovnkube_does_keeps_a_service_with_it_and_never_keeps_one_from_going_back() {
         let fallback = "traffic-policy.network.alpha.openshift.io/local-with-fallback";
         let none = OvnkubeFeatures::default;
-        let egress =
-            || OvnkubeFeatures::parse(&[dynamic(namespaced("", "", "web").into())], &[], None);
+        let egress = || OvnkubeFeatures { egress_services: [name("web")].into(), ..none() };
         let connecting = |kind: &str, networks: &str| {
             let connect = global("", "", "bridge")
                 .annotate(CONNECTED_NETWORKS_ANNOTATION, networks)
                 .set("spec.connectivity", vec![kind]);
-            OvnkubeFeatures::parse(&[], &[dynamic(connect.into())], None)
+            let dynamically_connected = platform::connected_networks(&[dynamic(connect.into())]);
+            OvnkubeFeatures { dynamically_connected, ..none() }
         };
-        let configured = |text: &str| {
-            let config_map = dynamic(json!({"data": {"ovnkube.conf": text}}));
-            OvnkubeFeatures::parse(&[], &[], Some(&config_map))
-        };
+        let configured =
+            |text| OvnkubeFeatures { config_file: ConfigFile::parse(text).unwrap(), ..none() };
         let on_network = tenant("default", "layer3", 7);
         let network_with = |field: &str| {
             let mut objects = on_network.clone();
@@ -308,16 +292,16 @@ mod tests {
         };
         let windows = node(1).label("kubernetes.io/os", "windows");
         let dpu_host = node(1).label("k8s.ovn.org/dpu-host", "");
+        let openshift_dpu_host = node(1).label("network.operator.openshift.io/dpu-host", "");
         let idled = web().annotate("idling.alpha.openshift.io/idled-at", "2030-01-01T00:00:00Z");
         let exposed = web().node_port(30080).annotate(fallback, "");
         for (service, others, features, expected) in [
             (web(), all![windows], none(), "Windows (n1)"),
             (web(), all![dpu_host], none(), "DPU hosts (n1)"),
-            (idled, all![], none(), "it is idled"),
-            (exposed.clone().local(), all![], none(), "local-with-fallback"),
-            (exposed, all![], none(), "Go("),
-            (web().affinity(86_400), all![], none(), "86,400 s"),
-            (web().affinity(10_800), all![], none(), "Go("),
+            (web(), all![openshift_dpu_host], none(), "DPU hosts (n1)"),
+            (idled, all![], none(), "Go("),
+            (exposed.local(), all![], none(), "Go("),
+            (web().affinity(86_400), all![], none(), "Go("),
             (web(), all![], egress(), "its EgressService"),
             (web(), all![], configured("[default]\ntransport = no-overlay\n"), "no overlay"),
             (web(), all![], configured("[default]\nmtu=1400\n"), "Go("),
@@ -339,6 +323,13 @@ mod tests {
         assert_eq!(verdict(all![web()], Direction::Over, settings, &egress()), "Go([])");
         let both_serve = OvnkubeFeatures { serves_egress: true, ..egress() };
         assert!(verdict(all![web()], Direction::Over, settings, &both_serve).starts_with("Skip"));
+        let beside = EgressSettings { is_beside_ovnkube: true, ..Default::default() };
+        let settings = &Settings { egress: Some(beside), ..Settings::default() };
+        assert_eq!(verdict(all![web()], Direction::Over, settings, &both_serve), "Go([])");
+        let over = |service: Object| verdict(all![service], Direction::Over, settings, &both_serve);
+        let [ours, others] = [web().assigned("192.0.2.1"), web().ingress("192.0.2.1")];
+        assert_eq!(over(ours), "Go([])");
+        assert!(over(others).contains("would lose the label"));
     }
 
     #[test]

@@ -11,9 +11,11 @@ use serde_json::{Map, Value, json};
 use crate::cluster::{FAILOVER_ANNOTATION, Informer, Node, Service};
 use crate::controller::{FENCE_ANNOTATION, POOL_FINALIZER};
 use crate::egress::api::LAST_GOOD_ANNOTATION;
+use crate::egress::is_agents_label;
+use crate::idling::api::WAKE_ANNOTATION;
 use crate::kube::{Client, Collection, RequestError, api_resource, builtin_resource, name_of};
-use crate::ovnkube::keys::EGRESS_HOST_LABEL_PREFIX;
 use crate::pools::api::metallb::frr::{self, FrrConfiguration};
+use crate::pools::api::metallb::status::{ConfigurationState, ServiceBgpStatus, ServiceL2Status};
 use crate::pools::api::metallb::{IpAddressPool, LAST_GOOD_SPEC_ANNOTATION};
 use crate::pools::api::{
     ANNOUNCER_ANNOTATION, ExternalIpPool, GRANTED_ANNOTATION, SPEAKER_NODES_ANNOTATION,
@@ -21,12 +23,13 @@ use crate::pools::api::{
 use crate::settings::{MetalLbSettings, Settings};
 use crate::util::Name;
 
-const SERVICE_ANNOTATIONS: [&str; 5] = [
+const SERVICE_ANNOTATIONS: [&str; 6] = [
     ANNOUNCER_ANNOTATION,
     FAILOVER_ANNOTATION,
     LAST_GOOD_ANNOTATION,
     FENCE_ANNOTATION,
     GRANTED_ANNOTATION,
+    WAKE_ANNOTATION,
 ];
 
 pub async fn remove_service_annotations(client: &Client) -> Result<(), RequestError> {
@@ -55,7 +58,7 @@ pub async fn remove_egress_labels(
     }
     let nodes = client.all(&api_resource::<Node>());
     for node in nodes.list().await? {
-        let labels = removal_patch(node.labels(), |key| key.starts_with(EGRESS_HOST_LABEL_PREFIX));
+        let labels = removal_patch(node.labels(), |key| is_agents_label(key, settings));
         if labels.is_empty() {
             continue;
         }
@@ -123,6 +126,24 @@ pub async fn remove_last_good_specs(
         if record.present.is_some() {
             let resources = client.namespaced(&record.name.namespace, &record.resource);
             resources.merge_patch(&record.name.name, &patch).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Deletes the status objects that the agent has written in MetalLB's place.
+pub async fn remove_statuses(
+    client: &Client,
+    metallb: &MetalLbSettings,
+) -> Result<(), RequestError> {
+    for resource in [
+        api_resource::<ServiceL2Status>(),
+        api_resource::<ServiceBgpStatus>(),
+        api_resource::<ConfigurationState>(),
+    ] {
+        let statuses = client.namespaced(&metallb.namespace, &resource);
+        for status in statuses.list_labelled(frr::MANAGED).await? {
+            statuses.delete(&name_of(&status).name).await?;
         }
     }
     Ok(())

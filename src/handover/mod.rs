@@ -12,6 +12,6 @@ pub mod controller;
 pub mod driver;
 pub mod gate;
 mod leftovers;
-mod machine;
+pub mod machine;
 pub mod plan;
 pub mod uninstall;

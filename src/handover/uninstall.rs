@@ -218,6 +218,7 @@ impl Uninstall<'_> {
         if let Some(metallb) = &settings.metallb {
             leftovers::release_metallb_pools(client, metallb).await?;
             leftovers::remove_last_good_specs(client, self.driver.informer).await?;
+            leftovers::remove_statuses(client, metallb).await?;
             leftovers::remove_frr_configurations(client, metallb).await?;
         }
         let leases = client.namespaced(&self.lease.namespace, &builtin_resource::<Lease>());

@@ -9,8 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::style::{BAD, PLAIN, say};
 use crate::cluster::State;
-use crate::egress::EgressServices;
-use crate::failover::api::succession;
 use crate::failover::election::{Advertised, Rejection};
 use crate::pools::bgp::{Bgp, Route};
 use crate::services::Endpoints;
@@ -41,20 +39,6 @@ struct BgpRoute {
     passed_over: BTreeMap<String, Vec<String>>,
 }
 
-/// The BGP decision, based on the recorded egress hosts rather than on a new election.
-pub fn recorded_bgp<'a>(
-    state: &'a State,
-    settings: &'a Settings,
-    egress: &'a EgressServices,
-) -> Option<Bgp<'a>> {
-    let hosts = |name| {
-        let host =
-            egress.request(name)?.host.as_deref().filter(|host| state.node(host).is_some())?;
-        Some(succession(host, &state.services.get(name)?.failover_order))
-    };
-    Bgp::new(state, settings, egress, &Default::default(), |name| hosts(name).unwrap_or_default())
-}
-
 impl Announcement {
     pub fn new<'a>(
         name: &Name,
@@ -67,7 +51,7 @@ impl Announcement {
         let service = state.services.get(name)?;
         let advertised = Advertised::find(name, service, state, settings)?;
         let routes = bgp.routes(name, service);
-        let is_served = Endpoints::as_served(name, service, state, settings).any_serves();
+        let is_served = Endpoints::as_served(name, service, state, settings).expects_clients();
         let not_announced = if routes.iter().any(|route| !route.nodes.is_empty()) {
             None
         } else if advertised.l2.is_empty() && advertised.bgp.is_empty() {

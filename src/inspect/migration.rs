@@ -6,13 +6,14 @@ use std::net::IpAddr;
 use itertools::{Itertools, chain};
 use serde::Serialize;
 
-use super::announcement::{Announcement, recorded_bgp};
+use super::announcement::Announcement;
 use super::style::{BAD, GOOD, HEADING, NOTABLE, PLAIN, say};
 use crate::cluster::State;
 use crate::egress::EgressServices;
 use crate::pools::allocator::{self, Assignment};
 use crate::pools::api::PoolApi;
 use crate::pools::api::metallb::Component;
+use crate::pools::bgp::Bgp;
 use crate::pools::resource_warnings;
 use crate::settings::Settings;
 use crate::util::text::{count, some_of};
@@ -43,7 +44,7 @@ impl Migration {
     /// Returns `None` without `--metallb`, since there is then nothing to migrate.
     pub fn new(state: &State, settings: &Settings) -> Option<Self> {
         let egress = EgressServices::new(state, settings);
-        let mut bgp = recorded_bgp(state, settings, &egress)?;
+        let mut bgp = Bgp::as_recorded(state, settings, &egress)?;
         let allocation = allocator::allocate(state, Default::default(), settings);
         let migration = |assignment: &Assignment| {
             let announcement = Announcement::new(assignment.name, &mut bgp, state, settings);

@@ -100,8 +100,10 @@ impl Rows<'_> {
                     let plan = self.entry(&mut plans, *uuid);
                     plan.action = Action::Create;
                     plan.values = self.compare(None, row);
-                    plan.values
-                        .retain(|field, _| field != "name" && !field.starts_with("external_ids"));
+                    // A meter's band is shown as a row of its own.
+                    plan.values.retain(|field, _| {
+                        field != "name" && field != "bands" && !field.starts_with("external_ids")
+                    });
                 }
                 Operation::Update(uuid, row, _) => {
                     let old = self.cache.row(*uuid);

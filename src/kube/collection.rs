@@ -98,6 +98,17 @@ impl Collection<'_> {
         self.patch(name, &PatchParams::apply(AGENT), &Patch::Apply(body)).await
     }
 
+    /// Sets an object's status by server-side apply, over whatever another has written there.
+    pub async fn apply_status(&self, name: &str, body: &Value) -> Result<(), RequestError> {
+        let parameters = PatchParams::apply(AGENT).force();
+        let patch = Patch::Apply(body);
+        let request = self.api.patch_status(name, &parameters, &patch);
+        self.client
+            .send_with_timeout("patch", &format!("{}/status", self.path(name)), request)
+            .await?;
+        Ok(())
+    }
+
     /// Sends a JSON merge patch, which replaces lists whole. Returns `None` if the object does not exist.
     pub async fn merge_patch(
         &self,

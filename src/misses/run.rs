@@ -3,17 +3,14 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::IpAddr;
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
-use futures::{FutureExt, StreamExt};
+use futures::FutureExt;
 use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
-use tokio::time::{Instant, sleep, timeout};
-use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
+use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
+use super::bridge::{Connection, connect, receive};
 use super::held::{Held, Miss};
 use super::openflow::{self, Message, Packet};
 use super::options::Options;
@@ -31,8 +28,6 @@ use crate::util::timing::{Backoff, sleep_until_some};
 use crate::writer::moves::Mailbox;
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
-/// How long the bridge may take to accept the agent.
-const GREETING_TIME: Duration = Duration::from_secs(5);
 /// Every Service gets its rows once the bridge has been out of reach for this long. A restart of Open vSwitch is
 /// shorter. A start waits less, because the writer writes nothing meanwhile.
 const MAX_OUTAGE: Duration = Duration::from_secs(60);
@@ -41,8 +36,6 @@ const MAX_OUTAGE_AT_START: Duration = Duration::from_secs(5);
 const LAST_MISS_TIME: Duration = Duration::from_secs(600);
 /// The most messages that are read before the other loops get a turn.
 const MAX_MESSAGES_AT_ONCE: usize = 256;
-
-type Connection = FramedRead<UnixStream, LengthDelimitedCodec>;
 
 struct Listener<'a> {
     options: &'a Options,
@@ -123,9 +116,7 @@ impl Listener<'_> {
         let mut retry = RETRY;
         let mut unheard_from = Instant::now() + MAX_OUTAGE_AT_START;
         loop {
-            let greeted =
-                timeout(GREETING_TIME, connect(&socket)).await.context("it does not answer");
-            let error = match greeted.flatten() {
+            let error = match connect(&socket).await {
                 Ok(connection) => {
                     info!("listening for misses on {}", socket.display());
                     errors.fresh(&(), Vec::new());
@@ -235,33 +226,6 @@ impl Listener<'_> {
     fn count(&self, outcome: &str, packets: usize) {
         self.metrics.misses.get_or_create(&[("outcome", outcome.into())]).inc_by(packets as u64);
     }
-}
-
-/// Returns a connection once the bridge has accepted the agent's subscription.
-async fn connect(socket: &Path) -> anyhow::Result<Connection> {
-    let mut connection = FramedRead::new(UnixStream::connect(socket).await?, openflow::framing());
-    connection.get_mut().write_all(&openflow::greeting()).await?;
-    loop {
-        match receive(&mut connection).await? {
-            Message::Config { flags } => {
-                connection.get_mut().write_all(&openflow::subscription(flags)).await?
-            }
-            Message::FlowsRemoved(_) => return Ok(connection),
-            Message::Error { kind, code } => {
-                bail!(
-                    "it gave the OpenFlow error {kind}.{code}; it must allow OpenFlow 1.4, and be Open vSwitch 3.0 or later"
-                )
-            }
-            Message::EchoRequest(_) | Message::Logged { .. } | Message::Other => {}
-        }
-    }
-}
-
-/// Safe to cancel.
-async fn receive(connection: &mut Connection) -> anyhow::Result<Message> {
-    let bytes = connection.next().await.context("it has closed the connection")??;
-    // A copy, so that a held packet does not keep the whole read buffer.
-    openflow::parse(bytes.to_vec().into()).context("it sent a malformed message")
 }
 
 /// Returns `None` for a packet that another owner's ACL has logged.

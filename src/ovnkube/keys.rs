@@ -2,8 +2,9 @@
 
 /// This label marks a Namespace whose pods are on a user-defined network.
 pub const OWN_NETWORK_LABEL: &str = "k8s.ovn.org/primary-user-defined-network";
-/// This label marks a Node whose Open vSwitch runs on a DPU.
-pub const DPU_HOST_LABEL: &str = "k8s.ovn.org/dpu-host";
+/// These labels, ovn-kubernetes' and OpenShift's, mark a Node whose Open vSwitch runs on a DPU.
+pub const DPU_HOST_LABELS: [&str; 2] =
+    ["k8s.ovn.org/dpu-host", "network.operator.openshift.io/dpu-host"];
 /// ovn-kubernetes writes a Pod's addresses here before the Pod runs, and so before it can send.
 pub const POD_NETWORKS_ANNOTATION: &str = "k8s.ovn.org/pod-networks";
 

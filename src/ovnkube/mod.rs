@@ -20,6 +20,7 @@ mod marks;
 pub mod names;
 mod network;
 mod node;
+pub mod platform;
 mod rows;
 
 pub use self::addresses::*;

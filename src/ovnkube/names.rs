@@ -10,6 +10,10 @@ pub const INTEGRATION_BRIDGE: &str = "br-int";
 pub const LOAD_BALANCER_GROUPS: [&str; 3] =
     ["clusterLBGroup", "clusterSwitchLBGroup", "clusterRouterLBGroup"];
 
+/// What the name of a `ClusterNetworkConnect`'s load balancer group starts with. ovnkube attaches that group to the
+/// switch of each connected network, and adds only its own rows to it.
+pub const CONNECT_GROUP_PREFIX: &str = "cnc_svc_";
+
 /// The one switch and the distributed router of a layer 2 network, after the network's prefix.
 pub const LAYER2_SWITCH: &str = "ovn_layer2_switch";
 pub const LAYER2_ROUTER: &str = "transit_router";

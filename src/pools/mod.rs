@@ -9,5 +9,6 @@ pub mod api;
 pub mod bgp;
 pub mod l2;
 mod resource_warnings;
+pub mod statuses;
 
 pub use self::resource_warnings::resource_warnings;

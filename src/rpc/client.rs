@@ -12,7 +12,8 @@ use serde::de::DeserializeOwned;
 use super::protocol::{Answer, ConfirmQuery, TOKEN_HEADER};
 use super::{AgentPod, Installation, Part};
 use crate::kube::{Client, RequestError};
-use crate::ovnkube::deployment::DEFAULT_NAMESPACE;
+use crate::ovnkube::deployment::{DEFAULT_NAMESPACE, OPENSHIFT_NAMESPACE};
+use crate::ovnkube::platform::is_openshift;
 use crate::services::hand_over::{Question, Unconfirmed};
 use crate::util::{Name, Text};
 
@@ -48,7 +49,7 @@ impl Agents {
         Ok(agents)
     }
 
-    /// The namespace that is `given`, or else the one that has the agent's pods.
+    /// The namespace that is `given`, or else the one that has the agent's pods, or else ovn-kubernetes' own.
     pub async fn namespace(client: &Client, given: Option<&str>) -> anyhow::Result<String> {
         if let Some(given) = given {
             return Ok(given.into());
@@ -59,7 +60,9 @@ impl Agents {
             namespaces => namespaces?,
         };
         match namespaces.into_iter().at_most_one() {
-            Ok(found) => Ok(found.unwrap_or(DEFAULT_NAMESPACE.into())),
+            Ok(Some(found)) => Ok(found),
+            Ok(None) if is_openshift(client).await? => Ok(OPENSHIFT_NAMESPACE.into()),
+            Ok(None) => Ok(DEFAULT_NAMESPACE.into()),
             Err(mut all) => {
                 bail!(
                     "agents run in the namespaces {}; choose with --agent-namespace",

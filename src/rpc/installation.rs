@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::cluster::State;
 use crate::kube::{Client, RequestError, builtin_resource, name_of};
-use crate::ovnkube::deployment::{EGRESS_SERVICE_FLAG, EGRESS_SERVICE_VARIABLE};
+use crate::ovnkube::deployment::{DYNAMIC_NETWORKS, EGRESS_SERVICES};
 use crate::util::{AGENT, Name, Text};
 
 const NAME_LABEL: &str = "app.kubernetes.io/name";
@@ -30,6 +30,8 @@ pub struct AgentPod {
     /// The port on which the pod serves its health and its answers.
     pub port: Option<u64>,
     pub is_ready: bool,
+    /// The host's folders that the pod has as volumes.
+    pub host_paths: Vec<Text>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -37,6 +39,8 @@ pub struct Installation {
     pub pods: Vec<AgentPod>,
     /// The pods of ovnkube that have its own egress services on.
     pub ovnkube_egress_pods: Vec<Name>,
+    /// Whether a pod of ovnkube's has [`DYNAMIC_NETWORKS`] on.
+    pub has_dynamic_networks: bool,
 }
 
 impl Installation {
@@ -57,9 +61,11 @@ impl Installation {
             if let Some(agent) = AgentPod::from_pod(pod) {
                 installation.pods.push(agent);
             }
-            if containers(pod).any(has_egress_services_on) {
+            if containers(pod).any(|container| EGRESS_SERVICES.is_on_in_container(container)) {
                 installation.ovnkube_egress_pods.push(name_of(pod));
             }
+            installation.has_dynamic_networks |=
+                containers(pod).any(|container| DYNAMIC_NETWORKS.is_on_in_container(container));
         }
         installation.pods.sort_by_key(|pod| pod.part);
         Ok(installation)
@@ -106,11 +112,14 @@ impl AgentPod {
         let name = name_of(pod);
         let spec = &pod.data["spec"];
         let account = spec["serviceAccountName"].as_str().unwrap_or_default();
+        let host_paths =
+            items(&spec["volumes"]).filter_map(|volume| volume["hostPath"]["path"].as_str());
         Some(Self {
             part,
             node: spec["nodeName"].as_str().unwrap_or_default().into(),
             account: Name::new(&name.namespace, account),
             port: declared_port.or(probed_port),
+            host_paths: host_paths.map(Text::from).collect(),
             is_ready: has_ready_condition && pod.metadata.deletion_timestamp.is_none(),
             name,
         })
@@ -123,12 +132,4 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 fn containers(pod: &DynamicObject) -> impl Iterator<Item = &Value> {
     items(&pod.data["spec"]["containers"])
-}
-
-/// Whether a container turns on ovnkube's own egress services, by its environment or by a flag.
-fn has_egress_services_on(container: &Value) -> bool {
-    let has_variable = items(&container["env"])
-        .any(|variable| variable["name"] == EGRESS_SERVICE_VARIABLE && variable["value"] == "true");
-    let mut arguments = items(&container["args"]).chain(items(&container["command"]));
-    has_variable || arguments.any(|argument| argument.as_str() == Some(EGRESS_SERVICE_FLAG))
 }

@@ -33,6 +33,8 @@ pub enum Clients {
     /// Clients of the other frontends, whom a host passes to its gateway router by way of the
     /// cluster IP. The internal policy is not meant for them.
     Forwarded,
+    /// Outside clients of a `Local` Service that falls back, on a node with no endpoint. They are masqueraded.
+    Fallback,
 }
 
 /// The rule that chose some backends.
@@ -56,6 +58,8 @@ pub enum Rule {
     Draining,
     #[error("there is no ready endpoint for this port")]
     NoEndpoint,
+    #[error("the Service is idled, so a new connection asks for pods and waits for them")]
+    Idled,
     #[error("the policy is Local, so this node's own ready endpoints")]
     LocalReady,
     #[error("the policy is Local and none here is ready, so this node's terminating endpoints")]
@@ -121,6 +125,8 @@ pub struct Endpoints<'a> {
     /// The numbered ports of all slices, sorted by their keys for a binary search.
     ports: Vec<OfferedPort<'a>>,
     follow_hints: bool,
+    /// Whether the Service's proxy wakes it when a client comes while it has no endpoint.
+    wakes_on_traffic: bool,
     /// The nodes' liveness, if some are ejected and the Service follows ejections.
     liveness: Option<&'a Liveness>,
     /// The Service's user-defined network. If there is one, only its addresses count.
@@ -144,6 +150,8 @@ pub struct Candidates<'a> {
     /// keeps them, because it has no others.
     ejected: Vec<Backend>,
     follow_hints: bool,
+    /// Whether the Service is idled, and no endpoint serves this port.
+    pub wakes: bool,
     cluster: OnceCell<Rc<BackendSet<'a>>>,
     local: OnceCell<Rc<BackendSet<'a>>>,
 }
@@ -177,11 +185,12 @@ impl<'a> Endpoints<'a> {
         let ejects = service.follows_ejections == Some(true) && !state.liveness.ejected.is_empty();
         let liveness = if ejects { Some(&state.liveness) } else { None };
         let network = state.networks.known(name);
-        Self { slices, ports, follow_hints, liveness, network, state }
+        let wakes_on_traffic = service.idling.wakes_on_traffic();
+        Self { slices, ports, follow_hints, wakes_on_traffic, liveness, network, state }
     }
 
     /// The endpoints as the Service's own proxy has them. ovnkube, unlike the agent, serves those that
-    /// are outside a user-defined network.
+    /// are outside a user-defined network, and wakes an idled Service only at its cluster IP.
     pub fn as_served(
         name: &Name,
         service: &Service,
@@ -191,6 +200,7 @@ impl<'a> Endpoints<'a> {
         let mut endpoints = Self::new(name, service, state, settings.gates);
         if !service.proxy.is_agent(settings.services) {
             endpoints.network = None;
+            endpoints.wakes_on_traffic = false;
         }
         endpoints
     }
@@ -221,8 +231,10 @@ impl<'a> Endpoints<'a> {
         // An endpoint can be in several slices. Its best condition sorts first, so that entry stays.
         all.sort_unstable();
         all.dedup_by_key(|(backend, _)| *backend);
+        let none_serves = all.iter().all(|(_, endpoint)| endpoint.condition == Condition::Unready);
         Candidates {
             ejected: self.ejected(&all),
+            wakes: self.wakes_on_traffic && none_serves,
             all,
             follow_hints: self.follow_hints,
             cluster: OnceCell::new(),
@@ -279,6 +291,11 @@ impl<'a> Endpoints<'a> {
         unmatched
     }
 
+    /// Whether the Service's addresses are worth announcing: a client would be served, or would wake it.
+    pub fn expects_clients(&self) -> bool {
+        self.wakes_on_traffic || self.any_serves()
+    }
+
     pub fn any_serves(&self) -> bool {
         let mut endpoints = self.slices.iter().flat_map(|slice| &slice.endpoints);
         endpoints.any(|endpoint| {
@@ -309,7 +326,8 @@ impl<'a> Endpoints<'a> {
     /// those that serve every port that is served at all or, if there is none such, some port.
     /// A node with only terminating endpoints counts while no other has a ready one.
     pub fn entry_nodes(&self, service: &Service) -> Option<BTreeSet<&'a str>> {
-        if service.external_policy != TrafficPolicy::Local {
+        let is_asleep = self.wakes_on_traffic && !self.any_serves();
+        if service.external_policy != TrafficPolicy::Local || is_asleep {
             return None;
         }
         let mut served_ports = 0;
@@ -360,13 +378,21 @@ impl<'a> Candidates<'a> {
         }
     }
 
+    /// What a `Local` Service's outside clients get on the nodes without an endpoint, if they are not rejected.
+    pub fn local_fallback(&self, service: &Service, outside: &Traffic) -> Option<Traffic<'a>> {
+        if !service.has_local_fallback || outside.clients != Clients::Outside {
+            return None;
+        }
+        Some(Traffic { clients: Clients::Fallback, backend_set: self.cluster() })
+    }
+
     /// The Cluster set, which has the endpoints of all nodes, narrowed by their hints.
     fn cluster(&self) -> Rc<BackendSet<'a>> {
         let choose = || {
             let otherwise = self
                 .select(self.fallback(), Condition::Ready)
                 .or_else(|| self.select(Rule::Draining, Condition::Draining))
-                .unwrap_or(Selection::none(Rule::NoEndpoint));
+                .unwrap_or(self.none(Rule::NoEndpoint));
             let hinted = |rule, hints: Places| {
                 if self.follow_hints && self.all_have(hints) {
                     select_by(self.not_ejected(Condition::Ready), hints, rule)
@@ -391,7 +417,7 @@ impl<'a> Candidates<'a> {
             let mut by_node =
                 select_by(self.having(Condition::Draining), node, Rule::LocalDraining);
             by_node.extend(select_by(self.having(Condition::Ready), node, Rule::LocalReady));
-            let otherwise = Selection::none(Rule::NoLocalEndpoint).into();
+            let otherwise = self.none(Rule::NoLocalEndpoint).into();
             Rc::new(BackendSet { is_local: true, by_node, by_zone: BTreeMap::new(), otherwise })
         };
         self.local.get_or_init(choose).clone()
@@ -435,6 +461,11 @@ impl<'a> Candidates<'a> {
             .iter()
             .filter(|(backend, _)| selection.backends.binary_search(backend).is_err());
         others.map(|(backend, endpoint)| (*backend, why(backend, endpoint))).collect()
+    }
+
+    /// The selection of a node that has no backend, for this reason unless the Service is idled.
+    fn none(&self, rule: Rule) -> Selection {
+        Selection::none(if self.wakes { Rule::Idled } else { rule })
     }
 
     fn ready(&self) -> impl Iterator<Item = &'a Endpoint> {

@@ -5,15 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::cluster::{Proxy, Service, State};
+use crate::cluster::{Proxy, State};
 use crate::settings::Settings;
 use crate::util::{Name, Text};
 
 /// The most Services in one question, and in one answer.
 pub const MAX_SERVICES_ASKED: usize = 100;
-
-/// Kubernetes' longest affinity, which ovnkube takes to mean "for ever" and serves by a hash.
-const AFFINITY_FOR_EVER: u32 = 86_400;
 
 /// Whether a Service is ovnkube's to serve. Where the agent still has rows or rules for it, those
 /// go on following its endpoints until ovnkube has its own.
@@ -25,19 +22,12 @@ pub fn is_ovnkubes(name: &Name, state: &State, settings: &Settings) -> bool {
     })
 }
 
-/// What a Service loses under the agent, as far as the Service itself shows that.
-pub fn hazard(name: &Name, service: &Service) -> Option<&'static str> {
+/// Why one of the cluster's own Services must stay with ovnkube.
+pub fn hazard(name: &Name) -> Option<&'static str> {
     match (name.namespace.as_str(), name.name.as_str()) {
         ("default", "kubernetes") => Some("the agent can lock itself out of the API server"),
         ("kube-system", "kube-dns") | ("openshift-dns", "dns-default") => {
             Some("KubeVirt and user-defined networks need ovnkube's rows for it")
-        }
-        _ if service.hand_over.is_idled => Some("it is idled, and only ovnkube can wake it"),
-        _ if service.hand_over.has_local_fallback && service.keeps_client_address() => {
-            Some("only ovnkube follows its local-with-fallback annotation")
-        }
-        _ if service.affinity == Some(AFFINITY_FOR_EVER) => {
-            Some("only ovnkube keeps an affinity of 86,400 s for ever")
         }
         _ => None,
     }

@@ -18,6 +18,9 @@ use crate::settings::{Served, Settings};
 use crate::util::Name;
 use crate::util::net::Family;
 
+/// Kubernetes' longest affinity, which ovnkube takes to mean "for ever" (`getSessionAffinityTimeOut`).
+const AFFINITY_FOR_EVER: u32 = 86_400;
+
 pub struct Model<'a> {
     pub name: &'a Name,
     /// The Service's user-defined network, or `None` on the default network.
@@ -47,6 +50,10 @@ pub struct ServedFrontend<'a> {
     pub inside: Traffic<'a>,
     /// What the clients from outside the node get.
     pub outside: Traffic<'a>,
+    /// What those clients get instead on a node where `outside` has no backend.
+    pub fallback: Option<Traffic<'a>>,
+    /// Whether the Service is idled and this port has no backend, so that a new connection waits and wakes it.
+    pub wakes: bool,
     /// The only clients that may use the frontend, or `None` if all may.
     pub allowed_sources: Option<Rc<[IpNet]>>,
     /// Whether the other ports of the frontend's address are the Service's too.
@@ -87,6 +94,8 @@ impl<'a> Model<'a> {
                 rivals.iter().any(|rival| affinity::shares_address(&frontend, rival, state));
             frontends.push(ServedFrontend {
                 frontend,
+                fallback: candidates.local_fallback(service, &outside),
+                wakes: candidates.wakes,
                 inside,
                 outside,
                 allowed_sources,
@@ -126,6 +135,11 @@ impl<'a> Model<'a> {
         };
         model.warn(settings);
         model
+    }
+
+    /// Whether a client's address picks its backend, so that the choice outlasts OVN's longest timeout.
+    pub fn hashes_clients(&self) -> bool {
+        self.service.affinity == Some(AFFINITY_FOR_EVER)
     }
 
     /// Whether the Service's cluster IPs lead pods only to their own node's endpoints.
@@ -181,7 +195,7 @@ impl<'a> Model<'a> {
             warnings.push(Warning::ClosedFamily(closed.frontend.family));
         }
         if let Some(seconds) = service.affinity
-            && seconds > MAX_AFFINITY
+            && (MAX_AFFINITY + 1..AFFINITY_FOR_EVER).contains(&seconds)
         {
             warnings.push(Warning::AffinityClamped(seconds));
         }
@@ -192,7 +206,7 @@ impl<'a> Model<'a> {
             warnings.push(Warning::InvalidProgrammingAnnotation);
         }
         if settings.services == Served::Labelled
-            && let Some(why) = hazard(self.name, service)
+            && let Some(why) = hazard(self.name)
         {
             warnings.push(Warning::UnsafeHandOver(why));
         }

@@ -34,6 +34,12 @@ pub enum AlwaysProgrammed {
     /// A node agent that restarts cannot write rows before it has reached the API server.
     #[error("it is the API server's")]
     ApiServer,
+    /// Its own ACLs catch the first packets then.
+    #[error("it is idled")]
+    Idled,
+    /// The traps are only on the switches of the Service's own network.
+    #[error("a ClusterNetworkConnect shares it with other networks")]
+    Connected,
     #[error("it serves DNS")]
     Dns,
     /// Connections that ovnkube's rows began would otherwise keep backends that have gone.
@@ -139,6 +145,8 @@ fn reason_in_service(model: &Model, inputs: Inputs) -> Option<AlwaysProgrammed> 
         Some(AlwaysProgrammed::Annotated)
     } else if name.namespace == "default" && name.name == "kubernetes" {
         Some(AlwaysProgrammed::ApiServer)
+    } else if service.idling.wakes_on_traffic() {
+        Some(AlwaysProgrammed::Idled)
     } else if service.ports.iter().any(|port| port.port == DNS_PORT) {
         Some(AlwaysProgrammed::Dns)
     } else if service.hand_over.phase.is_some() || is_ovnkubes(name, inputs.state, inputs.settings)

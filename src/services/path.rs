@@ -131,7 +131,7 @@ fn cluster_ip_paths(model: &Model, served: &ServedFrontend, node: NodeFacts) -> 
     let from_outside = match served.outside.clients {
         // The gateway router has the Cluster set then, which an outside client of the cluster IP must not get.
         Clients::Forwarded => masquerade_to(backends),
-        Clients::All | Clients::Inside | Clients::Outside => Path::Untouched,
+        Clients::All | Clients::Inside | Clients::Outside | Clients::Fallback => Path::Untouched,
     };
     Paths { from_host, from_outside }
 }
@@ -141,7 +141,8 @@ fn by_way_of_cluster_ip(model: &Model, served: &ServedFrontend, node: NodeFacts)
     let backends = &served.inside.backend_set.at(node.name, node.zone).backends;
     // Under `internalTrafficPolicy: Local`, only a gateway router has the Cluster set at the cluster IP.
     let is_cluster_ip_local = model.is_internally_local() && node.gateway_mode.is_none();
-    if backends.is_empty() || is_cluster_ip_local {
+    // Only OVN can wake an idled Service, so the host must not reject its clients.
+    if (backends.is_empty() && !served.wakes) || is_cluster_ip_local {
         return masquerade_to(backends);
     }
     Path::HostMasquerade(vec![served.cluster_ip])
@@ -150,15 +151,19 @@ fn by_way_of_cluster_ip(model: &Model, served: &ServedFrontend, node: NodeFacts)
 /// The way of an outside client to a NodePort, an ingress IP or an external IP.
 fn external_path(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Path {
     let is_shared_gateway = node.gateway_mode == Some(GatewayMode::Shared);
-    let is_policy_local = served.outside.clients == Clients::Outside;
-    if !is_policy_local {
+    let backends = &served.outside.backend_set.at(node.name, node.zone).backends;
+    let falls_back = backends.is_empty() && served.fallback.is_some();
+    if served.outside.clients != Clients::Outside || falls_back {
         if is_shared_gateway && !served.avoids_router_affinity {
             return Path::GatewayRouter;
         }
         return by_way_of_cluster_ip(model, served, node);
     }
 
-    let backends = &served.outside.backend_set.at(node.name, node.zone).backends;
+    // In local gateway mode the way to OVN would masquerade the connection, so there the host rejects it.
+    if served.wakes && is_shared_gateway {
+        return Path::GatewayRouter;
+    }
     let (hosts, pods): (Vec<Backend>, Vec<Backend>) =
         backends.iter().partition(|backend| node.is_own(backend));
     if backends.is_empty() {
@@ -240,7 +245,9 @@ pub struct OnRouter {
 pub fn source_at_pods(clients: Clients) -> Source {
     match clients {
         Clients::Outside => Source::Kept,
-        Clients::All | Clients::Inside | Clients::Forwarded => Source::Masqueraded,
+        Clients::All | Clients::Inside | Clients::Forwarded | Clients::Fallback => {
+            Source::Masqueraded
+        }
     }
 }
 

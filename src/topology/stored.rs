@@ -87,3 +87,10 @@ pub const COLD_ADDRESS_ACL: &str = "ovn-nb-agent:cold";
 pub const IDLE_ADDRESS_ACL: &str = "ovn-nb-agent:idle";
 /// The same for a NodePort of either.
 pub const NODE_PORT_ACL: &str = "ovn-nb-agent:node-port";
+
+pub const WAKE_ACL_PREFIX: &str = "ovn-nb-agent:wake:";
+
+/// The name of an idled Service's ACLs, and of their meter. An ACL's name has at most 63 characters.
+pub fn wake_acl(service: &Name) -> Text {
+    format_compact!("{WAKE_ACL_PREFIX}{}", digest(&service.to_string()))
+}

@@ -5,6 +5,7 @@ use super::hand_back::ovnkubes_vips;
 use super::inspection::NOT_LISTED;
 use super::rows::{Derived, ReconcileKey, View};
 use crate::cluster::Informer;
+use crate::egress;
 use crate::services::hand_over::{Awaited, Confirmation, MAX_SERVICES_ASKED, Question};
 use crate::settings::Settings;
 use crate::util::Name;
@@ -43,6 +44,8 @@ pub async fn confirm(
         Awaited::Released => question.unconfirmed(|name| {
             if view.is_returning(name) {
                 Some("ovnkube has no current rows yet".into())
+            } else if awaits_ovnkubes_egress(name, view) {
+                Some("ovnkube does not serve its egress yet".into())
             } else {
                 None
             }
@@ -70,10 +73,45 @@ fn why_unprogrammed(name: &Name, view: View) -> Option<String> {
     if let Some(obstacle) = view.resolve(name).obstacle() {
         return Some(obstacle);
     }
-    if view.topology.rerouted_by_ovnkube.contains(name.to_string().as_str()) {
+    why_egress_would_end(name, view).or_else(|| why_rows_differ(name, view))
+}
+
+/// Why the pods of a Service that ovnkube reroutes would leave with a node's address once it is handed over.
+fn why_egress_would_end(name: &Name, view: View) -> Option<String> {
+    if !is_rerouted_by_ovnkube(name, view) {
+        return None;
+    }
+    if !view.settings.is_egress_beside_ovnkube() {
         return Some("ovnkube serves its egress".into());
     }
-    why_rows_differ(name, view)
+    let has_host = match view.egress.resolve(name, view.state) {
+        egress::Resolved::Served(model) => model.host.is_some(),
+        egress::Resolved::Frozen(why) => return Some(format!("its egress is not served: {why}")),
+        egress::Resolved::Absent => false,
+    };
+    if has_host && view.step(&ReconcileKey::Egress(name.clone())).changes.is_empty() {
+        return None;
+    }
+    Some("the agent does not serve its egress yet".into())
+}
+
+/// Whether the agent reroutes pods of this NB for an `EgressService` that ovnkube is yet to take back.
+fn awaits_ovnkubes_egress(name: &Name, view: View) -> bool {
+    let View { state, topology, settings, .. } = view;
+    if !settings.is_egress_beside_ovnkube() || state.egress_services.get(name).is_none() {
+        return false;
+    }
+    let egress::Resolved::Served(model) = view.egress.resolve(name, state) else { return false };
+    let mut nodes = state.serving_endpoints(name).filter_map(|endpoint| endpoint.node.as_deref());
+    let has_pod_here = nodes.any(|node| topology.has_switch_of(node));
+    model.needs_host()
+        && model.host.is_some()
+        && has_pod_here
+        && !is_rerouted_by_ovnkube(name, view)
+}
+
+fn is_rerouted_by_ovnkube(name: &Name, view: View) -> bool {
+    view.topology.rerouted_by_ovnkube.contains(name.to_string().as_str())
 }
 
 fn why_rows_differ(name: &Name, view: View) -> Option<String> {

@@ -27,7 +27,7 @@ fn each_role_does_its_work_under_the_charts_rbac_and_can_do_no_more() {
     let web = service("web", "10.96.0.11")
         .label(PROXY_LABEL, "ovn-nb-agent")
         .in_pool("p")
-        .affinity(86_400);
+        .affinity(86_399);
     kube.put_all(all![
         pool("p", &["192.0.2.0/24"]),
         web,

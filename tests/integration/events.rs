@@ -55,7 +55,7 @@ fn a_condition_gives_one_event_and_one_log_line_for_each_time_it_arises() {
     agent.process.signal(Signal::SIGTERM);
     agent.process.exit_status();
     let _agent = world.agent(&[]);
-    kube.put(service("slow", "10.96.0.12").affinity(86_400));
+    kube.put(service("slow", "10.96.0.12").affinity(86_399));
     kube.expect_event("slow", "AffinityTimeoutClamped");
     assert_eq!(kube.events("rival"), [format!("1 {conflict}")], "a restart repeats nothing");
 

@@ -26,6 +26,7 @@ mod metallb;
 mod model;
 mod networks;
 mod one_shot;
+mod openshift;
 mod pool_history;
 mod pools;
 mod reference;

@@ -40,7 +40,7 @@ fn addresses_are_taken_over_from_metallb_and_given_back_as_they_stand() {
     );
     let controller = metallb_pod("controller");
     let unfollowed =
-        bgp_peer("r", "192.0.2.1").set("spec.localASN", 7).set("spec.password", "s3cret");
+        bgp_peer("r", "192.0.2.1").set("spec.future", 7).set("spec.password", "s3cret");
     kube.put_all(all![
         pool,
         l2_advertisement("a"),
@@ -58,7 +58,7 @@ fn addresses_are_taken_over_from_metallb_and_given_back_as_they_stand() {
         "p",
         "allocates nothing while MetalLB's controller metallb-system/controller runs",
     );
-    kube.expect_event("r", "does not follow spec.localASN");
+    kube.expect_event("r", "does not follow spec.future");
     assert_eq!(
         (ingress_ips(&kube.get(&new)), annotation(kube, &old, ANNOUNCER)),
         ("".into(), Value::Null)

@@ -78,6 +78,7 @@ fn the_annotations_are_those_of_the_code() {
     let has_part = |part: &str| literals.iter().any(|literal| literal.contains(part));
     for (key, part) in [
         ("egress-service.k8s.ovn.org/NAMESPACE-NAME", "egress-service.k8s.ovn.org"),
+        ("egress-service.ovn-nb-agent/NAMESPACE-NAME", "egress-service.ovn-nb-agent"),
         ("DOMAIN/idled-at", "/idled-at"),
         ("app", "app"),
         ("component", "component"),
@@ -97,8 +98,8 @@ fn the_annotations_are_those_of_the_code() {
 #[test]
 fn the_events_are_those_of_the_code() {
     // The other words with a capital in the files that give reasons.
-    const OTHER_WORDS: [&str; 6] =
-        ["Assigned", "Normal", "PortInUse", "Service", "True", "Warning"];
+    const OTHER_WORDS: [&str; 8] =
+        ["Assigned", "Invalid", "Normal", "PortInUse", "Service", "True", "Valid", "Warning"];
     let is_reason = |text: &&str| {
         text.starts_with(char::is_uppercase)
             && text.contains(char::is_lowercase)

@@ -7,4 +7,5 @@ mod support;
 
 mod allocating;
 mod announcing;
+mod chart;
 mod pair;

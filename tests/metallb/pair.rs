@@ -19,7 +19,7 @@ pub struct Pair {
     _folder: TempDir,
 }
 
-fn metallb_folder() -> String {
+pub fn metallb_folder() -> String {
     std::env::var("METALLB").expect("set METALLB to a folder with MetalLB's programs and CRDs")
 }
 

@@ -5,18 +5,26 @@ use serde_json::{Value, json};
 use crate::lab::*;
 use crate::support::*;
 
-pub const RIGHTS: &str = "helm template ovn-nb-agent /opt/bin/deploy/chart --set egress.enabled=true \
-    -s templates/rbac.yaml -s templates/callers.yaml | kubectl apply -f -";
+pub fn grant_rights() {
+    let chart = format!("ovn-nb-agent /opt/bin/deploy/chart -n {}", agents_namespace());
+    let templates = "-s templates/rbac.yaml -s templates/callers.yaml";
+    sh(
+        "outside",
+        &format!(
+            "helm template {chart} --set egress.enabled=true {templates} | kubectl apply -f -"
+        ),
+    );
+}
 
 pub fn node_pod(n: usize) -> Object {
-    agent_pod("default", "node", n, &format!("192.0.2.1{n}"))
+    agent_pod(agents_namespace(), "node", n, &format!("192.0.2.1{n}"))
 }
 
 /// Gives the running parts the Pods and the rights that the chart would.
 pub fn register_agents(lab: &Lab) {
-    sh("outside", RIGHTS);
+    grant_rights();
     let node_pods: Vec<_> = (1..=node_names().len()).map(|n| node_pod(n).0).collect();
-    lab.apply(all![node_pods, agent_pod("default", "cluster", 1, "192.0.2.7")]);
+    lab.apply(all![node_pods, agent_pod(agents_namespace(), "cluster", 1, "192.0.2.7")]);
 }
 
 fn install() -> Lab {
@@ -70,7 +78,7 @@ fn doctor_passes_a_healthy_cluster_and_names_each_fault() {
     names("answers", "default/node-2", &|| control("n2", "start node_agent"));
 
     lab.kubectl("delete clusterrolebinding ovn-nb-agent-write");
-    names("RBAC", "ovn-nb-agent-cluster: may not patch services", &|| drop(sh("outside", RIGHTS)));
+    names("RBAC", "ovn-nb-agent-cluster: may not patch services", &grant_rights);
 
     restart_node_agent("OVN_NB_DB=unix:/run/elsewhere.sock");
     expect_diagnosis(Some(("handed-over Services", "default/web: nobody serves it on n2")));

@@ -35,6 +35,23 @@ pub fn form_has(setting: &str) -> bool {
     STATE.get(&format!("SANDBOX_{name}")).is_some_and(|given| given == value)
 }
 
+/// The one of two names that the sandbox's layout uses.
+fn in_layout(upstream: &'static str, openshift: &'static str) -> &'static str {
+    if form_has("LAYOUT=openshift") { openshift } else { upstream }
+}
+
+pub fn gateway_bridge() -> &'static str {
+    in_layout("breth0", "br-ex")
+}
+
+pub fn agents_namespace() -> &'static str {
+    in_layout("default", "openshift-ovn-kubernetes")
+}
+
+pub fn frr_k8s_namespace() -> &'static str {
+    in_layout("frr-k8s-system", "openshift-frr-k8s")
+}
+
 pub fn node_names() -> Vec<String> {
     STATE["SANDBOX_NODES"].split(' ').map(|n| format!("n{n}")).collect()
 }
@@ -379,6 +396,15 @@ impl<'a> Paused<'a> {
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
         self.0.iter().for_each(|name| docker(&["unpause", container(name)]));
+    }
+}
+
+/// A command that runs in a place when this is dropped, even after a failure.
+pub struct Undo(pub &'static str, pub String);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        try_in(self.0, &self.1);
     }
 }
 

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::adoption::laptop;
-use crate::doctor::{RIGHTS, node_pod};
+use crate::doctor::{grant_rights, node_pod};
 use crate::egress::{elect_n1, leaks, leaves_as, watch_for_leaks};
 use crate::lab::*;
 use crate::pools::{FIRST, on_link, reaches};
@@ -109,7 +109,7 @@ mod interconnect {
     #[test]
     fn explain_names_the_ejected_node() {
         let lab = Lab::new();
-        sh("outside", RIGHTS);
+        grant_rights();
         lab.apply(all![spread(), (1..=3).map(|n| node_pod(n).0).collect_vec()]);
         served_by("p2a p3a");
         lab.cut_off("n3");

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::lab::*;
 use crate::matrix::{Network, compare_with_ovnkube, without_ovnkube};
 use crate::support::*;
+use crate::upstream::{Way, served_by, unserved};
 
 const RECORDING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/networks");
 
@@ -222,4 +223,43 @@ fn the_matrix_passes_on_layer_3() {
 #[ignore = "needs ovnkube"]
 fn the_matrix_passes_on_layer_2() {
     compare_with_ovnkube(Network::Blue);
+}
+
+#[test]
+#[ignore = "needs ovnkube"]
+fn a_connected_network_reaches_the_cluster_ips_until_it_is_disconnected() {
+    let lab = Lab::new();
+    control("controller-manager", "define_green_network");
+    control("controller-manager", "register_network_pod g1a");
+    control("n1", "start_network_pod g1a");
+    let _removal = Undo("outside", "kubectl delete clusternetworkconnects --all".into());
+    let names = json!([{"key": "kubernetes.io/metadata.name", "operator": "In", "values": ["red", "green"]}]);
+    let selector = json!({
+        "networkSelectionType": "PrimaryUserDefinedNetworks",
+        "primaryUserDefinedNetworkSelector": {"namespaceSelector": {"matchExpressions": names}},
+    });
+    let subnets = json!([{"cidr": "192.168.0.0/16", "networkPrefix": 24}, {"cidr": "fd20::/64", "networkPrefix": 120}]);
+    let connect = global("k8s.ovn.org/v1", "ClusterNetworkConnect", "red-green").set(
+        "spec",
+        json!({"networkSelectors": [selector], "connectSubnets": subnets, "connectivity": ["ServiceNetwork"]}),
+    );
+    let shared = service("red/shared", "10.96.0.230 fd96::230")
+        .set("spec.ports.0.targetPort", 8080)
+        .set("spec.selector.pod", "p2b");
+    let from_pod = |client| [Way { client, addresses: "10.96.0.230 fd96::230".into(), port: 80 }];
+    lab.apply(all![shared, connect]);
+    served_by("tcp", &from_pod("g1a"), &["r2b"]);
+
+    lab.apply(all![shared.clone().handed_over()]);
+    let rows = || in_zones("ovn-nbctl --bare --columns name list Load_Balancer").concat();
+    until("ovnkube's rows to go", || !rows().contains("Service_red/shared"));
+    lab.sync();
+    served_by("tcp", &from_pod("g1a"), &["r2b"]);
+    unserved(&from_pod("b1a"));
+
+    lab.kubectl("delete clusternetworkconnect red-green");
+    unserved(&from_pod("g1a"));
+    served_by("tcp", &from_pod("r1a"), &["r2b"]);
+    lab.apply(all![connect]);
+    served_by("tcp", &from_pod("g1a"), &["r2b"]);
 }

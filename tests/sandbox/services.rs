@@ -122,6 +122,31 @@ fn a_pod_and_a_host_network_endpoint_on_one_node_both_see_the_client() {
 }
 
 #[test]
+fn local_with_fallback_masquerades_only_on_the_nodes_without_an_endpoint() {
+    let lab = Lab::new();
+    let fallback = "traffic-policy.network.alpha.openshift.io/local-with-fallback";
+    lab.apply(all![exposed().local().annotate(fallback, ""), pods(&["p2a"])]);
+    [INGRESS, EXTERNAL].into_iter().for_each(|both| lab.route(both, "n1"));
+    let through_n1 = |sources: &str, pod| {
+        for family in FAMILIES {
+            for target in entrances(family, "n1") {
+                expect("outside", &target, &from(family.pick(sources), &[pod]));
+            }
+        }
+    };
+    through_n1(JOIN_1, "p2a");
+    let mut held = Background::start("outside", "peer hold 198.51.100.1:80");
+    assert_eq!(held.line(), "open");
+    lab.apply(pods(&["p1a"]));
+    through_n1(&addresses("outside"), "p1a");
+    assert_eq!(held.finish(), ["p2a 100.64.0.2"]);
+    lab.kubectl("delete pod web-p1a --grace-period 0 --force");
+    through_n1(JOIN_1, "p2a");
+    lab.kubectl(&format!("annotate service web {fallback}-"));
+    expect("outside", "198.51.100.1:80", &["refused".into()]);
+}
+
+#[test]
 fn a_local_service_leaves_the_other_ports_of_its_external_ip_alone() {
     let (lab, outside) = (Lab::new(), addresses("outside"));
     lab.apply(all![

@@ -144,7 +144,8 @@ fn fragments_for_the_host_itself_are_not_passed_to_the_gateway_router() {
             sh(
                 "n1",
                 &format!(
-                    "ovs-ofctl add-flow breth0 {flow},actions=LOCAL; ovs-appctl revalidator/purge"
+                    "ovs-ofctl add-flow {} {flow},actions=LOCAL; ovs-appctl revalidator/purge",
+                    gateway_bridge()
                 ),
             );
             answers("via1", &format!("udp:4000:0 {} 1", family.at(&addresses("n1"), port)));

@@ -10,6 +10,8 @@ rules:
   - {apiGroups: [""], resources: [pods, secrets], verbs: [list, watch]}
   - {apiGroups: [metallb.io], resources: [bgpadvertisements, bgppeers, bfdprofiles, communities], verbs: [list, watch, patch]}
   - {apiGroups: [metallb.io], resources: [ipaddresspools, ipaddresspools/status, l2advertisements], verbs: [patch]}
+  - {apiGroups: [metallb.io], resources: [servicel2statuses, servicebgpstatuses, configurationstates], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [metallb.io], resources: [servicel2statuses/status, servicebgpstatuses/status, configurationstates/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -10,7 +10,10 @@ spec:
       serviceAccountName: {{ .Release.Name }}-node
       priorityClassName: system-node-critical
       hostNetwork: true
-      nodeSelector: {kubernetes.io/os: linux}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") (.Values.node.nodeSelector | default dict) | toJson }}
+      {{- with .Values.node.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       tolerations: {{ .Values.node.tolerations | default (list (dict "operator" "Exists")) | toJson }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
@@ -35,11 +38,17 @@ spec:
             capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, DAC_OVERRIDE]}
           volumeMounts:
             - {name: ovs, mountPath: /var/run/openvswitch}
+            {{- if .Values.node.nbSocketFolder }}
+            - {name: nb, mountPath: /var/run/ovn}
+            {{- end }}
             - {name: state, mountPath: /var/lib/ovn-nb-agent}
             {{- include "configMount" . | nindent 12 }}
             {{- include "keyMount" . | nindent 12 }}
       volumes:
         - {name: ovs, hostPath: {path: {{ quote .Values.node.socketFolder }}}}
+        {{- with .Values.node.nbSocketFolder }}
+        - {name: nb, hostPath: {path: {{ quote . }}}}
+        {{- end }}
         - {name: state, hostPath: {path: {{ quote .Values.node.stateDir }}, type: DirectoryOrCreate}}
         {{- include "configVolume" . | nindent 8 }}
         {{- include "keyVolume" . | nindent 8 }}

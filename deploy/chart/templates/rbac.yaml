@@ -7,7 +7,7 @@ kind: ServiceAccount
 metadata: {name: {{ $name }}-{{ . }}, namespace: {{ $namespace }}}
 ---
 {{- end }}
-# All that the nb sidecar and the node agent may do. Pools are for explain, and reviews for its callers.
+# What every part may read. Pools are for explain, and reviews for its callers.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: {{ $name }}-read}
@@ -34,6 +34,18 @@ subjects:
   - {kind: ServiceAccount, name: {{ $name }}-cluster, namespace: {{ $namespace }}}
   - {kind: ServiceAccount, name: {{ $name }}-node, namespace: {{ $namespace }}}
   {{- include "sidecarSubjects" . | nindent 2 }}
+---
+# A node agent wakes an idled Service with an Event.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: {{ $name }}-wake}
+rules: [{apiGroups: [""], resources: [events], verbs: [create, get, patch]}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: {{ $name }}-wake}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-wake}
+subjects: [{kind: ServiceAccount, name: {{ $name }}-node, namespace: {{ $namespace }}}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

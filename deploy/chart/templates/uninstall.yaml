@@ -39,6 +39,7 @@ rules:
   - apiGroups: [metallb.io]
     resources: [ipaddresspools, l2advertisements, bgpadvertisements, bgppeers, bfdprofiles, communities]
     verbs: [list, watch, patch]
+  - {apiGroups: [metallb.io], resources: [servicel2statuses, servicebgpstatuses, configurationstates], verbs: [list, delete]}
   - {apiGroups: [frrk8s.metallb.io], resources: [frrconfigurations], verbs: [list, delete]}
   {{- end }}
 ---

@@ -56,6 +56,8 @@ pub struct State {
     /// The Services that have egress annotations or an `EgressService`.
     pub(super) egress_names: BTreeSet<Name>,
     pub(super) pool_users: BTreeSet<Name>,
+    /// The Services that are idled or waking.
+    pub(super) idling: BTreeSet<Name>,
     /// The exposed Services that have affinity.
     pub(super) with_affinity: BTreeSet<Name>,
     /// The kinds that the API server has lacked since this process started.
@@ -165,7 +167,7 @@ impl State {
         nodes.filter(|node| !node.is_some_and(|node| self.liveness.is_replaced(node)))
     }
 
-    fn serving_endpoints(&self, service: &Name) -> impl Iterator<Item = &Endpoint> {
+    pub fn serving_endpoints(&self, service: &Name) -> impl Iterator<Item = &Endpoint> {
         let endpoints = self.slices_of(service).flat_map(|slice| &slice.endpoints);
         endpoints.filter(|endpoint| endpoint.condition != Condition::Unready)
     }
@@ -220,6 +222,15 @@ impl State {
 
     pub fn is_egress_name(&self, name: &Name) -> bool {
         self.egress_names.contains(name)
+    }
+
+    /// The Services that are idled or waking.
+    pub fn idling(&self) -> impl Iterator<Item = (&Name, &Service)> {
+        self.idling.iter().filter_map(|name| Some((name, self.services.get(name)?)))
+    }
+
+    pub fn is_idling(&self, name: &Name) -> bool {
+        self.idling.contains(name)
     }
 
     /// The Services that have [`Service::pool`].

@@ -380,6 +380,9 @@ impl State {
                 changed.pools = true;
                 set_membership(&mut self.pool_users, name, is_new);
             }
+            if service.idling.wakes_on_traffic() {
+                set_membership(&mut self.idling, name, is_new);
+            }
             if service.affinity.is_some() && service.is_exposed() {
                 set_membership(&mut self.with_affinity, name, is_new);
                 if service.keeps_client_address() {

@@ -55,6 +55,8 @@ pub enum Rejection {
     SplitOff,
     #[error("cordoned")]
     Cordoned,
+    #[error("less preferred by preferredNodeSelectors")]
+    LessPreferred,
     #[error("no such Node")]
     Gone,
 }

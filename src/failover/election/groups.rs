@@ -1,5 +1,6 @@
 //! Elects one node for each group of requests that addresses tie together.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
@@ -8,7 +9,7 @@ use itertools::{Itertools, chain};
 use super::drawback::{Drawback, drawback};
 use super::outcome::Outcome;
 use super::reachability::Reachability;
-use super::request::{Request, Role};
+use super::request::{Request, Role, preference};
 use super::standbys::failover_order;
 use super::verdict::Verdict;
 use crate::cluster::{Node, State};
@@ -17,9 +18,9 @@ use crate::util::Name;
 /// Gives each request its host and that host's standbys.
 ///
 /// A host stays while it remains a candidate, unless it is ejected, out of service, cordoned or split
-/// from its endpoints, and another is not.
-/// A vacancy goes to the first standby, which may be acting already. Failing that, it goes to the
-/// candidate that MetalLB would choose, or else to that with the fewest groups, and then by name.
+/// from its endpoints, and another is not. An announcer also gives way to a node that its advertisements prefer.
+/// Among the most preferred candidates, a vacancy goes to the first standby, which may be acting already. Failing
+/// that, it goes to the one that MetalLB would choose, or else to that with the fewest groups, and then by name.
 pub fn elect<'a>(
     requests: Vec<Request<'a>>,
     state: &'a State,
@@ -37,7 +38,8 @@ pub fn elect<'a>(
         let rank = |&(name, node): &(&'a str, &Node)| {
             let place = standbys.iter().position(|&standby| standby == name).unwrap_or(usize::MAX);
             let hash = group.met.iter().find_map(|request| request.metallb_rank(name));
-            (drawback(node, verdict(name)), place, hash, load.get(name).copied(), name)
+            let preferred = Reverse(preference(&group.met, node));
+            (drawback(node, verdict(name)), preferred, place, hash, load.get(name).copied(), name)
         };
         let best = group.usable(verdict).min_by_key(rank);
         if let Some((host, _)) = best {
@@ -80,10 +82,12 @@ impl<'a> Group<'a> {
         verdict: &impl Fn(&str) -> Verdict,
     ) -> Self {
         // Most hosts stay, and that needs no look at the other nodes.
+        let max_preference: u32 = requests.iter().map(Request::max_preference).sum();
         let suits_all = |host: &str| {
             let Some(node) = state.node(host) else { return false };
             drawback(node, verdict(host)) == Drawback::None
                 && !is_split_off(host, &requests, state)
+                && (has_egress_host(&requests) || preference(&requests, node) == max_preference)
                 && requests
                     .iter()
                     .all(|request| request.rejection(host, node, verdict(host)).is_none())
@@ -103,15 +107,29 @@ impl<'a> Group<'a> {
         let is_frozen = group.met.iter().any(|request| request.is_frozen);
         let always_tolerated = if is_frozen { Drawback::Cordoned } else { Drawback::None };
         let tolerated = best.unwrap_or(Drawback::Failed).max(always_tolerated);
+        let needed_preference = if is_frozen { 0 } else { group.preference_to_stay(verdict) };
         let stays = |host: &&str| {
             let mut candidates = group.candidates.iter();
-            candidates
-                .any(|(name, node)| name == host && drawback(node, verdict(name)) <= tolerated)
-                || state.nodes.is_malformed(&Name::global(host))
+            candidates.any(|(name, node)| {
+                name == host
+                    && drawback(node, verdict(name)) <= tolerated
+                    && preference(&group.met, node) >= needed_preference
+            }) || state.nodes.is_malformed(&Name::global(host))
         };
         let host = incumbents(&group.met).unique().find(stays);
         group.host = host;
         group
+    }
+
+    /// The preference below which a host gives way. An egress host never does, since moving it loses every connection.
+    fn preference_to_stay(&self, verdict: &impl Fn(&str) -> Verdict) -> u32 {
+        if has_egress_host(&self.met) {
+            return 0;
+        }
+        let sound = self
+            .usable(verdict)
+            .filter(|(name, node)| drawback(node, verdict(name)) == Drawback::None);
+        sound.map(|(_, node)| preference(&self.met, node)).max().unwrap_or(0)
     }
 
     /// In a split, drops all candidates but those on a side with an endpoint, if one of those can take the role.
@@ -166,6 +184,10 @@ impl<'a> Group<'a> {
         group.met.extend(carried_along);
         group
     }
+}
+
+fn has_egress_host(requests: &[Request]) -> bool {
+    requests.iter().any(|request| request.role == Role::EgressHost)
 }
 
 /// Whether a split parts the node from all endpoints. A frozen Service may have endpoints that are not known.

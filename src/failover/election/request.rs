@@ -15,6 +15,7 @@ use crate::cluster::{Node, Service, State};
 use crate::egress::{self, EgressServices};
 use crate::kube::Selector;
 use crate::pools::api::PoolApi;
+use crate::pools::api::metallb::L2Advertisement;
 use crate::services::{Endpoints, is_frozen_for_addresses};
 use crate::settings::Settings;
 use crate::util::net::Family;
@@ -48,6 +49,8 @@ pub struct Request<'a> {
     pub(super) lacks_selectors: bool,
     /// The address by which MetalLB's speakers would rank the nodes.
     ranked_by: Option<IpAddr>,
+    /// The advertisements that may prefer some nodes to others.
+    advertisements: Vec<&'a L2Advertisement>,
     /// For a `Local` Service, the nodes with an endpoint.
     pub(super) endpoints: Option<BTreeSet<&'a str>>,
 }
@@ -118,6 +121,7 @@ impl<'a> Request<'a> {
             lacks_selectors: false,
             host_label: routed.and_then(|advertised| advertised.host_label),
             ranked_by: None,
+            advertisements: Vec::new(),
             endpoints: model.possible_hosts(),
         })
     }
@@ -150,7 +154,7 @@ impl<'a> Request<'a> {
             Some(_)
                 if !is_frozen
                     && !is_hosted
-                    && !Endpoints::as_served(name, service, state, settings).any_serves() =>
+                    && !Endpoints::as_served(name, service, state, settings).expects_clients() =>
             {
                 return None;
             }
@@ -167,8 +171,10 @@ impl<'a> Request<'a> {
                 (vec![alternatives.collect()], false)
             }
         };
+        let advertisements = advertised.iter().flat_map(|advertised| &advertised.l2);
         Some(Self {
             name,
+            advertisements: advertisements.map(|&(_, advertisement)| advertisement).collect(),
             role: Role::Announcer,
             current: service.announcer(),
             failover_order: &service.failover_order,
@@ -179,10 +185,20 @@ impl<'a> Request<'a> {
             eligibility: eligibility.clone(),
             announces: Some(if advertised.is_some() { PoolApi::MetalLb } else { PoolApi::Antrea }),
             ranked_by: if advertised.is_some() { Some(addresses[0]) } else { None },
-            host_label: advertised.and_then(|advertised| advertised.host_label),
+            host_label: egress::host_label(name, state, settings),
             endpoints: eligibility.serving(name).cloned(),
             addresses,
         })
+    }
+
+    /// How much the Service's advertisements prefer a node.
+    pub(super) fn preference_for(&self, node: &Node) -> u32 {
+        self.advertisements.iter().map(|l2| l2.preference_for(&node.labels)).sum()
+    }
+
+    /// No node's preference can be higher than this.
+    pub(super) fn max_preference(&self) -> u32 {
+        self.advertisements.iter().map(|l2| l2.max_preference()).sum()
     }
 
     /// A node's rank as MetalLB's speakers have it, so that both choose the same announcer.
@@ -233,6 +249,11 @@ impl<'a> Request<'a> {
         }
         None
     }
+}
+
+/// How much the requests that need one node prefer this one.
+pub(super) fn preference(requests: &[Request], node: &Node) -> u32 {
+    requests.iter().map(|request| request.preference_for(node)).sum()
 }
 
 impl fmt::Display for Role {

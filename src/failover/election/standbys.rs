@@ -1,10 +1,11 @@
 //! Chooses the nodes that take over from a host that dies, with no leader to ask.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use itertools::{Itertools, chain};
 
-use super::request::Request;
+use super::request::{Request, preference};
 use super::verdict::Verdict;
 use crate::cluster::{Node, State};
 
@@ -12,7 +13,8 @@ const MAX_STANDBYS: usize = 2;
 
 /// Gives the host and then its standbys, or an empty list if the host has no standby.
 ///
-/// A standby stays while it is a candidate. A new one is in another zone if possible, and has the least `load`.
+/// A standby stays while it is a candidate. A new one is the most preferred, in another zone if possible, and has
+/// the least `load`.
 /// A node that is back from an ejection, and is waiting out its return, is better than no standby.
 pub fn failover_order<'a>(
     host: &'a str,
@@ -63,7 +65,8 @@ pub fn failover_order<'a>(
             } else {
                 None
             };
-            (place_if_returning, in_same_zone, load.get(name).copied(), name)
+            let preferred = Reverse(preference(requests, node));
+            (place_if_returning, preferred, in_same_zone, load.get(name).copied(), name)
         };
         let Some((name, node)) = others.filter(suits).min_by_key(rank) else { break };
         let is_first_standby = order.len() == 1;

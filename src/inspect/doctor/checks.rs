@@ -7,9 +7,10 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::facts::Facts;
-use super::savings;
+use super::{openshift, savings};
 use crate::cluster::Proxy;
 use crate::inspect::style::{BAD, GOOD, NOTABLE, PLAIN, Styled, say};
+use crate::ovnkube::deployment::{CONFIG_MAP, EGRESS_SERVICES};
 use crate::rpc::Part;
 use crate::services::{Inputs, Resolved, Unserved, resolve};
 use crate::util::text::{count, some_of};
@@ -74,7 +75,7 @@ const CHECKS: [(&str, Judge, &str); 12] = [
     (
         "ovnkube's egress services",
         ovnkube_egress,
-        "run ovnkube without --enable-egress-service, and then the agent with --adopt",
+        "set config.egressBesideOvnkube, or run ovnkube without --enable-egress-service and then the agent with --adopt",
     ),
     (
         "MetalLB",
@@ -88,12 +89,27 @@ const CHECKS: [(&str, Judge, &str); 12] = [
     ),
 ];
 
+/// This check is made, and shown, only on OpenShift.
+const OPENSHIFT_CHECK: (&str, Judge, &str) = (
+    "OpenShift",
+    openshift::failures,
+    "install the chart in openshift-ovn-kubernetes, with the values in deploy/openshift.yaml",
+);
+
 impl Diagnosis {
     pub fn from_facts(facts: &Facts) -> Self {
-        let checks = CHECKS.map(|(name, judge, fix)| Check { name, failures: judge(facts), fix });
+        let mut checks = CHECKS.to_vec();
+        if facts.is_openshift {
+            checks.insert(0, OPENSHIFT_CHECK);
+        }
+        let checks = checks.into_iter().map(|(name, judge, fix)| Check {
+            name,
+            failures: judge(facts),
+            fix,
+        });
         let warnings = facts.migration.warning().into_iter().collect();
         let advice = savings::advice(&facts.state, &facts.settings);
-        Self { installed: is_installed(facts), checks: checks.into(), warnings, advice }
+        Self { installed: is_installed(facts), checks: checks.collect(), warnings, advice }
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -106,7 +122,9 @@ fn is_installed(facts: &Facts) -> bool {
 }
 
 /// One line for each cause, with the subjects that have it.
-fn by_cause<S: Display + Ord>(subjects: impl Iterator<Item = (S, impl Display)>) -> Vec<String> {
+pub(super) fn by_cause<S: Display + Ord>(
+    subjects: impl Iterator<Item = (S, impl Display)>,
+) -> Vec<String> {
     let mut causes = BTreeMap::<_, Vec<_>>::new();
     for (subject, cause) in subjects {
         causes.entry(cause.to_string()).or_default().push(subject);
@@ -209,10 +227,14 @@ fn flags(facts: &Facts) -> Vec<String> {
 }
 
 fn ovnkube_egress(facts: &Facts) -> Vec<String> {
-    if !facts.has_egress() {
+    if !facts.has_egress() || facts.has_switch("--egress-beside-ovnkube") {
         return Vec::new();
     }
     let mut failures = Vec::new();
+    if facts.features.config_file.turns_on(EGRESS_SERVICES) {
+        let config_map = format!("ConfigMap {}/{CONFIG_MAP}", facts.namespace);
+        failures.push((config_map, "it turns ovnkube's egress services on"));
+    }
     for pod in &facts.installation.ovnkube_egress_pods {
         failures.push((pod.to_string(), "it serves egress services too"));
     }
@@ -229,7 +251,7 @@ fn unserved(facts: &Facts) -> Vec<String> {
     let inputs = Inputs { state, settings: &facts.settings, foreign: &Default::default() };
     let uncovered = facts.statuses.missing(state.linux_nodes());
     let ours = state.services.iter().filter(|(_, service)| service.proxy == Proxy::Ours);
-    by_cause(ours.filter_map(|(name, service)| {
+    by_cause(ours.filter_map(|(name, _)| {
         let why = match resolve(name, inputs) {
             Resolved::Absent(Unserved::UnknownNetwork(why)) => why.to_string(),
             Resolved::Frozen(why) => format!("it is frozen, because {why}"),
@@ -237,7 +259,7 @@ fn unserved(facts: &Facts) -> Vec<String> {
                 let nodes = uncovered.iter().map(|(node, _)| node);
                 format!("nobody serves it on {}", some_of(nodes, MAX_SUBJECTS_SHOWN))
             }
-            Resolved::Served(_) => facts.gate().loss(name, service)?,
+            Resolved::Served(_) => facts.gate().loss(name)?,
             Resolved::Absent(_) => return None,
         };
         Some((name, why))

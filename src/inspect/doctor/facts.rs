@@ -7,6 +7,7 @@ use crate::cluster::State;
 use crate::handover::gate::{Gate, OvnkubeFeatures};
 use crate::kube::{Client, RequestError, Right};
 use crate::offline::once::{self, Pools};
+use crate::ovnkube::platform::is_openshift;
 use crate::rpc::{Agents, Answers, Installation, Part, Status};
 use crate::settings::{MetalLbSettings, Served, Settings};
 use crate::util::Name;
@@ -28,6 +29,8 @@ const ANSWER: [Right; 2] = [
 /// Only the `cluster` role needs these rights.
 const LEAD: [Right; 3] =
     [("patch", "services"), ("patch", "services/status"), ("create", "events")];
+/// A node agent needs these rights to wake an idled Service.
+const WAKE: [Right; 2] = [("create", "events"), ("patch", "events")];
 /// Every part needs these rights with `--egress`.
 const READ_EGRESS: [Right; 2] = [("watch", "pods"), ("watch", "egressservices.k8s.ovn.org")];
 
@@ -36,6 +39,9 @@ pub struct Facts {
     pub settings: Settings,
     pub features: OvnkubeFeatures,
     pub kubernetes_minor: Option<u32>,
+    pub is_openshift: bool,
+    /// The namespace in which the agent runs, or would be looked for.
+    pub namespace: String,
     pub installation: Installation,
     pub statuses: Answers<Status>,
     /// The rights that the agent's accounts lack.
@@ -57,6 +63,8 @@ impl Facts {
             state,
             kubernetes_minor,
             features: OvnkubeFeatures::read(&agents).await?,
+            is_openshift: is_openshift(&agents.client).await?,
+            namespace: agents.namespace,
             installation: agents.installation,
             statuses,
             missing_rights: Vec::new(),
@@ -78,6 +86,9 @@ impl Facts {
             needed.extend(ANSWER);
             if part == Part::Cluster {
                 needed.extend(LEAD);
+            }
+            if part == Part::Node {
+                needed.extend(WAKE);
             }
             if self.has_egress() {
                 needed.extend(READ_EGRESS);
@@ -104,8 +115,12 @@ impl Facts {
     }
 
     pub fn has_egress(&self) -> bool {
-        self.answered()
-            .any(|(_, status)| status.flags.get("--egress").is_some_and(|on| on == "true"))
+        self.has_switch("--egress")
+    }
+
+    /// Whether some agent runs with this flag on.
+    pub fn has_switch(&self, flag: &str) -> bool {
+        self.answered().any(|(_, status)| status.flags.get(flag).is_some_and(|on| on == "true"))
     }
 }
 

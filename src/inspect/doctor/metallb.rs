@@ -104,7 +104,7 @@ impl MigrationFacts {
         let release = self.pool_crd.as_ref()?.annotations().get("meta.helm.sh/release-name")?;
         Some(format!(
             "helm uninstall {release} would delete MetalLB's CRDs, and every pool and advertisement \
-             with them; keep that release, with its controller and speaker turned off"
+             with them; keep that release, with its controller and speakers stopped"
         ))
     }
 

@@ -3,6 +3,7 @@
 mod checks;
 mod facts;
 mod metallb;
+mod openshift;
 mod savings;
 
 pub use self::checks::Diagnosis;

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use crate::egress::{self, Resolved};
 use crate::failover::election::reachability::Reachability;
 use crate::failover::election::{Request, Role, elect};
-use crate::inspect::announcement::{Announcement, recorded_bgp};
+use crate::inspect::announcement::Announcement;
 use crate::pools::allocator;
 use crate::pools::api::PoolApi;
 use crate::pools::api::metallb::Component;
+use crate::pools::bgp::Bgp;
 use crate::util::net::Family;
 use crate::util::{Name, Text};
 use crate::writer::rows::{ReconcileKey, View};
@@ -189,7 +190,7 @@ impl PoolAnswer {
                 written: assignment.service.shown_ingress_ips().contains(&address),
             });
         }
-        let announcement = recorded_bgp(view.state, view.settings, view.egress)
+        let announcement = Bgp::as_recorded(view.state, view.settings, view.egress)
             .and_then(|mut bgp| Announcement::new(name, &mut bgp, view.state, view.settings));
         let announcer = Holder::new(view, name, Role::Announcer);
         Some(Self { addresses, refusals, announcer, announcement })

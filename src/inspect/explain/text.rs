@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::answer::{AddressAnswer, EjectionAnswer, Explanation, GroupAnswer, ServiceAnswer};
 use super::hosts::{Departure, EgressAnswer, Fate, Held, Holder, PoolAnswer};
 use crate::inspect::style::{BAD, FAINT, GOOD, HEADING, NOTABLE, PLAIN, Styled, say};
-use crate::services::Clients;
+use crate::services::{Clients, Rule};
 use crate::util::text::{count, some_of};
 
 /// The most lines that a Service's addresses may take before they are summed up.
@@ -90,6 +90,8 @@ impl ServiceAnswer {
             say!(f, NOTABLE, "  The agent has no frontend to explain.")
         } else if differing > 0 {
             say!(f, BAD, "  NB differs on {}.", of_all(differing))
+        } else if frontends_with(GroupAnswer::is_idled) == all {
+            say!(f, NOTABLE, "  It is idled, so its clients wait for pods, and NB agrees.")
         } else if serving == 0 {
             say!(f, BAD, "  Every client is refused, and NB agrees.")
         } else if rejecting > 0 {
@@ -208,14 +210,20 @@ impl Display for AddressAnswer {
 }
 
 impl GroupAnswer {
+    fn is_idled(&self) -> bool {
+        self.reason == Rule::Idled.to_string()
+    }
+
     fn write_route(&self, f: &mut Formatter, max_backends: usize) -> Result {
         let clients = match self.clients {
             Clients::All => "any client",
             Clients::Inside => "pods and nodes",
-            Clients::Outside => "outside clients",
+            Clients::Outside | Clients::Fallback => "outside clients",
             Clients::Forwarded => "clients of its other addresses",
         };
-        let backends = if self.backends.is_empty() {
+        let backends = if self.is_idled() {
+            Styled(PLAIN, "waits".into())
+        } else if self.backends.is_empty() {
             Styled(BAD, "refused".into())
         } else {
             Styled(PLAIN, some_of(&self.backends, max_backends))
@@ -231,6 +239,7 @@ impl Display for GroupAnswer {
             Clients::All | Clients::Outside => "",
             Clients::Inside => "; short-circuited past externalTrafficPolicy: Local",
             Clients::Forwarded => "; the host forwards them here",
+            Clients::Fallback => "; local-with-fallback, masqueraded, since these nodes have none",
         };
         say!(f, PLAIN, "    why: {}{remark}", self.reason)?;
         for (why, endpoints) in &self.left_out {

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use anyhow::Context;
 use futures::TryStreamExt;
 use ipnet::IpNet;
+use itertools::chain;
 use nix::libc;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
@@ -18,7 +19,10 @@ use crate::ovnkube::{NETWORK_RULE_PRIORITY, network_mark};
 use crate::util::net::Family;
 use crate::util::rtnetlink::Connection;
 
-const PRIORITY: u32 = 5000;
+/// ovnkube-node's egress services have 5000, and delete every other rule of that priority when they start.
+const PRIORITY: u32 = 4999;
+/// The priority in stored formats 1 and 2.
+const FORMER_PRIORITY: u32 = 5000;
 /// The routing protocol number that marks a rule as the agent's.
 const PROTOCOL: u8 = 177;
 
@@ -52,14 +56,19 @@ pub async fn reconcile(plan: &NodePlan) -> anyhow::Result<()> {
     let ovnkubes = rules_with(&[RuleAttribute::Priority(NETWORK_RULE_PRIORITY)], &listed);
     desired.extend(missing_for_ipv6(plan.ipv6_networks(), &ovnkubes));
 
-    let present = rules_with(&our_attributes(), &listed);
+    let present = rules_with(&our_attributes(PRIORITY), &listed);
     for rule in desired.difference(&present) {
         let mut request = kernel.handle.rule().add();
-        *request.message_mut() = rule.to_message();
+        *request.message_mut() = rule.to_message(PRIORITY);
         request.execute().await.with_context(|| format!("cannot add the ip rule {rule:?}"))?;
     }
-    for rule in present.difference(&desired) {
-        let request = kernel.handle.rule().del(rule.to_message());
+    let former = rules_with(&our_attributes(FORMER_PRIORITY), &listed);
+    let stale = chain(
+        present.difference(&desired).map(|rule| (rule, PRIORITY)),
+        former.iter().map(|rule| (rule, FORMER_PRIORITY)),
+    );
+    for (rule, priority) in stale {
+        let request = kernel.handle.rule().del(rule.to_message(priority));
         request.execute().await.with_context(|| format!("cannot delete the ip rule {rule:?}"))?;
     }
     Ok(())
@@ -95,8 +104,8 @@ async fn list(kernel: &Handle) -> Result<Vec<RuleMessage>, rtnetlink::Error> {
     }
 }
 
-fn our_attributes() -> [RuleAttribute; 2] {
-    [RuleAttribute::Priority(PRIORITY), RuleAttribute::Protocol(PROTOCOL.into())]
+fn our_attributes(priority: u32) -> [RuleAttribute; 2] {
+    [RuleAttribute::Priority(priority), RuleAttribute::Protocol(PROTOCOL.into())]
 }
 
 fn rules_with(attributes: &[RuleAttribute], listed: &[RuleMessage]) -> BTreeSet<Rule> {
@@ -127,10 +136,10 @@ impl Rule {
         Some(Self { selector: mark.or(source)?, table: table? })
     }
 
-    fn to_message(self) -> RuleMessage {
+    fn to_message(self, priority: u32) -> RuleMessage {
         let mut message = RuleMessage::default();
         message.header.action = RuleAction::ToTable;
-        message.attributes.extend(our_attributes());
+        message.attributes.extend(our_attributes(priority));
         message.attributes.push(RuleAttribute::Table(self.table));
         let family = match self.selector {
             Selector::Source(source) => {
@@ -164,13 +173,13 @@ mod tests {
     fn only_a_rule_with_our_priority_and_protocol_is_ours() {
         let from_pod = Rule { selector: Selector::Source(ip("fd00::3")), table: 7 };
         let ours = [from_pod, marked(Family::IPv6, 7, 1010)];
-        let mut listed = ours.map(Rule::to_message).to_vec();
-        for lacking in our_attributes() {
-            let mut foreign = marked(Family::IPv4, 8, 1012).to_message();
+        let mut listed = ours.map(|rule| rule.to_message(PRIORITY)).to_vec();
+        for lacking in our_attributes(PRIORITY) {
+            let mut foreign = marked(Family::IPv4, 8, 1012).to_message(PRIORITY);
             foreign.attributes.retain(|attribute| *attribute != lacking);
             listed.push(foreign);
         }
-        assert_eq!(rules_with(&our_attributes(), &listed), ours.into());
+        assert_eq!(rules_with(&our_attributes(PRIORITY), &listed), ours.into());
     }
 
     #[test]

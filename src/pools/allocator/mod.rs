@@ -12,6 +12,7 @@ mod user;
 
 pub use self::allocate::{Allocation, Assignment, allocate};
 pub use self::holders::Unavailable;
+pub use self::pools::invalid_pools;
 pub use self::refusal::Refusal;
 
 #[cfg(test)]

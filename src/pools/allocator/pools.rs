@@ -17,7 +17,7 @@ pub type Named<'a> = (&'a Name, &'a Pool);
 pub struct Pools<'a> {
     pub state: &'a State,
     pub settings: &'a Settings,
-    /// The pools that give out nothing, each with the reason.
+    /// The [`invalid_pools`].
     pub invalid: BTreeMap<&'a Name, String>,
     pub holders: Holders<'a>,
     /// The addresses whose holder would leave them for an address that another Service holds.
@@ -30,14 +30,15 @@ pub struct Wait<'a> {
     pub awaited: IpAddr,
 }
 
+/// The pools that give out nothing, each with the reason.
+pub fn invalid_pools(state: &State) -> BTreeMap<&Name, String> {
+    let pools = state.pools.iter();
+    pools.filter_map(|(name, pool)| Some((name, pool_error(name, pool, state)?))).collect()
+}
+
 impl<'a> Pools<'a> {
     pub fn new(state: &'a State, settings: &'a Settings, unavailable: Unavailable<'a>) -> Self {
-        let mut invalid = BTreeMap::new();
-        for (name, pool) in state.pools.iter() {
-            if let Some(error) = pool_error(name, pool, state) {
-                invalid.insert(name, error);
-            }
-        }
+        let invalid = invalid_pools(state);
         let holders = Holders::new(state, settings, unavailable);
         Self { state, settings, invalid, holders, waiting: BTreeMap::new() }
     }

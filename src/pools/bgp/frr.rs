@@ -8,6 +8,7 @@ use k8s_openapi::jiff::SignedDuration;
 
 use super::routes::Bgp;
 use super::sessions::Session;
+use crate::cluster::Service;
 use crate::kube::{ObjectEvent, Selector};
 use crate::pools::api::Password;
 use crate::pools::api::metallb::frr::{
@@ -49,8 +50,11 @@ pub fn configurations(bgp: &mut Bgp) -> BTreeMap<Name, FrrConfiguration> {
             Some(label) => label,
             None => node,
         };
-        let raw_config =
-            sessions.iter().map(|(session, prefixes)| standby_lines(session, prefixes)).join("");
+        let mut raw_config = String::new();
+        for (session, prefixes) in &sessions {
+            raw_config += &local_as_lines(session);
+            raw_config += &standby_lines(session, prefixes);
+        }
         let configuration = FrrConfiguration {
             node_selector: Selector::from_label(HOSTNAME_LABEL, hostname),
             bgp: frr::Bgp {
@@ -111,6 +115,25 @@ fn prefixes_by_session<'a>(bgp: &mut Bgp<'a>) -> HashMap<(&'a str, &'a Name), Pr
     let warning = |name| ObjectEvent::invalid(&state.metallb.bgp_advertisements, name, message);
     bgp.warnings.extend(contested.into_iter().map(warning));
     by_session
+}
+
+/// The peers to which each node's present `FRRConfiguration` advertises an address of a Service.
+pub fn advertised_to<'a>(
+    bgp: &mut Bgp<'a>,
+    name: &'a Name,
+    service: &'a Service,
+) -> BTreeMap<&'a str, BTreeSet<&'a Text>> {
+    let mut by_node = BTreeMap::<_, BTreeSet<_>>::new();
+    for route in bgp.routes(name, service) {
+        for &node in &route.nodes {
+            for peer in bgp.peers(node, route.advertisement, route.prefix.addr()) {
+                if present_attributes(bgp, node, peer, route.prefix).is_some() {
+                    by_node.entry(node).or_default().insert(&peer.name);
+                }
+            }
+        }
+    }
+    by_node
 }
 
 /// How a node's `FRRConfiguration` advertises a prefix to a peer now, if it does.
@@ -240,6 +263,17 @@ fn to_advertise(session: &Session, prefixes: &Prefixes) -> ToAdvertise {
         .map(|(community, prefixes)| WithCommunity { community: community.to_string(), prefixes })
         .collect();
     ToAdvertise { allowed: Allowed { prefixes: allowed }, with_local_pref, with_community }
+}
+
+/// Only recent versions of frr-k8s have a field for `localASN`, and the API server silently drops it for the others.
+fn local_as_lines(Session { peer, .. }: &Session) -> String {
+    let Some(local_asn) = peer.local_asn else { return String::new() };
+    let asn = peer.my_asn;
+    let vrf = peer.vrf.as_ref().map(|vrf| format!(" vrf {vrf}")).unwrap_or_default();
+    let neighbor = peer.neighbor();
+    format!(
+        "router bgp {asn}{vrf}\n neighbor {neighbor} local-as {local_asn} no-prepend replace-as\nexit\n"
+    )
 }
 
 /// frr-k8s has no field for a worse preference that reaches another AS. So a standby's prefixes get

@@ -9,6 +9,7 @@ use itertools::Itertools;
 use super::sessions::{self, Session};
 use crate::cluster::{Service, State};
 use crate::egress::EgressServices;
+use crate::failover::api::succession;
 use crate::failover::election::reachability::Reachability;
 use crate::failover::election::{Advertised, Eligibility, Rejected, Rejection, Verdict};
 use crate::kube::ObjectEvent;
@@ -86,6 +87,21 @@ impl<'a> Bgp<'a> {
         })
     }
 
+    /// The decision for the recorded egress hosts, rather than for a new election.
+    pub fn as_recorded(
+        state: &'a State,
+        settings: &'a Settings,
+        egress: &'a EgressServices,
+    ) -> Option<Self> {
+        let hosts = |name| {
+            let host =
+                egress.request(name)?.host.as_deref().filter(|host| state.node(host).is_some())?;
+            Some(succession(host, &state.services.get(name)?.failover_order))
+        };
+        let reachability = &Reachability::default();
+        Self::new(state, settings, egress, reachability, |name| hosts(name).unwrap_or_default())
+    }
+
     pub fn routes(&mut self, name: &'a Name, service: &'a Service) -> Vec<Route<'a>> {
         let Self { state, settings, .. } = *self;
         let Some(advertised) = Advertised::find(name, service, state, settings) else {
@@ -97,7 +113,7 @@ impl<'a> Bgp<'a> {
         // While its input is in doubt, a Service keeps the routes that it has and gets no others.
         let is_frozen = is_frozen_for_addresses(name, state, settings);
         let is_served =
-            is_frozen || Endpoints::as_served(name, service, state, settings).any_serves();
+            is_frozen || Endpoints::as_served(name, service, state, settings).expects_clients();
         let mut routes = Vec::new();
         for (address, &(advertisement_name, advertisement)) in
             service.ingress_ips().cartesian_product(&advertised.bgp)

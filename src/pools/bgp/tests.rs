@@ -191,8 +191,12 @@ fn a_bad_resource_gets_a_warning_and_disturbs_no_other() {
         ),
         (router().set("spec.peerASN", "x"), "its last good spec stays in force"),
         (
-            router().set("spec.localASN", 7),
-            "BGPPeer metallb-system/r: the agent does not follow spec.localASN",
+            router().set("spec.future", 7),
+            "BGPPeer metallb-system/r: the agent does not follow spec.future",
+        ),
+        (
+            peer("localASN", json!(7)).set("spec.peerASN", 64512),
+            "spec.localASN: the peer is in this AS",
         ),
         (router().set("spec.bfdProfile", "b"), "it runs without BFD"),
         (ad("aggregationLength", json!(16)), "it leaves out 198.51.100.0-198.51.100.255 of pool p"),
@@ -254,6 +258,18 @@ fn every_field_reaches_frr_k8s() {
         (&neighbor["password"], &neighbor["passwordSecret"]["name"]),
         (&Value::Null, &json!("s"))
     );
+}
+
+#[test]
+fn a_local_asn_is_one_line_for_frr_unless_it_is_the_routers_own() {
+    let raw = |local_asn: u32| {
+        let peer = router().set("spec.localASN", local_asn).set("spec.vrf", "red");
+        let (configurations, _) = decide(&cluster(all![peer]));
+        configurations[0].1.raw.clone().map(|raw| raw.raw_config)
+    };
+    let lines =
+        "router bgp 64512 vrf red\n neighbor 192.0.2.1 local-as 7 no-prepend replace-as\nexit\n";
+    assert_eq!((raw(7).as_deref(), raw(64512)), (Some(lines), None));
 }
 
 #[test]

@@ -172,7 +172,7 @@ fn source_ranges_close_every_family_and_say_what_allows_nobody() {
 fn what_is_ignored_gets_a_warning_and_warnings_are_bounded() {
     let many = web().set("spec.externalIPs", (1..100).map(|n| format!("fd11::{n}")).collect_vec());
     for (objects, count, last) in [
-        (all![web().affinity(86_400)], 1, Warning::AffinityClamped(86_400)),
+        (all![web().affinity(86_399)], 1, Warning::AffinityClamped(86_399)),
         (all![web(), slice("web", &["10.0.0.1 zone=a", "10.0.0.2"])], 1, Warning::HintsIncomplete),
         (all![web().external("fd11::1")], 1, Warning::WrongFamily(ip("fd11::1"))),
         (all![many], 33, Warning::More(67)),

@@ -80,8 +80,10 @@ fn drop_acl(
 }
 
 fn attached(rows: impl Iterator<Item = Acl>, groups: &Groups) -> Vec<Attached<Acl>> {
-    let Some(column) = groups.acl_column() else { return Vec::new() };
-    rows.map(|row| Attached { row, to: vec![column] }).collect()
+    if groups.source_ranges.is_none() {
+        return Vec::new();
+    }
+    rows.map(|row| Attached { row, to: groups.service_acl_columns() }).collect()
 }
 
 /// The ports that an ACL of ours restricts. They are the first set in its match.

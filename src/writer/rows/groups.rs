@@ -1,10 +1,11 @@
 //! The groups through which rows are attached.
 
 use compact_str::format_compact;
+use itertools::chain;
 
 use crate::nbdb::models::{LoadBalancerGroup, LogicalRouter, LogicalSwitch, PortGroup};
 use crate::nbdb::{Cache, ColumnRef, GROUP_PREFIX, Uuid, token_group};
-use crate::ovnkube::names::LOAD_BALANCER_GROUPS;
+use crate::ovnkube::names::{CONNECT_GROUP_PREFIX, LOAD_BALANCER_GROUPS};
 use crate::ovnkube::{self, Network};
 use crate::settings::Served;
 use crate::topology::stored::{SOURCE_RANGE_GROUP, source_range_group};
@@ -34,6 +35,10 @@ pub struct Groups {
     /// The port group to which source range ACLs are attached. A user-defined network has none until that
     /// is in NB.
     pub source_ranges: Option<Uuid>,
+    /// The groups through which `ClusterNetworkConnect`s share this network's Services with other networks.
+    pub connect_groups: Vec<Uuid>,
+    /// The port groups of those other networks.
+    pub connected_port_groups: Vec<Uuid>,
 }
 
 impl Groups {
@@ -42,6 +47,7 @@ impl Groups {
         Self {
             load_balancer_groups: choose(topology, cache, served),
             source_ranges: Some(port_group.map_or_else(Uuid::new_v4, |(uuid, _)| uuid)),
+            ..Self::default()
         }
     }
 
@@ -51,6 +57,8 @@ impl Groups {
         Self {
             load_balancer_groups: borrowed(topology, cache),
             source_ranges: port_group.map(|(uuid, _)| uuid),
+            connect_groups: connect_groups(topology, cache),
+            connected_port_groups: Vec::new(),
         }
     }
 
@@ -60,6 +68,18 @@ impl Groups {
 
     pub fn acl_column(&self) -> Option<ColumnRef> {
         Some(ColumnRef::of::<PortGroup>(self.source_ranges?, "acls"))
+    }
+
+    /// The columns that put a Service's ACL on every network that has the Service's rows.
+    pub fn service_acl_columns(&self) -> Vec<ColumnRef> {
+        let port_groups = chain(&self.source_ranges, &self.connected_port_groups);
+        port_groups.map(|&uuid| ColumnRef::of::<PortGroup>(uuid, "acls")).collect()
+    }
+
+    /// The columns that share a load balancer with the connected networks.
+    pub fn connect_columns(&self) -> impl Iterator<Item = ColumnRef> {
+        let groups = self.connect_groups.iter();
+        groups.map(|&uuid| ColumnRef::of::<LoadBalancerGroup>(uuid, "load_balancer"))
     }
 
     pub fn all_exist(&self, cache: &Cache) -> bool {
@@ -135,6 +155,18 @@ fn choose(topology: &Topology, cache: &Cache, served: Served) -> Vec<Group> {
 fn borrowed(topology: &Topology, cache: &Cache) -> Vec<Group> {
     let names = LOAD_BALANCER_GROUPS.iter().map(|name| format!("{}{name}", topology.prefix));
     names.filter_map(|name| borrow(&name, topology, cache)).collect()
+}
+
+/// The groups of `ClusterNetworkConnect`s on a network's switch. ovnkube makes them only with one node in each zone.
+fn connect_groups(topology: &Topology, cache: &Cache) -> Vec<Uuid> {
+    let [node] = &topology.nodes[..] else { return Vec::new() };
+    let Some(switch) = node.switch.and_then(|uuid| cache.switches.get(uuid)) else {
+        return Vec::new();
+    };
+    let is_connect_group = |uuid: &Uuid| {
+        cache.groups.get(*uuid).is_some_and(|group| group.name.starts_with(CONNECT_GROUP_PREFIX))
+    };
+    switch.load_balancer_group.iter().copied().filter(is_connect_group).collect()
 }
 
 fn borrow(name: &str, topology: &Topology, cache: &Cache) -> Option<Group> {

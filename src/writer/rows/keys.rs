@@ -21,6 +21,7 @@ pub fn monitor_conditions(names: &Names) -> Vec<(&'static str, Condition)> {
     vec![
         (Acl::TABLE, ours(SERVICE_KIND)),
         (Acl::TABLE, ours(SHARED_KIND)),
+        (Meter::TABLE, ours(SERVICE_KIND)),
         (Meter::TABLE, ours(SHARED_KIND)),
         (Qos::TABLE, ours(EGRESS_KIND)),
         (AddressSet::TABLE, ours(SHARED_KIND)),

@@ -67,6 +67,8 @@ struct Draft {
     on: Datapaths,
     /// Each VIP's backends.
     vips: BTreeMap<Text, Text>,
+    /// Whether the connected networks get the row too. As under ovnkube, they get none for a NodePort.
+    is_shared: bool,
 }
 
 struct Drafts<'a> {
@@ -158,7 +160,7 @@ impl Drafts<'_> {
         let frontend = placement.served.frontend;
         if let Some(socket) = frontend.socket() {
             let vips = [socket.to_compact_string()];
-            self.add(key(&placement, variant), placement.on, vips, backends);
+            self.add_shared(key(&placement, variant), placement.on, vips, backends);
             return;
         }
         // Templates would silently lose affinity.
@@ -191,7 +193,7 @@ impl Drafts<'_> {
             Rejecter::Host => {}
             Rejecter::RowForPort(socket) => {
                 self.former_keys.insert(for_port, for_address);
-                self.add(
+                self.add_shared(
                     for_port,
                     placement.on.clone(),
                     [socket.to_compact_string()],
@@ -207,12 +209,19 @@ impl Drafts<'_> {
                 } else {
                     all.clone()
                 };
-                self.add(for_address, on, [address.to_compact_string()], Text::default());
+                self.add_shared(for_address, on, [address.to_compact_string()], Text::default());
             }
         }
     }
 
-    /// Adds VIPs to the draft with this key and these datapaths.
+    /// Does what [`Self::add`] does, for VIPs that the pods of connected networks reach too.
+    fn add_shared(&mut self, key: Key, on: Datapaths, vips: [Text; 1], backends: Text) {
+        if let Some(draft) = self.add(key, on, vips, backends) {
+            draft.is_shared = !draft.on.switches.is_empty();
+        }
+    }
+
+    /// Adds VIPs to the draft with this key and these datapaths, and returns that draft.
     ///
     /// A row that no datapath needs is left out, unless there are no datapaths at all.
     fn add(
@@ -221,10 +230,10 @@ impl Drafts<'_> {
         on: Datapaths,
         vips: impl IntoIterator<Item = Text>,
         backends: Text,
-    ) {
+    ) -> Option<&mut Draft> {
         let mut vips = vips.into_iter().map(|vip| (vip, backends.clone())).peekable();
         if vips.peek().is_none() || (on.is_empty() && !self.topology.all.is_empty()) {
-            return;
+            return None;
         }
         // A row of templates names its one family in an option. A joined VIP moves to another row while only one
         // family's slice has changed, and with `ct_flush` that would end its UDP flows.
@@ -235,17 +244,19 @@ impl Drafts<'_> {
             self.former_keys.insert(key, for_ipv4);
         }
         let drafts = self.rows.entry(key).or_default();
-        match drafts.iter_mut().find(|draft| draft.on == on) {
-            Some(draft) => draft.vips.extend(vips),
-            None => drafts.push(Draft { on, vips: vips.collect() }),
+        let at = drafts.iter().position(|draft| draft.on == on).unwrap_or(drafts.len());
+        if at == drafts.len() {
+            drafts.push(Draft { on, vips: BTreeMap::new(), is_shared: false });
         }
+        drafts[at].vips.extend(vips);
+        Some(&mut drafts[at])
     }
 
     fn finish(mut self) -> Desired {
         let external_ids = service_owner(self.model.name).external_ids();
         let mut rows = Vec::new();
         for (key, drafts) in std::mem::take(&mut self.rows) {
-            for (index, Draft { on, vips }) in drafts.into_iter().enumerate() {
+            for (index, Draft { on, vips, is_shared }) in drafts.into_iter().enumerate() {
                 let mut add_row = |name, vips: Vec<(Text, Text)>, skip_snat| {
                     let row = LoadBalancer {
                         name,
@@ -255,7 +266,11 @@ impl Drafts<'_> {
                         options: self.options(key, skip_snat),
                         external_ids: external_ids.clone(),
                     };
-                    rows.push(Attached { row, to: self.attachments(key, &on) });
+                    let mut to = self.attachments(key, &on);
+                    if is_shared {
+                        to.extend(self.groups.connect_columns());
+                    }
+                    rows.push(Attached { row, to });
                 };
                 // The node answers a router's masquerade address only, so a host row cannot skip
                 // it. With `skip_snat`, a distributed router leaves replies untranslated.
@@ -310,6 +325,7 @@ impl Drafts<'_> {
             Clients::Inside => "_inside",
             Clients::Outside => "_outside",
             Clients::Forwarded => "_forwarded",
+            Clients::Fallback => "_fallback",
         };
         let variant = match key.variant {
             Variant::Plain => "",
@@ -335,7 +351,9 @@ impl Drafts<'_> {
     /// With `dp_hash` a cached flow names an OpenFlow group, whose number ovn-controller may have
     /// given to another row since. With these fields it names the backend.
     fn selection_fields(&self, key: Key, vips: &[(Text, Text)]) -> SharedSet {
-        if self.selection_method != SelectionMethod::Hash || key.variant == Variant::Reject {
+        let hashes_clients = self.model.hashes_clients();
+        let uses_fields = self.selection_method == SelectionMethod::Hash || hashes_clients;
+        if !uses_fields || key.variant == Variant::Reject {
             return SharedSet::default();
         }
         let has_several_backends = vips.iter().any(|(_, backends)| backends.contains(','));
@@ -343,12 +361,20 @@ impl Drafts<'_> {
             // A cached flow matches each hashed field. Without the ports, one flow serves many connections.
             // Any field keeps OVN from using `dp_hash`, even one that an IPv6 packet lacks.
             _ if !has_several_backends => &["ip_dst"],
+            Families::One(Family::IPv4) if hashes_clients => &["ip_src", "ip_dst"],
+            // Where the schema lacks IPv6's fields, the ports spread the clients, and only the timeout holds them.
+            Families::One(Family::IPv6) if hashes_clients && self.can_hash("ipv6_src") => {
+                &["ipv6_src", "ipv6_dst"]
+            }
             Families::One(Family::IPv4) => &["ip_src", "ip_dst", "tp_src", "tp_dst"],
             Families::One(Family::IPv6) => &["ipv6_src", "ipv6_dst", "tp_src", "tp_dst"],
             Families::Both => &["ip_src", "ip_dst", "ipv6_src", "ipv6_dst", "tp_src", "tp_dst"],
         };
-        let allowed = |field: &Text| self.topology.selection_fields.contains(field);
-        fields.iter().copied().map(Text::const_new).filter(allowed).collect()
+        fields.iter().copied().filter(|field| self.can_hash(field)).map(Text::const_new).collect()
+    }
+
+    fn can_hash(&self, field: &'static str) -> bool {
+        self.topology.selection_fields.contains(&Text::const_new(field))
     }
 
     fn options(&self, key: Key, skip_snat: bool) -> Map {

@@ -17,6 +17,7 @@ mod step;
 mod trap_acls;
 mod trap_sets;
 mod view;
+mod wake_acls;
 mod warmth;
 
 pub use self::coexistence::{refuse_double_serving, refuse_double_serving_among};

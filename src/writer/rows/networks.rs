@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
+
 use super::groups::Groups;
 use super::shared;
 use crate::cluster::State;
-use crate::nbdb::{Cache, Changes};
+use crate::nbdb::{Cache, Changes, Uuid};
 use crate::topology::Topology;
 use crate::topology::stored::{network_owner, source_range_group};
 use crate::util::Text;
@@ -26,6 +28,7 @@ impl NetworkRows {
                 Self { groups: Groups::for_network(network, &topology, cache), topology }
             });
         }
+        find_connected_port_groups(&mut all);
         all
     }
 
@@ -47,5 +50,20 @@ impl NetworkRows {
             shared::port_group(name, uuid, &self.topology, &owner, cache, &mut changes);
         }
         changes
+    }
+}
+
+/// Tells each network the port groups of those with which it shares a `ClusterNetworkConnect`.
+fn find_connected_port_groups(networks: &mut BTreeMap<Text, NetworkRows>) {
+    let mut by_connect_group = BTreeMap::<Uuid, Vec<Uuid>>::new();
+    for NetworkRows { groups, .. } in networks.values() {
+        for &connect_group in &groups.connect_groups {
+            by_connect_group.entry(connect_group).or_default().extend(groups.source_ranges);
+        }
+    }
+    for NetworkRows { groups, .. } in networks.values_mut() {
+        let connected = groups.connect_groups.iter().flat_map(|group| &by_connect_group[group]);
+        let others = connected.copied().filter(|&uuid| Some(uuid) != groups.source_ranges);
+        groups.connected_port_groups = others.unique().collect();
     }
 }

@@ -1,6 +1,7 @@
 //! Lays a Service's model over the topology: which backends each frontend has on which datapaths,
 //! in as few pieces as can be.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
@@ -94,9 +95,17 @@ pub fn place<'a>(model: &'a Model<'a>, topology: &Topology) -> Vec<Placement<'a>
                 (&served.outside, topology.all.on(Side::Router)),
             ]
         };
-        for (traffic, datapaths) in sides {
+        let mut sides = VecDeque::from(sides);
+        while let Some((traffic, datapaths)) = sides.pop_front() {
             for (scope, nodes, selection) in partition(&traffic.backend_set, topology) {
                 let is_empty = selection.backends.is_empty();
+                if is_empty
+                    && traffic.clients == Clients::Outside
+                    && let Some(fallback) = &served.fallback
+                {
+                    sides.push_back((fallback, datapaths.on_nodes(&nodes)));
+                    continue;
+                }
                 let mut placement = Placement {
                     served,
                     clients: traffic.clients,

@@ -7,7 +7,7 @@ use itertools::chain;
 use super::keys::ReconcileKey;
 use super::view::{UNKNOWN_NETWORK, View};
 use super::warmth::Warmth;
-use super::{acls, frozen, load_balancers, placements, shared, trap_acls};
+use super::{acls, frozen, load_balancers, placements, shared, trap_acls, wake_acls};
 use crate::egress::{self, adoption, policies};
 use crate::nbdb::Changes;
 use crate::nbdb::diff::{self, Desired};
@@ -82,7 +82,7 @@ impl<'a> View<'a> {
 
     /// The removal of ovnkube's policies, if they are being adopted.
     pub fn adoption(self) -> Changes {
-        if !self.adopt {
+        if !self.adopt || self.settings.is_egress_beside_ovnkube() {
             return Changes::default();
         }
         adoption::removal(self.state, self.cache, self.topology, self.settings)
@@ -124,7 +124,7 @@ impl<'a> View<'a> {
     }
 
     fn egress(self, name: &Name) -> Step {
-        let Self { state, cache, topology, .. } = self;
+        let Self { state, cache, topology, settings, .. } = self;
         let mut notes = Vec::new();
         let desired = match self.egress.resolve(name, state) {
             egress::Resolved::Absent => Desired::default(),
@@ -135,6 +135,7 @@ impl<'a> View<'a> {
             egress::Resolved::Frozen(_) => return Step::default(),
             egress::Resolved::Served(_)
                 if !self.adopt
+                    && !settings.is_egress_beside_ovnkube()
                     && topology.rerouted_by_ovnkube.contains(name.to_string().as_str()) =>
             {
                 notes.push(
@@ -145,7 +146,9 @@ impl<'a> View<'a> {
                 Desired::default()
             }
             egress::Resolved::Served(model) => match egress::reroutes(model, state, topology) {
-                Some(reroutes) => policies::for_service(name, model, reroutes, topology, cache),
+                Some(reroutes) => {
+                    policies::for_service(name, model, reroutes, topology, cache, settings)
+                }
                 None => return Step::default(),
             },
         };
@@ -202,16 +205,15 @@ impl<'a> View<'a> {
                     notes.push(warning.to_string());
                 }
                 warmth = Some(network.warmth(model));
-                let rows = if warmth.as_ref().is_some_and(Warmth::is_cold) {
+                let mut rows = if warmth.as_ref().is_some_and(Warmth::is_cold) {
                     Desired::default()
                 } else {
                     let method = settings.selection_method;
                     load_balancers::render(model, &placements, topology, groups, method)
                 };
-                Some(Desired {
-                    acls: acls::for_source_ranges(name, model.restricted(), groups),
-                    ..rows
-                })
+                rows.acls = acls::for_source_ranges(name, model.restricted(), groups);
+                wake_acls::add(model, network, &mut rows);
+                Some(rows)
             }
         };
         if let Some(desired) = &mut desired

@@ -47,6 +47,9 @@ impl<'a> View<'a> {
         if !self.is_on_demand() {
             return Warmth::NotOnDemand;
         }
+        if !self.groups.connect_groups.is_empty() {
+            return Warmth::Always(AlwaysProgrammed::Connected);
+        }
         let Self { state, settings, foreign, .. } = self;
         let traps =
             match on_demand::traps(model, Some(&node.name), Inputs { state, settings, foreign }) {

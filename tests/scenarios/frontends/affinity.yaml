@@ -17,7 +17,13 @@ steps:
         endpoints:
           - {addresses: [10.244.1.3], nodeName: n1}
           - {addresses: [10.244.2.3], nodeName: n2}
-  - name: It asks for a day
+  - name: It asks for more than OVN allows
+    apply:
+      - kind: Service
+        metadata: {name: web}
+        spec:
+          sessionAffinityConfig: {clientIP: {timeoutSeconds: 70000}}
+  - name: It asks for a day, which as under ovnkube also hashes the client's address
     apply:
       - kind: Service
         metadata: {name: web}

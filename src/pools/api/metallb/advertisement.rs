@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::resource::Spec;
 use crate::kube::object::{self, Invalid};
-use crate::kube::{Labels, Selectors};
+use crate::kube::{Labels, Selector, Selectors};
 use crate::util::Text;
 
 const MAX_COMMUNITIES: usize = 63;
@@ -46,22 +46,51 @@ impl Targets {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct L2Advertisement {
     #[serde(skip)]
     pub targets: Targets,
     pub interfaces: Vec<Text>,
+    preferred_node_selectors: Vec<PreferredNodes>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+struct PreferredNodes {
+    weight: u32,
+    #[serde(default)]
+    preference: Selector,
+}
+
+impl L2Advertisement {
+    /// The sum of the weights that a node with these labels gets, as in MetalLB's `preferredNodeScores`.
+    pub fn preference_for(&self, labels: &Labels) -> u32 {
+        if self.preferred_node_selectors.is_empty()
+            || !self.targets.node_selectors.match_any(labels)
+        {
+            return 0;
+        }
+        let preferred = self.preferred_node_selectors.iter();
+        preferred.filter(|nodes| nodes.preference.matches(labels)).map(|nodes| nodes.weight).sum()
+    }
+
+    /// The preference of a node that matches every selector.
+    pub fn max_preference(&self) -> u32 {
+        self.preferred_node_selectors.iter().map(|nodes| nodes.weight).sum()
+    }
 }
 
 impl Spec for L2Advertisement {
     const KIND: &'static str = "L2Advertisement";
     const PLURAL: &'static str = "l2advertisements";
-    const FOLLOWED: &'static str =
-        "ipAddressPools ipAddressPoolSelectors serviceSelectors nodeSelectors interfaces";
+    const FOLLOWED: &'static str = "ipAddressPools ipAddressPoolSelectors serviceSelectors \
+        nodeSelectors preferredNodeSelectors interfaces";
 
     fn parse(spec: Value) -> Result<Self, Invalid> {
         let parsed = Self { targets: object::spec(spec.clone())?, ..object::spec(spec)? };
         object::names("spec.interfaces", &parsed.interfaces)?;
+        for nodes in &parsed.preferred_node_selectors {
+            object::within("spec.preferredNodeSelectors.weight", Some(nodes.weight), 1..=100)?;
+        }
         Ok(parsed)
     }
 }

@@ -7,6 +7,7 @@ mod peer;
 mod pod;
 mod pool;
 mod resource;
+pub mod status;
 mod stores;
 
 pub use self::advertisement::{BgpAdvertisement, L2Advertisement, Targets};

@@ -22,6 +22,9 @@ pub struct BgpPeer {
     /// An AS number of 0 means that none is set.
     #[serde(rename = "peerASN")]
     pub peer_asn: u32,
+    /// The AS number that this session alone shows in place of `my_asn`.
+    #[serde(rename = "localASN")]
+    pub local_asn: Option<u32>,
     #[serde(rename = "dynamicASN")]
     pub dynamic_asn: Option<DynamicAsn>,
     pub peer_address: Option<IpAddr>,
@@ -101,6 +104,10 @@ impl BgpPeer {
         if self.ebgp_multi_hop && self.is_internal() {
             return invalid("ebgpMultiHop", "the peer is in this AS");
         }
+        // FRR would refuse the node's whole configuration.
+        if self.local_asn.is_some() && self.is_internal() {
+            return invalid("localASN", "the peer is in this AS");
+        }
         let (hold, keepalive) = self.timers().unwrap_or_default();
         if !matches!(hold.as_secs(), 0 | 3..=65_535) {
             return invalid("holdTime", "give 0, or between 3 and 65535 s");
@@ -120,13 +127,14 @@ impl Spec for BgpPeer {
     const PLURAL: &'static str = "bgppeers";
     const VERSION: &'static str = "v1beta2";
     /// `disableMP` asks for what is always so: a session has only its own family.
-    const FOLLOWED: &'static str = "myASN peerASN dynamicASN peerAddress interface sourceAddress \
-        peerPort holdTime keepaliveTime connectTime routerID nodeSelectors password passwordSecret \
+    const FOLLOWED: &'static str = "myASN peerASN localASN dynamicASN peerAddress interface \
+        sourceAddress peerPort holdTime keepaliveTime connectTime routerID nodeSelectors password passwordSecret \
         bfdProfile enableGracefulRestart ebgpMultiHop vrf dualStackAddressFamily disableMP";
 
     fn parse(spec: Value) -> Result<Self, Invalid> {
         let mut peer: Self = object::spec(spec)?;
         peer.password_secret.take_if(|secret| secret.name.is_empty());
+        peer.local_asn.take_if(|asn| [0, peer.my_asn].contains(asn));
         object::names("spec.interface", &peer.interface)?;
         object::names("spec.vrf", &peer.vrf)?;
         let connect_seconds = peer.connect_time.map(|time| time.as_secs());

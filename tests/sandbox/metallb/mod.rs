@@ -1,5 +1,8 @@
 //! The real MetalLB and frr-k8s, and FRR as the router. `make test-metallb` runs these.
 
+mod layer2;
+mod sessions;
+
 use std::sync::Once;
 
 use itertools::Itertools;
@@ -23,7 +26,7 @@ fn lab() -> Lab {
         sh("outside", "test -d /opt/bin/metallb || { echo set METALLB, and use make test-metallb >&2; exit 1; }");
         lab.kubectl("apply --server-side -f /opt/bin/metallb/crds");
         lab.kubectl("wait crd --all --for condition=Established");
-        lab.apply(["metallb-system", "frr-k8s-system"].map(|it| global("v1", "Namespace", it).0).into());
+        lab.apply(["metallb-system", frr_k8s_namespace()].map(|it| global("v1", "Namespace", it).0).into());
         control("outside", "start_bgp_router");
         for_all(&node_names(), |node| control(node, "start_frr_k8s"));
     });
@@ -32,8 +35,38 @@ fn lab() -> Lab {
     });
     lab.kubectl(&format!("delete -n metallb-system {KINDS} --all --grace-period 0 --force"));
     serve_metallbs_resources(false);
-    lab.kubectl("delete frrconfigurations -A --all");
+    lab.kubectl("delete frrconfigurations,servicel2statuses,servicebgpstatuses,configurationstates -A --all");
     lab
+}
+
+/// Runs a test of what MetalLB's own e2e suite checks under MetalLB, and then under the agent.
+fn under_metallb_and_the_agent(test: impl Fn(&Lab)) {
+    print!("under MetalLB, ");
+    let lab = lab();
+    start_controller(&lab);
+    start_speakers(&lab);
+    test(&lab);
+    drop(lab);
+    under_the_agent(test);
+}
+
+fn under_the_agent(test: impl Fn(&Lab)) {
+    print!("under the agent, ");
+    let lab = lab();
+    serve_metallbs_resources(true);
+    test(&lab);
+}
+
+/// The statuses of `web` of one of MetalLB's kinds, found by their labels, in the order of their nodes.
+fn statuses(lab: &Lab, kind: &str) -> Vec<Value> {
+    let labels = "metallb.io/service-name=web,metallb.io/service-namespace=default";
+    let list = lab.get(&format!("{kind} -n metallb-system -l {labels}"));
+    let statuses = list["items"].as_array().unwrap().iter().map(|object| object["status"].clone());
+    statuses.sorted_by_key(|status| status["node"].to_string()).collect()
+}
+
+fn status_of_web(node: &str, field: &str, value: Value) -> Value {
+    json!({"node": node, "serviceName": "web", "serviceNamespace": "default", field: value})
 }
 
 /// Restarts the agent's parts as a Helm upgrade would.
@@ -73,7 +106,7 @@ fn stop_controller(lab: &Lab) {
 fn l2() -> Vec<Value> {
     // The pod's node is no candidate, so that it is never cut off.
     let nodes = json!([{"matchLabels": {ZONE_LABEL: "a"}}]);
-    let spec = json!({"ipAddressPools": ["lan"], "interfaces": ["breth0"], "nodeSelectors": nodes});
+    let spec = json!({"ipAddressPools": ["lan"], "interfaces": [gateway_bridge()], "nodeSelectors": nodes});
     all![address_pool("lan", &ON_LINK), l2_advertisement("lan").set("spec", spec)]
 }
 
@@ -201,7 +234,10 @@ fn a_migration_and_the_way_back_move_no_address() {
         configured_by("ovn-nb-agent-");
         merged();
         stop_speakers(&lab);
-        lab.kubectl("delete frrconfigurations -n frr-k8s-system metallb-n1 metallb-n2 metallb-n3");
+        lab.kubectl(&format!(
+            "delete frrconfigurations -n {} metallb-n1 metallb-n2 metallb-n3",
+            frr_k8s_namespace()
+        ));
         merged();
     });
     assert_eq!(announcer(), before);
