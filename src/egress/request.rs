@@ -94,6 +94,15 @@ fn is_taken_from_ovnkube(service: &Service) -> bool {
     }
 }
 
+/// The host that ovnkube has elected for an `EgressService` that it serves beside the agent. The replies to its
+/// pods must come to that node.
+pub fn ovnkubes_host<'a>(name: &Name, state: &'a State, settings: &Settings) -> Option<&'a str> {
+    if !settings.is_egress_beside_ovnkube() || is_taken_from_ovnkube(state.services.get(name)?) {
+        return None;
+    }
+    state.egress_services.get(name)?.host.as_deref()
+}
+
 /// Why a Service that asks for egress has no [`Request`].
 pub fn unserved_reason(name: &Name, state: &State, settings: &Settings) -> Option<&'static str> {
     if settings.egress.is_some()

@@ -240,7 +240,10 @@ fn loss(state: &State, settings: &Settings) -> Option<String> {
     }
     let is_hosted = |name: &&Name| {
         let annotations = state.services.get(name).and_then(|service| service.egress.as_ref());
-        annotations.is_some_and(|annotations| annotations.last_good.is_some())
+        let last_good = annotations.and_then(|annotations| annotations.last_good.as_ref());
+        // Beside ovnkube's own egress services, the hand-back gives it each `EgressService` again.
+        last_good
+            .is_some_and(|request| !(request.by_resource && settings.is_egress_beside_ovnkube()))
     };
     let hosted: Vec<_> = state.egress_names().filter(is_hosted).collect();
     if !hosted.is_empty() {

@@ -102,7 +102,10 @@ fn awaits_ovnkubes_egress(name: &Name, view: View) -> bool {
         return false;
     }
     let egress::Resolved::Served(model) = view.egress.resolve(name, state) else { return false };
-    let mut nodes = state.serving_endpoints(name).filter_map(|endpoint| endpoint.node.as_deref());
+    // ovnkube reroutes only the pods that serve, and no endpoint on the host network.
+    let pods =
+        state.serving_endpoints(name).filter_map(|endpoint| model.pods.get(&endpoint.address));
+    let mut nodes = pods.filter_map(Option::as_deref);
     let has_pod_here = nodes.any(|node| topology.has_switch_of(node));
     model.needs_host()
         && model.host.is_some()

@@ -55,7 +55,7 @@ pub enum Rejection {
     SplitOff,
     #[error("cordoned")]
     Cordoned,
-    #[error("less preferred by preferredNodeSelectors")]
+    #[error("another is preferred, by preferredNodeSelectors or as ovnkube's egress host")]
     LessPreferred,
     #[error("no such Node")]
     Gone,

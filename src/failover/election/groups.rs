@@ -38,7 +38,7 @@ pub fn elect<'a>(
         let rank = |&(name, node): &(&'a str, &Node)| {
             let place = standbys.iter().position(|&standby| standby == name).unwrap_or(usize::MAX);
             let hash = group.met.iter().find_map(|request| request.metallb_rank(name));
-            let preferred = Reverse(preference(&group.met, node));
+            let preferred = Reverse(preference(&group.met, name, node));
             (drawback(node, verdict(name)), preferred, place, hash, load.get(name).copied(), name)
         };
         let best = group.usable(verdict).min_by_key(rank);
@@ -82,12 +82,13 @@ impl<'a> Group<'a> {
         verdict: &impl Fn(&str) -> Verdict,
     ) -> Self {
         // Most hosts stay, and that needs no look at the other nodes.
-        let max_preference: u32 = requests.iter().map(Request::max_preference).sum();
+        let best_preference: u64 = requests.iter().map(|request| request.preference.best).sum();
         let suits_all = |host: &str| {
             let Some(node) = state.node(host) else { return false };
             drawback(node, verdict(host)) == Drawback::None
                 && !is_split_off(host, &requests, state)
-                && (has_egress_host(&requests) || preference(&requests, node) == max_preference)
+                && (has_egress_host(&requests)
+                    || preference(&requests, host, node) == best_preference)
                 && requests
                     .iter()
                     .all(|request| request.rejection(host, node, verdict(host)).is_none())
@@ -113,7 +114,7 @@ impl<'a> Group<'a> {
             candidates.any(|(name, node)| {
                 name == host
                     && drawback(node, verdict(name)) <= tolerated
-                    && preference(&group.met, node) >= needed_preference
+                    && preference(&group.met, name, node) >= needed_preference
             }) || state.nodes.is_malformed(&Name::global(host))
         };
         let host = incumbents(&group.met).unique().find(stays);
@@ -122,14 +123,14 @@ impl<'a> Group<'a> {
     }
 
     /// The preference below which a host gives way. An egress host never does, since moving it loses every connection.
-    fn preference_to_stay(&self, verdict: &impl Fn(&str) -> Verdict) -> u32 {
+    fn preference_to_stay(&self, verdict: &impl Fn(&str) -> Verdict) -> u64 {
         if has_egress_host(&self.met) {
             return 0;
         }
         let sound = self
             .usable(verdict)
             .filter(|(name, node)| drawback(node, verdict(name)) == Drawback::None);
-        sound.map(|(_, node)| preference(&self.met, node)).max().unwrap_or(0)
+        sound.map(|(name, node)| preference(&self.met, name, node)).max().unwrap_or(0)
     }
 
     /// In a split, drops all candidates but those on a side with an endpoint, if one of those can take the role.

@@ -8,6 +8,7 @@ mod drawback;
 mod eligibility;
 mod groups;
 mod outcome;
+mod preference;
 pub mod reachability;
 mod request;
 mod standbys;

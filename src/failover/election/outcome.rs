@@ -10,7 +10,7 @@ use super::eligibility::Rejection;
 use super::reachability::Reachability;
 use super::request::Request;
 use super::verdict::Verdict;
-use crate::cluster::{Node, State};
+use crate::cluster::State;
 use crate::util::Name;
 use crate::util::text::some_of;
 
@@ -54,7 +54,7 @@ impl<'a> Outcome<'a> {
                 None if self.host != Some(name) && self.is_split_off(name, state) => {
                     Rejection::SplitOff
                 }
-                None if self.prefers_host_to(node, state) => Rejection::LessPreferred,
+                None if self.prefers_host_to(name, state) => Rejection::LessPreferred,
                 None if drawback(node, verdict) <= hosts_drawback => continue,
                 None if verdict == Verdict::Ejected => Rejection::Ejected,
                 None if verdict == Verdict::OutOfService => Rejection::NotServing,
@@ -79,18 +79,16 @@ impl<'a> Outcome<'a> {
             Verdict::OutOfService => Rejection::NotServing,
             _ if self.is_split_off(former, state) => Rejection::SplitOff,
             _ if node.cordoned => Rejection::Cordoned,
-            _ if self.prefers_host_to(node, state) => Rejection::LessPreferred,
+            _ if self.prefers_host_to(former, state) => Rejection::LessPreferred,
             _ => Rejection::Sharing,
         };
         let why = self.request.rejection(former, node, verdict).unwrap_or(otherwise);
         Some((former, why))
     }
 
-    fn prefers_host_to(&self, other: &Node, state: &State) -> bool {
-        let host = self.host.and_then(|host| state.node(host));
-        host.is_some_and(|host| {
-            self.request.preference_for(host) > self.request.preference_for(other)
-        })
+    fn prefers_host_to(&self, other: &str, state: &State) -> bool {
+        let weight = |name| Some(self.request.preference.weight(name, state.node(name)?));
+        self.host.and_then(weight) > weight(other)
     }
 
     fn is_split_off(&self, node: &str, state: &State) -> bool {

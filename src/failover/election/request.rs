@@ -10,12 +10,12 @@ use sha2::{Digest, Sha256};
 
 use super::advertised::Advertised;
 use super::eligibility::{Eligibility, Rejection};
+use super::preference::{BestWeights, Preference};
 use super::verdict::Verdict;
 use crate::cluster::{Node, Service, State};
 use crate::egress::{self, EgressServices};
 use crate::kube::Selector;
 use crate::pools::api::PoolApi;
-use crate::pools::api::metallb::L2Advertisement;
 use crate::services::{Endpoints, is_frozen_for_addresses};
 use crate::settings::Settings;
 use crate::util::net::Family;
@@ -49,8 +49,7 @@ pub struct Request<'a> {
     pub(super) lacks_selectors: bool,
     /// The address by which MetalLB's speakers would rank the nodes.
     ranked_by: Option<IpAddr>,
-    /// The advertisements that may prefer some nodes to others.
-    advertisements: Vec<&'a L2Advertisement>,
+    pub(super) preference: Preference<'a>,
     /// For a `Local` Service, the nodes with an endpoint.
     pub(super) endpoints: Option<BTreeSet<&'a str>>,
 }
@@ -68,11 +67,18 @@ impl<'a> Request<'a> {
             return requests;
         }
         let hosted: BTreeSet<_> = requests.iter().map(|request| request.name).collect();
+        let best_weights = &mut BestWeights::default();
         for (name, service) in state.pool_users() {
             let is_hosted = hosted.contains(name);
-            if let Some(request) =
-                Self::for_holder(name, service, is_hosted, state, settings, eligibility)
-            {
+            if let Some(request) = Self::for_holder(
+                name,
+                service,
+                is_hosted,
+                state,
+                settings,
+                eligibility,
+                best_weights,
+            ) {
                 requests.push(request);
             }
         }
@@ -121,7 +127,7 @@ impl<'a> Request<'a> {
             lacks_selectors: false,
             host_label: routed.and_then(|advertised| advertised.host_label),
             ranked_by: None,
-            advertisements: Vec::new(),
+            preference: Preference::default(),
             endpoints: model.possible_hosts(),
         })
     }
@@ -134,6 +140,7 @@ impl<'a> Request<'a> {
         state: &'a State,
         settings: &'a Settings,
         eligibility: &Rc<Eligibility<'a>>,
+        best_weights: &mut BestWeights<'a>,
     ) -> Option<Self> {
         if !service.is_assigned() || service.ingress.is_empty() {
             return None;
@@ -171,10 +178,11 @@ impl<'a> Request<'a> {
                 (vec![alternatives.collect()], false)
             }
         };
-        let advertisements = advertised.iter().flat_map(|advertised| &advertised.l2);
+        let l2 = advertised.as_ref().map_or(&[][..], |advertised| &advertised.l2);
+        let egress_host = egress::ovnkubes_host(name, state, settings);
         Some(Self {
             name,
-            advertisements: advertisements.map(|&(_, advertisement)| advertisement).collect(),
+            preference: Preference::new(l2, egress_host, state, best_weights),
             role: Role::Announcer,
             current: service.announcer(),
             failover_order: &service.failover_order,
@@ -189,16 +197,6 @@ impl<'a> Request<'a> {
             endpoints: eligibility.serving(name).cloned(),
             addresses,
         })
-    }
-
-    /// How much the Service's advertisements prefer a node.
-    pub(super) fn preference_for(&self, node: &Node) -> u32 {
-        self.advertisements.iter().map(|l2| l2.preference_for(&node.labels)).sum()
-    }
-
-    /// No node's preference can be higher than this.
-    pub(super) fn max_preference(&self) -> u32 {
-        self.advertisements.iter().map(|l2| l2.max_preference()).sum()
     }
 
     /// A node's rank as MetalLB's speakers have it, so that both choose the same announcer.
@@ -252,8 +250,8 @@ impl<'a> Request<'a> {
 }
 
 /// How much the requests that need one node prefer this one.
-pub(super) fn preference(requests: &[Request], node: &Node) -> u32 {
-    requests.iter().map(|request| request.preference_for(node)).sum()
+pub(super) fn preference(requests: &[Request], name: &str, node: &Node) -> u64 {
+    requests.iter().map(|request| request.preference.weight(name, node)).sum()
 }
 
 impl fmt::Display for Role {

@@ -65,7 +65,7 @@ pub fn failover_order<'a>(
             } else {
                 None
             };
-            let preferred = Reverse(preference(requests, node));
+            let preferred = Reverse(preference(requests, name, node));
             (place_if_returning, preferred, in_same_zone, load.get(name).copied(), name)
         };
         let Some((name, node)) = others.filter(suits).min_by_key(rank) else { break };

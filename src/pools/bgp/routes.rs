@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use super::sessions::{self, Session};
 use crate::cluster::{Service, State};
-use crate::egress::EgressServices;
+use crate::egress::{EgressServices, ovnkubes_host};
 use crate::failover::api::succession;
 use crate::failover::election::reachability::Reachability;
 use crate::failover::election::{Advertised, Eligibility, Rejected, Rejection, Verdict};
@@ -168,6 +168,7 @@ impl<'a> Bgp<'a> {
                 Some(hosts) => nodes.extract_if(.., |node| hosts[0] != *node).next(),
                 None => {
                     self.pass_over_doubted(&mut nodes, prefix, &mut rejected);
+                    self.keep_ovnkubes_egress_host(&mut nodes, name, &mut rejected);
                     // A route that is only kept could not come back after the split.
                     if !only_keeps_routes {
                         self.pass_over_split_off(&mut nodes, name, &mut rejected);
@@ -207,6 +208,20 @@ impl<'a> Bgp<'a> {
         };
         for node in nodes.extract_if(.., is_dropped) {
             rejected.nodes.entry(Rejection::NotServing).or_default().push(node);
+        }
+    }
+
+    /// The replies to an egress service that ovnkube serves must come to its host, if that can advertise at all.
+    fn keep_ovnkubes_egress_host(
+        &self,
+        nodes: &mut Vec<&'a str>,
+        service: &Name,
+        rejected: &mut Rejected<'a>,
+    ) {
+        let host = ovnkubes_host(service, self.state, self.settings);
+        let Some(host) = host.filter(|host| nodes.contains(host)) else { return };
+        for node in nodes.extract_if(.., |node| *node != host) {
+            rejected.nodes.entry(Rejection::NotEgressHost).or_default().push(node);
         }
     }
 

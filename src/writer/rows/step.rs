@@ -160,16 +160,24 @@ impl<'a> View<'a> {
         let mut changes = match desired {
             Some(desired) => diff::owned(self.cache, &service_owner(name), desired),
             // The Service is frozen, so it loses only what it is known to have given up.
-            None => match StillAsked::new(name, self.state) {
-                Some(asked) => frozen::release(name, &asked, self.cache),
-                None => Changes::default(),
-            },
+            None => self.release_while_frozen(name),
         };
         // Rows and traps change in one transaction, so a packet always meets one of them.
         if let Some(warmth) = warmth {
             changes.append(self.trap_changes(name, &warmth));
         }
         Step { changes, notes }
+    }
+
+    fn release_while_frozen(self, name: &Name) -> Changes {
+        let mut changes = Changes::default();
+        if self.state.networks.known(name).is_some() {
+            changes = frozen::disconnect(name, self.on_network_of(name).groups, self.cache);
+        }
+        if let Some(asked) = StillAsked::new(name, self.state) {
+            changes.append(frozen::release(name, &asked, self.cache));
+        }
+        changes
     }
 
     pub fn service_rows(self, name: &'a Name) -> ServiceRows {

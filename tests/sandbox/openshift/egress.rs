@@ -38,10 +38,7 @@ fn an_egress_service_changes_proxies_and_outlasts_ovnkubes_restart_with_no_other
         .ingress(THEIR_INGRESS)
         .set("spec.selector.pod", "p1b");
     let in_zone_a = resource("web").set("spec.nodeSelector.matchLabels", json!({ZONE_LABEL: "a"}));
-    lab.apply(all![on_link().set(
-        "spec.nodeSelector.matchLabels",
-        json!({"egress-service.k8s.ovn.org/default-web": ""})
-    )]);
+    lab.apply(all![on_link()]);
     // n2 is not the node that the agent would elect by itself.
     lab.apply(all![Proxy::Ovnkube.web().in_pool("lan"), on_node("web", "n2"), pods(&["p3a"])]);
     lab.apply(all![theirs, on_node("theirs", "n3")]);

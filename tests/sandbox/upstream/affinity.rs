@@ -41,8 +41,8 @@ fn affinity_holds_under_the_local_policy() {
 
 #[test]
 fn affinity_ends_when_a_client_has_been_silent_for_its_timeout() {
-    /// With three backends, so many connections in a row reach the same one once in 500,000 runs.
-    const MAX_CONNECTIONS: usize = 13;
+    /// With three backends, a client gets the same one so often in a row once in 500,000 runs.
+    const MAX_SILENCES: usize = 13;
     under_each_proxy(|lab, proxy| {
         let ways = [Way::cluster_ip("p3b"), Way::node_port("n1")];
         lab.apply(all![proxy.exposed(), pods(&PODS)]);
@@ -51,14 +51,14 @@ fn affinity_ends_when_a_client_has_been_silent_for_its_timeout() {
         sticks("tcp", &ways);
         for_each_way(&ways, |way, family| {
             // On the userspace datapath, the connection that teaches Open vSwitch a client fails under either proxy.
-            let twice = format!("tcp {}\n", way.target(family)).repeat(2);
-            let line = format!("sleep 4; printf '{twice}' | peer batch 1 1 | tail -n 1");
-            let after_silence = || {
-                let answer = sh(way.client, &line);
-                server_in(&answer).expect(&answer).to_owned()
+            let thrice = format!("tcp {}\n", way.target(family)).repeat(3);
+            let line = format!("sleep 4; printf '{thrice}' | peer batch 1 1");
+            let after_silence = |_| {
+                sh(way.client, &line).lines().filter_map(server_in).next_back().map(String::from)
             };
-            let first = after_silence();
-            assert!((1..MAX_CONNECTIONS).any(|_| after_silence() != first), "{way:?}");
+            let mut servers = (0..MAX_SILENCES).filter_map(after_silence);
+            let first = servers.next().expect("nothing answers");
+            assert!(servers.any(|server| server != first), "{way:?}");
         });
     });
 }

@@ -72,11 +72,6 @@ impl L2Advertisement {
         let preferred = self.preferred_node_selectors.iter();
         preferred.filter(|nodes| nodes.preference.matches(labels)).map(|nodes| nodes.weight).sum()
     }
-
-    /// The preference of a node that matches every selector.
-    pub fn max_preference(&self) -> u32 {
-        self.preferred_node_selectors.iter().map(|nodes| nodes.weight).sum()
-    }
 }
 
 impl Spec for L2Advertisement {
