@@ -7,23 +7,28 @@ use crate::support::*;
 
 const MANUAL: &str = include_str!("../../docs/metallb.md");
 
-/// Runs the manual's `helm upgrade` and `kubectl` commands that follow a heading, up to the next one.
+/// Runs the manual's `helm` and `kubectl` commands that follow a heading, up to the next one.
 fn follow(kube: &Kube, helm: &str, heading: &str) {
     let (_, section) = MANUAL.split_once(heading).unwrap();
-    let section = section.split("\n#").next().unwrap().replace("\\\n", "");
-    let is_command = |line: &&str| line.starts_with("helm upgrade") || line.starts_with("kubectl ");
+    let section = section.split("\n##").next().unwrap().replace("\\\n", "");
+    let is_command = |line: &&str| line.starts_with("helm ") || line.starts_with("kubectl ");
     let commands: Vec<_> = section.lines().map(str::trim).filter(is_command).collect();
     assert!(!commands.is_empty(), "{heading}");
+    let force = if helm == "helm4" { "--force-conflicts" } else { "" };
     for line in commands {
         let line = line.replace("metallb/metallb", &format!("{}/chart", metallb_folder()));
+        let line =
+            line.strip_prefix("helm").map_or(line.clone(), |rest| format!("{helm}{rest} {force}"));
         let mut shell = std::process::Command::new("sh");
-        shell.args(["-c", &line.replace("helm upgrade", &format!("{helm} upgrade"))]);
+        shell.args(["-c", &line.replace("REVISION", "1")]);
         run(shell.env("KUBECONFIG", kube.kubeconfig("admin")), b"").ok();
     }
 }
 
 #[test]
 fn the_chart_stops_and_comes_back_and_keeps_its_crds_and_frr_k8s() {
+    // That brings up the loopback interface of the network namespace in which these tests run.
+    let _hosts = Hosts::plug_in(0);
     for helm in ["helm3", "helm4"] {
         let kube = &Kube::start();
         let chart = format!("{}/chart", metallb_folder());
@@ -58,7 +63,8 @@ fn the_chart_stops_and_comes_back_and_keeps_its_crds_and_frr_k8s() {
         becomes("172.18.1.0".to_owned(), || ingress_ips(&kube.get(service("web", "10.96.0.10"))));
         let state = metallb("ConfigurationState", "ovn-nb-agent");
         becomes(json!("Valid"), || kube.get(&state)["status"]["result"].take());
-        assert!(kube.cli("doctor").out.contains("ok    MetalLB"));
+        let diagnosis = kube.cli("doctor");
+        assert!(diagnosis.out.contains("ok    MetalLB"), "{diagnosis:?}");
         drop(agent);
 
         follow(kube, helm, "## Go back to MetalLB");
