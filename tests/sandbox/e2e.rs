@@ -14,32 +14,31 @@ const SERVICE_SPECS: &str =
 /// for a finalizer that only a cloud's controller sets.
 const LEFT_OUT: &str = r"\[Disruptive\]|load balancer cleanup finalizer";
 
+/// Both runs take the specs in one order. With this seed, the longest ones start early.
+const SEED: u64 = 1_798_877_834;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Outcome {
     Passed,
     Failed,
 }
 
-/// Runs the specs, and returns the outcome of each that was not skipped. The logs stay in `/shared/PROXY`.
+/// Runs the specs, and returns the outcome of each that was not skipped. The log is `/shared/PROXY.log`.
 fn run_specs(proxy: &str) -> BTreeMap<String, Outcome> {
     let focus = setting("FOCUS", SERVICE_SPECS.to_owned());
     let at_once = setting("SPECS_AT_ONCE", 8);
-    let ran = try_in(
-        "outside",
-        &format!(
-            "mkdir /shared/{proxy}; cd /shared/{proxy}
-            ginkgo -noColor -nodes {at_once} -focus '{focus}' -skip '{LEFT_OUT}' /opt/bin/e2e.test -- \
-                --kubeconfig $KUBECONFIG --report-dir . --disable-log-dump --dump-logs-on-failure=false \
-                --e2e-verify-service-account=false >log 2>&1 || true
-            cat junit_*.xml"
-        ),
-    );
+    let suite = "/opt/bin/e2e.test -- --kubeconfig $KUBECONFIG --e2e-verify-service-account=false \
+                 --dump-logs-on-failure=false";
+    let specs = format!("-seed {SEED} -focus '{focus}' -skip '{LEFT_OUT}'");
+    let log = format!("/shared/{proxy}.log");
+    try_in("outside", &format!("ginkgo -noColor -nodes {at_once} {specs} {suite} >{log} 2>&1"));
+
+    // The suite reports its progress in JSON, as in {"msg":"PASSED [sig-network] Services should …
+    let reports = sh("outside", &format!(r#"grep -aoE '"msg":"(PASSED|FAILED) [^"]*' {log}"#));
     let mut outcomes = BTreeMap::new();
-    for case in
-        ran.ok().split("<testcase name=\"").skip(1).filter(|case| !case.contains("<skipped"))
-    {
-        let (name, rest) = case.split_once('"').unwrap();
-        let outcome = if rest.contains("<failure") { Outcome::Failed } else { Outcome::Passed };
+    for report in reports.lines() {
+        let (word, name) = report.split_once(' ').unwrap();
+        let outcome = if word.ends_with("PASSED") { Outcome::Passed } else { Outcome::Failed };
         outcomes.insert(name.to_owned(), outcome);
     }
     println!("{proxy}: {:?}", BTreeMap::from_iter(outcomes.values().counts()));
