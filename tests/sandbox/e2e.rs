@@ -28,7 +28,7 @@ fn run_specs(proxy: &str) -> BTreeMap<String, Outcome> {
     let focus = setting("FOCUS", SERVICE_SPECS.to_owned());
     let at_once = setting("SPECS_AT_ONCE", 8);
     let suite = "/opt/bin/e2e.test -- --kubeconfig $KUBECONFIG --e2e-verify-service-account=false \
-                 --dump-logs-on-failure=false";
+                 --dump-logs-on-failure=false --num-nodes 3";
     let specs = format!("-seed {SEED} -focus '{focus}' -skip '{LEFT_OUT}'");
     let log = format!("/shared/{proxy}.log");
     try_in("outside", &format!("ginkgo -noColor -nodes {at_once} {specs} {suite} >{log} 2>&1"));
