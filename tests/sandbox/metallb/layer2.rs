@@ -8,10 +8,10 @@ fn advertisement() -> Object {
     Object(l2().remove(1))
 }
 
-/// Waits until this node alone answers ARP and NDP, or none does, and then reaches the Service through it.
+/// Waits until this node alone answers ARP, or none does, and then reaches the Service in both families.
 #[track_caller]
 fn announced_by(node: &str) {
-    becomes(format!("{node},{node}"), || sh("outside", &format!("peer arp lan {FIRST}")));
+    becomes(node.to_owned(), || sh("outside", "peer arp lan 192.0.2.100"));
     if node.is_empty() {
         return;
     }
