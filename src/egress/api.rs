@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use crate::kube::Selector;
 use crate::kube::object::{self, Invalid, Kind, Metadata, raw_object};
-use crate::ovnkube::keys::{EGRESS_HOST_ANNOTATION, EGRESS_REQUEST_ANNOTATION};
+use crate::ovnkube::keys::{
+    EGRESS_HOST_ANNOTATION, EGRESS_HOST_LABEL_PREFIX, EGRESS_REQUEST_ANNOTATION,
+};
 use crate::util::Text;
 use crate::util::text::cut_short;
 
@@ -15,7 +17,15 @@ const EXCEPT_ANNOTATION: &str = "ovn-nb-agent/egress-except";
 const FAIL_CLOSED_ANNOTATION: &str = "ovn-nb-agent/egress-fail-closed";
 pub const LAST_GOOD_ANNOTATION: &str = "ovn-nb-agent/egress-last-good";
 
+/// An ovnkube with its own egress services on removes, at each change of a node, every label with its prefix that it
+/// has not set (`syncNode` in `egressservice_cluster_node.go`). So beside it, the agent's labels have this one.
+pub const OWN_LABEL_PREFIX: &str = "egress-service.ovn-nb-agent/";
+
 const MAX_EXCEPTIONS: usize = 5000;
+
+pub fn is_host_label(key: &str) -> bool {
+    key.starts_with(EGRESS_HOST_LABEL_PREFIX) || key.starts_with(OWN_LABEL_PREFIX)
+}
 
 /// All that an egress service asks for. Its JSON form is stored in [`LAST_GOOD_ANNOTATION`].
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The labels that mark an egress service's host.
 
+use super::api::{OWN_LABEL_PREFIX, is_host_label};
 use super::request::Request;
 use crate::cluster::State;
 use crate::ovnkube::keys::EGRESS_HOST_LABEL_PREFIX;
@@ -9,10 +10,6 @@ use crate::util::text::digest;
 
 /// Kubernetes allows this many characters in a label's key, after its prefix.
 const MAX_LABEL_NAME: usize = 63;
-
-/// An ovnkube with its own egress services on removes, at each change of a node, every label with its prefix that it
-/// has not set (`syncNode` in `egressservice_cluster_node.go`). So beside it, the agent's labels have this one.
-const OWN_LABEL_PREFIX: &str = "egress-service.ovn-nb-agent/";
 
 /// An egress service's label. It is `<namespace>-<name>` as in ovn-kubernetes, unless that is too long
 /// or an older egress service has it, as `a-b/c` and `a/b-c` would. Then it ends in a digest.
@@ -42,10 +39,6 @@ pub fn label_to_set(service: &Name, state: &State, settings: &Settings) -> Optio
         return Some(label.replacen(EGRESS_HOST_LABEL_PREFIX, OWN_LABEL_PREFIX, 1));
     }
     Some(label)
-}
-
-pub fn is_host_label(key: &str) -> bool {
-    key.starts_with(EGRESS_HOST_LABEL_PREFIX) || key.starts_with(OWN_LABEL_PREFIX)
 }
 
 /// Whether a node's label is the agent's to remove.

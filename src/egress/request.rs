@@ -1,9 +1,8 @@
 //! What a Service asks for, through its annotation or through an `EgressService`.
 
-use super::api::{EgressAnnotations, EgressOptions, EgressRequest, EgressService};
-use super::label::is_host_label;
+use super::api::{EgressAnnotations, EgressOptions, EgressRequest, EgressService, is_host_label};
 use crate::cluster::{Proxy, Service, ServiceType, State};
-use crate::handover::machine::Stage;
+use crate::handover::api::Phase;
 use crate::kube::Invalid;
 use crate::settings::{EgressSettings, Settings};
 use crate::util::{Name, Text};
@@ -87,10 +86,10 @@ impl Request {
 /// Whether the agent serves an `EgressService` beside ovnkube's own. Both serve it while the Service changes
 /// proxies, so that no packet leaves with a node's address in between.
 fn is_taken_from_ovnkube(service: &Service) -> bool {
-    match Stage::from_service(service) {
-        Stage::Preparing | Stage::Agent | Stage::Leaving | Stage::Returning => true,
-        Stage::Overtaken(proxy) => proxy == Proxy::Ours,
-        Stage::Ovnkube | Stage::Requested | Stage::OtherProxy => false,
+    match service.proxy {
+        Proxy::Ours => true,
+        Proxy::Default => service.hand_over.phase.is_some_and(|phase| phase != Phase::Requested),
+        Proxy::Other => false,
     }
 }
 

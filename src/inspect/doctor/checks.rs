@@ -6,6 +6,7 @@ use std::fmt::{self, Display};
 use itertools::Itertools;
 use serde::Serialize;
 
+use super::causes::{MAX_SUBJECTS_SHOWN, by_cause};
 use super::facts::Facts;
 use super::{openshift, savings};
 use crate::cluster::Proxy;
@@ -17,7 +18,6 @@ use crate::util::text::{count, some_of};
 
 /// EndpointSlices have all their conditions since this minor version of Kubernetes.
 const MIN_KUBERNETES_MINOR: u32 = 26;
-const MAX_SUBJECTS_SHOWN: usize = 4;
 const MAX_FAILURES_SHOWN: usize = 10;
 
 #[derive(Debug, Serialize)]
@@ -119,22 +119,6 @@ impl Diagnosis {
 
 fn is_installed(facts: &Facts) -> bool {
     !facts.installation.pods.is_empty()
-}
-
-/// One line for each cause, with the subjects that have it.
-pub(super) fn by_cause<S: Display + Ord>(
-    subjects: impl Iterator<Item = (S, impl Display)>,
-) -> Vec<String> {
-    let mut causes = BTreeMap::<_, Vec<_>>::new();
-    for (subject, cause) in subjects {
-        causes.entry(cause.to_string()).or_default().push(subject);
-    }
-    let mut lines = Vec::new();
-    for (cause, subjects) in causes {
-        let subjects = some_of(subjects.into_iter().sorted().dedup(), MAX_SUBJECTS_SHOWN);
-        lines.push(format!("{subjects}: {cause}"));
-    }
-    lines
 }
 
 /// One line for each value, with the subjects that have it. There is no line if all have the same value.

@@ -1,6 +1,6 @@
 //! Finds where an install does not fit OpenShift's layout.
 
-use super::checks::by_cause;
+use super::causes::by_cause;
 use super::facts::Facts;
 use crate::ovnkube::deployment::{
     OPENSHIFT_FRR_K8S_NAMESPACE, OPENSHIFT_NAMESPACE, OPENSHIFT_NB_FOLDER,

@@ -9,15 +9,17 @@ fn routed() -> Vec<Value> {
     all![
         address_pool("routed", &ROUTED),
         bgp_advertisement("routed"),
+        metallb("BFDProfile", "usual"),
         web().load_balancer(),
         pods(&["p2a"])
     ]
 }
 
-/// The router as the IPv4 peer of n1 alone.
+/// The router as the IPv4 peer of n1 alone. It takes no session until BFD is up.
 fn router() -> Object {
     bgp_peer("router", "192.0.2.1")
         .set("spec.password", "s3cret")
+        .set("spec.bfdProfile", "usual")
         .set("spec.connectTime", "2s")
         .set("spec.nodeSelectors", json!([{"matchLabels": {"kubernetes.io/hostname": "n1"}}]))
 }
@@ -98,8 +100,8 @@ fn direct_link() -> [Undo; 2] {
 #[test]
 #[ignore = "needs METALLB"]
 fn an_unnumbered_peer_is_found_on_its_interface() {
+    let _link = direct_link();
     under_metallb_and_the_agent(|lab| {
-        let _link = direct_link();
         let _removal = Undo("outside", configuring_router(&["no neighbor direct interface"]));
         let neighbor = "neighbor direct interface remote-as 64512";
         sh(
@@ -109,6 +111,7 @@ fn an_unnumbered_peer_is_found_on_its_interface() {
         let unnumbered = router()
             .set("spec.peerAddress", Value::Null)
             .set("spec.password", Value::Null)
+            .set("spec.bfdProfile", Value::Null)
             .set("spec.interface", "direct");
         lab.apply(all![routed(), unnumbered]);
         routed_with(ADDRESS, "/peer/interface", "direct");
@@ -128,10 +131,8 @@ fn a_peer_in_a_vrf_gets_the_address() {
             "outside",
             &configuring_router(&[neighbor, "address-family ipv4", "neighbor 192.0.2.21 activate"]),
         );
-        lab.apply(all![
-            routed(),
-            router().set("spec.password", Value::Null).set("spec.vrf", "red")
-        ]);
+        let plain = router().set("spec.password", Value::Null).set("spec.bfdProfile", Value::Null);
+        lab.apply(all![routed(), plain.set("spec.vrf", "red")]);
         routed_with(ADDRESS, "/peer/peerId", "192.0.2.21");
     });
 }
