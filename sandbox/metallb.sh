@@ -57,6 +57,8 @@ take_link_out_of_vrf() {
 
 start_frr_k8s() {
   [[ ! -e /run/frr_k8s.pid ]] || return 0
+  # A guest has no host name, and FRR refuses a configuration without one.
+  [[ $SANDBOX_DATAPATH != kernel ]] || sysctl -qw "kernel.hostname=n$NODE"
   start_frr
   start reloader
   printf %s "$(</run/reloader.pid)" >/run/reloader.number

@@ -59,8 +59,9 @@ fn a_new_service_waits_for_the_sidecar_through_a_restart_of_the_cluster_role() {
     let mut cluster = Cluster::start(2, Layout::Central, "--set handOverNamespaces=proxy=ours", "");
     cluster.kube.put(global("v1", "Namespace", "shop").label("proxy", "ours"));
     cluster.kube.put_all([service("shop/a", "10.96.0.11"), service("elsewhere", "10.96.0.12")]);
-    cluster.kube.put(service("shop/idled", "10.96.0.13").annotate("example.com/idled-at", "now"));
-    cluster.kube.expect_event("idled", "HandOverSkipped: it is unsafe: it is idled");
+    cluster.kube.put(global("v1", "Namespace", "openshift-dns").label("proxy", "ours"));
+    cluster.kube.put(service("openshift-dns/dns-default", "10.96.0.13"));
+    cluster.kube.expect_event("dns-default", "HandOverSkipped: it is unsafe: KubeVirt");
     cluster
         .kube
         .expect_event("a", "HandOverWaiting: it is held up by n1, n2: no agent follows its NB");
