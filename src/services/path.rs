@@ -160,9 +160,12 @@ fn external_path(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Pat
         return by_way_of_cluster_ip(model, served, node);
     }
 
-    // In local gateway mode the way to OVN would masquerade the connection, so there the host rejects it.
+    // Only OVN can wake an idled Service.
     if served.wakes && is_shared_gateway {
         return Path::GatewayRouter;
+    }
+    if served.wakes {
+        return by_way_of_cluster_ip(model, served, node);
     }
     let (hosts, pods): (Vec<Backend>, Vec<Backend>) =
         backends.iter().partition(|backend| node.is_own(backend));

@@ -66,6 +66,17 @@ fn the_first_connection_waits_for_the_first_pod_and_later_ones_are_rejected_agai
 }
 
 #[test]
+fn an_outside_client_wakes_a_local_service() {
+    under(Proxy::Agent, |lab, proxy| {
+        let ways = [Way::ingress_ip(), Way::node_port("n1")];
+        wakes(lab, proxy.exposed().local(), &ways);
+        for_each_way(&ways, |way, family| {
+            expect(way.client, &way.target(family), &from(&family.of("outside"), &["p1a"]));
+        });
+    });
+}
+
+#[test]
 fn each_allowed_client_asks_for_pods_and_a_barred_one_does_not() {
     under(Proxy::Agent, |lab, proxy| {
         let only_outside = vec!["192.0.2.1/32", "2001:db8::1/128"];
