@@ -95,15 +95,9 @@ cni = {bin_dir = "/usr/lib/cni", conf_dir = "/run/cni-1.0"}
 runtime_type = "io.containerd.runc.v2"
 options = {NoPivotRoot = true, NoNewKeyring = true}
 END
-  cat >/run/kubelet.yaml <<END
-apiVersion: kubelet.config.k8s.io/v1beta1
-kind: KubeletConfiguration
-authentication: {anonymous: {enabled: true}}
-authorization: {mode: AlwaysAllow}
-makeIPTablesUtilChains: false
-localStorageCapacityIsolation: false
+  configure_kubelet
+  cat >>/run/kubelet.yaml <<END
 failSwapOn: false
-evictionHard: {memory.available: 10Mi}
 imageGCHighThresholdPercent: 100
 clusterDNS: [192.0.2.1]
 clusterDomain: cluster.local

@@ -30,6 +30,14 @@ version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "docker.io/library/ovn-nb-agent-pause:latest"
 END
+  configure_kubelet
+  start containerd
+  wait_for "containerd" ctr version
+  ctr -n k8s.io images import /opt/bin/images.tar
+  start kubelet
+}
+
+configure_kubelet() {
   cat >/run/kubelet.yaml <<END
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
@@ -39,8 +47,4 @@ makeIPTablesUtilChains: false
 localStorageCapacityIsolation: false
 evictionHard: {memory.available: 10Mi}
 END
-  start containerd
-  wait_for "containerd" ctr version
-  ctr -n k8s.io images import /opt/bin/images.tar
-  start kubelet
 }

@@ -29,24 +29,31 @@ spec:
 END
 }
 
-# Blue is cluster-wide.
-define_networks() {
-  local name
-  for name in red blue; do
-    kubectl apply -f - <<END
+define_namespace() { # NAME
+  kubectl apply -f - <<END
 apiVersion: v1
 kind: Namespace
-metadata: {name: $name, labels: {k8s.ovn.org/primary-user-defined-network: ""}}
+metadata: {name: $1, labels: {k8s.ovn.org/primary-user-defined-network: ""}}
 END
-  done
+}
+
+define_layer3_network() { # NAMESPACE IPV4_SUBNET IPV6_SUBNET
+  define_namespace "$1"
   kubectl apply -f - <<END
 apiVersion: k8s.ovn.org/v1
 kind: UserDefinedNetwork
-metadata: {name: tenant-net, namespace: red}
+metadata: {name: tenant-net, namespace: $1}
 spec:
   topology: Layer3
-  layer3: {role: Primary, subnets: [{cidr: 10.128.0.0/16, hostSubnet: 24}, {cidr: "fd10::/48", hostSubnet: 64}]}
----
+  layer3: {role: Primary, subnets: [{cidr: $2, hostSubnet: 24}, {cidr: "$3", hostSubnet: 64}]}
+END
+}
+
+# Blue is cluster-wide.
+define_networks() {
+  define_layer3_network red 10.128.0.0/16 fd10::/48
+  define_namespace blue
+  kubectl apply -f - <<END
 apiVersion: k8s.ovn.org/v1
 kind: ClusterUserDefinedNetwork
 metadata: {name: blue}
@@ -60,18 +67,7 @@ END
 
 # A test adds this one, of layer 3. Its subnets are its own, so it can be connected to red.
 define_green_network() {
-  kubectl apply -f - <<END
-apiVersion: v1
-kind: Namespace
-metadata: {name: green, labels: {k8s.ovn.org/primary-user-defined-network: ""}}
----
-apiVersion: k8s.ovn.org/v1
-kind: UserDefinedNetwork
-metadata: {name: tenant-net, namespace: green}
-spec:
-  topology: Layer3
-  layer3: {role: Primary, subnets: [{cidr: 10.129.0.0/16, hostSubnet: 24}, {cidr: "fd11::/48", hostSubnet: 64}]}
-END
+  define_layer3_network green 10.129.0.0/16 fd11::/48
 }
 
 register_network_pods() { # NODE

@@ -11,9 +11,14 @@ use crate::util::text::digest;
 /// Kubernetes allows this many characters in a label's key, after its prefix.
 const MAX_LABEL_NAME: usize = 63;
 
-/// An egress service's label. It is `<namespace>-<name>` as in ovn-kubernetes, unless that is too long
-/// or an older egress service has it, as `a-b/c` and `a/b-c` would. Then it ends in a digest.
+/// An egress service's label, as selectors name it.
 pub fn host_label(service: &Name, state: &State, settings: &Settings) -> Option<String> {
+    Some(format!("{EGRESS_HOST_LABEL_PREFIX}{}", label_name(service, state, settings)?))
+}
+
+/// The part of a label after its prefix. It is `<namespace>-<name>` as in ovn-kubernetes, unless that is too long
+/// or an older egress service has it, as `a-b/c` and `a/b-c` would. Then it ends in a digest.
+fn label_name(service: &Name, state: &State, settings: &Settings) -> Option<String> {
     let age = |name: &Name| {
         let request = Request::from_service(name, state, settings.egress.as_ref()?)?;
         Some((request.created, name.clone()))
@@ -29,16 +34,15 @@ pub fn host_label(service: &Name, state: &State, settings: &Settings) -> Option<
         name.truncate(name.floor_char_boundary(MAX_LABEL_NAME - suffix.len()));
         name += &suffix;
     }
-    Some(format!("{EGRESS_HOST_LABEL_PREFIX}{name}"))
+    Some(name)
 }
 
 /// The label that the agent gives an egress service's host.
 pub fn label_to_set(service: &Name, state: &State, settings: &Settings) -> Option<String> {
-    let label = host_label(service, state, settings)?;
     if settings.is_egress_beside_ovnkube() {
-        return Some(label.replacen(EGRESS_HOST_LABEL_PREFIX, OWN_LABEL_PREFIX, 1));
+        return Some(format!("{OWN_LABEL_PREFIX}{}", label_name(service, state, settings)?));
     }
-    Some(label)
+    host_label(service, state, settings)
 }
 
 /// Whether a node's label is the agent's to remove.

@@ -197,6 +197,8 @@ struct Rows {
     owner: Owner,
     router: ColumnRef,
     reroute_priority: i64,
+    /// The priority of the policies that exempt traffic, just above the reroutes.
+    exemption_priority: i64,
     desired: Desired,
 }
 
@@ -211,6 +213,7 @@ impl Rows {
         Some(Self {
             owner,
             reroute_priority,
+            exemption_priority: reroute_priority + 1,
             router: ColumnRef::of::<LogicalRouter>(topology.cluster_router?, "policies"),
             desired: Desired::default(),
         })
@@ -230,7 +233,7 @@ impl Rows {
     /// Adds a policy that exempts the matching traffic from reroutes.
     fn allow(&mut self, role: &str, family: Family, condition: Text) {
         let policy = LogicalRouterPolicy {
-            priority: self.reroute_priority + 1,
+            priority: self.exemption_priority,
             condition,
             action: "allow".into(),
             ..Default::default()

@@ -2,8 +2,8 @@
 
 use super::api::{EgressAnnotations, EgressOptions, EgressRequest, EgressService, is_host_label};
 use crate::cluster::{Proxy, Service, ServiceType, State};
-use crate::handover::api::Phase;
 use crate::kube::Invalid;
+use crate::services::hand_over::Stage;
 use crate::settings::{EgressSettings, Settings};
 use crate::util::{Name, Text};
 
@@ -58,12 +58,12 @@ impl Request {
         };
         // ovnkube empties the status of an `EgressService` whose Service it cannot see (`syncEgressService`).
         let is_host_in_status = resource.is_some() && !settings.is_beside_ovnkube;
-        let host_in_status = resource.and_then(|resource| resource.host.clone());
+        let resources_host = resource.and_then(|resource| resource.host.clone());
         let host = if is_host_in_status {
-            host_in_status
+            resources_host
         } else {
             // A hand-over starts with ovnkube's host, so that the pods' connections go on.
-            annotations.and_then(|annotations| annotations.host.clone()).or(host_in_status)
+            annotations.and_then(|annotations| annotations.host.clone()).or(resources_host)
         };
         let by_resource = resource.is_some();
         let current = || {
@@ -86,10 +86,10 @@ impl Request {
 /// Whether the agent serves an `EgressService` beside ovnkube's own. Both serve it while the Service changes
 /// proxies, so that no packet leaves with a node's address in between.
 fn is_taken_from_ovnkube(service: &Service) -> bool {
-    match service.proxy {
-        Proxy::Ours => true,
-        Proxy::Default => service.hand_over.phase.is_some_and(|phase| phase != Phase::Requested),
-        Proxy::Other => false,
+    match Stage::from_service(service) {
+        Stage::Preparing | Stage::Agent | Stage::Leaving | Stage::Returning => true,
+        Stage::Ovnkube | Stage::Requested | Stage::OtherProxy => false,
+        Stage::Overtaken(proxy) => proxy == Proxy::Ours,
     }
 }
 

@@ -7,8 +7,8 @@ use tokio::time::{Instant, sleep};
 use tracing::{error, info, warn};
 
 use super::driver::{Attempt, Driver};
-use super::machine::Stage;
 use super::plan::Plan;
+use crate::services::hand_over::Stage;
 use crate::util::text::count;
 use crate::util::timing::Backoff;
 use crate::util::{Deduper, Name};

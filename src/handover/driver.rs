@@ -11,11 +11,10 @@ use tokio::time::{Interval, MissedTickBehavior, interval, timeout};
 use super::api::Direction;
 use super::confirmations::{Confirmations, Laggards, describe};
 use super::gate::{Gate, OvnkubeFeatures, Verdict};
-use super::machine::Stage;
 use crate::cluster::{Informer, Service};
 use crate::kube::{RequestError, api_resource};
 use crate::rpc::Agents;
-use crate::services::hand_over::{Awaited, MAX_SERVICES_ASKED, Question};
+use crate::services::hand_over::{Awaited, MAX_SERVICES_ASKED, Question, Stage};
 use crate::settings::Settings;
 use crate::util::{Name, Text};
 

@@ -8,14 +8,13 @@ use std::collections::{HashMap, HashSet};
 use itertools::Itertools;
 
 use super::api::{Direction, HAND_OVER_ANNOTATION};
-use super::machine::Stage;
 use crate::cluster::{Node, Service, State};
 use crate::egress::api::EgressService;
 use crate::kube::{RequestError, api_resource, name_of};
 use crate::ovnkube::deployment::{ConfigFile, DYNAMIC_NETWORKS, EGRESS_SERVICES};
 use crate::ovnkube::{Network, platform};
 use crate::rpc::Agents;
-use crate::services::hand_over::hazard;
+use crate::services::hand_over::{Stage, hazard};
 use crate::services::{Inputs, Model, Resolved, resolve_as_ours};
 use crate::settings::Settings;
 use crate::topology::ForeignVips;

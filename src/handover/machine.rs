@@ -12,27 +12,9 @@
 use serde_json::{Value, json};
 
 use super::api::{Direction, PHASE_LABEL, Phase};
-use crate::cluster::{PROXY_LABEL, Proxy, Service};
-use crate::services::hand_over::Awaited;
+use crate::cluster::{PROXY_LABEL, Proxy};
+use crate::services::hand_over::{Awaited, Stage};
 use crate::util::AGENT;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
-    Ovnkube,
-    /// No node has rows for the Service yet, since one that cannot keep them current would do harm.
-    Requested,
-    /// Both proxies serve the Service.
-    Preparing,
-    Agent,
-    /// The agent serves the Service, while an ovnkube that is behind catches up with the hand-over.
-    /// Otherwise ovnkube's old rows would pass for new ones, and then vanish.
-    Leaving,
-    /// The agent serves the Service on each node until ovnkube does there.
-    Returning,
-    /// Someone has set the proxy label during a hand-over, and the phase label is left over.
-    Overtaken(Proxy),
-    OtherProxy,
-}
 
 /// One arrow of the state machine.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,19 +25,6 @@ pub struct Transition {
 }
 
 impl Stage {
-    pub fn from_service(service: &Service) -> Self {
-        match (service.proxy, service.hand_over.phase) {
-            (Proxy::Default, None) => Self::Ovnkube,
-            (Proxy::Default, Some(Phase::Requested)) => Self::Requested,
-            (Proxy::Default, Some(Phase::Preparing)) => Self::Preparing,
-            (Proxy::Default, Some(Phase::Leaving | Phase::Returning)) => Self::Returning,
-            (Proxy::Ours, None) => Self::Agent,
-            (Proxy::Ours, Some(Phase::Leaving)) => Self::Leaving,
-            (Proxy::Other, None) => Self::OtherProxy,
-            (proxy @ (Proxy::Ours | Proxy::Other), Some(_)) => Self::Overtaken(proxy),
-        }
-    }
-
     pub fn goal(direction: Direction) -> Self {
         match direction {
             Direction::Over => Self::Agent,

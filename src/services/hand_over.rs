@@ -5,12 +5,47 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::cluster::{Proxy, State};
+use crate::cluster::{Proxy, Service, State};
+use crate::handover::api::Phase;
 use crate::settings::Settings;
 use crate::util::{Name, Text};
 
 /// The most Services in one question, and in one answer.
 pub const MAX_SERVICES_ASKED: usize = 100;
+
+/// How far a Service has come between the proxies. `handover::machine` has the transitions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Ovnkube,
+    /// No node has rows for the Service yet, since one that cannot keep them current would do harm.
+    Requested,
+    /// Both proxies serve the Service.
+    Preparing,
+    Agent,
+    /// The agent serves the Service, while an ovnkube that is behind catches up with the hand-over.
+    /// Otherwise ovnkube's old rows would pass for new ones, and then vanish.
+    Leaving,
+    /// The agent serves the Service on each node until ovnkube does there.
+    Returning,
+    /// Someone has set the proxy label during a hand-over, and the phase label is left over.
+    Overtaken(Proxy),
+    OtherProxy,
+}
+
+impl Stage {
+    pub fn from_service(service: &Service) -> Self {
+        match (service.proxy, service.hand_over.phase) {
+            (Proxy::Default, None) => Self::Ovnkube,
+            (Proxy::Default, Some(Phase::Requested)) => Self::Requested,
+            (Proxy::Default, Some(Phase::Preparing)) => Self::Preparing,
+            (Proxy::Default, Some(Phase::Leaving | Phase::Returning)) => Self::Returning,
+            (Proxy::Ours, None) => Self::Agent,
+            (Proxy::Ours, Some(Phase::Leaving)) => Self::Leaving,
+            (Proxy::Other, None) => Self::OtherProxy,
+            (proxy @ (Proxy::Ours | Proxy::Other), Some(_)) => Self::Overtaken(proxy),
+        }
+    }
+}
 
 /// Whether a Service is ovnkube's to serve. Where the agent still has rows or rules for it, those
 /// go on following its endpoints until ovnkube has its own.
