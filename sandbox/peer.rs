@@ -4,6 +4,7 @@
 //! ```text
 //! peer serve NAME
 //! peer ask KIND TARGET COUNT [SOURCE]   one line for each attempt
+//! peer flows TARGET FIRST_PORT COUNT    one connection from each of these ports
 //! peer batch SECONDS TIMEOUT            asks each `KIND TARGET` of stdin, spread over this time
 //! peer stream TARGET...                 new connections, one to each every PACE_MS, until stdin closes
 //! peer time TARGET...                   one connection to each in turn, with the milliseconds that it took to open
@@ -74,6 +75,13 @@ fn main() -> anyhow::Result<()> {
                 println!("{}", ask(kind.parse()?, target.parse()?, source, TIMEOUT));
             }
         }
+        ["flows", target, first_port, count] => {
+            let target: SocketAddr = target.parse()?;
+            let own = source_towards(target)?.ip();
+            for port in (first_port.parse::<u16>()?..).take(count.parse()?) {
+                println!("{}", ask(TCP, target, Some(SocketAddr::new(own, port)), TIMEOUT));
+            }
+        }
         ["batch", time, timeout] => {
             let seconds = |text: &str| text.parse().map(Duration::from_secs_f32);
             batch(seconds(time)?, seconds(timeout)?)?;
@@ -109,7 +117,7 @@ fn main() -> anyhow::Result<()> {
                 &addresses.iter().map(|it| it.parse()).collect::<Result<Vec<_>, _>>()?,
             )?;
         }
-        _ => bail!("usage: peer serve|ask|batch|stream|time|hold|arp …"),
+        _ => bail!("usage: peer serve|ask|flows|batch|stream|time|hold|arp …"),
     }
     Ok(())
 }

@@ -7,6 +7,7 @@
 #[macro_use]
 mod testing;
 
+mod active_checks;
 mod cli;
 mod cluster;
 mod config;

@@ -12,7 +12,6 @@ use super::flags::{
 };
 use super::kubernetes::Kubernetes;
 use crate::cluster::{Informer, State, Watches};
-use crate::failover::election::reachability::NODE_AGENT_PORT;
 use crate::handover::cleanup;
 use crate::inspect::http::{self, Loops};
 use crate::kube::Recorder;
@@ -118,7 +117,7 @@ impl Node {
                     cluster: client.cluster_id(),
                     node: name.clone(),
                 },
-                probe_port: config.egress_probe_port.unwrap_or(NODE_AGENT_PORT),
+                probe_port: config.node_agent_port(),
                 announce_interface: config.announce_interface.clone(),
                 hand_back_timeout: config.hand_back_timeout,
                 host: config.host_options(),

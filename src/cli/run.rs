@@ -123,8 +123,12 @@ fn cluster_role<'a>(daemon: &'a Daemon, settings: &'a Settings) -> Vec<Loop<'a>>
         name: config.lease_name.clone(),
         duration: config.lease_duration,
     };
-    let options =
-        controller::Options { namespace: namespace.into(), lease, probing: config.probing() };
+    let options = controller::Options {
+        namespace: namespace.into(),
+        lease,
+        probing: config.probing(),
+        node_agent_port: config.node_agent_port(),
+    };
     let (leading, is_leading) = watch::channel(false);
     let leader = controller::run(client.clone(), informer, settings, metrics, options, leading);
     let mut loops = vec![leader.boxed_local()];

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::kube::object::{self, Invalid, Kind, Metadata, raw_object, word};
 use crate::ovnkube::keys::{MIRRORED_NETWORK_ANNOTATION, MIRRORED_SERVICE_LABEL};
+use crate::services::api::SliceWeight;
 use crate::util::Text;
 use crate::util::net::{Family, Protocol};
 
@@ -25,6 +26,7 @@ pub struct EndpointSlice {
     pub endpoints: Box<[Endpoint]>,
     /// The user-defined network that the addresses are on, if the slice is one of ovn-kubernetes' mirrors.
     pub network: Option<Box<str>>,
+    pub weight: Option<Box<SliceWeight>>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -157,6 +159,7 @@ impl Kind for EndpointSlice {
         let endpoints = raw.endpoints.into_iter().flatten().filter(|entry| !is_left_empty(entry));
         Ok(Self {
             network,
+            weight: SliceWeight::parse(&raw.metadata),
             ports: raw
                 .ports
                 .into_iter()

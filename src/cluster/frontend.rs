@@ -7,8 +7,9 @@ use itertools::{chain, iproduct};
 use serde::Serialize;
 
 use super::{Ingress, Service, ServicePort};
-use crate::util::Name;
 use crate::util::net::{Destination, Family, Protocol};
+use crate::util::ports::ANY_PORT;
+use crate::util::{Name, Text};
 
 /// Where a frontend's address comes from. The variants are in the order in which conflicting claims rank.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -45,6 +46,7 @@ pub struct Frontend<'a> {
     pub family: Family,
     /// A NodePort has no address, because it is on every address of every node.
     pub address: Option<IpAddr>,
+    /// The port is [`ANY_PORT`] for the one frontend that stands for all port ranges at an address.
     pub port: u16,
     pub service_port: &'a ServicePort,
     /// The entry of the status that an ingress IP comes from.
@@ -93,6 +95,27 @@ impl Claim {
 }
 
 impl Frontend<'_> {
+    /// The frontend for the port ranges at an address. `protocol` is the one whose ports OVN hashes.
+    pub fn for_ranges(kind: FrontendKind, address: IpAddr, protocol: Protocol) -> Self {
+        const fn any_port(protocol: Protocol) -> ServicePort {
+            ServicePort { name: Text::const_new(""), protocol, port: ANY_PORT, node_port: None }
+        }
+        static TCP: ServicePort = any_port(Protocol::Tcp);
+        static UDP: ServicePort = any_port(Protocol::Udp);
+        static SCTP: ServicePort = any_port(Protocol::Sctp);
+        let service_port = match protocol {
+            Protocol::Tcp => &TCP,
+            Protocol::Udp => &UDP,
+            Protocol::Sctp => &SCTP,
+        };
+        let family = Family::of(address);
+        Self { kind, family, address: Some(address), port: ANY_PORT, service_port, ingress: None }
+    }
+
+    pub fn is_for_ranges(&self) -> bool {
+        self.port == ANY_PORT
+    }
+
     pub fn protocol(&self) -> Protocol {
         self.service_port.protocol
     }
@@ -128,7 +151,8 @@ impl Service {
     pub fn frontend_count(&self) -> usize {
         let node_ports = self.ports.iter().filter(|port| port.node_port.is_some()).count();
         let addresses = self.cluster_ips.len() + self.ingress.len() + self.external_ips.len();
-        addresses * self.ports.len() + node_ports * self.cluster_ips.len()
+        let ports = self.ports.len() + usize::from(self.has_port_ranges());
+        addresses * ports + node_ports * self.cluster_ips.len()
     }
 
     /// The frontends that the Service asks for in the families that it has, best claims first. An `ipMode: Proxy`
@@ -195,6 +219,9 @@ impl fmt::Display for Frontend<'_> {
         let Self { kind, family, port, .. } = self;
         let protocol = self.protocol();
         match self.socket() {
+            Some(socket) if self.is_for_ranges() => {
+                write!(f, "{kind} {} (port ranges)", socket.ip())
+            }
             Some(socket) => write!(f, "{kind} {socket}/{protocol}"),
             None => write!(f, "{kind} {port}/{protocol} ({family})"),
         }

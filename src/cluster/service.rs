@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
 use ipnet::IpNet;
 use itertools::Itertools;
@@ -14,6 +15,7 @@ use crate::kube::Labels;
 use crate::kube::object::{self, Invalid, Kind, Metadata, each, raw_object, word};
 use crate::ovnkube::keys::LOCAL_FALLBACK_ANNOTATION;
 use crate::pools::api::{GrantRecord, PoolAnnotations};
+use crate::services::api::TrafficControls;
 use crate::settings::Served;
 use crate::util::net::{self, Family, Protocol};
 use crate::util::text::cut_short;
@@ -64,6 +66,8 @@ pub struct Service {
     /// The Service's announcer or egress host, and then the standbys.
     pub failover_order: Box<[Text]>,
     pub egress: Option<Box<EgressAnnotations>>,
+    /// Few Services have these, so read them through [`Self::controls`].
+    pub(super) controls: Option<Box<TrafficControls>>,
     /// Every `LoadBalancer` has these, and so does a former one that still has the agent's annotations.
     pub pool: Option<Box<PoolAnnotations>>,
 }
@@ -115,6 +119,13 @@ pub struct Ingress {
     pub ports: BTreeMap<(Protocol, u16), bool>,
 }
 
+impl Ingress {
+    /// Whether the status lists the ports that the Service has got here, and this is not among them.
+    pub fn lacks_port(&self, protocol: Protocol, port: u16) -> bool {
+        !self.ports.is_empty() && self.ports.get(&(protocol, port)) != Some(&true)
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct SourceRanges {
     pub valid: Box<[IpNet]>,
@@ -126,6 +137,16 @@ impl Service {
     pub fn is_served_by_agent(&self, served: Served) -> bool {
         let is_preparing = self.hand_over.phase == Some(Phase::Preparing);
         self.proxy.is_agent(served) || (self.proxy == Proxy::Default && is_preparing)
+    }
+
+    pub fn controls(&self) -> &TrafficControls {
+        static NONE: LazyLock<TrafficControls> = LazyLock::new(TrafficControls::default);
+        self.controls.as_deref().unwrap_or(&NONE)
+    }
+
+    /// Whether the Service asks for ports besides those of `spec.ports`.
+    pub fn has_port_ranges(&self) -> bool {
+        !self.controls().port_ranges.is_empty()
     }
 
     pub fn has_family(&self, family: Family) -> bool {
@@ -322,6 +343,7 @@ impl Kind for Service {
             is_always_programmed: switch(&metadata, ALWAYS_PROGRAMMED_ANNOTATION, false),
             failover_order: failover_order(&metadata),
             egress: EgressAnnotations::parse(&metadata),
+            controls: TrafficControls::parse(&metadata),
             pool,
             proxy: proxy(&metadata),
             hand_over: HandOverMetadata::parse(&metadata),

@@ -8,6 +8,7 @@ use ipnet::IpNet;
 
 use super::values::{duration, interface, namespace, network, positive_duration, subnet};
 use crate::controller::probe::{Method, Probing};
+use crate::failover::election::reachability::NODE_AGENT_PORT;
 use crate::misses;
 use crate::node::HostOptions;
 use crate::ovnkube::names::{INTEGRATION_BRIDGE, MANAGEMENT_INTERFACE};
@@ -238,6 +239,11 @@ impl Config {
             timeout: self.egress_probe_timeout,
             misses: self.egress_probe_misses,
         })
+    }
+
+    /// The port on which each node agent answers the leader.
+    pub fn node_agent_port(&self) -> u16 {
+        self.egress_probe_port.unwrap_or(NODE_AGENT_PORT)
     }
 
     pub fn miss_options(&self, node: &str) -> misses::Options {

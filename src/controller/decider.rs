@@ -5,6 +5,7 @@ use super::decision::{Decision, DecisionInputs};
 use super::frr;
 use super::hosts::Hosts;
 use super::idling::Waking;
+use super::traffic_controls::Checks;
 use crate::cluster::State;
 use crate::egress::EgressServices;
 use crate::kube::ObjectEvent;
@@ -21,6 +22,7 @@ pub struct Decider {
     pub hosts: Hosts,
     pub addresses: Addresses,
     pub waking: Waking,
+    pub checks: Checks,
 }
 
 impl Decider {
@@ -30,6 +32,7 @@ impl Decider {
             hosts: Hosts::default(),
             addresses,
             waking: Waking::default(),
+            checks: Checks::default(),
         }
     }
 
@@ -39,6 +42,7 @@ impl Decider {
         let mut decision = Decision::default();
         self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
         self.hosts.record(state, &self.egress, settings, &mut decision);
+        self.checks.record(state, settings, &mut decision);
         let succession = |name| self.hosts.succession(name, &self.egress, state);
         if inputs.has_listed_bgp
             && !state.lacks_bgp_kind()

@@ -24,6 +24,7 @@ mod prober;
 mod run;
 pub mod statuses;
 mod term;
+mod traffic_controls;
 
 pub use self::fencing::FENCE_ANNOTATION;
 pub use self::pool_status::POOL_FINALIZER;

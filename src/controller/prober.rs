@@ -1,6 +1,7 @@
 //! Runs rounds of probes for as long as anything needs a node.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
@@ -28,6 +29,11 @@ pub struct Prober {
     is_blind: bool,
 }
 
+/// Where the leader reaches a node's agent.
+pub fn probe_address(node: &Node) -> Option<IpAddr> {
+    Family::BOTH.into_iter().find_map(|family| node.management_address(family))
+}
+
 impl Prober {
     pub fn new(probing: Option<Probing>) -> Self {
         let reachability =
@@ -53,12 +59,10 @@ impl Prober {
             self.reachability = Reachability::probed(probing.misses);
             return;
         };
-        let address = |node: &Node| {
-            Family::BOTH.into_iter().find_map(|family| node.management_address(family))
-        };
         let ready = state.nodes.iter().filter(|(_, node)| node.ready);
-        let nodes: BTreeMap<_, _> =
-            ready.filter_map(|(name, node)| Some((name.name.as_str(), address(node)?))).collect();
+        let nodes: BTreeMap<_, _> = ready
+            .filter_map(|(name, node)| Some((name.name.as_str(), probe_address(node)?)))
+            .collect();
         let hosts = hosts.iter().map(Text::as_str).collect();
         let due = self.reachability.due(&nodes.keys().copied().collect(), &hosts);
         let due = due.into_iter().map(|node| (node.into(), nodes[node])).collect();
@@ -138,7 +142,7 @@ mod tests {
 
     /// Node 1 gives this answer after this time, and the others are well.
     fn n1(
-        address: std::net::IpAddr,
+        address: IpAddr,
         milliseconds: u64,
         answer: Answer,
     ) -> futures::future::BoxFuture<'static, Answer> {

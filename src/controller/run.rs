@@ -17,6 +17,7 @@ pub struct Options {
     pub namespace: String,
     pub lease: LeaseOptions,
     pub probing: Option<Probing>,
+    pub node_agent_port: u16,
 }
 
 /// Runs until dropped, and then gives the Lease up.
@@ -25,14 +26,15 @@ pub async fn run(
     informer: &Informer,
     settings: &Settings,
     metrics: &Metrics,
-    Options { namespace, lease, probing }: Options,
+    Options { namespace, lease, probing, node_agent_port }: Options,
     is_leading: watch::Sender<bool>,
 ) -> anyhow::Result<Infallible> {
     informer.watches().watch_pools(settings);
     let subscription = informer.subscribe();
     let mut leadership = Leadership::contend(&client, lease)?;
     let recorder = &Recorder::new(client.clone(), metrics.dropped_events.clone());
-    let context = Context { informer, settings, metrics, recorder, namespace: &namespace };
+    let context =
+        Context { informer, settings, metrics, recorder, namespace: &namespace, node_agent_port };
     let mut term: Option<Term> = None;
     loop {
         let changed = subscription.take();

@@ -1,6 +1,7 @@
 //! What the leader does and remembers for as long as it leads.
 
 use std::collections::{BTreeSet, HashSet};
+use std::net::SocketAddr;
 use std::rc::Rc;
 
 use itertools::{Itertools, chain};
@@ -12,10 +13,12 @@ use super::decider::{Decider, service_warnings};
 use super::decision::DecisionInputs;
 use super::patcher::Patcher;
 use super::probe::Probing;
-use super::prober::Prober;
+use super::prober::{Prober, probe_address};
+use crate::active_checks::{Monitor, Observer};
 use crate::cluster::{Changed, Informer, Pod, Service, State};
 use crate::kube::{Client, IfRecorded, ObjectEvent, Recorder};
 use crate::rpc::Agents;
+use crate::services::health::Target;
 use crate::settings::Settings;
 use crate::util::metrics::Metrics;
 use crate::util::timing::sleep_until_some;
@@ -35,6 +38,8 @@ pub struct Context<'a> {
     pub recorder: &'a Recorder,
     /// The namespace of the agent's pods.
     pub namespace: &'a str,
+    /// The port on which the node agents publish their verdicts on endpoints.
+    pub node_agent_port: u16,
 }
 
 pub struct Term<'a> {
@@ -44,6 +49,7 @@ pub struct Term<'a> {
     patcher: Patcher,
     agents: Rc<Mutex<Agents>>,
     prober: Prober,
+    monitor: Monitor,
     /// Services whose warnings are to be looked at.
     dirty: BTreeSet<Name>,
     warnings: Deduper<Name, ObjectEvent>,
@@ -77,6 +83,7 @@ impl<'a> Term<'a> {
             patcher: Patcher::new(client),
             agents: Rc::new(Mutex::new(agents)),
             prober: Prober::new(probing),
+            monitor: Monitor::default(),
             dirty: state.services.names().cloned().collect(),
             warnings: Deduper::default(),
             decision_warnings: HashSet::new(),
@@ -95,6 +102,7 @@ impl<'a> Term<'a> {
             || changed.nodes
             || changed.liveness
             || changed.pools
+            || changed.controls
             || !egress.is_empty()
             || changed.services.iter().any(|name| state.is_egress_name(name))
             || changed.dirty_services().any(|name| state.is_idling(name))
@@ -138,6 +146,9 @@ impl<'a> Term<'a> {
                     self.next_decision = Instant::now();
                 }
             }
+            (target, verdict) = self.monitor.next() => {
+                self.needs_decision |= self.decider.checks.verdicts.insert(target, verdict) != Some(verdict);
+            }
             () = sleep_until_some(deadline) => {}
             () = tokio::task::yield_now(), if !self.dirty.is_empty() => {}
         }
@@ -153,13 +164,12 @@ impl<'a> Term<'a> {
     fn decide(&mut self, state: &State) {
         let Context { informer, settings, metrics, recorder, .. } = self.context;
         let watches = &mut *informer.watches();
-        let reachability = &self.prober.reachability;
         watches.follow_passwords(state, settings);
         let decision = self.decider.decide(DecisionInputs {
             state,
             settings,
             metrics,
-            reachability,
+            reachability: &self.prober.reachability,
             pending: &self.patcher.pending,
             has_listed_services: watches.have_loaded::<Service>(),
             has_listed_bgp: watches.have_loaded_bgp() && watches.have_loaded::<Pod>(),
@@ -167,6 +177,8 @@ impl<'a> Term<'a> {
         if decision.needs_fresh_services {
             watches.watch::<Service>();
         }
+        self.follow_checks(state);
+        let reachability = &self.prober.reachability;
         let addresses = &mut self.decider.addresses;
         let unfiltered = std::mem::take(&mut addresses.unfiltered);
         addresses.filters.ask_about(unfiltered, &self.agents, state, reachability);
@@ -180,6 +192,17 @@ impl<'a> Term<'a> {
         }
         self.decision_warnings = decision.warnings.into_iter().collect();
         self.has_decided |= watches.are_all_loaded() && !self.decider.addresses.is_waiting();
+    }
+
+    fn follow_checks(&mut self, state: &State) {
+        let observer_of = |target: &Target| {
+            let Some(node) = &target.node else { return Some(Observer::ThisProcess) };
+            let address = probe_address(state.node(node)?)?;
+            Some(Observer::NodeAgent(SocketAddr::new(address, self.context.node_agent_port)))
+        };
+        let targets = self.decider.checks.targets.iter();
+        let observed = targets.filter_map(|target| Some((target.clone(), observer_of(target)?)));
+        self.monitor.follow(observed.collect());
     }
 
     fn warn(&mut self, state: &State) {

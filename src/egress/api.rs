@@ -11,9 +11,11 @@ use crate::ovnkube::keys::{
     EGRESS_HOST_ANNOTATION, EGRESS_HOST_LABEL_PREFIX, EGRESS_REQUEST_ANNOTATION,
 };
 use crate::util::Text;
+use crate::util::net::{Family, complement};
 use crate::util::text::cut_short;
 
 const EXCEPT_ANNOTATION: &str = "ovn-nb-agent/egress-except";
+const ONLY_ANNOTATION: &str = "ovn-nb-agent/egress-only";
 const FAIL_CLOSED_ANNOTATION: &str = "ovn-nb-agent/egress-fail-closed";
 pub const LAST_GOOD_ANNOTATION: &str = "ovn-nb-agent/egress-last-good";
 
@@ -22,6 +24,8 @@ pub const LAST_GOOD_ANNOTATION: &str = "ovn-nb-agent/egress-last-good";
 pub const OWN_LABEL_PREFIX: &str = "egress-service.ovn-nb-agent/";
 
 const MAX_EXCEPTIONS: usize = 5000;
+/// Rows and rules list what is left alone, and each of these entries adds up to an address's length to that list.
+const MAX_ONLY: usize = 128;
 
 pub fn is_host_label(key: &str) -> bool {
     key.starts_with(EGRESS_HOST_LABEL_PREFIX) || key.starts_with(OWN_LABEL_PREFIX)
@@ -39,10 +43,38 @@ pub struct EgressRequest {
     /// Destinations to leave alone.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub except: Vec<IpNet>,
+    /// The only destinations to steer. If the list is empty, all are steered.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub only: Vec<IpNet>,
     pub fail_closed: bool,
     /// Whether an `EgressService` asks, and not the annotation.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub by_resource: bool,
+}
+
+impl EgressRequest {
+    /// All destinations to leave alone: those of `except`, and those that `only` does not have.
+    pub fn left_alone(&self) -> Vec<IpNet> {
+        let mut left_alone = self.except.clone();
+        if !self.only.is_empty() {
+            left_alone.extend(
+                Family::BOTH
+                    .into_iter()
+                    .flat_map(|family| complement(family.everything(), &self.only)),
+            );
+        }
+        left_alone
+    }
+
+    /// Fails if a list is too long. Tenants can write the record of the last good request, so that needs this too.
+    pub fn check_limits(&self) -> Result<(), Invalid> {
+        object::at_most(
+            &format!("annotation {EXCEPT_ANNOTATION}"),
+            self.except.len(),
+            MAX_EXCEPTIONS,
+        )?;
+        object::at_most(&format!("annotation {ONLY_ANNOTATION}"), self.only.len(), MAX_ONLY)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -67,13 +99,20 @@ pub struct EgressAnnotations {
 pub struct EgressOptions {
     /// Destinations to leave alone.
     pub except: Vec<IpNet>,
+    pub only: Vec<IpNet>,
     pub fail_closed: bool,
 }
 
 impl EgressOptions {
     fn parse(metadata: &Metadata) -> Result<Self, Invalid> {
+        let only = subnets(metadata, ONLY_ANNOTATION, MAX_ONLY)?;
+        // An empty list could mean "steer nothing" as well as "steer everything".
+        if only.is_empty() && metadata.annotation(ONLY_ANNOTATION).is_some() {
+            return Err(Invalid::annotation(ONLY_ANNOTATION, "it is empty"));
+        }
         Ok(Self {
-            except: exceptions(metadata)?,
+            except: subnets(metadata, EXCEPT_ANNOTATION, MAX_EXCEPTIONS)?,
+            only,
             fail_closed: metadata.flag(FAIL_CLOSED_ANNOTATION)?,
         })
     }
@@ -93,6 +132,7 @@ impl EgressAnnotations {
             EGRESS_REQUEST_ANNOTATION,
             EGRESS_HOST_ANNOTATION,
             EXCEPT_ANNOTATION,
+            ONLY_ANNOTATION,
             FAIL_CLOSED_ANNOTATION,
             LAST_GOOD_ANNOTATION,
         ];
@@ -116,13 +156,10 @@ impl EgressAnnotations {
     }
 }
 
-fn exceptions(metadata: &Metadata) -> Result<Vec<IpNet>, Invalid> {
-    let field = format!("annotation {EXCEPT_ANNOTATION}");
-    object::at_most(&field, metadata.list(EXCEPT_ANNOTATION).count(), MAX_EXCEPTIONS)?;
-    metadata
-        .list(EXCEPT_ANNOTATION)
-        .map(|text| Ok(object::cidr(&field, text)?.trunc()))
-        .try_collect()
+fn subnets(metadata: &Metadata, key: &str, limit: usize) -> Result<Vec<IpNet>, Invalid> {
+    let field = format!("annotation {key}");
+    object::at_most(&field, metadata.list(key).count(), limit)?;
+    metadata.list(key).map(|text| Ok(object::cidr(&field, text)?.trunc())).try_collect()
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -50,7 +50,7 @@ impl Hosted {
         let everywhere = model.leaves_from_every_node();
         let own_host_name = if everywhere { EVERY_NODE } else { node };
         let is_host = model.host.as_deref() == Some(own_host_name);
-        let except: Rc<[IpNet]> = IpNet::aggregate(&model.spec.except).into();
+        let except: Rc<[IpNet]> = IpNet::aggregate(&model.spec.left_alone()).into();
         let mut hosted = Self::default();
         let mut routed: Vec<IpAddr> = Vec::new();
         for (&pod, pods_node) in &model.pods {

@@ -13,8 +13,10 @@ use crate::failover::api::succession;
 use crate::kube::Invalid;
 use crate::ovnkube::GatewayMode;
 use crate::services;
+use crate::services::path::RangeReplies;
 use crate::settings::EgressSettings;
 use crate::util::net::{Family, Protocol};
+use crate::util::ports::PortRanges;
 use crate::util::{Name, Text};
 
 /// The host of an egress service whose pods each leave through their own node.
@@ -34,6 +36,11 @@ pub struct Model {
     pub pods: BTreeMap<IpAddr, Option<Text>>,
     /// The ports from which the pods answer inbound connections, for an OVN that cannot recognize a reply.
     pub reply_ports: BTreeSet<(Protocol, u16)>,
+    /// The port ranges from which the pods answer outside clients whose addresses they see.
+    pub reply_ranges: PortRanges,
+    /// Whether those ranges are the Service's own. The host then serves them, because their ports are also those of
+    /// the pods' own connections. So the replies from those ports are rerouted like the pods' other traffic.
+    pub reroutes_range_replies: bool,
     pub(super) routing_table: Option<u32>,
     pub(super) cluster_ips: Box<[IpAddr]>,
     needs_local_pod: bool,
@@ -89,12 +96,28 @@ impl Model {
         let acting_host = request.host.as_deref().and_then(|recorded| {
             state.acting(&succession(recorded, &service.failover_order), sources.first().copied())
         });
+        let others = others_showing_clients(name, &pods, index);
+        let mut reply_ranges: PortRanges = others
+            .iter()
+            .filter_map(|other| state.controls_of(other))
+            .flat_map(|controls| controls.port_ranges.iter())
+            .collect();
+        // Another Service's ranges are served by the gateway router, and a reply does not say whose it is.
+        let reroutes_range_replies = service.has_port_ranges()
+            && service.keeps_client_address()
+            && spec.source == SourceIpBy::LoadBalancerIp
+            && reply_ranges.is_empty();
+        if reroutes_range_replies {
+            reply_ranges = service.controls().port_ranges.clone();
+        }
         Ok(Self {
             spec: spec.clone(),
             recorded_host: request.host.clone(),
             host: acting_host.map(Text::from),
             sources,
-            reply_ports: reply_ports(name, &pods, index, state),
+            reply_ports: reply_ports(name, &others, &pods, state),
+            reply_ranges,
+            reroutes_range_replies,
             routing_table: settings.networks.get(spec.network.as_str()).copied(),
             cluster_ips: service.cluster_ips.clone(),
             needs_local_pod: service.keeps_client_address(),
@@ -109,6 +132,18 @@ impl Model {
     /// The address that the pods' traffic in one family leaves with.
     pub fn source_in(&self, family: Family) -> Option<IpAddr> {
         self.sources.iter().copied().find(|&source| family.has(source))
+    }
+
+    /// The way of the replies from the Service's port ranges, as one node sees it.
+    pub fn range_replies(&self, node: &str, family: Family) -> RangeReplies {
+        let is_rerouted = self.source_in(family).is_some() || self.spec.fail_closed;
+        if !self.reroutes_range_replies || !is_rerouted || self.pods.is_empty() {
+            return RangeReplies::Usual;
+        }
+        if self.host.as_deref() == Some(node) && self.source_in(family).is_some() {
+            return RangeReplies::ThroughThisHost;
+        }
+        RangeReplies::Elsewhere
     }
 
     /// Why the request has no effect on some of the pods. With `sourceIPBy: Network` nothing is rerouted, so
@@ -156,17 +191,25 @@ fn source_addresses(service: &Service) -> Vec<IpAddr> {
     sources
 }
 
-/// The target ports of the Service `name`, and those of the other Services through which its `pods` see outside
-/// clients' addresses, since a pod answers those clients too.
+/// The other Services through which the `pods` of the Service `name` see outside clients' addresses.
+fn others_showing_clients<'a>(
+    name: &'a Name,
+    pods: &BTreeMap<IpAddr, Option<Text>>,
+    index: &'a PodIndex,
+) -> Vec<&'a Name> {
+    let services = pods.keys().flat_map(|&pod| index.showing_clients_to(&name.namespace, pod));
+    services.filter(|&other| other != name).unique().collect()
+}
+
+/// The target ports of the Service `name`, and those of the `others` that lead to its `pods`, since a pod answers
+/// their clients too.
 fn reply_ports(
     name: &Name,
+    others: &[&Name],
     pods: &BTreeMap<IpAddr, Option<Text>>,
-    index: &PodIndex,
     state: &State,
 ) -> BTreeSet<(Protocol, u16)> {
-    let other_services =
-        pods.keys().flat_map(|&pod| index.showing_clients_to(&name.namespace, pod)).unique();
-    let other_slices = other_services.flat_map(|other| state.slices_of(other));
+    let other_slices = others.iter().flat_map(|other| state.slices_of(other));
     let sharing_a_pod = other_slices.filter(|slice| {
         slice.endpoints.iter().any(|endpoint| pods.contains_key(&endpoint.address))
     });

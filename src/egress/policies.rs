@@ -144,13 +144,23 @@ pub fn for_service(
         if cache.has_qos_marks {
             let from_server = format!("{from} && ({})", from_server_port(model));
             rows.mark_replies(family, &from_server, topology);
-            rows.allow("replies", family, format_compact!("{from} && pkt.mark == {REPLY_MARK}"));
+            let replies = format_compact!("{from} && pkt.mark == {REPLY_MARK}");
+            if !model.reroutes_range_replies {
+                rows.allow("replies", family, replies);
+            } else if !by_port.is_empty() {
+                rows.allow("replies", family, format_compact!("{replies} && ({by_port})"));
+            }
         } else if !by_port.is_empty() {
             rows.allow("replies", family, format_compact!("{from} && ({by_port})"));
         }
         if !except.is_empty() {
             let except = rows.set(format_compact!("ovn_nb_agent_except_{id}_v{ip}"), except);
-            rows.allow("except", family, format_compact!("{from} && ip{ip}.dst == ${except}"));
+            let mut excepted = format_compact!("{from} && ip{ip}.dst == ${except}");
+            // A reply from a port range must pass the host, whoever its client is.
+            if model.reroutes_range_replies {
+                excepted += " && pkt.mark == 0";
+            }
+            rows.allow("except", family, excepted);
         }
         let policy = LogicalRouterPolicy {
             priority: rows.reroute_priority,
@@ -172,7 +182,8 @@ fn from_server_port(model: &Model) -> String {
     let usual = format!("icmp || tcp.src < {below} || udp.src < {below} || sctp.src < {below}");
     let high =
         from_ports(model.reply_ports.iter().filter(|(_, port)| *port >= FIRST_EPHEMERAL_PORT));
-    if high.is_empty() { usual } else { format!("{usual} || {high}") }
+    let ranges = model.reply_ranges.ovn_match("src");
+    [usual, high, ranges].iter().filter(|part| !part.is_empty()).join(" || ")
 }
 
 /// Matches these source ports. Before OVN 24.03, replies can be known only by those.

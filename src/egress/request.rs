@@ -67,11 +67,14 @@ impl Request {
         };
         let by_resource = resource.is_some();
         let current = || {
-            let EgressOptions { except, fail_closed } = match annotations {
+            let EgressOptions { except, only, fail_closed } = match annotations {
                 Some(annotations) => annotations.options.clone()?,
                 None => EgressOptions::default(),
             };
-            permit(EgressRequest { except, fail_closed, by_resource, ..asked.clone()? }, settings)
+            permit(
+                EgressRequest { except, only, fail_closed, by_resource, ..asked.clone()? },
+                settings,
+            )
         };
         let last_good = || permit(annotations?.last_good.clone()?, settings).ok();
         let (spec, error) = match current() {
@@ -115,6 +118,7 @@ pub fn unserved_reason(name: &Name, state: &State, settings: &Settings) -> Optio
 
 /// Passes a well-formed request on, unless it asks for something that is not allowed.
 fn permit(request: EgressRequest, settings: &EgressSettings) -> Result<EgressRequest, Invalid> {
+    request.check_limits()?;
     if !request.network.is_empty() && !settings.networks.contains_key(request.network.as_str()) {
         let problem = format_args!("{:?} is not in --egress-networks", request.network);
         return Err(Invalid::new("spec.network", problem));

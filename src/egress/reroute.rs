@@ -73,8 +73,8 @@ fn reroute(model: &Model, family: Family, state: &State, topology: &Topology) ->
     if pods.is_empty() {
         return None;
     }
-    let except = model.spec.except.iter().filter(|subnet| family.has(subnet.addr()));
-    Some(Reroute { family, pods, next_hop, except: except.map(IpNet::trunc).collect() })
+    let except = model.spec.left_alone().into_iter().filter(|subnet| family.has(subnet.addr()));
+    Some(Reroute { family, pods, next_hop, except: except.map(|subnet| subnet.trunc()).collect() })
 }
 
 /// A router drops a packet that has no route before it looks at policies, and with interconnect it

@@ -200,8 +200,35 @@ fn differences(service: &Service, model: &Model) -> Vec<String> {
     for address in model.off_network() {
         differences.push(format!("{address} is no backend, being off its network"));
     }
+    differences.extend(controls_in_words(service, model));
     differences.extend(model.warnings.iter().map(ToString::to_string));
     differences
+}
+
+/// What the Service's traffic controls do. ovnkube follows none of them.
+fn controls_in_words(service: &Service, model: &Model) -> Vec<String> {
+    let controls = service.controls();
+    let mut effects = Vec::new();
+    if !controls.shares.is_empty() {
+        let shares =
+            controls.shares.iter().map(|share| format!("{}={}", share.service, share.weight));
+        effects.push(format!(
+            "its connections go to the Services {}, and not to its own endpoints",
+            shares.format(",")
+        ));
+    } else if model.is_weighted {
+        effects.push("the weights of its EndpointSlices divide its connections".into());
+    }
+    if model.consistent_hash.is_some() {
+        effects.push("a consistent hash picks the backend".into());
+    }
+    if service.has_port_ranges() {
+        effects.push(format!("the ports {} are served", controls.port_ranges));
+    }
+    if let Some(check) = &controls.health_check {
+        effects.push(format!("an endpoint that fails the check {check} gets no new connections"));
+    }
+    effects
 }
 
 #[cfg(test)]

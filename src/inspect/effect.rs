@@ -1,17 +1,18 @@
 //! What the load balancers in NB do to traffic, whoever made them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 
 use itertools::Itertools;
 
 use crate::nbdb::models::LoadBalancer;
 use crate::nbdb::{Cache, Map, Uuid, Vip};
-use crate::services::Backend;
 use crate::services::path::{Rejecter, Source};
+use crate::services::{Backend, shares_in};
 use crate::topology::{Datapaths, NodeSet, Side, Topology};
 use crate::util::net::Protocol;
-use crate::util::text::some_of;
+use crate::util::ports::ANY_PORT;
+use crate::util::text::{percent, some_of};
 use crate::writer::rows::View;
 use crate::writer::rows::placements::Placement;
 
@@ -54,8 +55,11 @@ pub struct Hit<'a> {
 }
 
 impl Hit<'_> {
-    fn backends(&self) -> BTreeSet<SocketAddr> {
-        self.backends.split(',').filter_map(|backend| backend.trim().parse().ok()).collect()
+    fn slots(&self) -> Vec<Backend> {
+        let backends = self.backends.split(',').filter_map(|backend| Vip::parse(backend.trim()));
+        backends
+            .map(|Vip { address, port }| Backend { address, port: port.unwrap_or(ANY_PORT) })
+            .collect()
     }
 }
 
@@ -197,13 +201,12 @@ impl<'a> Effects<'a> {
 
     fn management_difference(&self, placement: &Placement) -> Option<(usize, Difference)> {
         let (node, vip) = placement.management_vip(self.view.topology)?;
-        let desired: BTreeSet<_> =
-            placement.selection.backends.iter().map(Backend::socket).collect();
+        let desired = shares_in(placement.selection.slots());
         let hits = self.serving(vip, placement.served.frontend.protocol(), node, Side::Switch);
-        if hits.iter().any(|hit| hit.backends() == desired) {
+        if hits.iter().any(|hit| shares_in(&hit.slots()) == desired) {
             return None;
         }
-        let desired = some_of(&desired, MAX_BACKENDS);
+        let desired = some_of(desired.keys(), MAX_BACKENDS);
         let text = format!("no row gives {desired} to the clients whom the host sends to {vip}");
         Some((node, Difference::Other(text)))
     }
@@ -216,16 +219,20 @@ impl<'a> Effects<'a> {
         side: Side,
     ) -> Option<Difference> {
         let topology = self.view.topology;
-        let (backends, keeps_source) = match side {
-            Side::Switch => (placement.selection.backends.clone(), false),
+        let (slots, keeps_source) = match side {
+            Side::Switch => (placement.selection.slots().to_vec(), false),
             Side::Router => {
                 let on_router = placement.on_router(topology, node);
-                (on_router.backends, on_router.source == Source::Kept)
+                (on_router.slots, on_router.source == Source::Kept)
             }
         };
-        let desired: BTreeSet<_> = backends.iter().map(Backend::socket).collect();
-        let describe = |backends: &BTreeSet<SocketAddr>| {
-            if backends.is_empty() { "a refusal".into() } else { some_of(backends, MAX_BACKENDS) }
+        let desired = shares_in(&slots);
+        let describe = |shares: &BTreeMap<Backend, f64>| {
+            if shares.is_empty() {
+                "a refusal".into()
+            } else {
+                some_of(shares.keys(), MAX_BACKENDS)
+            }
         };
         let clients = if side == Side::Switch { "pods" } else { "outside clients" };
         let hit = match hits {
@@ -241,10 +248,18 @@ impl<'a> Effects<'a> {
                 return Some(Difference::Contested(names.collect()));
             }
         };
-        let found = hit.backends();
+        let found = shares_in(&hit.slots());
+        let wrong_share =
+            found.iter().zip(desired.values()).find(|((_, share), desired)| share != desired);
         let is_set = |option| hit.row.options.get(option) == Some("true");
-        let text = if found != desired {
+        let text = if !found.keys().eq(desired.keys()) {
             format!("{clients} get {}, and should get {}", describe(&found), describe(&desired))
+        } else if let Some(((backend, &share), &desired)) = wrong_share {
+            format!(
+                "{backend} gets {} of the connections of {clients}, and should get {}",
+                percent(share),
+                percent(desired)
+            )
         } else if desired.is_empty() && !is_set("reject") {
             format!("{clients} are not refused, though there is no backend")
         } else if keeps_source && !is_set("skip_snat") {

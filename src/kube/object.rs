@@ -14,7 +14,7 @@ use crate::util::text::cut_short;
 use crate::util::{Name, Text, is_name, net, parse_bool};
 
 /// What is wrong with an object.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, thiserror::Error)]
 #[error("{field}: {problem}")]
 pub struct Invalid {
     pub field: String,
@@ -105,13 +105,9 @@ impl Metadata {
         })
     }
 
-    /// Reads an annotation that is a list, with commas or spaces between, or in JSON.
+    /// Reads an annotation that is a list.
     pub fn list(&self, key: &str) -> impl Iterator<Item = &str> {
-        let is_separator = |c: char| c.is_whitespace() || "[],\"".contains(c);
-        self.annotation(key)
-            .unwrap_or_default()
-            .split(is_separator)
-            .filter(|entry| !entry.is_empty())
+        split_list(self.annotation(key).unwrap_or_default())
     }
 
     /// Reads an annotation that holds JSON.
@@ -123,6 +119,12 @@ impl Metadata {
             .map_err(|error| Invalid::annotation(key, error))?;
         Ok(Some(parsed))
     }
+}
+
+/// The entries of a list that has commas or spaces between them, or is in JSON.
+pub fn split_list(text: &str) -> impl Iterator<Item = &str> {
+    let is_separator = |c: char| c.is_whitespace() || "[],\"".contains(c);
+    text.split(is_separator).filter(|entry| !entry.is_empty())
 }
 
 /// Declares the [`Kind::Raw`] of a kind: its metadata and the given fields.

@@ -16,6 +16,7 @@ use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 
 use crate::failover::election::reachability::HEALTH_SERVICE;
+use crate::services::health::Target;
 use crate::util::Name;
 use crate::util::connections::Connections;
 use crate::util::listen::Listen;
@@ -46,8 +47,20 @@ impl Probe {
     }
 
     pub async fn report(&self, works: bool) {
-        let status = if works { ServingStatus::Serving } else { ServingStatus::NotServing };
-        self.reporter.set_service_status(HEALTH_SERVICE, status).await;
+        self.publish(HEALTH_SERVICE, works).await;
+    }
+
+    pub async fn report_endpoint(&self, target: &Target, passes: bool) {
+        self.publish(&target.to_string(), passes).await;
+    }
+
+    pub async fn forget_endpoint(&self, target: &Target) {
+        self.reporter.clone().clear_service_status(&target.to_string()).await;
+    }
+
+    async fn publish(&self, name: &str, is_serving: bool) {
+        let status = if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing };
+        self.reporter.set_service_status(name, status).await;
     }
 }
 

@@ -1,10 +1,12 @@
 //! The node agent: all that a node's own kernel must do for Services, egress and pool addresses.
 //!
-//! Start with `run.rs`, which has its two loops. `rules.rs` keeps a [`plan`] up to date, and `host.rs` puts
-//! that into nftables ([`nft`]) and the rest of the kernel ([`routing`]). `announcing.rs` answers ARP and NDP.
+//! Start with `run.rs`, which has its loops. `rules.rs` keeps a [`plan`] up to date, and `host.rs` puts
+//! that into nftables ([`nft`]) and the rest of the kernel ([`routing`]). `announcing.rs` answers ARP and NDP, and
+//! `endpoint_checks.rs` probes the node's own endpoints.
 
 mod announcing;
 mod egress_hosts;
+mod endpoint_checks;
 mod hand_back;
 mod health;
 mod host;

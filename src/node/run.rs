@@ -1,4 +1,4 @@
-//! The node agent's two loops. Announcing has its own, so that a hung `nft` cannot keep a node
+//! The node agent's loops. Announcing has its own, so that a hung `nft` cannot keep a node
 //! announcing an address that has moved.
 
 use std::convert::Infallible;
@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::mpsc::Receiver;
 
 use super::announcing::Announcing;
+use super::endpoint_checks;
 use super::hand_back::HandBack;
 use super::host::{Host, HostOptions};
 use super::rules::{FromNb, Rules};
@@ -51,5 +52,6 @@ pub async fn run(
     tokio::select! {
         never = rules.run(inquiries) => Ok(never),
         never = announcing.run() => Ok(never),
+        never = endpoint_checks::run(agent) => Ok(never),
     }
 }

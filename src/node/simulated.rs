@@ -8,7 +8,7 @@ use super::routing::xfrm;
 use crate::cluster::Changed;
 use crate::cluster::State;
 use crate::pools::l2::{Announced, Duty};
-use crate::services::Inputs;
+use crate::services::{Inputs, MAX_SLOTS};
 
 pub struct SimulatedNode {
     plan: NodePlan,
@@ -78,6 +78,11 @@ impl SimulatedNode {
                 lines.insert(format!("nft {command}"));
                 continue;
             };
+            // A map of slots is one line, which the transcript cuts short.
+            if set.ends_with(&format!("_{MAX_SLOTS}")) {
+                lines.insert(format!("nft {command}"));
+                continue;
+            }
             for element in elements.trim_end_matches(" }").split(", ") {
                 lines.insert(format!("nft element {set} {element}"));
             }

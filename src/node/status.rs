@@ -29,7 +29,7 @@ pub struct NodeAgent<'a> {
     pub nb_works: Cell<bool>,
     /// The addresses that are not announced until the rules enforce their source ranges.
     pub withheld: watch::Sender<BTreeSet<IpAddr>>,
-    probe: Probe,
+    pub probe: Probe,
     errors: RefCell<Deduper<&'static str, String>>,
 }
 

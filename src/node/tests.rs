@@ -56,6 +56,7 @@ impl Agent {
             bridge: "breth0".into(),
             steering_ports: [(None, 1), (Some(7), 2)].into(),
             has_networks: true,
+            has_port_ranges: true,
             has_egress: true,
             has_xfrm_policies: true,
             addresses: [None; 2],
@@ -759,7 +760,10 @@ fn the_outputs_agree_with_each_other() {
                     continue;
                 };
                 for served in &model.frontends {
-                    if served.frontend.socket() == Some(served.cluster_ip) {
+                    // The scenarios in `port-ranges` show the outputs for ranges.
+                    if served.frontend.socket() == Some(served.cluster_ip)
+                        || served.ranges.is_some()
+                    {
                         continue;
                     }
                     let vip = served.frontend.destinations(&node.addresses).next().unwrap().socket;
@@ -786,7 +790,7 @@ fn the_outputs_agree_with_each_other() {
                     let expected = expected.iter().map(|backend| backend.socket());
                     assert!(outside.iter().copied().eq(expected), "seed {seed}: {vip} on {name}");
                     assert!(
-                        through(&host.from_host).into_iter().eq(in_nb(Side::Switch, vip)),
+                        through(&host.from_host) == BTreeSet::from_iter(in_nb(Side::Switch, vip)),
                         "seed {seed}: {vip} on {name}"
                     );
                     let health =

@@ -4,6 +4,7 @@
 //! backend, but not the VIP's port. So if a `Local` and a `Cluster` Service with affinity share an address
 //! and a pod, a gateway router has two flows that match alike, and only one of them keeps the source.
 
+use super::slots;
 use crate::cluster::{Frontend, FrontendKind, Service, State, TrafficPolicy};
 use crate::util::Name;
 
@@ -11,7 +12,8 @@ use crate::util::Name;
 ///
 /// Selectors decide that, and not endpoints, so that the answer does not change while pods come and go.
 pub fn local_rivals<'a>(name: &Name, service: &Service, state: &'a State) -> Vec<&'a Service> {
-    if service.affinity.is_none() || service.external_policy == TrafficPolicy::Local {
+    let remembers_clients = service.affinity.is_some() && slots::consistent_hash(service).is_none();
+    if !remembers_clients || service.external_policy == TrafficPolicy::Local {
         return Vec::new();
     }
     let with_affinity = state.with_affinity_in(&name.namespace);

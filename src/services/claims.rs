@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use itertools::chain;
 
 use super::Warning;
+use super::port_ranges::{self, GrantedRanges, Rivals};
 use crate::cluster::{Claim, Frontend, FrontendKind, Port, Service, State};
 use crate::settings::Settings;
 use crate::topology::ForeignVips;
@@ -66,7 +67,39 @@ impl<'a> Claimant<'a> {
         granted
     }
 
-    /// Whether the address was allocated for this Service, and nothing else uses it.
+    /// A frontend for each address at which the Service gets port ranges, with those ranges.
+    pub fn granted_ranges(self, warnings: &mut Vec<Warning>) -> Vec<(Frontend<'a>, GrantedRanges)> {
+        let Self { name, service, state, .. } = self;
+        let Some(first) = service.controls().port_ranges.iter().next() else { return Vec::new() };
+        let mut granted = Vec::new();
+        for (kind, address) in port_ranges::asked_at(service) {
+            // `granted` has warned of a prohibited address.
+            if kind.is_chosen_by_tenant() && self.prohibition(address).is_some() {
+                continue;
+            }
+            if let Some(why) = self.rivals().refusal(name, service, kind, address) {
+                warnings.push(Warning::RangesRefused { address, why });
+                continue;
+            }
+            let mut sharers = state.exposed_at(address).iter().filter(|&sharer| sharer != name);
+            if service.keeps_client_address()
+                && let Some(sharer) = sharers.find(|sharer| state.is_egress_name(sharer))
+            {
+                warnings.push(Warning::RangesMasqueraded { address, sharer: sharer.clone() });
+            }
+            let ranges = self.rivals().granted(name, service, address);
+            if !ranges.served.is_empty() {
+                granted.push((Frontend::for_ranges(kind, address, first.protocol), ranges));
+            }
+        }
+        granted
+    }
+
+    fn rivals(self) -> Rivals<'a> {
+        Rivals { state: self.state, settings: self.settings, foreign: self.foreign }
+    }
+
+    /// Whether the address was allocated for this Service, and nothing else uses its other ports.
     pub fn owns_address(self, frontend: &Frontend) -> bool {
         let is_allocated = match frontend.kind {
             FrontendKind::ClusterIp => true,
@@ -74,7 +107,9 @@ impl<'a> Claimant<'a> {
             FrontendKind::NodePort | FrontendKind::ExternalIp => false,
         };
         let Some(address) = frontend.address else { return false };
-        is_allocated && !is_shared(address, self.name, self.state, self.foreign)
+        is_allocated
+            && !self.service.has_port_ranges()
+            && !is_shared(address, self.name, self.state, self.foreign)
     }
 
     /// Why an external IP is not allowed. Tenants write those, so one may not cover what belongs to the cluster.
@@ -115,6 +150,9 @@ impl<'a> Claimant<'a> {
         let better_cluster_ips = self.cluster_ip_claims(frontend).filter(|claim| *claim < own);
         if let Some(best) = chain(better, better_cluster_ips).min() {
             return Some(format!("the {} of Service {}", best.kind, best.service));
+        }
+        if let Some(holder) = self.rivals().covering(self.name, self.service, frontend) {
+            return Some(format!("the port ranges of Service {holder}"));
         }
         if !is_external {
             return None;

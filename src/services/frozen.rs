@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
+use super::slots::{self, MAX_SLOTS};
 use crate::cluster::{Service, State};
 use crate::kube::Invalid;
 use crate::ovnkube::NetworkAttachment;
 use crate::settings::Settings;
 use crate::util::Name;
 use crate::util::net::Protocol;
+use crate::util::ports::ANY_PORT;
 
 /// The most frontends times endpoints that a Service may have.
 const MAX_ENTRIES: usize = 500_000;
@@ -72,6 +74,7 @@ pub struct StillAsked<'a> {
     addresses: HashSet<IpAddr>,
     ports: HashSet<(Protocol, u16)>,
     node_ports: HashSet<(Protocol, u16)>,
+    has_port_ranges: bool,
     pub health_check_node_port: Option<u16>,
 }
 
@@ -88,6 +91,7 @@ impl<'a> StillAsked<'a> {
             addresses: addresses.collect(),
             ports: ports.collect(),
             node_ports: node_ports.collect(),
+            has_port_ranges: service.has_port_ranges(),
             health_check_node_port: service.health_check_node_port,
         })
     }
@@ -101,6 +105,9 @@ impl<'a> StillAsked<'a> {
         let is_node_port = self.node_ports.contains(&(protocol, port));
         let Some(address) = address else { return is_node_port };
         let is_listed = self.address(address);
+        if port == ANY_PORT {
+            return is_listed && self.has_port_ranges;
+        }
         // A node that is not known may have any address that the Service does not list.
         let may_be_on_node = self.state.node_at(address).is_some() || !is_listed;
         (may_be_on_node && is_node_port) || (is_listed && self.ports.contains(&(protocol, port)))
@@ -123,13 +130,17 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
     let frontends = service.frontend_count();
     let source_ranges = service.source_ranges.valid.len();
     let mut entries = 0;
-    for slice in state.slice_objects(name) {
+    for slice in state.backing_services(name).flat_map(|backing| state.slice_objects(backing)) {
         match &slice.value {
             Ok(slice) => entries += slice.endpoints.len(),
             Err(why) => {
                 return Some(Frozen::MalformedSlice(slice.name.clone(), Invalid::clone(why)));
             }
         }
+    }
+    if entries > 1 && (slots::consistent_hash(service).is_some() || slots::is_weighted(name, state))
+    {
+        entries = entries.max(MAX_SLOTS);
     }
     if state.awaits_network_of(name) && state.is_missing::<NetworkAttachment>() {
         Some(Frozen::NetworkKindMissing)

@@ -6,29 +6,42 @@
 //! |---|---|
 //! | `frozen.rs` | Is the input sound and within the limits? |
 //! | `claims.rs` | Which of its addresses and ports does the Service get? |
+//! | `port_ranges.rs` | Which further ports does it get at each address? |
+//! | `endpoints.rs` | Which endpoints can serve each port? |
 //! | `backends.rs` | Which [`Backend`]s does each client get on each node? |
+//! | `slots.rs` | How are connections divided among those, by weight or by a consistent hash? |
+//! | `health.rs` | Which endpoints get an active check? |
 //! | `source_ranges.rs` | Which clients are allowed? |
 //!
 //! `path.rs` then says which datapath serves a client on a node, and whether the source is kept.
 
 mod affinity;
+pub mod api;
 mod backend;
 mod backends;
 mod claims;
+mod endpoints;
 mod frozen;
 pub mod hand_over;
+pub mod health;
 mod model;
 pub mod on_demand;
 pub mod path;
+mod port_ranges;
 mod resolve;
+mod slots;
 mod source_ranges;
 mod warning;
 
-pub use self::backend::Backend;
-pub use self::backends::{BackendSet, Clients, Endpoints, Rule, Selection};
+pub use self::backend::{Backend, shares_in};
+pub use self::backends::{BackendSet, Clients, Rule, Selection};
+pub use self::endpoints::Endpoints;
 pub use self::frozen::{Frozen, StillAsked, frozen_reason, is_frozen_for_addresses};
 pub use self::model::{Model, ServedFrontend};
 pub use self::resolve::{Inputs, Resolved, Unserved, resolve, resolve_as_ours};
+pub use self::slots::HashOf;
+#[cfg(test)]
+pub use self::slots::MAX_SLOTS;
 pub use self::source_ranges::{
     Restricted, allowed_sources, nodes_bypassing_ranges, restricted_for_other_proxy,
 };

@@ -1,15 +1,20 @@
 //! A Service with every rule of Kubernetes applied.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use ipnet::IpNet;
+use itertools::chain;
 
 use super::affinity;
-use super::backends::{Endpoints, Omission, Rule, Selection, Traffic};
+use super::api::Share;
+use super::backends::{Omission, Rule, Selection, Traffic};
 use super::claims::Claimant;
+use super::endpoints::Endpoints;
 use super::hand_over::hazard;
+use super::port_ranges::GrantedRanges;
+use super::slots::{self, HashOf};
 use super::source_ranges::{Restricted, allowed_sources};
 use super::warning::{MAX_AFFINITY, Warning};
 use crate::cluster::{Endpoint, Frontend, FrontendKind, Service, State, TrafficPolicy};
@@ -17,6 +22,7 @@ use crate::ovnkube::Network;
 use crate::settings::{Served, Settings};
 use crate::util::Name;
 use crate::util::net::Family;
+use crate::util::ports::PortRanges;
 
 /// Kubernetes' longest affinity, which ovnkube takes to mean "for ever" (`getSessionAffinityTimeOut`).
 const AFFINITY_FOR_EVER: u32 = 86_400;
@@ -28,6 +34,12 @@ pub struct Model<'a> {
     pub frontends: Vec<ServedFrontend<'a>>,
     /// The timeout of `ClientIP` affinity, in seconds.
     pub affinity: Option<u32>,
+    /// What picks the backend, if every node must pick the same one with no state.
+    pub consistent_hash: Option<HashOf>,
+    /// Whether the Service has shares, or a slice with a weight.
+    pub is_weighted: bool,
+    /// Whether the choice of a backend depends on the client, and a host can reach every backend by itself.
+    pub(super) host_may_pick: bool,
     /// How hosts reach the Service if gateway routers have no rows for it, and otherwise `None`.
     pub only_on_switches: Option<HostRoute>,
     pub warnings: Vec<Warning>,
@@ -46,6 +58,8 @@ pub enum HostRoute {
 #[derive(Debug)]
 pub struct ServedFrontend<'a> {
     pub frontend: Frontend<'a>,
+    /// The ports of a frontend that [is for ranges](Frontend::is_for_ranges).
+    pub ranges: Option<Box<GrantedRanges>>,
     /// What a node's pods get, and the node itself.
     pub inside: Traffic<'a>,
     /// What the clients from outside the node get.
@@ -65,6 +79,14 @@ pub struct ServedFrontend<'a> {
     pub cluster_ip: SocketAddr,
 }
 
+impl ServedFrontend<'_> {
+    /// Whether the frontend's load balancer alone would serve clients or ports that it must not.
+    pub fn needs_acls(&self) -> bool {
+        self.allowed_sources.is_some()
+            || self.ranges.as_ref().is_some_and(|ranges| ranges.leaves_ports_closed())
+    }
+}
+
 impl<'a> Model<'a> {
     pub(super) fn new(claimant: Claimant<'a>) -> Self {
         let Claimant { name, service, state, settings, .. } = claimant;
@@ -78,10 +100,16 @@ impl<'a> Model<'a> {
         let mut frontends = Vec::new();
         // The frontends of one port and family share their candidates, so each backend set is chosen once.
         let mut candidates_by_port = BTreeMap::new();
-        for frontend in claimant.granted(&mut warnings) {
+        let single_ports =
+            claimant.granted(&mut warnings).into_iter().map(|frontend| (frontend, None));
+        let ranges = claimant
+            .granted_ranges(&mut warnings)
+            .into_iter()
+            .map(|(frontend, ranges)| (frontend, Some(Box::new(ranges))));
+        for (frontend, ranges) in chain(single_ports, ranges) {
             let Frontend { kind, family, service_port: port, .. } = frontend;
             let candidates = candidates_by_port
-                .entry((&port.name, port.protocol, family))
+                .entry((&port.name, port.protocol, port.port, family))
                 .or_insert_with(|| Box::new(endpoints.candidates(port, family)));
             let [inside, outside] = candidates.traffic(service, kind, is_forwarded);
             let cluster_ip = service.cluster_ips.iter().find(|&&address| family.has(address));
@@ -94,6 +122,7 @@ impl<'a> Model<'a> {
                 rivals.iter().any(|rival| affinity::shares_address(&frontend, rival, state));
             frontends.push(ServedFrontend {
                 frontend,
+                ranges,
                 fallback: candidates.local_fallback(service, &outside),
                 wakes: candidates.wakes,
                 inside,
@@ -123,23 +152,43 @@ impl<'a> Model<'a> {
             settings.cluster_ips_on_switches && network.is_none() && !service.is_exposed();
         let only_on_switches =
             if is_only_on_switches { Some(host_route(name, state)) } else { None };
+        let consistent_hash = slots::consistent_hash(service);
+        let is_weighted = slots::is_weighted(name, state);
+        let depends_on_client = consistent_hash.is_some() || (affinity.is_some() && is_weighted);
+        let host_may_pick = depends_on_client
+            && network.is_none()
+            && host_route(name, state) == HostRoute::ViaSwitch;
         let mut model = Self {
             name,
             network,
             frontends,
             affinity,
+            consistent_hash,
+            is_weighted,
+            host_may_pick,
             only_on_switches,
             warnings,
             service,
             endpoints,
         };
         model.warn(settings);
+        model.warn_of_controls(state);
         model
     }
 
     /// Whether a client's address picks its backend, so that the choice outlasts OVN's longest timeout.
     pub fn hashes_clients(&self) -> bool {
         self.service.affinity == Some(AFFINITY_FOR_EVER)
+    }
+
+    /// The port ranges that the Service asks for.
+    pub fn port_ranges(&self) -> &'a PortRanges {
+        &self.service.controls().port_ranges
+    }
+
+    /// The timeout of the affinity that a datapath must remember. A consistent hash needs no memory.
+    pub fn remembered_affinity(&self) -> Option<u32> {
+        if self.consistent_hash.is_some() { None } else { self.affinity }
     }
 
     /// Whether the Service's cluster IPs lead pods only to their own node's endpoints.
@@ -153,9 +202,11 @@ impl<'a> Model<'a> {
         Some((port, self.endpoints.ready_on(self.service, node)))
     }
 
+    /// The single ports that have source ranges.
     pub fn restricted(&self) -> impl Iterator<Item = Restricted<'a>> {
         self.frontends
             .iter()
+            .filter(|served| served.ranges.is_none())
             .filter_map(|served| Some((served.frontend, served.allowed_sources.clone()?)))
     }
 
@@ -195,6 +246,7 @@ impl<'a> Model<'a> {
             warnings.push(Warning::ClosedFamily(closed.frontend.family));
         }
         if let Some(seconds) = service.affinity
+            && self.consistent_hash.is_none()
             && (MAX_AFFINITY + 1..AFFINITY_FOR_EVER).contains(&seconds)
         {
             warnings.push(Warning::AffinityClamped(seconds));
@@ -211,6 +263,50 @@ impl<'a> Model<'a> {
             warnings.push(Warning::UnsafeHandOver(why));
         }
     }
+
+    /// Adds a warning for each of the Service's traffic controls that is not followed as written.
+    fn warn_of_controls(&mut self, state: &State) {
+        let controls = self.service.controls();
+        self.warnings.extend(controls.errors.iter().cloned().map(Warning::InvalidControl));
+        self.warnings.extend(self.endpoints.invalid_weights());
+        for Share { service, .. } in &controls.shares {
+            let named = Name::new(&self.name.namespace, service);
+            if let Some(why) = share_obstacle(self.service, &named, state) {
+                self.warnings.push(Warning::ShareUnused { service: service.clone(), why });
+            }
+        }
+        let selections =
+            self.frontends.iter().flat_map(|served| served.inside.backend_set.selections());
+        if self.consistent_hash.is_some() || self.is_weighted {
+            let without_slot =
+                selections.map(|selection| selection.without_slot()).max().unwrap_or(0);
+            if without_slot > 0 {
+                self.warnings.push(Warning::TooFewSlots(without_slot));
+            }
+        }
+    }
+}
+
+/// Why the `named` Service could not serve its share, even if it had pods.
+fn share_obstacle(giver: &Service, named: &Name, state: &State) -> Option<String> {
+    let Some(object) = state.services.object(named) else {
+        return Some("there is no such Service".into());
+    };
+    let service = object.value.as_ref().ok()?;
+    if service.cluster_ips.is_empty() {
+        return Some("that Service has no cluster IP".into());
+    }
+    let mut families = giver.cluster_ips.iter().map(|&address| Family::of(address));
+    if let Some(family) = families.find(|&family| !service.has_family(family)) {
+        return Some(format!("that Service lacks {family}"));
+    }
+    let numbers: HashSet<_> = service.ports.iter().map(|port| (port.protocol, port.port)).collect();
+    let names: HashSet<_> = service.ports.iter().map(|port| (port.protocol, &port.name)).collect();
+    let missing = giver.ports.iter().find(|port| {
+        !numbers.contains(&(port.protocol, port.port))
+            && !names.contains(&(port.protocol, &port.name))
+    })?;
+    Some(format!("that Service lacks port {}/{}", missing.port, missing.protocol))
 }
 
 fn host_route(service: &Name, state: &State) -> HostRoute {

@@ -58,6 +58,9 @@ pub enum AlwaysProgrammed {
     UdpNodePort,
     #[error("it has an SCTP port")]
     Sctp,
+    /// Ranges may have SCTP ports, and their ACLs may drop a packet before a trap sees it.
+    #[error("it has port ranges")]
+    PortRanges,
     #[error("its frontends times its endpoints pass {MAX_COLD_ENTRIES}")]
     Large,
 }
@@ -147,6 +150,8 @@ fn reason_in_service(model: &Model, inputs: Inputs) -> Option<AlwaysProgrammed> 
         Some(AlwaysProgrammed::ApiServer)
     } else if service.idling.wakes_on_traffic() {
         Some(AlwaysProgrammed::Idled)
+    } else if service.has_port_ranges() {
+        Some(AlwaysProgrammed::PortRanges)
     } else if service.ports.iter().any(|port| port.port == DNS_PORT) {
         Some(AlwaysProgrammed::Dns)
     } else if service.hand_over.phase.is_some() || is_ovnkubes(name, inputs.state, inputs.settings)

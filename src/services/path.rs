@@ -95,12 +95,28 @@ pub struct Paths {
     pub from_outside: Path,
 }
 
-pub fn on_host(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Paths {
+/// How a Service's pods send their replies from the ports of its ranges.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum RangeReplies {
+    /// The replies take the usual way for the node's gateway mode.
+    Usual,
+    /// The Service's egress reroutes them through this node's host.
+    ThroughThisHost,
+    /// The Service's egress reroutes them, but not to this node.
+    Elsewhere,
+}
+
+pub fn on_host(
+    model: &Model,
+    served: &ServedFrontend,
+    node: NodeFacts,
+    replies: RangeReplies,
+) -> Paths {
     match served.frontend.kind {
         FrontendKind::ClusterIp => cluster_ip_paths(model, served, node),
         FrontendKind::NodePort | FrontendKind::IngressIp | FrontendKind::ExternalIp => Paths {
             from_host: by_way_of_cluster_ip(model, served, node),
-            from_outside: external_path(model, served, node),
+            from_outside: external_path(model, served, node, replies),
         },
     }
 }
@@ -113,7 +129,7 @@ fn cluster_ip_paths(model: &Model, served: &ServedFrontend, node: NodeFacts) -> 
         return Paths { from_host: Path::Untouched, from_outside: Path::Untouched };
     }
     let backend_set = &served.inside.backend_set;
-    let backends = &backend_set.at(node.name, node.zone).backends;
+    let backends = backend_set.at(node.name, node.zone).slots();
     let router_serves = model.only_on_switches.is_none() && !backend_set.is_local;
     // The host would drop a packet of its own that the switch sends back to it.
     let may_return_to_host = model.only_on_switches == Some(HostRoute::Direct)
@@ -138,7 +154,7 @@ fn cluster_ip_paths(model: &Model, served: &ServedFrontend, node: NodeFacts) -> 
 
 /// The cluster IP leads to the Cluster set and follows the endpoints by itself, so the host's rules need not.
 fn by_way_of_cluster_ip(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Path {
-    let backends = &served.inside.backend_set.at(node.name, node.zone).backends;
+    let backends = served.inside.backend_set.at(node.name, node.zone).slots();
     // Under `internalTrafficPolicy: Local`, only a gateway router has the Cluster set at the cluster IP.
     let is_cluster_ip_local = model.is_internally_local() && node.gateway_mode.is_none();
     // Only OVN can wake an idled Service, so the host must not reject its clients.
@@ -148,20 +164,39 @@ fn by_way_of_cluster_ip(model: &Model, served: &ServedFrontend, node: NodeFacts)
     Path::HostMasquerade(vec![served.cluster_ip])
 }
 
+/// The way of an outside client whom the host masquerades. Behind the cluster IP all such clients look alike, so the
+/// host picks the backend if that depends on the client.
+fn through_host(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Path {
+    let slots = served.inside.backend_set.at(node.name, node.zone).slots();
+    if model.host_may_pick && !slots.is_empty() {
+        return masquerade_to(slots);
+    }
+    by_way_of_cluster_ip(model, served, node)
+}
+
 /// The way of an outside client to a NodePort, an ingress IP or an external IP.
-fn external_path(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Path {
+fn external_path(
+    model: &Model,
+    served: &ServedFrontend,
+    node: NodeFacts,
+    replies: RangeReplies,
+) -> Path {
     let is_shared_gateway = node.gateway_mode == Some(GatewayMode::Shared);
-    let backends = &served.outside.backend_set.at(node.name, node.zone).backends;
+    let backends = served.outside.backend_set.at(node.name, node.zone).slots();
+    // An egress service's replies come to the ports of the ranges too. Steering has no conntrack to tell those from
+    // new clients, so the host must see both.
+    let may_steer =
+        is_shared_gateway && !served.ranges.as_ref().is_some_and(|ranges| ranges.is_egress_source);
     let falls_back = backends.is_empty() && served.fallback.is_some();
     if served.outside.clients != Clients::Outside || falls_back {
-        if is_shared_gateway && !served.avoids_router_affinity {
+        if may_steer && !served.avoids_router_affinity {
             return Path::GatewayRouter;
         }
-        return by_way_of_cluster_ip(model, served, node);
+        return through_host(model, served, node);
     }
 
     // Only OVN can wake an idled Service.
-    if served.wakes && is_shared_gateway {
+    if served.wakes && may_steer {
         return Path::GatewayRouter;
     }
     if served.wakes {
@@ -174,6 +209,16 @@ fn external_path(model: &Model, served: &ServedFrontend, node: NodeFacts) -> Pat
     }
     if pods.is_empty() {
         return Path::HostDnatKeepingSource(sockets(&hosts));
+    }
+    if served.ranges.is_some() {
+        // The source can be kept only if the replies come back through whatever translated the request.
+        match replies {
+            RangeReplies::ThroughThisHost => return Path::HostDnatKeepingSource(sockets(backends)),
+            RangeReplies::Usual if may_steer || !is_shared_gateway => {}
+            RangeReplies::Usual | RangeReplies::Elsewhere => {
+                return through_host(model, served, node);
+            }
+        }
     }
     // In shared gateway mode a pod's replies leave through the router, so only the router can keep its clients'
     // addresses. But the router must masquerade what it sends to its own node.
@@ -221,12 +266,12 @@ pub fn loses_source_on_user_network(service: &Service, state: &State) -> bool {
     if !service.keeps_client_address() {
         return false;
     }
-    // A port that has no NodePort sorts first, and one such port is enough.
+    // A port that has no NodePort sorts first, and one such port is enough. Port ranges never have one.
     let Some(port) = service.ports.iter().min_by_key(|port| port.node_port) else { return false };
     state.nodes.iter().any(|(name, node)| {
         let node = NodeFacts::new(&name.name, node);
         node.gateway_mode == Some(GatewayMode::Local)
-            && management_vip(port, Family::IPv4, node).is_none()
+            && (service.has_port_ranges() || management_vip(port, Family::IPv4, node).is_none())
     })
 }
 
@@ -240,7 +285,7 @@ pub enum Source {
 /// One frontend as a node's gateway router serves it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct OnRouter {
-    pub backends: Vec<Backend>,
+    pub slots: Vec<Backend>,
     pub source: Source,
 }
 
@@ -261,21 +306,21 @@ pub fn source_at_pods(clients: Clients) -> Source {
 /// pods, and the host serves the others (see [`Path::Split`]).
 pub fn on_router(clients: Clients, selection: &Selection, node: NodeFacts) -> OnRouter {
     if source_at_pods(clients) == Source::Kept {
-        let pods = selection.backends.iter().filter(|backend| !node.is_own(backend));
+        let pods = selection.slots().iter().filter(|backend| !node.is_own(backend));
         let pods = pods.copied().collect_vec();
         if !pods.is_empty() {
-            return OnRouter { backends: pods, source: Source::Kept };
+            return OnRouter { slots: pods, source: Source::Kept };
         }
     }
-    let mut backends = selection.backends.clone();
-    for backend in &mut backends {
+    let mut slots = selection.slots().to_vec();
+    for backend in &mut slots {
         let family = Family::of(backend.address);
         let gateway_address = node.addresses.iter().find(|&&address| family.has(address));
         if gateway_address == Some(&backend.address) {
             backend.address = host_masquerade_address(node.masquerade_subnets, family);
         }
     }
-    OnRouter { backends: backends.into_iter().unique().collect(), source: Source::Masqueraded }
+    OnRouter { slots, source: Source::Masqueraded }
 }
 
 /// What rejects the clients of a `Local` frontend on the nodes that have no endpoint.
@@ -283,7 +328,7 @@ pub fn on_router(clients: Clients, selection: &Selection, node: NodeFacts) -> On
 pub enum Rejecter {
     /// A VIP without a port. It lies beneath the VIPs that have one, so one row can be on every node.
     RowForAddress(IpAddr),
-    /// A VIP with the frontend's port, on those nodes alone.
+    /// The frontend's own VIP, on those nodes alone.
     RowForPort(SocketAddr),
     /// Only the host's rules (see [`Path::HostRejects`]).
     Host,

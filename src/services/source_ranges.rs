@@ -79,6 +79,6 @@ pub fn nodes_bypassing_ranges<'a>(
     {
         return BTreeSet::new();
     }
-    let endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
+    let endpoints = state.own_slices_of(name).flat_map(|slice| &slice.endpoints);
     endpoints.filter_map(|endpoint| state.node_at(endpoint.address)).collect()
 }

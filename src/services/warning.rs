@@ -2,9 +2,12 @@
 
 use std::net::IpAddr;
 
+use super::api::{BACKENDS_ANNOTATION, PORTS_ANNOTATION};
+use super::slots::MAX_SLOTS;
 use crate::cluster::{ALWAYS_PROGRAMMED_ANNOTATION, EJECTION_ANNOTATION, UnknownNetwork};
-use crate::util::Text;
+use crate::kube::Invalid;
 use crate::util::net::Family;
+use crate::util::{Name, Text};
 
 /// OVN's limit on `affinity_timeout`.
 pub const MAX_AFFINITY: u32 = 65_535;
@@ -54,6 +57,22 @@ pub enum Warning {
         "annotation {ALWAYS_PROGRAMMED_ANNOTATION} is neither true nor false, so it counts as true"
     )]
     InvalidProgrammingAnnotation,
+    #[error("{0}; its last valid value stays in force, if it has had one")]
+    InvalidControl(Invalid),
+    #[error(
+        "annotation {BACKENDS_ANNOTATION}: the share of {service} goes to the others, because {why}"
+    )]
+    ShareUnused { service: Text, why: String },
+    #[error(
+        "{0} of its backends get no connections, because weights and hashing have only {MAX_SLOTS} slots to give"
+    )]
+    TooFewSlots(usize),
+    #[error("annotation {PORTS_ANNOTATION} is not served at {address}: {why}")]
+    RangesRefused { address: IpAddr, why: String },
+    #[error(
+        "in shared gateway mode its pods do not see the clients of its port ranges at {address}, because the egress of {sharer} uses that address"
+    )]
+    RangesMasqueraded { address: IpAddr, sharer: Name },
     #[error("handing it over is unsafe: {0}")]
     UnsafeHandOver(&'static str),
     #[error("it has {0} more warnings")]
@@ -69,12 +88,15 @@ impl Warning {
             Self::WrongFamily(_) => "AddressFamilyMismatch",
             Self::InvalidSourceRange(_) | Self::Unenforced => "SourceRangeIgnored",
             Self::ClosedFamily(_) => "FamilyClosed",
-            Self::InvalidEjectionAnnotation | Self::InvalidProgrammingAnnotation => {
-                "InvalidAnnotation"
-            }
+            Self::InvalidEjectionAnnotation
+            | Self::InvalidProgrammingAnnotation
+            | Self::InvalidControl(_) => "InvalidAnnotation",
+            Self::ShareUnused { .. } => "ShareUnused",
+            Self::TooFewSlots(_) => "TooFewSlots",
+            Self::RangesRefused { .. } => "PortRangesRefused",
             Self::More(_) => "TooManyWarnings",
             Self::UnknownNetwork(_) => "HandOverRefused",
-            Self::SourceNotKept => "SourceNotKept",
+            Self::SourceNotKept | Self::RangesMasqueraded { .. } => "SourceNotKept",
             Self::UnsafeHandOver(_) => "HandOverUnsafe",
             Self::AffinityClamped(_) => "AffinityTimeoutClamped",
             Self::HintsIncomplete

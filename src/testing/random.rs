@@ -23,6 +23,9 @@ pub fn random_change(random: &mut Rng, may_freeze: bool) -> (Value, bool) {
         0..5 => random_service(random, &name, id),
         5 => pod(&format!("p{node}-{}", id % 2), node, 3 + id % 2),
         6 if may_freeze => malformed_slice(&name),
+        7 => slice(&name, &[random_endpoint(random)])
+            .named(&format!("{name}-weighted"))
+            .annotate("ovn-nb-agent/weight", random.choice(["0", "50", "x"]).unwrap()),
         _ => slice(&name, &(0..random.u8(..5)).map(|_| random_endpoint(random)).collect_vec()),
     };
     (object.0, random.u8(..6) > 0)
@@ -35,7 +38,7 @@ fn random_service(random: &mut Rng, name: &str, id: u8) -> Object {
     };
     let node = |random: &mut Rng| format!("n{}", random.usize(1..=NODES));
     for _ in 0..random.u8(..7) {
-        service = match random.u8(..12) {
+        service = match random.u8(..16) {
             0 => service.port(random.choice([81, 30_080]).unwrap()),
             1 => service.node_port(random.u16(30_080..30_082)),
             2 => service.external(address(random)),
@@ -47,6 +50,15 @@ fn random_service(random: &mut Rng, name: &str, id: u8) -> Object {
                 service.affinity(60).set("spec.loadBalancerSourceRanges", json!(["203.0.113.0/24"]))
             }
             9 => service.label(PROXY_LABEL, random.choice(["other", "ovn-nb-agent"]).unwrap()),
+            10 => service.annotate(
+                "ovn-nb-agent/backends",
+                random.choice(["s1=3,s2=1", "s3=1,s4=0", "x"]).unwrap(),
+            ),
+            11 => service.annotate("ovn-nb-agent/lb-algorithm", "maglev"),
+            12 | 13 => service.annotate(
+                "ovn-nb-agent/ports",
+                random.choice(["all", "tcp/70-90", "udp/1-9"]).unwrap(),
+            ),
             _ => service
                 .ingress(&format!("198.51.100.{id}"))
                 .egress(&[])

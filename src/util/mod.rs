@@ -11,6 +11,7 @@ pub mod metrics;
 mod name;
 pub mod net;
 pub mod ovs;
+pub mod ports;
 pub mod rtnetlink;
 pub mod text;
 pub mod timing;

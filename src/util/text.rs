@@ -18,6 +18,11 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// A part from 0 to 1, as in "12.5%" and "50%".
+pub fn percent(part: f64) -> String {
+    format!("{}%", (part * 1000.0).round() / 10.0)
+}
+
 /// The first few items, and how many more there are.
 pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>, max_shown: usize) -> String {
     let mut items = items.into_iter();

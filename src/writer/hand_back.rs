@@ -142,21 +142,27 @@ pub fn are_current(name: &Name, vips: &Vips, view: View) -> bool {
         endpoints.contains(&socket.ip())
             || host_masquerade_address(&view.topology.masquerade_subnets, family) == socket.ip()
     };
-    let mut cluster_ips =
-        model.frontends.iter().filter(|served| served.frontend.kind.is_internal());
+    // ovnkube knows no port ranges, and no shares.
+    let mut cluster_ips = model
+        .frontends
+        .iter()
+        .filter(|served| served.frontend.kind.is_internal() && !served.frontend.is_for_ranges());
+    let has_shares =
+        view.state.controls_of(name).is_some_and(|controls| !controls.shares.is_empty());
     cluster_ips.all(|served| {
         let vip = served.cluster_ip.to_string();
         let lists: Vec<_> =
             vips.iter().filter(|entry| entry.vip == vip).map(|entry| &entry.backends).collect();
         let backends: Vec<_> = lists.iter().flat_map(|list| list.split_terminator(',')).collect();
         let backend_set = &served.inside.backend_set;
-        let needs_backends = !backend_set.is_local && !backend_set.otherwise.backends.is_empty();
+        let has_own_backends = !backend_set.otherwise.backends.is_empty() && !has_shares;
+        let needs_backends = !backend_set.is_local && has_own_backends;
         let is_filled = !needs_backends || !backends.is_empty();
         !lists.is_empty() && is_filled && backends.into_iter().all(is_endpoint)
     })
 }
 
 fn endpoint_addresses(name: &Name, state: &State) -> HashSet<IpAddr> {
-    let endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
+    let endpoints = state.own_slices_of(name).flat_map(|slice| &slice.endpoints);
     endpoints.map(|endpoint| endpoint.address).collect()
 }

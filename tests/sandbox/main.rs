@@ -7,6 +7,7 @@ mod support;
 mod adoption;
 mod chaos;
 mod chart;
+mod controls;
 mod cost;
 mod doctor;
 mod e2e;

@@ -34,6 +34,8 @@ pub struct Changed {
     /// Whether a pool or another of MetalLB's resources changed, or a Service that may use a pool or
     /// that has an address of one.
     pub pools: bool,
+    /// Whether a Service with traffic controls changed, or its endpoints, or a slice with a weight.
+    pub controls: bool,
     /// Whether a Service's claims became unknown, or known again.
     pub unknown_claims: bool,
     /// Objects that have become malformed, each with the cause.
@@ -78,6 +80,7 @@ impl Changed {
         self.networks |= later.networks;
         self.liveness |= later.liveness;
         self.pools |= later.pools;
+        self.controls |= later.controls;
         self.unknown_claims |= later.unknown_claims;
     }
 }

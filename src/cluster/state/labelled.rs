@@ -30,6 +30,10 @@ impl State {
             None
         } else if !service.external_ips.is_empty() {
             Some("its external IPs must give way to every other Service")
+        } else if !service.controls().shares.is_empty() {
+            Some("the Services that it gives shares to may lack the label")
+        } else if service.has_port_ranges() && !service.ingress.is_empty() {
+            Some("its port ranges must give way to every other Service at its address")
         } else if self.networks.primary_network(name).is_some() {
             Some("the mirrors of its EndpointSlices lack the label")
         } else if !service.has_selector {
@@ -70,6 +74,12 @@ mod tests {
             ("with one family's slice", all![dual_stack, pods], true, false),
             ("without a selector", all![web(), pods], true, true),
             ("with an external IP", all![plain.clone().external("192.0.2.1"), pods], true, true),
+            (
+                "with shares",
+                all![plain.clone().annotate("ovn-nb-agent/backends", "a=1"), pods],
+                true,
+                true,
+            ),
             ("on its own network", all![plain, pods, tenant("default", "layer3", 1)], true, true),
         ] {
             let mut state = state(objects);

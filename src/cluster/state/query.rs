@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use itertools::chain;
+use itertools::{Either, chain};
 
 use super::claims::Claims;
 use super::index::Index;
@@ -19,6 +19,7 @@ use crate::pools::api::metallb::{
     BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, Component, MetalLb, Resource,
 };
 use crate::pools::api::{Pool, SpeakerNodes};
+use crate::services::api::TrafficControls;
 use crate::settings::Settings;
 use crate::util::{Name, Text};
 
@@ -58,6 +59,14 @@ pub struct State {
     pub(super) pool_users: BTreeSet<Name>,
     /// The Services that are idled or waking.
     pub(super) idling: BTreeSet<Name>,
+    /// The Services that have traffic controls, or the leader's records of those.
+    pub(super) with_controls: BTreeSet<Name>,
+    /// The EndpointSlices that give a weight, each after its Service.
+    pub(super) weighted_slices: BTreeSet<(Name, Text)>,
+    /// The Services that give a share of their connections to each Service.
+    pub(super) services_by_share: Index<Name, Name>,
+    /// The Services that ask for port ranges at each address.
+    pub(super) services_by_ranged_address: Index<IpAddr, Name>,
     /// The exposed Services that have affinity.
     pub(super) with_affinity: BTreeSet<Name>,
     /// The kinds that the API server has lacked since this process started.
@@ -78,8 +87,50 @@ pub struct State {
 }
 
 impl State {
-    /// A Service's well-formed slices. On a user-defined network, only the mirrors for that network count.
-    pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &EndpointSlice> {
+    /// The Services whose endpoints serve a Service: those that its annotation gives shares to, or else itself.
+    pub fn backing_services<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a Name> {
+        let shares = match self.controls_of(name) {
+            Some(controls) if !controls.shares.is_empty() => &controls.shares,
+            _ => return Either::Left([name].into_iter()),
+        };
+        let names = shares.iter().map(|share| Name::new(&name.namespace, &share.service));
+        Either::Right(names.filter_map(|named| Some(&self.services.object(&named)?.name)))
+    }
+
+    /// The Services that give this one a share of their connections.
+    pub fn giving_share_to(&self, name: &Name) -> &[Name] {
+        self.services_by_share.get(name)
+    }
+
+    /// A Service's traffic controls. Asking costs next to nothing while few Services have any.
+    pub fn controls_of(&self, name: &Name) -> Option<&TrafficControls> {
+        Some(self.services.get(self.with_controls.get(name)?)?.controls())
+    }
+
+    /// The Services that have traffic controls or a weighted slice.
+    pub fn controlled(&self) -> BTreeSet<&Name> {
+        chain(&self.with_controls, self.weighted_slices.iter().map(|(service, _)| service))
+            .collect()
+    }
+
+    pub fn is_controlled(&self, name: &Name) -> bool {
+        let next_slice = self.weighted_slices.range((name.clone(), Text::default())..).next();
+        self.with_controls.contains(name) || next_slice.is_some_and(|(service, _)| service == name)
+    }
+
+    /// The Services that ask for port ranges at an address.
+    pub fn with_ranges_at(&self, address: IpAddr) -> &[Name] {
+        self.services_by_ranged_address.get(&address)
+    }
+
+    /// The well-formed slices of a Service's [`Self::backing_services`].
+    pub fn slices_of<'a>(&'a self, service: &'a Name) -> impl Iterator<Item = &'a EndpointSlice> {
+        self.backing_services(service).flat_map(|backing| self.own_slices_of(backing))
+    }
+
+    /// A Service's own well-formed slices, which are all that another proxy reads. On a user-defined network, only
+    /// the mirrors for that network count.
+    pub fn own_slices_of(&self, service: &Name) -> impl Iterator<Item = &EndpointSlice> {
         let network = match self.networks.primary_network(service) {
             None => None,
             Some(Ok(network)) => Some(network.name.as_str()),
@@ -130,7 +181,7 @@ impl State {
 
     /// Whether these Services have endpoints, and a split parts the node from all of them.
     pub fn is_split_from_endpoints<'a>(
-        &self,
+        &'a self,
         node: &str,
         services: impl IntoIterator<Item = &'a Name>,
     ) -> bool {
@@ -145,7 +196,7 @@ impl State {
 
     /// Whether the node is known to be on the same side of a split as an endpoint of these Services.
     pub fn is_beside_endpoint<'a>(
-        &self,
+        &'a self,
         node: &str,
         services: impl IntoIterator<Item = &'a Name>,
     ) -> bool {
@@ -159,15 +210,18 @@ impl State {
 
     /// The node of each serving endpoint that is not on a dead node. An endpoint outside the cluster has none.
     fn living_endpoint_nodes<'a>(
-        &self,
+        &'a self,
         services: impl IntoIterator<Item = &'a Name>,
-    ) -> impl Iterator<Item = Option<&str>> {
+    ) -> impl Iterator<Item = Option<&'a str>> {
         let endpoints = services.into_iter().flat_map(|name| self.serving_endpoints(name));
         let nodes = endpoints.map(|endpoint| endpoint.node.as_deref());
         nodes.filter(|node| !node.is_some_and(|node| self.liveness.is_replaced(node)))
     }
 
-    pub fn serving_endpoints(&self, service: &Name) -> impl Iterator<Item = &Endpoint> {
+    pub fn serving_endpoints<'a>(
+        &'a self,
+        service: &'a Name,
+    ) -> impl Iterator<Item = &'a Endpoint> {
         let endpoints = self.slices_of(service).flat_map(|slice| &slice.endpoints);
         endpoints.filter(|endpoint| endpoint.condition != Condition::Unready)
     }

@@ -227,7 +227,16 @@ impl State {
 
     /// Adds the Services whose claims may come out differently after a run of updates.
     pub fn add_contenders(&self, changed: &mut Changed) {
-        let contested = std::mem::take(&mut changed.contested);
+        let mut contested = std::mem::take(&mut changed.contested);
+        // Port ranges depend on every Service at their address, and on whether that asks for egress.
+        let services = changed.services.iter().filter_map(|name| self.services.get(name));
+        let exposed = chain(
+            changed.exposed_addresses.iter().copied(),
+            services.flat_map(Service::exposed_addresses),
+        );
+        contested
+            .addresses
+            .extend(exposed.filter(|&address| !self.with_ranges_at(address).is_empty()));
         let mut names: Vec<&Name> = Vec::new();
         if contested.everything {
             names.extend(self.exposed().map(|(name, _)| name));
@@ -254,11 +263,27 @@ impl State {
             }
         }
         changed.services.extend(names.into_iter().cloned());
+        self.add_givers_of_shares(changed);
+        let is_any_controlled = changed.dirty_services().any(|name| self.is_controlled(name));
+        changed.controls |= is_any_controlled;
         // In a split, the endpoints of all who share an address decide which node hosts its egress.
         if self.liveness.has_split_off_node() && !changed.endpoints.is_empty() {
             for name in self.egress_names() {
                 changed.endpoints.entry(name.clone()).or_default();
             }
+        }
+    }
+
+    /// A change to a Service is a change of endpoints for those that give it a share.
+    fn add_givers_of_shares(&self, changed: &mut Changed) {
+        let mut givers = Vec::new();
+        for name in changed.dirty_services() {
+            let triggered = changed.endpoints.get(name).copied().flatten();
+            givers.extend(self.giving_share_to(name).iter().map(|giver| (giver, triggered)));
+        }
+        for (giver, triggered) in givers {
+            changed.pools |= self.pool_users.contains(giver);
+            changed.endpoints.entry(giver.clone()).or_insert(triggered);
         }
     }
 
@@ -281,6 +306,11 @@ impl State {
             let Some(service) = &slice.parent else { return };
             let name = Name::new(&slice.name.namespace, service);
             self.slices_by_service.set(name.clone(), &slice.name.name, is_new);
+            if slice.value.as_ref().is_ok_and(|slice| slice.weight.is_some()) {
+                let entry = (name.clone(), slice.name.name.clone());
+                changed.controls = true;
+                set_membership(&mut self.weighted_slices, &entry, is_new);
+            }
             let may_use_pool =
                 |service: &Service| service.is_assigned() || service.ingress.is_empty();
             changed.pools |= self.pool_users.contains(&name)
@@ -383,6 +413,22 @@ impl State {
             if service.idling.wakes_on_traffic() {
                 set_membership(&mut self.idling, name, is_new);
             }
+            if let Some(controls) = &service.controls {
+                changed.controls = true;
+                set_membership(&mut self.with_controls, name, is_new);
+                for share in &controls.shares {
+                    let named = Name::new(&name.namespace, &share.service);
+                    self.services_by_share.set(named, name, is_new);
+                }
+            }
+            if service.has_port_ranges() {
+                for address in
+                    chain(service.cluster_ips.iter().copied(), service.exposed_addresses())
+                {
+                    self.services_by_ranged_address.set(address, name, is_new);
+                    changed.contested.addresses.insert(address);
+                }
+            }
             if service.affinity.is_some() && service.is_exposed() {
                 set_membership(&mut self.with_affinity, name, is_new);
                 if service.keeps_client_address() {
@@ -439,9 +485,9 @@ impl State {
     }
 }
 
-/// Puts `name` into the set or takes it out, and returns whether the set changed.
-fn set_membership(set: &mut BTreeSet<Name>, name: &Name, is_member: bool) -> bool {
-    if is_member { set.insert(name.clone()) } else { set.remove(name) }
+/// Puts `value` into the set or takes it out, and returns whether the set changed.
+fn set_membership<T: Ord + Clone>(set: &mut BTreeSet<T>, value: &T, is_member: bool) -> bool {
+    if is_member { set.insert(value.clone()) } else { set.remove(value) }
 }
 
 /// Removes `value` if the set has it, and inserts it otherwise.

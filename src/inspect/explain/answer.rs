@@ -1,7 +1,7 @@
 //! An explanation as data.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::IpAddr;
 
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
@@ -14,8 +14,9 @@ use crate::egress::unserved_reason;
 use crate::failover::api::Liveness;
 use crate::inspect::effect::{Effects, EffectsByNetwork};
 use crate::inspect::style::node_list;
-use crate::services::{Backend, Clients, Model, Resolved, Rule, Unserved};
+use crate::services::{Clients, HashOf, Model, Resolved, Rule, Unserved, health, shares_in};
 use crate::topology::NodeSet;
+use crate::util::ports::PortRanges;
 use crate::util::{Name, Text};
 use crate::writer::rows::placements::{self, Placement};
 use crate::writer::rows::{Stage, View, Warmth};
@@ -50,15 +51,30 @@ pub(super) struct ServiceAnswer {
     /// The nodes that program on demand, by what each has of the Service.
     #[serde(default, rename = "onDemand", skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) on_demand: BTreeMap<String, Vec<Text>>,
+    #[serde(default, rename = "healthCheck", skip_serializing_if = "Option::is_none")]
+    pub(super) health_check: Option<HealthAnswer>,
     pub(super) addresses: Vec<AddressAnswer>,
     pub(super) egress: Option<EgressAnswer>,
     pub(super) pool: Option<PoolAnswer>,
+}
+
+/// A Service's active check, and what the leader has recorded of it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct HealthAnswer {
+    pub(super) check: String,
+    /// The endpoints that are checked, and are not recorded as failing.
+    pub(super) not_failing: Vec<IpAddr>,
+    pub(super) failing: Vec<IpAddr>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct AddressAnswer {
     pub(super) address: String,
+    /// The ports of a frontend that is for ranges.
+    #[serde(default, skip_serializing_if = "PortRanges::is_empty")]
+    pub(super) port_ranges: PortRanges,
     pub(super) allowed_sources: Option<Vec<ipnet::IpNet>>,
     pub(super) groups: Vec<GroupAnswer>,
 }
@@ -71,7 +87,10 @@ pub(super) struct GroupAnswer {
     pub(super) nodes: Vec<Text>,
     #[serde(skip)]
     pub(super) node_list: String,
-    pub(super) backends: Vec<SocketAddr>,
+    pub(super) backends: Vec<String>,
+    /// The part of the connections that each of the `backends` gets, from 0 to 1. An older agent's answer lacks this.
+    #[serde(default)]
+    pub(super) shares: Vec<f64>,
     pub(super) rule: Rule,
     pub(super) reason: String,
     /// The endpoints that are not backends here, grouped by the reason.
@@ -117,7 +136,10 @@ impl ServiceAnswer {
         notes.extend(resolved.warnings().iter().map(ToString::to_string));
         let mut addresses = Vec::new();
         let mut on_demand = BTreeMap::new();
+        let mut health_check = None;
         if let Resolved::Served(model) = &resolved {
+            health_check = HealthAnswer::new(view, name, &mut notes);
+            notes.extend(describe_hash(model).map(String::from));
             let warmth = view.warmth(model);
             if let Some(text) = describe_warmth(&warmth) {
                 let names = nodes.iter().map(|node| view.topology.nodes[node].name.clone());
@@ -129,7 +151,7 @@ impl ServiceAnswer {
             notes.extend(warnings.map(|warning| warning.to_string()));
             for of_frontend in placements.chunk_by(|a, b| a.served.frontend == b.served.frontend) {
                 let served = of_frontend[0].served;
-                if !question.covers(&served.frontend, view.state) {
+                if !question.covers(served, view.state) {
                     continue;
                 }
                 let groups = of_frontend.iter().filter_map(|placement| {
@@ -137,6 +159,11 @@ impl ServiceAnswer {
                 });
                 addresses.push(AddressAnswer {
                     address: served.frontend.to_string(),
+                    port_ranges: served
+                        .ranges
+                        .as_ref()
+                        .map(|ranges| ranges.served.clone())
+                        .unwrap_or_default(),
                     allowed_sources: served.allowed_sources.as_deref().map(Vec::from),
                     groups: groups.collect(),
                 });
@@ -145,8 +172,44 @@ impl ServiceAnswer {
         let egress = EgressAnswer::new(view, name);
         let pool = PoolAnswer::new(view, name);
         let network = view.state.networks.known(name).map(|network| network.name.clone());
-        Self { service: name.clone(), network, notes, on_demand, addresses, egress, pool }
+        Self {
+            service: name.clone(),
+            network,
+            notes,
+            on_demand,
+            health_check,
+            addresses,
+            egress,
+            pool,
+        }
     }
+}
+
+impl HealthAnswer {
+    /// Returns `None` if the Service has no check. If it asks for one in vain, the reason goes to `notes`.
+    fn new(view: View, name: &Name, notes: &mut Vec<String>) -> Option<Self> {
+        let controls = view.state.controls_of(name)?;
+        let check = controls.health_check.as_ref()?.to_string();
+        let all = health::all_targets(view.state, view.settings);
+        let (_, targets) = all.into_iter().find(|&(checked, _)| checked == name)?;
+        let targets = match targets {
+            Ok(targets) => targets,
+            Err(why) => {
+                notes.push(why.message());
+                return None;
+            }
+        };
+        let addresses = targets.iter().map(|target| target.socket.ip()).dedup();
+        let (failing, not_failing) = addresses.partition(|&address| controls.is_failing(address));
+        Some(Self { check, not_failing, failing })
+    }
+}
+
+fn describe_hash(model: &Model) -> Option<&'static str> {
+    Some(match model.consistent_hash? {
+        HashOf::Flow => "a consistent hash of the client's address and port picks the backend",
+        HashOf::Client => "a consistent hash of the client's address picks the backend",
+    })
 }
 
 fn describe_warmth(warmth: &Warmth) -> Option<String> {
@@ -223,11 +286,17 @@ impl GroupAnswer {
             let nodes = node_list(topology, &nodes);
             differences.push(format!("on {nodes}, it has neither its rows nor all of its traps"));
         }
+        let backends = &placement.selection.backends;
+        let shares = shares_in(placement.selection.slots());
         Some(Self {
             clients: placement.clients,
             nodes: nodes.iter().map(|&node| topology.nodes[node].name.clone()).collect(),
             node_list: node_list(topology, &nodes),
-            backends: placement.selection.backends.iter().map(Backend::socket).collect(),
+            backends: backends.iter().map(ToString::to_string).collect(),
+            shares: backends
+                .iter()
+                .map(|backend| shares.get(backend).copied().unwrap_or(0.0))
+                .collect(),
             rule: placement.selection.rule,
             reason: placement.selection.rule.to_string(),
             left_out,

@@ -47,11 +47,14 @@ pub fn confirming(
         None => EXAMPLE_CLIENT_V6.to_owned(),
     };
     let ip = frontend.family.version();
-    let protocol = frontend.protocol().keyword();
+    let (protocol, port) =
+        match placement.served.ranges.as_ref().and_then(|ranges| ranges.served.iter().next()) {
+            Some(range) => (range.protocol.keyword(), range.first),
+            None => (frontend.protocol().keyword(), socket.port()),
+        };
     let packet = format!(
-        "ip{ip}.src=={source} && ip{ip}.dst=={} && ip.ttl==64 && {protocol}.dst=={}",
-        socket.ip(),
-        socket.port()
+        "ip{ip}.src=={source} && ip{ip}.dst=={} && ip.ttl==64 && {protocol}.dst=={port}",
+        socket.ip()
     );
     let switch = view.topology.nodes[node].switch.and_then(|uuid| view.cache.switches.get(uuid));
     let trace = match side {

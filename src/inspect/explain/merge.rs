@@ -85,11 +85,11 @@ impl ServiceAnswer {
 impl AddressAnswer {
     fn merge(&mut self, other: Self) {
         for mut group in other.groups {
-            let outcome = (group.clients, group.rule, &group.backends);
+            let outcome = (group.clients, group.rule, &group.backends, &group.shares);
             let same = self
                 .groups
                 .iter_mut()
-                .find(|own| (own.clients, own.rule, &own.backends) == outcome);
+                .find(|own| (own.clients, own.rule, &own.backends, &own.shares) == outcome);
             match same {
                 Some(own) => {
                     own.nodes.append(&mut group.nodes);

@@ -5,10 +5,12 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
 
-use crate::cluster::{Frontend, State};
+use crate::cluster::State;
 use crate::nbdb::Vip;
+use crate::services::ServedFrontend;
 use crate::util::Name;
 use crate::util::net::Protocol;
+use crate::util::ports::PortRanges;
 
 /// A Service by its name, or by an address.
 #[derive(Debug, Clone)]
@@ -52,8 +54,10 @@ impl Question {
         };
         let Some(port) = port else { return state.services_at(address).collect() };
         let has_port = |name: &&Name| {
-            let service = state.services.get(name);
-            service.is_some_and(|service| service.ports.iter().any(|own| own.port == port))
+            state.services.get(name).is_some_and(|service| {
+                service.ports.iter().any(|own| own.port == port)
+                    || has_number(&service.controls().port_ranges, port)
+            })
         };
         let mut services: BTreeSet<_> = state.services_at(address).filter(has_port).collect();
         if state.node_at(address).is_some() {
@@ -70,12 +74,21 @@ impl Question {
     }
 
     /// Whether the answer should include this frontend of a Service that the question is about.
-    pub(super) fn covers(&self, frontend: &Frontend, state: &State) -> bool {
+    pub(super) fn covers(&self, served: &ServedFrontend, state: &State) -> bool {
+        let frontend = served.frontend;
         let &Self::Address(Vip { address, port }) = self else { return true };
         let has_address = match frontend.address {
             Some(own) => own == address,
             None => state.node_at(address).is_some() && frontend.family.has(address),
         };
-        has_address && port.is_none_or(|port| port == frontend.port)
+        let has_port = |port| match &served.ranges {
+            Some(ranges) => has_number(&ranges.served, port),
+            None => port == frontend.port,
+        };
+        has_address && port.is_none_or(has_port)
     }
+}
+
+fn has_number(ranges: &PortRanges, port: u16) -> bool {
+    Protocol::ALL.into_iter().any(|protocol| ranges.contains(protocol, port))
 }

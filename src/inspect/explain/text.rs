@@ -6,11 +6,13 @@ use std::fmt::{Display, Formatter, Result, from_fn};
 
 use itertools::Itertools;
 
-use super::answer::{AddressAnswer, EjectionAnswer, Explanation, GroupAnswer, ServiceAnswer};
+use super::answer::{
+    AddressAnswer, EjectionAnswer, Explanation, GroupAnswer, HealthAnswer, ServiceAnswer,
+};
 use super::hosts::{Departure, EgressAnswer, Fate, Held, Holder, PoolAnswer};
 use crate::inspect::style::{BAD, FAINT, GOOD, HEADING, NOTABLE, PLAIN, Styled, say};
 use crate::services::{Clients, Rule};
-use crate::util::text::{count, some_of};
+use crate::util::text::{count, percent, some_of};
 
 /// The most lines that a Service's addresses may take before they are summed up.
 const MAX_LINES: usize = 30;
@@ -56,6 +58,9 @@ impl ServiceAnswer {
         }
         self.write_verdict(f)?;
         write_notes(f, &self.notes)?;
+        if let Some(health) = &self.health_check {
+            write!(f, "{health}")?;
+        }
         for (warmth, nodes) in self.on_demand.iter().filter(|(_, nodes)| !nodes.is_empty()) {
             let nodes = some_of(nodes.iter().sorted(), MAX_ITEMS);
             say!(f, PLAIN, "  On {nodes} it is {warmth}.")?;
@@ -161,6 +166,29 @@ impl ServiceAnswer {
     }
 }
 
+impl Display for HealthAnswer {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        let Self { check, not_failing, failing } = self;
+        let all = count(not_failing.len() + failing.len(), "endpoint");
+        if failing.is_empty() {
+            return say!(f, PLAIN, "  Health check {check}: no failure is recorded for its {all}.");
+        }
+        if not_failing.is_empty() {
+            return say!(
+                f,
+                BAD,
+                "  Health check {check}: every endpoint fails, so all stay in use."
+            );
+        }
+        say!(
+            f,
+            NOTABLE,
+            "  Health check {check}: failing at {}, of {all}.",
+            some_of(failing, MAX_ITEMS)
+        )
+    }
+}
+
 fn write_notes(f: &mut Formatter, notes: &[String]) -> Result {
     for note in notes {
         say!(f, NOTABLE, "  ! {note}")?;
@@ -187,6 +215,9 @@ impl AddressAnswer {
 impl Display for AddressAnswer {
     fn fmt(&self, f: &mut Formatter) -> Result {
         writeln!(f, "\n{}", Styled(HEADING, &self.address))?;
+        if !self.port_ranges.is_empty() {
+            writeln!(f, "  ports {}", self.port_ranges)?;
+        }
         match self.allowed_sources.as_deref() {
             None => {}
             Some([]) => writeln!(f, "  open to nobody")?,
@@ -225,8 +256,13 @@ impl GroupAnswer {
             Styled(PLAIN, "waits".into())
         } else if self.backends.is_empty() {
             Styled(BAD, "refused".into())
-        } else {
+        } else if self.shares.iter().all_equal() {
             Styled(PLAIN, some_of(&self.backends, max_backends))
+        } else {
+            let with_shares = self.backends.iter().zip(&self.shares);
+            let with_shares =
+                with_shares.map(|(backend, &share)| format!("{backend} ({})", percent(share)));
+            Styled(PLAIN, some_of(with_shares, max_backends))
         };
         write!(f, "{clients} on {} -> {backends}", Styled(PLAIN, &self.node_list))
     }

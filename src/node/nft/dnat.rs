@@ -1,17 +1,19 @@
 //! The chains and maps with which a host picks a frontend's backend.
 //!
 //! A frontend leads to the chain for its number of backends, which draws an index and looks up the frontend
-//! and that index. With affinity the lookup gives the backend's id, which is remembered for the client.
+//! and that index. With affinity the lookup gives the backend's id, which is remembered for the client. A backend
+//! with a larger weight has several indexes.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::{self, Display};
 use std::hash::{BuildHasher, Hash};
 use std::net::SocketAddr;
 
 use foldhash::quality::FixedState;
 
-use super::fixed_rules::{KEEP_SOURCE, MASQUERADE, key_of, keyword};
+use super::fixed_rules::{KEEP_SOURCE, MASQUERADE, RANGES_SUFFIX, key_of, keyword};
 use super::script::{Element, Script, Table};
+use crate::services::HashOf;
 use crate::util::net::Family;
 
 /// A client who finds no room is placed by a hash of its address alone.
@@ -25,9 +27,19 @@ pub struct DnatChain {
     pub origin: &'static str,
     pub family: Family,
     pub source: Source,
-    /// The timeout of affinity, in seconds.
-    pub affinity: Option<u32>,
+    pub pick: Pick,
+    /// Whether the frontends are for port ranges, so that only their address is looked up and translated.
+    pub is_for_ranges: bool,
     pub targets: usize,
+}
+
+/// How a chain picks among the targets.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pick {
+    Random,
+    /// A client keeps its target until it has been silent for this many seconds.
+    Affinity(u32),
+    Hash(HashOf),
 }
 
 /// What happens to the source address of a connection that the host translates.
@@ -50,11 +62,20 @@ pub struct ClientMap {
 impl Display for DnatChain {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let source = format!("{:?}", self.source).to_lowercase();
-        let choice = match self.affinity {
-            Some(timeout) => format!("affinity{timeout}"),
-            None => "random".to_owned(),
+        let pick = match self.pick {
+            Pick::Random => "random".to_owned(),
+            Pick::Affinity(timeout) => format!("affinity{timeout}"),
+            Pick::Hash(HashOf::Flow) => "byflow".to_owned(),
+            Pick::Hash(HashOf::Client) => "byclient".to_owned(),
         };
-        write!(f, "{}{}_{source}_{choice}_{}", self.origin, self.family.version(), self.targets)
+        let ranges = if self.is_for_ranges { RANGES_SUFFIX } else { "" };
+        write!(
+            f,
+            "{}{ranges}{}_{source}_{pick}_{}",
+            self.origin,
+            self.family.version(),
+            self.targets
+        )
     }
 }
 
@@ -65,16 +86,20 @@ impl Display for ClientMap {
 }
 
 impl DnatChain {
-    /// The elements that lead the frontend `key` to its targets.
+    /// The elements that give the frontend `key` its targets. For port ranges, the key is the address.
     pub fn elements(self, key: &str, targets: &[SocketAddr]) -> Vec<Element> {
         let Self { table, origin, family, .. } = self;
-        let entry = Element::new(table, &format!("from_{origin}"), family, key);
-        let mut elements = vec![entry.to(format!("goto {self}"))];
-        let mut ids = HashSet::new();
+        let mut elements = Vec::new();
+        let mut ids = HashMap::new();
+        let mut taken_ids = HashSet::new();
         for (index, target) in targets.iter().enumerate() {
-            let mut value = format!("{} . {}", target.ip(), target.port());
-            if self.affinity.is_some() {
-                let id = backend_id(target, &mut ids);
+            let mut value = if self.is_for_ranges {
+                target.ip().to_string()
+            } else {
+                format!("{} . {}", target.ip(), target.port())
+            };
+            if let Pick::Affinity(_) = self.pick {
+                let id = *ids.entry(target).or_insert_with(|| backend_id(target, &mut taken_ids));
                 let set = format!("by_id_{origin}");
                 let by_id = Element::new(table, &set, family, format!("{key} . {id}"));
                 elements.push(by_id.to(value));
@@ -119,9 +144,9 @@ impl DnatChains {
         if !self.chains.insert(chain) {
             return;
         }
-        let DnatChain { table, origin, family, source, affinity, targets } = chain;
+        let DnatChain { table, origin, family, source, pick, is_for_ranges, targets } = chain;
         let ip = keyword(family);
-        let key = key_of(family);
+        let key = if is_for_ranges { format!("{ip} daddr") } else { key_of(family) };
         let name = chain.to_string();
         script.line(format!("add chain {table} {name}"));
         match source {
@@ -134,11 +159,21 @@ impl DnatChains {
             Source::Network => {}
         }
         let indexed = format!("{key} . numgen random mod 1");
-        let Some(timeout) = affinity else {
-            script.map(table, &name, &indexed, &format!("{ip} daddr . th dport"));
-            let dnat =
-                format!("dnat {ip} addr . port to {key} . numgen random mod {targets} map @{name}");
-            script.rule(table, &name, dnat);
+        let index = match pick {
+            Pick::Random => format!("numgen random mod {targets}"),
+            Pick::Hash(HashOf::Flow) => format!("jhash {ip} saddr . th sport mod {targets} seed 1"),
+            Pick::Hash(HashOf::Client) | Pick::Affinity(_) => {
+                format!("jhash {ip} saddr mod {targets} seed 1")
+            }
+        };
+        let Pick::Affinity(timeout) = pick else {
+            let (target, dnat) = if is_for_ranges {
+                (format!("{ip} daddr"), format!("dnat {ip}"))
+            } else {
+                (format!("{ip} daddr . th dport"), format!("dnat {ip} addr . port"))
+            };
+            script.map(table, &name, &indexed, &target);
+            script.rule(table, &name, format!("{dnat} to {key} . {index} map @{name}"));
             return;
         };
         let clients = ClientMap { table, family, timeout };
@@ -149,7 +184,7 @@ impl DnatChains {
             format!("jump recall_{clients}"),
             // This jump returns if the client is new, or its backend is gone.
             format!("jump {by_id}"),
-            format!("meta priority set {key} . jhash {ip} saddr mod {targets} seed 1 map @{name}"),
+            format!("meta priority set {key} . {index} map @{name}"),
             format!("jump remember_{clients}"),
             format!("goto {by_id}"),
         ] {

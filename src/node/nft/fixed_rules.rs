@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
+use itertools::iproduct;
+
 use super::script::{BRIDGE, HOST, Script, Table};
 use crate::node::plan::{NetworkId, NodePlan, SHARES};
 use crate::node::routing::steering_port;
@@ -21,6 +23,9 @@ const CLOSED_PORT: u16 = 9;
 /// The conntrack mark that keeps a connection on the management port.
 const SWITCH_CONNECTION: u32 = 0x0100_0000;
 
+/// What the names of the sets and maps for port ranges end in, before the IP version.
+pub const RANGES_SUFFIX: &str = "_ranges";
+
 pub const ORIGINS: [&str; 2] = ["outside", "host"];
 
 /// All that the fixed rules depend on.
@@ -32,6 +37,7 @@ pub struct Layout {
     pub steering_ports: BTreeMap<NetworkId, u32>,
     /// Whether any frontend is on a user-defined network.
     pub has_networks: bool,
+    pub has_port_ranges: bool,
     pub has_egress: bool,
     pub has_xfrm_policies: bool,
     /// The node's first address of each family.
@@ -52,10 +58,16 @@ impl Layout {
             bridge: plan.node.gateway_bridge().into(),
             steering_ports,
             has_networks: plan.networks.len() > 0,
+            has_port_ranges: plan.ranged_addresses.len() > 0,
             has_egress: plan.subnets.is_some(),
             has_xfrm_policies: plan.subnets.is_some() || plan.guarded_addresses.len() > 0,
             addresses: Family::BOTH.map(first_address),
         }
+    }
+
+    /// The suffixes of the sets that have frontends.
+    fn set_suffixes(&self) -> &'static [&'static str] {
+        if self.has_port_ranges { &["", RANGES_SUFFIX] } else { &[""] }
     }
 }
 
@@ -79,11 +91,17 @@ impl Script {
             ("$UNLESS_SCTP6", unless_sctp(Family::IPv6)),
         ];
         self.include(HOST, include_str!("rules/host.nft"), &values);
+        if layout.has_port_ranges {
+            self.include(HOST, include_str!("rules/ranges_host.nft"), &values);
+        }
 
-        for address in layout.addresses.into_iter().flatten() {
+        for (address, &suffix) in
+            iproduct!(layout.addresses.into_iter().flatten(), layout.set_suffixes())
+        {
             let family = Family::of(address);
             let values = [
                 ("$IP", keyword(family).to_owned()),
+                ("$SUFFIX", suffix.to_owned()),
                 ("$VERSION", family.version().to_string()),
                 ("$CLOSED_PORT", SocketAddr::new(address, CLOSED_PORT).to_string()),
             ];
@@ -92,6 +110,9 @@ impl Script {
         if layout.has_networks {
             let values = [("$MANAGEMENT", layout.management.clone())];
             self.include(HOST, include_str!("rules/networks.nft"), &values);
+            if layout.has_port_ranges {
+                self.include(HOST, include_str!("rules/ranges_networks.nft"), &values);
+            }
         }
         if layout.has_egress {
             let values = [("$LEAVING", leaving(&layout.management))];
@@ -104,10 +125,19 @@ impl Script {
         let priority = if table == HOST { -110 } else { -109 };
         let values = [("$DNAT_PRIORITY", priority.to_string())];
         self.include(table, include_str!("rules/dnat.nft"), &values);
+        if layout.has_port_ranges {
+            self.include(table, include_str!("rules/ranges_dnat.nft"), &[]);
+        }
         if layout.has_networks {
             let marks = format!("{:#x}-{:#x}", network_mark(1), network_mark(MAX_NETWORKS));
-            let values = [("$BRIDGE", layout.bridge.clone()), ("$NETWORK_MARKS", marks)];
-            self.include(table, include_str!("rules/dnat_networks.nft"), &values);
+            for &suffix in layout.set_suffixes() {
+                let values = [
+                    ("$BRIDGE", layout.bridge.clone()),
+                    ("$NETWORK_MARKS", marks.clone()),
+                    ("$SUFFIX", suffix.to_owned()),
+                ];
+                self.include(table, include_str!("rules/dnat_networks.nft"), &values);
+            }
         }
     }
 
@@ -123,6 +153,9 @@ impl Script {
         );
         if layout.steering_ports.keys().any(Option::is_some) {
             self.include(BRIDGE, include_str!("rules/steer_networks.nft"), &[]);
+            if layout.has_port_ranges {
+                self.include(BRIDGE, include_str!("rules/ranges_steer_networks.nft"), &[]);
+            }
         }
         for &network in layout.steering_ports.keys() {
             let port = ("$PORT", steering_port::name(network));
@@ -130,6 +163,9 @@ impl Script {
                 None => {
                     let values = [port, ("$SHARES", SHARES.to_string())];
                     self.include(BRIDGE, include_str!("rules/steer_default.nft"), &values);
+                    if layout.has_port_ranges {
+                        self.include(BRIDGE, include_str!("rules/ranges_steer.nft"), &values);
+                    }
                 }
                 Some(id) => {
                     let values = [port, ("$ID", id.to_string())];
@@ -188,6 +224,7 @@ mod tests {
             bridge: "breth0".into(),
             steering_ports: BTreeMap::new(),
             has_networks: true,
+            has_port_ranges: false,
             has_egress: true,
             has_xfrm_policies: true,
             addresses: ["192.0.2.11".parse().ok(), "2001:db8::11".parse().ok()],

@@ -8,8 +8,8 @@ use std::net::IpAddr;
 
 use itertools::{Itertools, chain, iproduct};
 
-use super::dnat::{ClientMap, DnatChain, DnatChains, Source, priority_id};
-use super::fixed_rules::{Layout, ORIGINS, scope_of};
+use super::dnat::{ClientMap, DnatChain, DnatChains, Pick, Source, priority_id};
+use super::fixed_rules::{Layout, ORIGINS, RANGES_SUFFIX, scope_of};
 use super::ranges::{RangesChain, RangesChains, merged};
 use super::script::{BRIDGE, Element, HOST, Script, Table};
 use crate::egress::HostedPod;
@@ -18,6 +18,7 @@ use crate::node::plan::{
 };
 use crate::ovnkube::network_mark;
 use crate::util::net::{Destination, Family};
+use crate::util::ports::PortRanges;
 
 /// About how many elements of the backlog one script has. These fit a netlink socket's default buffer.
 const BACKLOG_BATCH: usize = 1500;
@@ -282,42 +283,33 @@ impl Ruleset {
         frontend: &HostFrontend,
         script: &mut Script,
     ) -> Vec<Element> {
-        let Destination { socket, protocol } = destination;
-        let family = Family::of(socket.ip());
-        let key = format!("{} . {} . {}", socket.ip(), protocol.keyword(), socket.port());
-        let host = |set: &str| Element::new(HOST, set, family, &key);
+        let mut elements = FrontendElements::new(destination, &frontend.port_ranges);
         let network = frontend.network;
-        let mut elements = Vec::new();
         if let Some(id) = network {
-            elements.push(host("marks").to(format!("{:#x}", network_mark(id))));
+            elements.map(HOST, "marks", format!("{:#x}", network_mark(id)));
         }
         if frontend.steered_shares > 0 && self.layout.steering_ports.contains_key(&network) {
             if network.is_some() {
-                let verdict = format!("goto {}steer", scope_of(network));
-                elements.push(Element::new(BRIDGE, "networks", family, &key).to(verdict));
+                elements.map(BRIDGE, "networks", format!("goto {}steer", scope_of(network)));
             } else if frontend.steered_shares == SHARES {
-                elements.push(Element::new(BRIDGE, "steered", family, &key));
+                elements.set(BRIDGE, "steered");
             } else {
                 for share in 0..frontend.steered_shares {
-                    elements.push(Element::new(
-                        BRIDGE,
-                        "shared",
-                        family,
-                        format!("{key} . {share}"),
-                    ));
+                    let key = format!("{} . {share}", elements.dnat_key);
+                    elements.all.push(Element::new(BRIDGE, "shared", elements.family, key));
                 }
             }
         }
         if let Some(id) = frontend.sources {
-            elements.push(host("restricted").to(format!("jump {}", RangesChain::Sources(id))));
+            elements.map(HOST, "restricted", format!("jump {}", RangesChain::Sources(id)));
         }
         for (origin, forwarding) in
             ORIGINS.into_iter().zip([&frontend.from_outside, &frontend.from_host])
         {
             match forwarding.targets() {
                 None if *forwarding == Forwarding::Untouched => {}
-                None => elements.push(host("via_management_port")),
-                Some([]) => elements.push(host(&format!("refused_{origin}"))),
+                None => elements.set(HOST, "via_management_port"),
+                Some([]) => elements.set(HOST, &format!("refused_{origin}")),
                 Some(targets) => {
                     let source = if network.is_some() {
                         Source::Network
@@ -326,20 +318,82 @@ impl Ruleset {
                     } else {
                         Source::Masquerade
                     };
+                    let pick = match (frontend.consistent_hash, frontend.affinity) {
+                        (Some(hash), _) => Pick::Hash(hash),
+                        (None, Some(timeout)) => Pick::Affinity(timeout),
+                        (None, None) => Pick::Random,
+                    };
                     let chain = DnatChain {
                         table: self.require_dnat_table(frontend, script),
                         origin,
-                        family,
+                        family: elements.family,
                         source,
-                        affinity: frontend.affinity,
+                        pick,
+                        is_for_ranges: !frontend.port_ranges.is_empty(),
                         targets: targets.len(),
                     };
                     self.dnat_chains.require(chain, script);
-                    elements.extend(chain.elements(&key, targets));
+                    elements.map(chain.table, &format!("from_{origin}"), format!("goto {chain}"));
+                    elements.all.extend(chain.elements(&elements.dnat_key, targets));
                 }
             }
         }
-        elements
+        elements.all
+    }
+}
+
+/// Collects one frontend's elements. A frontend for port ranges has one for each range, in sets of their own.
+struct FrontendElements {
+    family: Family,
+    set_suffix: &'static str,
+    keys: Vec<String>,
+    /// What a DNAT chain knows the frontend by.
+    dnat_key: String,
+    all: Vec<Element>,
+}
+
+impl FrontendElements {
+    fn new(Destination { socket, protocol }: Destination, ranges: &PortRanges) -> Self {
+        let address = socket.ip();
+        let family = Family::of(address);
+        if ranges.is_empty() {
+            let key = format!("{address} . {} . {}", protocol.keyword(), socket.port());
+            return Self {
+                family,
+                set_suffix: "",
+                keys: vec![key.clone()],
+                dnat_key: key,
+                all: Vec::new(),
+            };
+        }
+        let keys = ranges
+            .iter()
+            .map(|range| format!("{address} . {} . {}", range.protocol.keyword(), range.numbers()));
+        Self {
+            family,
+            set_suffix: RANGES_SUFFIX,
+            keys: keys.collect(),
+            dnat_key: address.to_string(),
+            all: Vec::new(),
+        }
+    }
+
+    fn set(&mut self, table: Table, name: &str) {
+        self.add(table, name, None);
+    }
+
+    fn map(&mut self, table: Table, name: &str, value: String) {
+        self.add(table, name, Some(value));
+    }
+
+    fn add(&mut self, table: Table, name: &str, value: Option<String>) {
+        let name = format!("{name}{}", self.set_suffix);
+        for key in &self.keys {
+            self.all.push(Element {
+                value: value.clone(),
+                ..Element::new(table, &name, self.family, key)
+            });
+        }
     }
 }
 

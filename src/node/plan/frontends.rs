@@ -1,7 +1,7 @@
 //! What a host does with the traffic for a Service that reaches it before OVN.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use ipnet::IpNet;
@@ -10,9 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::ranges_id::RangesId;
 use crate::cluster::Node;
-use crate::services::path::{self, NodeFacts, Path, Paths};
-use crate::services::{Model, Restricted};
+use crate::egress;
+use crate::services::path::{self, NodeFacts, Path, Paths, RangeReplies};
+use crate::services::{HashOf, Model, Restricted};
 use crate::util::net::{Destination, Family};
+use crate::util::ports::PortRanges;
 
 /// Outside clients fall into this many shares, by their addresses.
 pub const SHARES: usize = 64;
@@ -33,6 +35,12 @@ pub struct HostFrontend {
     pub sources: Option<RangesId>,
     /// The timeout of affinity in seconds, where the host chooses among the backends.
     pub affinity: Option<u32>,
+    /// What picks the backend, where the host must pick the same one as every other host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub consistent_hash: Option<HashOf>,
+    /// The ports of a frontend that is for ranges. Its key and its targets have no port.
+    #[serde(default, skip_serializing_if = "PortRanges::is_empty")]
+    pub port_ranges: PortRanges,
     pub network: NetworkId,
     /// The base-2 logarithm of the number of the Service's elements. Only a large Service has this.
     pub size_class: Option<u8>,
@@ -51,8 +59,8 @@ pub struct HostFrontends {
 }
 
 impl HostFrontends {
-    /// The frontends of a Service that the agent serves, on the node `name`.
-    pub fn serving(model: &Model, name: &str, node: &Node) -> Self {
+    /// The frontends of a Service that the agent serves, on the node `name`. `egress` is the Service's own, if it has one.
+    pub fn serving(model: &Model, egress: Option<&egress::Model>, name: &str, node: &Node) -> Self {
         let mut all = Self::default();
         let network = model.network.and_then(|network| network.id);
         if model.network.is_some() && network.is_none() {
@@ -60,22 +68,49 @@ impl HostFrontends {
             return all;
         }
         for served in &model.frontends {
-            let paths = path::on_host(model, served, NodeFacts::new(name, node));
+            let family = served.frontend.family;
+            let replies =
+                egress.map_or(RangeReplies::Usual, |egress| egress.range_replies(name, family));
+            let paths = path::on_host(model, served, NodeFacts::new(name, node), replies);
             let mut on_host = render_paths(paths);
             if on_host.only_filters() {
                 continue;
             }
             on_host.network = network;
             if let Some(ranges) = &served.allowed_sources {
-                on_host.sources = Some(all.add_ranges(served.frontend.family, ranges));
+                on_host.sources = Some(all.add_ranges(family, ranges));
             }
             if on_host.targets().any(|&target| target != served.cluster_ip) {
-                on_host.affinity = model.affinity;
+                on_host.affinity = model.remembered_affinity();
+                on_host.consistent_hash = model.consistent_hash;
+            }
+            if let Some(ranges) = &served.ranges {
+                on_host.port_ranges = ranges.served.clone();
             }
             let destinations = served.frontend.destinations(node.node_port_addresses());
             all.frontends.extend(destinations.map(|destination| (destination, on_host.clone())));
+            if replies == RangeReplies::ThroughThisHost
+                && let (Some(egress), Some(address)) = (egress, served.frontend.address)
+                && !served.frontend.kind.is_internal()
+            {
+                all.steer_reply_ports(address, &on_host.port_ranges, egress);
+            }
         }
         all.with_size_class()
+    }
+
+    /// Steers the ports of some ranges that are also target ports. A pod's replies from those are not rerouted, so in
+    /// shared gateway mode they pass only the gateway router.
+    fn steer_reply_ports(&mut self, address: IpAddr, ranges: &PortRanges, egress: &egress::Model) {
+        for &(protocol, port) in &egress.reply_ports {
+            if ranges.contains(protocol, port) {
+                let destination = Destination { socket: SocketAddr::new(address, port), protocol };
+                self.frontends.push((
+                    destination,
+                    HostFrontend { steered_shares: SHARES, ..HostFrontend::default() },
+                ));
+            }
+        }
     }
 
     /// The frontends of another proxy's Service, at which the host only drops barred clients.
@@ -125,7 +160,8 @@ impl HostFrontend {
     /// Estimates how many nftables elements the frontend takes.
     fn element_count(&self) -> usize {
         const BESIDES_TARGETS_AND_SHARES: usize = 3;
-        BESIDES_TARGETS_AND_SHARES + self.targets().count() + self.steered_shares % SHARES
+        let keys = self.port_ranges.iter().count().max(1);
+        keys * BESIDES_TARGETS_AND_SHARES + self.targets().count() + self.steered_shares % SHARES
     }
 
     pub fn targets(&self) -> impl Iterator<Item = &SocketAddr> {
@@ -142,7 +178,11 @@ impl HostFrontend {
             Some([_, ..]) => Forwarding::Untouched,
             _ => forwarding.clone(),
         };
-        Self { from_outside: strip(&self.from_outside), from_host: strip(&self.from_host), ..*self }
+        Self {
+            from_outside: strip(&self.from_outside),
+            from_host: strip(&self.from_host),
+            ..self.clone()
+        }
     }
 }
 

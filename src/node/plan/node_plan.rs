@@ -24,6 +24,7 @@ use crate::services::{
 use crate::settings::Settings;
 use crate::topology::stored::steering_port;
 use crate::util::net::{Destination, Family, Protocol};
+use crate::util::ports::ANY_PORT;
 use crate::util::{Name, Text};
 
 /// Owns the frontends that redirect health ports. No Service has an empty name.
@@ -42,6 +43,9 @@ pub struct NodePlan {
     /// The addresses from the agent's pools, whoever serves them.
     #[serde(default)]
     pub pool_addresses: Keyed<IpAddr, ()>,
+    /// The addresses that have a frontend for port ranges.
+    #[serde(default)]
+    pub ranged_addresses: Keyed<IpAddr, ()>,
     /// The user-defined networks that the frontends are on, each by its number and with its prefix.
     pub networks: Keyed<u16, Text>,
     /// The Services that keep their rules until ovnkube-node has its own.
@@ -126,6 +130,7 @@ impl NodePlan {
 
     pub fn update(&mut self, changed: &Changed, inputs: Inputs) {
         let Inputs { state, settings, .. } = inputs;
+        let with_other_egress = self.egress.update(changed, state, settings);
         if changed.nodes
             && let Some(node) = state.node(&self.name)
             && !gives_same_rules(node, &self.node)
@@ -137,12 +142,15 @@ impl NodePlan {
                 self.update_service(name, inputs);
             }
         } else {
-            for name in changed.dirty_services() {
+            // The path of a Service's port ranges depends on its egress.
+            let has_ranges =
+                |name: &&Name| state.services.get(name).is_some_and(Service::has_port_ranges);
+            for name in chain(changed.dirty_services(), with_other_egress.iter().filter(has_ranges))
+            {
                 self.update_service(name, inputs);
             }
         }
         let with_other_ports = self.egress_with_changed_ports(changed, state);
-        let with_other_egress = self.egress.update(changed, state, settings);
         for name in &with_other_egress {
             self.update_egress(name, inputs);
         }
@@ -163,6 +171,7 @@ impl NodePlan {
     pub fn take_changes(&mut self) -> Changes {
         // A list has a digest for its key, so the frontends change with it.
         self.source_ranges.take_changes();
+        self.ranged_addresses.take_changes();
         let rules_by_source = self.ip_rules.take_changes();
         let rules_by_mark = self.networks.take_changes();
         Changes {
@@ -206,6 +215,18 @@ impl NodePlan {
         self.frontends.range(first..).take_while(move |(key, _)| key.socket.ip() == address)
     }
 
+    /// The frontend whose port ranges have this destination.
+    pub fn ranges_with(
+        &self,
+        Destination { socket, protocol }: Destination,
+    ) -> Option<&HostFrontend> {
+        let without_port =
+            self.at(socket.ip()).take_while(|(key, _)| key.socket.port() == ANY_PORT);
+        without_port
+            .map(|(_, frontend)| frontend)
+            .find(|frontend| frontend.port_ranges.contains(protocol, socket.port()))
+    }
+
     /// Whether any port of this address is steered to this network.
     pub fn steers(&self, address: IpAddr, network: NetworkId) -> bool {
         self.at(address)
@@ -229,6 +250,9 @@ impl NodePlan {
     }
 
     pub(super) fn set_frontends(&mut self, name: &Name, on_host: HostFrontends) {
+        let ranged =
+            on_host.frontends.iter().filter(|(_, frontend)| !frontend.port_ranges.is_empty());
+        self.ranged_addresses.set(name, ranged.map(|(key, _)| (key.socket.ip(), ())));
         self.frontends.set(name, on_host.frontends);
         self.source_ranges.set(name, on_host.source_ranges);
     }
@@ -303,7 +327,11 @@ impl NodePlan {
             (port, HealthCheck { service: name.clone(), ready, is_ovnkubes_port: is_moving })
         });
         self.health_ports.set(name, health);
-        let on_host = HostFrontends::serving(model, &self.name, &self.node);
+        let egress = match self.egress.resolve(name, state) {
+            egress::Resolved::Served(egress) => Some(egress),
+            egress::Resolved::Absent | egress::Resolved::Frozen(_) => None,
+        };
+        let on_host = HostFrontends::serving(model, egress, &self.name, &self.node);
         if !on_host.frontends.is_empty()
             && let Some(network) = model.network
             && let Some(id) = network.id
@@ -348,11 +376,17 @@ impl NodePlan {
             egress::Resolved::Served(model) => Hosted::on(&self.name, model),
         };
         let sources: BTreeSet<_> = pods.iter().filter_map(|(_, pod)| pod.source()).collect();
-        let ports = if self.node.gateway_mode() == Some(GatewayMode::Shared) {
-            ports_exposed_at(&sources, inputs.state)
-        } else {
-            BTreeSet::new()
-        };
+        let mut ports = BTreeSet::new();
+        if self.node.gateway_mode() == Some(GatewayMode::Shared) {
+            ports = ports_exposed_at(&sources, inputs.state);
+            // Some ports of the Service's ranges may be steered too.
+            let own = self.frontends.keys_of(name).iter();
+            ports.extend(
+                own.filter(|key| {
+                    sources.contains(&key.socket.ip()) && key.socket.port() != ANY_PORT
+                }),
+            );
+        }
         self.egress_ports.set(name, ports.into_iter().map(|port| (port, ())));
         self.egress_sources.set(name, sources.into_iter().map(|source| (source, ())));
         self.ip_rules.set(name, tables.into_iter().map(|rule| (rule, ())));

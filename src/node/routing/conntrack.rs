@@ -11,6 +11,7 @@ use crate::egress::HostedPod;
 use crate::node::plan::{Changes, HostFrontend, NodePlan};
 use crate::util::command::run_line;
 use crate::util::net::{Destination, Protocol};
+use crate::util::ports::ANY_PORT;
 
 /// OVN may go on making the old kind of entry until its own rows have changed, so each change is
 /// followed by this many passes over the table, one for each repair.
@@ -38,7 +39,9 @@ impl Conntrack {
     pub fn note(&mut self, plan: &NodePlan, changes: &Changes) -> bool {
         let mut has_udp_change = false;
         for (frontend, before) in &changes.frontends {
-            if frontend.protocol != Protocol::Udp {
+            let mut forms = chain(before.as_ref(), plan.frontends.get(*frontend));
+            let has_udp_ranges = forms.any(|form| form.port_ranges.has_protocol(Protocol::Udp));
+            if frontend.protocol != Protocol::Udp && !has_udp_ranges {
                 continue;
             }
             has_udp_change = true;
@@ -144,16 +147,30 @@ impl Flow {
 
     /// Open TCP connections are left to drain.
     fn has_stale_target(&self, plan: &NodePlan, former: &Former) -> bool {
-        let frontend =
-            plan.frontends.get(Destination { socket: self.destination, protocol: Protocol::Udp });
-        if !self.is_udp
-            || frontend.is_some_and(|frontend| frontend.targets().contains(&self.target))
+        if !self.is_udp {
+            return false;
+        }
+        let destination = Destination { socket: self.destination, protocol: Protocol::Udp };
+        let single = plan.frontends.get(destination);
+        let ranges = plan.ranges_with(destination);
+        // Port ranges name their frontend and their targets without a port.
+        let without_port = |socket: SocketAddr| SocketAddr::new(socket.ip(), ANY_PORT);
+        let keeps_port = self.target.port() == self.destination.port();
+        let has_target = |frontend: &HostFrontend, target| frontend.targets().contains(&target);
+        if single.is_some_and(|single| has_target(single, self.target))
+            || (keeps_port
+                && ranges.is_some_and(|ranges| has_target(ranges, without_port(self.target))))
         {
             return false;
         }
         let translates_all =
-            frontend.is_some_and(|frontend| frontend.from_host.targets().is_some());
-        translates_all || former.targets.contains(&(self.destination, self.target))
+            chain(single, ranges).any(|frontend| frontend.from_host.targets().is_some());
+        translates_all
+            || former.targets.contains(&(self.destination, self.target))
+            || (keeps_port
+                && former
+                    .targets
+                    .contains(&(without_port(self.destination), without_port(self.target))))
     }
 
     fn has_wrong_source(&self, plan: &NodePlan) -> bool {

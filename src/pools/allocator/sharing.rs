@@ -24,6 +24,8 @@ pub struct Sharers<'a> {
     local: Samples<'a, Pods<'a>>,
     terms: Samples<'a, Option<Terms<'a>>>,
     ports: BTreeMap<(Protocol, u16), BTreeSet<Claim>>,
+    /// The oldest holder that has port ranges. An address can have only one Service's.
+    with_ranges: Option<User<'a>>,
 }
 
 /// What a holder has asked for.
@@ -77,6 +79,7 @@ impl<'a> Sharers<'a> {
             local: Samples::new(),
             terms: Samples::new(),
             ports: BTreeMap::new(),
+            with_ranges: None,
         }
     }
 
@@ -91,6 +94,12 @@ impl<'a> Sharers<'a> {
         self.namespaces.add(&name.namespace, name);
         if let Some(pods) = local_pods(user) {
             self.local.add(pods, name);
+        }
+        let age = |user: User<'a>| (user.service.created, user.name);
+        if user.service.has_port_ranges()
+            && self.with_ranges.is_none_or(|holder| age(user) < age(holder))
+        {
+            self.with_ranges = Some(user);
         }
         for (port, claim) in claims(user, self.address) {
             self.ports.entry(port).or_default().insert(claim);
@@ -159,7 +168,40 @@ impl<'a> Sharers<'a> {
                 return self.refuse(&rival.service, format!("both have port {port}/{protocol}"));
             }
         }
+        self.admit_ranges(newcomer)
+    }
+
+    fn admit_ranges(&self, newcomer: User) -> Result<(), Refusal> {
+        for (protocol, port) in newcomer.ports() {
+            if let Some(holder) = self.ranges_with(protocol, port, newcomer) {
+                return self.refuse(holder, format!("its port ranges have port {port}/{protocol}"));
+            }
+        }
+        if !newcomer.service.has_port_ranges() {
+            return Ok(());
+        }
+        if let Some(holder) = self.with_ranges.filter(|holder| holder.name != newcomer.name) {
+            return self.refuse(holder.name, "both have port ranges");
+        }
+        let ranges = &newcomer.service.controls().port_ranges;
+        for (&(protocol, port), rivals) in &self.ports {
+            if ranges.contains(protocol, port)
+                && let Some(rival) = rivals.iter().find(|claim| claim.service != *newcomer.name)
+            {
+                return self.refuse(&rival.service, format!("both have port {port}/{protocol}"));
+            }
+        }
         Ok(())
+    }
+
+    /// The holder, other than `user`, whose ranges have a port.
+    fn ranges_with(&self, protocol: Protocol, port: u16, user: User) -> Option<&'a Name> {
+        let holder = self.with_ranges.filter(|holder| holder.name != user.name)?;
+        if holder.service.controls().port_ranges.contains(protocol, port) {
+            Some(holder.name)
+        } else {
+            None
+        }
     }
 
     fn refuse(&self, holder: &Name, why: impl Into<String>) -> Result<(), Refusal> {
@@ -201,17 +243,23 @@ pub fn entry(
     if sharers.is_none() && holder.api == Some(PoolApi::MetalLb) {
         return Ingress { address, proxied: false, ports: Default::default() };
     }
+    let recorded = holder.service.ingress.iter().find(|ingress| ingress.address == address);
     let port_status = |((protocol, port), own_claim)| {
         let best = sharers.and_then(|sharers| sharers.ports.get(&(protocol, port))?.first());
         let better_claim = best.filter(|&best| *best < own_claim);
-        if let Some(claim) = better_claim {
+        let mut rival = better_claim.map(|claim| &claim.service);
+        // Port ranges take only the ports that a sharer adds after them.
+        if rival.is_none() && recorded.is_some_and(|ingress| ingress.lacks_port(protocol, port)) {
+            rival = sharers.and_then(|sharers| sharers.ranges_with(protocol, port, holder));
+        }
+        if let Some(rival) = rival {
             refusals.push(Refusal::PortInUse {
                 address,
                 port: format!("{port}/{protocol}"),
-                holder: claim.service.clone(),
+                holder: rival.clone(),
             });
         }
-        let is_served = better_claim.is_none();
+        let is_served = rival.is_none();
         ((protocol, port), is_served)
     };
     let ports = claims(holder, address).map(port_status).collect();

@@ -1,6 +1,8 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::services::Endpoints;
+use crate::settings::FeatureGates;
 use crate::testing::*;
 
 /// The backends of `web`'s last frontend, for a pod and for an outside client of a node in zone a.

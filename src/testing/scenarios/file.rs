@@ -1,5 +1,7 @@
 //! The format of a scenario.
 
+use std::net::IpAddr;
+
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -43,6 +45,8 @@ pub struct Step {
     pub delete: Vec<String>,
     /// The nodes that their peers take for dead from now on.
     pub dead: Option<Vec<String>>,
+    /// The endpoints that fail their health checks from now on. All others pass.
+    pub failing: Option<Vec<IpAddr>>,
     /// Whether the leader and every node agent restart before the step.
     #[serde(default)]
     pub restart: bool,

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::api_server::ApiServer;
 use super::file::{Layout, Scenario, Step};
 use super::northbound::Northbound;
+use crate::active_checks::Verdict;
 use crate::cluster::{Changed, Pod};
 use crate::config::ConfigFile;
 use crate::controller::{
@@ -24,12 +25,14 @@ use crate::ovnkube::NetworkAttachment;
 use crate::testing::{Cluster, ejecting, node};
 use crate::util::metrics::Metrics;
 use crate::util::net::Family;
+use crate::util::text::digest;
 use crate::writer::Tracker;
 use crate::writer::moves::Reports;
 use crate::writer::rows::{Derived, ReconcileKey, parse_member};
 
 /// The leader and the writer must each come to rest within this many rounds.
 const MAX_ROUNDS: usize = 20;
+const MAX_LINE: usize = 1000;
 
 struct Run {
     layout: Layout,
@@ -48,7 +51,19 @@ struct Run {
 pub fn transcript(scenario: Scenario) -> String {
     let mut run = Run::start(scenario.cluster, Value::Object(scenario.settings));
     let steps = scenario.steps.iter().map(|step| run.step(step)).join("\n");
-    anstream::adapter::strip_str(&steps).to_string()
+    anstream::adapter::strip_str(&steps)
+        .to_string()
+        .lines()
+        .map(|line| abridged(line) + "\n")
+        .collect()
+}
+
+/// Cuts a line that lists hundreds of slots short. A digest stands for the rest, so that a change still shows.
+fn abridged(line: &str) -> String {
+    if line.len() <= MAX_LINE {
+        return line.to_owned();
+    }
+    format!("{}… {}", &line[..line.floor_char_boundary(MAX_LINE / 5)], digest(line))
 }
 
 impl Run {
@@ -100,6 +115,17 @@ impl Run {
             let dead = dead.iter().map(String::as_str).collect_vec();
             let changed = self.cluster.set_liveness(ejecting(&dead));
             self.follow(&changed);
+        }
+        if let Some(failing) = &step.failing {
+            let checks = &mut self.leader.checks;
+            for target in &checks.targets {
+                let verdict = if failing.contains(&target.socket.ip()) {
+                    Verdict::Failing
+                } else {
+                    Verdict::Passing
+                };
+                checks.verdicts.insert(target.clone(), verdict);
+            }
         }
         let (patches, events) = self.lead();
         self.report_traffic(step);

@@ -91,7 +91,8 @@ pub fn destinations_of(acl: &Acl) -> Option<Vec<Destination>> {
     let address = address_of(acl)?;
     // `drop_acl` spells the role as PURPOSE_PROTOCOL_ADDRESS.
     let role = acl.external_ids.get(ROLE_KEY)?;
-    let protocol = Protocol::from_keyword(role.split('_').nth(1));
+    let (_, protocol, _) = role.split('_').collect_tuple()?;
+    let protocol = Protocol::from_keyword(Some(protocol));
     let ports = acl.condition.split(['{', '}']).nth(1)?.split(", ");
     let at = |port| Destination { socket: SocketAddr::new(address, port), protocol };
     Some(ports.filter_map(|port| port.parse().ok()).map(at).collect())

@@ -1,6 +1,7 @@
 //! Writes placements as load balancers.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
 use compact_str::{ToCompactString, format_compact};
 use itertools::Itertools;
@@ -12,12 +13,13 @@ use crate::nbdb::models::{LoadBalancer, LogicalRouter};
 use crate::nbdb::{ColumnRef, Map, SharedSet};
 use crate::ovnkube::hairpin_address;
 use crate::services::path::{self, Rejecter, Source};
-use crate::services::{Backend, Clients, Model};
+use crate::services::{Backend, Clients, HashOf, Model};
 use crate::settings::SelectionMethod;
 use crate::topology::stored::{address_variable, service_owner};
 use crate::topology::{Datapaths, NodeSet, Side, Topology};
 use crate::util::Text;
 use crate::util::net::{Family, Protocol};
+use crate::util::ports::ANY_PORT;
 
 /// The most options that a row can have, so that their list is allocated once.
 const MAX_OPTIONS: usize = 8;
@@ -32,6 +34,8 @@ struct Key {
     clients: Clients,
     variant: Variant,
     omits_affinity: bool,
+    /// Whether the VIPs stand for port ranges. They have no port, and `protocol` only says whose ports are hashed.
+    is_for_ranges: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -140,16 +144,16 @@ impl Drafts<'_> {
                 }
                 Source::Masqueraded => Variant::Host,
             };
-            self.place(own, variant, backend_list(&on_router.backends));
+            self.place(own, variant, backend_list(&on_router.slots));
         }
-        self.place(placement, Variant::Plain, backend_list(&selection.backends));
+        self.place(placement, Variant::Plain, backend_list(selection.slots()));
     }
 
     fn add_management_vip(&mut self, placement: &Placement) {
         if let Some((node, vip)) = placement.management_vip(self.topology) {
             let switch = self.topology.all.on_nodes(&NodeSet::only(node)).on(Side::Switch);
             let vip = vip.to_compact_string();
-            let backends = backend_list(&placement.selection.backends);
+            let backends = backend_list(placement.selection.slots());
             self.add(key(placement, Variant::Management), switch, [vip], backends);
         }
     }
@@ -159,7 +163,7 @@ impl Drafts<'_> {
         let topology = self.topology;
         let frontend = placement.served.frontend;
         if let Some(socket) = frontend.socket() {
-            let vips = [socket.to_compact_string()];
+            let vips = [vip_key(socket)];
             self.add_shared(key(&placement, variant), placement.on, vips, backends);
             return;
         }
@@ -193,12 +197,7 @@ impl Drafts<'_> {
             Rejecter::Host => {}
             Rejecter::RowForPort(socket) => {
                 self.former_keys.insert(for_port, for_address);
-                self.add_shared(
-                    for_port,
-                    placement.on.clone(),
-                    [socket.to_compact_string()],
-                    Text::default(),
-                );
+                self.add_shared(for_port, placement.on.clone(), [vip_key(socket)], Text::default());
             }
             Rejecter::RowForAddress(address) => {
                 let all = &self.topology.all;
@@ -237,7 +236,7 @@ impl Drafts<'_> {
         }
         // A row of templates names its one family in an option. A joined VIP moves to another row while only one
         // family's slice has changed, and with `ct_flush` that would end its UDP flows.
-        let needs_own_row = key.variant == Variant::Template || key.protocol == Some(Protocol::Udp);
+        let needs_own_row = key.variant == Variant::Template || self.has_udp(key);
         if self.joins_families && !needs_own_row {
             let for_ipv4 = Key { families: Families::One(Family::IPv4), ..key };
             key.families = Families::Both;
@@ -314,7 +313,8 @@ impl Drafts<'_> {
     }
 
     fn name(&self, key: Key, index: usize) -> Text {
-        let protocol = key.protocol.map_or("ip", Protocol::keyword);
+        let protocol =
+            if key.is_for_ranges { "ranges" } else { key.protocol.map_or("ip", Protocol::keyword) };
         let (scope, place) = match key.scope {
             Scope::Cluster => ("cluster", None),
             Scope::Zone(at) => ("zone:", self.topology.zones.keys().nth(at)),
@@ -352,7 +352,11 @@ impl Drafts<'_> {
     /// given to another row since. With these fields it names the backend.
     fn selection_fields(&self, key: Key, vips: &[(Text, Text)]) -> SharedSet {
         let hashes_clients = self.model.hashes_clients();
-        let uses_fields = self.selection_method == SelectionMethod::Hash || hashes_clients;
+        let hash = self.model.consistent_hash;
+        // `dp_hash` rounds the number of buckets to a power of two, which would bend the weights. It also differs
+        // from one kernel to the next.
+        let needs_fields = hashes_clients || hash.is_some() || self.model.is_weighted;
+        let uses_fields = self.selection_method == SelectionMethod::Hash || needs_fields;
         if !uses_fields || key.variant == Variant::Reject {
             return SharedSet::default();
         }
@@ -361,6 +365,11 @@ impl Drafts<'_> {
             // A cached flow matches each hashed field. Without the ports, one flow serves many connections.
             // Any field keeps OVN from using `dp_hash`, even one that an IPv6 packet lacks.
             _ if !has_several_backends => &["ip_dst"],
+            // A consistent hash leaves the destination out, so that a NodePort gives one answer on every node.
+            _ if hash == Some(HashOf::Client) && self.can_hash_clients(key) => {
+                &["ip_src", "ipv6_src"]
+            }
+            _ if hash.is_some() => &["ip_src", "ipv6_src", "tp_src"],
             Families::One(Family::IPv4) if hashes_clients => &["ip_src", "ip_dst"],
             // Where the schema lacks IPv6's fields, the ports spread the clients, and only the timeout holds them.
             Families::One(Family::IPv6) if hashes_clients && self.can_hash("ipv6_src") => {
@@ -371,6 +380,18 @@ impl Drafts<'_> {
             Families::Both => &["ip_src", "ip_dst", "ipv6_src", "ipv6_dst", "tp_src", "tp_dst"],
         };
         fields.iter().copied().filter(|field| self.can_hash(field)).map(Text::const_new).collect()
+    }
+
+    /// Whether the schema has the field for the source address of a row's clients.
+    fn can_hash_clients(&self, key: Key) -> bool {
+        key.families == Families::One(Family::IPv4) || self.can_hash("ipv6_src")
+    }
+
+    fn has_udp(&self, key: Key) -> bool {
+        if key.is_for_ranges {
+            return self.model.port_ranges().has_protocol(Protocol::Udp);
+        }
+        key.protocol == Some(Protocol::Udp)
     }
 
     fn can_hash(&self, field: &'static str) -> bool {
@@ -388,7 +409,7 @@ impl Drafts<'_> {
             set("skip_snat", "true".into());
         }
         // `ct_flush` moves a UDP client off a backend that is gone. It would break draining TCP connections.
-        if serves && key.protocol == Some(Protocol::Udp) {
+        if serves && self.has_udp(key) {
             set("ct_flush", "true".into());
         }
         if key.variant == Variant::Template
@@ -402,9 +423,14 @@ impl Drafts<'_> {
             let addresses = key.families.iter().map(|family| hairpin_address(subnets, family));
             set("hairpin_snat_ip", addresses.format(" ").to_string().into());
         }
+        let affinity = if self.can_hash_clients(key) {
+            self.model.remembered_affinity()
+        } else {
+            self.model.affinity
+        };
         if serves
             && !key.omits_affinity
-            && let Some(seconds) = self.model.affinity
+            && let Some(seconds) = affinity
         {
             set("affinity_timeout", seconds.to_compact_string());
         }
@@ -421,6 +447,16 @@ fn key(placement: &Placement, variant: Variant) -> Key {
         clients: placement.clients,
         variant,
         omits_affinity: placement.omits_affinity,
+        is_for_ranges: frontend.is_for_ranges(),
+    }
+}
+
+/// Spells a frontend as a key of `Load_Balancer.vips`.
+fn vip_key(socket: SocketAddr) -> Text {
+    if socket.port() == ANY_PORT {
+        socket.ip().to_compact_string()
+    } else {
+        socket.to_compact_string()
     }
 }
 

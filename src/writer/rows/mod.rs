@@ -12,6 +12,7 @@ mod keys;
 mod load_balancers;
 mod networks;
 pub mod placements;
+mod range_acls;
 mod shared;
 mod step;
 mod trap_acls;

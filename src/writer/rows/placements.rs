@@ -115,8 +115,8 @@ pub fn place<'a>(model: &'a Model<'a>, topology: &Topology) -> Vec<Placement<'a>
                     lacks_local_backends: traffic.backend_set.is_local && is_empty,
                     omits_affinity: false,
                 };
-                // A datapath that cannot enforce the source ranges serves nobody.
-                if served.allowed_sources.is_some()
+                // A datapath that cannot enforce the source ranges, or close the other ports, serves nobody.
+                if served.needs_acls()
                     && !is_empty
                     && let Some(unenforced) = placement.split_off(&topology.unenforced)
                 {

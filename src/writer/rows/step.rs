@@ -7,7 +7,7 @@ use itertools::chain;
 use super::keys::ReconcileKey;
 use super::view::{UNKNOWN_NETWORK, View};
 use super::warmth::Warmth;
-use super::{acls, frozen, load_balancers, placements, shared, trap_acls, wake_acls};
+use super::{acls, frozen, load_balancers, placements, range_acls, shared, trap_acls, wake_acls};
 use crate::egress::{self, adoption, policies};
 use crate::nbdb::Changes;
 use crate::nbdb::diff::{self, Desired};
@@ -220,6 +220,7 @@ impl<'a> View<'a> {
                     load_balancers::render(model, &placements, topology, groups, method)
                 };
                 rows.acls = acls::for_source_ranges(name, model.restricted(), groups);
+                rows.acls.extend(range_acls::render(model, groups));
                 wake_acls::add(model, network, &mut rows);
                 Some(rows)
             }

@@ -16,6 +16,7 @@ use crate::services::Model;
 use crate::topology::Topology;
 use crate::topology::stored::{SOURCE_RANGE_PRIORITY, service_owner, wake_acl};
 use crate::util::net::Protocol;
+use crate::util::ports::PortRanges;
 
 /// A client that the source ranges bar wakes nothing.
 const PRIORITY: i64 = SOURCE_RANGE_PRIORITY - 1;
@@ -27,7 +28,18 @@ pub fn add(model: &Model, network: View, desired: &mut Desired) {
     let mut destinations = BTreeMap::<_, Vec<String>>::new();
     for served in model.frontends.iter().filter(|served| served.wakes) {
         let frontend = served.frontend;
-        if let Some(destination) = destination_match(frontend, network.topology) {
+        if let (Some(ranges), Some(address)) = (&served.ranges, frontend.address) {
+            for protocol in Protocol::ALL {
+                let ports: PortRanges =
+                    ranges.served.iter().filter(|range| range.protocol == protocol).collect();
+                if !ports.is_empty() {
+                    let ip = frontend.family.version();
+                    let destination =
+                        format!("(ip{ip}.dst == {address} && ({}))", ports.ovn_match("dst"));
+                    destinations.entry((protocol, frontend.family)).or_default().push(destination);
+                }
+            }
+        } else if let Some(destination) = destination_match(frontend, network.topology) {
             destinations
                 .entry((frontend.protocol(), frontend.family))
                 .or_default()

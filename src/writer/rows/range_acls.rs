@@ -1,0 +1,62 @@
+//! The ACLs that narrow a VIP without a port to its port ranges, and to its source ranges.
+
+use std::net::IpAddr;
+
+use itertools::Itertools;
+
+use super::groups::Groups;
+use crate::nbdb::diff::{Attached, ROLE_KEY};
+use crate::nbdb::models::Acl;
+use crate::services::Model;
+use crate::topology::stored::{SOURCE_RANGE_PRIORITY, service_owner};
+use crate::util::net::{Family, complement};
+
+/// An `allow` ends the search, so the pair is beneath every other ACL. It takes a third of the flows that one ACL
+/// for the closed ports would.
+const OPEN_PRIORITY: i64 = 2;
+const CLOSED_PRIORITY: i64 = OPEN_PRIORITY - 1;
+
+pub fn render(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
+    if groups.source_ranges.is_none() {
+        return Vec::new();
+    }
+    let mut rows = Vec::new();
+    // A frozen Service's ACLs are known by the address at the end of their role (see `acls::address_of`).
+    let mut add =
+        |purpose: &str, address: IpAddr, priority: i64, action: &str, condition: String| {
+            let role = format!("ranges-{purpose}_{address}");
+            let row = Acl {
+                priority,
+                direction: "from-lport".into(),
+                condition: condition.into(),
+                action: action.into(),
+                external_ids: service_owner(model.name).external_ids().with(ROLE_KEY, &role),
+                ..Acl::default()
+            };
+            rows.push(Attached { row, to: groups.service_acl_columns() });
+        };
+    for served in &model.frontends {
+        let (Some(ranges), Some(address)) = (&served.ranges, served.frontend.address) else {
+            continue;
+        };
+        let family = Family::of(address);
+        let ip = family.version();
+        let to_address = format!("ip{ip}.dst == {address}");
+        if ranges.leaves_ports_closed() {
+            // ICMP errors and later fragments have no port, and belong to connections that were let in.
+            let open = format!(
+                "{to_address} && ({} || icmp{ip} || ip.later_frag)",
+                ranges.open.ovn_match("dst")
+            );
+            add("open", address, OPEN_PRIORITY, "allow", open);
+            add("closed", address, CLOSED_PRIORITY, "drop", to_address.clone());
+        }
+        if let Some(allowed) = &served.allowed_sources {
+            let barred = complement(family.everything(), allowed).iter().join(", ");
+            let ports = ranges.served.ovn_match("dst");
+            let condition = format!("{to_address} && ({ports}) && ip{ip}.src == {{{barred}}}");
+            add("barred", address, SOURCE_RANGE_PRIORITY, "drop", condition);
+        }
+    }
+    rows
+}

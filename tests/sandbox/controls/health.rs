@@ -1,0 +1,124 @@
+//! Active checks.
+
+use std::net::IpAddr;
+use std::time::UNIX_EPOCH;
+
+use serde_json::json;
+
+use super::*;
+
+const PAGE: &str = include_str!("../../../docs/health-checks.md");
+const FAILING: &str = "ovn-nb-agent/failing-endpoints";
+
+/// Has a place treat what comes to its port 8080 with a rule, until the result is dropped.
+fn treat(place: &'static str, rule: &str) -> Undo {
+    let chain = format!("{{ type filter hook input priority 0; tcp dport 8080 {rule}; }}");
+    sh(place, &format!("nft 'add table inet treat; add chain inet treat in {chain}'"));
+    Undo(place, "nft delete table inet treat".into())
+}
+
+fn failing(lab: &Lab, places: &[&str]) {
+    let addresses =
+        FAMILIES.into_iter().flat_map(|family| places.iter().map(move |place| family.of(place)));
+    let addresses = addresses.map(|address| address.parse::<IpAddr>().unwrap()).sorted();
+    becomes(addresses.format(",").to_string(), || lab.annotation("web", FAILING));
+}
+
+#[test]
+fn a_ready_but_dead_backend_gets_no_connections_and_comes_back() {
+    let lab = lab();
+    lab.apply(all![without_selector(), slices("web", &["p1a", "p2a", "outside"], 8080)]);
+    run_example(PAGE, "health-check=tcp");
+    served_by("tcp", &three_ways(), &["outside", "p1a", "p2a"]);
+
+    let silent_pod = treat("p1a", "drop");
+    let closed_outside = treat("outside", "reject with tcp reset");
+    failing(&lab, &["p1a", "outside"]);
+    served_by("tcp", &three_ways(), &["p2a"]);
+    assert!(
+        sh(&zones()[0], "ovn-nb-agent explain default/web").contains("(fails its health check)")
+    );
+
+    // Neither a new leader nor a restarted prober lets a dead backend in, or misses its return.
+    let mut watch = Background::start(
+        "outside",
+        "kubectl get service web --watch -o name & read -r end || kill $!",
+    );
+    watch.line();
+    docker(&["restart", container("agent"), container("agent2")]);
+    restart_node_agent_with("n1", "");
+    drop(closed_outside);
+    failing(&lab, &["p1a"]);
+    served_by("tcp", &three_ways(), &["outside", "p2a"]);
+    // Each family's address has come back, in one patch or in two.
+    assert!(watch.finish().len() <= FAMILIES.len());
+
+    drop(silent_pod);
+    failing(&lab, &[]);
+    served_by("tcp", &three_ways(), &["outside", "p1a", "p2a"]);
+}
+
+#[test]
+fn only_its_own_node_probes_a_pod_and_if_all_fail_all_stay() {
+    let lab = lab();
+    let policy = namespaced("networking.k8s.io/v1", "NetworkPolicy", "closed")
+        .set("spec", json!({"podSelector": {"matchLabels": {"app": "web"}}}));
+    let management = FAMILIES.map(|family| family.of("management1"));
+    let strangers = format!(
+        "ip saddr != {} counter; tcp dport 8080 ip6 saddr != {} counter",
+        management[0], management[1]
+    );
+    let counting = treat("p1a", &strangers);
+    lab.apply(all![web().ingress(INGRESS), pods(&["p1a", "p2a", "p3a"]), policy]);
+    run_example(PAGE, "health-check=http");
+    let dead = treat("p2a", "drop");
+    failing(&lab, &["p2a"]);
+    drop(dead);
+    failing(&lab, &[]);
+    assert_eq!(sh("p1a", "nft list table inet treat").matches("packets 0 ").count(), 2);
+    drop(counting);
+
+    // These pods lie to their probes alone, and go on serving clients.
+    lab.kubectl("delete networkpolicy closed");
+    let deaf = [("p1a", "management1"), ("p2a", "management2"), ("p3a", "management3")].map(
+        |(pod, prober)| {
+            let [v4, v6] = FAMILIES.map(|family| family.of(prober));
+            treat(pod, &format!("ip saddr {v4} drop; tcp dport 8080 ip6 saddr {v6} drop"))
+        },
+    );
+    failing(&lab, &["p1a", "p2a", "p3a"]);
+    served_by("tcp", &three_ways(), &["p1a", "p2a", "p3a"]);
+    drop(deaf);
+}
+
+/// How long after its death a backend still gets connections.
+#[test]
+#[ignore = "a benchmark"]
+fn benchmark() {
+    let lab = lab();
+    let service = without_selector().annotate("ovn-nb-agent/health-check", "tcp");
+    lab.apply(all![service, slices("web", &["p1a", "p2a", "outside"], 8080)]);
+    for (place, rule) in [("p1a", "drop"), ("p1a", "reject with tcp reset"), ("outside", "drop")] {
+        let mut milliseconds = Vec::new();
+        for _ in 0..setting("ROUNDS", 5) {
+            served_by("tcp", &three_ways(), &["outside", "p1a", "p2a"]);
+            let streams = three_ways().map(|way| {
+                let targets = FAMILIES.map(|family| way.target(family)).join(" ");
+                Background::start(way.client, &format!("STAMP=1 peer stream {targets}"))
+            });
+            let death = UNIX_EPOCH.elapsed().unwrap().as_millis();
+            let dead = treat(place, rule);
+            failing(&lab, &[place]);
+            settle(&lab);
+            let rounds = streams.into_iter().flat_map(Background::finish);
+            let failed =
+                rounds.filter(|round| round.contains("timeout") || round.contains("refused"));
+            let starts =
+                failed.map(|round| round.split(',').next().unwrap().parse::<u128>().unwrap());
+            milliseconds.push(starts.max().unwrap() - death);
+            drop(dead);
+            failing(&lab, &[]);
+        }
+        println!("{place}, {rule}: the last lost connection began after {milliseconds:?} ms");
+    }
+}
