@@ -124,6 +124,7 @@ agent() { # NUMBER
   if ! ip link show wire &>/dev/null; then
     wire wire "$1" 198.18.0.2
     ip address add "192.0.2.$1/24" dev wire
+    ip address add "2001:db8::$1/64" dev wire nodad
     for n in $SANDBOX_NODES; do ip route add "10.244.$n.0/24" via "192.0.2.1$n"; done
   fi
   wait_for "the cluster's objects" test -e /shared/registered

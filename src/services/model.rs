@@ -155,9 +155,8 @@ impl<'a> Model<'a> {
         let consistent_hash = slots::consistent_hash(service);
         let is_weighted = slots::is_weighted(name, state);
         let depends_on_client = consistent_hash.is_some() || (affinity.is_some() && is_weighted);
-        let host_may_pick = depends_on_client
-            && network.is_none()
-            && host_route(name, state) == HostRoute::ViaSwitch;
+        let host_may_pick =
+            depends_on_client && network.is_none() && has_only_pods(name, state, settings);
         let mut model = Self {
             name,
             network,
@@ -310,14 +309,25 @@ fn share_obstacle(giver: &Service, named: &Name, state: &State) -> Option<String
 }
 
 fn host_route(service: &Name, state: &State) -> HostRoute {
-    let is_pod = |endpoint: &Endpoint| {
-        let node = endpoint.node.as_ref().and_then(|name| state.node(name));
-        node.is_some_and(|node| {
-            node.pod_subnets.iter().any(|subnet| subnet.contains(&endpoint.address))
-        })
-    };
     let mut endpoints = state.slices_of(service).flat_map(|slice| &slice.endpoints);
-    if endpoints.all(is_pod) { HostRoute::ViaSwitch } else { HostRoute::Direct }
+    let are_pods = endpoints.all(|endpoint| is_pod_of_its_node(endpoint, state));
+    if are_pods { HostRoute::ViaSwitch } else { HostRoute::Direct }
+}
+
+/// Whether all endpoints of a Service are pods. A slice that was written by hand may not name their nodes.
+fn has_only_pods(service: &Name, state: &State, settings: &Settings) -> bool {
+    let mut endpoints = state.slices_of(service).flat_map(|slice| &slice.endpoints);
+    endpoints.all(|endpoint| {
+        is_pod_of_its_node(endpoint, state)
+            || state.pod_subnets(settings).any(|subnet| subnet.contains(&endpoint.address))
+    })
+}
+
+fn is_pod_of_its_node(endpoint: &Endpoint, state: &State) -> bool {
+    let node = endpoint.node.as_ref().and_then(|name| state.node(name));
+    node.is_some_and(|node| {
+        node.pod_subnets.iter().any(|subnet| subnet.contains(&endpoint.address))
+    })
 }
 
 #[cfg(test)]

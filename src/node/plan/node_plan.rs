@@ -149,6 +149,12 @@ impl NodePlan {
             {
                 self.update_service(name, inputs);
             }
+            // Whether the host may pick a backend depends on the other nodes' subnets.
+            if changed.nodes {
+                for name in state.controlled() {
+                    self.update_service(name, inputs);
+                }
+            }
         }
         let with_other_ports = self.egress_with_changed_ports(changed, state);
         for name in &with_other_egress {

@@ -35,9 +35,8 @@ fn a_ready_but_dead_backend_gets_no_connections_and_comes_back() {
     let closed_outside = treat("outside", "reject with tcp reset");
     failing(&lab, &["p1a", "outside"]);
     served_by("tcp", &three_ways(), &["p2a"]);
-    assert!(
-        sh(&zones()[0], "ovn-nb-agent explain default/web").contains("(fails its health check)")
-    );
+    let explanation = sh(&zones()[0], "ovn-nb-agent explain default/web");
+    assert!(explanation.contains("Health check tcp: failing at"), "{explanation}");
 
     // Neither a new leader nor a restarted prober lets a dead backend in, or misses its return.
     let mut watch = Background::start(
