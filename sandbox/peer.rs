@@ -8,7 +8,7 @@
 //! peer batch SECONDS TIMEOUT            asks each `KIND TARGET` of stdin, spread over this time
 //! peer stream TARGET...                 new connections, one to each every PACE_MS, until stdin closes
 //! peer time TARGET...                   one connection to each in turn, with the milliseconds that it took to open
-//! peer hold TARGET...                   one connection to each, used when stdin closes
+//! peer hold TARGET...                   one connection to each, used when stdin closes; see `hold`
 //! peer arp INTERFACE ADDRESS...         the nodes that answer ARP or NDP for each, ten times a second, until stdin closes
 //! ```
 //!
@@ -35,6 +35,8 @@ use socket2::{Domain, Protocol, Socket, Type};
 const DEFAULT_PORT: u16 = 8080;
 const ARP: u16 = EtherType::ARP.0;
 const TIMEOUT: Duration = Duration::from_secs(2);
+/// A held connection may have to wait out a few retransmissions.
+const HELD_TIMEOUT: Duration = Duration::from_secs(8);
 /// The time between the connections of a stream.
 const STREAM_PACE: Duration = Duration::from_millis(20);
 /// What ends a request, as it does in HTTP, so that curl is a client too.
@@ -100,17 +102,7 @@ fn main() -> anyhow::Result<()> {
                 );
             }
         }
-        ["hold", ref targets @ ..] => {
-            let mut sockets = Vec::new();
-            for target in targets {
-                sockets.push(open(TCP, target.parse()?, None, TIMEOUT)?);
-            }
-            println!("open");
-            wait_for_stdin();
-            for socket in sockets {
-                println!("{}", outcome(exchange(TCP, socket)));
-            }
-        }
+        ["hold", ref targets @ ..] => hold(targets)?,
         ["arp", interface, ref addresses @ ..] => {
             resolve(
                 interface,
@@ -118,6 +110,31 @@ fn main() -> anyhow::Result<()> {
             )?;
         }
         _ => bail!("usage: peer serve|ask|flows|batch|stream|time|hold|arp …"),
+    }
+    Ok(())
+}
+
+/// With PACE_MS, each connection sends a byte that often while it is held. REPLY_BYTES pads the reply.
+fn hold(targets: &[&str]) -> anyhow::Result<()> {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<usize>()).transpose();
+    let kind = Kind { reply_padding: number("REPLY_BYTES")?.unwrap_or(0), ..TCP };
+    let mut sockets = Vec::new();
+    for target in targets {
+        sockets.push(open(kind, target.parse()?, None, TIMEOUT)?);
+    }
+    println!("open");
+    let input = thread::spawn(wait_for_stdin);
+    if let Some(pace) = number("PACE_MS")? {
+        while !input.is_finished() {
+            // A connection that fails here fails its exchange too.
+            sockets.iter_mut().for_each(|socket| drop(socket.write_all(b" ")));
+            thread::sleep(Duration::from_millis(pace as u64));
+        }
+    }
+    input.join().ok();
+    for socket in sockets {
+        socket.set_read_timeout(Some(HELD_TIMEOUT))?;
+        println!("{}", outcome(exchange(kind, socket)));
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use itertools::Itertools;
@@ -34,6 +35,8 @@ pub struct Settings {
     pub metallb: Option<MetalLbSettings>,
     /// Whether nodes announce despite the label that excludes them from external load balancers.
     pub ignore_exclude_lb: bool,
+    /// How long a node keeps its connections to an address that has moved away. Zero keeps none.
+    pub drain_time: Duration,
 }
 
 #[derive(Debug, Clone)]

@@ -9,7 +9,8 @@ use super::logging::{Lifetime, Logging};
 use super::output::Exit;
 use super::settings::Fallback;
 use super::{
-    apply, check, cleanup, crds, doctor, explain, hand_over, node, output, plan, run, uninstall,
+    apply, check, cleanup, crds, doctor, drain, explain, hand_over, node, output, plan, run,
+    uninstall,
 };
 use crate::config::{DAEMON_HEADINGS, NODE_HEADING};
 use crate::handover::api::Direction;
@@ -41,6 +42,7 @@ enum Command {
     HandOver(hand_over::HandOver),
     /// Gives Services back to ovnkube, after saying what that changes
     HandBack(hand_over::HandOver),
+    Drain(drain::Drain),
     Uninstall(uninstall::Uninstall),
     Cleanup(cleanup::Cleanup),
     Node(node::Node),
@@ -138,6 +140,7 @@ impl Command {
             Self::Explain(explain) => explain.source.setting_sources(),
             Self::Doctor(doctor) => doctor.cluster.setting_sources(),
             Self::HandOver(command) | Self::HandBack(command) => command.cluster.setting_sources(),
+            Self::Drain(drain) => drain.cluster.setting_sources(),
             Self::Uninstall(uninstall) => uninstall.setting_sources(),
             Self::Cleanup(cleanup) => cleanup.setting_sources(),
             Self::Crds(_) | Self::Completions { .. } => return Ok(()),
@@ -156,6 +159,7 @@ impl Command {
             Self::Doctor(doctor) => doctor.execute().await,
             Self::HandOver(hand_over) => hand_over.execute(Direction::Over).await,
             Self::HandBack(hand_back) => hand_back.execute(Direction::Back).await,
+            Self::Drain(drain) => drain.execute().await,
             Self::Uninstall(uninstall) => uninstall.execute().await.map(|()| Exit::Fine),
             Self::Cleanup(cleanup) => cleanup.execute().await.map(|()| Exit::Fine),
             Self::Node(node) => node.execute().await.map(|()| Exit::Fine),

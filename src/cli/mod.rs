@@ -6,6 +6,7 @@ mod cleanup;
 mod crds;
 mod daemon;
 mod doctor;
+mod drain;
 mod explain;
 mod flags;
 mod hand_over;

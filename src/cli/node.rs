@@ -13,7 +13,7 @@ use super::flags::{
 use super::kubernetes::Kubernetes;
 use crate::cluster::{Informer, State, Watches};
 use crate::handover::cleanup;
-use crate::inspect::http::{self, Loops};
+use crate::inspect::http::{self, Loops, ThisNode};
 use crate::kube::Recorder;
 use crate::node::{self, FromNb, Host, StateDir};
 use crate::offline::once;
@@ -74,7 +74,9 @@ impl Node {
         let settings = &self.watching.apply_to(programming.settings())?;
         let client = &self.kubernetes.client().await?;
         let metrics = &Metrics::default();
-        let questions = http::serve(self.monitoring.listen, client, settings, metrics)?;
+        let this_node = ThisNode { name: name.clone(), ovs: config.open_vswitch() };
+        let questions =
+            http::serve(self.monitoring.listen, Some(this_node), client, settings, metrics)?;
         let informer =
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
         let has_own_nb = |state: &State| {

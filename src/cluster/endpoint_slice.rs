@@ -41,6 +41,7 @@ pub struct SlicePort {
 pub struct Endpoint {
     pub address: IpAddr,
     pub condition: Condition,
+    pub is_terminating: bool,
     pub node: Option<Text>,
     hints: Option<Box<Hints>>,
 }
@@ -206,5 +207,6 @@ fn endpoint(family: Option<Family>, raw: RawEndpoint) -> Result<Endpoint, Invali
     let hints = raw
         .hints
         .map(|raw| Box::new(Hints { zones: names(raw.for_zones), nodes: names(raw.for_nodes) }));
-    Ok(Endpoint { address, condition, node: raw.node_name, hints })
+    let is_terminating = terminating == Some(true);
+    Ok(Endpoint { address, condition, is_terminating, node: raw.node_name, hints })
 }

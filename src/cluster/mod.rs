@@ -22,7 +22,7 @@ pub use self::endpoint_slice::{Condition, Endpoint, EndpointSlice};
 pub use self::frontend::{Claim, Frontend, FrontendKind, Port};
 pub use self::informer::Informer;
 pub use self::namespace::Namespace;
-pub use self::node::{EXCLUDE_LABEL, Node, ZONE_LABEL};
+pub use self::node::{DRAINED_LABEL, EXCLUDE_LABEL, Node, SPREADING_LABEL, ZONE_LABEL};
 pub use self::pod::Pod;
 pub use self::service::{
     ALWAYS_PROGRAMMED_ANNOTATION, EJECTION_ANNOTATION, FAILOVER_ANNOTATION, Ingress, PROXY_LABEL,

@@ -16,6 +16,9 @@ use crate::util::{Text, is_name};
 
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+/// The `drain` command sets these two.
+pub const DRAINED_LABEL: &str = "ovn-nb-agent/drained";
+pub const SPREADING_LABEL: &str = "ovn-nb-agent/spreading";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Node {
@@ -53,6 +56,33 @@ impl Node {
     pub fn is_control_plane(&self) -> bool {
         let roles = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
         roles.into_iter().any(|label| self.labels.contains_key(label))
+    }
+
+    /// Whether the node should get no new outside connections at all. The label counts only beside a cordon, so that
+    /// `kubectl uncordon` ends a drain.
+    pub fn is_drained(&self) -> bool {
+        self.cordoned && self.labels.contains_key(DRAINED_LABEL)
+    }
+
+    /// Whether the node should give up the addresses that it has more than others.
+    pub fn is_spreading(&self) -> bool {
+        self.labels.contains_key(SPREADING_LABEL)
+    }
+
+    fn gateway_address(&self, family: Family) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|&address| family.has(address))
+    }
+
+    /// The subnet of the link that the gateway bridge is on.
+    pub fn gateway_link(&self, family: Family) -> Option<IpNet> {
+        let address = self.gateway_address(family)?;
+        self.links.iter().copied().find(|link| link.contains(&address))
+    }
+
+    /// The address of another node's gateway bridge, if that is on the same link as this node's.
+    pub fn neighbour_address(&self, other: &Self, family: Family) -> Option<IpAddr> {
+        let link = self.gateway_link(family)?;
+        other.gateway_address(family).filter(|address| link.contains(address))
     }
 
     pub fn next_hops(&self) -> impl Iterator<Item = IpAddr> {

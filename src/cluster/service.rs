@@ -14,8 +14,8 @@ use crate::idling::api::Idling;
 use crate::kube::Labels;
 use crate::kube::object::{self, Invalid, Kind, Metadata, each, raw_object, word};
 use crate::ovnkube::keys::LOCAL_FALLBACK_ANNOTATION;
-use crate::pools::api::{GrantRecord, PoolAnnotations};
-use crate::services::api::TrafficControls;
+use crate::pools::api::{Draining, GrantRecord, PoolAnnotations};
+use crate::services::api::{ForwardingMode, TrafficControls};
 use crate::settings::Served;
 use crate::util::net::{self, Family, Protocol};
 use crate::util::text::cut_short;
@@ -192,7 +192,16 @@ impl Service {
         self.pool.as_ref()?.announcer.as_deref()
     }
 
-    /// Whether the Service's pods see outside clients' own addresses.
+    /// The record of a recent move of the ingress IPs, if there is one.
+    pub fn draining(&self) -> Option<&Draining> {
+        Some(&self.pool.as_ref()?.draining).filter(|record| !record.is_empty())
+    }
+
+    pub fn asks_for_direct_return(&self) -> bool {
+        self.controls().forwarding_mode == ForwardingMode::Dsr
+    }
+
+    /// Whether the Service's policy has its pods see outside clients' own addresses.
     pub fn keeps_client_address(&self) -> bool {
         self.external_policy == TrafficPolicy::Local && self.is_exposed()
     }

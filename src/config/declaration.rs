@@ -84,6 +84,10 @@ pub struct Config {
     /// Announce also from nodes labelled node.kubernetes.io/exclude-from-external-load-balancers
     #[arg(long, help_heading = "Pools")]
     ignore_exclude_lb: bool,
+    /// How long a node keeps its connections to an address that has moved away; 0 resets them
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
+    #[arg(help_heading = "Pools")]
+    drain_time: Duration,
     /// Serve MetalLB's pools, advertisements and BGP peers in its place
     #[arg(long, help_heading = "Pools")]
     metallb: bool,
@@ -224,6 +228,7 @@ impl Config {
             watches_only_labelled: false,
             metallb: if self.metallb { Some(metallb) } else { None },
             ignore_exclude_lb: self.ignore_exclude_lb,
+            drain_time: self.drain_time,
         }
     }
 

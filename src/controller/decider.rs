@@ -2,6 +2,7 @@
 
 use super::addresses::Addresses;
 use super::decision::{Decision, DecisionInputs};
+use super::drains::Drains;
 use super::frr;
 use super::hosts::Hosts;
 use super::idling::Waking;
@@ -9,7 +10,7 @@ use super::traffic_controls::Checks;
 use crate::cluster::State;
 use crate::egress::EgressServices;
 use crate::kube::ObjectEvent;
-use crate::pools::bgp::Bgp;
+use crate::pools::bgp::{self, Bgp};
 use crate::services::{self, Inputs};
 use crate::settings::Settings;
 use crate::topology::ForeignVips;
@@ -21,6 +22,7 @@ pub struct Decider {
     pub egress: EgressServices,
     pub hosts: Hosts,
     pub addresses: Addresses,
+    pub drains: Drains,
     pub waking: Waking,
     pub checks: Checks,
 }
@@ -31,6 +33,7 @@ impl Decider {
             egress: EgressServices::new(state, settings),
             hosts: Hosts::default(),
             addresses,
+            drains: Drains::default(),
             waking: Waking::default(),
             checks: Checks::default(),
         }
@@ -41,17 +44,28 @@ impl Decider {
         let DecisionInputs { state, settings, metrics, reachability, pending, .. } = inputs;
         let mut decision = Decision::default();
         self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
+        let succession = |name| self.hosts.succession(name, &self.egress, state);
+        let mut bgp = None;
+        if inputs.has_listed_bgp && !state.lacks_bgp_kind() {
+            bgp = Bgp::new(state, settings, &self.egress, reachability, succession);
+        }
+        let routes = bgp.as_mut().map(bgp::configurations);
+        let mut for_routes = Decision::default();
+        if let (Some(bgp), Some(routes)) = (bgp, &routes) {
+            frr::configure(bgp, routes, state, pending, &mut for_routes);
+        }
+        // An object gets one patch at a time, so a move is recorded before its announcer is.
+        let drains = self.drains.record(inputs, &self.hosts, routes.as_ref());
+        decision.patches.extend(drains.for_moves);
         self.hosts.record(state, &self.egress, settings, &mut decision);
         self.checks.record(state, settings, &mut decision);
-        let succession = |name| self.hosts.succession(name, &self.egress, state);
-        if inputs.has_listed_bgp
-            && !state.lacks_bgp_kind()
-            && let Some(bgp) = Bgp::new(state, settings, &self.egress, reachability, succession)
-        {
-            frr::configure(bgp, state, pending, &mut decision);
+        if !drains.hold_routes {
+            decision.patches.append(&mut for_routes.patches);
         }
+        decision.warnings.append(&mut for_routes.warnings);
         self.addresses.allocate(inputs, &mut decision);
         self.waking.mark(state, settings, &mut decision);
+        decision.patches.extend(drains.others);
         decision.warnings.extend(ejections(state).chain(restorations(state)));
         decision
     }

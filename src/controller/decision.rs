@@ -1,5 +1,7 @@
 //! What goes into one of the leader's decisions, and what comes out.
 
+use k8s_openapi::jiff::Timestamp;
+
 use super::patcher::{Patch, PendingPatches};
 use crate::cluster::State;
 use crate::failover::election::reachability::Reachability;
@@ -14,6 +16,7 @@ pub struct DecisionInputs<'a> {
     pub metrics: &'a Metrics,
     pub reachability: &'a Reachability,
     pub pending: &'a PendingPatches,
+    pub now: Timestamp,
     /// Whether the latest list of the Services has arrived.
     pub has_listed_services: bool,
     /// Whether all that the nodes' BGP configurations depend on has been listed.

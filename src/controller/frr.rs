@@ -1,5 +1,7 @@
 //! Keeps the nodes' `FRRConfiguration`s, and the Secrets that those name.
 
+use std::collections::BTreeMap;
+
 use serde_json::json;
 
 use super::decision::Decision;
@@ -7,11 +9,18 @@ use super::patcher::{Patch, PendingPatches, Target, Verb};
 use crate::cluster::State;
 use crate::kube::ObjectEvent;
 use crate::pools::api::PasswordSecret;
+use crate::pools::api::metallb::frr::FrrConfiguration;
 use crate::pools::bgp::{self, Bgp};
+use crate::util::Name;
 
-pub fn configure(mut bgp: Bgp, state: &State, pending: &PendingPatches, decision: &mut Decision) {
+pub fn configure(
+    mut bgp: Bgp,
+    desired: &BTreeMap<Name, FrrConfiguration>,
+    state: &State,
+    pending: &PendingPatches,
+    decision: &mut Decision,
+) {
     let present = &state.metallb.frr_configurations;
-    let desired = bgp::configurations(&mut bgp);
     let copies = bgp::secret_copies(&bgp);
     let mut puts = Vec::new();
     let mut refusal = None;
@@ -26,12 +35,12 @@ pub fn configure(mut bgp: Bgp, state: &State, pending: &PendingPatches, decision
     }
     // frr-k8s refuses a node's whole configuration while a Secret that it names is missing.
     if puts.is_empty() && refusal.is_none() {
-        for (name, configuration) in &desired {
+        for (name, configuration) in desired {
             if present.get(name) != Some(configuration) {
                 puts.push((Target::FrrConfiguration(name.clone()), configuration.object(name)));
             }
         }
-        let unwanted = bgp::obsolete(&bgp, &desired).into_iter().cloned();
+        let unwanted = bgp::obsolete(&bgp, desired).into_iter().cloned();
         let mut deletions: Vec<_> = unwanted.map(Target::FrrConfiguration).collect();
         if puts.is_empty() && deletions.is_empty() {
             for (name, secret) in state.metallb.secrets.iter() {

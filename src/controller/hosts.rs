@@ -173,6 +173,10 @@ impl Hosts {
         }
     }
 
+    pub fn announcer(&self, name: &Name) -> Option<&str> {
+        self.holder(name, Role::Announcer).node
+    }
+
     fn holder(&self, name: &Name, role: Role) -> Elected<'_> {
         let Some(holder) = self.holders.get(&(name.clone(), role)) else {
             return Elected { node: None, failover_order: &[], replaced: None };

@@ -10,6 +10,7 @@ mod annotations;
 mod corrections;
 mod decider;
 mod decision;
+mod drains;
 mod fencing;
 mod filters;
 mod frr;

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use itertools::{Itertools, chain};
+use k8s_openapi::jiff::Timestamp;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
@@ -154,11 +155,12 @@ impl<'a> Term<'a> {
         }
     }
 
-    /// When a field that another controller kept overwriting may be written again, or a Service has waited too
-    /// long for its first pod.
+    /// When a field that another controller kept overwriting may be written again, a Service has waited too
+    /// long for its first pod, or a drain ends.
     fn deadline(&self) -> Option<Instant> {
-        let Decider { hosts, addresses, waking, .. } = &self.decider;
-        chain!(hosts.deadline(), addresses.deadline(), waking.next_deadline).min()
+        let Decider { hosts, addresses, waking, drains, .. } = &self.decider;
+        chain!(hosts.deadline(), addresses.deadline(), waking.next_deadline, drains.next_deadline)
+            .min()
     }
 
     fn decide(&mut self, state: &State) {
@@ -171,6 +173,7 @@ impl<'a> Term<'a> {
             metrics,
             reachability: &self.prober.reachability,
             pending: &self.patcher.pending,
+            now: Timestamp::now(),
             has_listed_services: watches.have_loaded::<Service>(),
             has_listed_bgp: watches.have_loaded_bgp() && watches.have_loaded::<Pod>(),
         });

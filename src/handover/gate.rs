@@ -222,6 +222,9 @@ fn controls_in_words(service: &Service, model: &Model) -> Vec<String> {
     if model.consistent_hash.is_some() {
         effects.push("a consistent hash picks the backend".into());
     }
+    if model.frontends.iter().any(|served| served.direct.is_some()) {
+        effects.push("direct server return keeps outside clients' addresses".into());
+    }
     if service.has_port_ranges() {
         effects.push(format!("the ports {} are served", controls.port_ranges));
     }

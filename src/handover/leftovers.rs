@@ -18,13 +18,18 @@ use crate::pools::api::metallb::frr::{self, FrrConfiguration};
 use crate::pools::api::metallb::status::{ConfigurationState, ServiceBgpStatus, ServiceL2Status};
 use crate::pools::api::metallb::{IpAddressPool, LAST_GOOD_SPEC_ANNOTATION};
 use crate::pools::api::{
-    ANNOUNCER_ANNOTATION, ExternalIpPool, GRANTED_ANNOTATION, SPEAKER_NODES_ANNOTATION,
+    ANNOUNCER_ANNOTATION, DRAINING_ANNOTATION, ExternalIpPool, GRANTED_ANNOTATION,
+    SPEAKER_NODES_ANNOTATION,
 };
+use crate::services::api::{FAILING_ANNOTATION, LAST_VALID_ANNOTATION};
 use crate::settings::{MetalLbSettings, Settings};
 use crate::util::Name;
 
-const SERVICE_ANNOTATIONS: [&str; 6] = [
+const SERVICE_ANNOTATIONS: [&str; 9] = [
     ANNOUNCER_ANNOTATION,
+    DRAINING_ANNOTATION,
+    FAILING_ANNOTATION,
+    LAST_VALID_ANNOTATION,
     FAILOVER_ANNOTATION,
     LAST_GOOD_ANNOTATION,
     FENCE_ANNOTATION,

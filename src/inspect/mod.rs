@@ -2,11 +2,12 @@
 //!
 //! Start with `explain/answer.rs`. [`plan`] shows the operations that the writer would send, and [`check`]
 //! also judges what the rows in NB do to traffic (`effect.rs`). [`http`] is how a running agent gives
-//! those answers, and [`doctor`] checks an install.
+//! those answers, [`doctor`] checks an install, and [`drain`] says what would leave a node.
 
 mod announcement;
 pub mod check;
 pub mod doctor;
+pub mod drain;
 mod effect;
 pub mod explain;
 pub mod http;

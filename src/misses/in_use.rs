@@ -2,10 +2,8 @@
 
 use std::collections::HashSet;
 
-use anyhow::Context;
-
 use crate::services::on_demand::Trap;
-use crate::util::command::for_each_line;
+use crate::util::conntrack::{self, values, words};
 use crate::util::net::Family;
 use crate::util::ovs::OpenVswitch;
 
@@ -17,30 +15,16 @@ pub async fn destinations(
     let mut found = HashSet::new();
     let note =
         |line: &str| found.extend(traps_in(line).into_iter().filter(|&trap| is_relevant(trap)));
-    let datapath = ovs.vsctl(&["get", "Bridge", &ovs.integration_bridge, "datapath_type"]).await?;
-    if datapath.trim() == "netdev" {
-        // The userspace datapath has a table of its own. `ovs-appctl` cannot read a pidfile from another PID namespace.
-        let folder = ovs.folder();
-        let pidfile = folder.join("ovs-vswitchd.pid");
-        let pid = std::fs::read_to_string(&pidfile)
-            .with_context(|| format!("cannot read {}", pidfile.display()))?;
-        let target = format!("--target={}/ovs-vswitchd.{}.ctl", folder.display(), pid.trim());
-        for_each_line("ovs-appctl", &[&target, "dpctl/dump-conntrack", "netdev@ovs-netdev"], note)
-            .await?;
-    } else {
-        for_each_line("conntrack", &["-L"], note).await?;
-    }
+    conntrack::for_each_in_datapath(ovs, note).await?;
     Ok(found)
 }
 
-/// The traps that would match one connection. Both programs print its protocol first, and its original direction
-/// before the other.
+/// The traps that would match one connection.
 fn traps_in(line: &str) -> Vec<Trap> {
-    let words = || line.split([' ', ',', '(', ')']);
-    let value = |key: &str| words().find_map(|word| word.strip_prefix(key));
+    let value = |key| values(line, key).next();
     let Some(address) = value("dst=").and_then(|text| text.parse().ok()) else { return Vec::new() };
     let mut traps = vec![Trap::Address(address)];
-    if words().next() == Some("tcp")
+    if words(line).next() == Some("tcp")
         && let Some(port) = value("dport=").and_then(|text| text.parse().ok())
     {
         traps.push(Trap::NodePort(Family::of(address), port));

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
 use itertools::{Itertools, chain};
@@ -14,6 +15,7 @@ use super::state_file::StateFile;
 use super::status::{NodeAgent, repairs};
 use crate::cluster::{Changed, Node};
 use crate::failover::api::MacsByNode;
+use crate::failover::drains::next_hop;
 use crate::failover::liveness::{AgentStatus, Members, Participant};
 use crate::pools::l2::{Announced, Announcer, Duties, Duty, Interfaces};
 use crate::util::Text;
@@ -22,6 +24,9 @@ use crate::util::net::Mac;
 
 /// This many MAC addresses fit into one message to a peer.
 const MAX_REPORTED_MACS: usize = 32;
+
+/// How long a new announcer waits for the rules that pass older connections on, before it would rather reset those.
+const MAX_WAIT_FOR_PASSING: Duration = Duration::from_secs(2);
 
 /// All that the loop knows of the cluster, and so all that it needs in order to resume.
 #[derive(Default, Serialize, Deserialize)]
@@ -49,6 +54,8 @@ pub struct Announcing<'a> {
     is_live: bool,
     announcers: BTreeMap<String, Announcer>,
     egress_hosts: EgressHosts,
+    /// Since when this node has had to announce each of its addresses.
+    due_since: BTreeMap<IpAddr, Instant>,
 }
 
 impl<'a> Announcing<'a> {
@@ -68,6 +75,7 @@ impl<'a> Announcing<'a> {
             is_live: false,
             announcers: BTreeMap::new(),
             egress_hosts: EgressHosts::default(),
+            due_since: BTreeMap::new(),
         }
     }
 
@@ -76,6 +84,7 @@ impl<'a> Announcing<'a> {
         let subscription = informer.subscribe();
         let mut repair = repairs();
         let mut withheld = self.agent.withheld.subscribe();
+        let mut passing = self.agent.passing.subscribe();
         self.agent.withheld.send_replace(self.knowledge.announced.withheld.clone());
         if let Some(peers) = self.peers {
             peers.recall(self.knowledge.peer_macs.clone(), self.knowledge.missed.clone());
@@ -93,6 +102,7 @@ impl<'a> Announcing<'a> {
                     is_dirty = true;
                 }
                 Ok(()) = withheld.changed() => is_dirty = true,
+                Ok(()) = passing.changed() => is_dirty = true,
                 Some(Some(resumed)) = resumed_peer => self.knowledge.announced.object_to(&resumed),
             }
             let changed = subscription.take();
@@ -231,7 +241,7 @@ impl<'a> Announcing<'a> {
     }
 
     /// What to do on each interface.
-    fn duties(&self) -> BTreeMap<String, Duties> {
+    fn duties(&mut self) -> BTreeMap<String, Duties> {
         let mut by_interface = BTreeMap::<_, Duties>::new();
         if !self.may_announce() {
             self.agent.metrics.announced.set(0);
@@ -240,9 +250,17 @@ impl<'a> Announcing<'a> {
         let state = &self.agent.informer.state();
         let default_interface = BTreeSet::from([self.default_interface().to_owned()]);
         let duties = self.knowledge.announced.duties(self.agent.node, state);
-        let announced = duties.values().filter(|duty| !matches!(duty, Duty::AnswerFor(_)));
-        self.agent.metrics.announced.set(announced.count() as i64);
+        let announced = duties.iter().filter(|(_, duty)| !matches!(duty, Duty::AnswerFor(_)));
+        let announced_addresses = announced.map(|(&address, _)| address).collect_vec();
+        self.agent.metrics.announced.set(announced_addresses.len() as i64);
+        let due = |&address| {
+            (address, self.due_since.get(&address).copied().unwrap_or_else(Instant::now))
+        };
+        self.due_since = announced_addresses.iter().map(due).collect();
         for (address, duty) in duties {
+            if self.awaits_passing(address) {
+                continue;
+            }
             for interface in self.knowledge.interfaces.get(&address).unwrap_or(&default_interface) {
                 let duty = match duty {
                     Duty::Announce if self.is_live => Duty::Announce,
@@ -264,6 +282,14 @@ impl<'a> Announcing<'a> {
             }
         }
         by_interface
+    }
+
+    /// Whether announcing the address now would draw connections that this node cannot yet pass to their own node.
+    fn awaits_passing(&self, address: IpAddr) -> bool {
+        let NodeAgent { node, informer, passing, .. } = self.agent;
+        self.due_since.get(&address).is_some_and(|since| since.elapsed() < MAX_WAIT_FOR_PASSING)
+            && !passing.borrow().contains(&address)
+            && next_hop(node, address, &informer.state()).is_some()
     }
 
     fn report_to_peers(&self) {

@@ -1,8 +1,8 @@
 //! The node agent: all that a node's own kernel must do for Services, egress and pool addresses.
 //!
 //! Start with `run.rs`, which has its loops. `rules.rs` keeps a [`plan`] up to date, and `host.rs` puts
-//! that into nftables ([`nft`]) and the rest of the kernel ([`routing`]). `announcing.rs` answers ARP and NDP, and
-//! `endpoint_checks.rs` probes the node's own endpoints.
+//! that into nftables ([`nft`]) and the rest of the kernel ([`routing`]). `announcing.rs` answers ARP and NDP,
+//! `endpoint_checks.rs` probes the node's own endpoints, and [`passing`] passes packets on to other nodes.
 
 mod announcing;
 mod egress_hosts;
@@ -12,6 +12,7 @@ mod health;
 mod host;
 mod netlink;
 mod nft;
+mod passing;
 mod plan;
 mod routing;
 mod rules;

@@ -10,6 +10,7 @@ use super::announcing::Announcing;
 use super::endpoint_checks;
 use super::hand_back::HandBack;
 use super::host::{Host, HostOptions};
+use super::passing;
 use super::rules::{FromNb, Rules};
 use super::state_file::{ADDRESSES_FILE, RULES_FILE, StateDir};
 use super::status::NodeAgent;
@@ -46,12 +47,14 @@ pub async fn run(
     let agent = &NodeAgent::new(&state_dir.node, informer, settings, metrics, probe_port).await?;
     informer.try_to_load(API_PATIENCE).await;
     let hand_back = HandBack::new(hand_back_timeout);
+    let passing = passing::run(agent, host.ovs.clone(), from_nb.foreign.clone());
     let rules = Rules::new(agent, Host::new(host), hand_back, from_nb, state_dir.file(RULES_FILE));
     let interface = announce_interface.as_deref();
     let announcing = Announcing::new(agent, interface, peers, state_dir.file(ADDRESSES_FILE));
     tokio::select! {
         never = rules.run(inquiries) => Ok(never),
         never = announcing.run() => Ok(never),
+        never = passing => Ok(never),
         never = endpoint_checks::run(agent) => Ok(never),
     }
 }

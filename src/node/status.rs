@@ -1,4 +1,4 @@
-//! What the node agent's two loops share: their inputs, and whether both work.
+//! What the node agent's loops share: their inputs, and whether they work.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -29,6 +29,8 @@ pub struct NodeAgent<'a> {
     pub nb_works: Cell<bool>,
     /// The addresses that are not announced until the rules enforce their source ranges.
     pub withheld: watch::Sender<BTreeSet<IpAddr>>,
+    /// The addresses for which the rules that pass packets on have been written, or have failed to be.
+    pub passing: watch::Sender<BTreeSet<IpAddr>>,
     pub probe: Probe,
     errors: RefCell<Deduper<&'static str, String>>,
 }
@@ -51,6 +53,7 @@ impl<'a> NodeAgent<'a> {
             announcing_works: Cell::new(true),
             nb_works: Cell::new(true),
             withheld: watch::Sender::default(),
+            passing: watch::Sender::default(),
             probe: Probe::serve(probe_port).await?,
             errors: RefCell::default(),
         })

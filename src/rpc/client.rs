@@ -81,6 +81,18 @@ impl Agents {
         self.ask_some(question, |_| true).await
     }
 
+    /// Asks one node's own agent.
+    pub async fn ask_node<T: DeserializeOwned>(
+        &self,
+        node: &str,
+        question: &str,
+    ) -> anyhow::Result<T> {
+        let is_own = |pod: &AgentPod| pod.part == Part::Node && pod.node == node;
+        let Answers(mut answers) = self.ask_some(question, is_own).await?;
+        let (_, answer) = answers.pop().context("it has no agent")?;
+        Ok(answer.map_err(anyhow::Error::msg)?.body)
+    }
+
     /// Asks some of the pods to confirm a step of a hand-over.
     pub async fn confirm(
         &self,

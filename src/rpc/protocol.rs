@@ -1,6 +1,7 @@
 //! The questions and their answers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,17 @@ pub struct Status {
     /// Whether the agent has removed all that it made, because of an uninstall.
     pub is_uninstalled: bool,
     pub rerouted_by_ovnkube: Vec<Text>,
+}
+
+/// What a node has that a drain takes from it. The numbers are of established TCP connections.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Connections {
+    /// The addresses whose recorded announcer or egress host is this node.
+    pub announced: BTreeSet<IpAddr>,
+    /// Outside clients' connections, by the ingress IP or external IP that they go to.
+    pub incoming: BTreeMap<IpAddr, usize>,
+    /// Egress services' connections, by the address that they leave with.
+    pub egress: BTreeMap<IpAddr, usize>,
 }
 
 /// A [`Question`] as the query of a URL.

@@ -1,4 +1,5 @@
-//! The annotations with which a Service's owner controls its traffic: weights, hashing, port ranges and checks.
+//! The annotations with which a Service's owner controls its traffic: weights, hashing, direct server return, port
+//! ranges and checks.
 //!
 //! An invalid value gives way to the last valid one. Every agent must agree on that one, even after a restart, so the
 //! leader records it on the Service.
@@ -21,6 +22,8 @@ use crate::util::{Text, is_name, parse_bool};
 pub const BACKENDS_ANNOTATION: &str = "ovn-nb-agent/backends";
 const ALGORITHM_ANNOTATIONS: [&str; 2] =
     ["ovn-nb-agent/lb-algorithm", "service.cilium.io/lb-algorithm"];
+const FORWARDING_MODE_ANNOTATIONS: [&str; 2] =
+    ["ovn-nb-agent/forwarding-mode", "service.cilium.io/forwarding-mode"];
 pub const PORTS_ANNOTATION: &str = "ovn-nb-agent/ports";
 const WHOLE_IP_ANNOTATIONS: [&str; 2] = ["ovn-nb-agent/wholeIP", "networking.cozystack.io/wholeIP"];
 pub const HEALTH_CHECK_ANNOTATION: &str = "ovn-nb-agent/health-check";
@@ -42,6 +45,7 @@ pub struct TrafficControls {
     /// The Services whose endpoints take the place of this one's own, sorted by name. The list is empty if none do.
     pub shares: Vec<Share>,
     pub algorithm: Algorithm,
+    pub forwarding_mode: ForwardingMode,
     /// The ports that are served besides those of `spec.ports`.
     pub port_ranges: PortRanges,
     pub health_check: Option<HealthCheck>,
@@ -65,6 +69,14 @@ pub enum Algorithm {
     #[default]
     Random,
     Maglev,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum ForwardingMode {
+    #[default]
+    Snat,
+    /// Direct server return.
+    Dsr,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -126,6 +138,9 @@ impl TrafficControls {
             controls.read(metadata, &[BACKENDS_ANNOTATION], shares).unwrap_or_default();
         controls.algorithm =
             controls.read(metadata, &ALGORITHM_ANNOTATIONS, algorithm).unwrap_or_default();
+        controls.forwarding_mode = controls
+            .read(metadata, &FORWARDING_MODE_ANNOTATIONS, forwarding_mode)
+            .unwrap_or_default();
         controls.health_check = controls.read(metadata, &[HEALTH_CHECK_ANNOTATION], health_check);
         let ranges = if metadata.annotation(PORTS_ANNOTATION).is_some() {
             controls.read(metadata, &[PORTS_ANNOTATION], port_ranges)
@@ -210,6 +225,14 @@ fn algorithm(text: &str) -> Result<Algorithm, String> {
         "random" => Ok(Algorithm::Random),
         "maglev" => Ok(Algorithm::Maglev),
         _ => Err(format!("{text:?} is neither random nor maglev")),
+    }
+}
+
+fn forwarding_mode(text: &str) -> Result<ForwardingMode, String> {
+    match text.to_lowercase().as_str() {
+        "snat" => Ok(ForwardingMode::Snat),
+        "dsr" => Ok(ForwardingMode::Dsr),
+        _ => Err(format!("{text:?} is neither snat nor dsr")),
     }
 }
 

@@ -1,16 +1,17 @@
 //! The rules for which endpoints each client gets on each node.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::rc::Rc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::backend::Backend;
+use super::backend::{Backend, shares_in};
+use super::direct::Load;
 use super::slots::{self, HashOf, Weighted};
-use crate::cluster::{Condition, Endpoint, FrontendKind, Service, TrafficPolicy};
+use crate::cluster::{Condition, Endpoint, FrontendKind, Node, Service, State, TrafficPolicy};
 use crate::util::Text;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -19,12 +20,12 @@ pub enum Clients {
     All,
     /// Pods and nodes, which are short-circuited to the Cluster set.
     Inside,
-    /// Outside clients of a `Local` Service, whose address is kept.
+    /// Outside clients whose address is kept, by the policy `Local` or by direct server return.
     Outside,
     /// Clients of the other frontends, whom a host passes to its gateway router by way of the
     /// cluster IP. The internal policy is not meant for them.
     Forwarded,
-    /// Outside clients of a `Local` Service that falls back, on a node with no endpoint. They are masqueraded.
+    /// Such clients on a node with no endpoint, if the Service falls back. They are masqueraded.
     Fallback,
 }
 
@@ -110,6 +111,8 @@ pub struct BackendSet<'a> {
     pub by_zone: BTreeMap<&'a str, Rc<Selection>>,
     /// The selection of the nodes that neither map covers.
     pub otherwise: Rc<Selection>,
+    /// In a Local set, the nodes with endpoints that take no new connections but may have open ones.
+    pub with_unready: BTreeSet<&'a str>,
 }
 
 /// What one kind of client gets.
@@ -216,17 +219,20 @@ impl<'a> Candidates<'a> {
 
     /// What a node's pods and the node itself get, and what its gateway router's clients get.
     /// `is_forwarded` says that a cluster IP's row on the router is only for other frontends' clients.
+    /// `is_direct` says that the frontend has direct server return, in which each node serves from its own endpoints.
     pub fn traffic(
         &self,
         service: &Service,
         kind: FrontendKind,
         is_forwarded: bool,
+        is_direct: bool,
     ) -> [Traffic<'a>; 2] {
         let cluster = |clients| Traffic { clients, backend_set: self.cluster() };
         let local = |clients| Traffic { clients, backend_set: self.local() };
         let is_internal = kind.is_internal();
         let policy = if is_internal { service.internal_policy } else { service.external_policy };
         match policy {
+            _ if is_direct => [cluster(Clients::Inside), local(Clients::Outside)],
             TrafficPolicy::Cluster => [cluster(Clients::All), cluster(Clients::All)],
             TrafficPolicy::Local if !is_internal => {
                 [cluster(Clients::Inside), local(Clients::Outside)]
@@ -238,12 +244,33 @@ impl<'a> Candidates<'a> {
         }
     }
 
-    /// What a `Local` Service's outside clients get on the nodes without an endpoint, if they are not rejected.
+    /// What outside clients get on the nodes without an endpoint of their own, if they are not rejected there.
     pub fn local_fallback(&self, service: &Service, outside: &Traffic) -> Option<Traffic<'a>> {
-        if !service.has_local_fallback || outside.clients != Clients::Outside {
+        // Under `Cluster`, such a node serves the clients that direct server return cannot pass on.
+        let falls_back =
+            service.has_local_fallback || service.external_policy == TrafficPolicy::Cluster;
+        if !falls_back || outside.clients != Clients::Outside {
             return None;
         }
         Some(Traffic { clients: Clients::Fallback, backend_set: self.cluster() })
+    }
+
+    /// What each living node has of the endpoints. A drained node takes no new connections while another can.
+    pub(super) fn loads(&self, state: &State) -> Rc<[Load]> {
+        let mut parts = shares_in(self.cluster().otherwise.slots());
+        let mut by_node = BTreeMap::new();
+        for candidate in self.all.iter().filter(|candidate| !candidate.is_ejected) {
+            let Some(node) = &candidate.endpoint.node else { continue };
+            let load =
+                by_node.entry(node).or_insert(Load { node: node.clone(), part: 0.0, endpoints: 0 });
+            load.part += parts.remove(&candidate.weighted.backend).unwrap_or(0.0);
+            load.endpoints += 1;
+        }
+        let is_drained = |load: &Load| state.node(&load.node).is_some_and(Node::is_drained);
+        if by_node.values().any(|load| load.part > 0.0 && !is_drained(load)) {
+            by_node.values_mut().filter(|load| is_drained(load)).for_each(|load| load.part = 0.0);
+        }
+        by_node.into_values().collect()
     }
 
     /// The Cluster set, which has the endpoints of all nodes, narrowed by their hints.
@@ -258,6 +285,7 @@ impl<'a> Candidates<'a> {
                 by_node: self.select_by_hints(Endpoint::for_nodes, Rule::NodeHint),
                 by_zone: self.select_by_hints(Endpoint::for_zones, Rule::ZoneHint),
                 otherwise,
+                with_unready: BTreeSet::new(),
             })
         };
         self.cluster.get_or_init(choose).clone()
@@ -277,7 +305,16 @@ impl<'a> Candidates<'a> {
                 }
             }
             let otherwise = self.none(Rule::NoLocalEndpoint);
-            Rc::new(BackendSet { is_local: true, by_node, by_zone: BTreeMap::new(), otherwise })
+            let unready = self.having(Condition::Unready);
+            let with_unready =
+                unready.filter_map(|candidate| candidate.endpoint.node.as_deref()).collect();
+            Rc::new(BackendSet {
+                is_local: true,
+                by_node,
+                by_zone: BTreeMap::new(),
+                otherwise,
+                with_unready,
+            })
         };
         self.local.get_or_init(choose).clone()
     }

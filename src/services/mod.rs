@@ -10,6 +10,7 @@
 //! | `endpoints.rs` | Which endpoints can serve each port? |
 //! | `backends.rs` | Which [`Backend`]s does each client get on each node? |
 //! | `slots.rs` | How are connections divided among those, by weight or by a consistent hash? |
+//! | `direct.rs` | With direct server return, which node gets each flow? |
 //! | `health.rs` | Which endpoints get an active check? |
 //! | `source_ranges.rs` | Which clients are allowed? |
 //!
@@ -20,6 +21,7 @@ pub mod api;
 mod backend;
 mod backends;
 mod claims;
+pub mod direct;
 mod endpoints;
 mod frozen;
 pub mod hand_over;

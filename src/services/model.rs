@@ -11,6 +11,7 @@ use super::affinity;
 use super::api::Share;
 use super::backends::{Omission, Rule, Selection, Traffic};
 use super::claims::Claimant;
+use super::direct::{self, Load};
 use super::endpoints::Endpoints;
 use super::hand_over::hazard;
 use super::port_ranges::GrantedRanges;
@@ -23,9 +24,11 @@ use crate::settings::{Served, Settings};
 use crate::util::Name;
 use crate::util::net::Family;
 use crate::util::ports::PortRanges;
+use crate::util::text::some_of;
 
 /// Kubernetes' longest affinity, which ovnkube takes to mean "for ever" (`getSessionAffinityTimeOut`).
 const AFFINITY_FOR_EVER: u32 = 86_400;
+const MAX_NODES_NAMED: usize = 5;
 
 pub struct Model<'a> {
     pub name: &'a Name,
@@ -66,6 +69,8 @@ pub struct ServedFrontend<'a> {
     pub outside: Traffic<'a>,
     /// What those clients get instead on a node where `outside` has no backend.
     pub fallback: Option<Traffic<'a>>,
+    /// The nodes among which direct server return divides the outside clients, if the frontend has that.
+    pub direct: Option<Rc<[Load]>>,
     /// Whether the Service is idled and this port has no backend, so that a new connection waits and wakes it.
     pub wakes: bool,
     /// The only clients that may use the frontend, or `None` if all may.
@@ -111,7 +116,8 @@ impl<'a> Model<'a> {
             let candidates = candidates_by_port
                 .entry((&port.name, port.protocol, port.port, family))
                 .or_insert_with(|| Box::new(endpoints.candidates(port, family)));
-            let [inside, outside] = candidates.traffic(service, kind, is_forwarded);
+            let is_direct = has_direct_return(&frontend, claimant, &mut warnings);
+            let [inside, outside] = candidates.traffic(service, kind, is_forwarded, is_direct);
             let cluster_ip = service.cluster_ips.iter().find(|&&address| family.has(address));
             let Some(&cluster_ip) = cluster_ip else { continue };
             let allowed_sources = match kind {
@@ -124,6 +130,7 @@ impl<'a> Model<'a> {
                 frontend,
                 ranges,
                 fallback: candidates.local_fallback(service, &outside),
+                direct: if is_direct { Some(candidates.loads(state)) } else { None },
                 wakes: candidates.wakes,
                 inside,
                 outside,
@@ -274,6 +281,16 @@ impl<'a> Model<'a> {
                 self.warnings.push(Warning::ShareUnused { service: service.clone(), why });
             }
         }
+        for family in Family::BOTH {
+            let mut frontends =
+                self.frontends.iter().filter(|served| served.frontend.family == family);
+            let Some(loads) = frontends.find_map(|served| served.direct.as_ref()) else { continue };
+            let off_link = direct::nodes_off_link(loads, family, state);
+            let warning = Warning::OffLink(some_of(&off_link, MAX_NODES_NAMED));
+            if !off_link.is_empty() && !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+        }
         let selections =
             self.frontends.iter().flat_map(|served| served.inside.backend_set.selections());
         if self.consistent_hash.is_some() || self.is_weighted {
@@ -284,6 +301,21 @@ impl<'a> Model<'a> {
             }
         }
     }
+}
+
+/// Whether a frontend gets direct server return. If the Service asks for that in vain, the reason goes to `warnings`.
+fn has_direct_return(frontend: &Frontend, claimant: Claimant, warnings: &mut Vec<Warning>) -> bool {
+    let Claimant { name, service, state, .. } = claimant;
+    let Some(address) = frontend.address else { return false };
+    if !service.asks_for_direct_return() || frontend.kind.is_internal() {
+        return false;
+    }
+    let Some(why) = direct::obstacle(address, name, service, state) else { return true };
+    let warning = Warning::NoDirectReturn { address, why };
+    if warnings.last() != Some(&warning) {
+        warnings.push(warning);
+    }
+    false
 }
 
 /// Why the `named` Service could not serve its share, even if it had pods.

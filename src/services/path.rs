@@ -205,7 +205,13 @@ fn external_path(
     let (hosts, pods): (Vec<Backend>, Vec<Backend>) =
         backends.iter().partition(|backend| node.is_own(backend));
     if backends.is_empty() {
-        return Path::HostRejects;
+        // Only the router knows the open connections of a pod that has stopped being ready. It can have the rest of
+        // the clients too, if a row rejects those.
+        let may_have_connections = served.outside.backend_set.with_unready.contains(node.name);
+        let nodes_in_nb = if node.has_own_nb { 1 } else { usize::MAX };
+        let has_rejecting_row = rejecter(served, nodes_in_nb) != Rejecter::Host;
+        let router_serves = may_steer && may_have_connections && has_rejecting_row;
+        return if router_serves { Path::GatewayRouter } else { Path::HostRejects };
     }
     if pods.is_empty() {
         return Path::HostDnatKeepingSource(sockets(&hosts));

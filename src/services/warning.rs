@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use super::api::{BACKENDS_ANNOTATION, PORTS_ANNOTATION};
+use super::direct::Obstacle;
 use super::slots::MAX_SLOTS;
 use crate::cluster::{ALWAYS_PROGRAMMED_ANNOTATION, EJECTION_ANNOTATION, UnknownNetwork};
 use crate::kube::Invalid;
@@ -73,6 +74,12 @@ pub enum Warning {
         "in shared gateway mode its pods do not see the clients of its port ranges at {address}, because the egress of {sharer} uses that address"
     )]
     RangesMasqueraded { address: IpAddr, sharer: Name },
+    #[error("{address} is served without direct server return, because {why}")]
+    NoDirectReturn { address: IpAddr, why: Obstacle },
+    #[error(
+        "the nodes {0} share no link with a node that has an endpoint, so they serve without direct server return"
+    )]
+    OffLink(String),
     #[error("handing it over is unsafe: {0}")]
     UnsafeHandOver(&'static str),
     #[error("it has {0} more warnings")]
@@ -92,6 +99,7 @@ impl Warning {
             | Self::InvalidProgrammingAnnotation
             | Self::InvalidControl(_) => "InvalidAnnotation",
             Self::ShareUnused { .. } => "ShareUnused",
+            Self::NoDirectReturn { .. } | Self::OffLink(_) => "NoDirectServerReturn",
             Self::TooFewSlots(_) => "TooFewSlots",
             Self::RangesRefused { .. } => "PortRangesRefused",
             Self::More(_) => "TooManyWarnings",

@@ -4,6 +4,7 @@
 
 pub mod command;
 pub mod connections;
+pub mod conntrack;
 mod deduper;
 pub mod links;
 pub mod listen;

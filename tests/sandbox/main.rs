@@ -19,6 +19,7 @@ mod lab;
 mod liveness;
 mod matrix;
 mod metallb;
+mod moves;
 mod networks;
 mod on_demand;
 mod openshift;

@@ -55,6 +55,10 @@ pub enum Rejection {
     SplitOff,
     #[error("cordoned")]
     Cordoned,
+    #[error("drained")]
+    Drained,
+    #[error("its addresses are being spread")]
+    Spreading,
     #[error("another is preferred, by preferredNodeSelectors or as ovnkube's egress host")]
     LessPreferred,
     #[error("no such Node")]

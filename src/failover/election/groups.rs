@@ -47,6 +47,9 @@ pub fn elect<'a>(
             *load.entry(host).or_default() += 1;
         }
     }
+    for group in &mut groups {
+        group.spread(&mut load, state, verdict);
+    }
 
     // Across a split, a standby would announce beside its host.
     let has_standbys = state.liveness.observer.is_some() && !state.liveness.is_split;
@@ -86,6 +89,7 @@ impl<'a> Group<'a> {
         let suits_all = |host: &str| {
             let Some(node) = state.node(host) else { return false };
             drawback(node, verdict(host)) == Drawback::None
+                && !node.is_spreading()
                 && !is_split_off(host, &requests, state)
                 && (has_egress_host(&requests)
                     || preference(&requests, host, node) == best_preference)
@@ -120,6 +124,34 @@ impl<'a> Group<'a> {
         let host = incumbents(&group.met).unique().find(stays);
         group.host = host;
         group
+    }
+
+    /// Moves the group from a spreading host to an equally good node, if that has at least two groups fewer.
+    fn spread(
+        &mut self,
+        load: &mut HashMap<&'a str, usize>,
+        state: &State,
+        verdict: &impl Fn(&str) -> Verdict,
+    ) {
+        let Some(host) = self.host else { return };
+        let Some(hosts_node) = state.node(host).filter(|node| node.is_spreading()) else { return };
+        if has_egress_host(&self.met) || self.met.iter().any(|request| request.is_frozen) {
+            return;
+        }
+        let is_as_good = |&(name, node): &(&str, &Node)| {
+            drawback(node, verdict(name)) == Drawback::None
+                && !is_split_off(name, &self.met, state)
+                && preference(&self.met, name, node) >= preference(&self.met, host, hosts_node)
+        };
+        let load_of = |name: &str| load.get(name).copied().unwrap_or(0);
+        let others = self.usable(verdict).filter(is_as_good).map(|(name, _)| name);
+        if let Some(other) = others.min_by_key(|&name| load_of(name))
+            && load_of(other) + 1 < load_of(host)
+        {
+            self.host = Some(other);
+            *load.entry(other).or_default() += 1;
+            *load.entry(host).or_default() -= 1;
+        }
     }
 
     /// The preference below which a host gives way. An egress host never does, since moving it loses every connection.

@@ -79,6 +79,7 @@ impl<'a> Outcome<'a> {
             Verdict::OutOfService => Rejection::NotServing,
             _ if self.is_split_off(former, state) => Rejection::SplitOff,
             _ if node.cordoned => Rejection::Cordoned,
+            _ if node.is_spreading() => Rejection::Spreading,
             _ if self.prefers_host_to(former, state) => Rejection::LessPreferred,
             _ => Rejection::Sharing,
         };

@@ -1,7 +1,7 @@
 //! The one verdict on each node, which elections, standbys and BGP all go by.
 //!
 //! It has three sources: the probes of the node's peers, the leader's own probe, and what the node's
-//! agent says of itself. Moving an address resets its connections, so where the peers can judge, the
+//! agent says of itself. Moving an address from a node that seems dead resets its connections, so where the peers can judge, the
 //! leader's probe alone moves nothing. It only keeps a node from new work.
 
 use super::reachability::{Finding, Reachability};

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::causes::{MAX_SUBJECTS_SHOWN, by_cause};
 use super::facts::Facts;
-use super::{openshift, savings};
+use super::{direct, openshift, savings};
 use crate::cluster::Proxy;
 use crate::inspect::style::{BAD, GOOD, NOTABLE, PLAIN, Styled, say};
 use crate::ovnkube::deployment::{CONFIG_MAP, EGRESS_SERVICES};
@@ -107,7 +107,8 @@ impl Diagnosis {
             failures: judge(facts),
             fix,
         });
-        let warnings = facts.migration.warning().into_iter().collect();
+        let mut warnings = Vec::from_iter(facts.migration.warning());
+        warnings.extend(direct::warnings(&facts.state, &facts.settings));
         let advice = savings::advice(&facts.state, &facts.settings);
         Self { installed: is_installed(facts), checks: checks.collect(), warnings, advice }
     }

@@ -2,6 +2,7 @@
 
 mod causes;
 mod checks;
+mod direct;
 mod facts;
 mod metallb;
 mod openshift;

@@ -13,10 +13,12 @@ use super::question::Question;
 use crate::egress::unserved_reason;
 use crate::failover::api::Liveness;
 use crate::inspect::effect::{Effects, EffectsByNetwork};
-use crate::inspect::style::node_list;
+use crate::inspect::style::{MAX_NAMED_NODES, node_list};
+use crate::pools::api::{Draining, MAX_RING};
 use crate::services::{Clients, HashOf, Model, Resolved, Rule, Unserved, health, shares_in};
 use crate::topology::NodeSet;
 use crate::util::ports::PortRanges;
+use crate::util::text::{percent, some_of};
 use crate::util::{Name, Text};
 use crate::writer::rows::placements::{self, Placement};
 use crate::writer::rows::{Stage, View, Warmth};
@@ -93,6 +95,9 @@ pub(super) struct GroupAnswer {
     pub(super) shares: Vec<f64>,
     pub(super) rule: Rule,
     pub(super) reason: String,
+    /// Whether the frontend has direct server return.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_direct: bool,
     /// The endpoints that are not backends here, grouped by the reason.
     pub(super) left_out: BTreeMap<String, Vec<String>>,
     /// The ways in which NB differs. The list is empty if NB agrees.
@@ -140,6 +145,7 @@ impl ServiceAnswer {
         if let Resolved::Served(model) = &resolved {
             health_check = HealthAnswer::new(view, name, &mut notes);
             notes.extend(describe_hash(model).map(String::from));
+            notes.extend(describe_direct_return(model));
             let warmth = view.warmth(model);
             if let Some(text) = describe_warmth(&warmth) {
                 let names = nodes.iter().map(|node| view.topology.nodes[node].name.clone());
@@ -212,6 +218,32 @@ fn describe_hash(model: &Model) -> Option<&'static str> {
     })
 }
 
+fn describe_direct_return(model: &Model) -> Option<String> {
+    let loads = model.frontends.iter().find_map(|served| served.direct.as_ref())?;
+    let serving = loads.iter().filter(|load| load.part > 0.0);
+    let parts = some_of(
+        serving.map(|load| format!("{} ({})", load.node, percent(load.part))),
+        MAX_NAMED_NODES,
+    );
+    if parts.is_empty() {
+        return None;
+    }
+    Some(format!("with direct server return, every node passes outside clients to {parts}"))
+}
+
+/// Direct server return uses the Local set whatever the Service's policy is.
+fn reason(rule: Rule, is_direct: bool) -> String {
+    match rule {
+        Rule::LocalReady if is_direct => {
+            "direct server return, so this node's own ready endpoints".into()
+        }
+        Rule::LocalDraining if is_direct => {
+            "direct server return, and this node has only terminating endpoints".into()
+        }
+        _ => rule.to_string(),
+    }
+}
+
 fn describe_warmth(warmth: &Warmth) -> Option<String> {
     let text = match warmth {
         Warmth::NotOnDemand => return None,
@@ -250,6 +282,12 @@ fn notes(view: View, name: &Name, resolved: &Resolved) -> Vec<String> {
     if service.egress.is_some() && settings.egress.is_none() {
         notes.push("it has egress annotations; add --egress to see what they do".into());
     }
+    if let Some(Draining { ring, .. }) = service.draining() {
+        let nodes = some_of(ring.keys(), MAX_RING);
+        notes.push(format!(
+            "its addresses have moved, and {nodes} still serve the connections that they have"
+        ));
+    }
     for ingress in service.ingress.iter().filter(|ingress| ingress.proxied) {
         notes.push(format!(
             "ingress IP {} has ipMode: Proxy, so its traffic goes to the real load balancer",
@@ -287,6 +325,7 @@ impl GroupAnswer {
             differences.push(format!("on {nodes}, it has neither its rows nor all of its traps"));
         }
         let backends = &placement.selection.backends;
+        let is_direct = placement.served.direct.is_some();
         let shares = shares_in(placement.selection.slots());
         Some(Self {
             clients: placement.clients,
@@ -298,7 +337,8 @@ impl GroupAnswer {
                 .map(|backend| shares.get(backend).copied().unwrap_or(0.0))
                 .collect(),
             rule: placement.selection.rule,
-            reason: placement.selection.rule.to_string(),
+            reason: reason(placement.selection.rule, is_direct),
+            is_direct,
             left_out,
             differences,
             commands: commands::confirming(view, effects, &placement, node, side),

@@ -273,9 +273,13 @@ impl Display for GroupAnswer {
         writeln!(f, "  {}", from_fn(|f| self.write_route(f, MAX_ITEMS)))?;
         let remark = match self.clients {
             Clients::All | Clients::Outside => "",
+            Clients::Inside if self.is_direct => "",
+            Clients::Fallback if self.is_direct => {
+                "; only if no node on this link has one, and then masqueraded"
+            }
             Clients::Inside => "; short-circuited past externalTrafficPolicy: Local",
             Clients::Forwarded => "; the host forwards them here",
-            Clients::Fallback => "; local-with-fallback, masqueraded, since these nodes have none",
+            Clients::Fallback => "; as a fallback, masqueraded, since these nodes have none",
         };
         say!(f, PLAIN, "    why: {}{remark}", self.reason)?;
         for (why, endpoints) in &self.left_out {

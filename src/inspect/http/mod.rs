@@ -1,6 +1,8 @@
 //! What a running agent tells those who ask it through the API server.
 
+mod connections;
 mod listener;
 mod server;
 
+pub use self::connections::ThisNode;
 pub use self::server::{Loops, serve};

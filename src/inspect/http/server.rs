@@ -17,6 +17,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::connections::{Scope, ThisNode};
 use super::listener::{DualListener, Transport};
 use crate::inspect::check::Audit;
 use crate::inspect::explain::{self, Explanation};
@@ -42,6 +43,7 @@ struct Server {
     client: Client,
     queries: mpsc::Sender<Query>,
     about_rules: mpsc::Sender<Inquiry>,
+    node: Option<ThisNode>,
     flags: BTreeMap<String, String>,
     metrics: Metrics,
     permits: Semaphore,
@@ -71,6 +73,7 @@ pub struct Loops {
 /// Serves the answers, the metrics and the health checks, on the thread that makes the decisions.
 pub fn serve(
     address: Option<Listen>,
+    node: Option<ThisNode>,
     client: &Client,
     settings: &Settings,
     metrics: &Metrics,
@@ -82,6 +85,7 @@ pub fn serve(
         client: client.clone(),
         queries: query_sender,
         about_rules: rules_sender,
+        node,
         flags: settings.shared_flags(),
         metrics: metrics.clone(),
         permits: Semaphore::new(MAX_CONCURRENT_REQUESTS),
@@ -92,6 +96,7 @@ pub fn serve(
         .route("/v1/check", get(check))
         .route("/v1/explain", get(explain))
         .route("/v1/confirm", get(confirm))
+        .route("/v1/connections", get(connections))
         .route_layer(middleware::from_fn_with_state(server.clone(), authorize))
         .with_state(server)
         .merge(metrics.routes());
@@ -241,6 +246,20 @@ async fn check(State(server): State<Arc<Server>>) -> Result<Response, Refusal> {
         Ok(Audit::new(inspection.view).truncated(MAX_FINDINGS))
     };
     respond(server.inspect(audit).await)
+}
+
+async fn connections(State(server): State<Arc<Server>>) -> Result<Response, Refusal> {
+    let count = async {
+        let ThisNode { name, ovs } = server.node.as_ref().ok_or("it is no node agent")?;
+        let name = name.clone();
+        let look = move |Inspection { view, .. }: &Inspection| {
+            Ok(Scope::new(&name, view.state, view.egress))
+        };
+        let Answer { nodes, body: scope } = server.inspect(look).await?;
+        let body = scope.count(ovs).await.map_err(|error| format!("{error:#}"))?;
+        Ok(Answer { nodes, body })
+    };
+    respond(count.await)
 }
 
 #[derive(Deserialize)]

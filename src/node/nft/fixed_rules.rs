@@ -176,7 +176,7 @@ impl Script {
     }
 
     /// Adds a file's rules to `table`. nft's own variables will not do, since they cannot be part of a name.
-    fn include(&mut self, table: Table, file: &str, values: &[(&str, String)]) {
+    pub(super) fn include(&mut self, table: Table, file: &str, values: &[(&str, String)]) {
         let mut rules = file.replace("$TABLE", &table.to_string());
         for (name, value) in values {
             rules = rules.replace(name, value);
@@ -185,7 +185,7 @@ impl Script {
     }
 }
 
-fn hex(mark: u32) -> String {
+pub fn hex(mark: u32) -> String {
     format!("{mark:#x}")
 }
 

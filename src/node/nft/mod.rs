@@ -2,9 +2,12 @@
 //!
 //! The rules in `rules/*.nft` are the same for any number of Services, so read those first. A Service only adds
 //! elements to their sets and maps (`ruleset.rs`), and `tables.rs` sends the difference to the kernel.
+//! `passing.rs` keeps a table of its own, for [`super::passing`].
 
 mod dnat;
 mod fixed_rules;
+mod monitor;
+mod passing;
 mod ranges;
 mod ruleset;
 mod script;
@@ -13,6 +16,7 @@ mod tables;
 #[cfg(test)]
 pub use self::dnat::priority_id;
 pub use self::fixed_rules::Layout;
+pub use self::passing::{MAX_CONNECTIONS, PassingTable};
 #[cfg(test)]
 pub use self::ruleset::Ruleset;
 pub use self::tables::{Nftables, remove_tables};

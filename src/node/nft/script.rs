@@ -11,18 +11,27 @@ use crate::util::net::Family;
 
 pub const HOST: Table = Table::Host;
 pub const BRIDGE: Table = Table::Bridge;
-pub const TABLE_NAME: &str = "ovn_nb_agent";
+pub const PASSING: Table = Table::Passing;
+const TABLE_NAME: &str = "ovn_nb_agent";
+/// This table has its own monitor, so its name must not start like the others'.
+const PASSING_TABLE_NAME: &str = "ovn-nb-agent-passing";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Table {
     Host,
     Bridge,
+    Passing,
     /// The DNAT of the Services that are too large for one transaction. A restart fills a table with
     /// the next number while the last one goes on serving.
     Large(u32),
 }
 
 impl Table {
+    /// What the table's name starts with.
+    pub fn base_name(self) -> &'static str {
+        if self == Self::Passing { PASSING_TABLE_NAME } else { TABLE_NAME }
+    }
+
     /// The tables for large Services in what `nft list tables` prints, oldest first.
     pub fn large_ones_in(listing: &str) -> Vec<Self> {
         let prefix = format!("table {HOST}_large");
@@ -36,6 +45,7 @@ impl Display for Table {
         match self {
             Self::Host => write!(f, "inet {TABLE_NAME}"),
             Self::Bridge => write!(f, "netdev {TABLE_NAME}"),
+            Self::Passing => write!(f, "netdev {PASSING_TABLE_NAME}"),
             Self::Large(number) => write!(f, "inet {TABLE_NAME}_large{number}"),
         }
     }

@@ -1,22 +1,13 @@
 //! Keeps the node agent's tables in the kernel.
 
-use std::io::{self, ErrorKind, Read};
-use std::time::Duration;
-
-use anyhow::Context;
 use itertools::chain;
-use nix::libc;
-use nix::sys::socket::{setsockopt, sockopt};
-use socket2::SockRef;
-use tokio::io::Interest;
-use tokio::time::{Instant, sleep_until};
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::dnat::ClientMap;
 use super::fixed_rules::Layout;
+use super::monitor::Monitor;
 use super::ruleset::Ruleset;
-use super::script::{BRIDGE, HOST, Script, TABLE_NAME, Table};
-use crate::node::netlink;
+use super::script::{BRIDGE, HOST, PASSING, Script, Table};
 use crate::node::plan::{Changes, NodePlan};
 use crate::util::command::{TimedOut, run_line};
 use crate::util::metrics::Metrics;
@@ -24,8 +15,6 @@ use crate::util::net::Destination;
 
 /// The notifications of a longer script could overflow the monitor, so that is closed meanwhile.
 const MAX_MONITORED_SCRIPT: usize = 100_000;
-/// Two programs that keep undoing each other's work must leave the node some time.
-const MIN_RESTORATION_GAP: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Nftables {
@@ -36,7 +25,6 @@ pub struct Nftables {
 struct Written {
     ruleset: Ruleset,
     monitor: Monitor,
-    since: Instant,
 }
 
 impl Nftables {
@@ -71,15 +59,8 @@ impl Nftables {
 
     /// Waits until something else may have changed the tables. Safe to cancel.
     pub async fn wait_for_damage(&mut self, metrics: &Metrics) {
-        let Some(Written { monitor, since, .. }) = &self.written else {
-            return std::future::pending().await;
-        };
-        sleep_until(*since + MIN_RESTORATION_GAP).await;
-        // `async_io` goes on waiting for as long as this returns `WouldBlock`.
-        let check = || {
-            if monitor.is_quiet(metrics) { Err(ErrorKind::WouldBlock.into()) } else { Ok(()) }
-        };
-        monitor.socket.async_io(Interest::READABLE, check).await.ok();
+        let Some(written) = &self.written else { return std::future::pending().await };
+        written.monitor.wait_for_damage(metrics).await;
         self.written = None;
     }
 }
@@ -99,7 +80,7 @@ impl Written {
         if clients.is_empty() || apply(&format!("{script}{clients}")).await.is_err() {
             apply(&script).await?;
         }
-        Ok(Self { ruleset, monitor: Monitor::open().await?, since: Instant::now() })
+        Ok(Self { ruleset, monitor: open_monitor().await? })
     }
 
     /// Changes the tables in place. Returns `None` if they must be replaced instead.
@@ -117,7 +98,7 @@ impl Written {
         if script.is_empty() {
             return Ok(Some(self));
         }
-        let Self { ruleset, monitor, since } = self;
+        let Self { ruleset, monitor } = self;
         let monitor = if script.len() <= MAX_MONITORED_SCRIPT {
             Some(monitor)
         } else {
@@ -137,16 +118,20 @@ impl Written {
         let monitor = match monitor {
             Some(monitor) if monitor.has_seen_only(1, metrics) => monitor,
             Some(_) => return Ok(None),
-            None => Monitor::open().await?,
+            None => open_monitor().await?,
         };
-        Ok(Some(Self { ruleset, monitor, since }))
+        Ok(Some(Self { ruleset, monitor }))
     }
 }
 
 pub async fn remove_tables() -> anyhow::Result<()> {
     let mut script = Script::default();
-    script.remove(chain([HOST, BRIDGE], large_tables().await?));
+    script.remove(chain([HOST, BRIDGE, PASSING], large_tables().await?));
     apply(&script.text).await
+}
+
+async fn open_monitor() -> anyhow::Result<Monitor> {
+    Monitor::open(HOST, "refuse").await
 }
 
 async fn large_tables() -> anyhow::Result<Vec<Table>> {
@@ -161,76 +146,7 @@ async fn remembered_clients(map: ClientMap, former_table: Option<Table>) -> Opti
     Some(format!("add element {} {map} {{{elements}}}\n", map.table))
 }
 
-async fn apply(script: &str) -> anyhow::Result<()> {
+pub(super) async fn apply(script: &str) -> anyhow::Result<()> {
     run_line("nft -f -", script).await?;
     Ok(())
-}
-
-/// The kernel's notifications of changes. Listing the tables would cost as much as writing them,
-/// and so would `nft monitor`, which keeps a copy.
-struct Monitor {
-    /// This is a netlink socket, which is read like any datagram socket.
-    socket: tokio::net::UdpSocket,
-}
-
-impl Monitor {
-    async fn open() -> anyhow::Result<Self> {
-        let monitor = Self::subscribe().context("cannot monitor nftables")?;
-        // The tables may have been flushed before the monitor was there.
-        run_line(&format!("nft list chain {HOST} refuse"), "").await?;
-        Ok(monitor)
-    }
-
-    fn subscribe() -> io::Result<Self> {
-        const BUFFER: usize = 8 << 20;
-        let socket = netlink::subscribe(libc::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])?;
-        // Only `SO_RCVBUFFORCE` can exceed net.core.rmem_max, but it is refused in a user namespace.
-        setsockopt(&socket, sockopt::RcvBufForce, &BUFFER)
-            .or_else(|_| socket.set_recv_buffer_size(BUFFER))?;
-        Ok(Self { socket: tokio::net::UdpSocket::from_std(socket.into())? })
-    }
-
-    /// Whether no transaction has changed the tables since the last look.
-    fn is_quiet(&self, metrics: &Metrics) -> bool {
-        self.has_seen_only(0, metrics)
-    }
-
-    /// Whether the tables have had no more than our `own` transactions since the last call.
-    fn has_seen_only(&self, own: usize, metrics: &Metrics) -> bool {
-        match self.transactions() {
-            Ok(seen) if seen <= own => return true,
-            Ok(_) => {
-                metrics.host_restorations.inc();
-                warn!("restoring the nftables rules, which something else has changed");
-            }
-            Err(_) => info!("restoring the nftables rules, which something else may have changed"),
-        }
-        false
-    }
-
-    /// How many transactions have changed the node agent's tables since the last call. Fails if
-    /// notifications were lost.
-    fn transactions(&self) -> io::Result<usize> {
-        /// The type of the message that ends a transaction.
-        const END: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
-        /// Where `struct nlmsghdr` has `nlmsg_type`.
-        const MESSAGE_TYPE: std::ops::Range<usize> = 4..6;
-        let mut count = 0;
-        let mut is_counted = false;
-        let mut datagram = [0; 8192];
-        loop {
-            let size = match (&*SockRef::from(&self.socket)).read(&mut datagram) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(count),
-                size => size?,
-            };
-            if datagram[MESSAGE_TYPE] == END.to_ne_bytes() {
-                is_counted = false;
-            } else if !is_counted
-                && memchr::memmem::find(&datagram[..size], TABLE_NAME.as_bytes()).is_some()
-            {
-                count += 1;
-                is_counted = true;
-            }
-        }
-    }
 }

@@ -1,6 +1,7 @@
 //! The kinds and annotations of pools, as Kubernetes stores them.
 
 mod antrea;
+mod draining;
 mod grant;
 pub mod metallb;
 mod password;
@@ -9,6 +10,7 @@ mod request;
 mod speaker_nodes;
 
 pub use self::antrea::{ExternalIpPool, SHARE_ACROSS_ANNOTATION};
+pub use self::draining::{DRAINING_ANNOTATION, Draining, MAX_RING};
 pub use self::grant::{GRANTED_ANNOTATION, GrantRecord};
 pub use self::password::{Password, PasswordSecret};
 pub use self::pool::{Pool, PoolApi};

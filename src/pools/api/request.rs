@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use itertools::{Itertools, chain};
 
+use super::draining::Draining;
 use super::grant::{GRANTED_ANNOTATION, GrantRecord};
 use super::pool::PoolApi;
 use crate::kube::Labels;
@@ -43,6 +44,7 @@ pub struct PoolAnnotations {
     /// The pool in the Service's [`FROM_POOL_ANNOTATION`], which tenants can write.
     pub shown_pool: Option<Text>,
     pub announcer: Option<Text>,
+    pub draining: Draining,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -91,6 +93,7 @@ impl PoolAnnotations {
                 .collect(),
             shown_pool: metadata.name_in(FROM_POOL_ANNOTATION),
             announcer: metadata.name_in(ANNOUNCER_ANNOTATION),
+            draining: Draining::parse(metadata),
         }
     }
 }

@@ -8,7 +8,7 @@ use k8s_openapi::jiff::SignedDuration;
 
 use super::routes::Bgp;
 use super::sessions::Session;
-use crate::cluster::Service;
+use crate::cluster::{Service, State};
 use crate::kube::{ObjectEvent, Selector};
 use crate::pools::api::Password;
 use crate::pools::api::metallb::frr::{
@@ -16,7 +16,7 @@ use crate::pools::api::metallb::frr::{
     WithCommunity, WithLocalPref,
 };
 use crate::pools::api::metallb::{Community, SecretReference};
-use crate::settings::MetalLbSettings;
+use crate::settings::{MetalLbSettings, Settings};
 use crate::util::{AGENT, Name, Text};
 
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
@@ -134,6 +134,27 @@ pub fn advertised_to<'a>(
         }
     }
     by_node
+}
+
+/// The nodes that draw a Service's traffic under some configurations, by its own addresses or by aggregates.
+pub fn advertisers<'a, 'c>(
+    service: &Service,
+    state: &'a State,
+    settings: &Settings,
+    configuration: impl Fn(&Name) -> Option<&'c FrrConfiguration>,
+) -> BTreeSet<&'a str> {
+    let Some(metallb) = &settings.metallb else { return BTreeSet::new() };
+    let mut prefixes = BTreeSet::new();
+    for address in service.ingress_ips() {
+        prefixes.insert(address.into());
+        let advertisements = state.metallb.bgp_advertisements.specs();
+        prefixes.extend(advertisements.map(|(_, advertisement)| advertisement.prefix_of(address)));
+    }
+    let advertises = |node: &&str| {
+        let found = configuration(&FrrConfiguration::name_for(node, &metallb.frr_k8s_namespace));
+        found.is_some_and(|found| prefixes.iter().any(|&prefix| found.advertises(prefix)))
+    };
+    state.linux_nodes().filter(advertises).collect()
 }
 
 /// How a node's `FRRConfiguration` advertises a prefix to a peer now, if it does.

@@ -4,7 +4,7 @@ mod frr;
 mod routes;
 mod sessions;
 
-pub use self::frr::{advertised_to, configurations, obsolete, secret_copies};
+pub use self::frr::{advertised_to, advertisers, configurations, obsolete, secret_copies};
 pub use self::routes::{Bgp, Route};
 
 #[cfg(test)]

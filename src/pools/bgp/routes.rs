@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use itertools::Itertools;
 
 use super::sessions::{self, Session};
-use crate::cluster::{Service, State};
+use crate::cluster::{Node, Service, State};
 use crate::egress::{EgressServices, ovnkubes_host};
 use crate::failover::api::succession;
 use crate::failover::election::reachability::Reachability;
@@ -169,9 +169,10 @@ impl<'a> Bgp<'a> {
                 None => {
                     self.pass_over_doubted(&mut nodes, prefix, &mut rejected);
                     self.keep_ovnkubes_egress_host(&mut nodes, name, &mut rejected);
-                    // A route that is only kept could not come back after the split.
+                    // A route that is only kept could not come back after a split or a drain.
                     if !only_keeps_routes {
                         self.pass_over_split_off(&mut nodes, name, &mut rejected);
+                        self.pass_over_drained(&mut nodes, &mut rejected);
                     }
                     None
                 }
@@ -234,12 +235,12 @@ impl<'a> Bgp<'a> {
         rejected: &mut Rejected<'a>,
     ) {
         let is_split_off = |node: &str| self.state.is_split_from_endpoints(node, [service]);
-        if nodes.iter().all(|node| is_split_off(node)) {
-            return;
-        }
-        for node in nodes.extract_if(.., |node| is_split_off(node)) {
-            rejected.nodes.entry(Rejection::SplitOff).or_default().push(node);
-        }
+        pass_over_unless_all(nodes, is_split_off, Rejection::SplitOff, rejected);
+    }
+
+    fn pass_over_drained(&self, nodes: &mut Vec<&'a str>, rejected: &mut Rejected<'a>) {
+        let is_drained = |node: &str| self.state.node(node).is_some_and(Node::is_drained);
+        pass_over_unless_all(nodes, is_drained, Rejection::Drained, rejected);
     }
 
     /// The sessions of a node in which an advertisement has this address advertised.
@@ -285,6 +286,21 @@ impl<'a> Bgp<'a> {
         let name = FrrConfiguration::name_for(node, &self.metallb.frr_k8s_namespace);
         let present = self.state.metallb.frr_configurations.get(&name);
         present.is_some_and(|configuration| configuration.advertises(prefix))
+    }
+}
+
+/// Rejects the nodes that are worse than the others, unless none is better.
+fn pass_over_unless_all<'a>(
+    nodes: &mut Vec<&'a str>,
+    is_worse: impl Fn(&str) -> bool,
+    why: Rejection,
+    rejected: &mut Rejected<'a>,
+) {
+    if nodes.iter().all(|node| is_worse(node)) {
+        return;
+    }
+    for node in nodes.extract_if(.., |node| is_worse(node)) {
+        rejected.nodes.entry(why).or_default().push(node);
     }
 }
 

@@ -204,6 +204,7 @@ impl Run {
                 metrics: &Metrics::default(),
                 reachability: &Reachability::default(),
                 pending: &PendingPatches::default(),
+                now: Default::default(),
                 has_listed_services: true,
                 has_listed_bgp: true,
             });

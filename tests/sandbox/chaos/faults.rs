@@ -34,6 +34,11 @@ pub enum Fault {
     /// Two nodes and the others lose only each other.
     Racks([usize; 2]),
     Cordon(usize),
+    /// As the `drain` command does, and as it does with `--spread`.
+    Drain(usize),
+    Spread(usize),
+    /// The pool's selector leaves the node out.
+    Deselect(usize),
     Unready(&'static str),
 
     KillClusterRole(&'static str),
@@ -91,7 +96,9 @@ impl Fault {
             (4, Self::LoseFrames(node)),
             (4, Self::Split(pair)),
             (4, Self::Racks(pair)),
-            (3, Self::Cordon(node)),
+            (1, Self::Cordon(node)),
+            (1, Self::Drain(node)),
+            (1, Self::Spread(node)),
             (8, Self::Unready(random.choice(service.pods()).unwrap())),
             (3, Self::KillClusterRole(role)),
             (3, Self::PauseClusterRole(role)),
@@ -115,6 +122,21 @@ impl Fault {
         random.choice(faults.collect_vec()).unwrap()
     }
 
+    /// Routine work on or around one of the `announcers`, which must cost no open connection.
+    pub fn planned(random: &mut Rng, announcers: &[usize]) -> Self {
+        let node = random.choice(announcers).copied().unwrap_or(1);
+        let faults = [
+            Self::Cordon(node),
+            Self::Drain(node),
+            Self::Spread(node),
+            Self::Deselect(node),
+            Self::Unready(random.choice(Service::Local.pods()).unwrap()),
+            Self::Unready(random.choice(Service::Guarded.pods()).unwrap()),
+            Self::RestartAgent(node),
+        ];
+        random.choice(faults).unwrap()
+    }
+
     /// The nodes that it makes unable to announce an address, or to learn that they should.
     pub fn impaired_nodes(self) -> Vec<usize> {
         match self {
@@ -125,7 +147,9 @@ impl Fault {
             Self::CutOff(node)
             | Self::LoseApiServer(node)
             | Self::LoseFrames(node)
-            | Self::Cordon(node) => vec![node],
+            | Self::Cordon(node)
+            | Self::Drain(node)
+            | Self::Deselect(node) => vec![node],
             Self::Split(pair) | Self::Racks(pair) => pair.into(),
             _ => Vec::new(),
         }
@@ -185,6 +209,7 @@ impl Fault {
                 | Self::RenamePool
                 | Self::ShrinkPool
                 | Self::SplitPool
+                | Self::Deselect(_)
         )
     }
 
@@ -193,6 +218,8 @@ impl Fault {
             || matches!(
                 self,
                 Self::Cordon(_)
+                    | Self::Drain(_)
+                    | Self::Spread(_)
                     | Self::Unready(_)
                     | Self::HandBack(_)
                     | Self::AddPassingService
@@ -249,6 +276,20 @@ impl Fault {
             }
             Self::Racks(pair) => separate(pair, false),
             Self::Cordon(node) => _ = lab.kubectl(&format!("cordon n{node}")),
+            Self::Drain(node) => {
+                _ = lab.kubectl(&format!(
+                    "label --overwrite node n{node} ovn-nb-agent/drained=; kubectl cordon n{node}"
+                ))
+            }
+            Self::Spread(node) => {
+                _ = lab.kubectl(&format!("label node n{node} ovn-nb-agent/spreading="))
+            }
+            Self::Deselect(node) => {
+                let others = json!([{"key": "kubernetes.io/hostname", "operator": "NotIn", "values": [name(node)]}]);
+                lab.apply(all![
+                    pool("lan", &POOL_RANGES).set("spec.nodeSelector.matchExpressions", others)
+                ]);
+            }
             Self::Unready(pod) => set_ready(lab, pod, false),
             Self::KillClusterRole(role) => docker(&["kill", container(role)]),
             Self::PauseClusterRole(role) => pause(role),
@@ -308,6 +349,14 @@ impl Fault {
                 for_all(&pair, |&node| lab.reconnect(&name(node)));
             }
             Self::Cordon(node) => _ = lab.kubectl(&format!("uncordon n{node}")),
+            Self::Drain(node) => {
+                _ = lab.kubectl(&format!(
+                    "uncordon n{node}; kubectl label node n{node} ovn-nb-agent/drained-"
+                ))
+            }
+            Self::Spread(node) => {
+                _ = lab.kubectl(&format!("label node n{node} ovn-nb-agent/spreading-"))
+            }
             Self::Unready(pod) => set_ready(lab, pod, true),
             Self::KillClusterRole(role) => docker(&["start", container(role)]),
             Self::PauseClusterRole(role) => docker(&["unpause", container(role)]),
@@ -316,7 +365,9 @@ impl Fault {
             Self::SlowApiServer => _ = sh("apiserver", "rm /tmp/slow"),
             Self::KillApiServer => {}
             Self::LosePoolKind => serve_pools(lab, true),
-            Self::DeletePool | Self::ShrinkPool => lab.apply(all![pool("lan", &POOL_RANGES)]),
+            Self::DeletePool | Self::ShrinkPool | Self::Deselect(_) => {
+                lab.apply(all![pool("lan", &POOL_RANGES)])
+            }
             Self::RenamePool | Self::SplitPool => {
                 lab.apply(all![pool("lan", &POOL_RANGES)]);
                 lab.kubectl("delete externalippool other");
@@ -376,7 +427,7 @@ fn start(part: Part, node: usize) {
 
 /// The other tables stay, which is the harder case: ovnkube's rules go on forwarding.
 fn flush(node: usize) {
-    sh(&name(node), "nft list tables | grep ovn_nb_agent | sed 's/^/delete /' | nft -f -");
+    sh(&name(node), "nft list tables | grep 'ovn.nb.agent' | sed 's/^/delete /' | nft -f -");
 }
 
 fn cut_from_api_server(lab: &Lab, node: usize) {

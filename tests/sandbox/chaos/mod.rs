@@ -10,10 +10,11 @@ use fastrand::Rng;
 use itertools::{Itertools, chain};
 
 use self::faults::Fault;
-use self::observers::{Check, Observers, clock};
+use self::observers::{Check, Observers, clock, outside_targets};
 use self::workload::{MAIL_SERVER, Service, node_of};
 use crate::failover::unix_milliseconds;
 use crate::lab::*;
+use crate::moves::Held;
 use crate::support::*;
 
 /// An address has two standbys, so it outlasts the loss of two nodes.
@@ -21,6 +22,8 @@ const MAX_IMPAIRED_NODES: usize = 2;
 const MAX_FAULTS: usize = 4;
 /// After this many steps all faults end, and every client must be served again.
 const EPISODE: usize = 100;
+/// One in this many steps of an episode is a planned move. Those come last, when all faults have ended.
+const STEPS_FOR_EACH_MOVE: usize = 5;
 /// The rounds that a leader is given to make a node that is back a standby again.
 const RECOVERY: usize = 30;
 
@@ -67,7 +70,7 @@ impl<'a> Chaos<'a> {
         chaos
     }
 
-    fn step(&mut self, random: &mut Rng) {
+    fn step(&mut self, random: &mut Rng, pick: impl Fn(&mut Rng) -> Fault) {
         let is_api_server_up = !self.active.iter().any(|(fault, _)| fault.stops_api_server());
         let is_possible = |fault: Fault| is_api_server_up || !fault.needs_api_server();
         let is_due = |end: usize| end <= self.steps.len() || self.active.len() == MAX_FAULTS;
@@ -76,12 +79,43 @@ impl<'a> Chaos<'a> {
         if let Some((at, _)) = due.min_by_key(|(_, (_, end))| end) {
             self.end(at);
         } else {
-            let mut faults = std::iter::repeat_with(|| Fault::random(random));
+            let mut faults = std::iter::repeat_with(|| pick(random));
             let fault =
                 faults.find(|&fault| is_possible(fault) && self.has_room_for(fault)).unwrap();
             self.begin(fault, self.steps.len() + random.choice([1, 2, 4, 6, 8, 16]).unwrap());
         }
         self.wait(random.choice([1, 3, 5, 8, 20]).unwrap());
+    }
+
+    /// Takes so many steps of routine work while connections are open.
+    fn move_addresses(&mut self, random: &mut Rng, steps: usize) {
+        let mut held = Vec::new();
+        for step in 0..steps {
+            // Later connections begin on other nodes. None can begin while a Service has no ready pod.
+            if step % 4 == 0 && !self.unrecovered().any(|fault| matches!(fault, Fault::Unready(_)))
+            {
+                held.push(hold());
+            }
+            let successions = self.observers.findings().successions.clone();
+            let announcers =
+                successions.values().filter_map(|nodes| nodes.first().copied()).collect_vec();
+            self.step(random, |random| Fault::planned(random, &announcers));
+        }
+        self.end_all();
+        held.into_iter().for_each(|held| self.judge_held(held));
+    }
+
+    fn judge_held(&self, held: Held) {
+        for (server, count) in held.finish() {
+            for _ in 0..count {
+                let describe = || format!("{count} held connections were lost");
+                self.observers.findings().judge(
+                    Check::NoHeldConnectionLost,
+                    server != "lost",
+                    describe,
+                );
+            }
+        }
     }
 
     fn has_room_for(&self, fault: Fault) -> bool {
@@ -217,6 +251,10 @@ impl<'a> Chaos<'a> {
     }
 }
 
+fn hold() -> Held {
+    Held::open(&outside_targets().into_iter().map(|(_, target)| target).collect_vec(), 3)
+}
+
 impl Drop for Chaos<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
@@ -242,14 +280,17 @@ fn no_sequence_of_faults_breaks_a_check() {
     let (mut chaos, mut random) = (Chaos::start(&lab, seed), Rng::with_seed(seed));
     let (steps, mut violations) = (setting("STEPS", 1000), Vec::new());
     while chaos.steps.len() < steps {
-        let end = steps.min(chaos.steps.len() + EPISODE);
+        let length = EPISODE.min(steps - chaos.steps.len());
+        let moves = length / STEPS_FOR_EACH_MOVE;
+        let end = chaos.steps.len() + length - moves;
         while chaos.steps.len() < end && (violations.is_empty() || setting("KEEP_GOING", false)) {
-            chaos.step(&mut random);
+            chaos.step(&mut random, Fault::random);
             violations.extend(
                 chaos.violations().into_iter().inspect(|violation| println!("    {violation}")),
             );
         }
         chaos.end_all();
+        chaos.move_addresses(&mut random, moves);
         violations.extend(chaos.violations());
         assert!(violations.is_empty() || setting("KEEP_GOING", false), "{}", violations.join("\n"));
     }
@@ -275,6 +316,12 @@ fn each_check_can_fail() {
     let address = |verb: &'static str| {
         move || drop(sh("via1", &format!("ip address {verb} 192.0.2.110/24 dev via")))
     };
+    let held = hold();
+    on_nodes(
+        "conntrack -F; ovs-appctl dpctl/flush-conntrack; ip -all netns exec ss -K state established",
+    );
+    chaos.judge_held(held);
+    assert!(chaos.violations().iter().any(|violation| violation.contains("held connections")));
     type Act<'a> = &'a dyn Fn();
     let breaks: [(Check, Act, Act); 6] = [
         (Check::AnsweredOnce, &address("add"), &address("del")),

@@ -27,6 +27,7 @@ pub enum Check {
     NoAddressChange,
     Answered,
     AnsweredOnce,
+    NoHeldConnectionLost,
 }
 
 /// What the observers have seen, and what they are told of the network.
@@ -51,7 +52,7 @@ pub struct Findings {
 }
 
 impl Findings {
-    fn judge(&mut self, check: Check, holds: bool, describe: impl FnOnce() -> String) {
+    pub fn judge(&mut self, check: Check, holds: bool, describe: impl FnOnce() -> String) {
         *self.counts.entry(check).or_default() += 1;
         if !holds {
             self.violations.push((check, describe()));
@@ -105,11 +106,7 @@ impl Observers {
                 (service, family.at(&addresses(service), service.port()))
             })
         };
-        let closed = Family(true).at(&Service::Guarded.addresses(), 80);
-        observers.watch_backends(
-            "outside",
-            lasting(Service::addresses).filter(|(_, target)| *target != closed).collect(),
-        );
+        observers.watch_backends("outside", outside_targets());
         observers.watch_backends("p5b", lasting(Service::cluster_ips).step_by(2).collect());
         observers.watch_backends("n1", lasting(Service::cluster_ips).skip(1).step_by(2).collect());
         observers.watch_barred_clients();
@@ -306,6 +303,14 @@ impl Drop for Observers {
             reader.join().ok();
         }
     }
+}
+
+/// The frontends that are open to the outside.
+pub fn outside_targets() -> Vec<(Service, String)> {
+    let all = iproduct!(Service::LASTING, FAMILIES);
+    let open = all.filter(|&frontend| frontend != (Service::Guarded, Family(true)));
+    open.map(|(service, family)| (service, family.at(&service.addresses(), service.port())))
+        .collect()
 }
 
 /// The time of day, as the agents' logs have it.

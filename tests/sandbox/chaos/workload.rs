@@ -20,7 +20,7 @@ pub enum Service {
     Local,
     /// On another port of the `Local` one's addresses.
     Sharer,
-    /// With a source range in IPv4 only.
+    /// With direct server return, and a source range in IPv4 only.
     Guarded,
     /// A fail-closed egress service.
     Mail,
@@ -77,7 +77,9 @@ impl Service {
             Self::Open => object.handed_over(),
             Self::Local => shared(object).local().affinity(5).handed_over(),
             Self::Sharer => shared(object).handed_over(),
-            Self::Guarded => restricted(object).handed_over(),
+            Self::Guarded => {
+                restricted(object).annotate("ovn-nb-agent/forwarding-mode", "dsr").handed_over()
+            }
             Self::Mail => {
                 object.egress(&[]).annotate("ovn-nb-agent/egress-fail-closed", "true").handed_over()
             }

@@ -14,9 +14,10 @@ use crate::support::*;
 use crate::upstream::*;
 
 /// Runs the first block of a manual page's shell commands that has `words`.
-fn run_example(page: &str, words: &str) {
+pub fn run_example(page: &str, words: &str) {
     let mut blocks = page.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
-    sh("outside", blocks.find(|block| block.contains(words)).expect(words));
+    let block = blocks.find(|block| block.contains(words)).expect(words);
+    sh("outside", &format!("export OVN_NB_AGENT_TIMEOUT=1m\n{block}"));
 }
 
 fn lab() -> Lab {
@@ -57,7 +58,7 @@ fn settle(lab: &Lab) {
 }
 
 /// Runs a second server in a place, until the result is dropped. Its name is the place's, followed by the port.
-fn serve(place: &'static str, port: u16) -> Undo {
+pub fn serve(place: &'static str, port: u16) -> Undo {
     let pid = sh(
         place,
         &format!("PORT={port} peer serve {place}:{port} </dev/null >/dev/null 2>&1 & echo $!"),

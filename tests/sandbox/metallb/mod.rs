@@ -1,6 +1,7 @@
 //! The real MetalLB and frr-k8s, and FRR as the router. `make test-metallb` runs these.
 
 mod layer2;
+mod moves;
 mod sessions;
 
 use std::sync::Once;

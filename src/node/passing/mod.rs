@@ -1,0 +1,10 @@
+//! Passes packets on to the node that has, or should have, their connection: in a drain, and for direct server return.
+//!
+//! `plan.rs` says where each address's packets go, and `run.rs` is the loop that keeps that in the kernel. The rules
+//! are in `nft/rules/passing.nft`.
+
+mod plan;
+mod run;
+
+pub use self::plan::{Passing, Slot};
+pub use self::run::run;

@@ -1,0 +1,218 @@
+//! Where one node passes the packets for each address.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use itertools::Itertools;
+use tokio::time::Instant;
+
+use crate::cluster::State;
+use crate::failover::drains::{NextHop, next_hop};
+use crate::services::direct::{Load, rings};
+use crate::services::{HashOf, Inputs, Model, Resolved, resolve};
+use crate::util::Name;
+use crate::util::net::Family;
+use crate::util::ports::{PortRange, PortRanges};
+
+/// How long a node that joins a ring is given to write its rules. Without them it would reset what it is passed.
+const JOINING_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Passing {
+    Drain(NextHop),
+    Direct { ports: PortRanges, hash: HashOf, ring_length: usize, slots: Rc<[Slot]> },
+}
+
+/// One slot of direct server return, as this node sees it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Slot {
+    /// The node that gets the slot's new connections, or `None` if this one does.
+    pub first: Option<IpAddr>,
+    /// The node to try after this one, if there is another.
+    pub next: Option<IpAddr>,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub addresses: BTreeMap<IpAddr, Passing>,
+    /// The addresses with direct server return, which a frozen Service keeps.
+    direct_by_service: BTreeMap<Name, Vec<(IpAddr, Passing)>>,
+    /// The addresses whose packets still skip a node that has just joined their ring, each with the end of that.
+    skipping_until: BTreeMap<IpAddr, Instant>,
+}
+
+impl Plan {
+    /// Works out the drains afresh, and direct server return for the Services that `is_dirty` picks.
+    pub fn update(&mut self, node: &str, inputs: Inputs, is_dirty: impl Fn(&Name) -> bool) {
+        self.update_direct(node, inputs, is_dirty);
+        self.update_drains(node, inputs.state);
+        // Direct server return finds every connection by itself.
+        self.addresses.extend(self.direct_by_service.values().flatten().cloned());
+    }
+
+    /// When an update is due although the cluster has not changed.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.skipping_until.values().copied().min()
+    }
+
+    fn update_direct(&mut self, node: &str, inputs: Inputs, is_dirty: impl Fn(&Name) -> bool) {
+        let state = inputs.state;
+        let asks = |name: &&Name| {
+            state.services.get(name).is_some_and(|service| service.asks_for_direct_return())
+        };
+        let mut former = std::mem::take(&mut self.direct_by_service);
+        let mut names = state.controlled();
+        names.retain(asks);
+        let malformed =
+            former.keys().filter(|name| state.services.is_malformed(name)).cloned().collect_vec();
+        for name in names.into_iter().chain(&malformed) {
+            let addresses = match former.remove(name) {
+                Some(kept) if !is_dirty(name) => kept,
+                kept => match resolve(name, inputs) {
+                    Resolved::Served(model) => direct_addresses(node, &model, inputs),
+                    Resolved::Frozen(_) => kept.unwrap_or_default(),
+                    Resolved::Absent(_) => Vec::new(),
+                },
+            };
+            self.direct_by_service.insert(name.clone(), addresses);
+        }
+    }
+
+    fn update_drains(&mut self, node: &str, state: &State) {
+        let now = Instant::now();
+        let former_addresses = std::mem::take(&mut self.addresses);
+        let former_ends = std::mem::take(&mut self.skipping_until);
+        let draining = state.pool_users().filter(|(_, service)| service.draining().is_some());
+        for address in draining.flat_map(|(_, service)| service.ingress_ips()).unique() {
+            let Some(mut hop) = next_hop(node, address, state) else { continue };
+            let end = former_ends.get(&address).copied().unwrap_or(now + JOINING_TIME);
+            if let Some(Passing::Drain(former)) = former_addresses.get(&address)
+                && !former.ring.contains(&hop.address)
+                && hop.ring.contains(&former.address)
+                && now < end
+            {
+                hop = former.clone();
+                self.skipping_until.insert(address, end);
+            }
+            self.addresses.insert(address, Passing::Drain(hop));
+        }
+    }
+}
+
+fn direct_addresses(node: &str, model: &Model, inputs: Inputs) -> Vec<(IpAddr, Passing)> {
+    let mut by_address = BTreeMap::<IpAddr, (&[Load], Vec<PortRange>)>::new();
+    for served in &model.frontends {
+        let (Some(loads), Some(address)) = (&served.direct, served.frontend.address) else {
+            continue;
+        };
+        // All ports of an address have the slots of the first that has endpoints, so a client's ports stay together.
+        if loads.is_empty() {
+            continue;
+        }
+        let (_, ports) = by_address.entry(address).or_insert((loads, Vec::new()));
+        match &served.ranges {
+            Some(ranges) => ports.extend(ranges.served.iter()),
+            None => ports.push(PortRange::single(served.frontend.protocol(), served.frontend.port)),
+        }
+    }
+    let hash = if model.affinity.is_some() { HashOf::Client } else { HashOf::Flow };
+    let mut addresses = Vec::new();
+    for (address, (loads, ports)) in by_address {
+        if let Some((ring_length, slots)) = slots(node, loads, Family::of(address), inputs) {
+            addresses.push((
+                address,
+                Passing::Direct { ports: ports.into_iter().collect(), hash, ring_length, slots },
+            ));
+        }
+    }
+    addresses
+}
+
+/// The length of the rings, and the slots. Returns `None` if no node on this one's link has an endpoint.
+fn slots(
+    node: &str,
+    loads: &[Load],
+    family: Family,
+    inputs: Inputs,
+) -> Option<(usize, Rc<[Slot]>)> {
+    let own = inputs.state.node(node)?;
+    let with_address = |load: &Load| {
+        let address = own.neighbour_address(inputs.state.node(&load.node)?, family)?;
+        Some((load.clone(), address))
+    };
+    let (mut loads, addresses): (Vec<Load>, Vec<IpAddr>) =
+        loads.iter().filter_map(with_address).unzip();
+    // The last endpoints may still have connections although they are not ready. Their nodes reject the new ones.
+    if loads.iter().all(|load| load.part == 0.0) {
+        loads.iter_mut().for_each(|load| load.part = load.endpoints as f64);
+    }
+    let other_node = |at: usize| if loads[at].node == node { None } else { Some(addresses[at]) };
+    let slot = |ring: &Vec<usize>| {
+        // A node that is not in a ring gets its packets only from a peer that has already seen a change.
+        let own_place = ring.iter().position(|&at| loads[at].node == node);
+        let next = own_place.map_or(0, |place| (place + 1) % ring.len());
+        Slot { first: other_node(ring[0]), next: other_node(ring[next]) }
+    };
+    let rings = rings(&loads);
+    Some((rings.first()?.len(), rings.iter().map(slot).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_node_that_joins_a_ring_gets_no_packet_at_first() {
+        let mut cluster = Cluster::new(nodes(3));
+        let mut plan = Plan::default();
+        let mut next_after_n2 = |ring: &[&str]| {
+            let record = ring.iter().map(|node| format!("{node}=2030-01-01T00:00:00Z")).join(",");
+            cluster.put(all![
+                web().assigned("198.51.100.1").annotate("ovn-nb-agent/draining", &record)
+            ]);
+            plan.update("n2", cluster.inputs(), |_| true);
+            let Passing::Drain(hop) = &plan.addresses[&ip("198.51.100.1")] else {
+                panic!("no drain")
+            };
+            (cluster.state.node_at(hop.address).unwrap().to_owned(), plan.deadline().is_some())
+        };
+        assert_eq!(next_after_n2(&["n1", "n2"]), ("n1".into(), false));
+        assert_eq!(next_after_n2(&["n1", "n2", "n3"]), ("n1".into(), true));
+        tokio::time::advance(JOINING_TIME).await;
+        assert_eq!(next_after_n2(&["n1", "n2", "n3"]), ("n3".into(), false));
+        assert_eq!(next_after_n2(&["n1", "n2"]), ("n1".into(), false));
+    }
+
+    #[test]
+    fn all_nodes_agree_on_the_first_and_a_search_visits_every_node_with_an_endpoint() {
+        let service =
+            web().ingress("198.51.100.1").annotate("service.cilium.io/forwarding-mode", "dsr");
+        let pods = slice("web", &["10.244.1.3 n1", "10.244.2.3 n2", "10.244.3.3 n3"]);
+        let mut cluster = Cluster::new(all![nodes(4), service, pods]);
+        let mut plans: BTreeMap<_, Plan> =
+            ["n1", "n2", "n3", "n4"].map(|node| (node, Plan::default())).into();
+        // A frozen Service keeps its slots.
+        for objects in [Vec::new(), all![malformed_slice("web")]] {
+            cluster.put(objects);
+            plans.iter_mut().for_each(|(node, plan)| plan.update(node, cluster.inputs(), |_| true));
+            let slot_on =
+                |node: &str, slot: usize| match &plans[node].addresses[&ip("198.51.100.1")] {
+                    Passing::Direct { slots, .. } => slots[slot],
+                    Passing::Drain(_) => panic!("{node} drains"),
+                };
+            let at = |address| cluster.state.node_at(address).unwrap();
+            for slot in 0..crate::services::direct::SLOTS {
+                let firsts = plans.keys().map(|&node| slot_on(node, slot).first.map_or(node, at));
+                let first = firsts.dedup().exactly_one().ok().unwrap();
+                let path =
+                    std::iter::successors(Some(first), |&node| slot_on(node, slot).next.map(at));
+                let path = path.take(4).collect_vec();
+                assert_eq!(path[..3].iter().sorted().join(" "), "n1 n2 n3");
+                assert_eq!(path[3], first);
+            }
+        }
+    }
+}

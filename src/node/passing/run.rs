@@ -1,0 +1,137 @@
+//! The loop that keeps the table for passing. A node with no drain and no direct server return has no such table.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Context;
+use itertools::chain;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::plan::{Passing, Plan};
+use crate::cluster::{Changed, Node};
+use crate::node::nft::{MAX_CONNECTIONS, PassingTable};
+use crate::node::status::NodeAgent;
+use crate::services::Inputs;
+use crate::topology::ForeignVips;
+use crate::util::conntrack::{self, Tuple};
+use crate::util::ovs::OpenVswitch;
+use crate::util::timing::{Backoff, sleep_until_some};
+
+/// How often the connections are read from conntrack. The rules remember a connection by themselves for twice as long.
+const TRACKING_INTERVAL: Duration = Duration::from_secs(30);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+
+struct Passer<'a> {
+    agent: &'a NodeAgent<'a>,
+    ovs: OpenVswitch,
+    plan: Plan,
+    bridge: String,
+    table: PassingTable,
+    /// This node's own connections to the plan's addresses, as conntrack last had them.
+    connections: Rc<BTreeSet<Tuple>>,
+    next_tracking: Instant,
+}
+
+pub async fn run(
+    agent: &NodeAgent<'_>,
+    ovs: OpenVswitch,
+    foreign: watch::Receiver<ForeignVips>,
+) -> Infallible {
+    let informer = agent.informer;
+    let subscription = informer.subscribe();
+    // Until then, the table of the last run goes on working.
+    informer.until(|state| !state.liveness.is_starting && state.node(agent.node).is_some()).await;
+    let mut passer = Passer {
+        agent,
+        ovs,
+        plan: Plan::default(),
+        bridge: String::new(),
+        table: PassingTable::default(),
+        connections: Rc::default(),
+        next_tracking: Instant::now(),
+    };
+    let mut retry = RETRY;
+    let mut changed = Changed::default();
+    loop {
+        passer.follow_cluster(&changed, &foreign.borrow());
+        let outcome = passer.apply().await;
+        agent.passing.send_if_modified(|addresses| {
+            let is_same = addresses.iter().eq(passer.plan.addresses.keys());
+            *addresses = passer.plan.addresses.keys().copied().collect();
+            !is_same
+        });
+        let wake_at = if outcome.is_err() {
+            Some(Instant::now() + retry.next())
+        } else {
+            retry.reset();
+            if passer.plan.addresses.is_empty() { None } else { Some(passer.next_tracking) }
+        };
+        let wake_at = chain(wake_at, passer.plan.deadline()).min();
+        agent.log("passing", outcome.context("cannot pass packets to other nodes").err());
+
+        changed = Changed::default();
+        while !(changed.nodes || changed.pools || changed.controls || changed.liveness) {
+            tokio::select! {
+                () = subscription.wait() => changed = subscription.take(),
+                () = sleep_until_some(wake_at) => break,
+                () = passer.table.wait_for_damage(agent.metrics) => break,
+            }
+        }
+    }
+}
+
+impl Passer<'_> {
+    fn follow_cluster(&mut self, changed: &Changed, foreign: &ForeignVips) {
+        let NodeAgent { node, informer, settings, .. } = *self.agent;
+        let state = &*informer.state();
+        if let Some(bridge) = state.node(node).map(Node::gateway_bridge) {
+            self.bridge = bridge.into();
+        }
+        let is_dirty = |name: &_| {
+            changed.nodes || changed.services.contains(name) || changed.endpoints.contains_key(name)
+        };
+        self.plan.update(node, Inputs { state, settings, foreign }, is_dirty);
+    }
+
+    /// A new address is first only watched, so that no connection falls between conntrack's list and the rules' own.
+    async fn apply(&mut self) -> anyhow::Result<()> {
+        let addresses = &self.plan.addresses;
+        if addresses.is_empty() {
+            self.connections = Rc::default();
+            return self.table.remove().await;
+        }
+        let has_new_address = self.table.watch(&self.bridge, addresses).await?;
+        let mut tracking = Ok(());
+        if has_new_address || self.next_tracking <= Instant::now() {
+            // A connection that is missing here goes round its ring, which is no reason to pass nothing.
+            tracking = own_connections(&self.ovs, addresses)
+                .await
+                .map(|found| self.connections = found.into());
+            self.next_tracking =
+                Instant::now() + if tracking.is_ok() { TRACKING_INTERVAL } else { Duration::ZERO };
+        }
+        self.table.update(addresses, &self.connections).await?;
+        tracking
+    }
+}
+
+async fn own_connections(
+    ovs: &OpenVswitch,
+    addresses: &BTreeMap<IpAddr, Passing>,
+) -> anyhow::Result<BTreeSet<Tuple>> {
+    let mut found = BTreeSet::new();
+    let note = |connection: conntrack::TcpConnection| {
+        // The gateway bridge also tracks what this node only passes on, but does not translate that.
+        let is_own =
+            connection.has_dnat() && addresses.contains_key(&connection.original.destination.ip());
+        if is_own && found.len() < MAX_CONNECTIONS {
+            found.insert(connection.original);
+        }
+    };
+    conntrack::for_each_tcp_connection(ovs, note).await?;
+    Ok(found)
+}

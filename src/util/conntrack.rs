@@ -1,0 +1,135 @@
+//! Reads the tables of tracked connections: the kernel's, and that of Open vSwitch's userspace datapath.
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+
+use super::command::for_each_line;
+use super::ovs::OpenVswitch;
+
+/// A TCP connection that has not been closed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct TcpConnection {
+    pub original: Tuple,
+    pub reply: Tuple,
+    pub is_established: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tuple {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+}
+
+impl TcpConnection {
+    /// Whether this node has chosen a backend for the connection.
+    pub fn has_dnat(&self) -> bool {
+        self.reply.source != self.original.destination
+    }
+
+    pub fn has_snat(&self) -> bool {
+        self.reply.destination.ip() != self.original.source.ip()
+    }
+
+    fn parse(line: &str) -> Option<Self> {
+        let is_closed =
+            |word| matches!(word, "TIME_WAIT" | "CLOSE" | "state=TIME_WAIT" | "state=CLOSED");
+        if words(line).next() != Some("tcp") || words(line).any(is_closed) {
+            return None;
+        }
+        let tuple = |direction| {
+            let socket = |address_key, port_key| {
+                let address = values(line, address_key).nth(direction)?.parse().ok()?;
+                Some(SocketAddr::new(address, values(line, port_key).nth(direction)?.parse().ok()?))
+            };
+            Some(Tuple {
+                source: socket("src=", "sport=")?,
+                destination: socket("dst=", "dport=")?,
+            })
+        };
+        Some(Self {
+            original: tuple(0)?,
+            reply: tuple(1)?,
+            is_established: line.contains("ESTABLISHED"),
+        })
+    }
+}
+
+/// The words of one entry. Both programs print its protocol first, and its original direction before the other.
+pub fn words(line: &str) -> impl Iterator<Item = &str> {
+    line.split([' ', ',', '(', ')'])
+}
+
+/// The values that follow a key such as `dst=` in one entry.
+pub fn values<'a>(line: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+    words(line).filter_map(move |word| word.strip_prefix(key))
+}
+
+/// Goes through the connections of OVN and of the host. A connection comes once for each zone that it passes.
+pub async fn for_each_tcp_connection(
+    ovs: &OpenVswitch,
+    mut take: impl FnMut(TcpConnection),
+) -> anyhow::Result<()> {
+    let mut take_line = |line: &str| TcpConnection::parse(line).into_iter().for_each(&mut take);
+    if has_userspace_datapath(ovs).await? {
+        for_each_in_userspace(ovs, &mut take_line).await?;
+    }
+    for_each_line("conntrack", &["-L", "-p", "tcp"], take_line).await
+}
+
+/// Goes through the entries of the table that OVN uses.
+pub async fn for_each_in_datapath(ovs: &OpenVswitch, take: impl FnMut(&str)) -> anyhow::Result<()> {
+    if has_userspace_datapath(ovs).await? {
+        return for_each_in_userspace(ovs, take).await;
+    }
+    for_each_line("conntrack", &["-L"], take).await
+}
+
+async fn has_userspace_datapath(ovs: &OpenVswitch) -> anyhow::Result<bool> {
+    let datapath = ovs.vsctl(&["get", "Bridge", &ovs.integration_bridge, "datapath_type"]).await?;
+    Ok(datapath.trim() == "netdev")
+}
+
+async fn for_each_in_userspace(ovs: &OpenVswitch, take: impl FnMut(&str)) -> anyhow::Result<()> {
+    // `ovs-appctl` cannot read a pidfile from another PID namespace.
+    let folder = ovs.folder();
+    let pidfile = folder.join("ovs-vswitchd.pid");
+    let pid = std::fs::read_to_string(&pidfile)
+        .with_context(|| format!("cannot read {}", pidfile.display()))?;
+    let target = format!("--target={}/ovs-vswitchd.{}.ctl", folder.display(), pid.trim());
+    for_each_line("ovs-appctl", &[&target, "dpctl/dump-conntrack", "netdev@ovs-netdev"], take).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_programs_entries_are_read_unless_they_are_closed_or_not_tcp() {
+        let kernel = "tcp      6 117 ESTABLISHED src=192.0.2.1 dst=198.51.100.1 sport=5000 dport=80 \
+                      src=10.244.2.3 dst=100.64.0.2 sport=8080 dport=5000 [ASSURED] mark=2 zone=7 use=1";
+        let userspace = "tcp,orig=(src=2001:db8::1,dst=2001:db8::9,sport=5000,dport=80),reply=(src=2001:db8::9,\
+                         dst=2001:db8::1,sport=80,dport=5000),zone=2,protoinfo=(state=SYN_SENT)";
+        for (line, expected) in [
+            (kernel.to_owned(), Some("192.0.2.1:5000 198.51.100.1:80 dnat=true snat=true true")),
+            (
+                kernel.replace("ESTABLISHED", "CLOSE_WAIT"),
+                Some("192.0.2.1:5000 198.51.100.1:80 dnat=true snat=true false"),
+            ),
+            (kernel.replace("ESTABLISHED", "TIME_WAIT"), None),
+            (kernel.replace("tcp", "sctp"), None),
+            (
+                userspace.to_owned(),
+                Some("[2001:db8::1]:5000 [2001:db8::9]:80 dnat=false snat=false false"),
+            ),
+            (userspace.replace("SYN_SENT", "CLOSED"), None),
+        ] {
+            let found = TcpConnection::parse(&line).map(|found| {
+                let Tuple { source, destination } = found.original;
+                let (dnat, snat) = (found.has_dnat(), found.has_snat());
+                format!("{source} {destination} dnat={dnat} snat={snat} {}", found.is_established)
+            });
+            assert_eq!(found.as_deref(), expected, "{line}");
+        }
+    }
+}

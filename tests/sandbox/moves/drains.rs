@@ -1,0 +1,144 @@
+//! Planned moves.
+
+use serde_json::json;
+
+use super::*;
+use crate::controls::run_example;
+use crate::doctor::register_agents;
+use crate::egress::leaves_as;
+use crate::upstream::{remove, terminate};
+
+const PAGE: &str = include_str!("../../../docs/draining.md");
+
+#[test]
+fn a_cordon_and_a_changed_selector_reset_no_connection() {
+    let (lab, _undo) = (lab(), uncordoning());
+    let first = announce(&lab, web(), pods(&["p2a", "p3a"]));
+    let on_first = Held::to(FIRST);
+    // The way back to `far` is narrow, and only the node with the connection can act on the router's ICMP errors.
+    let targets = families_with_path_mtu().iter().map(|family| family.at(FIRST, 80)).join(" ");
+    let mut large = Background::start("far", &format!("REPLY_BYTES=20000 peer hold {targets}"));
+    assert_eq!(large.line(), "open");
+
+    lab.kubectl(&format!("cordon {first}"));
+    let second = moved_from(&[&first]);
+    let on_second = Held::to(FIRST);
+    restart_node_agent_with(&second, "");
+    let other_nodes =
+        json!([{"key": "kubernetes.io/hostname", "operator": "NotIn", "values": [second]}]);
+    lab.apply(all![on_link().set("spec.nodeSelector.matchExpressions", other_nodes)]);
+    let third = moved_from(&[&first, &second]);
+    assert_eq!(passing_nodes(), "n1 n2 n3");
+    assert!(sh(&third, "ovn-nb-agent explain default/web").contains("still serve the connections"));
+
+    assert_eq!([on_first.lost(), on_second.lost()], [0, 0]);
+    let answered = large.finish().iter().filter_map(|answer| server_in(answer)).count();
+    assert_eq!(answered, families_with_path_mtu().len());
+}
+
+/// Replaces a `Local` Service's pod twice. The first old pod fails its readiness probe as it terminates, and the
+/// second does not. Returns how many of the 100 connections to each were lost.
+pub fn lost_in_a_rolling_update(lab: &Lab) -> [usize; 2] {
+    let replace = |old: &str, new: &str| {
+        reaches_in_both_families(FIRST, old);
+        let held = Held::to(FIRST);
+        lab.apply(pods(&[new]));
+        until("the new endpoint", || {
+            lab.kubectl("get endpointslices").matches(&Family(false).of(new)).count() == 1
+        });
+        terminate(lab, old);
+        reaches_in_both_families(FIRST, new);
+        held
+    };
+    let on_first = replace("p1a", "p2a");
+    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    lab.kubectl(&format!("patch pod web-p1a --subresource status -p '{unready}'"));
+    let on_second = replace("p2a", "p3a");
+    lab.sync();
+    [on_first.lost(), on_second.lost()]
+}
+
+#[test]
+fn a_rolling_update_of_a_local_service_resets_no_connection() {
+    let lab = lab();
+    announce(&lab, web().local(), pods(&["p1a"]));
+    assert_eq!(lost_in_a_rolling_update(&lab), [0, 0]);
+}
+
+#[test]
+fn the_drain_command_says_what_moves_and_waits_for_the_connections() {
+    let (lab, _undo) = (lab(), uncordoning());
+    register_agents(&lab);
+    assert_eq!(announce(&lab, web().egress(&[]), pods(&["p3a"])), "n1");
+    leaves_as("p3a", FIRST);
+    let held = Held::to(FIRST);
+    let mut outgoing = Background::start("p3a", "peer hold 192.0.2.1:8080");
+    assert_eq!(outgoing.line(), "open");
+
+    let plan = sh("outside", "ovn-nb-agent drain n1 --dry-run");
+    for words in
+        ["announcer of 192.0.2.100, 2001:db8::100: to n", "keeps 100 open", "cannot keep 1 open"]
+    {
+        assert!(plan.contains(words), "{plan}");
+    }
+    assert!(!lab.kubectl("get nodes").contains("SchedulingDisabled"));
+    outgoing.finish();
+    let too_soon = try_in("outside", "ovn-nb-agent drain n1 --timeout 3s");
+    assert!(
+        too_soon.code == Some(1) && too_soon.err.contains("100 connections open"),
+        "{}",
+        too_soon.err
+    );
+    moved_from(&["n1"]);
+
+    std::thread::scope(|scope| {
+        scope.spawn(|| run_example(PAGE, "--dry-run"));
+        assert_eq!(held.lost(), 0);
+    });
+}
+
+#[test]
+fn piled_addresses_are_spread_and_a_drain_ends_with_its_time_or_its_node() {
+    let (lab, _undo) = (lab(), uncordoning());
+    register_agents(&lab);
+    lab.kubectl("cordon n2 n3");
+    announce(&lab, web(), pods(&["p3a"]));
+    let others = [11, 12]
+        .map(|n| service(&format!("x{n}"), &format!("10.96.0.{n}")).handed_over().in_pool("lan").0);
+    lab.apply(others.into());
+    let announcers = || {
+        ["web", "x11", "x12"].map(|name| lab.annotation(name, ANNOUNCER)).iter().sorted().join(" ")
+    };
+    becomes("n1 n1 n1".to_owned(), announcers);
+    lab.kubectl("uncordon n2 n3");
+    run_example(PAGE, "--spread");
+    assert_eq!(announcers(), "n1 n2 n3");
+    assert!(!lab.kubectl("get node n1 --show-labels").contains("spreading"));
+
+    // While the old node is dead and not yet ejected, no new connection waits for it.
+    let entry = moved_from(&["n1"]);
+    assert!(lab.annotation("web", DRAINING).contains("n1="));
+    let stream = Background::start(
+        "outside",
+        "TIMEOUT_MS=900 peer stream 192.0.2.100:80 [2001:db8::100]:80",
+    );
+    lab.cut_off("n1");
+    becomes(String::new(), || lab.annotation("web", DRAINING));
+    let rounds = stream.finish();
+    assert!(rounds.iter().all(|round| round.matches("p3a").count() == 2), "{rounds:?}");
+    lab.kubectl("delete service x11 x12");
+    lab.restore_nodes();
+
+    let _flags = Undo("outside", "rm /shared/flags".into());
+    sh("outside", "echo --drain-time=3s >/shared/flags");
+    docker(&["restart", container("agent"), container("agent2")]);
+    let held = Held::to(FIRST);
+    lab.kubectl(&format!("cordon {entry}"));
+    moved_from(&[&entry]);
+    becomes(String::new(), || lab.annotation("web", DRAINING));
+    becomes(String::new(), passing_nodes);
+    assert_eq!(held.lost(), 100);
+    remove(&lab, "p3a");
+    drop(_flags);
+    docker(&["restart", container("agent"), container("agent2")]);
+}
