@@ -31,7 +31,7 @@ test_form() (
   case $variant in
     # The other tests need a third node, or a faster one.
     networks) usual=networks:: && export SANDBOX_DATAPATH=kernel SANDBOX_NETWORKS=on PATIENCE=900 ;;
-    kernel) usual="matrix::a_service restrictions::sctp controls::ranges::on_the_kernel upstream::changes::a_udp" && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
+    kernel) usual="matrix::a_service restrictions::sctp controls::ranges::on_the_kernel moves::direct::large moves::drains::a_ upstream::changes::a_udp" && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
     kubelet) usual=chart:: && export SANDBOX_DATAPATH=kernel SANDBOX_KUBELET=on PATIENCE=900 ;;
     egress-ip) usual=egress tests+=(--skip metallb::) && export SANDBOX_EGRESS_IP=on ;;
     # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.

@@ -283,6 +283,27 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_hand_back_names_each_traffic_control_that_would_be_lost() {
+        for (key, value, expected) in [
+            ("backends", "web=9,other=1", "go to the Services other=1,web=9"),
+            ("lb-algorithm", "maglev", "a consistent hash"),
+            ("forwarding-mode", "dsr", "direct server return"),
+            ("ports", "udp/10-20", "the ports 10-20/UDP"),
+            ("health-check", "tcp", "fails the check tcp"),
+        ] {
+            let service =
+                web().ingress("192.0.2.1").annotate(&format!("ovn-nb-agent/{key}"), value);
+            let found = verdict(
+                all![service.handed_over()],
+                Direction::Back,
+                &Settings::default(),
+                &Default::default(),
+            );
+            assert!(found.starts_with("Go(") && found.contains(expected), "{found}");
+        }
+    }
+
     fn dynamic(object: Value) -> DynamicObject {
         serde_json::from_value(object).unwrap()
     }

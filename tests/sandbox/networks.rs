@@ -215,6 +215,36 @@ fn source_ranges_affinity_and_pool_addresses_hold() {
 
 #[test]
 #[ignore = "needs ovnkube"]
+fn a_port_range_leads_to_its_own_networks_pods() {
+    let lab = Lab::new();
+    create(&lab, Object::handed_over);
+    let ranged = |name, ip| {
+        (service(name, ip).handed_over().in_pool("lan").set("spec.selector.half", "b"))
+            .annotate("ovn-nb-agent/ports", "tcp/8000-9000")
+    };
+    lab.apply(all![
+        crate::pools::on_link(),
+        ranged("red/ranged", "10.96.0.222"),
+        ranged("blue/ranged", "10.96.0.223")
+    ]);
+    for (namespace, pod, cluster_ip) in [("red", "r", "10.96.0.222"), ("blue", "b", "10.96.0.223")]
+    {
+        let address = || ingress_ips(&lab.get(&format!("service -n {namespace} ranged")));
+        until("an address", || !address().is_empty());
+        for (client, target) in
+            [("outside".to_owned(), address()), (format!("{pod}1a"), cluster_ip.into())]
+        {
+            let is_own_pod =
+                |answer: &String| server_in(answer).is_some_and(|server| server.starts_with(pod));
+            until(&format!("{target} from {client}"), || {
+                answers(&client, &format!("tcp {target}:8080 4")).iter().all(is_own_pod)
+            });
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs ovnkube"]
 fn the_matrix_passes_on_layer_3() {
     compare_with_ovnkube(Network::Red);
 }

@@ -141,6 +141,8 @@ fn large_messages_affinity_and_source_ranges_work_and_a_sharer_ends_it() {
         let found = answers(client, &format!("{kind} {target} 24")).into_iter().collect_vec();
         assert_eq!(found, from(&family.of(client), &["p2a", "p3a"]), "{kind}");
     }
+    // The host's own nft may be older, and must be able to list the table.
+    sh("n2", "old-nft list table netdev ovn-nb-agent-passing");
     assert!(try_in("outside", "ovn-nb-agent doctor").out.contains("no port security"));
 
     let ranges = json!(["192.0.2.1/32", "2001:db8::1/128"]);
