@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::services::on_demand::Trap;
-use crate::util::conntrack::{self, values, words};
+use crate::util::conntrack::{self, words};
 use crate::util::net::Family;
 use crate::util::ovs::OpenVswitch;
 
@@ -21,7 +21,7 @@ pub async fn destinations(
 
 /// The traps that would match one connection.
 fn traps_in(line: &str) -> Vec<Trap> {
-    let value = |key| values(line, key).next();
+    let value = |key: &str| words(line).find_map(|word| word.strip_prefix(key));
     let Some(address) = value("dst=").and_then(|text| text.parse().ok()) else { return Vec::new() };
     let mut traps = vec![Trap::Address(address)];
     if words(line).next() == Some("tcp")

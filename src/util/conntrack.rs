@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::Context;
+use itertools::Itertools;
 
 use super::command::for_each_line;
 use super::ovs::OpenVswitch;
@@ -32,37 +33,34 @@ impl TcpConnection {
     }
 
     fn parse(line: &str) -> Option<Self> {
-        let is_closed =
-            |word| matches!(word, "TIME_WAIT" | "CLOSE" | "state=TIME_WAIT" | "state=CLOSED");
-        if words(line).next() != Some("tcp") || words(line).any(is_closed) {
+        let mut words = words(line);
+        if words.next() != Some("tcp") {
             return None;
         }
-        let tuple = |direction| {
-            let socket = |address_key, port_key| {
-                let address = values(line, address_key).nth(direction)?.parse().ok()?;
-                Some(SocketAddr::new(address, values(line, port_key).nth(direction)?.parse().ok()?))
-            };
-            Some(Tuple {
-                source: socket("src=", "sport=")?,
-                destination: socket("dst=", "dport=")?,
-            })
-        };
-        Some(Self {
-            original: tuple(0)?,
-            reply: tuple(1)?,
-            is_established: line.contains("ESTABLISHED"),
-        })
+        // Each direction has its source, its destination, and then their ports.
+        let mut addresses = Vec::with_capacity(4);
+        let mut ports = Vec::with_capacity(4);
+        let mut is_established = false;
+        for word in words {
+            match word.split_once('=').unwrap_or(("state", word)) {
+                ("src" | "dst", address) => addresses.push(address.parse().ok()?),
+                ("sport" | "dport", port) => ports.push(port.parse().ok()?),
+                ("state", "TIME_WAIT" | "CLOSE" | "CLOSED") => return None,
+                ("state", "ESTABLISHED") => is_established = true,
+                _ => {}
+            }
+        }
+        let sockets =
+            addresses.into_iter().zip(ports).map(|(address, port)| SocketAddr::new(address, port));
+        let tuples = sockets.tuples().map(|(source, destination)| Tuple { source, destination });
+        let (original, reply) = tuples.collect_tuple()?;
+        Some(Self { original, reply, is_established })
     }
 }
 
 /// The words of one entry. Both programs print its protocol first, and its original direction before the other.
 pub fn words(line: &str) -> impl Iterator<Item = &str> {
     line.split([' ', ',', '(', ')'])
-}
-
-/// The values that follow a key such as `dst=` in one entry.
-pub fn values<'a>(line: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
-    words(line).filter_map(move |word| word.strip_prefix(key))
 }
 
 /// Goes through the connections of OVN and of the host. A connection comes once for each zone that it passes.

@@ -3,16 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Context;
 use itertools::chain;
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::plan::{Passing, Plan};
 use crate::cluster::{Changed, Node};
+use crate::failover::election::announcers_of;
 use crate::node::nft::{MAX_CONNECTIONS, PassingTable};
 use crate::node::status::NodeAgent;
 use crate::services::Inputs;
@@ -23,6 +25,9 @@ use crate::util::timing::{Backoff, sleep_until_some};
 
 /// How often the connections are read from conntrack. The rules remember a connection by themselves for twice as long.
 const TRACKING_INTERVAL: Duration = Duration::from_secs(30);
+/// A large conntrack table takes seconds to read. A new announcer has few connections of its own to find there, and
+/// must start passing others' on before it announces.
+const MAX_ANNOUNCERS_TRACKING: Duration = Duration::from_millis(500);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 
 struct Passer<'a> {
@@ -59,11 +64,7 @@ pub async fn run(
     loop {
         passer.follow_cluster(&changed, &foreign.borrow());
         let outcome = passer.apply().await;
-        agent.passing.send_if_modified(|addresses| {
-            let is_same = addresses.iter().eq(passer.plan.addresses.keys());
-            *addresses = passer.plan.addresses.keys().copied().collect();
-            !is_same
-        });
+        publish(agent, &passer.plan.addresses);
         let wake_at = if outcome.is_err() {
             Some(Instant::now() + retry.next())
         } else {
@@ -105,17 +106,43 @@ impl Passer<'_> {
             return self.table.remove().await;
         }
         let has_new_address = self.table.watch(&self.bridge, addresses).await?;
-        let mut tracking = Ok(());
-        if has_new_address || self.next_tracking <= Instant::now() {
-            // A connection that is missing here goes round its ring, which is no reason to pass nothing.
-            tracking = own_connections(&self.ovs, addresses)
-                .await
-                .map(|found| self.connections = found.into());
-            self.next_tracking =
-                Instant::now() + if tracking.is_ok() { TRACKING_INTERVAL } else { Duration::ZERO };
+        if !has_new_address && Instant::now() < self.next_tracking {
+            return self.table.update(addresses, &self.connections).await;
         }
+        self.next_tracking = Instant::now();
+        let mut tracking = pin!(own_connections(&self.ovs, addresses));
+        let found = match timeout(MAX_ANNOUNCERS_TRACKING, &mut tracking).await {
+            Ok(found) => found,
+            Err(_) => {
+                if announces_any(self.agent, addresses) {
+                    self.table.update(addresses, &self.connections).await?;
+                    publish(self.agent, addresses);
+                }
+                tracking.await
+            }
+        };
+        // A connection that is missing here goes round its ring, which is no reason to pass nothing.
+        let outcome = found.map(|found| {
+            self.connections = found.into();
+            self.next_tracking = Instant::now() + TRACKING_INTERVAL;
+        });
         self.table.update(addresses, &self.connections).await?;
-        tracking
+        outcome
+    }
+}
+
+fn announces_any(agent: &NodeAgent, addresses: &BTreeMap<IpAddr, Passing>) -> bool {
+    let state = &agent.informer.state();
+    addresses
+        .keys()
+        .filter_map(|&address| announcers_of(address, state))
+        .any(|(nodes, _)| nodes[0] == agent.node)
+}
+
+/// Lets the announcing loop have these addresses.
+fn publish(agent: &NodeAgent, addresses: &BTreeMap<IpAddr, Passing>) {
+    if !agent.passing.borrow().iter().eq(addresses.keys()) {
+        agent.passing.send_replace(addresses.keys().copied().collect());
     }
 }
 

@@ -71,7 +71,7 @@ fn a_withdrawn_route_and_its_return_reset_no_connection() {
         routed_through("n1 n2 n3", 3);
         reaches_in_both_families(INGRESS, "p");
         let through_three = Held::to(INGRESS);
-        let drained = try_in("outside", "ovn-nb-agent drain n1 --timeout 2s");
+        let drained = try_in("outside", "ovn-nb-agent drain n1 --metallb --timeout 2s");
         assert!(
             drained.out.contains("BGP route of 198.51.100.1, 2001:db8:f::1: to n2, n3"),
             "{}",
