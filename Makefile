@@ -30,7 +30,7 @@ sandbox-down:
 	sandbox/sandbox.sh down
 
 test-sandbox: FORMS = central,shared interconnect,shared interconnect,local
-test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel ovnkube,$(mode),networks ovnkube,$(mode),openshift) \
+test-cluster: FORMS = $(foreach mode,shared local,ovnkube,$(mode) ovnkube,$(mode),egress-ip ovnkube,$(mode),kernel ovnkube,$(mode),moves ovnkube,$(mode),networks ovnkube,$(mode),openshift) \
 	ovnkube,shared,vlan ovnkube,shared,kubelet
 test-chaos: FORMS = $(foreach mode,shared local,interconnect,$(mode),chaos interconnect,$(mode),chaos,on-demand) \
 	$(if $(OVNKUBE),ovnkube$(COMMA)shared$(COMMA)chaos)

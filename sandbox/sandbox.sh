@@ -39,8 +39,8 @@ choose_form() {
   [[ ${SANDBOX_NETWORKS:-} != on || $SANDBOX_NETWORK,$SANDBOX_DATAPATH == ovnkube,kernel ]] ||
     refuse "User-defined networks need SANDBOX_NETWORK=ovnkube and SANDBOX_DATAPATH=kernel."
   if [[ $SANDBOX_DATAPATH == kernel ]]; then
-    # An emulated processor is too slow for a third node, and for the usual probes.
-    export SANDBOX_IMAGE=guest SANDBOX_NODES="1 2" SANDBOX_PROBE_INTERVAL=1s SANDBOX_PROBE_TIMEOUT=3s
+    # An emulated processor is too slow for the usual probes, and in most tests for a third node.
+    export SANDBOX_IMAGE=guest SANDBOX_NODES=${SANDBOX_GUESTS:-1 2} SANDBOX_PROBE_INTERVAL=1s SANDBOX_PROBE_TIMEOUT=3s
   fi
 }
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # test.sh FORM...
 # Runs the packet tests in each form of the sandbox, such as ovnkube,local,kernel. A form is a
-# network, a gateway mode, and at most one of kernel, kubelet, networks, egress-ip, vlan, metallb, vrf, e2e and chaos.
+# network, a gateway mode, and at most one of kernel, moves, kubelet, networks, egress-ip, vlan, metallb, vrf, e2e and chaos.
 # With ,openshift after that, it has OpenShift's layout. With ,on-demand at its end, the node agents program on demand.
 # TESTS narrows the tests, and SKIP leaves some out.
 set -euo pipefail
@@ -31,7 +31,9 @@ test_form() (
   case $variant in
     # The other tests need a third node, or a faster one.
     networks) usual=networks:: && export SANDBOX_DATAPATH=kernel SANDBOX_NETWORKS=on PATIENCE=900 ;;
-    kernel) usual="matrix::a_service restrictions::sctp controls::ranges::on_the_kernel moves::direct::large moves::drains::a_ upstream::changes::a_udp" && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
+    kernel) usual="matrix::a_service restrictions::sctp on_the_kernel upstream::changes::a_udp" && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
+    # Guests have no cluster key, and so eject no node.
+    moves) usual=moves:: tests+=(--skip metallb:: --skip piled) && export SANDBOX_DATAPATH=kernel SANDBOX_GUESTS="1 2 3" PATIENCE=900 CONNECTIONS=${CONNECTIONS:-300} ;;
     kubelet) usual=chart:: && export SANDBOX_DATAPATH=kernel SANDBOX_KUBELET=on PATIENCE=900 ;;
     egress-ip) usual=egress tests+=(--skip metallb::) && export SANDBOX_EGRESS_IP=on ;;
     # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.

@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::flags::{Adoption, Programming};
 use super::output::{Exit, Output, spinner};
 use super::source::Input;
+use crate::offline::manifest::ClusterIps;
 use crate::offline::once::{self, Applied};
 use crate::util::text::count;
 use crate::writer::WriterOptions;
@@ -45,7 +46,7 @@ impl Apply {
     pub async fn execute(self) -> anyhow::Result<Exit> {
         let settings = self.programming.settings();
         let options = self.programming.writer_options(&self.adoption)?;
-        let mut input = Input::from_files(&self.files, &settings)?;
+        let mut input = Input::from_files(&self.files, &settings, ClusterIps::AsGiven)?;
         let prune = self.prune && input.prepare_for_pruning();
         let progress = spinner("Loading the database");
         let replica = once::connect(self.programming.database_options()?).await?;

@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::flags::OvnkubeRows;
 use super::output::{Exit, Output, spinner};
-use super::remote;
+use super::remote::{BundleFlag, Replies};
 use super::source::Source;
 use crate::inspect::check::Audit;
 use crate::offline::once::Pools;
@@ -22,18 +22,23 @@ pub struct Check {
     output: Output,
     #[command(flatten)]
     pub source: Source,
+    #[command(flatten)]
+    pub bundle: BundleFlag,
 }
 
 impl Check {
     pub async fn execute(self) -> anyhow::Result<Exit> {
-        if self.source.is_remote() {
+        if self.bundle.is_given() || self.source.is_remote() {
             return self.ask_agents().await;
         }
         let mut input = self.source.input(Pools::Skip).await?;
         input.assume_complete();
-        let snapshot = self.source.snapshot(input, OvnkubeRows::Load).await?;
+        let mut snapshot = self.source.snapshot(input, OvnkubeRows::Load).await?;
         let progress = spinner("Comparing");
-        let audit = Audit::new(snapshot.view());
+        let mut audit = Audit::new(snapshot.view());
+        if !audit.findings.is_empty() && self.source.follow_ejections(&mut snapshot).await {
+            audit = Audit::new(snapshot.view());
+        }
         drop(progress);
         for warning in &audit.warnings {
             tracing::warn!("{warning}");
@@ -47,20 +52,16 @@ impl Check {
     }
 
     async fn ask_agents(self) -> anyhow::Result<Exit> {
-        let (answers, missing) = remote::ask(&self.source, "check").await?;
-        let parts: Vec<_> = answers
-            .by_database()
-            .into_iter()
-            .map(|answer| (&answer.nodes[..], &answer.body))
-            .collect();
-        let audit = Audit::merge(&parts);
+        let Replies { by_database, missing, .. } =
+            self.bundle.ask(&self.source, "check", Audit::new).await?;
+        let audit = Audit::merge(&by_database.iter().collect::<Vec<_>>()).lacking(missing.len());
         for warning in &audit.warnings {
             tracing::warn!("{warning}");
         }
         for (node, why) in &missing {
             tracing::warn!("no answer for node {node}: {why}");
         }
-        if !parts.is_empty() {
+        if !by_database.is_empty() {
             self.output.show(&audit)?;
         }
         anyhow::ensure!(missing.is_empty(), "the audit lacks {}", count(missing.len(), "node"));

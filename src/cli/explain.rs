@@ -1,16 +1,16 @@
 //! `explain`
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::Args;
 
 use super::flags::OvnkubeRows;
 use super::output::Output;
-use super::remote;
+use super::remote::{BundleFlag, Replies};
 use super::source::Source;
 use crate::inspect::explain::{Explanation, Question};
 use crate::offline::once::Pools;
 use crate::rpc::protocol::encode_query;
-use crate::rpc::{Answers, Part};
+use crate::writer::rows::View;
 
 const NO_SUCH_SERVICE: &str =
     "no Service has that name or address; kubectl get services -A lists them";
@@ -22,9 +22,12 @@ const NO_SUCH_SERVICE: &str =
   ovn-nb-agent explain 10.96.0.10:80 --node worker-2
   ovn-nb-agent explain shop/web --egress -f saved/")]
 pub struct Explain {
-    /// NAMESPACE/NAME, IP or IP:PORT
+    /// NAMESPACE/NAME, a name in the namespace, or the IP or IP:PORT of a Service or of its endpoint
     #[arg(value_name = "SERVICE", required_unless_present = "files")]
-    question: Option<Question>,
+    question: Option<String>,
+    /// The namespace of a Service that is given by its name alone [default: the context's]
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
     /// Every frontend in full, even if that takes more than a screen
     #[arg(short, long)]
     verbose: bool,
@@ -35,6 +38,8 @@ pub struct Explain {
     output: Output,
     #[command(flatten)]
     pub source: Source,
+    #[command(flatten)]
+    pub bundle: BundleFlag,
 }
 
 impl Explain {
@@ -45,7 +50,8 @@ impl Explain {
                 .take_question_from_files()
                 .context("say which Service, as NAMESPACE/NAME, IP or IP:PORT")?,
         };
-        if self.source.is_remote() {
+        let question = self.parse(&question).await?;
+        if self.bundle.is_given() || self.source.is_remote() {
             return self.ask_agents(&question).await;
         }
         let input = self.source.input(Pools::List).await?;
@@ -62,31 +68,69 @@ impl Explain {
     }
 
     /// `-f` takes every word up to the next flag, so a question that follows it arrives as the last file.
-    fn take_question_from_files(&mut self) -> Option<Question> {
+    fn take_question_from_files(&mut self) -> Option<String> {
         let last = self.source.files.pop()?;
         if self.source.files.is_empty() {
             return None;
         }
-        last.to_str()?.parse().ok()
+        let is_question = |text: &&str| {
+            let is_file = *text == "-" || last.exists();
+            text.parse::<Question>().is_ok() || !is_file
+        };
+        last.to_str().filter(is_question).map(String::from)
+    }
+
+    /// As in kubectl, a bare name is in the given namespace, or else in the context's. It may follow `service/`.
+    async fn parse(&self, text: &str) -> anyhow::Result<Question> {
+        let after_kind =
+            ["svc/", "service/", "services/"].iter().find_map(|kind| text.strip_prefix(kind));
+        let name = match after_kind {
+            Some(name) if self.namespace.is_some() => name,
+            _ => text,
+        };
+        if let Ok(question) = name.parse() {
+            return Ok(question);
+        }
+        let namespace = match &self.namespace {
+            Some(namespace) => namespace.clone(),
+            None if self.bundle.is_given() || !self.source.files.is_empty() => "default".into(),
+            None => self.source.kubernetes.client().await?.namespace,
+        };
+        let question = format!("{namespace}/{name}").parse().ok();
+        question.with_context(|| {
+            format!("{text:?} cannot be a Service; write NAMESPACE/NAME, IP or IP:PORT")
+        })
     }
 
     async fn ask_agents(&self, question: &Question) -> anyhow::Result<()> {
-        let query = encode_query(&[("about", &question.to_string())]);
-        let (answers, mut missing) =
-            remote::ask::<Explanation>(&self.source, &format!("explain?{query}")).await?;
-        if let Some(only) = &self.node {
+        let only = self.node.as_deref();
+        let about = question.to_string();
+        let mut pairs = vec![("about", about.as_str())];
+        pairs.extend(only.map(|node| ("node", node)));
+        let look = |view: View| {
+            let node = only.and_then(|node| view.topology.position(node));
+            Explanation::new(view, question, node, self.verbose)
+        };
+        let Replies { mut by_database, with_pools, mut missing } = self
+            .bundle
+            .ask(&self.source, &format!("explain?{}", encode_query(&pairs)), look)
+            .await?;
+        if let Some(only) = only {
+            by_database.retain(|answer| answer.nodes.iter().any(|node| node == only));
             missing.retain(|(node, _)| node == only);
+            ensure!(
+                !by_database.is_empty() || !missing.is_empty(),
+                "there is no node {only}; kubectl get nodes lists them"
+            );
         }
-        let parts = answers.by_database().into_iter().map(|answer| answer.body.clone()).collect();
-        let Answers(by_pod) = answers;
-        let from_cluster_role = by_pod
-            .into_iter()
-            .filter(|(pod, _)| pod.part == Part::Cluster)
-            .find_map(|(_, answer)| answer.ok())
-            .map(|answer| answer.body);
-        let merged =
-            Explanation::merge(parts, from_cluster_role, self.node.as_deref(), self.verbose);
-        ensure!(!merged.is_empty() || !missing.is_empty(), NO_SUCH_SERVICE);
+        if by_database.is_empty()
+            && let Some((node, why)) = missing.first()
+        {
+            bail!("no answer for node {node}: {why}");
+        }
+        let parts = by_database.into_iter().map(|answer| answer.body).collect();
+        let merged = Explanation::merge(parts, with_pools, only, self.verbose);
+        ensure!(!merged.is_empty(), NO_SUCH_SERVICE);
         self.output.show(&merged.with_unanswered(missing))
     }
 }

@@ -3,28 +3,27 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use clap::{ArgGroup, Args};
+use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use tracing::{error, info, warn};
 
 use super::flags::InstalledCluster;
 use super::output::{Exit, Output, spinner};
-use crate::cluster::{Informer, Service, Watches};
+use super::selection::Selection;
+use crate::cluster::{Informer, Watches};
 use crate::config::values::positive_duration;
 use crate::handover::api::Direction;
 use crate::handover::campaign::{Campaign, Mode};
 use crate::handover::driver::{DEFAULT_RATE, Driver};
 use crate::handover::gate::{Gate, OvnkubeFeatures};
 use crate::handover::plan::Plan;
-use crate::kube::{Client, api_resource, name_of};
 use crate::rpc::{Agents, Status};
 use crate::settings::{Served, Settings};
+use crate::util::Text;
 use crate::util::metrics::Metrics;
 use crate::util::text::{count, some_of};
-use crate::util::{Name, Text, is_name};
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("which").required(true).multiple(true)))]
 #[command(after_help = "Examples:
   ovn-nb-agent hand-over shop/web --dry-run
   ovn-nb-agent hand-over -n shop -l tier=front
@@ -33,18 +32,8 @@ use crate::util::{Name, Text, is_name};
 It waits for every node, and can be run again after an interruption.
 Exit status: 0 done, 1 a Service was refused, held up, or named and skipped, 2 failed.")]
 pub struct HandOver {
-    /// NAMESPACE/NAME, or a name in the namespace
-    #[arg(value_name = "SERVICE", group = "which", conflicts_with_all = ["selector", "all_namespaces"])]
-    names: Vec<String>,
-    /// All Services of this namespace, or those that are named [default: the context's]
-    #[arg(short, long, value_name = "NAME", group = "which")]
-    namespace: Option<String>,
-    /// The Services with these labels, as in kubectl
-    #[arg(short = 'l', long, value_name = "SELECTOR", group = "which")]
-    selector: Option<String>,
-    /// In all namespaces
-    #[arg(short = 'A', long, group = "which", conflicts_with = "namespace")]
-    all_namespaces: bool,
+    #[command(flatten)]
+    selection: Selection,
     /// Only say what would change
     #[arg(long)]
     dry_run: bool,
@@ -78,7 +67,7 @@ impl HandOver {
                 let plan = self.plan(&driver, direction).await?;
                 self.output.show(&plan)?;
                 // A skipped Service is amiss only if the user has named it.
-                let is_whole = self.names.is_empty() || plan.skipped.is_empty();
+                let is_whole = !self.selection.is_by_name() || plan.skipped.is_empty();
                 if self.dry_run || plan.moves.is_empty() {
                     return Ok(Exit::fine_if(is_whole));
                 }
@@ -90,7 +79,7 @@ impl HandOver {
 
     async fn plan(&self, driver: &Driver<'_>, direction: Direction) -> anyhow::Result<Plan> {
         let _progress = spinner("Listing the cluster");
-        let names = self.select(&driver.agents.client).await?;
+        let names = self.selection.services(&driver.agents.client).await?;
         let features = &match direction {
             Direction::Over => OvnkubeFeatures::read(&driver.agents).await?,
             Direction::Back => OvnkubeFeatures::default(),
@@ -130,28 +119,6 @@ impl HandOver {
             error!("gave up after {:?} with {waiting}; nothing was taken away", self.timeout);
         }
         Ok(outcome.failed == 0 && outcome.timed_out.is_none())
-    }
-
-    async fn select(&self, client: &Client) -> anyhow::Result<Vec<Name>> {
-        let namespace = self.namespace.as_ref().unwrap_or(&client.namespace);
-        ensure!(is_name(namespace), "{namespace:?} cannot be a namespace");
-        let parse = |text: &String| {
-            let name = text.parse().or_else(|_| format!("{namespace}/{text}").parse());
-            name.ok().with_context(|| format!("{text:?} cannot be a Service; write NAMESPACE/NAME"))
-        };
-        if !self.names.is_empty() {
-            return self.names.iter().map(parse).collect();
-        }
-        let resource = api_resource::<Service>();
-        let collection = if self.all_namespaces {
-            client.all(&resource)
-        } else {
-            client.namespaced(namespace, &resource)
-        };
-        let selector = self.selector.as_deref().unwrap_or_default();
-        let services = collection.list_labelled(selector).await?;
-        ensure!(!services.is_empty(), "no Service matches");
-        Ok(services.iter().map(name_of).collect())
     }
 }
 

@@ -9,8 +9,8 @@ use super::logging::{Lifetime, Logging};
 use super::output::Exit;
 use super::settings::Fallback;
 use super::{
-    apply, check, cleanup, crds, doctor, drain, explain, hand_over, node, output, plan, run,
-    uninstall,
+    apply, check, cleanup, connectivity, crds, doctor, drain, explain, hand_over, node, output,
+    plan, run, support_bundle, uninstall,
 };
 use crate::config::{DAEMON_HEADINGS, NODE_HEADING};
 use crate::handover::api::Direction;
@@ -38,6 +38,8 @@ enum Command {
     Check(check::Check),
     Explain(explain::Explain),
     Doctor(doctor::Doctor),
+    ConnectivityTest(connectivity::ConnectivityTest),
+    SupportBundle(support_bundle::SupportBundle),
     /// Has the agent serve Services in place of ovnkube, after saying what that changes
     HandOver(hand_over::HandOver),
     /// Gives Services back to ovnkube, after saying what that changes
@@ -136,10 +138,12 @@ impl Command {
             Self::Node(node) => (&mut node.programming.settings, Fallback::None),
             Self::Apply(apply) => (&mut apply.programming.settings, Fallback::None),
             Self::Plan(plan) => plan.source.setting_sources(),
-            Self::Check(check) => check.source.setting_sources(),
-            Self::Explain(explain) => explain.source.setting_sources(),
+            Self::Check(check) => check.bundle.setting_sources(&mut check.source),
+            Self::Explain(explain) => explain.bundle.setting_sources(&mut explain.source),
             Self::Doctor(doctor) => doctor.cluster.setting_sources(),
             Self::HandOver(command) | Self::HandBack(command) => command.cluster.setting_sources(),
+            Self::ConnectivityTest(test) => test.cluster.setting_sources(),
+            Self::SupportBundle(bundle) => bundle.cluster.setting_sources(),
             Self::Drain(drain) => drain.cluster.setting_sources(),
             Self::Uninstall(uninstall) => uninstall.setting_sources(),
             Self::Cleanup(cleanup) => cleanup.setting_sources(),
@@ -159,6 +163,8 @@ impl Command {
             Self::Doctor(doctor) => doctor.execute().await,
             Self::HandOver(hand_over) => hand_over.execute(Direction::Over).await,
             Self::HandBack(hand_back) => hand_back.execute(Direction::Back).await,
+            Self::ConnectivityTest(test) => test.execute().await,
+            Self::SupportBundle(bundle) => bundle.execute().await,
             Self::Drain(drain) => drain.execute().await,
             Self::Uninstall(uninstall) => uninstall.execute().await.map(|()| Exit::Fine),
             Self::Cleanup(cleanup) => cleanup.execute().await.map(|()| Exit::Fine),

@@ -3,6 +3,7 @@
 mod apply;
 mod check;
 mod cleanup;
+mod connectivity;
 mod crds;
 mod daemon;
 mod doctor;
@@ -18,8 +19,10 @@ mod output;
 mod plan;
 mod remote;
 mod run;
+mod selection;
 mod settings;
 mod source;
+mod support_bundle;
 mod uninstall;
 
 pub use self::main::main;

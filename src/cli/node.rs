@@ -75,8 +75,14 @@ impl Node {
         let client = &self.kubernetes.client().await?;
         let metrics = &Metrics::default();
         let this_node = ThisNode { name: name.clone(), ovs: config.open_vswitch() };
-        let questions =
-            http::serve(self.monitoring.listen, Some(this_node), client, settings, metrics)?;
+        let questions = http::serve(
+            self.monitoring.listen,
+            Some(this_node),
+            client,
+            settings,
+            programming.settings.given(),
+            metrics,
+        )?;
         let informer =
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
         let has_own_nb = |state: &State| {

@@ -8,9 +8,10 @@ use serde::Serialize;
 
 use super::flags::Adoption;
 use super::output::{Exit, Output};
-use super::source::Source;
+use super::source::{Input, Source};
 use crate::inspect;
 use crate::inspect::migration::Migration;
+use crate::offline::manifest::ClusterIps;
 use crate::offline::once::Pools;
 use crate::writer::rows::{View, refuse_double_serving};
 
@@ -60,11 +61,17 @@ impl Plan {
         let settings = &programming.settings();
         let adopt = self.adoption.is_asked(settings)?;
         let pools = if settings.metallb.is_some() { Pools::List } else { Pools::Skip };
-        let mut input = self.source.input(pools).await?;
-        let metallb = Migration::new(&input.state, settings);
-        if metallb.is_some() && !programming.database.is_at_hand() {
+        let is_only_migration = settings.metallb.is_some() && !programming.database.is_at_hand();
+        let mut input = if is_only_migration && !self.source.files.is_empty() {
+            Input::from_files(&self.source.files, settings, ClusterIps::MadeUp)?
+        } else {
+            self.source.input(pools).await?
+        };
+        let metallb = Migration::new(&input.state, settings, input.is_whole);
+        let has_read_metallb = metallb.as_ref().is_none_or(Migration::is_complete);
+        if is_only_migration {
             self.output.show(&Report { nb: None, metallb })?;
-            return Ok(Exit::fine_if(input.is_whole));
+            return Ok(Exit::fine_if(has_read_metallb));
         }
         let prune = self.source.files.is_empty() || (self.prune && input.prepare_for_pruning());
         let snapshot = self.source.snapshot(input, programming.ovnkube_rows()).await?;
@@ -82,6 +89,6 @@ impl Plan {
         }
         self.output.show(&Report { nb: Some(plan), metallb })?;
         let is_prune_refused = self.prune && !prune;
-        Ok(Exit::fine_if(snapshot.input.is_whole && !is_prune_refused))
+        Ok(Exit::fine_if(snapshot.input.is_whole && has_read_metallb && !is_prune_refused))
     }
 }

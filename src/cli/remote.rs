@@ -1,20 +1,83 @@
-//! How `explain` and `check` get their answers when no NB is at hand.
+//! How `explain` and `check` get their answers when no NB is at hand: from the agents, or from a support bundle.
+
+use std::path::PathBuf;
 
 use anyhow::ensure;
+use clap::Args;
 use serde::de::DeserializeOwned;
+use tracing::warn;
 
 use super::output::spinner;
+use super::settings::{Fallback, SettingFlags};
 use super::source::Source;
 use crate::cluster::Node;
-use crate::kube::{api_resource, name_of};
-use crate::rpc::Answers;
+use crate::inspect::bundle::Bundle;
+use crate::inspect::silence::in_words;
+use crate::kube::{Client, api_resource, name_of};
+use crate::rpc::{Answer, Part};
 use crate::util::Text;
+use crate::writer::rows::View;
 
-/// Returns the agents' answers, and the nodes for whose NB there is none, each with the cause.
-pub async fn ask<T: DeserializeOwned>(
+#[derive(Args)]
+pub struct BundleFlag {
+    /// An archive from support-bundle, to read in place of the cluster and its agents
+    #[arg(long, value_name = "FILE", conflicts_with = "files")]
+    bundle: Option<PathBuf>,
+}
+
+/// The answers to one question.
+pub struct Replies<T> {
+    /// One answer for each NB.
+    pub by_database: Vec<Answer<T>>,
+    /// An answer from a part that knows the pools.
+    pub with_pools: Option<T>,
+    /// The nodes for whose NB there is no answer, each with the cause.
+    pub missing: Vec<(Text, String)>,
+}
+
+impl BundleFlag {
+    pub fn is_given(&self) -> bool {
+        self.bundle.is_some()
+    }
+
+    pub fn setting_sources<'a>(
+        &'a self,
+        source: &'a mut Source,
+    ) -> (&'a mut SettingFlags, Fallback<'a>) {
+        match &self.bundle {
+            Some(path) => (&mut source.programming.settings, Fallback::Bundle(path)),
+            None => source.setting_sources(),
+        }
+    }
+
+    /// Asks the agents a `question` or, with a bundle, has `look` work out what they would have said.
+    pub async fn ask<T: Clone + DeserializeOwned>(
+        &self,
+        source: &Source,
+        question: &str,
+        look: impl Fn(View) -> T,
+    ) -> anyhow::Result<Replies<T>> {
+        let Some(path) = &self.bundle else { return ask_agents(source, question).await };
+        let mut cluster = Bundle::read(path)?.open(source.programming.settings())?;
+        for problem in &cluster.problems {
+            warn!("{problem}");
+        }
+        let by_database = cluster.ask(look)?;
+        let is_missing =
+            |node: &Text| by_database.iter().all(|answer| !answer.nodes.contains(node));
+        let missing = cluster.nodes().into_iter().filter(is_missing);
+        Ok(Replies {
+            missing: missing.map(|node| (node, "the bundle lacks its rows".into())).collect(),
+            with_pools: by_database.first().map(|answer| answer.body.clone()),
+            by_database,
+        })
+    }
+}
+
+async fn ask_agents<T: Clone + DeserializeOwned>(
     source: &Source,
     question: &str,
-) -> anyhow::Result<(Answers<T>, Vec<(Text, String)>)> {
+) -> anyhow::Result<Replies<T>> {
     let _progress = spinner("Asking the agents");
     let client = source.kubernetes.client().await?;
     let agents = source.agents.find(client).await?;
@@ -22,13 +85,20 @@ pub async fn ask<T: DeserializeOwned>(
         !agents.installation.pods.is_empty(),
         "found no NB here and no agent in the cluster; give --nb"
     );
-    let nodes = agents
-        .client
-        .all(&api_resource::<Node>())
-        .list_labelled("kubernetes.io/os!=windows")
-        .await?;
-    let nodes: Vec<_> = nodes.iter().map(|node| name_of(node).name).collect();
-    let answers = agents.ask(question).await?;
+    let nodes = linux_nodes(&agents.client).await?;
+    let answers = agents.ask::<T>(question).await?;
     let missing = answers.missing(nodes.iter().map(Text::as_str));
-    Ok((answers, missing))
+    let mut of_cluster_role = answers.by_pod().iter().filter(|(pod, _)| pod.part == Part::Cluster);
+    Ok(Replies {
+        by_database: answers.by_database().into_iter().cloned().collect(),
+        with_pools: of_cluster_role
+            .find_map(|(_, answer)| Some(answer.as_ref().ok()?.body.clone())),
+        missing: missing.into_iter().map(|(node, why)| (node, in_words(&why))).collect(),
+    })
+}
+
+pub async fn linux_nodes(client: &Client) -> anyhow::Result<Vec<Text>> {
+    let nodes =
+        client.all(&api_resource::<Node>()).list_labelled("kubernetes.io/os!=windows").await?;
+    Ok(nodes.iter().map(|node| name_of(node).name).collect())
 }

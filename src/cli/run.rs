@@ -79,7 +79,14 @@ impl Run {
             "--hand-over-namespaces needs --services labelled"
         );
         let metrics = &Metrics::default();
-        let questions = http::serve(self.monitoring.listen, None, client, settings, metrics)?;
+        let questions = http::serve(
+            self.monitoring.listen,
+            None,
+            client,
+            settings,
+            self.programming.settings.given(),
+            metrics,
+        )?;
         let informer =
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
         let daemon = &Daemon { client, informer, config, metrics };

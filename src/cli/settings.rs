@@ -1,6 +1,7 @@
 //! Where a command's settings come from: its flags and environment, and under those a `config.yaml`.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -9,6 +10,7 @@ use tracing::warn;
 
 use super::kubernetes::Kubernetes;
 use crate::config::{Config, ConfigFile};
+use crate::inspect::bundle::Bundle;
 use crate::rpc::Agents;
 
 const FILE_POLL: Duration = Duration::from_secs(1);
@@ -21,6 +23,9 @@ pub struct SettingFlags {
     file: Option<PathBuf>,
     #[command(flatten)]
     pub config: Config,
+    /// The settings that were given, in whichever way.
+    #[arg(skip)]
+    given: ConfigFile,
 }
 
 /// What a command does about its settings beyond reading `--config`.
@@ -31,9 +36,15 @@ pub enum Fallback<'a> {
     AwaitFile,
     /// The command reads the chart's ConfigMap, in this namespace or else in that of the agent's pods.
     Cluster(&'a Kubernetes, Option<&'a str>),
+    /// The command uses the settings that the agents in a support bundle had.
+    Bundle(&'a Path),
 }
 
 impl SettingFlags {
+    pub fn given(&self) -> BTreeMap<String, String> {
+        self.given.arguments.clone()
+    }
+
     /// Completes [`Self::config`], which so far has only what the flags in `matches` gave.
     pub async fn load(
         &mut self,
@@ -52,8 +63,12 @@ impl SettingFlags {
             (None, Fallback::Cluster(kubernetes, namespace)) => {
                 read_config_map(kubernetes, namespace).await?
             }
-            (None, Fallback::None | Fallback::AwaitFile) => return Ok(()),
+            (None, Fallback::Bundle(path)) => {
+                ConfigFile { arguments: Bundle::read(path)?.settings()? }
+            }
+            (None, Fallback::None | Fallback::AwaitFile) => ConfigFile::default(),
         };
+        self.given = file.merged_with(matches);
         self.config = file.under(matches)?;
         Ok(())
     }

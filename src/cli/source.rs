@@ -8,10 +8,11 @@ use super::flags::{AgentNamespace, OvnkubeRows, Programming};
 use super::kubernetes::Kubernetes;
 use super::output::spinner;
 use super::settings::{Fallback, SettingFlags};
-use crate::cluster::{Completeness, State};
+use crate::cluster::{Changed, Completeness, State};
 use crate::nbdb::Replica;
-use crate::offline::manifest::Manifests;
+use crate::offline::manifest::{ClusterIps, Manifests};
 use crate::offline::once::{self, Pools};
+use crate::rpc::{AgentPod, Status};
 use crate::settings::Settings;
 use crate::writer::rows::{Derived, View};
 
@@ -35,9 +36,14 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn from_files(files: &[PathBuf], settings: &Settings) -> anyhow::Result<Self> {
+    pub fn from_files(
+        files: &[PathBuf],
+        settings: &Settings,
+        cluster_ips: ClusterIps,
+    ) -> anyhow::Result<Self> {
         let _progress = spinner("Reading manifests");
-        let Manifests { state, problems, warnings } = Manifests::read(files, settings)?;
+        let Manifests { state, problems, warnings } =
+            Manifests::read(files, settings, cluster_ips)?;
         for warning in &warnings {
             tracing::warn!("{warning}");
         }
@@ -97,7 +103,11 @@ impl Source {
 
     pub async fn input(&self, pools: Pools) -> anyhow::Result<Input> {
         if !self.files.is_empty() {
-            return Input::from_files(&self.files, &self.programming.settings());
+            return Input::from_files(
+                &self.files,
+                &self.programming.settings(),
+                ClusterIps::AsGiven,
+            );
         }
         let _progress = spinner("Listing the cluster");
         let client = self.kubernetes.client().await?;
@@ -116,6 +126,34 @@ impl Source {
         let replica = once::connect(options).await?;
         let derived = Derived::new(&input.state, replica.cache(), &settings);
         Ok(Snapshot { input, replica, derived, settings })
+    }
+
+    /// Takes over the ejections of the agent that writes this NB, since those decide its rows. Returns whether there
+    /// are any. Whoever may not ask the agents still gets an answer, as if no node were dead.
+    pub async fn follow_ejections(&self, snapshot: &mut Snapshot) -> bool {
+        let Some(node) = snapshot.derived.topology.nodes.first() else { return false };
+        if !self.files.is_empty() {
+            return false;
+        }
+        let ask = async {
+            let agents = self.agents.find(self.kubernetes.client().await?).await?;
+            let is_writer = |pod: &AgentPod| pod.programs_any_of(&[node.name.clone()].into());
+            agents.ask_some::<Status>("status", is_writer).await
+        };
+        let statuses = match ask.await {
+            Ok(statuses) => statuses,
+            Err(error) => {
+                tracing::warn!(
+                    "a dead node's endpoints may show as drift, because the agents cannot be asked: {error:#}"
+                );
+                return false;
+            }
+        };
+        let Some(status) = statuses.by_database().pop() else { return false };
+        let state = &mut snapshot.input.state;
+        state.set_liveness(status.body.ejections.clone().into(), &mut Changed::default());
+        snapshot.derived = Derived::new(state, snapshot.replica.cache(), &snapshot.settings);
+        !state.liveness.ejected.is_empty()
     }
 }
 

@@ -20,7 +20,7 @@ const CONFIG_MAP_KEY: &str = "config.yaml";
 /// The settings of one `config.yaml`: for each key, the flag that means the same.
 #[derive(Debug, Default)]
 pub struct ConfigFile {
-    arguments: BTreeMap<String, String>,
+    pub arguments: BTreeMap<String, String>,
 }
 
 impl ConfigFile {
@@ -70,7 +70,14 @@ impl ConfigFile {
 
     /// The settings of a command whose flags and environment gave `matches`.
     pub fn under(&self, matches: &ArgMatches) -> anyhow::Result<Config> {
-        let mut arguments = Vec::new();
+        let merged =
+            parser().try_get_matches_from(self.merged_with(matches).arguments.into_values())?;
+        Ok(Config::from_arg_matches(&merged)?)
+    }
+
+    /// This file, with the settings that a command's flags and environment give in the place of its own.
+    pub fn merged_with(&self, matches: &ArgMatches) -> Self {
+        let mut arguments = BTreeMap::new();
         for key in Key::all() {
             let id = key.flag.get_id().as_str();
             let is_given =
@@ -84,11 +91,10 @@ impl ConfigFile {
                 self.arguments.get(&key.name).cloned()
             };
             if let Some(argument) = argument {
-                arguments.push(argument);
+                arguments.insert(key.name, argument);
             }
         }
-        let merged = parser().try_get_matches_from(arguments)?;
-        Ok(Config::from_arg_matches(&merged)?)
+        Self { arguments }
     }
 }
 

@@ -64,7 +64,12 @@ impl fmt::Display for Plan {
             Direction::Over => "from now on",
             Direction::Back => "no longer holds",
         };
+        let new_proxy = match self.direction {
+            Direction::Over => "the agent",
+            Direction::Back => "ovnkube",
+        };
         for Move { service, differences } in &self.moves {
+            writeln!(f, "{service}: {new_proxy} will serve it")?;
             for difference in differences {
                 writeln!(f, "{service}: {tense}: {}", Escaped(difference))?;
             }

@@ -40,6 +40,11 @@ struct BgpRoute {
 }
 
 impl Announcement {
+    /// Whether some node advertises the Service by BGP.
+    pub fn has_route(&self) -> bool {
+        self.bgp.iter().any(|route| !route.nodes.is_empty())
+    }
+
     pub fn new<'a>(
         name: &Name,
         bgp: &mut Bgp<'a>,

@@ -12,6 +12,7 @@ use super::style::{BAD, GOOD, HEADING, MAX_NAMED_NODES, PLAIN, Styled, node_list
 use crate::nbdb::Vip;
 use crate::nbdb::models::LoadBalancer;
 use crate::ovnkube;
+use crate::rpc::Answer;
 use crate::services::{Model, Resolved};
 use crate::topology::stored::service_owner;
 use crate::util::text::{count, some_of};
@@ -27,6 +28,8 @@ pub struct Audit {
     pub findings: Vec<Finding>,
     /// What is ignored or left alone, and so was not compared.
     pub warnings: Vec<String>,
+    #[serde(skip)]
+    unchecked_nodes: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,10 +61,15 @@ impl Audit {
         self
     }
 
-    /// Joins the audits of several databases, each given with its nodes.
-    pub fn merge(parts: &[(&[Text], &Self)]) -> Self {
+    /// Notes that so many nodes' NBs were not audited.
+    pub fn lacking(self, nodes: usize) -> Self {
+        Self { unchecked_nodes: nodes, ..self }
+    }
+
+    /// Joins the audits of several databases.
+    pub fn merge(parts: &[&Answer<Self>]) -> Self {
         let mut nodes_by_finding = HashMap::<&Finding, Vec<&Text>>::new();
-        for &(nodes, audit) in parts {
+        for Answer { nodes, body: audit } in parts {
             for finding in &audit.findings {
                 nodes_by_finding.entry(finding).or_default().extend(nodes);
             }
@@ -73,9 +81,10 @@ impl Audit {
             findings.push(Finding { detail, ..finding.clone() });
         }
         findings.sort();
-        let warnings = parts.iter().flat_map(|(_, audit)| &audit.warnings);
+        let warnings = parts.iter().flat_map(|part| &part.body.warnings);
         Self {
-            services: parts.iter().map(|(_, audit)| audit.services).max().unwrap_or(0),
+            services: parts.iter().map(|part| part.body.services).max().unwrap_or(0),
+            unchecked_nodes: 0,
             findings,
             warnings: warnings.unique().cloned().collect(),
         }
@@ -125,7 +134,7 @@ impl Audit {
         }
         findings.sort();
         findings.dedup();
-        Self { services, findings, warnings: plan.warnings }
+        Self { services, findings, warnings: plan.warnings, unchecked_nodes: 0 }
     }
 }
 
@@ -205,7 +214,14 @@ impl fmt::Display for Audit {
             }
         }
         let services = count(self.services, "Service");
-        if self.findings.is_empty() {
+        if self.findings.is_empty() && self.unchecked_nodes > 0 {
+            say!(
+                f,
+                BAD,
+                "Nothing is known of {}. Elsewhere, NB is in sync with {services}.",
+                count(self.unchecked_nodes, "node")
+            )
+        } else if self.findings.is_empty() {
             say!(f, GOOD, "NB is in sync with {services}.")
         } else {
             writeln!(f, "\n{} in {services}.", count(self.findings.len(), "finding"))

@@ -30,6 +30,9 @@ pub struct Migration {
     running_controller: Option<Name>,
     /// The nodes that will not announce, because no speaker runs on them.
     nodes_without_speaker: Vec<Text>,
+    /// Why the preview says nothing of some or all of MetalLB's configuration.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    incomplete: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -42,7 +45,7 @@ struct ServiceMigration {
 
 impl Migration {
     /// Returns `None` without `--metallb`, since there is then nothing to migrate.
-    pub fn new(state: &State, settings: &Settings) -> Option<Self> {
+    pub fn new(state: &State, settings: &Settings, is_input_whole: bool) -> Option<Self> {
         let egress = EgressServices::new(state, settings);
         let mut bgp = Bgp::as_recorded(state, settings, &egress)?;
         let allocation = allocator::allocate(state, Default::default(), settings);
@@ -72,12 +75,25 @@ impl Migration {
         let speakers = state.speaker_nodes().unwrap_or_default();
         let without_speaker =
             state.nodes.iter().filter(|(name, node)| !speakers.contains(&name.name, &node.labels));
+        let incomplete = if state.pools.iter().all(|(_, pool)| pool.api != PoolApi::MetalLb) {
+            let namespace = &settings.metallb.as_ref()?.namespace;
+            Some(format!("no IPAddressPool was read from {namespace}; check --metallb-namespace"))
+        } else if !is_input_whole {
+            Some("some of the input was skipped".into())
+        } else {
+            None
+        };
         Some(Self {
+            incomplete,
             services,
             nodes_without_speaker: without_speaker.map(|(name, _)| name.name.clone()).collect(),
             not_followed: warnings.map(|warning| warning.to_string()).unique().collect(),
             running_controller: state.metallb.pod(Component::Controller).cloned(),
         })
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.incomplete.is_none()
     }
 }
 
@@ -93,6 +109,9 @@ fn address_list(addresses: &[IpAddr]) -> String {
 
 impl fmt::Display for Migration {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(why) = &self.incomplete {
+            say!(f, BAD, "This preview is incomplete: {why}.")?;
+        }
         say!(f, HEADING, "Addresses")?;
         for ServiceMigration { service, before, after, notes } in &self.services {
             if before == after {
@@ -111,6 +130,7 @@ impl fmt::Display for Migration {
             }
         }
         match self.services.iter().filter(|service| service.loses_an_address()).count() {
+            0 if !self.is_complete() => {}
             0 => say!(f, GOOD, "No address moves.")?,
             moved => say!(f, BAD, "An address moves for {}.", count(moved, "Service"))?,
         }
@@ -118,10 +138,10 @@ impl fmt::Display for Migration {
             let nodes = some_of(&self.nodes_without_speaker, MAX_NODES);
             say!(f, PLAIN, "As under MetalLB, nodes without a speaker announce nothing: {nodes}.")?;
         }
-        if self.not_followed.is_empty() {
-            say!(f, GOOD, "Every field is followed.")?;
-        } else {
+        if !self.not_followed.is_empty() {
             say!(f, HEADING, "Not followed")?;
+        } else if self.is_complete() {
+            say!(f, GOOD, "Every field is followed.")?;
         }
         for line in &self.not_followed {
             say!(f, NOTABLE, "  {line}")?;

@@ -1,7 +1,8 @@
-//! Requests to a pod, through the API server's `pods/proxy` subresource.
+//! Requests to a pod, through the API server's subresources `pods/proxy` and `pods/log`.
 
 use axum::http::HeaderValue;
 use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, LogParams};
 use kube::core::{Request, Resource};
 use serde_json::Value;
 
@@ -9,6 +10,23 @@ use super::client::{Client, RequestError};
 use crate::util::Name;
 
 impl Client {
+    /// The last lines of a container's log. A pod with one container needs none named.
+    pub async fn log_of_pod(
+        &self,
+        pod: &Name,
+        container: Option<&str>,
+        lines: i64,
+    ) -> Result<String, RequestError> {
+        let pods = Api::<Pod>::namespaced(self.without_retries.clone(), &pod.namespace);
+        let parameters = LogParams {
+            container: container.map(String::from),
+            tail_lines: Some(lines),
+            ..LogParams::default()
+        };
+        let path = format!("{}/{}/log", pods.resource_url(), pod.name);
+        self.send_with_timeout("get", &path, pods.logs(&pod.name, &parameters)).await
+    }
+
     /// Gets JSON over HTTPS from a pod's port. `target` is a path without its first slash, and may have a query.
     ///
     /// The request is never repeated, because a status such as 503 is the pod's answer.

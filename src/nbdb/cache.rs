@@ -4,10 +4,12 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
 use itertools::{Itertools, chain};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::models::*;
 use super::table::{Index, Indexed};
-use super::{Owner, Set, Table, Text, Uuid, Vip};
+use super::{Model, Owner, Set, Table, Text, Uuid, Vip};
 
 /// The monitored rows as the server last told them.
 #[derive(Debug, Default)]
@@ -183,10 +185,49 @@ fn note_owner<M: Indexed>(owners: &mut HashSet<Owner>) -> impl FnMut(Uuid, &M) {
     }
 }
 
+/// Declares how a cache is written as the first reply of a monitor.
+macro_rules! snapshot {
+    ($($field:ident: $model:ident,)*) => {
+        fn snapshot(cache: &Cache) -> Value {
+            json!({$($model::TABLE: cache.$field.snapshot(),)*})
+        }
+    };
+}
+with_tables!(snapshot);
+
+impl Cache {
+    /// The rows, and what the server's schema allows.
+    pub(crate) fn to_json(&self) -> Value {
+        json!({
+            "tables": snapshot(self),
+            "hasMeters": self.has_meters,
+            "hasQosMarks": self.has_qos_marks,
+            "hasTemplates": self.has_templates,
+            "hasStaticRoutes": self.has_static_routes,
+            "selectionFields": self.selection_fields.iter().collect_vec(),
+        })
+    }
+
+    pub(crate) fn from_json(saved: &Value) -> serde_json::Result<Self> {
+        let mut cache = Self {
+            has_meters: saved["hasMeters"] == true,
+            has_qos_marks: saved["hasQosMarks"] == true,
+            has_templates: saved["hasTemplates"] == true,
+            has_static_routes: saved["hasStaticRoutes"] == true,
+            selection_fields: Vec::<Text>::deserialize(&saved["selectionFields"])?
+                .into_iter()
+                .collect(),
+            ..Self::default()
+        };
+        cache.apply(serde_json::from_str(&saved["tables"].to_string())?);
+        Ok(cache)
+    }
+}
+
 #[cfg(test)]
 impl Cache {
     /// The cache of a current OVN release whose monitor has sent this first reply.
-    pub(crate) fn from_snapshot(snapshot: &serde_json::Value) -> Self {
+    pub(crate) fn from_snapshot(snapshot: &Value) -> Self {
         let fields = ["ip_src", "ip_dst", "ipv6_src", "ipv6_dst", "tp_src", "tp_dst"];
         let mut cache = Self {
             has_qos_marks: true,

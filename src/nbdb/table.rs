@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::model::Partial;
 use super::value::Interner;
-use super::{Model, Owner, Text, Uuid};
+use super::{Columns, Model, Owner, Text, Uuid};
 
 /// The indexes that a model declares.
 pub trait Indexed: Model {
@@ -144,6 +144,15 @@ impl<M: Indexed> Table<M> {
     /// Everyone who owns a row.
     pub fn owners(&self) -> impl ExactSizeIterator<Item = &Owner> {
         self.by_owner.0.keys()
+    }
+
+    /// The rows as a monitor's first reply has them.
+    pub(super) fn snapshot(&self) -> serde_json::Value {
+        let columns = Columns::matching(M::COLUMNS.iter().map(|_| true));
+        let initial = |(uuid, row): (Uuid, &M)| {
+            (uuid.to_string(), serde_json::json!({"initial": Partial { row, columns }}))
+        };
+        self.iter().map(initial).collect()
     }
 
     fn resolve<'a>(&'a self, uuids: &'a [Uuid]) -> impl Iterator<Item = (Uuid, &'a M)> {

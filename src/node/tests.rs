@@ -96,15 +96,25 @@ impl Agent {
     fn run(&mut self, script: &str) {
         self.scripts.push(script.len());
         for line in script.lines() {
+            // Both tables have the sets of source ranges, so the netdev table's are named apart.
+            let name_of = |family: &str, set: &str| match family {
+                "netdev" if set.starts_with("restricted") => {
+                    format!("netdev {set}")
+                }
+                _ => set.to_owned(),
+            };
             match line.splitn(6, ' ').collect_vec()[..] {
-                ["flush", "set", _, _, set] => self.elements.retain(|(name, _), _| name != set),
-                [verb, "element", _, _, set, list] => {
+                ["flush", "set", family, _, set] => {
+                    self.elements.retain(|(name, _), _| *name != name_of(family, set));
+                }
+                [verb, "element", family, _, set, list] => {
+                    let set = name_of(family, set);
                     for element in list.trim_matches(['{', '}', ' ']).split(", ") {
                         let (key, value) = element.split_once(" : ").unwrap_or((element, ""));
-                        let old = self.elements.remove(&(set.into(), key.into()));
+                        let old = self.elements.remove(&(set.clone(), key.into()));
                         if verb == "add" {
                             assert!(old.is_none_or(|old| old == value), "{line}");
-                            self.elements.insert((set.into(), key.into()), value.into());
+                            self.elements.insert((set.clone(), key.into()), value.into());
                         } else {
                             assert!(old.is_some(), "{line}");
                         }

@@ -8,8 +8,9 @@ use anyhow::{Context, bail};
 use futures::StreamExt;
 use itertools::Itertools;
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 
-use super::protocol::{Answer, ConfirmQuery, TOKEN_HEADER};
+use super::protocol::{Access, Answer, ConfirmQuery, TOKEN_HEADER};
 use super::{AgentPod, Installation, Part};
 use crate::kube::{Client, RequestError};
 use crate::ovnkube::deployment::{DEFAULT_NAMESPACE, OPENSHIFT_NAMESPACE};
@@ -17,7 +18,9 @@ use crate::ovnkube::platform::is_openshift;
 use crate::services::hand_over::{Question, Unconfirmed};
 use crate::util::{Name, Text};
 
-const MAX_CONCURRENT_REQUESTS: usize = 64;
+const DEFAULT_CONCURRENCY: usize = 64;
+/// How long an agent gets to answer a question that costs it little.
+const DEFAULT_BRIEF_TIMEOUT: Duration = Duration::from_secs(5);
 /// A token is replaced after half of its life.
 const MAX_TOKEN_AGE: Duration = Duration::from_secs(300);
 
@@ -25,11 +28,17 @@ pub struct Agents {
     pub client: Client,
     pub namespace: String,
     pub installation: Installation,
+    pub access: Access,
+    /// How many agents are asked at the same time.
+    pub concurrency: usize,
+    /// The time limit of [`Self::ask_briefly`].
+    pub brief_timeout: Duration,
     token: Cell<Option<Token>>,
 }
 
 struct Token {
     text: String,
+    access: Access,
     issued: Instant,
 }
 
@@ -39,7 +48,15 @@ pub struct Answers<T>(pub Vec<(AgentPod, Result<Answer<T>, String>)>);
 impl Agents {
     /// The new value knows no pods until [`Self::refresh`] is called.
     pub fn new(client: Client, namespace: String) -> Self {
-        Self { client, namespace, installation: Installation::default(), token: Cell::new(None) }
+        Self {
+            client,
+            namespace,
+            installation: Installation::default(),
+            access: Access::Read,
+            concurrency: DEFAULT_CONCURRENCY,
+            brief_timeout: DEFAULT_BRIEF_TIMEOUT,
+            token: Cell::new(None),
+        }
     }
 
     pub async fn find(client: Client, namespace: Option<&str>) -> anyhow::Result<Self> {
@@ -81,6 +98,14 @@ impl Agents {
         self.ask_some(question, |_| true).await
     }
 
+    /// Asks every agent, and does not wait long for one on a dead node.
+    pub async fn ask_briefly<T: DeserializeOwned>(
+        &self,
+        question: &str,
+    ) -> anyhow::Result<Answers<T>> {
+        self.ask_within(self.brief_timeout, question, |_| true).await
+    }
+
     /// Asks one node's own agent.
     pub async fn ask_node<T: DeserializeOwned>(
         &self,
@@ -103,8 +128,18 @@ impl Agents {
         self.ask_some(&format!("confirm?{query}"), is_asked).await
     }
 
-    async fn ask_some<T: DeserializeOwned>(
+    pub async fn ask_some<T: DeserializeOwned>(
         &self,
+        question: &str,
+        is_asked: impl Fn(&AgentPod) -> bool,
+    ) -> anyhow::Result<Answers<T>> {
+        // The client has a limit of its own.
+        self.ask_within(Duration::MAX, question, is_asked).await
+    }
+
+    async fn ask_within<T: DeserializeOwned>(
+        &self,
+        limit: Duration,
         question: &str,
         is_asked: impl Fn(&AgentPod) -> bool,
     ) -> anyhow::Result<Answers<T>> {
@@ -113,25 +148,36 @@ impl Agents {
         };
         let token = &self.token(&node_agent.account.name).await?;
         let pods = self.installation.pods.iter().filter(|pod| is_asked(pod));
-        let ask = async |pod: &AgentPod| (pod.clone(), self.ask_one(pod, question, token).await);
-        let answers = futures::stream::iter(pods).map(ask).buffered(MAX_CONCURRENT_REQUESTS);
+        let ask = async |pod: &AgentPod| {
+            let answer = timeout(limit, self.ask_one(pod, question, token)).await;
+            (
+                pod.clone(),
+                answer.unwrap_or_else(|_| Err(format!("it gave no answer within {limit:?}"))),
+            )
+        };
+        let answers = futures::stream::iter(pods).map(ask).buffered(self.concurrency);
         Ok(Answers(answers.collect().await))
     }
 
     /// The caller's own credentials go no further than the API server. The agents get a token of
-    /// the chart's reader account, which only those who may act as that account can get.
+    /// one of the chart's accounts, which only those who may act as that account can get.
     async fn token(&self, node_account: &str) -> anyhow::Result<String> {
         let token = match self.token.take() {
-            Some(token) if token.issued.elapsed() < MAX_TOKEN_AGE => token,
+            Some(token)
+                if token.access == self.access && token.issued.elapsed() < MAX_TOKEN_AGE =>
+            {
+                token
+            }
             _ => {
                 let release = node_account.strip_suffix("-node").unwrap_or(node_account);
-                let reader = Name::new(&self.namespace, &format!("{release}-reader"));
+                let account =
+                    Name::new(&self.namespace, &format!("{release}-{}", self.access.account()));
                 let text = self
                     .client
-                    .token_for_agents(&reader)
+                    .token_for_agents(&account)
                     .await
                     .context("cannot get a token with which to ask the agents")?;
-                Token { text, issued: Instant::now() }
+                Token { text, access: self.access, issued: Instant::now() }
             }
         };
         let text = token.text.clone();

@@ -9,6 +9,4 @@ pub mod protocol;
 
 pub use self::client::{Agents, Answers};
 pub use self::installation::{AgentPod, Installation, Part};
-#[cfg(test)]
-pub use self::protocol::Answer;
-pub use self::protocol::Status;
+pub use self::protocol::{Access, Answer, Status};

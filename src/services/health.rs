@@ -117,18 +117,21 @@ fn targets(
 }
 
 /// Tenants write the addresses. None may lead to the prober itself, to a cloud's metadata, or to another Service.
-fn may_probe(address: IpAddr, state: &State) -> bool {
+pub fn may_probe(address: IpAddr, state: &State) -> bool {
+    !is_special(address) && state.services_at(address).next().is_none()
+}
+
+/// Whether an address stands for the prober itself, for its link, or for many hosts.
+pub fn is_special(address: IpAddr) -> bool {
     let is_local = match address {
         IpAddr::V4(v4) => v4.is_link_local() || v4.is_broadcast(),
         IpAddr::V6(v6) => v6.is_unicast_link_local(),
     };
-    let is_special =
-        is_local || address.is_loopback() || address.is_unspecified() || address.is_multicast();
-    !is_special && state.services_at(address).next().is_none()
+    is_local || address.is_loopback() || address.is_unspecified() || address.is_multicast()
 }
 
 /// A slice that someone wrote by hand may name no node, so the address counts too.
-fn node_of(endpoint: &Endpoint, state: &State) -> Option<Text> {
+pub fn node_of(endpoint: &Endpoint, state: &State) -> Option<Text> {
     if let Some(node) = &endpoint.node
         && state.node(node).is_some()
     {

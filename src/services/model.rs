@@ -9,6 +9,7 @@ use itertools::chain;
 
 use super::affinity;
 use super::api::Share;
+use super::backend::Backend;
 use super::backends::{Omission, Rule, Selection, Traffic};
 use super::claims::Claimant;
 use super::direct::{self, Load};
@@ -18,7 +19,7 @@ use super::port_ranges::GrantedRanges;
 use super::slots::{self, HashOf};
 use super::source_ranges::{Restricted, allowed_sources};
 use super::warning::{MAX_AFFINITY, Warning};
-use crate::cluster::{Endpoint, Frontend, FrontendKind, Service, State, TrafficPolicy};
+use crate::cluster::{Condition, Endpoint, Frontend, FrontendKind, Service, State, TrafficPolicy};
 use crate::ovnkube::Network;
 use crate::settings::{Served, Settings};
 use crate::util::Name;
@@ -218,6 +219,15 @@ impl<'a> Model<'a> {
 
     pub fn off_network(&self) -> impl Iterator<Item = IpAddr> {
         self.endpoints.off_network()
+    }
+
+    /// The backends of a frontend that are ready and pass any check, on whichever nodes they are used.
+    pub fn ready_backends(&self, frontend: &Frontend) -> Vec<(Backend, &'a Endpoint)> {
+        let candidates = self.endpoints.candidates(frontend.service_port, frontend.family).all;
+        let ready = candidates
+            .iter()
+            .filter(|candidate| candidate.condition() == Condition::Ready && !candidate.is_ejected);
+        ready.map(|candidate| (candidate.weighted.backend, candidate.endpoint)).collect()
     }
 
     /// The endpoints that a frontend's selection does not have, each with the reason.

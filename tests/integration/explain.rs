@@ -44,6 +44,30 @@ fn one_explain_names_the_cause() {
 }
 
 #[test]
+fn it_takes_what_kubectl_users_type_and_blames_only_what_is_there() {
+    let web = || service("web", "10.96.0.10");
+    let in_shop =
+        all![service("shop/web", "10.96.0.11"), slice("shop/web", &["10.244.1.3 n1"]), web()];
+    let unmirrored = all![web(), tenant("default", "layer3", 1), slice("web", &["10.244.1.3 n1"])];
+    let others = web().label("service.kubernetes.io/service-proxy-name", "x");
+    for (question, objects, words) in [
+        ("web", in_shop.clone(), "Service default/web"),
+        ("web -n shop", in_shop.clone(), "Service shop/web"),
+        ("svc/web -n shop", in_shop.clone(), "Service shop/web"),
+        ("10.244.1.3", in_shop, "cluster IP 10.96.0.11:80"),
+        ("web", all![web().affinity(60)], "keeps its backend until it has been away for 60 s"),
+        ("web", unmirrored, "has not mirrored its EndpointSlices"),
+        ("web", all![others], "label gives it to another proxy"),
+    ] {
+        let explained = explain(1, question, objects);
+        assert!(explained.contains(words), "{question}: {explained}");
+    }
+    let never_served =
+        Nb::with_nodes(1).cli("explain web --services labelled", &all![nodes(1), web()]).ok();
+    assert!(never_served.contains("it has not been handed over"), "{never_served}");
+}
+
+#[test]
 fn it_can_be_asked_by_address_and_many_nodes_fit_a_screen() {
     let endpoints: Vec<_> = (1..=100).map(|n| format!("10.244.{n}.3 n{n}")).collect();
     let objects =

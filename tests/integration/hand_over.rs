@@ -27,6 +27,7 @@ fn services_are_chosen_by_name_namespace_or_selector_and_unsafe_ones_are_skipped
     for words in [
         "default/b: from now on: 192.0.2.1 is open only",
         "kube-dns: skipped: it is unsafe",
+        "default/a: the agent will serve it",
         "3 Services to hand over",
     ] {
         assert!(said.contains(words), "{said}");

@@ -206,9 +206,49 @@ fn the_last_good_spec_outlasts_the_agent_that_saw_it() {
 }
 
 #[test]
+fn a_preview_names_what_it_skips_and_takes_services_from_git() {
+    let preview = |objects: Vec<Value>| {
+        cli(&["plan", "--metallb", "-f", "-"], &manifests(&all![nodes(1), objects]))
+    };
+    let pool = || address_pool("p", &["192.0.2.0/24", "2001:db8::/64"]);
+    let old_config = namespaced("v1", "ConfigMap", "metallb-system/config")
+        .set("data.config", "address-pools:\n- name: p\n");
+    for (objects, words) in [
+        (
+            all![pool().set("metadata.namespace", "lb")],
+            "it is in lb, and --metallb-namespace is metallb-system",
+        ),
+        (all![old_config], "the format before MetalLB 0.13"),
+        (all![pool(), metallb("AddressPool", "old")], "the AddressPool old is skipped"),
+        (all![], "no IPAddressPool was read from metallb-system"),
+    ] {
+        let ran = preview(objects).fails(1, &[words, "This preview is incomplete"]);
+        assert!(
+            !ran.out.contains("Every field") && !ran.out.contains("No address moves"),
+            "{}",
+            ran.out
+        );
+    }
+    let from_git = |name| {
+        namespaced("v1", "Service", name)
+            .set("spec", json!({"type": "LoadBalancer", "ports": [{"port": 80}]}))
+    };
+    let dual_stack = from_git("b").set("spec.ipFamilyPolicy", "RequireDualStack");
+    let previewed = preview(all![pool(), from_git("a"), dual_stack]).ok();
+    for words in [
+        "default/a: none -> 192.0.2.0\n",
+        "default/b: none -> 192.0.2.1, 2001:db8::",
+        "Every field is followed",
+    ] {
+        assert!(previewed.contains(words), "{previewed}");
+    }
+}
+
+#[test]
 fn doctor_names_the_traps_of_a_migration() {
     let kube = &cluster();
-    ask(kube, &["doctor", "--metallb"]).ok();
+    let before_install = ask(kube, &["doctor", "--metallb"]).ok();
+    assert!(before_install.contains("skip  NB (the agent is not installed)"), "{before_install}");
     let trap = |object: Object, words: &str| {
         kube.put(&object);
         let said = ask(kube, &["doctor", "--metallb"]);

@@ -43,7 +43,7 @@ fn the_settings_are_those_of_the_code() {
 #[test]
 fn the_annotations_are_those_of_the_code() {
     // These look alike, but are keys in NB, conditions, a finalizer and the type of a Secret.
-    const OTHER_KEYS: [&str; 10] = [
+    const OTHER_KEYS: [&str; 11] = [
         "ovn-nb-agent/kind",
         "ovn-nb-agent/owner",
         "ovn-nb-agent/role",
@@ -54,6 +54,7 @@ fn the_annotations_are_those_of_the_code() {
         "ovn-nb-agent/MetalLBAddressAssigned",
         "ovn-nb-agent/pool-in-use",
         "kubernetes.io/basic-auth",
+        "kubectl.kubernetes.io/last-applied-configuration",
     ];
     let is_key = |text: &&str| {
         let Some((prefix, name)) = text.split_once('/') else { return false };

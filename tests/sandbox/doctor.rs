@@ -81,7 +81,7 @@ fn doctor_passes_a_healthy_cluster_and_names_each_fault() {
     names("RBAC", "ovn-nb-agent-cluster: may not patch services", &grant_rights);
 
     restart_node_agent("OVN_NB_DB=unix:/run/elsewhere.sock");
-    expect_diagnosis(Some(("handed-over Services", "default/web: nobody serves it on n2")));
+    expect_diagnosis(Some(("NB", "n2: no agent follows its NB, so its rows follow no change")));
     names("NB", "/run/elsewhere.sock", &restore_node_agent);
 
     sh(

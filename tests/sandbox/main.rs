@@ -15,6 +15,7 @@ mod egress;
 mod failover;
 mod hand_over;
 mod idling;
+mod incidents;
 mod lab;
 mod liveness;
 mod matrix;

@@ -269,6 +269,28 @@ fn an_outside_client_of_a_cluster_ip_gets_only_the_local_set() {
 
 #[test]
 #[ignore = "needs the kernel datapath"]
+fn on_the_kernel_datapath_a_barred_client_does_not_get_in_with_fragments() {
+    let lab = Lab::new();
+    lab.route(INGRESS, "n1");
+    let _server = crate::controls::serve("p1a", 15_000);
+    let service = web().ingress(INGRESS).annotate("ovn-nb-agent/ports", "udp/10000-20000");
+    lab.apply(all![
+        service.set("spec.loadBalancerSourceRanges", ["192.0.2.1/32", "2001:db8::1/128"]),
+        pods(&["p1a"])
+    ]);
+    for family in FAMILIES {
+        for port in [80, 15_000] {
+            let question = format!("udp:4000:0 {} 2", family.at(INGRESS, port));
+            until(&question, || {
+                answers("outside", &question).iter().all(|answer| answer.starts_with("p1a"))
+            });
+            assert_eq!(answers("via1", &question), ["timeout".into()].into(), "{question}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the kernel datapath"]
 fn sctp_that_a_host_refuses_is_aborted() {
     let lab = Lab::new();
     let ports = json!([{"port": 80, "targetPort": 8080, "nodePort": 30080, "protocol": "SCTP"}]);

@@ -1,7 +1,7 @@
 {{- $config := include "config" . | fromYaml }}
 {{- $name := .Release.Name }}
 {{- $namespace := .Release.Namespace }}
-{{- range list "cluster" "node" "reader" }}
+{{- range list "cluster" "node" "reader" "debugger" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: {{ $name }}-{{ . }}, namespace: {{ $namespace }}}

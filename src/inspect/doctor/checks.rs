@@ -8,8 +8,9 @@ use serde::Serialize;
 
 use super::causes::{MAX_SUBJECTS_SHOWN, by_cause};
 use super::facts::Facts;
-use super::{direct, openshift, savings};
+use super::{addresses, direct, openshift, savings};
 use crate::cluster::Proxy;
+use crate::inspect::silence::{dead_nodes, in_words};
 use crate::inspect::style::{BAD, GOOD, NOTABLE, PLAIN, Styled, say};
 use crate::ovnkube::deployment::{CONFIG_MAP, EGRESS_SERVICES};
 use crate::rpc::Part;
@@ -36,65 +37,139 @@ struct Check {
     name: &'static str,
     failures: Vec<String>,
     fix: &'static str,
+    skipped: bool,
+    /// Why the check was not made, or not everywhere.
+    #[serde(rename = "notChecked", skip_serializing_if = "Option::is_none")]
+    not_checked: Option<String>,
 }
 
 /// Returns the failures of one check.
 type Judge = fn(&Facts) -> Vec<String>;
 
-/// Each check's name, its judge, and the advice for a failure.
-const CHECKS: [(&str, Judge, &str); 12] = [
-    ("versions", versions, "run one version everywhere, on Kubernetes 1.26 or later"),
+/// What a check looks at, and so needs in order to be made.
+#[derive(Clone, Copy)]
+enum Needs {
+    Cluster,
+    Install,
+    /// Some agent's answer. The check says nothing of the others.
+    Answers,
+}
+
+/// Each check's name, what it needs, its judge, and the advice for a failure.
+const CHECKS: [(&str, Needs, Judge, &str); 15] = [
+    ("nodes", Needs::Cluster, nodes, "bring the node or its network back, or delete its Node"),
+    (
+        "versions",
+        Needs::Cluster,
+        versions,
+        "run one version everywhere, on Kubernetes 1.26 or later",
+    ),
     (
         "gateway mode",
+        Needs::Cluster,
         gateway_mode,
         "run ovnkube with --gateway-mode shared or local on those nodes",
     ),
     (
         "platform",
+        Needs::Cluster,
         |facts| facts.gate().cluster_obstacle().into_iter().collect(),
         "hand no Service over in this cluster; pools and egress services need no hand-over",
     ),
     (
         "agents",
+        Needs::Install,
         agents,
         "see why with kubectl describe pod and kubectl logs, and check the chart's tolerations",
     ),
-    ("answers", answers, "let the API server reach the agents' ports, or upgrade them"),
+    (
+        "answers",
+        Needs::Install,
+        answers,
+        "see with kubectl logs whether the agent runs, and let the API server reach its port",
+    ),
     (
         "RBAC",
+        Needs::Install,
         rights,
         "run helm upgrade to restore the chart's roles, and list each sidecar's account in sidecarAccounts",
     ),
     (
         "NB",
+        Needs::Answers,
         databases,
         "set the chart's node.nb to the socket of each node's NB, or with a central NB add the sidecar",
     ),
-    ("schema", schemas, "upgrade OVN to 23.03.1 or later"),
-    ("flags", flags, "set them in the chart's config, and restart each sidecar"),
+    ("schema", Needs::Answers, schemas, "upgrade OVN to 23.03.1 or later"),
+    ("flags", Needs::Answers, flags, "set them in the chart's config, and restart each sidecar"),
     (
         "ovnkube's egress services",
+        Needs::Answers,
         ovnkube_egress,
         "set config.egressBesideOvnkube, or run ovnkube without --enable-egress-service and then the agent with --adopt",
     ),
     (
         "MetalLB",
+        Needs::Cluster,
         |facts| facts.migration.failures(&facts.state),
         "do as each line says; docs/metallb.md has the steps in their order",
     ),
     (
+        "pools",
+        Needs::Install,
+        |facts| addresses::pools(&facts.state, &facts.settings),
+        "correct the pool, or what the Service asks for",
+    ),
+    (
+        "announcers and egress hosts",
+        Needs::Install,
+        |facts| addresses::vacancies(&facts.state, &facts.settings),
+        "correct the selectors or the nodes; explain says more of each Service",
+    ),
+    (
         "handed-over Services",
+        Needs::Cluster,
         unserved,
         "mend the other failures, or give those Services back with hand-back",
     ),
 ];
 
 /// This check is made, and shown, only on OpenShift.
-const OPENSHIFT_CHECK: (&str, Judge, &str) = (
+const OPENSHIFT_CHECK: (&str, Needs, Judge, &str) = (
     "OpenShift",
+    Needs::Cluster,
     openshift::failures,
     "install the chart in openshift-ovn-kubernetes, with the values in deploy/openshift.yaml",
 );
+
+impl Check {
+    fn new(
+        (name, needs, judge, fix): (&'static str, Needs, Judge, &'static str),
+        facts: &Facts,
+    ) -> Self {
+        let silent = facts
+            .statuses
+            .by_pod()
+            .iter()
+            .filter(|(_, answer)| answer.is_err())
+            .map(|(pod, _)| &pod.name)
+            .collect_vec();
+        let (is_skipped, not_checked) = match needs {
+            Needs::Install | Needs::Answers if !is_installed(facts) => {
+                (true, Some("the agent is not installed".into()))
+            }
+            Needs::Answers if facts.answered().next().is_none() => {
+                (true, Some("no agent answers".into()))
+            }
+            Needs::Answers if !silent.is_empty() => {
+                (false, Some(format!("not checked on {}", some_of(silent, MAX_SUBJECTS_SHOWN))))
+            }
+            Needs::Cluster | Needs::Install | Needs::Answers => (false, None),
+        };
+        let failures = if is_skipped { Vec::new() } else { judge(facts) };
+        Self { name, failures, fix, skipped: is_skipped, not_checked }
+    }
+}
 
 impl Diagnosis {
     pub fn from_facts(facts: &Facts) -> Self {
@@ -102,11 +177,7 @@ impl Diagnosis {
         if facts.is_openshift {
             checks.insert(0, OPENSHIFT_CHECK);
         }
-        let checks = checks.into_iter().map(|(name, judge, fix)| Check {
-            name,
-            failures: judge(facts),
-            fix,
-        });
+        let checks = checks.into_iter().map(|check| Check::new(check, facts));
         let mut warnings = Vec::from_iter(facts.migration.warning());
         warnings.extend(direct::warnings(&facts.state, &facts.settings));
         let advice = savings::advice(&facts.state, &facts.settings);
@@ -158,9 +229,6 @@ fn gateway_mode(facts: &Facts) -> Vec<String> {
 }
 
 fn agents(facts: &Facts) -> Vec<String> {
-    if !is_installed(facts) {
-        return Vec::new();
-    }
     let mut unready = facts.installation.unready_nodes(&facts.state);
     if !facts.installation.pods_of(Part::Cluster).any(|pod| pod.is_ready) {
         unready.push("the cluster role");
@@ -168,9 +236,26 @@ fn agents(facts: &Facts) -> Vec<String> {
     by_cause(unready.into_iter().map(|subject| (subject, "no agent is ready")))
 }
 
+fn nodes(facts: &Facts) -> Vec<String> {
+    let dead = dead_nodes(&facts.statuses).into_iter();
+    let cause = "it is dead or cut off, so its endpoints get no new connections and its addresses go to their standbys";
+    by_cause(dead.map(|node| (node, cause)))
+}
+
+/// The pods on a dead node are left to the check of the nodes.
 fn answers(facts: &Facts) -> Vec<String> {
-    let asked = facts.statuses.by_pod().iter();
-    by_cause(asked.filter_map(|(pod, answer)| Some((&pod.name, answer.as_ref().err()?))))
+    let dead = dead_nodes(&facts.statuses);
+    let mut failures = Vec::new();
+    for (pod, answer) in facts.statuses.by_pod() {
+        let Err(error) = answer else { continue };
+        let effect = match pod.part {
+            Part::Node if dead.contains(&pod.node) => continue,
+            Part::Node => "; while it is down, its node serves as before but follows no change",
+            Part::Cluster | Part::Sidecar => "",
+        };
+        failures.push((&pod.name, format!("{}{effect}", in_words(error))));
+    }
+    by_cause(failures.into_iter())
 }
 
 fn rights(facts: &Facts) -> Vec<String> {
@@ -184,10 +269,13 @@ fn databases(facts: &Facts) -> Vec<String> {
     let problems =
         facts.answered().filter_map(|(pod, status)| Some((pod, status.problem.as_ref()?)));
     let mut failures = by_cause(problems);
-    if is_installed(facts) {
-        let uncovered = facts.statuses.missing(facts.state.linux_nodes());
-        failures.extend(by_cause(uncovered.into_iter()));
-    }
+    let silent = facts.statuses.without_node_agent(facts.state.linux_nodes());
+    let uncovered = facts.statuses.missing(facts.state.linux_nodes());
+    let answering =
+        uncovered.into_iter().filter(|(node, _)| silent.iter().all(|(other, _)| other != node));
+    failures.extend(by_cause(
+        answering.map(|(node, why)| (node, format!("{why}, so its rows follow no change"))),
+    ));
     failures
 }
 
@@ -234,15 +322,13 @@ fn ovnkube_egress(facts: &Facts) -> Vec<String> {
 fn unserved(facts: &Facts) -> Vec<String> {
     let state = &facts.state;
     let inputs = Inputs { state, settings: &facts.settings, foreign: &Default::default() };
-    let uncovered = facts.statuses.missing(state.linux_nodes());
     let ours = state.services.iter().filter(|(_, service)| service.proxy == Proxy::Ours);
     by_cause(ours.filter_map(|(name, _)| {
         let why = match resolve(name, inputs) {
             Resolved::Absent(Unserved::UnknownNetwork(why)) => why.to_string(),
             Resolved::Frozen(why) => format!("it is frozen, because {why}"),
-            Resolved::Served(_) if !uncovered.is_empty() => {
-                let nodes = uncovered.iter().map(|(node, _)| node);
-                format!("nobody serves it on {}", some_of(nodes, MAX_SUBJECTS_SHOWN))
+            Resolved::Served(_) if !is_installed(facts) => {
+                "nobody serves it, because the agent is not installed".into()
             }
             Resolved::Served(_) => facts.gate().loss(name)?,
             Resolved::Absent(_) => return None,
@@ -253,16 +339,20 @@ fn unserved(facts: &Facts) -> Vec<String> {
 
 impl Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        for Check { name, failures, fix } in &self.checks {
-            let verdict =
-                if failures.is_empty() { Styled(GOOD, "ok  ") } else { Styled(BAD, "FAIL") };
-            writeln!(f, "{verdict}  {name}")?;
+        let (failed, others): (Vec<&Check>, Vec<&Check>) =
+            self.checks.iter().partition(|check| !check.failures.is_empty());
+        let skipped = others.iter().filter(|check| check.skipped).count();
+        for Check { name, failures, fix, .. } in &failed {
+            writeln!(f, "{}  {name}", Styled(BAD, "FAIL"))?;
             for failure in failures.iter().take(MAX_FAILURES_SHOWN) {
                 say!(f, PLAIN, "      {failure}")?;
             }
-            if !failures.is_empty() {
-                writeln!(f, "      fix: {fix}")?;
-            }
+            writeln!(f, "      fix: {fix}")?;
+        }
+        for Check { name, skipped, not_checked, .. } in others {
+            let verdict = if *skipped { Styled(NOTABLE, "skip") } else { Styled(GOOD, "ok  ") };
+            let remark = not_checked.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+            writeln!(f, "{verdict}  {name}{}", Styled(PLAIN, remark))?;
         }
         for warning in &self.warnings {
             say!(f, NOTABLE, "warn  {warning}")?;
@@ -270,12 +360,17 @@ impl Display for Diagnosis {
         if let Some(advice) = &self.advice {
             say!(f, PLAIN, "tip   {advice}")?;
         }
-        if !self.installed {
-            writeln!(f, "The agent is not installed, so NB and its pods were not checked.")?;
-        }
-        match self.checks.iter().filter(|check| !check.failures.is_empty()).count() {
-            0 => say!(f, GOOD, "All is well."),
-            failed => say!(f, BAD, "{} failed.", count(failed, "check")),
+        if !failed.is_empty() {
+            say!(f, BAD, "{} failed.", count(failed.len(), "check"))
+        } else if skipped > 0 {
+            say!(
+                f,
+                NOTABLE,
+                "Nothing is in the way of an install. Run doctor again afterwards, for the {}.",
+                count(skipped, "skipped check")
+            )
+        } else {
+            say!(f, GOOD, "All checks passed. They send no traffic; connectivity-test does.")
         }
     }
 }

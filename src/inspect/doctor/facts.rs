@@ -55,10 +55,16 @@ impl Facts {
         let kubernetes_minor = agents.client.minor_version().await?;
         let statuses = ask_for_statuses(&agents).await;
         let metallb = settings.metallb.clone().or_else(|| metallb_from_flags(&statuses));
-        let pools = if metallb.is_some() { Pools::List } else { Pools::Skip };
         let settings = Settings { services: Served::Labelled, metallb, ..settings };
-        let without_egress = Settings { egress: None, ..settings.clone() };
-        let (state, _problems) = once::list(agents.client.clone(), &without_egress, pools).await?;
+        // Pools and egress services' Pods matter only to a running agent.
+        let is_installed = !agents.installation.pods.is_empty();
+        let pools =
+            if is_installed || settings.metallb.is_some() { Pools::List } else { Pools::Skip };
+        let listed = Settings {
+            egress: settings.egress.clone().filter(|_| is_installed),
+            ..settings.clone()
+        };
+        let (state, _problems) = once::list(agents.client.clone(), &listed, pools).await?;
         let mut facts = Self {
             state,
             kubernetes_minor,
@@ -126,7 +132,7 @@ impl Facts {
 
 /// Asks every pod for its status. If none can be asked, the cause stands for each pod's answer.
 async fn ask_for_statuses(agents: &Agents) -> Answers<Status> {
-    match agents.ask("status").await {
+    match agents.ask_briefly("status").await {
         Ok(statuses) => statuses,
         Err(error) => {
             let pods = agents.installation.pods.iter();

@@ -1,5 +1,6 @@
 //! Checks what an install depends on, and says how to fix each failure.
 
+mod addresses;
 mod causes;
 mod checks;
 mod direct;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::commands;
 use super::hosts::{EgressAnswer, PoolAnswer};
 use super::question::Question;
+use crate::cluster::Proxy;
 use crate::egress::unserved_reason;
 use crate::failover::api::Liveness;
 use crate::inspect::effect::{Effects, EffectsByNetwork};
@@ -145,6 +146,7 @@ impl ServiceAnswer {
         if let Resolved::Served(model) = &resolved {
             health_check = HealthAnswer::new(view, name, &mut notes);
             notes.extend(describe_hash(model).map(String::from));
+            notes.extend(model.remembered_affinity().map(|seconds| format!("a client keeps its backend until it has been away for {seconds} s, by sessionAffinity")));
             notes.extend(describe_direct_return(model));
             let warmth = view.warmth(model);
             if let Some(text) = describe_warmth(&warmth) {
@@ -153,11 +155,12 @@ impl ServiceAnswer {
             }
             let placements = placements::place(model, view.topology);
             let effects = effects.for_network(view);
+            let is_about_endpoint = question.is_about_endpoint(view.state);
             let warnings = placements::warnings(&placements, view.topology);
             notes.extend(warnings.map(|warning| warning.to_string()));
             for of_frontend in placements.chunk_by(|a, b| a.served.frontend == b.served.frontend) {
                 let served = of_frontend[0].served;
-                if !question.covers(served, view.state) {
+                if !is_about_endpoint && !question.covers(served, view.state) {
                     continue;
                 }
                 let groups = of_frontend.iter().filter_map(|placement| {
@@ -269,13 +272,29 @@ fn notes(view: View, name: &Name, resolved: &Resolved) -> Vec<String> {
         Resolved::Absent(Unserved::NoClusterIp) => {
             notes.push("it has no cluster IP, so it needs no load balancer".into());
         }
-        Resolved::Absent(Unserved::OtherProxy) => notes.push(
-            "the agent does not serve it, given its service-proxy-name label and --services".into(),
-        ),
+        Resolved::Absent(Unserved::OtherProxy) => {
+            let has_label =
+                state.services.get(name).is_some_and(|service| service.proxy != Proxy::Default);
+            notes.push(if has_label {
+                "its service-proxy-name label gives it to another proxy".into()
+            } else {
+                "ovnkube serves it, because it has not been handed over".into()
+            });
+        }
         Resolved::Served(_) if topology.nodes.is_empty() => notes.push(topology.why_empty().into()),
         _ => {}
     }
     let Some(service) = state.services.get(name) else { return notes };
+    let has_slices = state.slice_objects(name).next().is_some();
+    if state.networks.known(name).is_some()
+        && has_slices
+        && state.own_slices_of(name).next().is_none()
+    {
+        notes.push(
+            "ovnkube has not mirrored its EndpointSlices for its network, so it has no endpoints"
+                .into(),
+        );
+    }
     if let Some(why) = unserved_reason(name, state, settings) {
         notes.push(why.into());
     }

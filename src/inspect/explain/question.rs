@@ -44,7 +44,28 @@ impl fmt::Display for Question {
 
 impl Question {
     /// The Services that the question is about. A node's address with a port means that NodePort too.
+    ///
+    /// An address that no Service has stands for the Services that have it as an endpoint.
     pub fn services<'a>(&'a self, state: &'a State) -> BTreeSet<&'a Name> {
+        let services = self.with_frontend(state);
+        let Self::Address(Vip { address, .. }) = self else { return services };
+        if !services.is_empty() {
+            return services;
+        }
+        let endpoints = |name| state.slices_of(name).flat_map(|slice| &slice.endpoints);
+        state
+            .services
+            .names()
+            .filter(|name| endpoints(name).any(|endpoint| endpoint.address == *address))
+            .collect()
+    }
+
+    /// Whether the question is an endpoint's address, so that all of its Services' frontends are meant.
+    pub(super) fn is_about_endpoint(&self, state: &State) -> bool {
+        self.with_frontend(state).is_empty()
+    }
+
+    fn with_frontend<'a>(&'a self, state: &'a State) -> BTreeSet<&'a Name> {
         let (address, port) = match self {
             Self::Name(name) if state.services.object(name).is_some() => {
                 return BTreeSet::from([name]);

@@ -10,6 +10,7 @@ use super::answer::{
     AddressAnswer, EjectionAnswer, Explanation, GroupAnswer, HealthAnswer, ServiceAnswer,
 };
 use super::hosts::{Departure, EgressAnswer, Fate, Held, Holder, PoolAnswer};
+use crate::inspect::announcement::Announcement;
 use crate::inspect::style::{BAD, FAINT, GOOD, HEADING, NOTABLE, PLAIN, Styled, say};
 use crate::services::{Clients, Rule};
 use crate::util::text::{count, percent, some_of};
@@ -42,21 +43,26 @@ impl Display for Explanation {
             if index > 0 {
                 writeln!(f)?;
             }
-            service.write(f, self.is_verbose)?;
+            service.write(f, self)?;
         }
         Ok(())
     }
 }
 
 impl ServiceAnswer {
-    fn write(&self, f: &mut Formatter, is_verbose: bool) -> Result {
+    fn write(&self, f: &mut Formatter, whole: &Explanation) -> Result {
         match &self.network {
             Some(network) => {
                 say!(f, HEADING, "Service {}, on the network {network}", self.service)?
             }
             None => say!(f, HEADING, "Service {}", self.service)?,
         }
-        self.write_verdict(f)?;
+        // The worst comes first, and good news is not given beside it.
+        let troubles = self.troubles();
+        for trouble in &troubles {
+            say!(f, BAD, "  {trouble}")?;
+        }
+        self.write_verdict(f, !troubles.is_empty(), !whole.unanswered.is_empty())?;
         write_notes(f, &self.notes)?;
         if let Some(health) = &self.health_check {
             write!(f, "{health}")?;
@@ -66,7 +72,7 @@ impl ServiceAnswer {
             say!(f, PLAIN, "  On {nodes} it is {warmth}.")?;
         }
         let details = self.addresses.iter().join("");
-        if is_verbose || details.lines().count() <= MAX_LINES {
+        if whole.is_verbose || details.lines().count() <= MAX_LINES {
             f.write_str(&details)?;
         } else {
             self.write_summary(f)?;
@@ -80,7 +86,21 @@ impl ServiceAnswer {
         Ok(())
     }
 
-    fn write_verdict(&self, f: &mut Formatter) -> Result {
+    /// What keeps packets from their way although the rows may be right.
+    fn troubles(&self) -> Vec<String> {
+        let mut troubles = Vec::from_iter(self.pool.as_ref().and_then(PoolAnswer::trouble));
+        troubles.extend(self.egress.as_ref().and_then(EgressAnswer::trouble));
+        if self
+            .health_check
+            .as_ref()
+            .is_some_and(|health| health.not_failing.is_empty() && !health.failing.is_empty())
+        {
+            troubles.push("Every endpoint fails its health check.".into());
+        }
+        troubles
+    }
+
+    fn write_verdict(&self, f: &mut Formatter, has_trouble: bool, lacks_nodes: bool) -> Result {
         let frontends_with = |test: fn(&GroupAnswer) -> bool| {
             self.addresses.iter().filter(|address| address.groups.iter().any(test)).count()
         };
@@ -101,6 +121,14 @@ impl ServiceAnswer {
             say!(f, BAD, "  Every client is refused, and NB agrees.")
         } else if rejecting > 0 {
             say!(f, NOTABLE, "  Some clients are refused on {}, and NB agrees.", of_all(rejecting))
+        } else if has_trouble {
+            say!(f, PLAIN, "  Apart from that, every frontend has a backend, and NB agrees.")
+        } else if lacks_nodes {
+            say!(
+                f,
+                NOTABLE,
+                "  On the nodes that answered, every client has a backend, and NB agrees."
+            )
         } else {
             say!(f, GOOD, "  Every client has a backend, and NB agrees.")
         }
@@ -330,6 +358,54 @@ impl Display for Departure {
             Fate::LeavesAsNode => say!(f, NOTABLE, "  {pods} -> leave as their own node{because}"),
             Fate::Dropped => say!(f, BAD, "  {pods} -> dropped (fail-closed){because}"),
         }
+    }
+}
+
+impl EgressAnswer {
+    fn trouble(&self) -> Option<String> {
+        // A family without an ingress IP is a choice, unless its packets are dropped.
+        let has_no_host = self.host.as_ref().is_some_and(|host| host.recorded.is_none());
+        self.departures.iter().find_map(|Departure { fate, reason, .. }| {
+            let effect = match fate {
+                Fate::Dropped => "is dropped",
+                Fate::LeavesAsNode if has_no_host => "leaves with their nodes' addresses",
+                Fate::LeavesAs(_) | Fate::LeavesAsNode => return None,
+            };
+            Some(format!("Its pods' outside traffic {effect}, because {}.", reason.as_ref()?))
+        })
+    }
+}
+
+impl PoolAnswer {
+    fn trouble(&self) -> Option<String> {
+        if self.addresses.is_empty() {
+            return Some(format!(
+                "It has no address for outside clients: {}.",
+                self.refusals.first()?
+            ));
+        }
+        let unannounced = "Outside clients do not reach it, because nothing announces its address";
+        if let Some(why) =
+            self.announcement.as_ref().and_then(|announcement| announcement.not_announced.as_ref())
+        {
+            return Some(format!("{unannounced}: {why}."));
+        }
+        let has_route = self.announcement.as_ref().is_some_and(Announcement::has_route);
+        let announcer = self
+            .announcer
+            .as_ref()
+            .filter(|announcer| !has_route && announcer.recorded.is_none())?;
+        if announcer.elected.is_some() {
+            return Some(format!("{unannounced}: the cluster role has chosen no node."));
+        }
+        let reasons = announcer
+            .passed_over
+            .iter()
+            .map(|(why, nodes)| format!("{} ({why})", some_of(nodes, MAX_ITEMS_IN_SUMMARY)));
+        Some(format!(
+            "{unannounced}: no node is eligible, of {}.",
+            some_of(reasons, MAX_ITEMS_IN_SUMMARY)
+        ))
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a running agent tells those who ask it through the API server.
 
 mod connections;
+mod host;
 mod listener;
 mod server;
 

@@ -1,4 +1,4 @@
-//! Answers questions, read-only and bounded, for callers that may list Services.
+//! Answers questions, within bounds, for callers that have the [`Access`] for them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
@@ -18,13 +18,16 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connections::{Scope, ThisNode};
+use super::host::host_listings;
 use super::listener::{DualListener, Transport};
 use crate::inspect::check::Audit;
+use crate::inspect::connectivity::NodeReport;
 use crate::inspect::explain::{self, Explanation};
 use crate::kube::{Client, RequestError};
-use crate::rpc::protocol::{Answer, ConfirmQuery, Status, TOKEN_HEADER};
+use crate::rpc::protocol::{Access, Answer, ConfirmQuery, Dump, Status, TOKEN_HEADER};
 use crate::services::hand_over::{Confirmation, Inquiry, Question, Unconfirmed};
 use crate::settings::Settings;
+use crate::util::Name;
 use crate::util::listen::Listen;
 use crate::util::metrics::Metrics;
 use crate::writer::inspection::{Inspection, Query};
@@ -36,6 +39,7 @@ const REVIEW_CACHE_TTL: Duration = Duration::from_secs(60);
 const CONFIRM_WAIT: Duration = Duration::from_secs(2);
 const CONFIRM_POLL: Duration = Duration::from_millis(250);
 const MAX_BYTES: usize = 4 << 20;
+const MAX_DUMP_BYTES: usize = 128 << 20;
 const MAX_SERVICES: usize = 20;
 const MAX_FINDINGS: usize = 200;
 
@@ -45,10 +49,13 @@ struct Server {
     about_rules: mpsc::Sender<Inquiry>,
     node: Option<ThisNode>,
     flags: BTreeMap<String, String>,
+    given_settings: BTreeMap<String, String>,
+    /// A connectivity test holds this, so that two together do not pass the limit on the rate.
+    connecting: Semaphore,
     metrics: Metrics,
     permits: Semaphore,
     /// The digests of the tokens that have passed a review, each with the time of that review.
-    reviewed: Mutex<HashMap<Vec<u8>, Instant>>,
+    reviewed: Mutex<HashMap<(Vec<u8>, Access), Instant>>,
 }
 
 /// An error in the form of the API server's own, which its clients know how to show.
@@ -76,6 +83,7 @@ pub fn serve(
     node: Option<ThisNode>,
     client: &Client,
     settings: &Settings,
+    given_settings: BTreeMap<String, String>,
     metrics: &Metrics,
 ) -> anyhow::Result<Loops> {
     let (query_sender, queries) = mpsc::channel(MAX_CONCURRENT_REQUESTS);
@@ -87,17 +95,25 @@ pub fn serve(
         about_rules: rules_sender,
         node,
         flags: settings.shared_flags(),
+        given_settings,
+        connecting: Semaphore::new(1),
         metrics: metrics.clone(),
         permits: Semaphore::new(MAX_CONCURRENT_REQUESTS),
         reviewed: Mutex::default(),
     });
+    let allowing = |access| middleware::from_fn_with_state((server.clone(), access), authorize);
+    let debugging = Router::new()
+        .route("/v1/connect", get(connect))
+        .route("/v1/dump", get(dump))
+        .route_layer(allowing(Access::Debug));
     let routes = Router::new()
         .route("/v1/status", get(status))
         .route("/v1/check", get(check))
         .route("/v1/explain", get(explain))
         .route("/v1/confirm", get(confirm))
         .route("/v1/connections", get(connections))
-        .route_layer(middleware::from_fn_with_state(server.clone(), authorize))
+        .route_layer(allowing(Access::Read))
+        .merge(debugging)
         .with_state(server)
         .merge(metrics.routes());
     let listener =
@@ -109,7 +125,7 @@ pub fn serve(
 }
 
 async fn authorize(
-    State(server): State<Arc<Server>>,
+    State((server, access)): State<(Arc<Server>, Access)>,
     ConnectInfo(transport): ConnectInfo<Transport>,
     request: Request,
     next: Next,
@@ -123,10 +139,14 @@ async fn authorize(
     let token = token.filter(|token| !token.is_empty()).ok_or_else(unauthorized)?;
     let busy = |_| Refusal(StatusCode::TOO_MANY_REQUESTS, "the agent is answering others".into());
     let _permit = server.permits.try_acquire().map_err(busy)?;
-    match server.review(token).await {
+    match server.review(token, access).await {
         Ok(Some(true)) => Ok(next.run(request).await),
         Ok(Some(false)) => {
-            Err(Refusal(StatusCode::FORBIDDEN, "the token's account may not list Services".into()))
+            let (verb, resource) = access.right();
+            Err(Refusal(
+                StatusCode::FORBIDDEN,
+                format!("the token's account may not {verb} {resource}"),
+            ))
         }
         Ok(None) => Err(unauthorized()),
         Err(_) => Err(Refusal(
@@ -137,23 +157,23 @@ async fn authorize(
 }
 
 impl Server {
-    /// Whether the token's account may list Services, or `None` if the token is not meant for the agent.
+    /// Whether the token's account has this access, or `None` if the token is not meant for the agent.
     ///
     /// A token that has passed is not reviewed again for a while, which spares the API server two
     /// requests for each node and question.
-    async fn review(&self, token: &str) -> Result<Option<bool>, RequestError> {
-        let digest = Sha256::digest(token).to_vec();
+    async fn review(&self, token: &str, access: Access) -> Result<Option<bool>, RequestError> {
+        let key = (Sha256::digest(token).to_vec(), access);
         if let Ok(mut reviewed) = self.reviewed.lock() {
             reviewed.retain(|_, passed| passed.elapsed() < REVIEW_CACHE_TTL);
-            if reviewed.contains_key(&digest) {
+            if reviewed.contains_key(&key) {
                 return Ok(Some(true));
             }
         }
-        let may_ask = self.client.may_bearer(token, ("list", "services")).await?;
+        let may_ask = self.client.may_bearer(token, access.right()).await?;
         if may_ask == Some(true)
             && let Ok(mut reviewed) = self.reviewed.lock()
         {
-            reviewed.insert(digest, Instant::now());
+            reviewed.insert(key, Instant::now());
         }
         Ok(may_ask)
     }
@@ -210,10 +230,17 @@ async fn ask<Q, A>(
 }
 
 fn respond(answer: Result<Answer<impl Serialize>, String>) -> Result<Response, Refusal> {
+    respond_within(MAX_BYTES, answer)
+}
+
+fn respond_within(
+    max_bytes: usize,
+    answer: Result<Answer<impl Serialize>, String>,
+) -> Result<Response, Refusal> {
     let unavailable = |why| Refusal(StatusCode::SERVICE_UNAVAILABLE, why);
     let text = json!(answer.map_err(unavailable)?).to_string();
-    if text.len() > MAX_BYTES {
-        return Err(unavailable(format!("its answer passes the limit of {MAX_BYTES} bytes")));
+    if text.len() > max_bytes {
+        return Err(unavailable(format!("its answer passes the limit of {max_bytes} bytes")));
     }
     Ok(([("content-type", "application/json")], text).into_response())
 }
@@ -224,6 +251,7 @@ async fn status(State(server): State<Arc<Server>>) -> Result<Response, Refusal> 
         Ok(Status {
             schema_notes: schema_notes.to_vec(),
             rerouted_by_ovnkube: rerouted.cloned().collect(),
+            ejections: (&view.state.liveness).into(),
             ..Status::default()
         })
     };
@@ -263,8 +291,51 @@ async fn connections(State(server): State<Arc<Server>>) -> Result<Response, Refu
 }
 
 #[derive(Deserialize)]
+struct Tested {
+    service: Name,
+}
+
+async fn connect(
+    State(server): State<Arc<Server>>,
+    query: extract::Query<Tested>,
+) -> Result<Response, Refusal> {
+    let test = async {
+        let node = server.node.as_ref().ok_or("it is no node agent")?.name.clone();
+        let _turn = server
+            .connecting
+            .try_acquire()
+            .map_err(|_| "it is busy with another connectivity test")?;
+        let plan =
+            move |inspection: &Inspection| NodeReport::plan(inspection.view, &node, &query.service);
+        let Answer { nodes, body: planned } = server.inspect(plan).await?;
+        Ok(Answer { nodes, body: planned.run().await })
+    };
+    respond(test.await)
+}
+
+/// An agent that has lost its NB still gives the rest.
+async fn dump(State(server): State<Arc<Server>>) -> Result<Response, Refusal> {
+    let look = |Inspection { view, .. }: &Inspection| {
+        Ok(Dump {
+            ejections: (&view.state.liveness).into(),
+            nb: view.cache.to_json(),
+            ..Dump::default()
+        })
+    };
+    let mut answer = server.inspect(look).await.unwrap_or_default();
+    answer.body.version = env!("CARGO_PKG_VERSION").into();
+    answer.body.settings = server.given_settings.clone();
+    if server.node.is_some() {
+        answer.body.host = host_listings().await;
+    }
+    respond_within(MAX_DUMP_BYTES, Ok(answer))
+}
+
+#[derive(Deserialize)]
 struct About {
     about: String,
+    /// The only node whose clients the answer is for.
+    node: Option<String>,
 }
 
 async fn explain(
@@ -277,7 +348,8 @@ async fn explain(
         if question.services(inspection.view.state).len() > MAX_SERVICES {
             return Err(format!("more than {MAX_SERVICES} Services have that address; add a port"));
         }
-        Ok(Explanation::new(inspection.view, &question, None, false))
+        let node = query.node.as_ref().and_then(|node| inspection.view.topology.position(node));
+        Ok(Explanation::new(inspection.view, &question, node, false))
     };
     respond(server.inspect(look).await)
 }

@@ -151,6 +151,11 @@ impl Script {
             include_str!("rules/steer.nft"),
             &[("$BRIDGE", layout.bridge.clone())],
         );
+        for &suffix in layout.set_suffixes() {
+            let flags = if suffix == RANGES_SUFFIX { "flags interval;" } else { "" };
+            let values = [("$SUFFIX", suffix.to_owned()), ("$FLAGS", flags.to_owned())];
+            self.include(BRIDGE, include_str!("rules/screen_fragments.nft"), &values);
+        }
         if layout.steering_ports.keys().any(Option::is_some) {
             self.include(BRIDGE, include_str!("rules/steer_networks.nft"), &[]);
             if layout.has_port_ranges {

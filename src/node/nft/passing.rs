@@ -12,7 +12,7 @@ use super::fixed_rules::{hex, keyword};
 use super::monitor::Monitor;
 use super::script::{Element, PASSING, Script};
 use super::tables::apply;
-use crate::node::passing::{Passing, Slot};
+use crate::node::plan::{Passing, Slot};
 use crate::pools::api::MAX_RING;
 use crate::services::HashOf;
 use crate::services::direct::SLOTS;

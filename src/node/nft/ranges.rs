@@ -11,22 +11,31 @@ use ipnet::IpNet;
 use itertools::Itertools;
 
 use super::fixed_rules::keyword;
-use super::script::{HOST, Script};
+use super::script::{HOST, Script, Table};
 use crate::node::plan::RangesId;
 use crate::util::net::Family;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RangesChain {
-    /// The chain drops the clients that are not in the list.
-    Sources(RangesId),
+    /// The chain drops the clients that are not in the list. Each table that needs it has its own.
+    Sources(Table, RangesId),
     /// The chain exempts traffic to the listed destinations from source NAT.
     Except(RangesId),
+}
+
+impl RangesChain {
+    pub fn table(self) -> Table {
+        match self {
+            Self::Sources(table, _) => table,
+            Self::Except(_) => HOST,
+        }
+    }
 }
 
 impl Display for RangesChain {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Sources(RangesId(id)) => write!(f, "sources_{id:x}"),
+            Self::Sources(_, RangesId(id)) => write!(f, "sources_{id:x}"),
             Self::Except(RangesId(id)) => write!(f, "except_{id:x}"),
         }
     }
@@ -56,7 +65,8 @@ impl RangesChains {
         *users.get_mut() -= 1;
         if *users.get() == 0 {
             users.remove();
-            script.line(format!("flush chain {HOST} {chain}\ndelete chain {HOST} {chain}"));
+            let table = chain.table();
+            script.line(format!("flush chain {table} {chain}\ndelete chain {table} {chain}"));
         }
     }
 }
@@ -64,19 +74,20 @@ impl RangesChains {
 fn add_chain(chain: RangesChain, ranges: &[IpNet], script: &mut Script) {
     let name = chain.to_string();
     let (field, verdict, otherwise) = match chain {
-        RangesChain::Sources(_) => ("saddr", "return", Some("drop")),
+        RangesChain::Sources(..) => ("saddr", "return", Some("drop")),
         RangesChain::Except(_) => ("daddr", "accept", None),
     };
-    script.line(format!("add chain {HOST} {name}"));
+    let table = chain.table();
+    script.line(format!("add chain {table} {name}"));
     for family in Family::BOTH {
         let subnets = merged(family, ranges).iter().join(", ");
         if !subnets.is_empty() {
             let rule = format!("{} {field} {{ {subnets} }} {verdict}", keyword(family));
-            script.rule(HOST, &name, rule);
+            script.rule(table, &name, rule);
         }
     }
     if let Some(verdict) = otherwise {
-        script.rule(HOST, &name, verdict);
+        script.rule(table, &name, verdict);
     }
 }
 

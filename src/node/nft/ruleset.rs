@@ -181,18 +181,29 @@ impl Ruleset {
         let Difference { script, old, new, released } = difference;
         if let Some(before) = before {
             old.extend(self.frontend_elements(key, before, script));
-            if let Some(id) = before.sources {
-                released.push(RangesChain::Sources(id));
-            }
+            released.extend(self.source_chains(before));
         }
         if let Some(now) = now {
             new.extend(self.frontend_elements(key, now, script));
             if let Some(id) = now.sources {
                 let ranges = plan.source_ranges.get(id).map_or(&[][..], |ranges| ranges);
-                self.ranges_chains.acquire(RangesChain::Sources(id), ranges, script);
+                for chain in self.source_chains(now) {
+                    self.ranges_chains.acquire(chain, ranges, script);
+                }
             }
         }
         self.change_steered_address(key.socket.ip(), before, now, plan, difference);
+    }
+
+    fn is_steered(&self, frontend: &HostFrontend) -> bool {
+        frontend.steered_shares > 0 && self.layout.steering_ports.contains_key(&frontend.network)
+    }
+
+    /// The chains that enforce a frontend's source ranges: on the host, and for the fragments that are steered.
+    fn source_chains(&self, frontend: &HostFrontend) -> Vec<RangesChain> {
+        let Some(id) = frontend.sources else { return Vec::new() };
+        let tables = if self.is_steered(frontend) { &[HOST, BRIDGE][..] } else { &[HOST] };
+        tables.iter().map(|&table| RangesChain::Sources(table, id)).collect()
     }
 
     /// Keeps a network's set of steered addresses up to date. All frontends of an address share its element.
@@ -288,7 +299,7 @@ impl Ruleset {
         if let Some(id) = network {
             elements.map(HOST, "marks", format!("{:#x}", network_mark(id)));
         }
-        if frontend.steered_shares > 0 && self.layout.steering_ports.contains_key(&network) {
+        if self.is_steered(frontend) {
             if network.is_some() {
                 elements.map(BRIDGE, "networks", format!("goto {}steer", scope_of(network)));
             } else if frontend.steered_shares == SHARES {
@@ -300,8 +311,8 @@ impl Ruleset {
                 }
             }
         }
-        if let Some(id) = frontend.sources {
-            elements.map(HOST, "restricted", format!("jump {}", RangesChain::Sources(id)));
+        for chain in self.source_chains(frontend) {
+            elements.map(chain.table(), "restricted", format!("jump {chain}"));
         }
         for (origin, forwarding) in
             ORIGINS.into_iter().zip([&frontend.from_outside, &frontend.from_host])

@@ -6,5 +6,4 @@
 mod plan;
 mod run;
 
-pub use self::plan::{Passing, Slot};
 pub use self::run::run;

@@ -9,30 +9,16 @@ use itertools::Itertools;
 use tokio::time::Instant;
 
 use crate::cluster::State;
-use crate::failover::drains::{NextHop, next_hop};
+use crate::failover::drains::next_hop;
+use crate::node::plan::{Passing, Slot};
 use crate::services::direct::{Load, rings};
 use crate::services::{HashOf, Inputs, Model, Resolved, resolve};
 use crate::util::Name;
 use crate::util::net::Family;
-use crate::util::ports::{PortRange, PortRanges};
+use crate::util::ports::PortRange;
 
 /// How long a node that joins a ring is given to write its rules. Without them it would reset what it is passed.
 const JOINING_TIME: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum Passing {
-    Drain(NextHop),
-    Direct { ports: PortRanges, hash: HashOf, ring_length: usize, slots: Rc<[Slot]> },
-}
-
-/// One slot of direct server return, as this node sees it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Slot {
-    /// The node that gets the slot's new connections, or `None` if this one does.
-    pub first: Option<IpAddr>,
-    /// The node to try after this one, if there is another.
-    pub next: Option<IpAddr>,
-}
 
 #[derive(Default)]
 pub struct Plan {

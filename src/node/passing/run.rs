@@ -12,10 +12,11 @@ use itertools::chain;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::plan::{Passing, Plan};
+use super::plan::Plan;
 use crate::cluster::{Changed, Node};
 use crate::failover::election::announcers_of;
 use crate::node::nft::{MAX_CONNECTIONS, PassingTable};
+use crate::node::plan::Passing;
 use crate::node::status::NodeAgent;
 use crate::services::Inputs;
 use crate::topology::ForeignVips;

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::budget::Budget;
 use super::documents::{self, Document, Failure};
+use super::metallb::{ClusterIps, add_cluster_ips, why_skipped};
 use super::outline::Step;
 use super::{fields, files};
 use crate::cluster::{
@@ -49,6 +50,7 @@ struct Reader {
     read: Manifests,
     /// MetalLB's resources are read only if this namespace is set.
     metallb_namespace: Option<String>,
+    cluster_ips: ClusterIps,
     budget: Budget,
     /// Where each object was given.
     places: BTreeMap<(&'static str, Name), String>,
@@ -76,9 +78,12 @@ struct Mistake<'a> {
 
 impl Manifests {
     /// Reads files, folders or `-`. Of two objects with the same name, the later counts.
-    pub fn read(paths: &[PathBuf], settings: &Settings) -> anyhow::Result<Self> {
-        let metallb_namespace = settings.metallb.as_ref().map(|metallb| metallb.namespace.clone());
-        let mut reader = Reader { metallb_namespace, ..Reader::default() };
+    pub fn read(
+        paths: &[PathBuf],
+        settings: &Settings,
+        cluster_ips: ClusterIps,
+    ) -> anyhow::Result<Self> {
+        let mut reader = Reader { cluster_ips, ..Reader::new(settings) };
         for path in paths {
             for file in files::expand(path)? {
                 let label =
@@ -86,6 +91,18 @@ impl Manifests {
                 let added = files::read(&file).and_then(|text| reader.add_text(&label, &text));
                 added.with_context(|| format!("cannot read {label}"))?;
             }
+        }
+        Ok(reader.finish())
+    }
+
+    /// Takes each file's name and its text.
+    pub fn from_texts<'a>(
+        files: impl IntoIterator<Item = (&'a str, &'a str)>,
+        settings: &Settings,
+    ) -> anyhow::Result<Self> {
+        let mut reader = Reader::new(settings);
+        for (label, text) in files {
+            reader.add_text(label, text).with_context(|| format!("cannot read {label}"))?;
         }
         Ok(reader.finish())
     }
@@ -99,6 +116,11 @@ impl Manifests {
 }
 
 impl Reader {
+    fn new(settings: &Settings) -> Self {
+        let metallb_namespace = settings.metallb.as_ref().map(|metallb| metallb.namespace.clone());
+        Self { metallb_namespace, ..Self::default() }
+    }
+
     fn add_text(&mut self, file: &str, text: &str) -> anyhow::Result<()> {
         self.budget.earn(text.len());
         for document in &mut documents::split(text) {
@@ -167,6 +189,9 @@ impl Reader {
             self.places.insert(("Endpoints", name), place.to_string());
         } else {
             stringify_labels(&mut value);
+            if kind == Service::KIND && self.cluster_ips == ClusterIps::MadeUp {
+                add_cluster_ips(&mut value, self.places.len());
+            }
             self.add::<Service>(place, &kind, &value);
             self.add::<EndpointSlice>(place, &kind, &value);
             self.add::<Node>(place, &kind, &value);
@@ -183,6 +208,10 @@ impl Reader {
     /// Adds the object if it is in MetalLB's namespace. An object that names no namespace is taken to be there.
     fn add_metallb_object(&mut self, place: &Place, kind: &str, mut value: Value) {
         let Some(namespace) = self.metallb_namespace.as_deref() else { return };
+        if let Some(why) = why_skipped(kind, &value, namespace) {
+            self.read.problems.push(format!("{place}: {why}"));
+            return;
+        }
         let Some(metadata) = value["metadata"].as_object_mut() else { return };
         if metadata.entry("namespace").or_insert(namespace.into()) != namespace {
             return;

@@ -43,9 +43,10 @@ pub fn render(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
         let ip = family.version();
         let to_address = format!("ip{ip}.dst == {address}");
         if ranges.leaves_ports_closed() {
-            // ICMP errors and later fragments have no port, and belong to connections that were let in.
+            // ICMP errors have no port, and an ACL sees none in a fragment. The host steers only the fragments for open
+            // ports, and conntrack has reassembled all others.
             let open = format!(
-                "{to_address} && ({} || icmp{ip} || ip.later_frag)",
+                "{to_address} && ({} || icmp{ip} || ip.is_frag)",
                 ranges.open.ovn_match("dst")
             );
             add("open", address, OPEN_PRIORITY, "allow", open);

@@ -162,7 +162,9 @@ fn on_the_kernel_datapath_a_range_carries_sctp_and_fragments() {
     let service =
         web().ingress(INGRESS).annotate("ovn-nb-agent/ports", "sctp/10000-20000,udp/10000-20000");
     lab.apply(all![service, pods(&["p1a"])]);
-    let ways = [Way::cluster_ip("p2b"), Way::cluster_ip("n2"), Way::ingress_ip()];
+    // Only a client in a guest has SCTP.
+    let from_outside = Way { client: "via1", ..Way::ingress_ip() };
+    let ways = [Way::cluster_ip("p2b"), Way::cluster_ip("n2"), from_outside];
     for kind in ["sctp", "udp", "udp:4000:4000"] {
         reaches(&ways, kind, 15_000);
     }

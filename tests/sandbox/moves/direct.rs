@@ -138,6 +138,10 @@ fn large_messages_affinity_and_source_ranges_work_and_a_sharer_ends_it() {
         let target = family.at(INGRESS, 80);
         expect(client, &target, &from(&family.of(client), &["p2a", "p3a"]));
         lab.forget_connections();
+        // A client's first large datagram only tells it the pods' MTU.
+        if kind.starts_with("udp") {
+            answers(client, &format!("{kind} {target} 2"));
+        }
         let found = answers(client, &format!("{kind} {target} 24")).into_iter().collect_vec();
         assert_eq!(found, from(&family.of(client), &["p2a", "p3a"]), "{kind}");
     }

@@ -52,10 +52,14 @@ impl Held {
     }
 }
 
-/// A lab whose datapaths remember no connection that an earlier test has lost.
+/// A connection that an earlier test has lost stays established in conntrack, and its port will be used again.
+pub fn forget_lost_connections() {
+    on_nodes("ovs-appctl dpctl/flush-conntrack");
+}
+
 pub fn lab() -> Lab {
     let lab = Lab::new();
-    on_nodes("ovs-appctl dpctl/flush-conntrack");
+    forget_lost_connections();
     lab
 }
 

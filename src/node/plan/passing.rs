@@ -1,0 +1,23 @@
+//! What a node does with the packets for an address that is in a drain, or has direct server return.
+
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use crate::failover::drains::NextHop;
+use crate::services::HashOf;
+use crate::util::ports::PortRanges;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Passing {
+    Drain(NextHop),
+    Direct { ports: PortRanges, hash: HashOf, ring_length: usize, slots: Rc<[Slot]> },
+}
+
+/// One slot of direct server return, as this node sees it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Slot {
+    /// The node that gets the slot's new connections, or `None` if this one does.
+    pub first: Option<IpAddr>,
+    /// The node to try after this one, if there is another.
+    pub next: Option<IpAddr>,
+}
