@@ -82,10 +82,8 @@ impl Bundle {
 
     /// The settings of an agent that writes NB, as flags by their keys.
     pub fn settings(&self) -> anyhow::Result<BTreeMap<String, String>> {
-        let with_nb = self
-            .dumps()
-            .filter(|dump| !dump.as_ref().is_ok_and(|dump| dump.nodes.is_empty()))
-            .next();
+        let with_nb =
+            self.dumps().find(|dump| !dump.as_ref().is_ok_and(|dump| dump.nodes.is_empty()));
         Ok(with_nb
             .context("no agent with an NB had answered when the bundle was made")??
             .body
