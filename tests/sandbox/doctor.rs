@@ -33,7 +33,8 @@ fn install() -> Lab {
     lab
 }
 
-fn laptop(line: &str) -> Ran {
+/// Runs a command that has only a kubeconfig.
+pub fn laptop(line: &str) -> Ran {
     try_in("outside", &format!("env -i PATH=$PATH KUBECONFIG=$KUBECONFIG {line}"))
 }
 

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use serde_json::json;
 
-use crate::doctor::register_agents;
+use crate::doctor::{laptop, register_agents};
 use crate::lab::*;
 use crate::pools::on_link;
 use crate::support::*;
@@ -13,7 +13,7 @@ const SCREEN_LINES: usize = 24;
 const README: &str = include_str!("../../README.md");
 
 fn command(line: &str) -> Ran {
-    try_in("outside", &format!("ovn-nb-agent {line}"))
+    laptop(&format!("ovn-nb-agent {line}"))
 }
 
 /// Waits until a command ends with this status, and has the words on its first screen. Returns that screen.
@@ -98,7 +98,7 @@ fn the_connectivity_test_finds_what_rows_do_not_show() {
     // The imitation has no NetworkPolicies.
     if form_has("NETWORK=ovnkube") {
         let policy = namespaced("networking.k8s.io/v1", "NetworkPolicy", "closed");
-        lab.apply(all![policy.set("spec.podSelector.matchLabels.app", "web")]);
+        lab.apply(all![policy.set("spec.podSelector", json!({}))]);
         names("connectivity-test web", 0, "NetworkPolicy closed drops it, which is no fault");
     }
 }

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::join_all;
 use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
@@ -134,28 +135,29 @@ impl NodeReport {
 
     /// Makes the connections. Each is closed as soon as it is open.
     pub async fn run(mut self) -> Self {
-        let attempts = self
-            .probes
-            .iter()
-            .enumerate()
-            .flat_map(|(at, probe)| vec![(at, probe.address); probe.attempts()]);
-        let connect = async |((at, address), turn): ((usize, SocketAddr), u32)| {
-            sleep(PACE * turn).await;
-            let failure = match timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await {
-                Ok(Ok(_)) => None,
-                Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => {
-                    Some(Failure::Refused)
-                }
-                Ok(Err(_)) => Some(Failure::Unreachable),
-                Err(_) => Some(Failure::TimedOut),
-            };
-            (at, failure)
-        };
-        let attempts = attempts.zip(0..).collect_vec();
-        for (at, failure) in join_all(attempts.into_iter().map(connect)).await {
+        let mut attempts = Vec::new();
+        let mut delay = Duration::ZERO;
+        for (at, probe) in self.probes.iter().enumerate() {
+            for _ in 0..probe.attempts() {
+                attempts
+                    .push(connect_after(delay, probe.address).map(move |failure| (at, failure)));
+                delay += PACE;
+            }
+        }
+        for (at, failure) in join_all(attempts).await {
             self.probes[at].failure = self.probes[at].failure.max(failure);
         }
         self
+    }
+}
+
+async fn connect_after(delay: Duration, address: SocketAddr) -> Option<Failure> {
+    sleep(delay).await;
+    match timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await {
+        Ok(Ok(_)) => None,
+        Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Some(Failure::Refused),
+        Ok(Err(_)) => Some(Failure::Unreachable),
+        Err(_) => Some(Failure::TimedOut),
     }
 }
 

@@ -292,13 +292,15 @@ async fn connections(State(server): State<Arc<Server>>) -> Result<Response, Refu
 
 #[derive(Deserialize)]
 struct Tested {
-    service: Name,
+    service: String,
 }
 
 async fn connect(
     State(server): State<Arc<Server>>,
     query: extract::Query<Tested>,
 ) -> Result<Response, Refusal> {
+    let malformed = |hint: &str| Refusal(StatusCode::BAD_REQUEST, hint.into());
+    let service: Name = query.service.parse().map_err(malformed)?;
     let test = async {
         let node = server.node.as_ref().ok_or("it is no node agent")?.name.clone();
         let _turn = server
@@ -306,7 +308,7 @@ async fn connect(
             .try_acquire()
             .map_err(|_| "it is busy with another connectivity test")?;
         let plan =
-            move |inspection: &Inspection| NodeReport::plan(inspection.view, &node, &query.service);
+            move |inspection: &Inspection| NodeReport::plan(inspection.view, &node, &service);
         let Answer { nodes, body: planned } = server.inspect(plan).await?;
         Ok(Answer { nodes, body: planned.run().await })
     };

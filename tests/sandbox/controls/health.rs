@@ -6,6 +6,7 @@ use std::time::UNIX_EPOCH;
 use serde_json::json;
 
 use super::*;
+use crate::moves::forget_lost_connections;
 
 const PAGE: &str = include_str!("../../../docs/health-checks.md");
 const FAILING: &str = "ovn-nb-agent/failing-endpoints";
@@ -61,7 +62,7 @@ fn a_ready_but_dead_backend_gets_no_connections_and_comes_back() {
 fn only_its_own_node_probes_a_pod_and_if_all_fail_all_stay() {
     let lab = lab();
     let policy = namespaced("networking.k8s.io/v1", "NetworkPolicy", "closed")
-        .set("spec", json!({"podSelector": {"matchLabels": {"app": "web"}}}));
+        .set("spec", json!({"podSelector": {}}));
     let management = FAMILIES.map(|family| family.of("management1"));
     let strangers = format!(
         "ip saddr != {} counter; tcp dport 8080 ip6 saddr != {} counter",
@@ -100,6 +101,7 @@ fn benchmark() {
     for (place, rule) in [("p1a", "drop"), ("p1a", "reject with tcp reset"), ("outside", "drop")] {
         let mut milliseconds = Vec::new();
         for _ in 0..setting("ROUNDS", 5) {
+            forget_lost_connections();
             served_by("tcp", &three_ways(), &["outside", "p1a", "p2a"]);
             let streams = three_ways().map(|way| {
                 let targets = FAMILIES.map(|family| way.target(family)).join(" ");
