@@ -10,6 +10,7 @@ use itertools::{Itertools, chain};
 use sha2::{Digest, Sha256};
 
 use super::claims::is_shared;
+use super::warning::DirectObstacle;
 use crate::cluster::{Node, Service, State};
 use crate::topology::ForeignVips;
 use crate::util::net::Family;
@@ -22,19 +23,6 @@ const MAX_RING: usize = 4;
 /// part shrinks so that the weights settle.
 const BALANCING_ROUNDS: i32 = 60;
 const CORRECTION_DECAY: f64 = 0.95;
-
-/// Why a Service is served without direct server return.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, thiserror::Error)]
-pub enum Obstacle {
-    #[error("the Service is on a user-defined network")]
-    UserNetwork,
-    #[error("its endpoint {0} is on no node")]
-    EndpointOffNodes(IpAddr),
-    #[error("the replies to its egress come to its port ranges")]
-    RangesWithEgress,
-    #[error("a node or another Service has that address too")]
-    SharedAddress,
-}
 
 /// What one node has of a Service's endpoints.
 #[derive(Debug, Clone, PartialEq)]
@@ -52,21 +40,21 @@ pub fn obstacle(
     name: &Name,
     service: &Service,
     state: &State,
-) -> Option<Obstacle> {
+) -> Option<DirectObstacle> {
     // The rules cannot tell whose port an ICMP error is about, so all of an address's errors follow one Service.
     // Foreign rows do not count, because each NB has others and all nodes must agree.
     if is_shared(address, name, state, &ForeignVips::default()) {
-        return Some(Obstacle::SharedAddress);
+        return Some(DirectObstacle::SharedAddress);
     }
     if state.networks.known(name).is_some() {
-        return Some(Obstacle::UserNetwork);
+        return Some(DirectObstacle::UserNetwork);
     }
     if service.has_port_ranges() && state.is_egress_name(name) {
-        return Some(Obstacle::RangesWithEgress);
+        return Some(DirectObstacle::RangesWithEgress);
     }
     let mut endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
     let off_nodes = endpoints.find(|endpoint| endpoint.node.is_none())?;
-    Some(Obstacle::EndpointOffNodes(off_nodes.address))
+    Some(DirectObstacle::EndpointOffNodes(off_nodes.address))
 }
 
 /// The nodes that share a link with none of the nodes that take new connections, and so cannot pass packets on.

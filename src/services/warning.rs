@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use super::api::{BACKENDS_ANNOTATION, PORTS_ANNOTATION};
-use super::direct::Obstacle;
 use super::slots::MAX_SLOTS;
 use crate::cluster::{ALWAYS_PROGRAMMED_ANNOTATION, EJECTION_ANNOTATION, UnknownNetwork};
 use crate::kube::Invalid;
@@ -75,7 +74,7 @@ pub enum Warning {
     )]
     RangesMasqueraded { address: IpAddr, sharer: Name },
     #[error("{address} is served without direct server return, because {why}")]
-    NoDirectReturn { address: IpAddr, why: Obstacle },
+    NoDirectReturn { address: IpAddr, why: DirectObstacle },
     #[error(
         "the nodes {0} share no link with a node that has an endpoint, so they serve without direct server return"
     )]
@@ -113,4 +112,17 @@ impl Warning {
             | Self::NoHintForZone(_) => "HintsIgnored",
         }
     }
+}
+
+/// Why a Service is served without direct server return.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum DirectObstacle {
+    #[error("the Service is on a user-defined network")]
+    UserNetwork,
+    #[error("its endpoint {0} is on no node")]
+    EndpointOffNodes(IpAddr),
+    #[error("the replies to its egress come to its port ranges")]
+    RangesWithEgress,
+    #[error("a node or another Service has that address too")]
+    SharedAddress,
 }
