@@ -80,7 +80,8 @@ impl Explain {
         last.to_str().filter(is_question).map(String::from)
     }
 
-    /// As in kubectl, a bare name is in the given namespace, or else in the context's. It may follow `service/`.
+    /// As in kubectl, a bare name is in the given namespace, or else in the context's.
+    /// `service/` is a kind only with `--namespace`, because it could otherwise be a namespace.
     async fn parse(&self, text: &str) -> anyhow::Result<Question> {
         let after_kind =
             ["svc/", "service/", "services/"].iter().find_map(|kind| text.strip_prefix(kind));

@@ -465,6 +465,11 @@ pub fn web() -> Object {
 
 pub const CLUSTER_IPS: &str = "10.96.0.10 fd96::10";
 
+/// Earlier connections stay in conntrack with their backends, even lost ones, and their ports will be used again.
+pub fn flush_datapath_conntrack() {
+    on_nodes("ovs-appctl dpctl/flush-conntrack");
+}
+
 /// Pod objects for these network namespaces, named `web-` and then as those are.
 pub fn pods(names: &[&str]) -> Vec<Value> {
     let one = |name: &&str| {

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
@@ -82,12 +82,13 @@ impl Bundle {
 
     /// The settings of an agent that writes NB, as flags by their keys.
     pub fn settings(&self) -> anyhow::Result<BTreeMap<String, String>> {
-        let with_nb =
-            self.dumps().find(|dump| !dump.as_ref().is_ok_and(|dump| dump.nodes.is_empty()));
-        Ok(with_nb
-            .context("no agent with an NB had answered when the bundle was made")??
-            .body
-            .settings)
+        for dump in self.dumps() {
+            let dump = dump?;
+            if !dump.nodes.is_empty() {
+                return Ok(dump.body.settings);
+            }
+        }
+        bail!("no agent with an NB had answered when the bundle was made")
     }
 
     fn dumps(&self) -> impl Iterator<Item = anyhow::Result<Answer<Dump>>> {

@@ -10,7 +10,7 @@ const FIRST_PORT: u16 = 20_000;
 /// The backend of each flow, in both families. No node remembers an earlier answer.
 fn backends_of_flows(lab: &Lab, way: &Way) -> Vec<String> {
     lab.forget_connections();
-    on_nodes("ovs-appctl dpctl/flush-conntrack");
+    flush_datapath_conntrack();
     let flows = setting("FLOWS", if form_has("NETWORK=ovnkube") { 2000 } else { 300 });
     let ask = |family| {
         sh(way.client, &format!("peer flows {} {FIRST_PORT} {}", way.target(family), flows / 2))

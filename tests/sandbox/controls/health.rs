@@ -6,7 +6,6 @@ use std::time::UNIX_EPOCH;
 use serde_json::json;
 
 use super::*;
-use crate::moves::forget_lost_connections;
 
 const PAGE: &str = include_str!("../../../docs/health-checks.md");
 const FAILING: &str = "ovn-nb-agent/failing-endpoints";
@@ -101,7 +100,7 @@ fn benchmark() {
     for (place, rule) in [("p1a", "drop"), ("p1a", "reject with tcp reset"), ("outside", "drop")] {
         let mut milliseconds = Vec::new();
         for _ in 0..setting("ROUNDS", 5) {
-            forget_lost_connections();
+            flush_datapath_conntrack();
             served_by("tcp", &three_ways(), &["outside", "p1a", "p2a"]);
             let streams = three_ways().map(|way| {
                 let targets = FAMILIES.map(|family| way.target(family)).join(" ");

@@ -6,9 +6,7 @@ use crate::moves::direct::{
     assert_even_and_direct, assert_only_n1s_are_lost, uneven_backends, without_selector,
 };
 use crate::moves::drains::lost_in_a_rolling_update;
-use crate::moves::{
-    Held, entry_node, forget_lost_connections, moved_from, reaches_in_both_families, uncordoning,
-};
+use crate::moves::{Held, entry_node, moved_from, reaches_in_both_families, uncordoning};
 use crate::upstream::Proxy;
 
 const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -17,7 +15,7 @@ const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balan
 fn lost_in_planned_moves(lab: &Lab, proxy: Proxy) -> [usize; 4] {
     let _undo =
         [uncordoning(), Undo("outside", format!("kubectl label nodes --all {EXCLUDE_LABEL}-"))];
-    forget_lost_connections();
+    flush_datapath_conntrack();
     let advertisement = l2_advertisement("lan").set("spec.interfaces", [gateway_bridge()]);
     lab.apply(all![
         address_pool("lan", &ON_LINK),

@@ -52,14 +52,9 @@ impl Held {
     }
 }
 
-/// A connection that an earlier test has lost stays established in conntrack, and its port will be used again.
-pub fn forget_lost_connections() {
-    on_nodes("ovs-appctl dpctl/flush-conntrack");
-}
-
 pub fn lab() -> Lab {
     let lab = Lab::new();
-    forget_lost_connections();
+    flush_datapath_conntrack();
     lab
 }
 
