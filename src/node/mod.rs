@@ -2,7 +2,8 @@
 //!
 //! Start with `run.rs`, which has its loops. `rules.rs` keeps a [`plan`] up to date, and `host.rs` puts
 //! that into nftables ([`nft`]) and the rest of the kernel ([`routing`]). `announcing.rs` answers ARP and NDP,
-//! `endpoint_checks.rs` probes the node's own endpoints, and [`passing`] passes packets on to other nodes.
+//! `endpoint_checks.rs` probes the node's own endpoints, `unanswered.rs` moves waiting connections off dead
+//! backends, and [`passing`] passes packets on to other nodes.
 
 mod announcing;
 mod egress_hosts;
@@ -19,6 +20,7 @@ mod rules;
 mod run;
 mod state_file;
 mod status;
+mod unanswered;
 mod withheld;
 
 pub use self::host::{Host, HostOptions};

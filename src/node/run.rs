@@ -14,6 +14,7 @@ use super::passing;
 use super::rules::{FromNb, Rules};
 use super::state_file::{ADDRESSES_FILE, RULES_FILE, StateDir};
 use super::status::NodeAgent;
+use super::unanswered;
 use crate::cluster::Informer;
 use crate::failover::liveness::Participant;
 use crate::services::hand_over::Inquiry;
@@ -47,7 +48,9 @@ pub async fn run(
     let agent = &NodeAgent::new(&state_dir.node, informer, settings, metrics, probe_port).await?;
     informer.try_to_load(API_PATIENCE).await;
     let hand_back = HandBack::new(hand_back_timeout);
-    let passing = passing::run(agent, host.ovs.clone(), from_nb.foreign.clone());
+    let ovs = &host.ovs.clone();
+    let passing = passing::run(agent, ovs.clone(), from_nb.foreign.clone());
+    let unanswered = unanswered::run(agent, ovs, from_nb.foreign.clone());
     let rules = Rules::new(agent, Host::new(host), hand_back, from_nb, state_dir.file(RULES_FILE));
     let interface = announce_interface.as_deref();
     let announcing = Announcing::new(agent, interface, peers, state_dir.file(ADDRESSES_FILE));
@@ -55,6 +58,7 @@ pub async fn run(
         never = rules.run(inquiries) => Ok(never),
         never = announcing.run() => Ok(never),
         never = passing => Ok(never),
+        never = unanswered => Ok(never),
         never = endpoint_checks::run(agent) => Ok(never),
     }
 }

@@ -14,7 +14,8 @@
 //! | `health.rs` | Which endpoints get an active check? |
 //! | `source_ranges.rs` | Which clients are allowed? |
 //!
-//! `path.rs` then says which datapath serves a client on a node, and whether the source is kept.
+//! `path.rs` then says which datapath serves a client on a node, and whether the source is kept. `lookup.rs` goes
+//! the other way, from an address and port to its frontend.
 
 mod affinity;
 pub mod api;
@@ -26,6 +27,7 @@ mod endpoints;
 mod frozen;
 pub mod hand_over;
 pub mod health;
+pub mod lookup;
 mod model;
 pub mod on_demand;
 pub mod path;

@@ -1,6 +1,6 @@
 //! A Service with every rule of Kubernetes applied.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
@@ -228,6 +228,26 @@ impl<'a> Model<'a> {
             .iter()
             .filter(|candidate| candidate.condition() == Condition::Ready && !candidate.is_ejected);
         ready.map(|candidate| (candidate.weighted.backend, candidate.endpoint)).collect()
+    }
+
+    /// The backends that a node leaves out of a frontend because they fail their check, or their own node is ejected.
+    pub fn dead_backends(
+        &self,
+        served: &ServedFrontend,
+        node: &str,
+        zone: Option<&str>,
+    ) -> BTreeSet<Backend> {
+        let Frontend { service_port, family, .. } = served.frontend;
+        let candidates = self.endpoints.candidates(service_port, family).all;
+        let dead =
+            candidates.iter().filter(|candidate| candidate.is_failing || candidate.is_ejected);
+        let mut dead: BTreeSet<_> = dead.map(|candidate| candidate.weighted.backend).collect();
+        for traffic in [&served.inside, &served.outside] {
+            for in_use in &traffic.backend_set.at(node, zone).backends {
+                dead.remove(in_use);
+            }
+        }
+        dead
     }
 
     /// The endpoints that a frontend's selection does not have, each with the reason.

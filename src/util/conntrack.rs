@@ -1,12 +1,19 @@
-//! Reads the tables of tracked connections: the kernel's, and that of Open vSwitch's userspace datapath.
+//! Reads and prunes the tables of tracked connections: the kernel's, and that of Open vSwitch's userspace datapath.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use anyhow::Context;
 use itertools::Itertools;
 
-use super::command::for_each_line;
+use super::command::{for_each_line, run, run_line};
 use super::ovs::OpenVswitch;
+
+const USERSPACE_DATAPATH: &str = "netdev@ovs-netdev";
+/// The most unanswered connections that are read at once. A flood of SYNs can leave far more.
+const MAX_UNANSWERED: usize = 65_536;
+/// The userspace datapath takes a command for each entry, so only this many are deleted at once.
+const MAX_USERSPACE_DELETIONS: usize = 500;
 
 /// A TCP connection that has not been closed.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -20,6 +27,30 @@ pub struct TcpConnection {
 pub struct Tuple {
     pub source: SocketAddr,
     pub destination: SocketAddr,
+}
+
+/// A TCP connection for which this node has chosen a target, and whose SYN has had no answer.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Unanswered {
+    pub original: Tuple,
+    pub target: SocketAddr,
+    pub table: Table,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Table {
+    Kernel,
+    Userspace { zone: u16 },
+}
+
+impl Unanswered {
+    fn parse(line: &str, table: Table) -> Option<Self> {
+        if !line.contains("SYN_SENT") {
+            return None;
+        }
+        let connection = TcpConnection::parse(line).filter(TcpConnection::has_dnat)?;
+        Some(Self { original: connection.original, target: connection.reply.source, table })
+    }
 }
 
 impl TcpConnection {
@@ -75,6 +106,72 @@ pub async fn for_each_tcp_connection(
     for_each_line("conntrack", &["-L", "-p", "tcp"], take_line).await
 }
 
+pub async fn unanswered(ovs: &OpenVswitch) -> anyhow::Result<Vec<Unanswered>> {
+    let mut all = Vec::new();
+    let mut take = |line: &str, table| {
+        if all.len() < MAX_UNANSWERED {
+            all.extend(Unanswered::parse(line, table));
+        }
+    };
+    if has_userspace_datapath(ovs).await? {
+        for_each_in_userspace(ovs, |line| take(line, Table::Userspace { zone: zone_in(line) }))
+            .await?;
+    }
+    let only_unanswered = ["-L", "-p", "tcp", "--state", "SYN_SENT"];
+    for_each_line("conntrack", &only_unanswered, |line| take(line, Table::Kernel)).await?;
+    Ok(all)
+}
+
+/// Open vSwitch leaves zone 0 out.
+fn zone_in(line: &str) -> u16 {
+    words(line).find_map(|word| word.strip_prefix("zone=")?.parse().ok()).unwrap_or(0)
+}
+
+pub async fn delete_unanswered(
+    ovs: &OpenVswitch,
+    connections: &[Unanswered],
+) -> anyhow::Result<()> {
+    let mut kernel_commands = BTreeSet::new();
+    let mut in_userspace = Vec::new();
+    for &Unanswered { original, target, table } in connections {
+        match table {
+            // `conntrack` reads the whole table for each command, so one serves all clients of a target.
+            Table::Kernel => {
+                let Tuple { destination, .. } = original;
+                kernel_commands.insert(format!(
+                    "-D -p tcp --state SYN_SENT -d {} --dport {} -r {} --reply-port-src {}\n",
+                    destination.ip(),
+                    destination.port(),
+                    target.ip(),
+                    target.port()
+                ));
+            }
+            Table::Userspace { zone } => in_userspace.push((zone, original)),
+        }
+    }
+    if !kernel_commands.is_empty() {
+        run_line("conntrack -R -", &String::from_iter(kernel_commands)).await?;
+    }
+    for (zone, Tuple { source, destination }) in
+        in_userspace.into_iter().take(MAX_USERSPACE_DELETIONS)
+    {
+        let field = if source.is_ipv4() { "ct_nw" } else { "ct_ipv6" };
+        let tuple = format!(
+            "{field}_src={},{field}_dst={},ct_nw_proto=6,ct_tp_src={},ct_tp_dst={}",
+            source.ip(),
+            destination.ip(),
+            source.port(),
+            destination.port()
+        );
+        let target = appctl_target(ovs)?;
+        let zone = format!("zone={zone}");
+        let flush = [&target, "dpctl/flush-conntrack", USERSPACE_DATAPATH, &zone, &tuple];
+        // The command fails if the entry has expired meanwhile, which is as good.
+        run("ovs-appctl", &flush, "").await.ok();
+    }
+    Ok(())
+}
+
 /// Goes through the entries of the table that OVN uses.
 pub async fn for_each_in_datapath(ovs: &OpenVswitch, take: impl FnMut(&str)) -> anyhow::Result<()> {
     if has_userspace_datapath(ovs).await? {
@@ -89,13 +186,17 @@ async fn has_userspace_datapath(ovs: &OpenVswitch) -> anyhow::Result<bool> {
 }
 
 async fn for_each_in_userspace(ovs: &OpenVswitch, take: impl FnMut(&str)) -> anyhow::Result<()> {
-    // `ovs-appctl` cannot read a pidfile from another PID namespace.
+    let dump = [&appctl_target(ovs)?, "dpctl/dump-conntrack", USERSPACE_DATAPATH];
+    for_each_line("ovs-appctl", &dump, take).await
+}
+
+/// The flag that names ovs-vswitchd's socket. `ovs-appctl` cannot read a pidfile from another PID namespace.
+fn appctl_target(ovs: &OpenVswitch) -> anyhow::Result<String> {
     let folder = ovs.folder();
     let pidfile = folder.join("ovs-vswitchd.pid");
     let pid = std::fs::read_to_string(&pidfile)
         .with_context(|| format!("cannot read {}", pidfile.display()))?;
-    let target = format!("--target={}/ovs-vswitchd.{}.ctl", folder.display(), pid.trim());
-    for_each_line("ovs-appctl", &[&target, "dpctl/dump-conntrack", "netdev@ovs-netdev"], take).await
+    Ok(format!("--target={}/ovs-vswitchd.{}.ctl", folder.display(), pid.trim()))
 }
 
 #[cfg(test)]

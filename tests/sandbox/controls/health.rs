@@ -57,6 +57,39 @@ fn a_ready_but_dead_backend_gets_no_connections_and_comes_back() {
     served_by("tcp", &three_ways(), &["outside", "p1a", "p2a"]);
 }
 
+/// Conntrack remembers the backend of an unanswered SYN, for its retransmissions and for the next user of its port.
+#[test]
+fn a_connection_that_waits_for_a_dead_backend_gets_a_living_one() {
+    const COUNT: usize = 12;
+    let lab = lab();
+    // With a consistent hash, the host picks the backend in local gateway mode. So both tables get entries.
+    let service = without_selector()
+        .annotate("ovn-nb-agent/health-check", "tcp")
+        .annotate("service.cilium.io/lb-algorithm", "maglev");
+    lab.apply(all![service, slices("web", &["p1a", "p2a"], 8080)]);
+    served_by("tcp", &three_ways(), &["p1a", "p2a"]);
+    // The pod's prober stands still until the clients wait.
+    let (_dead, clients) = with_node_agent_paused("n1", || {
+        let dead = treat("p1a", "drop");
+        let clients = three_ways().map(|way| {
+            let questions =
+                FAMILIES.map(|family| format!("tcp {}\n", way.target(family)).repeat(COUNT));
+            Background::start(
+                way.client,
+                &format!("printf '{}' | peer batch 0 25", questions.concat()),
+            )
+        });
+        for way in three_ways() {
+            let waiting = "ss -Htn state syn-sent dport = 80";
+            until("a waiting connection", || !sh(way.client, waiting).is_empty());
+        }
+        (dead, clients)
+    });
+    for client in clients {
+        assert_eq!(servers_in(&client.finish().join("\n")), ["p2a"; 2 * COUNT]);
+    }
+}
+
 #[test]
 fn only_its_own_node_probes_a_pod_and_if_all_fail_all_stay() {
     let lab = lab();
@@ -100,7 +133,6 @@ fn benchmark() {
     for (place, rule) in [("p1a", "drop"), ("p1a", "reject with tcp reset"), ("outside", "drop")] {
         let mut milliseconds = Vec::new();
         for _ in 0..setting("ROUNDS", 5) {
-            flush_datapath_conntrack();
             served_by("tcp", &three_ways(), &["outside", "p1a", "p2a"]);
             let streams = three_ways().map(|way| {
                 let targets = FAMILIES.map(|family| way.target(family)).join(" ");

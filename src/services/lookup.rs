@@ -1,0 +1,124 @@
+//! Finds the Service and the frontend behind an address and port that a node's datapath reports.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+
+use super::model::{Model, ServedFrontend};
+use super::resolve::{Inputs, Resolved, resolve};
+use crate::cluster::{Node, Port};
+use crate::util::Name;
+use crate::util::net::{Destination, Family, Protocol};
+use crate::util::ports::ANY_PORT;
+
+/// Calls `visit` for each item whose destination the agent serves on `node`. Each Service is resolved once.
+pub fn for_each_served<T>(
+    items: impl IntoIterator<Item = (Destination, T)>,
+    node: &Node,
+    inputs: Inputs,
+    mut visit: impl FnMut(&Model, &ServedFrontend, T),
+) {
+    let mut by_service = BTreeMap::<&Name, Vec<_>>::new();
+    for (destination, item) in items {
+        if let Some(name) = service_at(destination, node, inputs) {
+            by_service.entry(name).or_default().push((destination, item));
+        }
+    }
+    for (name, items) in by_service {
+        let Resolved::Served(model) = resolve(name, inputs) else { continue };
+        let mut frontends = HashMap::new();
+        for served in &model.frontends {
+            for destination in served.frontend.destinations(node.node_port_addresses()) {
+                let is_for_ranges = served.frontend.is_for_ranges();
+                let key = if is_for_ranges { without_port(destination) } else { destination };
+                frontends.insert(key, served);
+            }
+        }
+        for (destination, item) in items {
+            let single_port = frontends.get(&destination);
+            if let Some(served) = single_port.or_else(|| frontends.get(&without_port(destination)))
+            {
+                visit(&model, served, item);
+            }
+        }
+    }
+}
+
+/// The Service with the best claim on a destination, of those that the agent serves.
+pub fn service_at<'a>(
+    destination: Destination,
+    node: &Node,
+    inputs: Inputs<'a>,
+) -> Option<&'a Name> {
+    let Inputs { state, settings, .. } = inputs;
+    let Destination { socket, protocol } = destination;
+    let address = socket.ip();
+    let is_served = |name: &&Name| {
+        state
+            .services
+            .get(name)
+            .is_some_and(|service| service.is_served_by_agent(settings.services))
+    };
+    let claimant = |address| {
+        let port =
+            Port { protocol, number: socket.port(), family: Family::of(socket.ip()), address };
+        state.claims.on(port).filter(|claim| is_served(&&claim.service)).min()
+    };
+    if let Some(holder) = state.with_cluster_ip(address).first() {
+        return Some(holder).filter(is_served);
+    }
+    if node.node_port_addresses().contains(&address)
+        && let Some(claim) = claimant(None)
+    {
+        return Some(&claim.service);
+    }
+    match claimant(Some(address)) {
+        Some(claim) => Some(&claim.service),
+        None => state.with_ranges_at(address).iter().find(is_served),
+    }
+}
+
+/// The key of the one frontend that stands for the port ranges at an address, in all protocols.
+fn without_port(destination: Destination) -> Destination {
+    let socket = SocketAddr::new(destination.socket.ip(), ANY_PORT);
+    Destination { socket, protocol: Protocol::Tcp }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::*;
+
+    #[test]
+    fn a_destination_leads_to_the_frontend_that_serves_it() {
+        let cluster = Cluster::new(all![
+            nodes(2),
+            web().ingress("192.0.2.1").node_port(30080),
+            service("late", "10.96.0.11").external("192.0.2.1"),
+            service("media", "10.96.0.12").annotate("ovn-nb-agent/ports", "udp/10000-20000"),
+            service("other", "10.96.0.13").label("service.kubernetes.io/service-proxy-name", "x")
+        ]);
+        for (socket, protocol, expected) in [
+            ("10.96.0.10:80", Protocol::Tcp, "default/web cluster IP 10.96.0.10:80/TCP"),
+            ("10.96.0.10:80", Protocol::Udp, ""),
+            ("10.96.0.10:81", Protocol::Tcp, ""),
+            ("192.0.2.1:80", Protocol::Tcp, "default/web ingress IP 192.0.2.1:80/TCP"),
+            ("172.18.0.1:30080", Protocol::Tcp, "default/web NodePort 30080/TCP (IPv4)"),
+            ("172.18.0.2:30080", Protocol::Tcp, ""),
+            ("10.96.0.12:80", Protocol::Tcp, "default/media cluster IP 10.96.0.12:80/TCP"),
+            (
+                "10.96.0.12:10001",
+                Protocol::Udp,
+                "default/media cluster IP 10.96.0.12 (port ranges)",
+            ),
+            ("10.96.0.13:80", Protocol::Tcp, ""),
+        ] {
+            let destination = Destination { socket: socket.parse().unwrap(), protocol };
+            let node = cluster.state.node("n1").unwrap();
+            let mut found = String::new();
+            for_each_served([(destination, ())], node, cluster.inputs(), |model, served, ()| {
+                found = format!("{} {}", model.name, served.frontend);
+            });
+            assert_eq!(found, expected, "{socket}/{protocol}");
+        }
+    }
+}
