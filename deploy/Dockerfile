@@ -1,5 +1,5 @@
 # From the repository's root:
-#   docker build -f deploy/Dockerfile -t ovn-nb-agent:0.3.0 .
+#   docker build -f deploy/Dockerfile -t ovn-nb-agent:0.4.0 .
 # Given a folder that has the program instead, such as target/release, it compiles nothing.
 ARG BASE_IMAGE=debian:13-slim
 ARG BUILD_IMAGE=rust:1-slim-trixie

@@ -7,7 +7,7 @@ spec:
     spec:
       containers:
         - name: ovn-nb-agent
-          image: ovn-nb-agent:0.3.0
+          image: ovn-nb-agent:0.4.0
           args: [run, --role=nb, --listen=9480]
           env:
             # Every member of NB. For ssl:, mount the certificates and add -p, -c and -C.

@@ -9,6 +9,7 @@
 //! peer stream TARGET...                 new connections, one to each every PACE_MS, until stdin closes
 //! peer time TARGET...                   one connection to each in turn, with the milliseconds that it took to open
 //! peer hold TARGET...                   one connection to each, used when stdin closes; see `hold`
+//! peer deaf PATH                        a Unix socket that accepts nobody
 //! peer arp INTERFACE ADDRESS...         the nodes that answer ARP or NDP for each, ten times a second, until stdin closes
 //! ```
 //!
@@ -19,6 +20,7 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixListener;
 use std::str::FromStr;
 use std::thread;
 use std::time::{Duration, Instant, UNIX_EPOCH};
@@ -102,6 +104,12 @@ fn main() -> anyhow::Result<()> {
                 );
             }
         }
+        ["deaf", path] => {
+            let _listener = UnixListener::bind(path)?;
+            loop {
+                thread::park();
+            }
+        }
         ["hold", ref targets @ ..] => hold(targets)?,
         ["arp", interface, ref addresses @ ..] => {
             resolve(
@@ -109,7 +117,7 @@ fn main() -> anyhow::Result<()> {
                 &addresses.iter().map(|it| it.parse()).collect::<Result<Vec<_>, _>>()?,
             )?;
         }
-        _ => bail!("usage: peer serve|ask|flows|batch|stream|time|hold|arp …"),
+        _ => bail!("usage: peer serve|ask|flows|batch|stream|time|hold|deaf|arp …"),
     }
     Ok(())
 }

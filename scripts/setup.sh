@@ -28,6 +28,7 @@ install_packages() {
     case $package in
       ovn-central) as_root systemctl disable ovn-central &>/dev/null || true ;;
       openvswitch-switch) as_root systemctl disable openvswitch-switch &>/dev/null || true ;;
+      prometheus) as_root systemctl disable prometheus &>/dev/null || true ;;
       etcd-server) as_root systemctl disable etcd &>/dev/null || true ;;
     esac
   done
@@ -99,6 +100,7 @@ need ovn-northd ovn-central
 need ovn-nbctl ovn-common
 need ovs-pki openvswitch-common
 need etcd etcd-server
+need promtool prometheus
 for extra in "$@"; do
   case $extra in
     lint) need shellcheck shellcheck ;;

@@ -13,6 +13,7 @@ mod on_demand;
 mod proxy;
 #[path = "../report.rs"]
 mod report;
+mod scrapes;
 
 use futures::StreamExt;
 use serde_json::{Value, json};
@@ -28,11 +29,12 @@ const NODES: usize = 250;
 type Step = fn(&Api);
 
 /// Each needs the cluster as those before it have left it.
-const STEPS: [(&str, Step); 13] = [
+const STEPS: [(&str, Step); 14] = [
     ("baseline", without_services),
     ("few", with_few_services),
     ("load", load),
     ("agent", |api| measure(api, Kind::Agent(&[]))),
+    ("scrapes", |_| scrapes::report_costs()),
     ("on-demand", |api| measure(api, Kind::Agent(on_demand::FLAGS))),
     ("cold-connections", on_demand::report_cold_connections),
     ("curve", |_| on_demand::report_curve()),

@@ -92,6 +92,11 @@ impl Proxy {
         host::wait_until_quiet(&self.processes, Duration::from_millis(80));
     }
 
+    /// How many series one of the agent's metrics has.
+    pub fn series(&self, name: &str) -> usize {
+        answer(AGENT_PORT, "metrics").unwrap().matches(&format!("ovn_nb_agent_{name}{{")).count()
+    }
+
     /// One of the agent's counters.
     pub fn metric(&self, name: &str) -> Option<f64> {
         let start = format!("ovn_nb_agent_{name} ");

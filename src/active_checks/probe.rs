@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures::StreamExt;
 use hyper::Request;
+use hyper::client::conn::http1;
 use hyper::header::{CONNECTION, HOST, USER_AGENT};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
@@ -64,12 +65,17 @@ async fn probe(target: &Target) -> anyhow::Result<()> {
         .with_context(|| format!("no answer within {TIMEOUT:?}"))?
 }
 
+/// Tenants run the servers, and thousands of probes may be open at once.
+const MAX_HEADER_BYTES: usize = 32 << 10;
+
 async fn ask(target: &Target) -> anyhow::Result<()> {
     let stream = TcpStream::connect(target.socket).await?;
     let HealthCheck::Http { path } = &target.check else { return Ok(()) };
     // This client has one connection, and so cannot follow a redirect. The body is never read.
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) = http1::Builder::new()
+        .max_buf_size(MAX_HEADER_BYTES)
+        .handshake(TokioIo::new(stream))
+        .await?;
     let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
     let request = Request::get(path.as_str())
         .header(HOST, target.socket.to_string())

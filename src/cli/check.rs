@@ -52,9 +52,9 @@ impl Check {
     }
 
     async fn ask_agents(self) -> anyhow::Result<Exit> {
-        let Replies { by_database, missing, .. } =
-            self.bundle.ask(&self.source, "check", Audit::new).await?;
-        let audit = Audit::merge(&by_database.iter().collect::<Vec<_>>()).lacking(missing.len());
+        let replies = self.bundle.ask(&self.source, "check", Audit::new).await?;
+        let audit = replies.audit();
+        let Replies { by_database, missing, .. } = replies;
         for warning in &audit.warnings {
             tracing::warn!("{warning}");
         }

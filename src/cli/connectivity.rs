@@ -49,6 +49,7 @@ impl ConnectivityTest {
         let dead_nodes = dead_nodes(&statuses);
         let mut report = Report::default();
         report.silent_nodes = silent_nodes(&statuses, nodes.iter().map(Text::as_str));
+        report.is_by_name = self.selection.is_by_name();
         drop(asking);
 
         agents.access = Access::Debug;
@@ -74,8 +75,12 @@ impl ConnectivityTest {
             let mut reports = BTreeMap::new();
             for (pod, answer) in agents.ask_some::<NodeReport>(&question, is_asked).await?.0 {
                 match answer {
-                    Ok(answer) => drop(reports.insert(pod.node, answer.body)),
-                    Err(why) => drop(report.silent_nodes.insert(pod.node, why)),
+                    Ok(answer) => {
+                        reports.insert(pod.node, answer.body);
+                    }
+                    Err(why) => {
+                        report.silent_nodes.insert(pod.node, why);
+                    }
                 }
             }
             report.add(service, &reports, &dead_nodes, &policies[&service.namespace]);

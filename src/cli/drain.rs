@@ -53,7 +53,9 @@ pub struct Drain {
 impl Drain {
     pub async fn execute(self) -> anyhow::Result<Exit> {
         let mut agents = self.cluster.agents().await?;
+        let listing = spinner("Listing the cluster");
         let plan = self.plan(&agents).await?;
+        drop(listing);
         self.output.show(&plan)?;
         if self.dry_run {
             return Ok(Exit::fine_if(plan.stuck.is_empty()));
@@ -81,7 +83,6 @@ impl Drain {
     }
 
     async fn plan(&self, agents: &Agents) -> anyhow::Result<DrainPlan> {
-        let _progress = spinner("Listing the cluster");
         let settings = &self.cluster.settings();
         let (mut state, _) = once::list(agents.client.clone(), settings, Pools::List).await?;
         self.mark_node(&mut state)
@@ -120,7 +121,7 @@ impl Drain {
         let start = Instant::now();
         let mut quiet_since = start;
         loop {
-            let remainder = match self.connections(agents).await {
+            let mut remainder = match self.connections(agents).await {
                 Ok(open) => plan.remainder(&open),
                 Err(why) => {
                     // The node's agent may have been replaced.
@@ -128,13 +129,22 @@ impl Drain {
                     Some(why)
                 }
             };
+            // The node's agent knows neither its BGP routes, nor the egress of another load balancer's address.
+            if remainder.is_none() && quiet_since.elapsed() >= QUIET_TIME {
+                remainder = match self.plan(agents).await {
+                    Ok(now) => now.unmade_moves(),
+                    Err(error) => Some(format!("{error:#}")),
+                };
+                if remainder.is_none() {
+                    break None;
+                }
+            }
             match remainder {
                 Some(remainder) if start.elapsed() >= self.timeout => return Some(remainder),
                 Some(remainder) => {
                     quiet_since = Instant::now();
                     progress.set_message(format!("Waiting, with {remainder}"));
                 }
-                None if quiet_since.elapsed() >= QUIET_TIME => return None,
                 None => {}
             }
             sleep(POLL_INTERVAL).await;

@@ -129,6 +129,11 @@ impl Explain {
         {
             bail!("no answer for node {node}: {why}");
         }
+        if with_pools.is_none() {
+            tracing::warn!(
+                "the cluster role does not answer, so pools and announcers were not looked at"
+            );
+        }
         let parts = by_database.into_iter().map(|answer| answer.body).collect();
         let merged = Explanation::merge(parts, with_pools, only, self.verbose);
         ensure!(!merged.is_empty(), NO_SUCH_SERVICE);

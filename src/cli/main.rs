@@ -10,7 +10,7 @@ use super::output::Exit;
 use super::settings::Fallback;
 use super::{
     apply, check, cleanup, connectivity, crds, doctor, drain, explain, hand_over, node, output,
-    plan, run, support_bundle, uninstall,
+    plan, run, support_bundle, top, uninstall,
 };
 use crate::config::{DAEMON_HEADINGS, NODE_HEADING};
 use crate::handover::api::Direction;
@@ -38,6 +38,7 @@ enum Command {
     Check(check::Check),
     Explain(explain::Explain),
     Doctor(doctor::Doctor),
+    Top(top::Top),
     ConnectivityTest(connectivity::ConnectivityTest),
     SupportBundle(support_bundle::SupportBundle),
     /// Has the agent serve Services in place of ovnkube, after saying what that changes
@@ -142,6 +143,7 @@ impl Command {
             Self::Explain(explain) => explain.bundle.setting_sources(&mut explain.source),
             Self::Doctor(doctor) => doctor.cluster.setting_sources(),
             Self::HandOver(command) | Self::HandBack(command) => command.cluster.setting_sources(),
+            Self::Top(top) => top.cluster.setting_sources(),
             Self::ConnectivityTest(test) => test.cluster.setting_sources(),
             Self::SupportBundle(bundle) => bundle.cluster.setting_sources(),
             Self::Drain(drain) => drain.cluster.setting_sources(),
@@ -163,6 +165,7 @@ impl Command {
             Self::Doctor(doctor) => doctor.execute().await,
             Self::HandOver(hand_over) => hand_over.execute(Direction::Over).await,
             Self::HandBack(hand_back) => hand_back.execute(Direction::Back).await,
+            Self::Top(top) => top.execute().await,
             Self::ConnectivityTest(test) => test.execute().await,
             Self::SupportBundle(bundle) => bundle.execute().await,
             Self::Drain(drain) => drain.execute().await,

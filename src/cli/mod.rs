@@ -19,10 +19,12 @@ mod output;
 mod plan;
 mod remote;
 mod run;
+mod screen;
 mod selection;
 mod settings;
 mod source;
 mod support_bundle;
+mod top;
 mod uninstall;
 
 pub use self::main::main;

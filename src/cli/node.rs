@@ -85,12 +85,12 @@ impl Node {
         )?;
         let informer =
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
-        let has_own_nb = |state: &State| {
+        let writes_nb = |state: &State| {
             !self.only_with_interconnect
                 || state.node(name).is_some_and(|node| !node.transit.is_empty())
         };
 
-        let work = async |Loops { queries, about_rules, .. }: &mut Loops| {
+        let work = async |Loops { queries, for_node, .. }: &mut Loops| {
             let (foreign_sender, foreign) = watch::channel(Default::default());
             let (returning_sender, returning) = watch::channel(Default::default());
             // A process that writes no NB has none to lose.
@@ -110,7 +110,7 @@ impl Node {
                 };
                 tokio::select! {
                     never = answer_without_nb(queries, informer, settings) => match never {},
-                    () = informer.until(has_own_nb) => {}
+                    () = informer.until(writes_nb) => {}
                 }
                 let miss_options = config.miss_options(name);
                 tokio::select! {
@@ -131,15 +131,8 @@ impl Node {
                 host: config.host_options(),
             };
             let from_nb = FromNb { foreign, returning, is_connected };
-            let host = node::run(
-                informer,
-                settings,
-                metrics,
-                from_nb,
-                about_rules,
-                peers.as_ref(),
-                options,
-            );
+            let host =
+                node::run(informer, settings, metrics, from_nb, for_node, peers.as_ref(), options);
             let bridge = config.open_vswitch().openflow_socket();
             let recorder = Recorder::new(client.clone(), metrics.dropped_events.clone());
             let wake = idling::run(&bridge, informer, &recorder).map(Ok);
@@ -151,7 +144,7 @@ impl Node {
         };
         let clean = async || {
             Host::new(config.host_options()).clear().await?;
-            if start_writer.is_some() && has_own_nb(&informer.state()) {
+            if start_writer.is_some() && writes_nb(&informer.state()) {
                 let mut replica = once::connect(programming.database_options()?).await?;
                 cleanup::remove_all(&mut replica).await?;
             }

@@ -39,6 +39,10 @@ pub struct Output {
 }
 
 impl Output {
+    pub fn is_text(&self) -> bool {
+        self.output == Format::Text
+    }
+
     pub fn show(&self, report: &(impl Display + Serialize)) -> anyhow::Result<()> {
         match self.output {
             Format::Text => print(report),

@@ -12,9 +12,9 @@ use super::settings::{Fallback, SettingFlags};
 use super::source::Source;
 use crate::cluster::Node;
 use crate::inspect::bundle::Bundle;
-use crate::inspect::silence::in_words;
+use crate::inspect::check::Audit;
 use crate::kube::{Client, api_resource, name_of};
-use crate::rpc::{Answer, Part};
+use crate::rpc::{Agents, Answer, Part};
 use crate::util::Text;
 use crate::writer::rows::View;
 
@@ -57,7 +57,11 @@ impl BundleFlag {
         question: &str,
         look: impl Fn(View) -> T,
     ) -> anyhow::Result<Replies<T>> {
-        let Some(path) = &self.bundle else { return ask_agents(source, question).await };
+        let Some(path) = &self.bundle else {
+            let _progress = spinner("Asking the agents");
+            let agents = source.agents.find(source.kubernetes.client().await?).await?;
+            return Replies::ask(&agents, question).await;
+        };
         let mut cluster = Bundle::read(path)?.open(source.programming.settings())?;
         for problem in &cluster.problems {
             warn!("{problem}");
@@ -74,27 +78,29 @@ impl BundleFlag {
     }
 }
 
-async fn ask_agents<T: Clone + DeserializeOwned>(
-    source: &Source,
-    question: &str,
-) -> anyhow::Result<Replies<T>> {
-    let _progress = spinner("Asking the agents");
-    let client = source.kubernetes.client().await?;
-    let agents = source.agents.find(client).await?;
-    ensure!(
-        !agents.installation.pods.is_empty(),
-        "found no NB here and no agent in the cluster; give --nb"
-    );
-    let nodes = linux_nodes(&agents.client).await?;
-    let answers = agents.ask::<T>(question).await?;
-    let missing = answers.missing(nodes.iter().map(Text::as_str));
-    let mut of_cluster_role = answers.by_pod().iter().filter(|(pod, _)| pod.part == Part::Cluster);
-    Ok(Replies {
-        by_database: answers.by_database().into_iter().cloned().collect(),
-        with_pools: of_cluster_role
-            .find_map(|(_, answer)| Some(answer.as_ref().ok()?.body.clone())),
-        missing: missing.into_iter().map(|(node, why)| (node, in_words(&why))).collect(),
-    })
+impl<T: Clone + DeserializeOwned> Replies<T> {
+    pub async fn ask(agents: &Agents, question: &str) -> anyhow::Result<Self> {
+        ensure!(
+            !agents.installation.pods.is_empty(),
+            "found no NB here and no agent in the cluster; give --nb"
+        );
+        let nodes = linux_nodes(&agents.client).await?;
+        let answers = agents.ask::<T>(question).await?;
+        let mut of_cluster_role =
+            answers.by_pod().iter().filter(|(pod, _)| pod.part == Part::Cluster);
+        Ok(Self {
+            by_database: answers.by_database().into_iter().cloned().collect(),
+            with_pools: of_cluster_role
+                .find_map(|(_, answer)| Some(answer.as_ref().ok()?.body.clone())),
+            missing: answers.missing(nodes.iter().map(Text::as_str)),
+        })
+    }
+}
+
+impl Replies<Audit> {
+    pub fn audit(&self) -> Audit {
+        Audit::merge(&self.by_database.iter().collect::<Vec<_>>()).lacking(self.missing.len())
+    }
 }
 
 pub async fn linux_nodes(client: &Client) -> anyhow::Result<Vec<Text>> {

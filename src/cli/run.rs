@@ -91,8 +91,7 @@ impl Run {
             &Informer::new(Watches::for_services(client.clone(), settings, metrics.clone()));
         let daemon = &Daemon { client, informer, config, metrics };
 
-        let work = async |Loops { queries, about_rules, .. }: &mut Loops| {
-            about_rules.close();
+        let work = async |Loops { queries, .. }: &mut Loops| {
             let peers = self.liveness.start(None, config, client, informer, metrics)?;
             let nb = match &start_writer {
                 Some(start) => {

@@ -33,12 +33,8 @@ impl Selection {
     pub async fn services(&self, client: &Client) -> anyhow::Result<Vec<Name>> {
         let namespace = self.namespace.as_ref().unwrap_or(&client.namespace);
         ensure!(is_name(namespace), "{namespace:?} cannot be a namespace");
-        let parse = |text: &String| {
-            let name = text.parse().or_else(|_| format!("{namespace}/{text}").parse());
-            name.ok().with_context(|| format!("{text:?} cannot be a Service; write NAMESPACE/NAME"))
-        };
         if self.is_by_name() {
-            return self.names.iter().map(parse).collect();
+            return self.names.iter().map(|text| service_name(text, namespace)).collect();
         }
         let resource = api_resource::<Service>();
         let collection = if self.all_namespaces {
@@ -51,4 +47,10 @@ impl Selection {
         ensure!(!services.is_empty(), "no Service matches");
         Ok(services.iter().map(name_of).collect())
     }
+}
+
+/// Reads `NAMESPACE/NAME`, or a name in this namespace.
+pub fn service_name(text: &str, namespace: &str) -> anyhow::Result<Name> {
+    let name = text.parse().or_else(|_| format!("{namespace}/{text}").parse());
+    name.ok().with_context(|| format!("{text:?} cannot be a Service; write NAMESPACE/NAME"))
 }

@@ -11,10 +11,12 @@ use tracing::{info, warn};
 
 use super::flags::InstalledCluster;
 use super::output::{Exit, spinner};
+use super::remote::Replies;
 use crate::inspect::bundle::Bundle;
 use crate::inspect::check::Audit;
 use crate::inspect::doctor::{Diagnosis, Facts};
-use crate::rpc::{Access, Part};
+use crate::inspect::installed;
+use crate::rpc::{Access, Answers};
 
 const MAX_WARNINGS: usize = 10;
 
@@ -49,19 +51,21 @@ impl SupportBundle {
 
         let progress = spinner("Collecting");
         let mut bundle = Bundle::default();
+        let statuses = agents.ask_briefly("status").await.unwrap_or(Answers(Vec::new()));
+        let settings = installed::settings(self.cluster.settings(), &statuses);
         // The objects and the rows are taken one right after the other, so that they agree.
-        bundle.collect_objects(&agents, &self.cluster.settings()).await;
+        bundle.collect_objects(&agents, &settings).await;
         agents.access = Access::Debug;
         bundle.collect_from_agents(&agents).await;
         agents.access = Access::Read;
         let plain =
             |report: &dyn ToString| anstream::adapter::strip_str(&report.to_string()).to_string();
-        match agents.ask::<Audit>("check").await {
-            Ok(answers) => {
-                let nodes = agents.installation.pods_of(Part::Node).map(|pod| pod.node.as_str());
-                let audit =
-                    Audit::merge(&answers.by_database()).lacking(answers.missing(nodes).len());
-                bundle.add("check.txt", plain(&audit));
+        match Replies::<Audit>::ask(&agents, "check").await {
+            Ok(replies) => {
+                for (node, why) in &replies.missing {
+                    bundle.note_missing(format_args!("the rows of {node}"), why);
+                }
+                bundle.add("check.txt", plain(&replies.audit()));
             }
             Err(error) => bundle.note_missing("check", format_args!("{error:#}")),
         }

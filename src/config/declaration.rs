@@ -185,6 +185,9 @@ pub struct Config {
     /// Open vSwitch's database, as for ovs-vsctl --db
     #[arg(long, value_name = "REMOTE", help_heading = NODE_HEADING)]
     ovs_db: Option<String>,
+    /// Count no Service's traffic, so that the metrics name no Service and `top` has no rates
+    #[arg(long, help_heading = NODE_HEADING)]
+    no_traffic_metrics: bool,
 }
 
 /// Lets a switch such as `--egress` also be `--egress=false`, which overrides the cluster's setting.
@@ -264,6 +267,7 @@ impl Config {
         HostOptions {
             management_interface: self.management_interface.clone(),
             ovs: self.open_vswitch(),
+            counts_traffic: !self.no_traffic_metrics,
         }
     }
 

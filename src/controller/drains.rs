@@ -42,6 +42,11 @@ impl Drains {
         desired_routes: Option<&BTreeMap<Name, FrrConfiguration>>,
     ) -> DrainPatches {
         let DecisionInputs { state, settings, reachability, pending, now, .. } = inputs;
+        // Until the pools are listed, no announcer is elected, which would look like a move of every address.
+        if !state.knows_pools() {
+            self.next_deadline = None;
+            return DrainPatches::default();
+        }
         let present_routes = &state.metallb.frr_configurations;
         let present = |name: &Name| present_routes.get(name);
         let desired = |name: &Name| match desired_routes {
@@ -99,7 +104,9 @@ impl Drains {
             // A null removes the annotation.
             let text = if record.is_empty() { None } else { Some(record.to_string()) };
             let body = json!({"metadata": {"annotations": {DRAINING_ANNOTATION: text}}});
-            if entries.are_moving() {
+            // A record that will never be taken, as when the annotations are full, must not hold the move up.
+            let is_refused = pending.refusal(&target).is_some_and(|error| !error.is_transient());
+            if entries.are_moving() && !is_refused {
                 patches.hold_routes |= has_other_advertisers && pending.refusal(&target).is_none();
                 patches.for_moves.push(Patch::new(target, body));
             } else {

@@ -7,12 +7,12 @@ use serde_json::json;
 use tracing::warn;
 
 use crate::cluster::{Informer, State};
+use crate::kube::CONFLICT;
 use crate::kube::Client;
 use crate::pools::api::metallb::LAST_GOOD_SPEC_ANNOTATION;
 use crate::util::Deduper;
 
 const PAUSE: Duration = Duration::from_secs(1);
-const CONFLICT: u16 = 409;
 
 /// Every replica writes these records, since a new leader may never have seen the good `spec`. No replica
 /// replaces a record, so that two which have seen different ones do not fight.

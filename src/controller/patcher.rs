@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::cluster::{Node, Service, State};
 use crate::egress::api::EgressService;
-use crate::kube::{Client, ObjectEvent, RequestError, api_resource};
+use crate::kube::{CONFLICT, Client, ObjectEvent, RequestError, api_resource};
 use crate::pools::api::metallb::IpAddressPool;
 use crate::pools::api::metallb::frr::FrrConfiguration;
 use crate::pools::api::{ExternalIpPool, Password, PasswordSecret};
@@ -30,7 +30,6 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_s
 const BAD_REQUEST: u16 = 400;
 const FORBIDDEN: u16 = 403;
 const NOT_FOUND: u16 = 404;
-const CONFLICT: u16 = 409;
 const UNPROCESSABLE: u16 = 422;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

@@ -12,7 +12,7 @@ use super::api::Direction;
 use super::confirmations::{Confirmations, Laggards, describe};
 use super::gate::{Gate, OvnkubeFeatures, Verdict};
 use crate::cluster::{Informer, Service};
-use crate::kube::{RequestError, api_resource};
+use crate::kube::{CONFLICT, RequestError, api_resource};
 use crate::rpc::Agents;
 use crate::services::hand_over::{Awaited, MAX_SERVICES_ASKED, Question, Stage};
 use crate::settings::Settings;
@@ -24,7 +24,6 @@ pub const DEFAULT_RATE: u32 = 10;
 const BATCH_SECONDS: usize = 5;
 /// How long to wait for the watch to show the driver's own patches.
 const WATCH_DELAY: Duration = Duration::from_secs(10);
-const CONFLICT: u16 = 409;
 
 pub struct Driver<'a> {
     pub agents: Agents,

@@ -37,9 +37,11 @@ const SERVICE_ANNOTATIONS: [&str; 9] = [
     WAKE_ANNOTATION,
 ];
 
+/// A Service that refuses its patch does not keep the others from getting theirs.
 pub async fn remove_service_annotations(client: &Client) -> Result<(), RequestError> {
     let resource = api_resource::<Service>();
     let services = client.all(&resource).list().await?;
+    let mut outcome = Ok(());
     for service in services {
         let annotations =
             removal_patch(service.annotations(), |key| SERVICE_ANNOTATIONS.contains(&key));
@@ -48,9 +50,10 @@ pub async fn remove_service_annotations(client: &Client) -> Result<(), RequestEr
         }
         let Name { namespace, name } = name_of(&service);
         let patch = json!({"metadata": {"annotations": annotations}});
-        client.namespaced(&namespace, &resource).strategic_patch(&name, &patch).await?;
+        let patched = client.namespaced(&namespace, &resource).strategic_patch(&name, &patch).await;
+        outcome = outcome.and(patched.map(drop));
     }
-    Ok(())
+    outcome
 }
 
 pub async fn remove_egress_labels(

@@ -212,14 +212,23 @@ impl Uninstall<'_> {
     async fn remove_leftovers(&self) -> anyhow::Result<()> {
         let client = &self.driver.agents.client;
         let settings = self.driver.settings;
-        leftovers::remove_service_annotations(client).await?;
-        leftovers::remove_egress_labels(client, settings).await?;
-        leftovers::release_antrea_pools(client).await?;
+        // Every step is tried, because routes that stayed would lead to nodes that have been cleaned.
+        let mut outcomes = vec![
+            leftovers::remove_service_annotations(client).await,
+            leftovers::remove_egress_labels(client, settings).await,
+            leftovers::release_antrea_pools(client).await,
+        ];
         if let Some(metallb) = &settings.metallb {
-            leftovers::release_metallb_pools(client, metallb).await?;
-            leftovers::remove_last_good_specs(client, self.driver.informer).await?;
-            leftovers::remove_statuses(client, metallb).await?;
-            leftovers::remove_frr_configurations(client, metallb).await?;
+            outcomes.extend([
+                leftovers::release_metallb_pools(client, metallb).await,
+                leftovers::remove_last_good_specs(client, self.driver.informer).await,
+                leftovers::remove_statuses(client, metallb).await,
+                leftovers::remove_frr_configurations(client, metallb).await,
+            ]);
+        }
+        let errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+        if !errors.is_empty() {
+            self.give_up(&some_of(errors, 5))?;
         }
         let leases = client.namespaced(&self.lease.namespace, &builtin_resource::<Lease>());
         leases.delete(&self.lease.name).await?;

@@ -28,7 +28,7 @@ pub struct Audit {
     pub findings: Vec<Finding>,
     /// What is ignored or left alone, and so was not compared.
     pub warnings: Vec<String>,
-    #[serde(skip)]
+    #[serde(default, rename = "uncheckedNodes", skip_serializing_if = "is_zero")]
     unchecked_nodes: usize,
 }
 
@@ -49,6 +49,10 @@ enum Kind {
     Orphaned,
     Contested,
     Traffic,
+}
+
+fn is_zero(number: &usize) -> bool {
+    *number == 0
 }
 
 impl Audit {
@@ -224,7 +228,11 @@ impl fmt::Display for Audit {
         } else if self.findings.is_empty() {
             say!(f, GOOD, "NB is in sync with {services}.")
         } else {
-            writeln!(f, "\n{} in {services}.", count(self.findings.len(), "finding"))
+            writeln!(f, "\n{} in {services}.", count(self.findings.len(), "finding"))?;
+            if self.unchecked_nodes > 0 {
+                say!(f, BAD, "Nothing is known of {}.", count(self.unchecked_nodes, "node"))?;
+            }
+            Ok(())
         }
     }
 }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::style::{BAD, HEADING, NOTABLE, PLAIN, say};
+use super::style::{BAD, HEADING, MAX_NAMED_NODES, NOTABLE, PLAIN, say};
 use crate::cluster::{Node, Service, State};
 use crate::egress::EgressServices;
 use crate::failover::election::reachability::Reachability;
@@ -21,8 +21,6 @@ use crate::topology::ForeignVips;
 use crate::util::net::Family;
 use crate::util::text::{count, some_of};
 use crate::util::{Name, Text};
-
-const MAX_NODES: usize = 4;
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -107,11 +105,23 @@ impl DrainPlan {
         Self { node: node.into(), moves, stuck, given_up }
     }
 
+    /// The moves that the leader has yet to make. Direct server return needs no leader.
+    pub fn unmade_moves(&self) -> Option<String> {
+        let unmade = self.moves.iter().filter(|planned| planned.duty != Duty::DirectServerReturn);
+        let unmade = unmade
+            .map(|Move { service, duty, .. }| format!("the {duty} of {service}"))
+            .collect_vec();
+        if unmade.is_empty() {
+            return None;
+        }
+        Some(format!("{} yet to move", some_of(unmade, MAX_NAMED_NODES)))
+    }
+
     /// What the node still has that the plan takes from it, or `None` if nothing is left.
     pub fn remainder(&self, open: &Connections) -> Option<String> {
         let announced = open.announced.intersection(&self.given_up).collect_vec();
         if !announced.is_empty() {
-            return Some(format!("{} yet to move", some_of(announced, MAX_NODES)));
+            return Some(format!("{} yet to move", some_of(announced, MAX_NAMED_NODES)));
         }
         let connections =
             open.incoming.iter().filter(|(address, _)| self.given_up.contains(address));
@@ -122,7 +132,7 @@ impl DrainPlan {
         Some(format!(
             "{} open to {}",
             count(numbers.into_iter().sum(), "connection"),
-            some_of(addresses, MAX_NODES)
+            some_of(addresses, MAX_NAMED_NODES)
         ))
     }
 }
@@ -285,7 +295,8 @@ impl fmt::Display for DrainPlan {
             say!(f, HEADING, "From {node}, these move:")?;
         }
         for Move { service, duty, addresses, to, open_connections, resets_because } in &self.moves {
-            let (addresses, to) = (addresses.iter().format(", "), some_of(to, MAX_NODES));
+            let addresses = addresses.iter().format(", ");
+            let to = some_of(to, MAX_NAMED_NODES);
             say!(f, PLAIN, "  {service}, {duty} of {addresses}: to {to}")?;
             let connections = open_connections
                 .map_or("its open connections".into(), |open| count(open, "open connection"));
@@ -350,6 +361,7 @@ mod tests {
             keeps 5 open connections
         default/alone, announcer: cannot move; n2, n3: no endpoint, which externalTrafficPolicy: Local needs
         ");
+        assert!(plan.unmade_moves().unwrap().contains("the egress host of default/mail"));
         assert_eq!(plan.remainder(&open).unwrap(), "198.51.100.1, 198.51.100.2 yet to move");
         open.announced.retain(|&address| address == ip("198.51.100.3"));
         assert_eq!(plan.remainder(&open).unwrap(), "5 connections open to 198.51.100.1");

@@ -18,21 +18,9 @@ pub fn silent_nodes<'a>(
 ) -> BTreeMap<Text, String> {
     let dead = dead_nodes(statuses);
     let explain = |(node, error): (Text, String)| {
-        let cause = if dead.contains(&node) {
-            "the node is dead, or cut off".into()
-        } else {
-            in_words(&error)
-        };
+        let cause =
+            if dead.contains(&node) { "the node is dead, or cut off".into() } else { error };
         (node, cause)
     };
     statuses.without_node_agent(nodes).into_iter().map(explain).collect()
-}
-
-/// The API server passes on the text of Go's errors.
-pub fn in_words(error: &str) -> String {
-    if error.contains("connection refused") {
-        "its agent is not running".into()
-    } else {
-        error.into()
-    }
 }

@@ -7,12 +7,12 @@ pub mod crds;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use crate::kube::CONFLICT;
 use crate::kube::RequestError;
 use crate::util::Deduper;
 
 const RETRY: Duration = Duration::from_secs(3);
 const RECHECK: Duration = Duration::from_secs(60);
-const CONFLICT: u16 = 409;
 
 /// Runs `ensure` now and then, since what it makes may be deleted at any time.
 pub async fn keep(ensure: impl AsyncFn() -> Result<(), RequestError>) -> Infallible {

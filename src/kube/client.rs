@@ -40,6 +40,9 @@ pub struct RequestError {
     pub cause: String,
 }
 
+/// The HTTP status for an object that has changed since it was read, or that already exists.
+pub const CONFLICT: u16 = 409;
+
 impl RequestError {
     /// Whether the server was down or busy, so that the same request may succeed later.
     pub fn is_transient(&self) -> bool {

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
+use super::client::CONFLICT;
 use super::{Client, RequestError};
 use crate::util::timing::sleep_until_some;
 
@@ -19,7 +20,6 @@ const RESIGN_TIMEOUT: Duration = Duration::from_secs(1);
 const ROUND_TRIPS_PER_LEASE: u32 = 6;
 /// An API server that takes longer than this for a request cannot have a leader.
 const MAX_ROUND_TRIP: Duration = Duration::from_secs(10);
-const CONFLICT: u16 = 409;
 
 #[derive(Clone)]
 pub struct LeaseOptions {

@@ -17,7 +17,7 @@ mod selector;
 mod store;
 
 pub use self::access::Right;
-pub use self::client::{Client, RequestError};
+pub use self::client::{CONFLICT, Client, RequestError};
 pub use self::collection::{Collection, builtin_resource, name_of};
 pub use self::events::{IfRecorded, ObjectEvent, Recorder};
 pub use self::lease::{Leadership, LeaseOptions};

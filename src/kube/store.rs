@@ -71,6 +71,11 @@ impl<K: PartialEq> Store<K> {
         self.objects.get(name).map(|object| &**object)
     }
 
+    /// How many objects there are, malformed ones too.
+    pub fn count(&self) -> usize {
+        self.objects.len()
+    }
+
     /// The object's value, if it is well formed.
     pub fn get(&self, name: &Name) -> Option<&K> {
         self.object(name)?.value.as_ref().ok()

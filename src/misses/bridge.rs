@@ -12,6 +12,7 @@ use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
 use super::openflow;
 pub use super::openflow::Message;
+use crate::util::openflow::framing;
 
 /// How long the bridge may take to accept the agent.
 const GREETING_TIME: Duration = Duration::from_secs(5);
@@ -24,7 +25,7 @@ pub async fn connect(socket: &Path) -> anyhow::Result<Connection> {
 }
 
 async fn greet(socket: &Path) -> anyhow::Result<Connection> {
-    let mut connection = FramedRead::new(UnixStream::connect(socket).await?, openflow::framing());
+    let mut connection = FramedRead::new(UnixStream::connect(socket).await?, framing());
     connection.get_mut().write_all(&openflow::greeting()).await?;
     loop {
         match receive(&mut connection).await? {

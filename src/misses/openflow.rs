@@ -1,4 +1,4 @@
-//! The few OpenFlow 1.4 messages that the agent exchanges with the integration bridge. It writes no flows.
+//! The few OpenFlow 1.4 messages with which the agent hears packets at the integration bridge, and sends them on.
 //!
 //! The layouts are those of the OpenFlow Switch Specification 1.4.1, and of `include/openflow/nicira-ext.h` in
 //! Open vSwitch. `rovs-openflow` cannot read `NXT_PACKET_IN2`, the only packet-in that says which ACL sent it.
@@ -6,31 +6,24 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
-use tokio_util::codec::LengthDelimitedCodec;
 
 use crate::services::on_demand::Trap;
 use crate::util::net::Family;
+use crate::util::openflow::{
+    Header, NX_VENDOR_ID, OFPG_ANY, OFPT_ECHO_REPLY, OFPT_ECHO_REQUEST, OFPT_ERROR, OFPT_HELLO,
+    OFPT_MULTIPART_REPLY, OFPT_MULTIPART_REQUEST, OFPTT_ALL, OXM_IPV4_DST, OXM_IPV6_DST,
+    OXM_TCP_DST, field, message, padded_item, take, take_entry, with_id,
+};
 
-const VERSION: u8 = 5;
-const HEADER_BYTES: usize = 8;
-
-const OFPT_HELLO: u8 = 0;
-const OFPT_ERROR: u8 = 1;
-const OFPT_ECHO_REQUEST: u8 = 2;
-const OFPT_ECHO_REPLY: u8 = 3;
 const OFPT_EXPERIMENTER: u8 = 4;
 const OFPT_SET_CONFIG: u8 = 9;
 const OFPT_PACKET_OUT: u8 = 13;
-const OFPT_MULTIPART_REQUEST: u8 = 18;
-const OFPT_MULTIPART_REPLY: u8 = 19;
 const OFPT_GET_CONFIG_REQUEST: u8 = 7;
 const OFPT_GET_CONFIG_REPLY: u8 = 8;
 
 const OFPMP_FLOW_MONITOR: u16 = 16;
 const OFPFMF_REMOVED: u16 = 4;
 const OFPFME_REMOVED: u16 = 2;
-const OFPTT_ALL: u8 = 0xff;
-const OFPG_ANY: u32 = u32::MAX;
 const OFP_NO_BUFFER: u32 = u32::MAX;
 const OFPCML_NO_BUFFER: u16 = u16::MAX;
 const OFPP_MAX: u32 = 0xffff_ff00;
@@ -39,13 +32,8 @@ const OFPP_CONTROLLER: u32 = 0xffff_fffd;
 /// An `ofp_match` of type OXM with no field, and its padding.
 const MATCH_ALL: [u8; 8] = [0, 1, 0, 4, 0, 0, 0, 0];
 
-/// The OXM headers of fields without a mask.
 const OXM_IN_PORT: u32 = 0x8000_0004;
-const OXM_IPV4_DST: u32 = 0x8000_1804;
-const OXM_TCP_DST: u32 = 0x8000_1c02;
-const OXM_IPV6_DST: u32 = 0x8000_3610;
 
-const NX_VENDOR_ID: u32 = 0x2320;
 const NXT_SET_PACKET_IN_FORMAT: u32 = 16;
 const NXT_PACKET_IN2: u32 = 30;
 const NXPIF_NXT_PACKET_IN2: u32 = 2;
@@ -87,12 +75,6 @@ pub struct Packet {
     /// The port by which the packet entered the bridge. OVN forgets that once a packet has left its first switch.
     pub in_port: Option<u32>,
     pub frame: Bytes,
-}
-
-/// Cuts a stream into messages, each with its header.
-pub fn framing() -> LengthDelimitedCodec {
-    let mut builder = LengthDelimitedCodec::builder();
-    builder.length_field_offset(2).length_field_length(2).num_skip(0).new_codec()
 }
 
 /// Opens a connection. The bridge answers with [`Message::Config`].
@@ -148,23 +130,8 @@ pub fn packet_out(in_port: u32, frame: &[u8]) -> Vec<u8> {
     message(OFPT_PACKET_OUT, &body)
 }
 
-fn message(kind: u8, body: &[u8]) -> Vec<u8> {
-    with_id(kind, 0, body)
-}
-
-fn with_id(kind: u8, id: u32, body: &[u8]) -> Vec<u8> {
-    let mut message = vec![VERSION, kind];
-    message.put_u16((HEADER_BYTES + body.len()) as u16);
-    message.put_u32(id);
-    message.put_slice(body);
-    message
-}
-
 pub fn parse(mut bytes: Bytes) -> Result<Message, TryGetError> {
-    let _version = bytes.try_get_u8()?;
-    let kind = bytes.try_get_u8()?;
-    let _length = bytes.try_get_u16()?;
-    let id = bytes.try_get_u32()?;
+    let Header { kind, id } = Header::take_from(&mut bytes)?;
     Ok(match kind {
         OFPT_ECHO_REQUEST => Message::EchoRequest(with_id(OFPT_ECHO_REPLY, id, &bytes).into()),
         OFPT_GET_CONFIG_REPLY => Message::Config { flags: bytes.try_get_u16()? },
@@ -210,8 +177,7 @@ fn flow_updates(mut bytes: Bytes) -> Result<Message, TryGetError> {
     take(&mut bytes, 6)?;
     let mut traps = Vec::new();
     while bytes.has_remaining() {
-        let length = usize::from(bytes.try_get_u16()?);
-        let mut update = take(&mut bytes, length.saturating_sub(2))?;
+        let mut update = take_entry(&mut bytes)?;
         if update.try_get_u16()? != OFPFME_REMOVED {
             continue;
         }
@@ -232,34 +198,6 @@ fn trap_in_match(fields: Bytes) -> Result<Option<Trap>, TryGetError> {
         Some(port) => Trap::NodePort(Family::of(address), u16::from_be_bytes(port)),
         None => Trap::Address(address),
     }))
-}
-
-/// The value of one field among OXM fields. The last byte of each header is the length of its value.
-fn field<const N: usize>(mut fields: Bytes, wanted: u32) -> Result<Option<[u8; N]>, TryGetError> {
-    while fields.has_remaining() {
-        let header = fields.try_get_u32()?;
-        let value = take(&mut fields, usize::from(header as u8))?;
-        if header == wanted {
-            return Ok(value[..].try_into().ok());
-        }
-    }
-    Ok(None)
-}
-
-/// Takes a property or a match. Each has a type, a length that counts those two, and padding to eight bytes.
-fn padded_item(bytes: &mut Bytes) -> Result<(u16, Bytes), TryGetError> {
-    let kind = bytes.try_get_u16()?;
-    let length = usize::from(bytes.try_get_u16()?);
-    let value = take(bytes, length.saturating_sub(4))?;
-    take(bytes, length.next_multiple_of(8) - length)?;
-    Ok((kind, value))
-}
-
-fn take(bytes: &mut Bytes, count: usize) -> Result<Bytes, TryGetError> {
-    if bytes.len() < count {
-        return Err(TryGetError { requested: count, available: bytes.len() });
-    }
-    Ok(bytes.split_to(count))
 }
 
 #[cfg(test)]

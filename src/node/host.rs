@@ -24,10 +24,12 @@ use crate::util::ovs::OpenVswitch;
 pub struct HostOptions {
     pub management_interface: String,
     pub ovs: OpenVswitch,
+    pub counts_traffic: bool,
 }
 
 pub struct Host {
     management_interface: String,
+    counts_traffic: bool,
     steering_ports: SteeringPorts,
     ovs: OpenVswitch,
     pub(super) nftables: Nftables,
@@ -46,10 +48,11 @@ struct XfrmPolicies {
 
 impl Host {
     pub fn new(options: HostOptions) -> Self {
-        let HostOptions { management_interface, ovs } = options;
+        let HostOptions { management_interface, ovs, counts_traffic } = options;
         let steering_ports = SteeringPorts::new(ovs.clone());
         Self {
             management_interface,
+            counts_traffic,
             steering_ports,
             nftables: Nftables::default(),
             conntrack: Conntrack::default(),
@@ -94,7 +97,10 @@ impl Host {
             .reconcile(&ports, bridge, pass)
             .await
             .context("cannot open the steering port");
-        let layout = Layout::new(plan, &self.management_interface, self.steering_ports.indexes());
+        let layout = Layout {
+            counts_traffic: self.counts_traffic,
+            ..Layout::new(plan, &self.management_interface, self.steering_ports.indexes())
+        };
         let needs_ip_rules = plan.ip_rules.len() + plan.ipv6_networks().count() > 0;
         if let Some(monitor) = &self.ip_rules
             && (changes.ip_rules || (pass == Pass::Repair && needs_ip_rules && !monitor.is_quiet()))
@@ -107,7 +113,7 @@ impl Host {
         if !layout.has_xfrm_policies {
             self.reconcile_xfrm(plan, changes, pass).await;
         }
-        let replaced = self.nftables.reconcile(layout, plan, changes, metrics).await?;
+        let replaced = self.nftables.reconcile(layout, plan, changes, &self.ovs, metrics).await?;
         self.reconcile_xfrm(plan, changes, pass).await;
         if replaced || had_backlog {
             self.conntrack.schedule();

@@ -3,7 +3,7 @@
 //! Start with `run.rs`, which has its loops. `rules.rs` keeps a [`plan`] up to date, and `host.rs` puts
 //! that into nftables ([`nft`]) and the rest of the kernel ([`routing`]). `announcing.rs` answers ARP and NDP,
 //! `endpoint_checks.rs` probes the node's own endpoints, `unanswered.rs` moves waiting connections off dead
-//! backends, and [`passing`] passes packets on to other nodes.
+//! backends, [`passing`] passes packets on to other nodes, and [`traffic`] counts them.
 
 mod announcing;
 mod egress_hosts;
@@ -20,13 +20,15 @@ mod rules;
 mod run;
 mod state_file;
 mod status;
+mod traffic;
 mod unanswered;
 mod withheld;
 
 pub use self::host::{Host, HostOptions};
 pub use self::rules::FromNb;
-pub use self::run::{Options, run};
+pub use self::run::{Options, Questions, run};
 pub use self::state_file::{StateDir, remove_state};
+pub use self::traffic::{TrafficMetrics, TrafficRequest};
 
 #[cfg(test)]
 pub mod simulated;

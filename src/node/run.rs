@@ -12,8 +12,9 @@ use super::hand_back::HandBack;
 use super::host::{Host, HostOptions};
 use super::passing;
 use super::rules::{FromNb, Rules};
-use super::state_file::{ADDRESSES_FILE, RULES_FILE, StateDir};
+use super::state_file::{ADDRESSES_FILE, RULES_FILE, StateDir, TRAFFIC_FILE};
 use super::status::NodeAgent;
+use super::traffic::{self, TrafficRequest};
 use super::unanswered;
 use crate::cluster::Informer;
 use crate::failover::liveness::Participant;
@@ -33,13 +34,19 @@ pub struct Options {
     pub host: HostOptions,
 }
 
+/// What the HTTP port asks the node agent's loops.
+pub struct Questions {
+    pub about_rules: Receiver<Inquiry>,
+    pub about_traffic: Receiver<TrafficRequest>,
+}
+
 /// Runs until dropped. The rules stay behind, so that a restart disturbs no traffic.
 pub async fn run(
     informer: &Informer,
     settings: &Settings,
     metrics: &Metrics,
     from_nb: FromNb,
-    inquiries: &mut Receiver<Inquiry>,
+    questions: &mut Questions,
     peers: Option<&Participant>,
     options: Options,
 ) -> anyhow::Result<Infallible> {
@@ -51,14 +58,24 @@ pub async fn run(
     let ovs = &host.ovs.clone();
     let passing = passing::run(agent, ovs.clone(), from_nb.foreign.clone());
     let unanswered = unanswered::run(agent, ovs, from_nb.foreign.clone());
+    let Questions { about_rules, about_traffic } = questions;
+    let counts_traffic = host.counts_traffic;
+    let foreign = from_nb.foreign.clone();
+    let counting = async {
+        if !counts_traffic {
+            return traffic::stay_off(agent, about_traffic).await;
+        }
+        traffic::run(agent, ovs, foreign, state_dir.file(TRAFFIC_FILE), about_traffic).await
+    };
     let rules = Rules::new(agent, Host::new(host), hand_back, from_nb, state_dir.file(RULES_FILE));
     let interface = announce_interface.as_deref();
     let announcing = Announcing::new(agent, interface, peers, state_dir.file(ADDRESSES_FILE));
     tokio::select! {
-        never = rules.run(inquiries) => Ok(never),
+        never = rules.run(about_rules) => Ok(never),
         never = announcing.run() => Ok(never),
         never = passing => Ok(never),
         never = unanswered => Ok(never),
+        never = counting => Ok(never),
         never = endpoint_checks::run(agent) => Ok(never),
     }
 }

@@ -19,6 +19,7 @@ use crate::util::Deduper;
 const FORMAT: u32 = 2;
 pub const RULES_FILE: &str = "rules.json";
 pub const ADDRESSES_FILE: &str = "addresses.json";
+pub const TRAFFIC_FILE: &str = "traffic.json";
 /// After a save, the next one waits this many times as long as the encoding took. So saving takes
 /// a hundredth of a core at most, however much there is.
 const PAUSE_RATIO: u32 = 100;
@@ -67,7 +68,7 @@ impl StateDir {
 }
 
 pub fn remove_state(dir: &Path) -> io::Result<()> {
-    for path in [RULES_FILE, ADDRESSES_FILE].map(|name| dir.join(name)) {
+    for path in [RULES_FILE, ADDRESSES_FILE, TRAFFIC_FILE].map(|name| dir.join(name)) {
         for path in [draft_path(&path), path] {
             if let Err(error) = std::fs::remove_file(path)
                 && error.kind() != ErrorKind::NotFound
@@ -99,6 +100,11 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
 
     pub fn mark_dirty(&mut self) {
         self.is_dirty = true;
+    }
+
+    /// When to call [`Self::save`] again for the changes that it has put off.
+    pub fn next_save(&self) -> Option<Instant> {
+        if self.is_dirty { Some(self.next_save.max(Instant::now() + MIN_PAUSE)) } else { None }
     }
 
     /// Saves `state` if it has changed and the last save is long enough ago. Call it regularly.

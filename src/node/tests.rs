@@ -52,6 +52,7 @@ impl Agent {
             NodePlan::new(node, cluster.state.node(node).unwrap(), saved, cluster.inputs());
         plan.take_changes();
         let layout = Layout {
+            counts_traffic: true,
             management: "mp0".into(),
             bridge: "breth0".into(),
             steering_ports: [(None, 1), (Some(7), 2)].into(),

@@ -21,19 +21,21 @@ use crate::util::conntrack::{self, Unanswered};
 use crate::util::net::{Destination, Protocol};
 use crate::util::ovs::OpenVswitch;
 use crate::util::ports::ANY_PORT;
-use crate::util::timing::sleep_until_some;
+use crate::util::timing::{TimeBudget, sleep_until_some};
 use crate::util::{Name, Text};
 
 /// The pause before each pass after a death. OVN goes on making such entries until its flows have changed.
-const PAUSES: [Duration; 4] = [
-    Duration::from_millis(150),
-    Duration::from_millis(500),
-    Duration::from_secs(2),
+const PAUSES: [Duration; 5] = [
+    Duration::from_millis(100),
+    Duration::from_millis(200),
+    Duration::from_millis(700),
+    Duration::from_secs(3),
     Duration::from_secs(10),
 ];
-/// After a pass, the next one waits this many times as long as it took. So an endpoint that keeps failing and
-/// passing cannot keep a node reading its conntrack table.
-const PAUSE_RATIO: u32 = 10;
+/// After a burst, the passes take one in so many parts of the time. So an endpoint that keeps failing and passing
+/// cannot keep a node reading its conntrack table.
+const TIME_PARTS: u32 = 10;
+const BURST: Duration = Duration::from_secs(5);
 
 /// What is known to be dead.
 #[derive(Default)]
@@ -69,14 +71,14 @@ pub async fn run(
     let mut dead = Dead::default();
     let mut pauses = PAUSES.iter();
     let mut next_pass = None;
-    let mut rested_at = Instant::now();
+    let mut budget = TimeBudget::new(TIME_PARTS, BURST);
     let mut is_outdated = true;
     loop {
         if is_outdated {
             let earlier = std::mem::replace(&mut dead, Dead::new(&informer.state()));
             if dead.has_more_than(&earlier) {
                 pauses = PAUSES.iter();
-                let first = pauses.next().map(|&pause| rested_at.max(Instant::now() + pause));
+                let first = pauses.next().map(|&pause| Instant::now() + pause.max(budget.delay()));
                 next_pass = next_pass.into_iter().chain(first).min();
             }
         }
@@ -87,8 +89,8 @@ pub async fn run(
                 let outcome = pass(agent, ovs, &foreign).await;
                 let context = "cannot delete the conntrack entries that lead to dead backends";
                 agent.log("unanswered connections", outcome.context(context).err());
-                rested_at = Instant::now() + start.elapsed() * PAUSE_RATIO;
-                next_pass = pauses.next().map(|&pause| rested_at.max(Instant::now() + pause));
+                budget.spend(start.elapsed());
+                next_pass = pauses.next().map(|&pause| Instant::now() + pause.max(budget.delay()));
             }
         }
         let changed = subscription.take();

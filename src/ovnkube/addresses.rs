@@ -15,6 +15,7 @@ const DEFAULT_IPV6_MASQUERADE_SUBNET: Ipv6Addr = Ipv6Addr::new(0xfd69, 0, 0, 0, 
 const MANAGEMENT_OFFSET: u32 = 2;
 const HOST_MASQUERADE_OFFSET: u8 = 2;
 const LOCAL_MASQUERADE_OFFSET: u8 = 3;
+const NEXT_HOP_OFFSET: u8 = 4;
 const HAIRPIN_OFFSET: u8 = 5;
 
 /// A node's own address on its switch (`GetNodeManagementIfAddr`).
@@ -31,6 +32,11 @@ pub fn host_masquerade_address(masquerade_subnets: &[IpNet], family: Family) -> 
 /// (`V4HostETPLocalMasqueradeIP`).
 pub fn local_masquerade_address(masquerade_subnets: &[IpNet], family: Family) -> IpAddr {
     masquerade_address(masquerade_subnets, family, LOCAL_MASQUERADE_OFFSET)
+}
+
+/// The next hop of a host's route for the cluster IPs (`V4DummyNextHopMasqueradeIP`).
+pub fn service_next_hop(masquerade_subnets: &[IpNet], family: Family) -> IpAddr {
+    masquerade_address(masquerade_subnets, family, NEXT_HOP_OFFSET)
 }
 
 /// The source of traffic that a pod sends to itself through a Service, which NetworkPolicy allows

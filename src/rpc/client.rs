@@ -1,11 +1,11 @@
 //! Asks the agents through the API server's proxy to their pods.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
@@ -155,8 +155,11 @@ impl Agents {
                 answer.unwrap_or_else(|_| Err(format!("it gave no answer within {limit:?}"))),
             )
         };
-        let answers = futures::stream::iter(pods).map(ask).buffered(self.concurrency);
-        Ok(Answers(answers.collect().await))
+        // In order, the finished answers would keep their places until a hung agent's time was up.
+        let asking = futures::stream::iter(pods.enumerate())
+            .map(|(at, pod)| ask(pod).map(move |answer| (at, answer)));
+        let answers: BTreeMap<_, _> = asking.buffer_unordered(self.concurrency).collect().await;
+        Ok(Answers(answers.into_values().collect()))
     }
 
     /// The caller's own credentials go no further than the API server. The agents get a token of
@@ -196,15 +199,24 @@ impl Agents {
         match self.client.get_from_pod(&pod.name, port, &target, (TOKEN_HEADER, token)).await {
             Ok(answer) => serde_json::from_value(answer)
                 .map_err(|why| format!("its answer is of another version: {why}")),
-            // An old agent lacks the path or has no TLS. The text is Go's error for a server without TLS.
-            Err(error)
-                if error.code == Some(404) || error.cause.contains("not look like a TLS") =>
-            {
-                Err("its version is too old to be asked".into())
-            }
-            Err(error) => Err(error.cause),
+            Err(error) => Err(cause_of_failure(error)),
         }
     }
+}
+
+/// Says why an agent gave no answer. The API server passes on the text of Go's errors.
+fn cause_of_failure(RequestError { code, cause, .. }: RequestError) -> String {
+    if cause.contains("connection refused") {
+        return "its agent is not running".into();
+    }
+    if code == Some(404) && cause.starts_with("pods \"") {
+        return "its pod has just been deleted".into();
+    }
+    // An old agent lacks the path, or has no TLS.
+    if code == Some(404) || cause.contains("not look like a TLS") {
+        return "its version is too old to be asked".into();
+    }
+    cause
 }
 
 impl<T> Answers<T> {

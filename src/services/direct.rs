@@ -4,6 +4,7 @@
 //! An older one may have begun while the slot was another node's, so its packets go on round the ring. The rings come
 //! from weighted rendezvous hashing, as in GitHub's GLB: the node that had a slot before a change ranks high after it.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use itertools::{Itertools, chain};
@@ -12,12 +13,17 @@ use sha2::{Digest, Sha256};
 use super::claims::is_shared;
 use super::warning::DirectObstacle;
 use crate::cluster::{Node, Service, State};
+use crate::pools::api::MAX_RING;
 use crate::topology::ForeignVips;
 use crate::util::net::Family;
 use crate::util::{Name, Text};
 
 pub const SLOTS: usize = 512;
-const MAX_RING: usize = 4;
+const NODES_PER_SLOT: usize = 4;
+// The rules count hops only so far, and a packet may enter outside its ring.
+const _: () = assert!(NODES_PER_SLOT < MAX_RING);
+/// Every node has rules for each slot of each address.
+const MAX_ADDRESSES: usize = 16;
 
 /// So few slots fall unevenly by chance. Each round corrects the nodes' weights by a part of their errors, and that
 /// part shrinks so that the weights settle.
@@ -41,6 +47,9 @@ pub fn obstacle(
     service: &Service,
     state: &State,
 ) -> Option<DirectObstacle> {
+    if service.ingress.len() + service.external_ips.len() > MAX_ADDRESSES {
+        return Some(DirectObstacle::TooManyAddresses(MAX_ADDRESSES));
+    }
     // The rules cannot tell whose port an ICMP error is about, so all of an address's errors follow one Service.
     // Foreign rows do not count, because each NB has others and all nodes must agree.
     if is_shared(address, name, state, &ForeignVips::default()) {
@@ -71,6 +80,19 @@ pub fn nodes_off_link<'a>(loads: &[Load], family: Family, state: &'a State) -> V
     nodes.map(|(name, _)| name.name.as_str()).collect()
 }
 
+/// Gives new connections only to those of the `shared` nodes that also take them on another port of the address, if
+/// there is such a node. In a rollout, the old pods may lack a port.
+pub fn keep_common_nodes(shared: &mut [Load], of_port: &[Load]) {
+    let takers = of_port.iter().filter(|load| load.part > 0.0);
+    let takers: HashSet<&Text> = takers.map(|load| &load.node).collect();
+    if !shared.iter().any(|load| load.part > 0.0 && takers.contains(&load.node)) {
+        return;
+    }
+    for load in shared.iter_mut().filter(|load| !takers.contains(&load.node)) {
+        load.part = 0.0;
+    }
+}
+
 /// Each slot's ring, as positions in `loads`, which is sorted by node. There are none if no node takes new connections.
 pub fn rings(loads: &[Load]) -> Vec<Vec<usize>> {
     let total: f64 = loads.iter().map(|load| load.part).sum();
@@ -84,7 +106,7 @@ pub fn rings(loads: &[Load]) -> Vec<Vec<usize>> {
     let ring = |(slot, first): (usize, usize)| {
         let score = |&node: &usize| draws[node][slot] / loads[node].endpoints as f64;
         let others = (0..loads.len()).filter(|&node| node != first);
-        let best = others.k_smallest_by(MAX_RING - 1, |a, b| score(a).total_cmp(&score(b)));
+        let best = others.k_smallest_by(NODES_PER_SLOT - 1, |a, b| score(a).total_cmp(&score(b)));
         // Two nodes may not have seen the same changes yet. If they differed on the order, a packet could miss a node.
         let mut ring = chain([first], best).sorted().collect_vec();
         let place_of_first = ring.partition_point(|&node| node < first);

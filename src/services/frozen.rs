@@ -3,17 +3,22 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
+use itertools::{Itertools, chain};
+
 use super::slots::{self, MAX_SLOTS};
-use crate::cluster::{Service, State};
+use crate::cluster::{Service, State, TrafficPolicy};
 use crate::kube::Invalid;
 use crate::ovnkube::NetworkAttachment;
 use crate::settings::Settings;
 use crate::util::Name;
-use crate::util::net::Protocol;
+use crate::util::net::{Family, Protocol};
 use crate::util::ports::ANY_PORT;
 
 /// The most frontends times endpoints that a Service may have.
 const MAX_ENTRIES: usize = 500_000;
+/// The most frontends times slots, where each node or zone may have slots of its own. A node's NB has only that node's,
+/// so this bounds just the model. It admits twenty frontends with endpoints on 500 nodes.
+const MAX_SLOT_ENTRIES: usize = 5_200_000;
 pub(super) const MAX_SOURCE_RANGES: usize = 10_000;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -38,6 +43,10 @@ pub enum Frozen {
         "its {frontends} frontends times its {entries} endpoints pass the limit of {MAX_ENTRIES}"
     )]
     TooManyEntries { frontends: usize, entries: usize },
+    #[error(
+        "its {frontends} frontends times the {slots} slots of all its nodes and zones pass the limit of {MAX_SLOT_ENTRIES}"
+    )]
+    TooManySlots { frontends: usize, slots: usize },
     #[error("its {0} source ranges pass the limit of {MAX_SOURCE_RANGES}")]
     TooManySourceRanges(usize),
 }
@@ -46,7 +55,10 @@ impl Frozen {
     pub fn is_limit(&self) -> bool {
         matches!(
             self,
-            Self::TooManyFrontends(_) | Self::TooManyEntries { .. } | Self::TooManySourceRanges(_)
+            Self::TooManyFrontends(_)
+                | Self::TooManyEntries { .. }
+                | Self::TooManySlots { .. }
+                | Self::TooManySourceRanges(_)
         )
     }
 
@@ -61,6 +73,7 @@ impl Frozen {
             Self::NetworkKindMissing => Some("HandOverRefused"),
             Self::TooManyFrontends(_)
             | Self::TooManyEntries { .. }
+            | Self::TooManySlots { .. }
             | Self::TooManySourceRanges(_) => Some("LimitExceeded"),
             Self::Malformed(_) | Self::MalformedSlice(..) | Self::Unreadable => Some("Malformed"),
         }
@@ -96,6 +109,10 @@ impl<'a> StillAsked<'a> {
         })
     }
 
+    pub fn has_port_ranges(&self) -> bool {
+        self.has_port_ranges
+    }
+
     pub fn address(&self, address: IpAddr) -> bool {
         self.addresses.contains(&address)
     }
@@ -122,6 +139,27 @@ pub fn is_frozen_for_addresses(name: &Name, state: &State, settings: &Settings) 
     frozen_reason(name, state).is_some_and(|why| is_served_by_agent || !why.is_limit())
 }
 
+/// How many lists of slots a frontend may need: one for all, and one for each node or zone with several endpoints
+/// of its own.
+fn slot_lists(name: &Name, service: &Service, state: &State) -> usize {
+    let has_local_set = [service.internal_policy, service.external_policy]
+        .contains(&TrafficPolicy::Local)
+        || service.asks_for_direct_return();
+    let mut places = Vec::new();
+    for endpoint in state.slices_of(name).flat_map(|slice| &slice.endpoints) {
+        let own_node = if has_local_set { endpoint.node.as_slice() } else { &[] };
+        let family = Family::of(endpoint.address);
+        places.extend(
+            chain!(own_node, endpoint.for_nodes(), endpoint.for_zones())
+                .map(|place| (place, family)),
+        );
+    }
+    let counts = places.into_iter().counts();
+    let in_family =
+        |family| counts.iter().filter(|&(&(_, of), &count)| of == family && count > 1).count();
+    1 + Family::BOTH.into_iter().map(in_family).max().unwrap_or(0)
+}
+
 pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
     let service = match &state.services.object(name)?.value {
         Ok(service) => service,
@@ -130,6 +168,7 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
     let frontends = service.frontend_count();
     let source_ranges = service.source_ranges.valid.len();
     let mut entries = 0;
+    let mut slots = 0;
     for slice in state.backing_services(name).flat_map(|backing| state.slice_objects(backing)) {
         match &slice.value {
             Ok(slice) => entries += slice.endpoints.len(),
@@ -141,6 +180,7 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
     if entries > 1 && (slots::consistent_hash(service).is_some() || slots::is_weighted(name, state))
     {
         entries = entries.max(MAX_SLOTS);
+        slots = MAX_SLOTS * slot_lists(name, service, state);
     }
     if state.awaits_network_of(name) && state.is_missing::<NetworkAttachment>() {
         Some(Frozen::NetworkKindMissing)
@@ -152,6 +192,8 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
         Some(Frozen::TooManyFrontends(frontends))
     } else if frontends * entries > MAX_ENTRIES {
         Some(Frozen::TooManyEntries { frontends, entries })
+    } else if frontends * slots > MAX_SLOT_ENTRIES {
+        Some(Frozen::TooManySlots { frontends, slots })
     } else if source_ranges > MAX_SOURCE_RANGES {
         Some(Frozen::TooManySourceRanges(source_ranges))
     } else if state.in_unreadable_input.contains(name) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use itertools::Itertools;
 
@@ -121,13 +121,24 @@ pub fn may_probe(address: IpAddr, state: &State) -> bool {
     !is_special(address) && state.services_at(address).next().is_none()
 }
 
-/// Whether an address stands for the prober itself, for its link, or for many hosts.
+/// The metadata services that are not link-local: those of AWS in IPv6, of Alibaba Cloud, and of Azure.
+const METADATA_ADDRESSES: [IpAddr; 3] = [
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
+    IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
+    IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)),
+];
+
+/// Whether an address stands for the prober itself, for its link or its cloud, or for many hosts.
 pub fn is_special(address: IpAddr) -> bool {
     let is_local = match address {
         IpAddr::V4(v4) => v4.is_link_local() || v4.is_broadcast(),
         IpAddr::V6(v6) => v6.is_unicast_link_local(),
     };
-    is_local || address.is_loopback() || address.is_unspecified() || address.is_multicast()
+    is_local
+        || METADATA_ADDRESSES.contains(&address)
+        || address.is_loopback()
+        || address.is_unspecified()
+        || address.is_multicast()
 }
 
 /// A slice that someone wrote by hand may name no node, so the address counts too.
@@ -192,6 +203,7 @@ mod tests {
             ("127.0.0.1", ""),
             ("0.0.0.0", ""),
             ("169.254.169.254", ""),
+            ("100.100.100.200", ""),
             ("224.0.0.1", ""),
             ("::1", ""),
             ("fe80::1", ""),

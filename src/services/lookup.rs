@@ -1,11 +1,11 @@
 //! Finds the Service and the frontend behind an address and port that a node's datapath reports.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 
 use super::model::{Model, ServedFrontend};
 use super::resolve::{Inputs, Resolved, resolve};
-use crate::cluster::{Node, Port};
+use crate::cluster::{Node, Port, Service};
 use crate::util::Name;
 use crate::util::net::{Destination, Family, Protocol};
 use crate::util::ports::ANY_PORT;
@@ -31,12 +31,19 @@ pub fn for_each_served<T>(
                 let is_for_ranges = served.frontend.is_for_ranges();
                 let key = if is_for_ranges { without_port(destination) } else { destination };
                 frontends.insert(key, served);
+                // A VIP without a port may reject at such an address (see `Rejecter::RowForAddress`).
+                if served.owns_address {
+                    frontends.entry(without_port(destination)).or_insert(served);
+                }
             }
         }
         for (destination, item) in items {
-            let single_port = frontends.get(&destination);
-            if let Some(served) = single_port.or_else(|| frontends.get(&without_port(destination)))
-            {
+            let ranges = || {
+                frontends
+                    .get(&without_port(destination))
+                    .filter(|served| served.frontend.is_for_ranges())
+            };
+            if let Some(served) = frontends.get(&destination).or_else(ranges) {
                 visit(&model, served, item);
             }
         }
@@ -44,11 +51,7 @@ pub fn for_each_served<T>(
 }
 
 /// The Service with the best claim on a destination, of those that the agent serves.
-pub fn service_at<'a>(
-    destination: Destination,
-    node: &Node,
-    inputs: Inputs<'a>,
-) -> Option<&'a Name> {
+fn service_at<'a>(destination: Destination, node: &Node, inputs: Inputs<'a>) -> Option<&'a Name> {
     let Inputs { state, settings, .. } = inputs;
     let Destination { socket, protocol } = destination;
     let address = socket.ip();
@@ -71,10 +74,22 @@ pub fn service_at<'a>(
     {
         return Some(&claim.service);
     }
-    match claimant(Some(address)) {
-        Some(claim) => Some(&claim.service),
-        None => state.with_ranges_at(address).iter().find(is_served),
+    if let Some(claim) = claimant(Some(address)) {
+        return Some(&claim.service);
     }
+    let with_ranges = state.with_ranges_at(address).iter().find(is_served);
+    if with_ranges.is_none() && socket.port() == ANY_PORT {
+        return state.exposed_at(address).iter().find(is_served);
+    }
+    with_ranges
+}
+
+/// All that a Service may have a VIP for on a node, whether or not it has got it.
+pub fn destinations_of(service: &Service, node: &Node) -> BTreeSet<Destination> {
+    let frontends = service.frontends().take(Service::MAX_FRONTENDS);
+    let with_ports =
+        frontends.flat_map(|frontend| frontend.destinations(node.node_port_addresses()));
+    with_ports.flat_map(|destination| [destination, without_port(destination)]).collect()
 }
 
 /// The key of the one frontend that stands for the port ranges at an address, in all protocols.
@@ -100,6 +115,7 @@ mod tests {
         for (socket, protocol, expected) in [
             ("10.96.0.10:80", Protocol::Tcp, "default/web cluster IP 10.96.0.10:80/TCP"),
             ("10.96.0.10:80", Protocol::Udp, ""),
+            ("10.96.0.10:0", Protocol::Tcp, "default/web cluster IP 10.96.0.10:80/TCP"),
             ("10.96.0.10:81", Protocol::Tcp, ""),
             ("192.0.2.1:80", Protocol::Tcp, "default/web ingress IP 192.0.2.1:80/TCP"),
             ("172.18.0.1:30080", Protocol::Tcp, "default/web NodePort 30080/TCP (IPv4)"),

@@ -43,9 +43,7 @@ pub use self::endpoints::Endpoints;
 pub use self::frozen::{Frozen, StillAsked, frozen_reason, is_frozen_for_addresses};
 pub use self::model::{Model, ServedFrontend};
 pub use self::resolve::{Inputs, Resolved, Unserved, resolve, resolve_as_ours};
-pub use self::slots::HashOf;
-#[cfg(test)]
-pub use self::slots::MAX_SLOTS;
+pub use self::slots::{HashOf, MAX_SLOTS};
 pub use self::source_ranges::{
     Restricted, allowed_sources, nodes_bypassing_ranges, restricted_for_other_proxy,
 };

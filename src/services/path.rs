@@ -14,7 +14,7 @@ use super::backends::{Clients, Selection};
 use super::model::{HostRoute, Model, ServedFrontend};
 use crate::cluster::{FrontendKind, Node, Service, ServicePort, State};
 use crate::ovnkube::{GatewayMode, host_masquerade_address, local_masquerade_address};
-use crate::topology::Topology;
+use crate::topology::{Side, Topology};
 use crate::util::net::Family;
 
 /// A row that rejects one port of an ingress IP is on nearly every router and fits no group, so each new
@@ -311,12 +311,8 @@ pub fn source_at_pods(clients: Clients) -> Source {
 /// host masquerade IP instead, which works only with SNAT. So where the source is kept, the router has only the
 /// pods, and the host serves the others (see [`Path::Split`]).
 pub fn on_router(clients: Clients, selection: &Selection, node: NodeFacts) -> OnRouter {
-    if source_at_pods(clients) == Source::Kept {
-        let pods = selection.slots().iter().filter(|backend| !node.is_own(backend));
-        let pods = pods.copied().collect_vec();
-        if !pods.is_empty() {
-            return OnRouter { slots: pods, source: Source::Kept };
-        }
+    if let Some(pods) = pods_keeping_source(clients, selection, node) {
+        return OnRouter { slots: pods, source: Source::Kept };
     }
     let mut slots = selection.slots().to_vec();
     for backend in &mut slots {
@@ -327,6 +323,35 @@ pub fn on_router(clients: Clients, selection: &Selection, node: NodeFacts) -> On
         }
     }
     OnRouter { slots, source: Source::Masqueraded }
+}
+
+/// The slots of a router that keeps its clients' source, or `None` if it masquerades them.
+fn pods_keeping_source(
+    clients: Clients,
+    selection: &Selection,
+    node: NodeFacts,
+) -> Option<Vec<Backend>> {
+    if source_at_pods(clients) == Source::Masqueraded {
+        return None;
+    }
+    let pods =
+        selection.slots().iter().filter(|backend| !node.is_own(backend)).copied().collect_vec();
+    if pods.is_empty() { None } else { Some(pods) }
+}
+
+/// The backends that a frontend's VIP lists on one side of a node, in the row's order and by their own addresses.
+pub fn slots_in_row(served: &ServedFrontend, side: Side, node: NodeFacts) -> Vec<Backend> {
+    if side == Side::Switch {
+        return served.inside.backend_set.at(node.name, node.zone).slots().to_vec();
+    }
+    let has_none = served.outside.backend_set.at(node.name, node.zone).backends.is_empty();
+    let traffic = match &served.fallback {
+        Some(fallback) if has_none => fallback,
+        _ => &served.outside,
+    };
+    let selection = traffic.backend_set.at(node.name, node.zone);
+    pods_keeping_source(traffic.clients, selection, node)
+        .unwrap_or_else(|| selection.slots().to_vec())
 }
 
 /// What rejects the clients of a `Local` frontend on the nodes that have no endpoint.

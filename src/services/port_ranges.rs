@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use itertools::{Itertools, chain};
 
-use crate::cluster::{Frontend, FrontendKind, Service, State};
+use crate::cluster::{Frontend, FrontendKind, Proxy, Service, State};
 use crate::settings::Settings;
 use crate::topology::ForeignVips;
 use crate::util::Name;
@@ -99,21 +99,28 @@ impl<'a> Rivals<'a> {
         let asked = &service.controls().port_ranges;
         let mut single_ports: Vec<(Protocol, u16)> =
             service.ports.iter().map(|port| (port.protocol, port.port)).collect();
+        let mut without_vip = Vec::new();
         for (_, other) in self.others_at(name, address) {
             let ingress = other.ingress.iter().find(|ingress| ingress.address == address);
             let kind =
                 if ingress.is_some() { FrontendKind::IngressIp } else { FrontendKind::ExternalIp };
+            // A port that is open and has no VIP of its own would lead to the backends of the ranges.
+            let is_refused = kind.is_chosen_by_tenant()
+                && other.proxy.is_agent(self.settings.services)
+                && !self.settings.allows_external_ip(address);
+            let has_vip = other.proxy != Proxy::Other && !is_refused;
+            let ports = if has_vip { &mut single_ports } else { &mut without_vip };
             for frontend in other.frontends_at(kind, address, ingress) {
                 if !self.gives_way(other, &frontend, asked) {
-                    single_ports.push((frontend.protocol(), frontend.port));
+                    ports.push((frontend.protocol(), frontend.port));
                 }
             }
         }
         let singles =
             single_ports.iter().map(|&(protocol, port)| PortRange::single(protocol, port));
         GrantedRanges {
-            open: chain(asked.iter(), singles).collect(),
-            served: asked.without(single_ports),
+            open: chain(asked.without(without_vip.clone()).iter(), singles).collect(),
+            served: asked.without([single_ports, without_vip].concat()),
             is_egress_source: self
                 .state
                 .exposed_at(address)
@@ -160,5 +167,30 @@ impl<'a> Rivals<'a> {
     ) -> impl Iterator<Item = (&'a Name, &'a Service)> {
         let others = self.state.exposed_at(address).iter().filter(move |&other| other != name);
         others.filter_map(move |other| Some((other, self.state.services.get(other)?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::cluster::PROXY_LABEL;
+    use crate::testing::*;
+    use crate::util::net::Protocol;
+
+    #[test]
+    fn another_services_port_is_open_only_if_it_gets_a_vip() {
+        let other = || service("other", "10.96.0.11").port(22).external("198.51.100.1");
+        for (case, other, allowed_external_ips, is_open) in [
+            ("served", other(), None, true),
+            ("not allowed", other(), Some(Vec::new()), false),
+            ("a third proxy's", other().label(PROXY_LABEL, "third"), None, false),
+        ] {
+            let ranged =
+                web().ingress("198.51.100.1").annotate("ovn-nb-agent/ports", "udp/10000-20000");
+            let mut cluster = Cluster::new(all![ranged, other]);
+            cluster.settings.allowed_external_ips = allowed_external_ips;
+            let model = cluster.model("web");
+            let ranges = model.frontends.last().unwrap().ranges.as_ref().unwrap();
+            assert_eq!(ranges.open.contains(Protocol::Tcp, 22), is_open, "{case}");
+        }
     }
 }

@@ -125,4 +125,6 @@ pub enum DirectObstacle {
     RangesWithEgress,
     #[error("a node or another Service has that address too")]
     SharedAddress,
+    #[error("the Service has more than {0} ingress IPs and external IPs")]
+    TooManyAddresses(usize),
 }

@@ -3,6 +3,7 @@
 use std::ops::{BitAnd, BitOr, Sub};
 
 use fixedbitset::FixedBitSet;
+use serde::{Deserialize, Serialize};
 
 /// Some nodes, each by its position in the topology.
 #[derive(Debug, Clone, Default)]
@@ -64,7 +65,7 @@ impl Sub for &NodeSet {
 }
 
 /// Pods and the node meet load balancers on the node's switch. Outside clients meet them on its gateway router.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Side {
     Switch,
     Router,

@@ -3,17 +3,14 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use anyhow::Context;
 use itertools::Itertools;
 
-use super::command::{for_each_line, run, run_line};
+use super::command::{for_each_line, run_line};
 use super::ovs::OpenVswitch;
 
 const USERSPACE_DATAPATH: &str = "netdev@ovs-netdev";
 /// The most unanswered connections that are read at once. A flood of SYNs can leave far more.
 const MAX_UNANSWERED: usize = 65_536;
-/// The userspace datapath takes a command for each entry, so only this many are deleted at once.
-const MAX_USERSPACE_DELETIONS: usize = 500;
 
 /// A TCP connection that has not been closed.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -132,7 +129,7 @@ pub async fn delete_unanswered(
     connections: &[Unanswered],
 ) -> anyhow::Result<()> {
     let mut kernel_commands = BTreeSet::new();
-    let mut in_userspace = Vec::new();
+    let mut flushes = Vec::new();
     for &Unanswered { original, target, table } in connections {
         match table {
             // `conntrack` reads the whole table for each command, so one serves all clients of a target.
@@ -146,30 +143,30 @@ pub async fn delete_unanswered(
                     target.port()
                 ));
             }
-            Table::Userspace { zone } => in_userspace.push((zone, original)),
+            Table::Userspace { zone } => flushes.push(flush_arguments(zone, original)),
         }
     }
     if !kernel_commands.is_empty() {
         run_line("conntrack -R -", &String::from_iter(kernel_commands)).await?;
     }
-    for (zone, Tuple { source, destination }) in
-        in_userspace.into_iter().take(MAX_USERSPACE_DELETIONS)
-    {
-        let field = if source.is_ipv4() { "ct_nw" } else { "ct_ipv6" };
-        let tuple = format!(
-            "{field}_src={},{field}_dst={},ct_nw_proto=6,ct_tp_src={},ct_tp_dst={}",
-            source.ip(),
-            destination.ip(),
-            source.port(),
-            destination.port()
-        );
-        let target = appctl_target(ovs)?;
-        let zone = format!("zone={zone}");
-        let flush = [&target, "dpctl/flush-conntrack", USERSPACE_DATAPATH, &zone, &tuple];
-        // The command fails if the entry has expired meanwhile, which is as good.
-        run("ovs-appctl", &flush, "").await.ok();
+    if !flushes.is_empty() {
+        // A command fails if its entry has expired meanwhile, which is as good.
+        ovs.send_commands("dpctl/flush-conntrack", flushes).await?;
     }
     Ok(())
+}
+
+/// The arguments that name one entry of the userspace datapath.
+fn flush_arguments(zone: u16, Tuple { source, destination }: Tuple) -> Vec<String> {
+    let field = if source.is_ipv4() { "ct_nw" } else { "ct_ipv6" };
+    let tuple = format!(
+        "{field}_src={},{field}_dst={},ct_nw_proto=6,ct_tp_src={},ct_tp_dst={}",
+        source.ip(),
+        destination.ip(),
+        source.port(),
+        destination.port()
+    );
+    vec![USERSPACE_DATAPATH.into(), format!("zone={zone}"), tuple]
 }
 
 /// Goes through the entries of the table that OVN uses.
@@ -186,17 +183,9 @@ async fn has_userspace_datapath(ovs: &OpenVswitch) -> anyhow::Result<bool> {
 }
 
 async fn for_each_in_userspace(ovs: &OpenVswitch, take: impl FnMut(&str)) -> anyhow::Result<()> {
-    let dump = [&appctl_target(ovs)?, "dpctl/dump-conntrack", USERSPACE_DATAPATH];
+    let target = format!("--target={}", ovs.control_socket()?.display());
+    let dump = [&target, "dpctl/dump-conntrack", USERSPACE_DATAPATH];
     for_each_line("ovs-appctl", &dump, take).await
-}
-
-/// The flag that names ovs-vswitchd's socket. `ovs-appctl` cannot read a pidfile from another PID namespace.
-fn appctl_target(ovs: &OpenVswitch) -> anyhow::Result<String> {
-    let folder = ovs.folder();
-    let pidfile = folder.join("ovs-vswitchd.pid");
-    let pid = std::fs::read_to_string(&pidfile)
-        .with_context(|| format!("cannot read {}", pidfile.display()))?;
-    Ok(format!("--target={}/ovs-vswitchd.{}.ctl", folder.display(), pid.trim()))
 }
 
 #[cfg(test)]

@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use prometheus_client::collector::Collector;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -87,6 +89,7 @@ metrics! {
     host_rule_bytes: Counter, "host_rule_bytes", "The size of the commands that were given to nft";
     host_apply_failures: Counter, "host_apply_failures", "Failures to apply this node's rules";
     host_restorations: Counter, "host_restorations", "Times that this node's rules were restored after something else had changed them";
+    traffic_read_failures: Counter, "traffic_read_failures", "Failures to read this node's traffic counters";
     ejected_nodes: Gauge, "ejected_nodes", "The nodes that this process has ejected";
     ejections: Counter, "ejections", "Times that this process has ejected a node";
     fenced: Gauge, "fenced", "1 while this node announces nothing, because it is cut off";
@@ -163,18 +166,23 @@ impl Metrics {
         self.vacancies.set(0);
     }
 
-    /// The routes `/metrics`, `/healthz` and `/readyz`.
-    pub fn routes(&self) -> axum::Router {
-        let registry = Arc::new(self.registry());
+    /// The answer to a scrape, with the metrics of `more` at its end.
+    pub fn scrape(&self, more: Option<impl Collector>) -> Response {
+        let mut registry = self.registry();
+        if let Some(collector) = more {
+            registry.register_collector(Box::new(collector));
+        }
+        let mut text = String::new();
+        match prometheus_client::encoding::text::encode(&mut text, &registry) {
+            Ok(()) => ([("content-type", OPEN_METRICS)], text).into_response(),
+            Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        }
+    }
+
+    /// The routes `/healthz` and `/readyz`.
+    pub fn health_routes(&self) -> axum::Router {
         let ready = self.ready.clone();
         let metrics = self.clone();
-        let scrape = move || async move {
-            let mut text = String::new();
-            match prometheus_client::encoding::text::encode(&mut text, &registry) {
-                Ok(()) => Ok(([("content-type", OPEN_METRICS)], text)),
-                Err(_) => Err(StatusCode::INTERNAL_SERVER_ERROR),
-            }
-        };
         let readiness = move || async move {
             match ready.get() {
                 0 => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
@@ -188,10 +196,7 @@ impl Metrics {
                 (StatusCode::OK, "ok\n")
             }
         };
-        axum::Router::new()
-            .route("/metrics", get(scrape))
-            .route("/readyz", get(readiness))
-            .route("/healthz", get(liveness))
+        axum::Router::new().route("/readyz", get(readiness)).route("/healthz", get(liveness))
     }
 }
 

@@ -67,6 +67,19 @@ impl Protocol {
         named.unwrap_or(Self::Tcp)
     }
 
+    /// The number in an IP header.
+    pub fn number(self) -> u8 {
+        match self {
+            Self::Tcp => 6,
+            Self::Udp => 17,
+            Self::Sctp => 132,
+        }
+    }
+
+    pub fn from_number(number: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|protocol| protocol.number() == number)
+    }
+
     /// The name in OVN and nftables.
     pub fn keyword(self) -> &'static str {
         match self {

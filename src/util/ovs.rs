@@ -1,12 +1,19 @@
 //! How to reach a node's Open vSwitch.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
 
 use super::command::run;
 
 /// Where Open vSwitch has its sockets, unless `--ovs-db` or `OVS_RUNDIR` names another folder.
 const DEFAULT_FOLDER: &str = "/var/run/openvswitch";
 const VSCTL_TIMEOUT: &str = "--timeout=5";
+const COMMANDS_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone)]
 pub struct OpenVswitch {
@@ -28,6 +35,36 @@ impl OpenVswitch {
     /// The socket on which the integration bridge speaks OpenFlow.
     pub fn openflow_socket(&self) -> PathBuf {
         self.folder().join(format!("{}.mgmt", self.integration_bridge))
+    }
+
+    /// The socket on which ovs-vswitchd takes commands. `ovs-appctl` cannot find it from another PID namespace.
+    pub fn control_socket(&self) -> anyhow::Result<PathBuf> {
+        let pidfile = self.folder().join("ovs-vswitchd.pid");
+        let pid = std::fs::read_to_string(&pidfile)
+            .with_context(|| format!("cannot read {}", pidfile.display()))?;
+        Ok(self.folder().join(format!("ovs-vswitchd.{}.ctl", pid.trim())))
+    }
+
+    /// Has ovs-vswitchd run a command once for each list of arguments, and ignores its replies. `ovs-appctl` would
+    /// take a process for each.
+    pub async fn send_commands(
+        &self,
+        command: &str,
+        arguments: Vec<Vec<String>>,
+    ) -> anyhow::Result<()> {
+        let request =
+            |(id, params)| json!({"method": command, "params": params, "id": id}).to_string();
+        let requests: String = arguments.into_iter().enumerate().map(request).collect();
+        let (mut replies, mut socket) =
+            UnixStream::connect(self.control_socket()?).await?.into_split();
+        let send = async {
+            socket.write_all(requests.as_bytes()).await?;
+            socket.shutdown().await
+        };
+        let receive = async { tokio::io::copy(&mut replies, &mut tokio::io::sink()).await };
+        let both = tokio::time::timeout(COMMANDS_TIMEOUT, futures::future::try_join(send, receive));
+        both.await.context("ovs-vswitchd does not answer")??;
+        Ok(())
     }
 
     pub async fn vsctl(&self, arguments: &[&str]) -> anyhow::Result<String> {

@@ -1,4 +1,4 @@
-//! Waiting: before a retry, and for a deadline that may not be set.
+//! Waiting: before a retry, after costly work, and for a deadline that may not be set.
 
 use std::time::Duration;
 
@@ -28,6 +28,33 @@ impl Backoff {
     }
 }
 
+/// Keeps some work to a part of the time, after a burst.
+#[derive(Debug, Clone)]
+pub struct TimeBudget {
+    /// The work may take one in so many parts of the time.
+    parts: u32,
+    burst: Duration,
+    /// When the work so far will have been paid for.
+    paid_at: Instant,
+}
+
+impl TimeBudget {
+    pub fn new(parts: u32, burst: Duration) -> Self {
+        Self { parts, burst, paid_at: Instant::now() }
+    }
+
+    pub fn spend(&mut self, cost: Duration) {
+        self.paid_at = self.paid_at.max(Instant::now()) + cost * self.parts;
+    }
+
+    /// How long the next work must wait.
+    pub fn delay(&self) -> Duration {
+        self.paid_at
+            .saturating_duration_since(Instant::now())
+            .saturating_sub(self.burst * self.parts)
+    }
+}
+
 /// Sleeps until `deadline`, or for ever if there is none.
 pub async fn sleep_until_some(deadline: Option<Instant>) {
     match deadline {
@@ -39,6 +66,19 @@ pub async fn sleep_until_some(deadline: Option<Instant>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn work_waits_once_it_has_used_its_burst_and_rest_earns_no_more_than_that() {
+        let second = Duration::from_secs(1);
+        let mut budget = TimeBudget::new(10, second);
+        tokio::time::advance(100 * second).await;
+        for delay in [0, 10, 20] {
+            budget.spend(second);
+            assert_eq!(budget.delay(), delay * second);
+        }
+        tokio::time::advance(20 * second).await;
+        assert_eq!(budget.delay(), Duration::ZERO);
+    }
 
     #[test]
     fn delays_double_up_to_the_cap_and_start_over() {

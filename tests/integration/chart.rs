@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::egress::{reroutes, served};
+use crate::reference::traffic_metrics;
 use crate::support::*;
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
@@ -173,8 +174,47 @@ fn the_alerts_and_the_dashboard_use_only_metrics_that_exist() {
     assert!(used.len() > 20);
     becomes(Vec::<&&str>::new(), || {
         let served = agent.get("/metrics").unwrap();
-        used.iter().filter(|name| !served.contains(&format!("\n{name}"))).collect()
+        // Only a node agent serves the traffic metrics.
+        let exists = |name: &str| {
+            served.contains(&format!("\n{name}"))
+                || traffic_metrics().iter().any(|known| known == name)
+        };
+        used.iter().filter(|name| !exists(name)).collect()
     });
+}
+
+#[test]
+fn prometheus_takes_the_alerts_and_the_dashboards_queries_and_rejections_raise_an_alert() {
+    let object = |flags: &str| -> Value { serde_saphyr::from_str(&render(flags).ok()).unwrap() };
+    let mut rules = object("--set alerts.enabled=true -s templates/alerts.yaml")["spec"].take();
+    let dashboard = object("--set dashboard.enabled=true -s templates/dashboard.yaml");
+    let dashboard: Value =
+        serde_json::from_str(dashboard["data"]["ovn-nb-agent.json"].as_str().unwrap()).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap().iter();
+    let queries: Vec<_> = panels.map(|panel| json!({"record": format!("panel{}", panel["id"]), "expr": panel["targets"][0]["expr"]})).collect();
+    rules["groups"].as_array_mut().unwrap().push(json!({"name": "dashboard", "rules": queries}));
+
+    let series = |metric: &str, service: &str, step: u32| {
+        let labels = format!(r#"service_namespace="shop",service_name="{service}",port="80/TCP""#);
+        json!({"series": format!("ovn_nb_agent_service_{metric}_total{{{labels}}}"), "values": format!("0+{step}x15")})
+    };
+    let alert = json!({
+        "exp_labels": {"severity": "warning", "service_namespace": "shop", "service_name": "empty", "port": "80/TCP"},
+        "exp_annotations": {"summary": "Most connections to shop/empty are rejected, because their node has no backend for them."},
+    });
+    let test = json!({"rule_files": ["rules.json"], "tests": [{
+        "interval": "1m",
+        "input_series": [
+            series("connections", "web", 100), series("rejected_connections", "web", 1),
+            series("connections", "empty", 10), series("rejected_connections", "empty", 10),
+        ],
+        "alert_rule_test": [{"eval_time": "12m", "alertname": "OvnNbAgentServiceRejects", "exp_alerts": [alert]}],
+    }]});
+    let folder = tempfile::tempdir().unwrap();
+    for (file, contents, verb) in [("rules.json", rules, "check"), ("test.json", test, "test")] {
+        std::fs::write(folder.path().join(file), contents.to_string()).unwrap();
+        run(command(&format!("promtool {verb} rules {file}")).current_dir(&folder), b"").ok();
+    }
 }
 
 #[test]

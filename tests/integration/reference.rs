@@ -116,12 +116,19 @@ fn the_events_are_those_of_the_code() {
     assert_same("Events", reasons);
 }
 
+pub fn traffic_metrics() -> Vec<String> {
+    let literals = quoted(include_str!("../../src/node/traffic/metrics.rs"));
+    let names =
+        literals.filter(|text| text.starts_with("service_") && !text.starts_with("service_name"));
+    names.map(|name| format!("ovn_nb_agent_{name}_total")).collect()
+}
+
 #[test]
 fn the_metrics_are_those_of_the_code() {
     let (_, declarations) =
         include_str!("../../src/util/metrics.rs").split_once("\nmetrics! {").unwrap();
     let (declarations, _) = declarations.split_once("\n}").unwrap();
-    let mut names = BTreeSet::new();
+    let mut names = BTreeSet::from_iter(traffic_metrics());
     for declaration in declarations.split_terminator(';') {
         let [field, name, ..] = quoted(declaration).collect::<Vec<_>>()[..] else {
             panic!("{declaration} has no name");

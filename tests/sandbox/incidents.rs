@@ -61,6 +61,8 @@ fn the_connectivity_test_finds_what_rows_do_not_show() {
     let test = |words| names("connectivity-test web", 1, words);
     let from_link = format!("ingress device {}", gateway_bridge());
 
+    names("connectivity-test web typo", 1, "1 Service could not be tested");
+
     let dead_backend = filter("p2a", "inet", "input", "tcp dport 8080 reject with tcp reset");
     let screen = test("nothing listens on that port\n  default/web  backend 10.244.2.3:8080");
     let shown = README

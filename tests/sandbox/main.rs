@@ -30,4 +30,5 @@ mod restrictions;
 mod selection;
 mod services;
 mod steering;
+mod traffic;
 mod upstream;

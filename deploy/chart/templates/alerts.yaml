@@ -23,6 +23,8 @@ spec:
           (list "RowsRefused" "ovn_nb_agent_failing_owners > 0" "warning" "NB keeps refusing a Service's rows.")
           (list "Drift" "rate(ovn_nb_agent_drift_repairs_total[5m]) > 0.05" "warning" "Something keeps changing the agent's rows.")
           (list "Slow" "histogram_quantile(0.99, rate(ovn_nb_agent_programming_duration_seconds_bucket[5m])) > 5" "warning" "Endpoint changes take over 5 s to reach NB.")
+          (list "ServiceRejects" "sum by (service_namespace, service_name, port) (rate(ovn_nb_agent_service_rejected_connections_total[5m])) / sum by (service_namespace, service_name, port) (rate(ovn_nb_agent_service_connections_total[5m])) > 0.5" "warning" "Most connections to {{ $labels.service_namespace }}/{{ $labels.service_name }} are rejected, because their node has no backend for them.")
+          (list "TrafficNotCounted" "rate(ovn_nb_agent_traffic_read_failures_total[5m]) > 0" "warning" "A node's traffic counters cannot be read.")
           (list "PoolNearlyFull" "ovn_nb_agent_pool_used_addresses / ovn_nb_agent_pool_addresses > 0.9" "warning" "A pool is over 90% used.") }}
         - alert: OvnNbAgent{{ index . 0 }}
           expr: {{ index . 1 | quote }}

@@ -10,7 +10,8 @@ use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 
-use crate::cluster::{Changed, Completeness, State};
+use crate::cluster::{Changed, Completeness, EndpointSlice, Node, Service, State};
+use crate::kube::Kind;
 use crate::nbdb::Cache;
 use crate::offline::manifest::Manifests;
 use crate::rpc::protocol::{Answer, Dump};
@@ -99,6 +100,14 @@ impl Bundle {
     }
 
     pub fn open(&self, settings: Settings) -> anyhow::Result<SavedCluster> {
+        // Without one of these, every row would seem to be left over.
+        for plural in [Service::PLURAL, EndpointSlice::PLURAL, Node::PLURAL] {
+            let file = format!("{OBJECTS_FOLDER}{plural}.json");
+            ensure!(
+                self.0.contains_key(&file),
+                "the bundle lacks {file}; its missing.txt says why"
+            );
+        }
         let objects = self.0.iter().filter(|(path, _)| path.starts_with(OBJECTS_FOLDER));
         let Manifests { mut state, problems, .. } = Manifests::from_texts(
             objects.map(|(path, text)| (path.as_str(), text.as_str())),

@@ -154,7 +154,7 @@ impl Bundle {
         };
         let mut logs = futures::stream::iter(&agents.installation.pods)
             .map(read_log)
-            .buffered(MAX_CONCURRENT_LOGS);
+            .buffer_unordered(MAX_CONCURRENT_LOGS);
         while let Some((pod, log)) = logs.next().await {
             match log {
                 Ok(log) => self.add(&format!("{}/log.txt", folder(&pod)), log),

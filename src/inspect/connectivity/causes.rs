@@ -82,19 +82,24 @@ impl<'a> Evidence<'a> {
     pub fn cause(&self, from: &str, address: SocketAddr) -> Option<Cause> {
         let probe = self.probes.get(&(from, address))?;
         let failure = probe.failure?;
-        Some(match &probe.target {
-            Target::Backend { node } => self.of_backend(address, node.as_ref(), failure),
+        let cause = match &probe.target {
+            Target::Backend { node } => self.backend_cause(address, node.as_ref(), failure),
             Target::Frontend { backends, difference, .. } => {
-                self.of_frontend(from, backends, difference.as_ref())
+                self.frontend_cause(from, backends, difference.as_ref())
             }
             Target::NodePortOf { node } if self.dead_nodes.contains(node) => {
                 Cause::DeadNode(node.clone())
             }
-            Target::NodePortOf { node } => self.of_node_port(node, address),
-        })
+            Target::NodePortOf { node } => self.node_port_cause(node, address),
+        };
+        // A NetworkPolicy drops, and never refuses.
+        if matches!(cause, Cause::Policy(_)) && failure != Failure::TimedOut {
+            return Some(Cause::NotProgrammed);
+        }
+        Some(cause)
     }
 
-    fn of_backend(&self, address: SocketAddr, node: Option<&Text>, failure: Failure) -> Cause {
+    fn backend_cause(&self, address: SocketAddr, node: Option<&Text>, failure: Failure) -> Cause {
         let outcomes = &self.outcomes[&address];
         let reaching = outcomes.values().filter(|failure| failure.is_none()).count();
         let from_own_node = node.and_then(|node| outcomes.get(node.as_str()));
@@ -122,7 +127,7 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    fn of_frontend(
+    fn frontend_cause(
         &self,
         from: &str,
         backends: &[SocketAddr],
@@ -149,7 +154,7 @@ impl<'a> Evidence<'a> {
         Some(if worst.is_fault() { Cause::FailingBackend } else { worst })
     }
 
-    fn of_node_port(&self, node: &Text, address: SocketAddr) -> Cause {
+    fn node_port_cause(&self, node: &Text, address: SocketAddr) -> Cause {
         let Some(Probe { target: Target::Frontend { backends, .. }, failure, .. }) =
             self.probes.get(&(node.as_str(), address))
         else {
@@ -215,6 +220,7 @@ mod tests {
             (["ttt", "ttt", "ttt"], true, "Hanging FailingBackend FailingBackend"),
             (["-tt", "-tt", "-tt"], true, "DeadNode FailingBackend DeadNode"),
             ([".tt", ".tt", "..."], true, "Policy Policy ok"),
+            ([".tt", ".r.", "..."], true, "Policy NotProgrammed ok"),
             ([".tt", ".tt", "..."], false, "OnlyFromOwnNode FailingBackend ok"),
             ([".t.", ".t.", "..."], false, "NotFromHere FailingBackend ok"),
             (["...", ".t.", "..."], false, "ok NotProgrammed ok"),

@@ -110,6 +110,10 @@ impl NodeReport {
             for (backend, endpoint) in model.ready_backends(&frontend) {
                 if may_probe(backend.address, state) {
                     backends.entry(backend.socket()).or_insert_with(|| node_of(endpoint, state));
+                } else {
+                    report
+                        .not_tested
+                        .push("its endpoints at a special address, or at another Service's".into());
                 }
             }
             if served.allowed_sources.is_some() {
@@ -189,8 +193,9 @@ fn frontend_probes(
         Some(destination.socket).filter(|socket| !is_special(socket.ip()))
     };
     let mut probes = Vec::new();
-    // Under `internalTrafficPolicy: Local`, a node without an endpoint is right to reject.
-    if selection.rule != Rule::NoLocalEndpoint
+    // Under `internalTrafficPolicy: Local`, a node without an endpoint is right to reject while another has one.
+    let is_served_elsewhere = !served.inside.backend_set.by_node.is_empty();
+    if !(selection.rule == Rule::NoLocalEndpoint && is_served_elsewhere)
         && let Some(address) = address_on(node)
     {
         let backends = selection.backends.iter().map(|backend| backend.socket()).collect();
@@ -256,7 +261,11 @@ mod tests {
                 "10.244.2.3:8080 10.96.0.10:80 172.18.0.1:30080",
             ),
             (all![web().internally_local(), pods()], "10.244.2.3:8080"),
-            (all![web(), aimed, service("other", "10.96.0.11")], "10.96.0.10:80"),
+            (
+                all![web(), aimed, service("other", "10.96.0.11")],
+                "10.96.0.10:80 but not its endpoints",
+            ),
+            (all![web().internally_local()], "10.96.0.10:80"),
             (all![web().external("169.254.169.254"), pods()], "10.244.2.3:8080 10.96.0.10:80"),
             (all![restricted, pods()], "10.244.2.3:8080 10.96.0.10:80 but not ingress IP"),
             (all![web().set("spec.ports.0.protocol", "UDP")], "but not UDP"),

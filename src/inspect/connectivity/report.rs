@@ -25,6 +25,11 @@ pub struct Report {
     /// The nodes from which nothing, or not everything, was tested, each with the cause.
     pub silent_nodes: BTreeMap<Text, String>,
     not_tested: BTreeMap<String, BTreeSet<Name>>,
+    /// The Services to which no node made a connection.
+    untested_services: BTreeSet<Name>,
+    /// Whether the user has named each Service, and so expects each to be tested.
+    #[serde(skip)]
+    pub is_by_name: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -46,6 +51,9 @@ impl Report {
         dead_nodes: &BTreeSet<Text>,
         policies: &Policies,
     ) {
+        if reports.values().all(|report| report.probes.is_empty()) {
+            self.untested_services.insert(service.clone());
+        }
         let evidence = Evidence::new(reports, dead_nodes, &policies.0);
         let mut nodes_by_row = BTreeMap::<_, Vec<Text>>::new();
         for (node, report) in reports {
@@ -82,20 +90,18 @@ impl Report {
     pub fn is_fine(&self) -> bool {
         self.tried > 0
             && self.silent_nodes.is_empty()
+            && (!self.is_by_name || self.untested_services.is_empty())
             && self.failures.iter().all(|row| !row.is_fault)
     }
 
     fn write_headline(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let failed = |is_fault| -> usize {
-            self.failures
-                .iter()
-                .filter(|row| row.is_fault == is_fault)
-                .map(|row| row.from.len())
-                .sum()
-        };
+        let checks = |row: &Row| row.from.len();
+        let faults: usize = self.failures.iter().filter(|row| row.is_fault).map(checks).sum();
+        let policy_drops: usize =
+            self.failures.iter().filter(|row| !row.is_fault).map(checks).sum();
         let tried = count(self.tried, "check");
-        if failed(true) > 0 {
-            say!(f, BAD, "{} of {tried} failed.", failed(true))
+        if faults > 0 {
+            say!(f, BAD, "{} of {tried} failed.", faults)
         } else if !self.silent_nodes.is_empty() {
             say!(
                 f,
@@ -105,12 +111,19 @@ impl Report {
             )
         } else if self.tried == 0 {
             say!(f, NOTABLE, "Nothing was tested.")
-        } else if failed(false) > 0 {
+        } else if !self.untested_services.is_empty() {
+            let untested = count(self.untested_services.len(), "Service");
+            say!(
+                f,
+                NOTABLE,
+                "{untested} could not be tested, and {tried} of the others found no fault."
+            )
+        } else if policy_drops > 0 {
             say!(
                 f,
                 NOTABLE,
                 "NetworkPolicies dropped {} of {tried}, and the others passed.",
-                failed(false)
+                policy_drops
             )
         } else {
             say!(f, GOOD, "All of {tried} passed.")
@@ -140,7 +153,8 @@ impl fmt::Display for Report {
             writeln!(f)?;
             say!(f, HEADING, "Likely cause: {}", rows[0].likely_cause)?;
             for Row { service, target, result, from, .. } in rows {
-                let (service, from) = (service.to_string(), some_of(from, MAX_NAMED_NODES));
+                let service = service.to_string();
+                let from = some_of(from, MAX_NAMED_NODES);
                 say!(
                     f,
                     PLAIN,

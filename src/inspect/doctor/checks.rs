@@ -10,11 +10,12 @@ use super::causes::{MAX_SUBJECTS_SHOWN, by_cause};
 use super::facts::Facts;
 use super::{addresses, direct, openshift, savings};
 use crate::cluster::Proxy;
-use crate::inspect::silence::{dead_nodes, in_words};
+use crate::inspect::silence::dead_nodes;
 use crate::inspect::style::{BAD, GOOD, NOTABLE, PLAIN, Styled, say};
 use crate::ovnkube::deployment::{CONFIG_MAP, EGRESS_SERVICES};
 use crate::rpc::Part;
 use crate::services::{Inputs, Resolved, Unserved, resolve};
+use crate::util::Name;
 use crate::util::text::{count, some_of};
 
 /// EndpointSlices have all their conditions since this minor version of Kubernetes.
@@ -50,6 +51,8 @@ type Judge = fn(&Facts) -> Vec<String>;
 #[derive(Clone, Copy)]
 enum Needs {
     Cluster,
+    /// The cluster and, once they are installed, the agents' answers.
+    ClusterAndAnswers,
     Install,
     /// Some agent's answer. The check says nothing of the others.
     Answers,
@@ -60,7 +63,7 @@ const CHECKS: [(&str, Needs, Judge, &str); 15] = [
     ("nodes", Needs::Cluster, nodes, "bring the node or its network back, or delete its Node"),
     (
         "versions",
-        Needs::Cluster,
+        Needs::ClusterAndAnswers,
         versions,
         "run one version everywhere, on Kubernetes 1.26 or later",
     ),
@@ -161,10 +164,12 @@ impl Check {
             Needs::Answers if facts.answered().next().is_none() => {
                 (true, Some("no agent answers".into()))
             }
-            Needs::Answers if !silent.is_empty() => {
+            Needs::Answers | Needs::ClusterAndAnswers if !silent.is_empty() => {
                 (false, Some(format!("not checked on {}", some_of(silent, MAX_SUBJECTS_SHOWN))))
             }
-            Needs::Cluster | Needs::Install | Needs::Answers => (false, None),
+            Needs::Cluster | Needs::ClusterAndAnswers | Needs::Install | Needs::Answers => {
+                (false, None)
+            }
         };
         let failures = if is_skipped { Vec::new() } else { judge(facts) };
         Self { name, failures, fix, skipped: is_skipped, not_checked }
@@ -237,9 +242,15 @@ fn agents(facts: &Facts) -> Vec<String> {
 }
 
 fn nodes(facts: &Facts) -> Vec<String> {
-    let dead = dead_nodes(&facts.statuses).into_iter();
-    let cause = "it is dead or cut off, so its endpoints get no new connections and its addresses go to their standbys";
-    by_cause(dead.map(|node| (node, cause)))
+    let dead = dead_nodes(&facts.statuses);
+    let is_dead = "it is dead or cut off, so its endpoints get no new connections and its addresses go to their standbys";
+    let mut failures = Vec::from_iter(dead.iter().map(|node| (node, is_dead)));
+    for (Name { name, .. }, node) in facts.state.nodes.iter() {
+        if !node.ready && !dead.contains(name) {
+            failures.push((name, "it is not Ready"));
+        }
+    }
+    by_cause(failures.into_iter())
 }
 
 /// The pods on a dead node are left to the check of the nodes.
@@ -253,7 +264,7 @@ fn answers(facts: &Facts) -> Vec<String> {
             Part::Node => "; while it is down, its node serves as before but follows no change",
             Part::Cluster | Part::Sidecar => "",
         };
-        failures.push((&pod.name, format!("{}{effect}", in_words(error))));
+        failures.push((&pod.name, format!("{error}{effect}")));
     }
     by_cause(failures.into_iter())
 }

@@ -1,17 +1,16 @@
 //! Gathers what the checks look at.
 
-use std::collections::BTreeMap;
-
 use itertools::Itertools;
 
 use super::metallb::MigrationFacts;
 use crate::cluster::State;
 use crate::handover::gate::{Gate, OvnkubeFeatures};
+use crate::inspect::installed;
 use crate::kube::{Client, RequestError, Right};
 use crate::offline::once::{self, Pools};
 use crate::ovnkube::platform::is_openshift;
 use crate::rpc::{Agents, Answers, Installation, Part, Status};
-use crate::settings::{EgressSettings, MetalLbSettings, Served, Settings};
+use crate::settings::{Served, Settings};
 use crate::util::Name;
 
 /// Every part needs these rights to read the cluster.
@@ -52,21 +51,19 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// If `settings` lack MetalLB or egress, the agents' own flags say whether they serve those.
     pub async fn gather(agents: Agents, settings: Settings) -> anyhow::Result<Self> {
         let kubernetes_minor = agents.client.minor_version().await?;
         let statuses = ask_for_statuses(&agents).await;
-        let metallb = settings.metallb.clone().or_else(|| metallb_from_flags(&statuses));
-        let egress = settings.egress.clone().or_else(|| egress_from_flags(&statuses));
-        let settings = Settings { services: Served::Labelled, metallb, egress, ..settings };
+        let settings =
+            Settings { services: Served::Labelled, ..installed::settings(settings, &statuses) };
         // Pools and egress services' Pods matter only to a running agent.
         let is_installed = !agents.installation.pods.is_empty();
         let pools =
             if is_installed || settings.metallb.is_some() { Pools::List } else { Pools::Skip };
-        let listed = Settings {
-            egress: settings.egress.clone().filter(|_| is_installed),
-            ..settings.clone()
-        };
+        let mut listed = settings.clone();
+        if !is_installed {
+            listed.egress = None;
+        }
         let (state, _problems) = once::list(agents.client.clone(), &listed, pools).await?;
         let mut facts = Self {
             state,
@@ -142,26 +139,4 @@ async fn ask_for_statuses(agents: &Agents) -> Answers<Status> {
             Answers(pods.map(|pod| (pod.clone(), Err(format!("{error:#}")))).collect())
         }
     }
-}
-
-/// A flag's value in the first agent that has it.
-fn flag<'a>(statuses: &'a Answers<Status>, name: &str) -> Option<&'a str> {
-    let mut answers = statuses.by_pod().iter().filter_map(|(_, answer)| answer.as_ref().ok());
-    answers.find_map(|answer| answer.body.flags.get(name)).map(String::as_str)
-}
-
-fn metallb_from_flags(statuses: &Answers<Status>) -> Option<MetalLbSettings> {
-    let namespace = flag(statuses, "--metallb-namespace")?.to_owned();
-    Some(MetalLbSettings { namespace, ..MetalLbSettings::default() })
-}
-
-/// Only an agent that serves egress has these flags.
-fn egress_from_flags(statuses: &Answers<Status>) -> Option<EgressSettings> {
-    let mut networks = BTreeMap::new();
-    for network in flag(statuses, "--egress-networks")?.split_terminator(',') {
-        let (name, table) = network.split_once('=')?;
-        networks.insert(name.to_owned(), table.parse().ok()?);
-    }
-    let is_beside_ovnkube = flag(statuses, "--egress-beside-ovnkube") == Some("true");
-    Some(EgressSettings { networks, is_beside_ovnkube, ..EgressSettings::default() })
 }

@@ -97,6 +97,15 @@ impl ServiceAnswer {
         {
             troubles.push("Every endpoint fails its health check.".into());
         }
+        if self.egress.as_ref().is_some_and(|egress| egress.nb_agrees == Some(false)) {
+            troubles.push("NB differs on its egress.".into());
+        }
+        let is_closed = |address: &AddressAnswer| {
+            address.allowed_sources.as_ref().is_some_and(|sources| sources.is_empty())
+        };
+        if self.addresses.iter().any(is_closed) {
+            troubles.push("Its source ranges admit nobody to one of its addresses.".into());
+        }
         troubles
     }
 
@@ -270,7 +279,7 @@ impl Display for AddressAnswer {
 
 impl GroupAnswer {
     fn is_idled(&self) -> bool {
-        self.reason == Rule::Idled.to_string()
+        self.rule == Rule::Idled
     }
 
     fn write_route(&self, f: &mut Formatter, max_backends: usize) -> Result {

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use crate::util::command::run_line;
 
 /// Each file's name, and its command. `-t` leaves out the sets for passing, which hold clients' addresses.
-const COMMANDS: [(&str, &str); 7] = [
+const COMMANDS: [(&str, &str); 8] = [
     ("rules", "nft list table inet ovn_nb_agent"),
     ("steering", "nft list table netdev ovn_nb_agent"),
     ("passing", "nft -t list table netdev ovn-nb-agent-passing"),
+    ("traffic", "nft -t list table inet ovn-nb-agent-traffic"),
     ("ip-rules", "ip -4 rule"),
     ("ip6-rules", "ip -6 rule"),
     ("addresses", "ip -brief address"),

@@ -24,7 +24,9 @@ use crate::inspect::check::Audit;
 use crate::inspect::connectivity::NodeReport;
 use crate::inspect::explain::{self, Explanation};
 use crate::kube::{Client, RequestError};
+use crate::node::{Questions, TrafficMetrics, TrafficRequest};
 use crate::rpc::protocol::{Access, Answer, ConfirmQuery, Dump, Status, TOKEN_HEADER};
+use crate::rpc::traffic::Traffic;
 use crate::services::hand_over::{Confirmation, Inquiry, Question, Unconfirmed};
 use crate::settings::Settings;
 use crate::util::Name;
@@ -34,6 +36,7 @@ use crate::writer::inspection::{Inspection, Query};
 
 const MAX_CONCURRENT_REQUESTS: usize = 4;
 const TIMEOUT: Duration = Duration::from_secs(8);
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(4);
 const REVIEW_CACHE_TTL: Duration = Duration::from_secs(60);
 /// An agent that is about to confirm keeps the question open for this long, so as to be asked once.
 const CONFIRM_WAIT: Duration = Duration::from_secs(2);
@@ -47,6 +50,7 @@ struct Server {
     client: Client,
     queries: mpsc::Sender<Query>,
     about_rules: mpsc::Sender<Inquiry>,
+    about_traffic: mpsc::Sender<TrafficRequest>,
     node: Option<ThisNode>,
     flags: BTreeMap<String, String>,
     given_settings: BTreeMap<String, String>,
@@ -54,6 +58,7 @@ struct Server {
     connecting: Semaphore,
     metrics: Metrics,
     permits: Semaphore,
+    reviews: Semaphore,
     /// The digests of the tokens that have passed a review, each with the time of that review.
     reviewed: Mutex<HashMap<(Vec<u8>, Access), Instant>>,
 }
@@ -72,8 +77,8 @@ impl IntoResponse for Refusal {
 /// The questions that a process's loops must answer.
 pub struct Loops {
     pub queries: mpsc::Receiver<Query>,
-    /// The questions for the loop that writes the host's rules. A process without that loop drops this receiver.
-    pub about_rules: mpsc::Receiver<Inquiry>,
+    /// Only a node agent gets these.
+    pub for_node: Questions,
     _server: Option<AbortOnDropHandle<std::io::Result<()>>>,
 }
 
@@ -88,17 +93,21 @@ pub fn serve(
 ) -> anyhow::Result<Loops> {
     let (query_sender, queries) = mpsc::channel(MAX_CONCURRENT_REQUESTS);
     let (rules_sender, about_rules) = mpsc::channel(MAX_CONCURRENT_REQUESTS);
-    let Some(address) = address else { return Ok(Loops { queries, about_rules, _server: None }) };
+    let (traffic_sender, about_traffic) = mpsc::channel(MAX_CONCURRENT_REQUESTS);
+    let for_node = Questions { about_rules, about_traffic };
+    let Some(address) = address else { return Ok(Loops { queries, for_node, _server: None }) };
     let server = Arc::new(Server {
         client: client.clone(),
         queries: query_sender,
         about_rules: rules_sender,
+        about_traffic: traffic_sender,
         node,
         flags: settings.shared_flags(),
         given_settings,
         connecting: Semaphore::new(1),
         metrics: metrics.clone(),
         permits: Semaphore::new(MAX_CONCURRENT_REQUESTS),
+        reviews: Semaphore::new(MAX_CONCURRENT_REQUESTS),
         reviewed: Mutex::default(),
     });
     let allowing = |access| middleware::from_fn_with_state((server.clone(), access), authorize);
@@ -112,16 +121,18 @@ pub fn serve(
         .route("/v1/explain", get(explain))
         .route("/v1/confirm", get(confirm))
         .route("/v1/connections", get(connections))
+        .route("/v1/traffic", get(traffic))
         .route_layer(allowing(Access::Read))
         .merge(debugging)
+        .route("/metrics", get(scrape))
         .with_state(server)
-        .merge(metrics.routes());
+        .merge(metrics.health_routes());
     let listener =
         address.open().with_context(|| format!("cannot listen on {address}; change --listen"))?;
     tracing::info!("serving health and metrics on {}", listener.local_addr()?);
     let service = routes.into_make_service_with_connect_info::<Transport>();
     let task = tokio::spawn(axum::serve(DualListener::new(listener)?, service).into_future());
-    Ok(Loops { queries, about_rules, _server: Some(AbortOnDropHandle::new(task)) })
+    Ok(Loops { queries, for_node, _server: Some(AbortOnDropHandle::new(task)) })
 }
 
 async fn authorize(
@@ -138,9 +149,18 @@ async fn authorize(
     let token = request.headers().get(TOKEN_HEADER).and_then(|header| header.to_str().ok());
     let token = token.filter(|token| !token.is_empty()).ok_or_else(unauthorized)?;
     let busy = |_| Refusal(StatusCode::TOO_MANY_REQUESTS, "the agent is answering others".into());
-    let _permit = server.permits.try_acquire().map_err(busy)?;
-    match server.review(token, access).await {
-        Ok(Some(true)) => Ok(next.run(request).await),
+    // Reviews have their own permits, so that bad tokens cannot keep a known caller out.
+    let review = if server.has_passed(token, access) {
+        Ok(Some(true))
+    } else {
+        let _permit = server.reviews.try_acquire().map_err(busy)?;
+        server.review(token, access).await
+    };
+    match review {
+        Ok(Some(true)) => {
+            let _permit = server.permits.try_acquire().map_err(busy)?;
+            Ok(next.run(request).await)
+        }
         Ok(Some(false)) => {
             let (verb, resource) = access.right();
             Err(Refusal(
@@ -157,23 +177,21 @@ async fn authorize(
 }
 
 impl Server {
-    /// Whether the token's account has this access, or `None` if the token is not meant for the agent.
-    ///
     /// A token that has passed is not reviewed again for a while, which spares the API server two
     /// requests for each node and question.
+    fn has_passed(&self, token: &str, access: Access) -> bool {
+        let Ok(mut reviewed) = self.reviewed.lock() else { return false };
+        reviewed.retain(|_, passed| passed.elapsed() < REVIEW_CACHE_TTL);
+        reviewed.contains_key(&(Sha256::digest(token).to_vec(), access))
+    }
+
+    /// Whether the token's account has this access, or `None` if the token is not meant for the agent.
     async fn review(&self, token: &str, access: Access) -> Result<Option<bool>, RequestError> {
-        let key = (Sha256::digest(token).to_vec(), access);
-        if let Ok(mut reviewed) = self.reviewed.lock() {
-            reviewed.retain(|_, passed| passed.elapsed() < REVIEW_CACHE_TTL);
-            if reviewed.contains_key(&key) {
-                return Ok(Some(true));
-            }
-        }
         let may_ask = self.client.may_bearer(token, access.right()).await?;
         if may_ask == Some(true)
             && let Ok(mut reviewed) = self.reviewed.lock()
         {
-            reviewed.insert(key, Instant::now());
+            reviewed.insert((Sha256::digest(token).to_vec(), access), Instant::now());
         }
         Ok(may_ask)
     }
@@ -184,7 +202,7 @@ impl Server {
         let query = Query::Confirm(Inquiry { question: question.clone(), reply });
         let Confirmation { nodes, mut unconfirmed } =
             ask(&self.queries, query, answer, "NB").await?;
-        if !self.about_rules.is_closed() {
+        if self.node.is_some() {
             let (reply, answer) = oneshot::channel();
             let inquiry = Inquiry { question: question.clone(), reply };
             let mut all = ask(&self.about_rules, inquiry, answer, "its rules").await?.unconfirmed;
@@ -192,6 +210,14 @@ impl Server {
             unconfirmed = all;
         }
         Ok(Answer { nodes, body: unconfirmed })
+    }
+
+    async fn traffic(&self) -> Result<Arc<Traffic>, String> {
+        if self.node.is_none() || self.metrics.is_uninstalled() {
+            return Err("it counts no traffic".into());
+        }
+        let (reply, answer) = oneshot::channel();
+        ask(&self.about_traffic, reply, answer, "its counters").await
     }
 
     /// Runs `look` in the loop that owns the state and the NB cache.
@@ -290,6 +316,16 @@ async fn connections(State(server): State<Arc<Server>>) -> Result<Response, Refu
     respond(count.await)
 }
 
+async fn traffic(State(server): State<Arc<Server>>) -> Result<Response, Refusal> {
+    respond(server.traffic().await.map(|body| Answer { nodes: Vec::new(), body }))
+}
+
+/// The other metrics tell of a node agent that is held up, so they do not wait long for its counters.
+async fn scrape(State(server): State<Arc<Server>>) -> Response {
+    let traffic = tokio::time::timeout(SCRAPE_TIMEOUT, server.traffic()).await;
+    server.metrics.scrape(traffic.ok().and_then(Result::ok).map(TrafficMetrics))
+}
+
 #[derive(Deserialize)]
 struct Tested {
     service: String,
@@ -303,7 +339,7 @@ async fn connect(
     let service: Name = query.service.parse().map_err(malformed)?;
     let test = async {
         let node = server.node.as_ref().ok_or("it is no node agent")?.name.clone();
-        let _turn = server
+        let _permit = server
             .connecting
             .try_acquire()
             .map_err(|_| "it is busy with another connectivity test")?;

@@ -11,8 +11,8 @@ use std::net::SocketAddr;
 
 use foldhash::quality::FixedState;
 
-use super::fixed_rules::{KEEP_SOURCE, MASQUERADE, RANGES_SUFFIX, key_of, keyword};
-use super::script::{Element, Script, Table};
+use super::fixed_rules::{KEEP_SOURCE, MASQUERADE, RANGES_SUFFIX};
+use super::script::{Element, Script, Table, key_of, keyword};
 use crate::services::HashOf;
 use crate::util::net::Family;
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use itertools::iproduct;
 
-use super::script::{BRIDGE, HOST, Script, Table};
+use super::script::{BRIDGE, HOST, Script, Table, keyword};
 use crate::node::plan::{NetworkId, NodePlan, SHARES};
 use crate::node::routing::steering_port;
 use crate::ovnkube::{
@@ -40,6 +40,7 @@ pub struct Layout {
     pub has_port_ranges: bool,
     pub has_egress: bool,
     pub has_xfrm_policies: bool,
+    pub counts_traffic: bool,
     /// The node's first address of each family.
     pub addresses: [Option<IpAddr>; 2],
 }
@@ -61,12 +62,13 @@ impl Layout {
             has_port_ranges: plan.ranged_addresses.len() > 0,
             has_egress: plan.subnets.is_some(),
             has_xfrm_policies: plan.subnets.is_some() || plan.guarded_addresses.len() > 0,
+            counts_traffic: false,
             addresses: Family::BOTH.map(first_address),
         }
     }
 
     /// The suffixes of the sets that have frontends.
-    fn set_suffixes(&self) -> &'static [&'static str] {
+    pub(super) fn set_suffixes(&self) -> &'static [&'static str] {
         if self.has_port_ranges { &["", RANGES_SUFFIX] } else { &[""] }
     }
 }
@@ -179,15 +181,6 @@ impl Script {
             }
         }
     }
-
-    /// Adds a file's rules to `table`. nft's own variables will not do, since they cannot be part of a name.
-    pub(super) fn include(&mut self, table: Table, file: &str, values: &[(&str, String)]) {
-        let mut rules = file.replace("$TABLE", &table.to_string());
-        for (name, value) in values {
-            rules = rules.replace(name, value);
-        }
-        self.line(rules);
-    }
 }
 
 pub fn hex(mark: u32) -> String {
@@ -207,18 +200,6 @@ fn leaving(management: &str) -> String {
     )
 }
 
-pub fn keyword(family: Family) -> &'static str {
-    match family {
-        Family::IPv4 => "ip",
-        Family::IPv6 => "ip6",
-    }
-}
-
-/// The expression whose values are destinations.
-pub fn key_of(family: Family) -> String {
-    format!("{} daddr . meta l4proto . th dport", keyword(family))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -232,6 +213,7 @@ mod tests {
             has_port_ranges: false,
             has_egress: true,
             has_xfrm_policies: true,
+            counts_traffic: true,
             addresses: ["192.0.2.11".parse().ok(), "2001:db8::11".parse().ok()],
         };
         let mut script = Script::default();

@@ -2,9 +2,11 @@
 //!
 //! The rules in `rules/*.nft` are the same for any number of Services, so read those first. A Service only adds
 //! elements to their sets and maps (`ruleset.rs`), and `tables.rs` sends the difference to the kernel.
-//! `passing.rs` keeps a table of its own, for [`super::passing`].
+//! `passing.rs` keeps a table of its own, for [`super::passing`], and `counters.rs` one for [`super::traffic`].
 
+pub mod counters;
 mod dnat;
+mod elements;
 mod fixed_rules;
 mod monitor;
 mod passing;

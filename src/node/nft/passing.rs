@@ -8,10 +8,9 @@ use std::rc::Rc;
 
 use itertools::{Itertools, iproduct};
 
-use super::fixed_rules::{hex, keyword};
+use super::fixed_rules::hex;
 use super::monitor::Monitor;
-use super::script::{Element, PASSING, Script};
-use super::tables::apply;
+use super::script::{Element, PASSING, Script, apply, keyword};
 use crate::node::plan::{Passing, Slot};
 use crate::pools::api::MAX_RING;
 use crate::services::HashOf;

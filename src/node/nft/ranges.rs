@@ -10,7 +10,7 @@ use std::fmt::{self, Display};
 use ipnet::IpNet;
 use itertools::Itertools;
 
-use super::fixed_rules::keyword;
+use super::script::keyword;
 use super::script::{HOST, Script, Table};
 use crate::node::plan::RangesId;
 use crate::util::net::Family;

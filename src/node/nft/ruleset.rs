@@ -54,6 +54,7 @@ impl Ruleset {
         difference.script.remove([HOST, BRIDGE]);
         difference.script.host_table(&layout);
         difference.script.bridge_table(&layout);
+        difference.script.counting_rules(&layout);
         let large_table = match outdated_tables.last() {
             Some(Table::Large(number)) => Table::Large(number.wrapping_add(1)),
             _ => Table::Large(1),
@@ -302,6 +303,7 @@ impl Ruleset {
         if self.is_steered(frontend) {
             if network.is_some() {
                 elements.map(BRIDGE, "networks", format!("goto {}steer", scope_of(network)));
+                elements.set(BRIDGE, "to_networks");
             } else if frontend.steered_shares == SHARES {
                 elements.set(BRIDGE, "steered");
             } else {

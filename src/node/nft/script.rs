@@ -7,20 +7,24 @@ use std::fmt::{self, Display};
 
 use itertools::Itertools;
 
+use crate::util::command::run_line;
 use crate::util::net::Family;
 
 pub const HOST: Table = Table::Host;
 pub const BRIDGE: Table = Table::Bridge;
 pub const PASSING: Table = Table::Passing;
+pub const TRAFFIC: Table = Table::Traffic;
 const TABLE_NAME: &str = "ovn_nb_agent";
-/// This table has its own monitor, so its name must not start like the others'.
+// The others' monitor must not hear these two, so their names start differently.
 const PASSING_TABLE_NAME: &str = "ovn-nb-agent-passing";
+const TRAFFIC_TABLE_NAME: &str = "ovn-nb-agent-traffic";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Table {
     Host,
     Bridge,
     Passing,
+    Traffic,
     /// The DNAT of the Services that are too large for one transaction. A restart fills a table with
     /// the next number while the last one goes on serving.
     Large(u32),
@@ -29,7 +33,15 @@ pub enum Table {
 impl Table {
     /// What the table's name starts with.
     pub fn base_name(self) -> &'static str {
-        if self == Self::Passing { PASSING_TABLE_NAME } else { TABLE_NAME }
+        match self {
+            Self::Host | Self::Bridge | Self::Large(_) => TABLE_NAME,
+            Self::Passing => PASSING_TABLE_NAME,
+            Self::Traffic => TRAFFIC_TABLE_NAME,
+        }
+    }
+
+    pub fn is_netdev(self) -> bool {
+        matches!(self, Self::Bridge | Self::Passing)
     }
 
     /// The tables for large Services in what `nft list tables` prints, oldest first.
@@ -42,12 +54,12 @@ impl Table {
 
 impl Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Host => write!(f, "inet {TABLE_NAME}"),
-            Self::Bridge => write!(f, "netdev {TABLE_NAME}"),
-            Self::Passing => write!(f, "netdev {PASSING_TABLE_NAME}"),
-            Self::Large(number) => write!(f, "inet {TABLE_NAME}_large{number}"),
+        let family = if self.is_netdev() { "netdev" } else { "inet" };
+        write!(f, "{family} {}", self.base_name())?;
+        if let Self::Large(number) = self {
+            write!(f, "_large{number}")?;
         }
+        Ok(())
     }
 }
 
@@ -87,6 +99,15 @@ impl Script {
         self.line(format!("add rule {table} {chain} {rule}"));
     }
 
+    /// Adds a file's rules to `table`. nft's own variables will not do, since they cannot be part of a name.
+    pub fn include(&mut self, table: Table, file: &str, values: &[(&str, String)]) {
+        let mut rules = file.replace("$TABLE", &table.to_string());
+        for (name, value) in values {
+            rules = rules.replace(name, value);
+        }
+        self.line(rules);
+    }
+
     /// Deletes tables, whether or not they exist.
     pub fn remove(&mut self, tables: impl IntoIterator<Item = Table>) {
         for table in tables {
@@ -123,4 +144,21 @@ impl Script {
             self.line(format!("{verb} element {table} {set} {{ {list} }}"));
         }
     }
+}
+
+pub fn keyword(family: Family) -> &'static str {
+    match family {
+        Family::IPv4 => "ip",
+        Family::IPv6 => "ip6",
+    }
+}
+
+/// The expression whose values are destinations.
+pub fn key_of(family: Family) -> String {
+    format!("{} daddr . meta l4proto . th dport", keyword(family))
+}
+
+pub async fn apply(script: &str) -> anyhow::Result<()> {
+    run_line("nft -f -", script).await?;
+    Ok(())
 }

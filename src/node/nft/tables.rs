@@ -3,15 +3,17 @@
 use itertools::chain;
 use tracing::warn;
 
+use super::counters::{copy_counts, count_at_uplinks};
 use super::dnat::ClientMap;
 use super::fixed_rules::Layout;
 use super::monitor::Monitor;
 use super::ruleset::Ruleset;
-use super::script::{BRIDGE, HOST, PASSING, Script, Table};
+use super::script::{BRIDGE, HOST, PASSING, Script, TRAFFIC, Table, apply};
 use crate::node::plan::{Changes, NodePlan};
 use crate::util::command::{TimedOut, run_line};
 use crate::util::metrics::Metrics;
 use crate::util::net::Destination;
+use crate::util::ovs::OpenVswitch;
 
 /// The notifications of a longer script could overflow the monitor, so that is closed meanwhile.
 const MAX_MONITORED_SCRIPT: usize = 100_000;
@@ -34,6 +36,7 @@ impl Nftables {
         layout: Layout,
         plan: &NodePlan,
         changes: &Changes,
+        ovs: &OpenVswitch,
         metrics: &Metrics,
     ) -> anyhow::Result<bool> {
         if let Some(written) =
@@ -44,7 +47,7 @@ impl Nftables {
         if self.written.is_some() {
             return Ok(false);
         }
-        self.written = Some(Written::replace(layout, plan, metrics).await?);
+        self.written = Some(Written::replace(layout, plan, ovs, metrics).await?);
         Ok(true)
     }
 
@@ -66,7 +69,12 @@ impl Nftables {
 }
 
 impl Written {
-    async fn replace(layout: Layout, plan: &NodePlan, metrics: &Metrics) -> anyhow::Result<Self> {
+    async fn replace(
+        layout: Layout,
+        plan: &NodePlan,
+        ovs: &OpenVswitch,
+        metrics: &Metrics,
+    ) -> anyhow::Result<Self> {
         let outdated = large_tables().await?;
         let last_large = outdated.last().copied();
         let (ruleset, script) = Ruleset::new(layout, plan, outdated);
@@ -76,9 +84,14 @@ impl Written {
             let former_table = if map.table == HOST { Some(HOST) } else { last_large };
             clients += &remembered_clients(map, former_table).await.unwrap_or_default();
         }
-        // A kernel before 5.3 takes no element with a time that is left.
-        if clients.is_empty() || apply(&format!("{script}{clients}")).await.is_err() {
+        let counts = copy_counts(&ruleset.layout);
+        // An old kernel takes no element with a time that is left, or with a counter. The rules matter more.
+        let has_nothing_to_keep = clients.is_empty() && counts.is_empty();
+        if has_nothing_to_keep || apply(&format!("{script}{clients}{counts}")).await.is_err() {
             apply(&script).await?;
+        }
+        if let Err(error) = count_at_uplinks(&ruleset.layout, ovs).await {
+            warn!("cannot count the packets of outside clients: {error:#}");
         }
         Ok(Self { ruleset, monitor: open_monitor().await? })
     }
@@ -126,7 +139,7 @@ impl Written {
 
 pub async fn remove_tables() -> anyhow::Result<()> {
     let mut script = Script::default();
-    script.remove(chain([HOST, BRIDGE, PASSING], large_tables().await?));
+    script.remove(chain([HOST, BRIDGE, PASSING, TRAFFIC], large_tables().await?));
     apply(&script.text).await
 }
 
@@ -144,9 +157,4 @@ async fn remembered_clients(map: ClientMap, former_table: Option<Table>) -> Opti
     let (_, rest) = listing.split_once("elements = {")?;
     let (elements, _) = rest.split_once('}')?;
     Some(format!("add element {} {map} {{{elements}}}\n", map.table))
-}
-
-pub(super) async fn apply(script: &str) -> anyhow::Result<()> {
-    run_line("nft -f -", script).await?;
-    Ok(())
 }

@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use crate::cluster::State;
 use crate::failover::drains::next_hop;
 use crate::node::plan::{Passing, Slot};
-use crate::services::direct::{Load, rings};
-use crate::services::{HashOf, Inputs, Model, Resolved, resolve};
+use crate::services::direct::{Load, keep_common_nodes, rings};
+use crate::services::{HashOf, Inputs, Model, Resolved, StillAsked, resolve};
 use crate::util::Name;
 use crate::util::net::Family;
 use crate::util::ports::PortRange;
@@ -58,7 +58,13 @@ impl Plan {
                 Some(kept) if !is_dirty(name) => kept,
                 kept => match resolve(name, inputs) {
                     Resolved::Served(model) => direct_addresses(node, &model, inputs),
-                    Resolved::Frozen(_) => kept.unwrap_or_default(),
+                    Resolved::Frozen(_) => {
+                        let mut kept = kept.unwrap_or_default();
+                        if let Some(asked) = StillAsked::new(name, state) {
+                            kept.retain(|&(address, _)| asked.address(address));
+                        }
+                        kept
+                    }
                     Resolved::Absent(_) => Vec::new(),
                 },
             };
@@ -88,7 +94,7 @@ impl Plan {
 }
 
 fn direct_addresses(node: &str, model: &Model, inputs: Inputs) -> Vec<(IpAddr, Passing)> {
-    let mut by_address = BTreeMap::<IpAddr, (&[Load], Vec<PortRange>)>::new();
+    let mut by_address = BTreeMap::<IpAddr, (Vec<Load>, Vec<PortRange>)>::new();
     for served in &model.frontends {
         let (Some(loads), Some(address)) = (&served.direct, served.frontend.address) else {
             continue;
@@ -97,7 +103,9 @@ fn direct_addresses(node: &str, model: &Model, inputs: Inputs) -> Vec<(IpAddr, P
         if loads.is_empty() {
             continue;
         }
-        let (_, ports) = by_address.entry(address).or_insert((loads, Vec::new()));
+        let (shared, ports) =
+            by_address.entry(address).or_insert_with(|| (loads.to_vec(), Vec::new()));
+        keep_common_nodes(shared, loads);
         match &served.ranges {
             Some(ranges) => ports.extend(ranges.served.iter()),
             None => ports.push(PortRange::single(served.frontend.protocol(), served.frontend.port)),
@@ -106,7 +114,7 @@ fn direct_addresses(node: &str, model: &Model, inputs: Inputs) -> Vec<(IpAddr, P
     let hash = if model.affinity.is_some() { HashOf::Client } else { HashOf::Flow };
     let mut addresses = Vec::new();
     for (address, (loads, ports)) in by_address {
-        if let Some((ring_length, slots)) = slots(node, loads, Family::of(address), inputs) {
+        if let Some((ring_length, slots)) = slots(node, &loads, Family::of(address), inputs) {
             addresses.push((
                 address,
                 Passing::Direct { ports: ports.into_iter().collect(), hash, ring_length, slots },
@@ -170,6 +178,32 @@ mod tests {
         tokio::time::advance(JOINING_TIME).await;
         assert_eq!(next_after_n2(&["n1", "n2", "n3"]), ("n3".into(), false));
         assert_eq!(next_after_n2(&["n1", "n2"]), ("n1".into(), false));
+    }
+
+    #[test]
+    fn new_connections_go_only_to_nodes_with_every_port_and_a_frozen_service_keeps_only_what_it_asks_for()
+     {
+        let ports = serde_json::json!([{"name": "a", "port": 80}, {"name": "b", "port": 443}]);
+        let service = || {
+            web()
+                .local()
+                .annotate("service.cilium.io/forwarding-mode", "dsr")
+                .set("spec.ports", ports.clone())
+        };
+        let new_pods = slice("web", &["10.244.1.3 n1"]).set("ports", ports.clone());
+        let old_pods = slice("web", &["10.244.2.3 n2"]).named("old").set("ports.0.name", "a");
+        let mut cluster =
+            Cluster::new(all![nodes(3), service().ingress("198.51.100.1"), new_pods, old_pods]);
+        let mut plan = Plan::default();
+        plan.update("n3", cluster.inputs(), |_| true);
+        let Passing::Direct { slots, .. } = &plan.addresses[&ip("198.51.100.1")] else {
+            panic!("n3 drains")
+        };
+        assert!(slots.iter().all(|slot| slot.first == Some(ip("172.18.0.1"))));
+
+        cluster.put(all![service().ingress("198.51.100.2"), malformed_slice("web")]);
+        plan.update("n3", cluster.inputs(), |_| true);
+        assert!(plan.addresses.is_empty());
     }
 
     #[test]

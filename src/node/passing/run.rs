@@ -8,9 +8,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::future::OptionFuture;
 use itertools::chain;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::plan::Plan;
 use crate::cluster::{Changed, Node};
@@ -39,7 +41,11 @@ struct Passer<'a> {
     table: PassingTable,
     /// This node's own connections to the plan's addresses, as conntrack last had them.
     connections: Rc<BTreeSet<Tuple>>,
+    /// The addresses that `connections` was read for.
+    tracked: BTreeSet<IpAddr>,
     next_tracking: Instant,
+    /// A routine read of conntrack runs beside the loop, which must follow an ejection at once.
+    refresh: Option<AbortOnDropHandle<anyhow::Result<BTreeSet<Tuple>>>>,
 }
 
 pub async fn run(
@@ -58,7 +64,9 @@ pub async fn run(
         bridge: String::new(),
         table: PassingTable::default(),
         connections: Rc::default(),
+        tracked: BTreeSet::new(),
         next_tracking: Instant::now(),
+        refresh: None,
     };
     let mut retry = RETRY;
     let mut changed = Changed::default();
@@ -81,6 +89,13 @@ pub async fn run(
                 () = subscription.wait() => changed = subscription.take(),
                 () = sleep_until_some(wake_at) => break,
                 () = passer.table.wait_for_damage(agent.metrics) => break,
+                Some(found) = OptionFuture::from(passer.refresh.as_mut()) => {
+                    passer.refresh = None;
+                    let outcome = found.map_err(anyhow::Error::from).flatten();
+                    let outcome = outcome.map(|found| passer.connections = found.into());
+                    agent.log("tracking", outcome.context("cannot list this node's connections").err());
+                    break;
+                }
             }
         }
     }
@@ -104,18 +119,32 @@ impl Passer<'_> {
         let addresses = &self.plan.addresses;
         if addresses.is_empty() {
             self.connections = Rc::default();
+            self.tracked.clear();
+            self.refresh = None;
             return self.table.remove().await;
         }
         let has_new_address = self.table.watch(&self.bridge, addresses).await?;
-        if !has_new_address && Instant::now() < self.next_tracking {
+        let keys: BTreeSet<IpAddr> = addresses.keys().copied().collect();
+        self.tracked.retain(|address| keys.contains(address));
+        if !has_new_address && self.tracked == keys {
+            if Instant::now() >= self.next_tracking {
+                self.next_tracking = Instant::now() + TRACKING_INTERVAL;
+                let reading = own_connections(self.ovs.clone(), keys);
+                self.refresh = Some(AbortOnDropHandle::new(tokio::spawn(reading)));
+            }
             return self.table.update(addresses, &self.connections).await;
         }
-        self.next_tracking = Instant::now();
-        let mut tracking = pin!(own_connections(&self.ovs, addresses));
+        self.refresh = None;
+        // When direct server return is turned on, the announcer has all the connections, and would pass them away.
+        let may_hurry = addresses.iter().all(|(address, passing)| {
+            matches!(passing, Passing::Drain(_)) || self.tracked.contains(address)
+        });
+        self.tracked.clear();
+        let mut tracking = pin!(own_connections(self.ovs.clone(), keys.clone()));
         let found = match timeout(MAX_ANNOUNCERS_TRACKING, &mut tracking).await {
             Ok(found) => found,
             Err(_) => {
-                if announces_any(self.agent, addresses) {
+                if may_hurry && announces_any(self.agent, addresses) {
                     self.table.update(addresses, &self.connections).await?;
                     publish(self.agent, addresses);
                 }
@@ -125,6 +154,7 @@ impl Passer<'_> {
         // A connection that is missing here goes round its ring, which is no reason to pass nothing.
         let outcome = found.map(|found| {
             self.connections = found.into();
+            self.tracked = keys;
             self.next_tracking = Instant::now() + TRACKING_INTERVAL;
         });
         self.table.update(addresses, &self.connections).await?;
@@ -148,18 +178,18 @@ fn publish(agent: &NodeAgent, addresses: &BTreeMap<IpAddr, Passing>) {
 }
 
 async fn own_connections(
-    ovs: &OpenVswitch,
-    addresses: &BTreeMap<IpAddr, Passing>,
+    ovs: OpenVswitch,
+    addresses: BTreeSet<IpAddr>,
 ) -> anyhow::Result<BTreeSet<Tuple>> {
     let mut found = BTreeSet::new();
     let note = |connection: conntrack::TcpConnection| {
         // The gateway bridge also tracks what this node only passes on, but does not translate that.
         let is_own =
-            connection.has_dnat() && addresses.contains_key(&connection.original.destination.ip());
+            connection.has_dnat() && addresses.contains(&connection.original.destination.ip());
         if is_own && found.len() < MAX_CONNECTIONS {
             found.insert(connection.original);
         }
     };
-    conntrack::for_each_tcp_connection(ovs, note).await?;
+    conntrack::for_each_tcp_connection(&ovs, note).await?;
     Ok(found)
 }

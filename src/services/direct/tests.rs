@@ -91,7 +91,9 @@ fn where_it_cannot_work_the_service_is_told_why() {
     let pods = || slice("web", &["10.244.1.3 n1"]);
     let sharer = service("other", "10.96.0.11").external("198.51.100.1").port(81);
     let far_node = node(3).addresses(&["203.0.113.4/24"]);
+    let many = (1..=16).map(|n| format!("203.0.113.{n}")).collect_vec();
     for (objects, is_direct, warning) in [
+        (all![asking().set("spec.externalIPs", many), pods()], false, Some("more than 16")),
         (all![asking(), pods()], true, None),
         (all![asking(), pods(), far_node], true, Some("n3 share no link")),
         (all![asking(), slice("web", &["192.0.2.99"])], false, Some("192.0.2.99 is on no node")),

@@ -114,6 +114,23 @@ fn a_service_is_absent_frozen_or_served() {
         (
             all![
                 web()
+                    .set("spec.ports", ports(100))
+                    .internally_local()
+                    .annotate("ovn-nb-agent/lb-algorithm", "maglev"),
+                slice(
+                    "web",
+                    &addresses(400)
+                        .iter()
+                        .enumerate()
+                        .map(|(at, address)| format!("{address} n{}", at / 2))
+                        .collect_vec()
+                )
+            ],
+            "its 100 frontends times the 102309 slots",
+        ),
+        (
+            all![
+                web()
                     .load_balancer()
                     .set("spec.loadBalancerSourceRanges", vec!["10.0.0.0/8"; 10_001])
             ],

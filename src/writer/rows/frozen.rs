@@ -1,7 +1,7 @@
 //! Takes from a frozen Service's rows what it no longer asks for, since that may be another's by now.
 
-use super::acls;
 use super::groups::Groups;
+use super::{acls, range_acls};
 use crate::nbdb::models::{LoadBalancer, LoadBalancerGroup};
 use crate::nbdb::{Cache, Changes, ColumnRef, Members, Model, Operation, Text, Vip, diff};
 use crate::ovnkube::names::CONNECT_GROUP_PREFIX;
@@ -16,7 +16,11 @@ pub fn release(name: &Name, asked: &StillAsked, cache: &Cache) -> Changes {
     for (uuid, row) in cache.load_balancers.owned_by(&owner) {
         let protocol = Protocol::from_keyword(row.protocol.as_deref());
         let is_asked = |key: &str| match Vip::parse(key) {
-            Some(Vip { address, port: None }) => asked.address(address),
+            // With backends, such a VIP is for port ranges. Without, it may only reject.
+            Some(Vip { address, port: None }) => {
+                let serves = row.vips.get(key).is_some_and(|backends| !backends.is_empty());
+                asked.address(address) && (asked.has_port_ranges() || !serves)
+            }
             Some(Vip { address, port: Some(port) }) => {
                 asked.frontend(Some(address), protocol, port)
             }
@@ -41,7 +45,10 @@ pub fn release(name: &Name, asked: &StillAsked, cache: &Cache) -> Changes {
     let has_released_vip = !changes.is_empty();
     for (uuid, acl) in cache.acls.owned_by(&owner) {
         let is_given_up = match acls::address_of(acl) {
-            Some(address) => !asked.address(address),
+            Some(address) => {
+                !asked.address(address)
+                    || (range_acls::is_for_ranges(acl) && !asked.has_port_ranges())
+            }
             None => has_released_vip,
         };
         if is_given_up {

@@ -16,6 +16,12 @@ use crate::util::net::{Family, complement};
 const OPEN_PRIORITY: i64 = 2;
 const CLOSED_PRIORITY: i64 = OPEN_PRIORITY - 1;
 
+const ROLE_PREFIX: &str = "ranges-";
+
+pub fn is_for_ranges(acl: &Acl) -> bool {
+    acl.external_ids.get(ROLE_KEY).is_some_and(|role| role.starts_with(ROLE_PREFIX))
+}
+
 pub fn render(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
     if groups.source_ranges.is_none() {
         return Vec::new();
@@ -24,7 +30,7 @@ pub fn render(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
     // A frozen Service's ACLs are known by the address at the end of their role (see `acls::address_of`).
     let mut add =
         |purpose: &str, address: IpAddr, priority: i64, action: &str, condition: String| {
-            let role = format!("ranges-{purpose}_{address}");
+            let role = format!("{ROLE_PREFIX}{purpose}_{address}");
             let row = Acl {
                 priority,
                 direction: "from-lport".into(),

@@ -142,12 +142,20 @@ fn benchmark() {
             let dead = treat(place, rule);
             failing(&lab, &[place]);
             settle(&lab);
-            let rounds = streams.into_iter().flat_map(Background::finish);
-            let failed =
-                rounds.filter(|round| round.contains("timeout") || round.contains("refused"));
-            let starts =
-                failed.map(|round| round.split(',').next().unwrap().parse::<u128>().unwrap());
-            milliseconds.push(starts.max().unwrap() - death);
+            let mut latest = 0;
+            for (way, stream) in three_ways().iter().zip(streams) {
+                for round in stream.finish() {
+                    let start: u128 = round.split(',').next().unwrap().parse().unwrap();
+                    if !round.contains("timeout") && !round.contains("refused") {
+                        continue;
+                    }
+                    latest = latest.max(start.saturating_sub(death));
+                    if start > death + 3000 {
+                        println!("from {}, after {} ms: {round}", way.client, start - death);
+                    }
+                }
+            }
+            milliseconds.push(latest);
             drop(dead);
             failing(&lab, &[]);
         }

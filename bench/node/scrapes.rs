@@ -1,0 +1,77 @@
+//! What reading the traffic counters costs a node that has rows for every Service.
+
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::proxy::{Kind, Proxy};
+use crate::report::report;
+use crate::support::*;
+use crate::{NODES, SERVICES, host};
+
+const INTERVAL: Duration = Duration::from_secs(15);
+
+pub fn report_costs() {
+    let proxy = Proxy::start_cold(Kind::Agent(&[]));
+    let services = workload::services(SERVICES, NODES).filter(|object| object["kind"] == "Service");
+    let addresses = services
+        .map(|service| service["spec"]["clusterIPs"][0].as_str().unwrap().to_owned())
+        .collect_vec();
+    // The host's packets then meet the switch, as a pod's do.
+    host::output("ip route replace 10.96.0.0/17 via 10.244.1.1");
+    for percent in [2, 20] {
+        // A step that shares no factor with ten keeps the workload's mix of kinds.
+        let chosen = addresses
+            .iter()
+            .enumerate()
+            .filter(|(number, _)| number * 7_919 % SERVICES < SERVICES * percent / 100);
+        let chosen = chosen.map(|(_, address)| address.as_str()).collect_vec();
+        let mut costs = Vec::new();
+        for _ in 0..=setting("RUNS", 3) {
+            connect_to_each(&chosen);
+            std::thread::sleep(INTERVAL);
+            costs.push(cost_of_scrape(&proxy));
+        }
+        // The first scrape finds all those Services new.
+        report(
+            &format!("{percent}% in use: the first scrape, ms of CPU"),
+            [costs.remove(0).iter().sum()],
+        );
+        report(
+            &format!("{percent}% in use: ports counted"),
+            [proxy.series("service_connections_total") as f64],
+        );
+        report(
+            &format!("{percent}% in use: a scrape, ms in the agent"),
+            costs.iter().map(|[agent, _]| *agent),
+        );
+        report(
+            &format!("{percent}% in use: a scrape, ms in ovs-vswitchd"),
+            costs.iter().map(|[_, vswitchd]| *vswitchd),
+        );
+        let share =
+            |cost: &[f64; 2]| cost.iter().sum::<f64>() / INTERVAL.as_millis() as f64 * 100.0;
+        report(&format!("{percent}% in use: one every 15 s, % of a core"), costs.iter().map(share));
+    }
+    host::output("ip route del 10.96.0.0/17");
+}
+
+/// The backends do not exist, so each connection is only its SYN.
+fn connect_to_each(addresses: &[&str]) {
+    for address in addresses {
+        let socket = SocketAddr::new(address.parse().unwrap(), 80);
+        TcpStream::connect_timeout(&socket, Duration::from_millis(1)).ok();
+    }
+}
+
+/// The milliseconds of CPU in the agent and in ovs-vswitchd. Neither has its use at rest subtracted.
+fn cost_of_scrape(proxy: &Proxy) -> [f64; 2] {
+    let (_, vswitchd) = proxy.processes.iter().find(|(name, _)| *name == "ovs-vswitchd").unwrap();
+    let used = || [proxy.own().cpu_seconds(), vswitchd.cpu_seconds()];
+    let before = used();
+    let failures = proxy.metric("traffic_read_failures_total");
+    let after = used();
+    assert!(failures.is_some_and(|failures| failures <= 1.0), "{failures:?} reads have failed");
+    [0, 1].map(|at| (after[at] - before[at]) * 1000.0)
+}

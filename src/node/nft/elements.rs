@@ -1,0 +1,110 @@
+//! Lists a set's elements with their counters, over netlink. `nft` would take a process for each set.
+//!
+//! The attributes are those of `linux/netfilter/nf_tables.h`.
+
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use nix::libc;
+use rtnetlink::packet_core::{
+    DefaultNla, Emitable, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NlasIterator,
+};
+use socket2::{Socket, Type};
+
+use super::script::Table;
+
+const GET_ELEMENTS: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETSETELEM) as u16;
+const NETLINK_HEADER_BYTES: usize = 16;
+/// The size of `struct nfgenmsg`, which has the table's family.
+const FAMILY_HEADER_BYTES: usize = 4;
+const MAX_DATAGRAM_BYTES: usize = 1 << 16;
+/// The kernel answers at once, so this only keeps a mistake from hanging the agent.
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+const NFTA_SET_ELEM_LIST_TABLE: u16 = 1;
+const NFTA_SET_ELEM_LIST_SET: u16 = 2;
+const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
+const NFTA_SET_ELEM_KEY: u16 = 1;
+const NFTA_SET_ELEM_EXPR: u16 = 7;
+const NFTA_DATA_VALUE: u16 = 1;
+const NFTA_EXPR_DATA: u16 = 2;
+const NFTA_COUNTER_BYTES: u16 = 1;
+const NFTA_COUNTER_PACKETS: u16 = 2;
+
+pub struct CountingElement {
+    pub key: Vec<u8>,
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+/// Returns `None` if there is no such set.
+pub fn list(table: Table, set: &str) -> io::Result<Option<Vec<CountingElement>>> {
+    let mut socket =
+        Socket::new(libc::AF_NETLINK.into(), Type::RAW, Some(libc::NETLINK_NETFILTER.into()))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
+    socket.write_all(&request(table, set))?;
+    let mut elements = Vec::new();
+    let mut datagram = vec![0; MAX_DATAGRAM_BYTES];
+    loop {
+        let size = socket.read(&mut datagram)?;
+        let mut rest = &datagram[..size];
+        while !rest.is_empty() {
+            let message = NetlinkBuffer::new_checked(&rest).map_err(io::Error::other)?;
+            let payload = message.payload();
+            if [NLMSG_DONE, NLMSG_ERROR].contains(&message.message_type()) {
+                return match -payload.first_chunk().copied().map_or(0, i32::from_ne_bytes) {
+                    0 => Ok(Some(elements)),
+                    libc::ENOENT => Ok(None),
+                    errno => Err(io::Error::from_raw_os_error(errno)),
+                };
+            }
+            let attributes = payload.get(FAMILY_HEADER_BYTES..).unwrap_or_default();
+            let listed = attribute(attributes, NFTA_SET_ELEM_LIST_ELEMENTS).unwrap_or_default();
+            elements
+                .extend(attributes_in(listed).filter_map(|(_, element)| parse_element(element)));
+            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+}
+
+fn request(table: Table, set: &str) -> Vec<u8> {
+    let family = if table.is_netdev() { libc::NFPROTO_NETDEV } else { libc::NFPROTO_INET };
+    let text = |kind, text: &str| DefaultNla::new(kind, format!("{text}\0").into_bytes());
+    let attributes =
+        [text(NFTA_SET_ELEM_LIST_TABLE, table.base_name()), text(NFTA_SET_ELEM_LIST_SET, set)];
+    let attributes = attributes.as_slice();
+    let length = NETLINK_HEADER_BYTES + FAMILY_HEADER_BYTES + attributes.buffer_len();
+    let mut request = vec![0; length];
+    let mut message = NetlinkBuffer::new(&mut request);
+    message.set_length(length as u32);
+    message.set_message_type(GET_ELEMENTS);
+    message.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
+    message.payload_mut()[0] = family as u8;
+    attributes.emit(&mut message.payload_mut()[FAMILY_HEADER_BYTES..]);
+    request
+}
+
+fn parse_element(element: &[u8]) -> Option<CountingElement> {
+    let key = attribute(attribute(element, NFTA_SET_ELEM_KEY)?, NFTA_DATA_VALUE)?;
+    let counter = attribute(attribute(element, NFTA_SET_ELEM_EXPR)?, NFTA_EXPR_DATA)?;
+    let number = |kind| Some(u64::from_be_bytes(*attribute(counter, kind)?.first_chunk()?));
+    Some(CountingElement {
+        key: key.to_vec(),
+        packets: number(NFTA_COUNTER_PACKETS)?,
+        bytes: number(NFTA_COUNTER_BYTES)?,
+    })
+}
+
+fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    attributes_in(attributes).find(|&(found, _)| found == kind).map(|(_, value)| value)
+}
+
+/// The type and the value of each attribute.
+fn attributes_in(attributes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    NlasIterator::new(attributes).map_while(Result::ok).map(|attribute| {
+        let kind = attribute.kind();
+        let length = usize::from(attribute.length());
+        (kind, &attribute.into_inner()[4..length])
+    })
+}

@@ -1,0 +1,246 @@
+//! Gives each counter's increment to a Service's port and, where it can, to a backend. Nothing here does I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::flows::{Action, Filter, Flow, FlowKey};
+use super::readings::{Readings, is_in_doubt};
+use super::totals::Totals;
+use crate::cluster::Node;
+use crate::node::nft::counters::{Counted, Counter, CounterKey};
+use crate::ovnkube::is_masquerade_address;
+use crate::rpc::traffic::{CountedPort, Counts};
+use crate::services::path::{self, NodeFacts};
+use crate::services::{Inputs, MAX_SLOTS, Model, ServedFrontend, lookup};
+use crate::util::Name;
+use crate::util::net::Destination;
+
+/// All that a node has counted. It is saved, so that the sums go on after a restart.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Ledger {
+    pub readings: Readings,
+    pub totals: Totals,
+    groups: BTreeMap<u32, Group>,
+}
+
+/// What is known of an OpenFlow group that a used flow leads to.
+#[derive(Debug, Serialize, Deserialize)]
+struct Group {
+    service: Name,
+    backends: Backends,
+    /// The packets of each bucket at the last read.
+    buckets: Option<Vec<u64>>,
+    /// The connections of the group's flows since it was first seen.
+    connections: u64,
+}
+
+/// The backend of each of a group's buckets.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Backends {
+    /// The group may be from before the Service's last change.
+    Unknown,
+    Known(Vec<IpAddr>),
+    /// The group serves another Service too, as it does when two have the same backends.
+    Shared,
+    /// The group's statistics might not fit a message, so they are never asked for.
+    TooMany,
+}
+
+/// Where and when counters were read.
+#[derive(Clone, Copy)]
+pub struct Scene<'a> {
+    pub name: &'a str,
+    pub node: &'a Node,
+    pub inputs: Inputs<'a>,
+    pub now: Timestamp,
+}
+
+/// What one read has found.
+pub struct Found<'a> {
+    pub filters: &'a [Filter],
+    pub flows: &'a BTreeMap<FlowKey, Flow>,
+    /// The buckets of the groups that [`Ledger::groups_in_doubt`] has named.
+    pub buckets: &'a BTreeMap<u32, Vec<u64>>,
+}
+
+impl Ledger {
+    /// The groups that tell whether the counts of these flows have started again.
+    pub fn groups_in_doubt(&self, flows: &BTreeMap<FlowKey, Flow>) -> Vec<u32> {
+        let may_be_large = |flow: &Flow| match flow.action {
+            Action::Group(id) => {
+                self.groups.get(&id).is_none_or(|group| group.backends == Backends::TooMany)
+            }
+            Action::Reject | Action::Other => false,
+        };
+        let mut groups = Vec::new();
+        for (key, flow) in flows {
+            if let Action::Group(id) = flow.action
+                && let Some(earlier) = self.readings.flows.get(key)
+                && is_in_doubt(earlier, flow)
+                && !may_be_large(earlier)
+            {
+                groups.push(id);
+            }
+        }
+        groups
+    }
+
+    /// Takes in what a read has found, and returns the groups whose buckets to read next.
+    /// While a Service changes, its model is ahead of its flows. `expected` then says which backends a flow has.
+    pub fn take_flows(
+        &mut self,
+        Found { filters, flows: found, buckets }: Found,
+        expected: impl Fn(&Name, &FlowKey, &Flow) -> Option<Backends>,
+        scene: Scene,
+    ) -> Vec<u32> {
+        self.forget_replaced_groups(filters, found);
+        let mut increments = Vec::new();
+        for (key, counts) in self.readings.update_flows(filters, found, buckets) {
+            let flow = found[&key];
+            let group = match flow.action {
+                Action::Group(group) if !self.readings.has_affinity(&key) => Some(group),
+                Action::Group(_) | Action::Reject | Action::Other => None,
+            };
+            let is_known =
+                |id| self.groups.get(&id).is_some_and(|group| group.backends != Backends::Unknown);
+            if counts != Counts::default() || !group.is_none_or(is_known) {
+                increments.push((key.destination, (key, counts, group)));
+            }
+        }
+
+        let mut used_groups = BTreeSet::new();
+        let Scene { node, inputs, now, .. } = scene;
+        lookup::for_each_served(increments, node, inputs, |model, served, (key, counts, group)| {
+            self.totals.add(counted_port(model, served, key.destination), counts, now);
+            let Some(id) = group else { return };
+            let flow = &found[&key];
+            let group = self.groups.entry(id).or_insert_with(|| Group {
+                service: model.name.clone(),
+                backends: Backends::Unknown,
+                buckets: None,
+                connections: 0,
+            });
+            group.connections += counts.connections;
+            if group.service != *model.name && group.backends != Backends::TooMany {
+                group.backends = Backends::Shared;
+            }
+            if group.backends == Backends::Unknown {
+                group.backends = expected(model.name, &key, flow)
+                    .unwrap_or_else(|| Backends::new(served, flow, scene));
+            }
+            used_groups.insert(id);
+        });
+        used_groups.retain(|id| matches!(self.groups[id].backends, Backends::Known(_)));
+        used_groups.into_iter().collect()
+    }
+
+    /// ovn-controller gives a group's number to another once no flow leads to it.
+    fn forget_replaced_groups(&mut self, filters: &[Filter], found: &BTreeMap<FlowKey, Flow>) {
+        let mut kept = BTreeSet::new();
+        for (key, earlier) in &self.readings.flows {
+            let is_unchanged = match found.get(key) {
+                Some(flow) => {
+                    (flow.cookie, flow.action) == (earlier.cookie, earlier.action)
+                        && flow.packets >= earlier.packets
+                }
+                None => !filters.iter().any(|filter| filter.covers(key)),
+            };
+            if let Action::Group(group) = earlier.action
+                && is_unchanged
+            {
+                kept.insert(group);
+            }
+        }
+        self.groups.retain(|group, _| kept.contains(group));
+    }
+
+    pub fn take_buckets(&mut self, found: BTreeMap<u32, Vec<u64>>, now: Timestamp) {
+        // So many connections may begin between the reads of a flow and of its group.
+        const SLACK: u64 = 100;
+        for (id, buckets) in found {
+            let Some(group) = self.groups.get_mut(&id) else { continue };
+            let Backends::Known(backends) = &group.backends else { continue };
+            if backends.len() != buckets.len() {
+                continue;
+            }
+            let earlier = match group.buckets.replace(buckets.clone()) {
+                Some(earlier) => earlier,
+                // The group has counted for a flow that is gone, which may have been another Service's.
+                None if buckets.iter().sum::<u64>() > group.connections + SLACK => continue,
+                None => vec![0; buckets.len()],
+            };
+            for ((&backend, packets), earlier) in backends.iter().zip(buckets).zip(earlier) {
+                self.totals.add_to_backend(
+                    &group.service,
+                    backend,
+                    packets.saturating_sub(earlier),
+                    now,
+                );
+            }
+        }
+    }
+
+    pub fn take_host_counters(&mut self, found: BTreeMap<CounterKey, Counter>, scene: Scene) {
+        let Scene { node, inputs, now, .. } = scene;
+        let increments = self.readings.update_host(found).into_iter();
+        let increments = increments.map(|(key, counter)| (key.destination, (key, counter)));
+        lookup::for_each_served(increments, node, inputs, |model, served, (key, counter)| {
+            let port = counted_port(model, served, key.destination);
+            let Counter { packets, bytes } = counter;
+            let sent = Counts { packets, bytes, ..Counts::default() };
+            let rejected = Counts { connections: packets, rejected: packets, ..sent };
+            match key.counted {
+                Counted::ToRouter | Counted::Steered => self.totals.add(port, sent, now),
+                Counted::Rejected => self.totals.add(port, rejected, now),
+                // What the host sends on to the cluster IP is counted there.
+                Counted::Translated(target) | Counted::NewlyTranslated(target)
+                    if target.ip() == served.cluster_ip.ip() => {}
+                Counted::Translated(_) => self.totals.add(port, sent, now),
+                Counted::NewlyTranslated(target) => {
+                    self.totals.add(
+                        port,
+                        Counts { connections: packets, ..Counts::default() },
+                        now,
+                    );
+                    // Such an address is the VIP through which a user-defined network's router picks the backend.
+                    if !is_masquerade_address(&node.masquerade_subnets, target.ip()) {
+                        self.totals.add_to_backend(model.name, target.ip(), packets, now);
+                    }
+                }
+            }
+        });
+    }
+
+    /// Whether a flow is known to lead to these backends.
+    pub fn leads_to(&self, flow: &Flow, backends: &Backends) -> bool {
+        match (flow.action, backends) {
+            (Action::Group(id), Backends::Known(_)) => {
+                self.groups.get(&id).is_some_and(|group| group.backends == *backends)
+            }
+            (Action::Reject, Backends::Known(backends)) => backends.is_empty(),
+            _ => false,
+        }
+    }
+}
+
+impl Backends {
+    /// The backends that the model has for a flow.
+    pub fn new(served: &ServedFrontend, flow: &Flow, scene: Scene) -> Self {
+        let slots = path::slots_in_row(served, flow.side, NodeFacts::new(scene.name, scene.node));
+        if slots.len() > MAX_SLOTS {
+            return Self::TooMany;
+        }
+        Self::Known(slots.iter().map(|backend| backend.address).collect())
+    }
+}
+
+fn counted_port(model: &Model, served: &ServedFrontend, destination: Destination) -> CountedPort {
+    let frontend = served.frontend;
+    let is_listed = !frontend.is_for_ranges() && frontend.port == destination.socket.port();
+    let port =
+        if is_listed { Some((frontend.protocol(), frontend.service_port.port)) } else { None };
+    CountedPort { service: model.name.clone(), port }
+}
