@@ -23,6 +23,7 @@ use crate::util::text::count;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the node must have nothing left. A router takes a moment to stop sending it new connections.
 const QUIET_TIME: Duration = Duration::from_secs(5);
+const MAX_QUIET_TIME: Duration = Duration::from_secs(40);
 
 /// Moves a node's addresses away, and waits until its connections have ended
 #[derive(Args)]
@@ -120,6 +121,7 @@ impl Drain {
         let progress = spinner("Waiting");
         let start = Instant::now();
         let mut quiet_since = start;
+        let mut quiet_time = QUIET_TIME;
         loop {
             let mut remainder = match self.connections(agents).await {
                 Ok(open) => plan.remainder(&open),
@@ -130,14 +132,18 @@ impl Drain {
                 }
             };
             // The node's agent knows neither its BGP routes, nor the egress of another load balancer's address.
-            if remainder.is_none() && quiet_since.elapsed() >= QUIET_TIME {
+            let is_due = quiet_since.elapsed() >= quiet_time
+                || (start.elapsed() >= self.timeout && quiet_time > QUIET_TIME);
+            if remainder.is_none() && is_due {
                 remainder = match self.plan(agents).await {
                     Ok(now) => now.unmade_moves(),
                     Err(error) => Some(format!("{error:#}")),
                 };
                 if remainder.is_none() {
-                    break None;
+                    return None;
                 }
+                // Each such look lists the whole cluster.
+                quiet_time = MAX_QUIET_TIME.min(quiet_time * 2);
             }
             match remainder {
                 Some(remainder) if start.elapsed() >= self.timeout => return Some(remainder),

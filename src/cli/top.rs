@@ -18,6 +18,7 @@ use crate::cluster::{Informer, Watches};
 use crate::config::values::positive_duration;
 use crate::inspect::installed;
 use crate::inspect::top::{Cluster, ClusterRates};
+use crate::rpc::protocol::encode_query;
 use crate::rpc::traffic::Traffic;
 use crate::rpc::{Agents, Part};
 use crate::settings::Settings;
@@ -55,6 +56,8 @@ pub struct Top {
 struct Live<'a> {
     informer: &'a Informer,
     settings: &'a Settings,
+    /// What each node is asked. With a namespace, its answer is shorter.
+    question: String,
     rates: RefCell<ClusterRates>,
 }
 
@@ -74,7 +77,16 @@ impl Top {
             watches.watch_pools(settings);
         }
         let informer = &Informer::new(watches);
-        let live = &Live { informer, settings, rates: RefCell::default() };
+        // A Service that is named may be outside the namespace whose others are listed.
+        let only = self
+            .namespace
+            .as_ref()
+            .filter(|&only| service.as_ref().is_none_or(|name| name.namespace == only));
+        let question = match only {
+            Some(namespace) => format!("traffic?{}", encode_query(&[("namespace", namespace)])),
+            None => "traffic".into(),
+        };
+        let live = &Live { informer, settings, question, rates: RefCell::default() };
         let show = async {
             informer.load().await?;
             if let Some(name) = &service {
@@ -221,7 +233,7 @@ impl Live<'_> {
             // A node's agent may have been replaced.
             agents.refresh().await.ok();
         }
-        let answers = agents.ask_briefly::<Traffic>("traffic").await;
+        let answers = agents.ask_briefly::<Traffic>(&self.question).await;
         let cause = match &answers {
             Ok(_) => "it has no agent".to_owned(),
             Err(error) => format!("{error:#}"),

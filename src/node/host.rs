@@ -13,6 +13,7 @@ use super::nft::{Layout, Nftables, remove_tables};
 use super::plan::{Changes, NodePlan};
 use super::routing::conntrack::Conntrack;
 use super::routing::steering_port::SteeringPorts;
+use super::routing::uplinks::Uplinks;
 use super::routing::{ip_rules, xfrm};
 use super::status::Pass;
 use super::withheld;
@@ -31,6 +32,7 @@ pub struct Host {
     management_interface: String,
     counts_traffic: bool,
     steering_ports: SteeringPorts,
+    uplinks: Uplinks,
     ovs: OpenVswitch,
     pub(super) nftables: Nftables,
     conntrack: Conntrack,
@@ -54,6 +56,7 @@ impl Host {
             management_interface,
             counts_traffic,
             steering_ports,
+            uplinks: Uplinks::default(),
             nftables: Nftables::default(),
             conntrack: Conntrack::default(),
             ovs,
@@ -101,6 +104,9 @@ impl Host {
             counts_traffic: self.counts_traffic,
             ..Layout::new(plan, &self.management_interface, self.steering_ports.indexes())
         };
+        if self.nftables.lacks_uplinks(&layout) {
+            self.uplinks.request(&self.ovs, bridge);
+        }
         let needs_ip_rules = plan.ip_rules.len() + plan.ipv6_networks().count() > 0;
         if let Some(monitor) = &self.ip_rules
             && (changes.ip_rules || (pass == Pass::Repair && needs_ip_rules && !monitor.is_quiet()))
@@ -113,7 +119,7 @@ impl Host {
         if !layout.has_xfrm_policies {
             self.reconcile_xfrm(plan, changes, pass).await;
         }
-        let replaced = self.nftables.reconcile(layout, plan, changes, &self.ovs, metrics).await?;
+        let replaced = self.nftables.reconcile(layout.clone(), plan, changes, metrics).await?;
         self.reconcile_xfrm(plan, changes, pass).await;
         if replaced || had_backlog {
             self.conntrack.schedule();
@@ -128,7 +134,22 @@ impl Host {
         {
             warn!(node = %plan.name, "cannot delete stale conntrack entries: {error:#}");
         }
+        self.count_at_uplinks(plan, &layout, metrics).await;
         steering
+    }
+
+    async fn count_at_uplinks(&mut self, plan: &NodePlan, layout: &Layout, metrics: &Metrics) {
+        let outcome = match self.uplinks.take() {
+            Some(Ok(uplinks)) if self.nftables.lacks_uplinks(layout) => {
+                self.nftables.add_uplinks(&uplinks, metrics).await
+            }
+            Some(Err(error)) => Err(error),
+            Some(Ok(_)) | None => Ok(()),
+        };
+        if let Err(error) = outcome {
+            warn!(node = %plan.name, "cannot count the packets of outside clients: {error:#}");
+            self.uplinks.pause();
+        }
     }
 
     /// The xfrm policies only back up the rules, so a kernel that lacks them still serves.

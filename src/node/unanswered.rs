@@ -17,7 +17,7 @@ use super::status::NodeAgent;
 use crate::cluster::State;
 use crate::services::{Backend, Inputs, lookup};
 use crate::topology::ForeignVips;
-use crate::util::conntrack::{self, Unanswered};
+use crate::util::conntrack::unanswered::{Table, Unanswered};
 use crate::util::net::{Destination, Protocol};
 use crate::util::ovs::OpenVswitch;
 use crate::util::ports::ANY_PORT;
@@ -103,13 +103,16 @@ async fn pass(
     ovs: &OpenVswitch,
     foreign: &watch::Receiver<ForeignVips>,
 ) -> anyhow::Result<()> {
-    let all = conntrack::unanswered(ovs).await?;
-    let stale = {
-        let state = &*agent.informer.state();
-        let inputs = Inputs { state, settings: agent.settings, foreign: &foreign.borrow() };
-        to_dead_backends(all, agent.node, inputs)
-    };
-    conntrack::delete_unanswered(ovs, &stale).await
+    for table in [Table::Kernel, Table::Userspace] {
+        let all = table.list(ovs).await?;
+        let stale = {
+            let state = &*agent.informer.state();
+            let inputs = Inputs { state, settings: agent.settings, foreign: &foreign.borrow() };
+            to_dead_backends(all, agent.node, inputs)
+        };
+        table.delete(ovs, &stale).await?;
+    }
+    Ok(())
 }
 
 /// The connections among these for which the node `name` chose a backend that it has since left out as dead.
@@ -139,7 +142,7 @@ fn to_dead_backends(all: Vec<Unanswered>, name: &str, inputs: Inputs) -> Vec<Una
 mod tests {
     use super::*;
     use crate::testing::*;
-    use crate::util::conntrack::{Table, Tuple};
+    use crate::util::conntrack::Tuple;
 
     #[test]
     fn only_a_connection_to_a_backend_that_is_left_out_as_dead_is_deleted() {
@@ -179,7 +182,7 @@ mod tests {
             let connection = Unanswered {
                 original: Tuple { source, destination: destination.parse().unwrap() },
                 target: target.parse().unwrap(),
-                table: Table::Kernel,
+                zone: 0,
             };
             let stale = to_dead_backends(vec![connection], "n1", cluster.inputs());
             assert_eq!(stale.len(), usize::from(is_deleted), "{case}");

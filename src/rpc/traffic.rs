@@ -26,6 +26,15 @@ pub struct Traffic {
     pub overflow: Counts,
 }
 
+impl Traffic {
+    pub fn in_namespace(&self, namespace: &str) -> Self {
+        let mut traffic = self.clone();
+        traffic.ports.retain(|port, _| port.service.namespace == namespace);
+        traffic.backends.retain(|(service, _), _| service.namespace == namespace);
+        traffic
+    }
+}
+
 /// One port of a Service, at all its addresses.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CountedPort {

@@ -1,13 +1,15 @@
 //! What the agent counts, and the HTTP port that tells it along with its health.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use axum::body::Body;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use prometheus_client::collector::Collector;
+use bytes::Bytes;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -20,6 +22,7 @@ use super::Name;
 /// `/healthz` fails once a loop has been held up for this long.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 
+pub const PREFIX: &str = "ovn_nb_agent";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub type Labelled<M> = Family<[(&'static str, String); 1], M>;
@@ -41,7 +44,7 @@ macro_rules! metrics {
 
         impl Metrics {
             fn registry(&self) -> Registry {
-                let mut registry = Registry::with_prefix("ovn_nb_agent");
+                let mut registry = Registry::with_prefix(PREFIX);
                 $(registry.register($name, $help, self.$field.clone());)*
                 registry
             }
@@ -166,17 +169,16 @@ impl Metrics {
         self.vacancies.set(0);
     }
 
-    /// The answer to a scrape, with the metrics of `more` at its end.
-    pub fn scrape(&self, more: Option<impl Collector>) -> Response {
-        let mut registry = self.registry();
-        if let Some(collector) = more {
-            registry.register_collector(Box::new(collector));
-        }
+    /// The answer to a scrape, which starts with the encoded metrics of `more`. Those may be long, and are not copied.
+    pub fn scrape(&self, more: Bytes) -> Response {
         let mut text = String::new();
-        match prometheus_client::encoding::text::encode(&mut text, &registry) {
-            Ok(()) => ([("content-type", OPEN_METRICS)], text).into_response(),
-            Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        if prometheus_client::encoding::text::encode(&mut text, &self.registry()).is_err() {
+            return StatusCode::INTERNAL_SERVER_ERROR.into_response();
         }
+        let length = (more.len() + text.len()).to_string();
+        let parts = futures::stream::iter([more, text.into()].map(Ok::<_, Infallible>));
+        ([("content-type", OPEN_METRICS), ("content-length", &length)], Body::from_stream(parts))
+            .into_response()
     }
 
     /// The routes `/healthz` and `/readyz`.

@@ -11,6 +11,7 @@ pub mod listen;
 pub mod metrics;
 mod name;
 pub mod net;
+pub mod netfilter;
 pub mod openflow;
 pub mod ovs;
 pub mod pairs;

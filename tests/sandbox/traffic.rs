@@ -238,7 +238,8 @@ fn a_hung_open_vswitch_holds_up_no_scrape_and_the_setting_turns_all_off() {
     let hung = Undo("n1", format!("kill {listener}; mv {socket}.real {socket}"));
     restart_node_agent_with("n1", "");
     until("a failed read", || metric("n1", "traffic_read_failures_total") > 0);
-    assert_eq!(Made::counted(), made);
+    // The saved sums may be behind, and so are not given out.
+    assert_eq!(Made::counted(), Made::default());
     drop(hung);
     made.connect(&[Way::cluster_ip("p1b")], 2);
     made.is_counted();

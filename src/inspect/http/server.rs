@@ -24,9 +24,8 @@ use crate::inspect::check::Audit;
 use crate::inspect::connectivity::NodeReport;
 use crate::inspect::explain::{self, Explanation};
 use crate::kube::{Client, RequestError};
-use crate::node::{Questions, TrafficMetrics, TrafficRequest};
+use crate::node::{Questions, TrafficReport, TrafficRequest};
 use crate::rpc::protocol::{Access, Answer, ConfirmQuery, Dump, Status, TOKEN_HEADER};
-use crate::rpc::traffic::Traffic;
 use crate::services::hand_over::{Confirmation, Inquiry, Question, Unconfirmed};
 use crate::settings::Settings;
 use crate::util::Name;
@@ -212,7 +211,7 @@ impl Server {
         Ok(Answer { nodes, body: unconfirmed })
     }
 
-    async fn traffic(&self) -> Result<Arc<Traffic>, String> {
+    async fn traffic(&self) -> Result<TrafficReport, String> {
         if self.node.is_none() || self.metrics.is_uninstalled() {
             return Err("it counts no traffic".into());
         }
@@ -316,14 +315,31 @@ async fn connections(State(server): State<Arc<Server>>) -> Result<Response, Refu
     respond(count.await)
 }
 
-async fn traffic(State(server): State<Arc<Server>>) -> Result<Response, Refusal> {
-    respond(server.traffic().await.map(|body| Answer { nodes: Vec::new(), body }))
+#[derive(Deserialize)]
+struct Watched {
+    namespace: Option<String>,
+}
+
+async fn traffic(
+    State(server): State<Arc<Server>>,
+    query: extract::Query<Watched>,
+) -> Result<Response, Refusal> {
+    let answer = |TrafficReport { traffic, .. }| {
+        let body = match &query.namespace {
+            Some(namespace) => traffic.in_namespace(namespace).into(),
+            None => traffic,
+        };
+        Answer { nodes: Vec::new(), body }
+    };
+    respond(server.traffic().await.map(answer))
 }
 
 /// The other metrics tell of a node agent that is held up, so they do not wait long for its counters.
 async fn scrape(State(server): State<Arc<Server>>) -> Response {
-    let traffic = tokio::time::timeout(SCRAPE_TIMEOUT, server.traffic()).await;
-    server.metrics.scrape(traffic.ok().and_then(Result::ok).map(TrafficMetrics))
+    let report = tokio::time::timeout(SCRAPE_TIMEOUT, server.traffic()).await;
+    server
+        .metrics
+        .scrape(report.ok().and_then(Result::ok).map(|report| report.metrics).unwrap_or_default())
 }
 
 #[derive(Deserialize)]

@@ -32,6 +32,7 @@ pub struct ClusterRates {
     nodes: BTreeMap<Text, NodeRates>,
     /// The nodes whose traffic is missing from the rates, each with the cause.
     pub silent_nodes: BTreeMap<Text, String>,
+    pub(super) by_service: BTreeMap<Name, Rates>,
 }
 
 struct NodeRates {
@@ -56,6 +57,11 @@ impl ClusterRates {
                 }
             }
         }
+        let mut by_service = BTreeMap::<Name, Rates>::new();
+        for (port, &rates) in self.measured().flat_map(|(_, measured)| &measured.ports) {
+            *by_service.entry(port.service.clone()).or_default() += rates;
+        }
+        self.by_service = by_service;
     }
 
     /// The nodes that have answered only once so far.
@@ -65,14 +71,6 @@ impl ClusterRates {
 
     pub fn measured(&self) -> impl Iterator<Item = (&Text, &Measured)> {
         self.nodes.iter().filter_map(|(node, rates)| Some((node, rates.measured.as_ref()?)))
-    }
-
-    pub fn by_service(&self) -> BTreeMap<&Name, Rates> {
-        let mut sums = BTreeMap::<_, Rates>::new();
-        for (port, &rates) in self.measured().flat_map(|(_, measured)| &measured.ports) {
-            *sums.entry(&port.service).or_default() += rates;
-        }
-        sums
     }
 }
 

@@ -10,6 +10,7 @@ use super::rates::{ClusterRates, Rates};
 use crate::cluster::{Condition, Proxy, Service, State};
 use crate::egress::{EgressServices, ovnkubes_host};
 use crate::pools::bgp::advertisers;
+use crate::services::frozen_reason;
 use crate::settings::Settings;
 use crate::util::{AGENT, Name, Text};
 
@@ -70,13 +71,12 @@ pub struct Cluster<'a> {
     settings: &'a Settings,
     egress: EgressServices,
     rates: &'a ClusterRates,
-    by_service: BTreeMap<&'a Name, Rates>,
 }
 
 impl<'a> Cluster<'a> {
     pub fn new(state: &'a State, settings: &'a Settings, rates: &'a ClusterRates) -> Self {
         let egress = EgressServices::new(state, settings);
-        Self { state, settings, egress, rates, by_service: rates.by_service() }
+        Self { state, settings, egress, rates }
     }
 
     /// A headless Service has no proxy, and is left out.
@@ -158,7 +158,10 @@ impl<'a> Cluster<'a> {
         let advertising = advertisers(service, state, settings, |name| {
             state.metallb.frr_configurations.get(name)
         });
-        let has_rates = is_ours && self.rates.measured().next().is_some();
+        // A node cannot tell which port a frozen Service's counters are for.
+        let has_rates = is_ours
+            && frozen_reason(name, state).is_none()
+            && self.rates.measured().next().is_some();
         Summary {
             service: name.clone(),
             served_by,
@@ -171,7 +174,7 @@ impl<'a> Cluster<'a> {
             ready_backends: backends.iter().filter(|row| row.state == READY).count(),
             backends: backends.len(),
             per_second: if has_rates {
-                Some(self.by_service.get(name).copied().unwrap_or_default())
+                Some(self.rates.by_service.get(name).copied().unwrap_or_default())
             } else {
                 None
             },

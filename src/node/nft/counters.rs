@@ -6,21 +6,20 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use bytes::Buf;
 use itertools::iproduct;
-use nix::net::if_::if_nametoindex;
 use serde::{Deserialize, Serialize};
 
 use super::elements::{self, CountingElement};
 use super::fixed_rules::Layout;
-use super::script::{BRIDGE, HOST, Script, TRAFFIC, Table, apply, key_of, keyword};
+use super::script::{BRIDGE, Element, HOST, Script, TRAFFIC, Table, apply, key_of, keyword};
 use crate::cluster::Node;
 use crate::node::plan::SHARES;
 use crate::ovnkube::service_next_hop;
-use crate::util::is_name;
 use crate::util::net::{Destination, Family, Protocol};
-use crate::util::ovs::OpenVswitch;
 
 /// The most elements of each set.
 const MAX_ELEMENTS: usize = 16_384;
+/// A new table gets only so many elements of a set, since each holds its rules up.
+const MAX_COPIED_ELEMENTS: usize = 1_000;
 
 /// The packets that one element counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,25 +52,25 @@ pub struct Counter {
 struct CountingSet {
     table: Table,
     name: &'static str,
-    /// Reads what follows the destination in an element's key.
-    counted: fn(Option<SocketAddr>) -> Option<Counted>,
+    /// Says what an element counts, from the target that its key may have after the destination.
+    meaning: fn(Option<SocketAddr>) -> Option<Counted>,
 }
 
 const REJECTED: CountingSet =
-    CountingSet { table: HOST, name: "rejected_packets", counted: |_| Some(Counted::Rejected) };
+    CountingSet { table: HOST, name: "rejected_packets", meaning: |_| Some(Counted::Rejected) };
 const STEERED: CountingSet =
-    CountingSet { table: BRIDGE, name: "steered_packets", counted: |_| Some(Counted::Steered) };
+    CountingSet { table: BRIDGE, name: "steered_packets", meaning: |_| Some(Counted::Steered) };
 const TO_ROUTER: CountingSet =
-    CountingSet { table: TRAFFIC, name: "to_router", counted: |_| Some(Counted::ToRouter) };
+    CountingSet { table: TRAFFIC, name: "to_router", meaning: |_| Some(Counted::ToRouter) };
 const TRANSLATED: CountingSet = CountingSet {
     table: TRAFFIC,
     name: "translated",
-    counted: |target| target.map(Counted::Translated),
+    meaning: |target| target.map(Counted::Translated),
 };
 const NEWLY_TRANSLATED: CountingSet = CountingSet {
     table: TRAFFIC,
     name: "newly_translated",
-    counted: |target| target.map(Counted::NewlyTranslated),
+    meaning: |target| target.map(Counted::NewlyTranslated),
 };
 
 /// Keeps the table of `rules/traffic.nft` in the kernel.
@@ -163,39 +162,31 @@ pub(super) fn copy_counts(layout: &Layout) -> String {
     }
 }
 
-/// Hooks the gateway bridge's uplinks. This is a transaction of its own, because it fails if one has just gone.
-pub(super) async fn count_at_uplinks(layout: &Layout, ovs: &OpenVswitch) -> anyhow::Result<()> {
-    if !layout.counts_traffic || layout.steering_ports.is_empty() {
-        return Ok(());
-    }
-    let interfaces = ovs.vsctl(&["list-ifaces", &layout.bridge]).await?;
-    // A patch port is no interface of the kernel's.
-    let uplinks = interfaces.lines().filter(|&name| is_name(name) && if_nametoindex(name).is_ok());
+/// The commands that hook the gateway bridge's uplinks to `rules/count_steered.nft`.
+pub(super) fn hook_uplinks(uplinks: &[String]) -> String {
     let mut script = Script::default();
-    for (number, uplink) in uplinks.enumerate() {
+    for (number, uplink) in uplinks.iter().enumerate() {
         let hook = format!("type filter hook ingress device \"{uplink}\" priority -10");
         script.line(format!("add chain {BRIDGE} uplink{number} {{ {hook}; }}"));
         script.rule(BRIDGE, &format!("uplink{number}"), "goto from_uplink");
     }
-    if script.text.is_empty() {
-        return Ok(());
-    }
-    apply(&script.text).await
+    script.text
 }
 
 impl CountingSet {
     fn copy(self) -> String {
-        let Self { table, name, .. } = self;
-        let mut script = Script::default();
+        let mut elements = Vec::new();
         for family in Family::BOTH {
-            let version = family.version();
-            for (key, Counter { packets, bytes }) in self.read(family).unwrap_or_default() {
+            let counters = self.read(family).unwrap_or_default().into_iter();
+            for (key, Counter { packets, bytes }) in counters.take(MAX_COPIED_ELEMENTS) {
                 let Destination { socket, protocol } = key.destination;
                 let key = format!("{} . {} . {}", socket.ip(), protocol.keyword(), socket.port());
-                let counter = format!("counter packets {packets} bytes {bytes}");
-                script.line(format!("add element {table} {name}{version} {{ {key} {counter} }}"));
+                let with_counter = format!("{key} counter packets {packets} bytes {bytes}");
+                elements.push(Element::new(self.table, self.name, family, with_counter));
             }
         }
+        let mut script = Script::default();
+        script.add_elements(elements);
         script.text
     }
 
@@ -221,7 +212,7 @@ impl CountingSet {
         let target = take_address(&mut key, family).zip(take_port(&mut key)).map(SocketAddr::from);
         Some(CounterKey {
             destination: Destination { socket, protocol },
-            counted: (self.counted)(target)?,
+            counted: (self.meaning)(target)?,
         })
     }
 }

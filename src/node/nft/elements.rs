@@ -3,24 +3,17 @@
 //! The attributes are those of `linux/netfilter/nf_tables.h`.
 
 use std::io::{self, Read, Write};
-use std::time::Duration;
 
 use nix::libc;
 use rtnetlink::packet_core::{
-    DefaultNla, Emitable, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
-    NlasIterator,
+    DefaultNla, NLM_F_DUMP, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
 };
-use socket2::{Socket, Type};
 
 use super::script::Table;
+use crate::util::netfilter::{self, FAMILY_HEADER_BYTES};
 
 const GET_ELEMENTS: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETSETELEM) as u16;
-const NETLINK_HEADER_BYTES: usize = 16;
-/// The size of `struct nfgenmsg`, which has the table's family.
-const FAMILY_HEADER_BYTES: usize = 4;
 const MAX_DATAGRAM_BYTES: usize = 1 << 16;
-/// The kernel answers at once, so this only keeps a mistake from hanging the agent.
-const TIMEOUT: Duration = Duration::from_secs(1);
 
 const NFTA_SET_ELEM_LIST_TABLE: u16 = 1;
 const NFTA_SET_ELEM_LIST_SET: u16 = 2;
@@ -40,9 +33,7 @@ pub struct CountingElement {
 
 /// Returns `None` if there is no such set.
 pub fn list(table: Table, set: &str) -> io::Result<Option<Vec<CountingElement>>> {
-    let mut socket =
-        Socket::new(libc::AF_NETLINK.into(), Type::RAW, Some(libc::NETLINK_NETFILTER.into()))?;
-    socket.set_read_timeout(Some(TIMEOUT))?;
+    let mut socket = netfilter::socket()?;
     socket.write_all(&request(table, set))?;
     let mut elements = Vec::new();
     let mut datagram = vec![0; MAX_DATAGRAM_BYTES];
@@ -53,11 +44,7 @@ pub fn list(table: Table, set: &str) -> io::Result<Option<Vec<CountingElement>>>
             let message = NetlinkBuffer::new_checked(&rest).map_err(io::Error::other)?;
             let payload = message.payload();
             if [NLMSG_DONE, NLMSG_ERROR].contains(&message.message_type()) {
-                return match -payload.first_chunk().copied().map_or(0, i32::from_ne_bytes) {
-                    0 => Ok(Some(elements)),
-                    libc::ENOENT => Ok(None),
-                    errno => Err(io::Error::from_raw_os_error(errno)),
-                };
+                return Ok(if netfilter::has_found(payload)? { Some(elements) } else { None });
             }
             let attributes = payload.get(FAMILY_HEADER_BYTES..).unwrap_or_default();
             let listed = attribute(attributes, NFTA_SET_ELEM_LIST_ELEMENTS).unwrap_or_default();
@@ -73,16 +60,7 @@ fn request(table: Table, set: &str) -> Vec<u8> {
     let text = |kind, text: &str| DefaultNla::new(kind, format!("{text}\0").into_bytes());
     let attributes =
         [text(NFTA_SET_ELEM_LIST_TABLE, table.base_name()), text(NFTA_SET_ELEM_LIST_SET, set)];
-    let attributes = attributes.as_slice();
-    let length = NETLINK_HEADER_BYTES + FAMILY_HEADER_BYTES + attributes.buffer_len();
-    let mut request = vec![0; length];
-    let mut message = NetlinkBuffer::new(&mut request);
-    message.set_length(length as u32);
-    message.set_message_type(GET_ELEMENTS);
-    message.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
-    message.payload_mut()[0] = family as u8;
-    attributes.emit(&mut message.payload_mut()[FAMILY_HEADER_BYTES..]);
-    request
+    netfilter::request(GET_ELEMENTS, NLM_F_DUMP, family, &attributes)
 }
 
 fn parse_element(element: &[u8]) -> Option<CountingElement> {

@@ -19,7 +19,7 @@ pub const KEEP_SOURCE: u32 = 0x0200_0000;
 /// The packet mark with which a packet passes our xfrm policies. It lasts only while the packet is routed.
 const SEEN: u32 = MASQUERADE | KEEP_SOURCE;
 /// Nothing listens for SCTP on the discard port.
-const CLOSED_PORT: u16 = 9;
+pub const CLOSED_PORT: u16 = 9;
 /// The conntrack mark that keeps a connection on the management port.
 const SWITCH_CONNECTION: u32 = 0x0100_0000;
 

@@ -17,7 +17,7 @@ mod tables;
 
 #[cfg(test)]
 pub use self::dnat::priority_id;
-pub use self::fixed_rules::Layout;
+pub use self::fixed_rules::{CLOSED_PORT, Layout};
 pub use self::passing::{MAX_CONNECTIONS, PassingTable};
 #[cfg(test)]
 pub use self::ruleset::Ruleset;

@@ -3,7 +3,7 @@
 use itertools::chain;
 use tracing::warn;
 
-use super::counters::{copy_counts, count_at_uplinks};
+use super::counters::{copy_counts, hook_uplinks};
 use super::dnat::ClientMap;
 use super::fixed_rules::Layout;
 use super::monitor::Monitor;
@@ -13,7 +13,6 @@ use crate::node::plan::{Changes, NodePlan};
 use crate::util::command::{TimedOut, run_line};
 use crate::util::metrics::Metrics;
 use crate::util::net::Destination;
-use crate::util::ovs::OpenVswitch;
 
 /// The notifications of a longer script could overflow the monitor, so that is closed meanwhile.
 const MAX_MONITORED_SCRIPT: usize = 100_000;
@@ -27,6 +26,7 @@ pub struct Nftables {
 struct Written {
     ruleset: Ruleset,
     monitor: Monitor,
+    has_uplinks: bool,
 }
 
 impl Nftables {
@@ -36,7 +36,6 @@ impl Nftables {
         layout: Layout,
         plan: &NodePlan,
         changes: &Changes,
-        ovs: &OpenVswitch,
         metrics: &Metrics,
     ) -> anyhow::Result<bool> {
         if let Some(written) =
@@ -47,8 +46,33 @@ impl Nftables {
         if self.written.is_some() {
             return Ok(false);
         }
-        self.written = Some(Written::replace(layout, plan, ovs, metrics).await?);
+        self.written = Some(Written::replace(layout, plan, metrics).await?);
         Ok(true)
+    }
+
+    /// Whether the tables of this layout are yet to get the chains that count at the gateway bridge's uplinks.
+    pub fn lacks_uplinks(&self, layout: &Layout) -> bool {
+        let has_them = |written: &Written| written.has_uplinks && written.ruleset.layout == *layout;
+        layout.counts_traffic
+            && !layout.steering_ports.is_empty()
+            && !self.written.as_ref().is_some_and(has_them)
+    }
+
+    /// This is a transaction of its own, because it fails if an uplink has just gone.
+    pub async fn add_uplinks(
+        &mut self,
+        uplinks: &[String],
+        metrics: &Metrics,
+    ) -> anyhow::Result<()> {
+        let Some(written) = &mut self.written else { return Ok(()) };
+        if !uplinks.is_empty() {
+            apply(&hook_uplinks(uplinks)).await?;
+        }
+        written.has_uplinks = true;
+        if !written.monitor.has_seen_only(1, metrics) {
+            self.written = None;
+        }
+        Ok(())
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -69,12 +93,7 @@ impl Nftables {
 }
 
 impl Written {
-    async fn replace(
-        layout: Layout,
-        plan: &NodePlan,
-        ovs: &OpenVswitch,
-        metrics: &Metrics,
-    ) -> anyhow::Result<Self> {
+    async fn replace(layout: Layout, plan: &NodePlan, metrics: &Metrics) -> anyhow::Result<Self> {
         let outdated = large_tables().await?;
         let last_large = outdated.last().copied();
         let (ruleset, script) = Ruleset::new(layout, plan, outdated);
@@ -85,15 +104,18 @@ impl Written {
             clients += &remembered_clients(map, former_table).await.unwrap_or_default();
         }
         let counts = copy_counts(&ruleset.layout);
-        // An old kernel takes no element with a time that is left, or with a counter. The rules matter more.
-        let has_nothing_to_keep = clients.is_empty() && counts.is_empty();
-        if has_nothing_to_keep || apply(&format!("{script}{clients}{counts}")).await.is_err() {
-            apply(&script).await?;
+        // An old kernel takes no element with a counter, and an older one none with a time that is left.
+        let mut attempts = vec![format!("{clients}{counts}"), clients, String::new()];
+        attempts.dedup();
+        let mut outcome = Ok(());
+        for kept in attempts {
+            outcome = apply(&format!("{script}{kept}")).await;
+            if outcome.is_ok() {
+                break;
+            }
         }
-        if let Err(error) = count_at_uplinks(&ruleset.layout, ovs).await {
-            warn!("cannot count the packets of outside clients: {error:#}");
-        }
-        Ok(Self { ruleset, monitor: open_monitor().await? })
+        outcome?;
+        Ok(Self { ruleset, monitor: open_monitor().await?, has_uplinks: false })
     }
 
     /// Changes the tables in place. Returns `None` if they must be replaced instead.
@@ -111,7 +133,7 @@ impl Written {
         if script.is_empty() {
             return Ok(Some(self));
         }
-        let Self { ruleset, monitor } = self;
+        let Self { ruleset, monitor, has_uplinks } = self;
         let monitor = if script.len() <= MAX_MONITORED_SCRIPT {
             Some(monitor)
         } else {
@@ -133,7 +155,7 @@ impl Written {
             Some(_) => return Ok(None),
             None => open_monitor().await?,
         };
-        Ok(Some(Self { ruleset, monitor }))
+        Ok(Some(Self { ruleset, monitor, has_uplinks }))
     }
 }
 

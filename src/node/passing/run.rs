@@ -43,6 +43,8 @@ struct Passer<'a> {
     connections: Rc<BTreeSet<Tuple>>,
     /// The addresses that `connections` was read for.
     tracked: BTreeSet<IpAddr>,
+    /// Whether an address has been watched only since the last read, as after the table was restored.
+    needs_tracking: bool,
     next_tracking: Instant,
     /// A routine read of conntrack runs beside the loop, which must follow an ejection at once.
     refresh: Option<AbortOnDropHandle<anyhow::Result<BTreeSet<Tuple>>>>,
@@ -65,6 +67,7 @@ pub async fn run(
         table: PassingTable::default(),
         connections: Rc::default(),
         tracked: BTreeSet::new(),
+        needs_tracking: false,
         next_tracking: Instant::now(),
         refresh: None,
     };
@@ -123,10 +126,10 @@ impl Passer<'_> {
             self.refresh = None;
             return self.table.remove().await;
         }
-        let has_new_address = self.table.watch(&self.bridge, addresses).await?;
+        self.needs_tracking |= self.table.watch(&self.bridge, addresses).await?;
         let keys: BTreeSet<IpAddr> = addresses.keys().copied().collect();
         self.tracked.retain(|address| keys.contains(address));
-        if !has_new_address && self.tracked == keys {
+        if !self.needs_tracking {
             if Instant::now() >= self.next_tracking {
                 self.next_tracking = Instant::now() + TRACKING_INTERVAL;
                 let reading = own_connections(self.ovs.clone(), keys);
@@ -139,7 +142,6 @@ impl Passer<'_> {
         let may_hurry = addresses.iter().all(|(address, passing)| {
             matches!(passing, Passing::Drain(_)) || self.tracked.contains(address)
         });
-        self.tracked.clear();
         let mut tracking = pin!(own_connections(self.ovs.clone(), keys.clone()));
         let found = match timeout(MAX_ANNOUNCERS_TRACKING, &mut tracking).await {
             Ok(found) => found,
@@ -155,6 +157,7 @@ impl Passer<'_> {
         let outcome = found.map(|found| {
             self.connections = found.into();
             self.tracked = keys;
+            self.needs_tracking = false;
             self.next_tracking = Instant::now() + TRACKING_INTERVAL;
         });
         self.table.update(addresses, &self.connections).await?;

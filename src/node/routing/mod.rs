@@ -3,4 +3,5 @@
 pub mod conntrack;
 pub mod ip_rules;
 pub mod steering_port;
+pub mod uplinks;
 pub mod xfrm;

@@ -101,8 +101,8 @@ pub enum Action {
 }
 
 impl Filter {
-    /// Whether a read with this filter would have found the flow, if the bridge still had it.
-    pub fn covers(self, key: &FlowKey) -> bool {
+    /// Whether a flow that a read with this filter has not found is sure to be gone.
+    pub fn proves_gone(self, key: &FlowKey) -> bool {
         let Destination { socket, protocol } = key.destination;
         let is_for_connections = key.stage != Stage::Packets;
         match self {

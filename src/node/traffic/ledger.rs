@@ -1,7 +1,7 @@
 //! Gives each counter's increment to a Service's port and, where it can, to a backend. Nothing here does I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,13 +10,14 @@ use super::flows::{Action, Filter, Flow, FlowKey};
 use super::readings::{Readings, is_in_doubt};
 use super::totals::Totals;
 use crate::cluster::Node;
+use crate::node::nft::CLOSED_PORT;
 use crate::node::nft::counters::{Counted, Counter, CounterKey};
 use crate::ovnkube::is_masquerade_address;
 use crate::rpc::traffic::{CountedPort, Counts};
 use crate::services::path::{self, NodeFacts};
 use crate::services::{Inputs, MAX_SLOTS, Model, ServedFrontend, lookup};
 use crate::util::Name;
-use crate::util::net::Destination;
+use crate::util::net::{Destination, Protocol};
 
 /// All that a node has counted. It is saved, so that the sums go on after a restart.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -68,23 +69,19 @@ pub struct Found<'a> {
 
 impl Ledger {
     /// The groups that tell whether the counts of these flows have started again.
-    pub fn groups_in_doubt(&self, flows: &BTreeMap<FlowKey, Flow>) -> Vec<u32> {
-        let may_be_large = |flow: &Flow| match flow.action {
-            Action::Group(id) => {
-                self.groups.get(&id).is_none_or(|group| group.backends == Backends::TooMany)
-            }
-            Action::Reject | Action::Other => false,
-        };
+    pub fn groups_in_doubt(&self, flows: &BTreeMap<FlowKey, Flow>, scene: Scene) -> Vec<u32> {
+        let in_doubt = flows.iter().filter(|&(key, flow)| {
+            self.readings.flows.get(key).is_some_and(|earlier| is_in_doubt(earlier, flow))
+        });
+        let located = in_doubt.map(|(key, flow)| (key.destination, flow));
         let mut groups = Vec::new();
-        for (key, flow) in flows {
+        lookup::for_each_served(located, scene.node, scene.inputs, |_, served, flow| {
             if let Action::Group(id) = flow.action
-                && let Some(earlier) = self.readings.flows.get(key)
-                && is_in_doubt(earlier, flow)
-                && !may_be_large(earlier)
+                && Backends::new(served, flow, scene) != Backends::TooMany
             {
                 groups.push(id);
             }
-        }
+        });
         groups
     }
 
@@ -96,70 +93,83 @@ impl Ledger {
         expected: impl Fn(&Name, &FlowKey, &Flow) -> Option<Backends>,
         scene: Scene,
     ) -> Vec<u32> {
-        self.forget_replaced_groups(filters, found);
+        self.forget(self.readings.gone(filters, found), found);
         let mut increments = Vec::new();
-        for (key, counts) in self.readings.update_flows(filters, found, buckets) {
-            let flow = found[&key];
-            let group = match flow.action {
-                Action::Group(group) if !self.readings.has_affinity(&key) => Some(group),
+        for (key, counts) in self.readings.update_flows(found, buckets) {
+            let group_id = match found[&key].action {
+                Action::Group(id) if !self.readings.has_affinity(&key) => Some(id),
                 Action::Group(_) | Action::Reject | Action::Other => None,
             };
-            let is_known =
-                |id| self.groups.get(&id).is_some_and(|group| group.backends != Backends::Unknown);
-            if counts != Counts::default() || !group.is_none_or(is_known) {
-                increments.push((key.destination, (key, counts, group)));
+            let needs_backends =
+                |id| self.groups.get(&id).is_none_or(|group| group.backends == Backends::Unknown);
+            if counts != Counts::default() || group_id.is_some_and(needs_backends) {
+                increments.push((key.destination, (key, counts, group_id)));
             }
         }
 
         let mut used_groups = BTreeSet::new();
         let Scene { node, inputs, now, .. } = scene;
-        lookup::for_each_served(increments, node, inputs, |model, served, (key, counts, group)| {
-            self.totals.add(counted_port(model, served, key.destination), counts, now);
-            let Some(id) = group else { return };
-            let flow = &found[&key];
-            let group = self.groups.entry(id).or_insert_with(|| Group {
-                service: model.name.clone(),
-                backends: Backends::Unknown,
-                buckets: None,
-                connections: 0,
-            });
-            group.connections += counts.connections;
-            if group.service != *model.name && group.backends != Backends::TooMany {
-                group.backends = Backends::Shared;
-            }
-            if group.backends == Backends::Unknown {
-                group.backends = expected(model.name, &key, flow)
-                    .unwrap_or_else(|| Backends::new(served, flow, scene));
-            }
-            used_groups.insert(id);
-        });
+        lookup::for_each_served(
+            increments,
+            node,
+            inputs,
+            |model, served, (key, counts, group_id)| {
+                self.totals.add(counted_port(model, served, key.destination), counts, now);
+                let Some(id) = group_id else { return };
+                let flow = &found[&key];
+                let group = self.groups.entry(id).or_insert_with(|| Group {
+                    service: model.name.clone(),
+                    backends: Backends::Unknown,
+                    buckets: None,
+                    connections: 0,
+                });
+                group.connections += counts.connections;
+                if group.service != *model.name && group.backends != Backends::TooMany {
+                    group.backends = Backends::Shared;
+                }
+                if group.backends == Backends::Unknown {
+                    group.backends = expected(model.name, &key, flow)
+                        .unwrap_or_else(|| Backends::new(served, flow, scene));
+                }
+                used_groups.insert(id);
+            },
+        );
         used_groups.retain(|id| matches!(self.groups[id].backends, Backends::Known(_)));
         used_groups.into_iter().collect()
     }
 
-    /// ovn-controller gives a group's number to another once no flow leads to it.
-    fn forget_replaced_groups(&mut self, filters: &[Filter], found: &BTreeMap<FlowKey, Flow>) {
+    /// Forgets the flows that are gone, and the groups to which no unchanged flow leads. ovn-controller gives the
+    /// numbers of those to other groups.
+    fn forget(&mut self, gone: Vec<FlowKey>, found: &BTreeMap<FlowKey, Flow>) {
+        let flows = &mut self.readings.flows;
+        for key in &gone {
+            flows.remove(key);
+        }
+        let is_replaced = |key: &FlowKey| match (flows.get(key), found.get(key)) {
+            (Some(earlier), Some(flow)) => {
+                flow.cookie != earlier.cookie
+                    || flow.action != earlier.action
+                    || flow.packets < earlier.packets
+            }
+            _ => false,
+        };
+        if gone.is_empty() && !found.keys().any(is_replaced) {
+            return;
+        }
         let mut kept = BTreeSet::new();
-        for (key, earlier) in &self.readings.flows {
-            let is_unchanged = match found.get(key) {
-                Some(flow) => {
-                    (flow.cookie, flow.action) == (earlier.cookie, earlier.action)
-                        && flow.packets >= earlier.packets
-                }
-                None => !filters.iter().any(|filter| filter.covers(key)),
-            };
-            if let Action::Group(group) = earlier.action
-                && is_unchanged
+        for (key, flow) in flows.iter() {
+            if let Action::Group(id) = flow.action
+                && !is_replaced(key)
             {
-                kept.insert(group);
+                kept.insert(id);
             }
         }
-        self.groups.retain(|group, _| kept.contains(group));
+        self.groups.retain(|id, _| kept.contains(id));
     }
 
     pub fn take_buckets(&mut self, found: BTreeMap<u32, Vec<u64>>, now: Timestamp) {
-        // So many connections may begin between the reads of a flow and of its group.
-        const SLACK: u64 = 100;
+        // So many connections, and a tenth more, may begin between the reads of a flow and of its group.
+        const SLACK: u64 = 10;
         for (id, buckets) in found {
             let Some(group) = self.groups.get_mut(&id) else { continue };
             let Backends::Known(backends) = &group.backends else { continue };
@@ -169,7 +179,11 @@ impl Ledger {
             let earlier = match group.buckets.replace(buckets.clone()) {
                 Some(earlier) => earlier,
                 // The group has counted for a flow that is gone, which may have been another Service's.
-                None if buckets.iter().sum::<u64>() > group.connections + SLACK => continue,
+                None if buckets.iter().sum::<u64>()
+                    > group.connections + group.connections / 10 + SLACK =>
+                {
+                    continue;
+                }
                 None => vec![0; buckets.len()],
             };
             for ((&backend, packets), earlier) in backends.iter().zip(buckets).zip(earlier) {
@@ -192,9 +206,18 @@ impl Ledger {
             let Counter { packets, bytes } = counter;
             let sent = Counts { packets, bytes, ..Counts::default() };
             let rejected = Counts { connections: packets, rejected: packets, ..sent };
+            let is_abort = |target: SocketAddr| {
+                key.destination.protocol == Protocol::Sctp
+                    && target.port() == CLOSED_PORT
+                    && node.addresses.contains(&target.ip())
+            };
             match key.counted {
                 Counted::ToRouter | Counted::Steered => self.totals.add(port, sent, now),
                 Counted::Rejected => self.totals.add(port, rejected, now),
+                // The host rejects SCTP by sending it to a closed port of its own (see `rules/abort_sctp.nft`).
+                Counted::NewlyTranslated(target) if is_abort(target) => {
+                    self.totals.add(port, Counts { packets: 0, bytes: 0, ..rejected }, now)
+                }
                 // What the host sends on to the cluster IP is counted there.
                 Counted::Translated(target) | Counted::NewlyTranslated(target)
                     if target.ip() == served.cluster_ip.ip() => {}

@@ -3,13 +3,17 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prometheus_client::collector::Collector;
+use prometheus_client::encoding::text::encode_registry;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::registry::Registry;
 
 use crate::rpc::traffic::{Counts, Traffic};
 use crate::util::Name;
+use crate::util::metrics::PREFIX;
 
 /// Stands for the ports that the node has no room for. No Service can have this name.
 const OVERFLOW: &str = "(others)";
@@ -43,8 +47,17 @@ const PORT_METRICS: [PortMetric; 4] = [
     },
 ];
 
+/// The sums in OpenMetrics' text, without its last line.
+pub fn encode(traffic: Arc<Traffic>) -> Result<Bytes, fmt::Error> {
+    let mut registry = Registry::with_prefix(PREFIX);
+    registry.register_collector(Box::new(TrafficMetrics(traffic)));
+    let mut text = String::new();
+    encode_registry(&mut text, &registry)?;
+    Ok(text.into())
+}
+
 #[derive(Debug)]
-pub struct TrafficMetrics(pub Arc<Traffic>);
+struct TrafficMetrics(Arc<Traffic>);
 
 impl Collector for TrafficMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {

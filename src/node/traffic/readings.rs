@@ -1,7 +1,8 @@
 //! Remembers what each counter last said, and so turns new readings into increments.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::flows::{Action, Filter, Flow, FlowKey, Stage};
@@ -34,36 +35,58 @@ pub fn is_in_doubt(earlier: &Flow, flow: &Flow) -> bool {
     earlier.cookie != flow.cookie && (1..=flow.packets).contains(&earlier.packets)
 }
 
+/// The groups that have counted all that their flows have, so that those flows started at zero with them.
+fn groups_that_explain(
+    flows: &BTreeMap<FlowKey, Flow>,
+    buckets: &BTreeMap<u32, Vec<u64>>,
+) -> BTreeSet<u32> {
+    let mut of_flows = BTreeMap::<u32, u64>::new();
+    for flow in flows.values() {
+        if let Action::Group(id) = flow.action
+            && buckets.contains_key(&id)
+        {
+            *of_flows.entry(id).or_default() += flow.packets;
+        }
+    }
+    of_flows.retain(|id, packets| *packets <= buckets[id].iter().sum());
+    of_flows.into_keys().collect()
+}
+
 impl Readings {
     /// Whether a flow needs a reading. The successor of a used flow does even while it is unused.
     pub fn needs(&self, key: &FlowKey, flow: &Flow) -> bool {
         flow.packets > 0 || self.flows.contains_key(key)
     }
 
-    /// Takes in what a read with `filters` has found, and returns what each of those flows has counted since the last.
+    /// The flows that a read with `filters` shows to be gone.
+    pub fn gone(&self, filters: &[Filter], found: &BTreeMap<FlowKey, Flow>) -> Vec<FlowKey> {
+        let searches =
+            filters.iter().filter(|filter| !matches!(filter, Filter::Cookie(_))).collect_vec();
+        if searches.is_empty() {
+            return Vec::new();
+        }
+        let is_gone = |key: &&FlowKey| {
+            searches.iter().any(|filter| filter.proves_gone(key)) && !found.contains_key(key)
+        };
+        self.flows.keys().filter(is_gone).copied().collect()
+    }
+
+    /// Takes in the flows that a read has found, and returns what each has counted since the last.
     /// `buckets` has the groups of the flows that are [in doubt](is_in_doubt).
     pub fn update_flows(
         &mut self,
-        filters: &[Filter],
         found: &BTreeMap<FlowKey, Flow>,
         buckets: &BTreeMap<u32, Vec<u64>>,
     ) -> Vec<(FlowKey, Counts)> {
-        self.flows.retain(|key, _| {
-            found.contains_key(key) || !filters.iter().any(|filter| filter.covers(key))
-        });
+        let restarted_groups = groups_that_explain(found, buckets);
         let mut increments = Vec::new();
         // A VIP's affinity check sorts before its balancing flow.
         for (&key, &flow) in found {
-            let goes_on = |earlier: &Flow| {
-                let is_new_by_group = match flow.action {
-                    Action::Group(id) if is_in_doubt(earlier, &flow) => {
-                        buckets.get(&id).is_some_and(|buckets| flow.packets <= buckets.iter().sum())
-                    }
-                    Action::Group(_) | Action::Reject | Action::Other => false,
-                };
-                earlier.packets <= flow.packets && !is_new_by_group
+            let has_restarted = |earlier: &Flow| match flow.action {
+                Action::Group(id) if is_in_doubt(earlier, &flow) => restarted_groups.contains(&id),
+                Action::Group(_) | Action::Reject | Action::Other => flow.packets < earlier.packets,
             };
-            let earlier = self.flows.insert(key, flow).filter(goes_on);
+            let earlier = self.flows.insert(key, flow).filter(|earlier| !has_restarted(earlier));
             let packets = flow.packets - earlier.map_or(0, |earlier| earlier.packets);
             let bytes = flow.bytes.saturating_sub(earlier.map_or(0, |earlier| earlier.bytes));
             let counts = match key.stage {

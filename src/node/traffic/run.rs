@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use bytes::Bytes;
 use futures::future::OptionFuture;
 use k8s_openapi::jiff::Timestamp;
 use tokio::sync::mpsc::Receiver;
@@ -16,6 +17,7 @@ use tokio::time::{Instant, timeout};
 use super::bridge::Bridge;
 use super::flows::{Filter, Flow, FlowKey, Stage};
 use super::ledger::{Backends, Found, Ledger, Scene};
+use super::metrics;
 use super::totals::Totals;
 use super::watches::{MAX_WATCHED_FLOWS, Outdated, Watches, filters_for};
 use crate::node::nft::counters::{self, TrafficTable};
@@ -35,7 +37,14 @@ const READ_TIMEOUT: Duration = Duration::from_secs(3);
 const TIME_PARTS: u32 = 20;
 const BURST: Duration = Duration::from_secs(1);
 
-pub type TrafficRequest = oneshot::Sender<Result<Arc<Traffic>, String>>;
+pub type TrafficRequest = oneshot::Sender<Result<TrafficReport, String>>;
+
+/// The sums as of the last full read. A clone costs nothing, however many ask.
+#[derive(Clone)]
+pub struct TrafficReport {
+    pub traffic: Arc<Traffic>,
+    pub metrics: Bytes,
+}
 
 struct Counting<'a> {
     agent: &'a NodeAgent<'a>,
@@ -49,8 +58,8 @@ struct Counting<'a> {
     /// Whether the ledger has what the counters said when the sums were zero.
     has_baseline: bool,
     file: StateFile<Ledger>,
-    read_at: Timestamp,
-    problem: Option<String>,
+    /// There is none until the counters have been read, because saved sums may be behind those last given out.
+    report: Result<TrafficReport, String>,
     full_reads: TimeBudget,
 }
 
@@ -72,8 +81,7 @@ pub async fn run(
         has_baseline: saved.is_some(),
         ledger: saved.unwrap_or_default(),
         file,
-        read_at: Timestamp::now(),
-        problem: Some("it has not listed the cluster".into()),
+        report: Err("it has not listed the cluster".into()),
         full_reads: TimeBudget::new(TIME_PARTS, BURST),
     };
     let informer = agent.informer;
@@ -94,8 +102,9 @@ pub async fn run(
             () = sleep_until_some(counting.watches.next_poll()) => counting.poll().await,
             () = sleep_until_some(counting.file.next_save()) => {}
             Some(reply) = requests.recv() => {
-                counting.read_all().await;
-                agent.log("traffic", counting.problem.clone().map(anyhow::Error::msg));
+                if counting.full_reads.delay().is_zero() {
+                    agent.log("traffic", counting.read_all().await.err());
+                }
                 counting.answer(reply);
             }
         }
@@ -117,29 +126,23 @@ pub async fn stay_off(
 
 impl Counting<'_> {
     fn answer(&self, reply: TrafficRequest) {
-        let traffic =
-            Traffic { problem: self.problem.clone(), ..self.ledger.totals.report(self.read_at) };
-        reply.send(Ok(Arc::new(traffic))).ok();
+        reply.send(self.report.clone()).ok();
     }
 
-    /// The writer is about to catch up with all that has changed while the agent was down.
+    /// Reads all counters, and watches the flows that the changes during the agent's absence will replace.
     async fn start(&mut self) {
-        self.read_all().await;
+        // Open vSwitch may be starting too, and a lasting failure shows at the first scrape.
+        self.read_all().await.ok();
         self.watch_outdated_flows(self.ledger.readings.flows.keys().copied().collect());
     }
 
-    async fn read_all(&mut self) {
-        if !self.full_reads.delay().is_zero() {
-            return;
-        }
+    async fn read_all(&mut self) -> anyhow::Result<()> {
         let start = Instant::now();
         let of_host = timeout(READ_TIMEOUT, self.read_host()).await;
         let of_host = of_host.unwrap_or_else(|_| Err(anyhow!("nft does not end")));
         let of_bridge =
             self.read_flows(&[Filter::Packets, Filter::NewConnections], &BTreeSet::new()).await;
-        // A read that has timed out has cost nothing, and the next must soon tell whether that is over.
-        self.full_reads.spend(start.elapsed().min(BURST / 2));
-        self.read_at = Timestamp::now();
+        let has_caught_up = self.report.is_ok() || of_bridge.is_ok();
         if !self.has_baseline {
             // What was counted before is of an unknown time, and would look like a burst.
             self.ledger.totals = Totals::default();
@@ -148,14 +151,28 @@ impl Counting<'_> {
         if self.has_baseline {
             self.file.mark_dirty();
         }
-        let state = self.agent.informer.state();
-        self.ledger.totals.prune(|name| state.services.object(name).is_some(), self.read_at);
-
         let outcome = of_bridge
             .context("cannot read the traffic counters of Open vSwitch")
             .and(of_host.context("cannot read the host's traffic counters"));
-        self.problem = outcome.err().map(|error| format!("{error:#}"));
-        self.agent.metrics.traffic_read_failures.inc_by(self.problem.is_some().into());
+        let problem = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        self.agent.metrics.traffic_read_failures.inc_by(problem.is_some().into());
+        self.report = match problem {
+            Some(problem) if !has_caught_up => Err(problem),
+            problem => self.new_report(problem),
+        };
+        // Waiting in vain costs nothing, and the next read must soon tell whether that is over.
+        let cost = if outcome.is_ok() { start.elapsed() } else { start.elapsed().min(BURST / 2) };
+        self.full_reads.spend(cost);
+        outcome
+    }
+
+    fn new_report(&mut self, problem: Option<String>) -> Result<TrafficReport, String> {
+        let now = Timestamp::now();
+        let state = self.agent.informer.state();
+        self.ledger.totals.prune(|name| state.services.object(name).is_some(), now);
+        let traffic = Arc::new(Traffic { problem, ..self.ledger.totals.report(now) });
+        let metrics = metrics::encode(traffic.clone()).map_err(|error| error.to_string())?;
+        Ok(TrafficReport { traffic, metrics })
     }
 
     async fn read_host(&mut self) -> anyhow::Result<()> {
@@ -181,7 +198,9 @@ impl Counting<'_> {
             };
             let found =
                 bridge.flows(filters, |key, flow| self.ledger.readings.needs(key, flow)).await?;
-            let buckets = &bridge.buckets(&self.ledger.groups_in_doubt(&found)).await?;
+            let in_doubt =
+                self.with_scene(|ledger, _, scene| ledger.groups_in_doubt(&found, scene));
+            let buckets = &bridge.buckets(&in_doubt.unwrap_or_default()).await?;
             let groups = self.with_scene(|ledger, watches, scene| {
                 let expected = |name: &Name, key: &FlowKey, flow: &Flow| match watches
                     .expected(name, key, flow)
@@ -219,6 +238,7 @@ impl Counting<'_> {
         let mut filters = Vec::new();
         for &name in &changed {
             let searches = self.searches_for(name);
+            // Without a search, at least the flows that are known to be in use are read.
             if searches.is_empty() && filters.len() < MAX_WATCHED_FLOWS {
                 let known = self.known_flows(name).into_iter();
                 filters.extend(

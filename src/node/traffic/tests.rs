@@ -149,7 +149,7 @@ impl Node {
         let only = |asked: Vec<u32>| {
             groups.clone().into_iter().filter(|(id, _)| asked.contains(id)).collect()
         };
-        let buckets = &only(self.ledger.groups_in_doubt(&flows));
+        let buckets = &only(self.ledger.groups_in_doubt(&flows, Self::scene(&self.cluster)));
         let found = Found { filters: &[Filter::NewConnections], flows: &flows, buckets };
         let used = self.ledger.take_flows(found, |_, _, _| None, Self::scene(&self.cluster));
         self.ledger.take_buckets(only(used), NOW);
@@ -179,6 +179,11 @@ fn a_sum_goes_on_however_its_flow_is_replaced() {
         ("a successor with fewer", vec![(VIP, 2, 3, &[1, 2])], "13 0 0 [5 8]"),
         ("a successor with more", vec![(VIP, 2, 30, &[10, 20])], "40 0 0 [14 26]"),
         ("an overwritten flow", vec![(VIP, 2, 13, &[1, 2])], "13 0 0 [5 8]"),
+        (
+            "overwritten, beside a busy NodePort",
+            vec![(VIP, 2, 11, &[20, 21]), ("172.18.0.1:30080", 3, 40, &[20, 21])],
+            "51 0 0 [24 27]",
+        ),
         ("a restart of Open vSwitch", vec![(VIP, 1, 3, &[1, 2])], "13 0 0 [5 8]"),
         ("no flow", vec![], "10 0 0 [4 6]"),
         ("no backend", vec![(VIP, 2, 3, &[])], "13 3 0 [4 6]"),

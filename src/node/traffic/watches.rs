@@ -1,8 +1,8 @@
 //! Decides which flows to read while a Service's backends change.
 //!
 //! ovn-controller deletes a VIP's flow when its backends change, and Open vSwitch tells nobody its last count. So the
-//! flow is read as soon as the change is known, which is before the writer's transaction is sent, and then again and again until it has been replaced. This runs beside
-//! the writer, and never holds it up.
+//! flow is read as soon as the change is known, and then again and again until it has been replaced. These reads race
+//! with OVN, since the writer never waits for them. The first is sent no later than the writer's transaction.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

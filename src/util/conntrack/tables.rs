@@ -1,16 +1,13 @@
-//! Reads and prunes the tables of tracked connections: the kernel's, and that of Open vSwitch's userspace datapath.
+//! Reads both tables through the programs that print them.
 
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use itertools::Itertools;
 
-use super::command::{for_each_line, run_line};
-use super::ovs::OpenVswitch;
+use crate::util::command::for_each_line;
+use crate::util::ovs::OpenVswitch;
 
-const USERSPACE_DATAPATH: &str = "netdev@ovs-netdev";
-/// The most unanswered connections that are read at once. A flood of SYNs can leave far more.
-const MAX_UNANSWERED: usize = 65_536;
+pub(super) const USERSPACE_DATAPATH: &str = "netdev@ovs-netdev";
 
 /// A TCP connection that has not been closed.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -26,30 +23,6 @@ pub struct Tuple {
     pub destination: SocketAddr,
 }
 
-/// A TCP connection for which this node has chosen a target, and whose SYN has had no answer.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Unanswered {
-    pub original: Tuple,
-    pub target: SocketAddr,
-    pub table: Table,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Table {
-    Kernel,
-    Userspace { zone: u16 },
-}
-
-impl Unanswered {
-    fn parse(line: &str, table: Table) -> Option<Self> {
-        if !line.contains("SYN_SENT") {
-            return None;
-        }
-        let connection = TcpConnection::parse(line).filter(TcpConnection::has_dnat)?;
-        Some(Self { original: connection.original, target: connection.reply.source, table })
-    }
-}
-
 impl TcpConnection {
     /// Whether this node has chosen a backend for the connection.
     pub fn has_dnat(&self) -> bool {
@@ -60,7 +33,7 @@ impl TcpConnection {
         self.reply.destination.ip() != self.original.source.ip()
     }
 
-    fn parse(line: &str) -> Option<Self> {
+    pub(super) fn parse(line: &str) -> Option<Self> {
         let mut words = words(line);
         if words.next() != Some("tcp") {
             return None;
@@ -103,72 +76,6 @@ pub async fn for_each_tcp_connection(
     for_each_line("conntrack", &["-L", "-p", "tcp"], take_line).await
 }
 
-pub async fn unanswered(ovs: &OpenVswitch) -> anyhow::Result<Vec<Unanswered>> {
-    let mut all = Vec::new();
-    let mut take = |line: &str, table| {
-        if all.len() < MAX_UNANSWERED {
-            all.extend(Unanswered::parse(line, table));
-        }
-    };
-    if has_userspace_datapath(ovs).await? {
-        for_each_in_userspace(ovs, |line| take(line, Table::Userspace { zone: zone_in(line) }))
-            .await?;
-    }
-    let only_unanswered = ["-L", "-p", "tcp", "--state", "SYN_SENT"];
-    for_each_line("conntrack", &only_unanswered, |line| take(line, Table::Kernel)).await?;
-    Ok(all)
-}
-
-/// Open vSwitch leaves zone 0 out.
-fn zone_in(line: &str) -> u16 {
-    words(line).find_map(|word| word.strip_prefix("zone=")?.parse().ok()).unwrap_or(0)
-}
-
-pub async fn delete_unanswered(
-    ovs: &OpenVswitch,
-    connections: &[Unanswered],
-) -> anyhow::Result<()> {
-    let mut kernel_commands = BTreeSet::new();
-    let mut flushes = Vec::new();
-    for &Unanswered { original, target, table } in connections {
-        match table {
-            // `conntrack` reads the whole table for each command, so one serves all clients of a target.
-            Table::Kernel => {
-                let Tuple { destination, .. } = original;
-                kernel_commands.insert(format!(
-                    "-D -p tcp --state SYN_SENT -d {} --dport {} -r {} --reply-port-src {}\n",
-                    destination.ip(),
-                    destination.port(),
-                    target.ip(),
-                    target.port()
-                ));
-            }
-            Table::Userspace { zone } => flushes.push(flush_arguments(zone, original)),
-        }
-    }
-    if !kernel_commands.is_empty() {
-        run_line("conntrack -R -", &String::from_iter(kernel_commands)).await?;
-    }
-    if !flushes.is_empty() {
-        // A command fails if its entry has expired meanwhile, which is as good.
-        ovs.send_commands("dpctl/flush-conntrack", flushes).await?;
-    }
-    Ok(())
-}
-
-/// The arguments that name one entry of the userspace datapath.
-fn flush_arguments(zone: u16, Tuple { source, destination }: Tuple) -> Vec<String> {
-    let field = if source.is_ipv4() { "ct_nw" } else { "ct_ipv6" };
-    let tuple = format!(
-        "{field}_src={},{field}_dst={},ct_nw_proto=6,ct_tp_src={},ct_tp_dst={}",
-        source.ip(),
-        destination.ip(),
-        source.port(),
-        destination.port()
-    );
-    vec![USERSPACE_DATAPATH.into(), format!("zone={zone}"), tuple]
-}
-
 /// Goes through the entries of the table that OVN uses.
 pub async fn for_each_in_datapath(ovs: &OpenVswitch, take: impl FnMut(&str)) -> anyhow::Result<()> {
     if has_userspace_datapath(ovs).await? {
@@ -177,12 +84,15 @@ pub async fn for_each_in_datapath(ovs: &OpenVswitch, take: impl FnMut(&str)) -> 
     for_each_line("conntrack", &["-L"], take).await
 }
 
-async fn has_userspace_datapath(ovs: &OpenVswitch) -> anyhow::Result<bool> {
+pub(super) async fn has_userspace_datapath(ovs: &OpenVswitch) -> anyhow::Result<bool> {
     let datapath = ovs.vsctl(&["get", "Bridge", &ovs.integration_bridge, "datapath_type"]).await?;
     Ok(datapath.trim() == "netdev")
 }
 
-async fn for_each_in_userspace(ovs: &OpenVswitch, take: impl FnMut(&str)) -> anyhow::Result<()> {
+pub(super) async fn for_each_in_userspace(
+    ovs: &OpenVswitch,
+    take: impl FnMut(&str),
+) -> anyhow::Result<()> {
     let target = format!("--target={}", ovs.control_socket()?.display());
     let dump = [&target, "dpctl/dump-conntrack", USERSPACE_DATAPATH];
     for_each_line("ovs-appctl", &dump, take).await

@@ -1,0 +1,8 @@
+//! The tables of tracked connections: the kernel's, and that of Open vSwitch's userspace datapath.
+
+mod tables;
+pub mod unanswered;
+
+pub use self::tables::{
+    TcpConnection, Tuple, for_each_in_datapath, for_each_tcp_connection, words,
+};

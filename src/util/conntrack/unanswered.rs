@@ -1,0 +1,151 @@
+//! Lists and deletes the TCP connections for which this node has chosen a target, and whose SYN has had no answer.
+
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr};
+
+use nix::libc;
+use rtnetlink::packet_core::{DefaultNla, NLM_F_ACK, NetlinkBuffer};
+
+use super::tables::{
+    TcpConnection, Tuple, USERSPACE_DATAPATH, for_each_in_userspace, has_userspace_datapath, words,
+};
+use crate::util::command::for_each_line;
+use crate::util::net::Protocol;
+use crate::util::netfilter::{self, nested};
+use crate::util::ovs::OpenVswitch;
+
+/// The most that are read at once. A flood of SYNs can leave far more.
+const MAX_CONNECTIONS: usize = 65_536;
+
+// These are from `linux/netfilter/nfnetlink_conntrack.h`.
+const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16 | 2;
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_ZONE: u16 = 18;
+const CTA_TUPLE_IP: u16 = 1;
+const CTA_TUPLE_PROTO: u16 = 2;
+const CTA_IP_V4_SRC: u16 = 1;
+const CTA_IP_V4_DST: u16 = 2;
+const CTA_IP_V6_SRC: u16 = 3;
+const CTA_IP_V6_DST: u16 = 4;
+const CTA_PROTO_NUM: u16 = 1;
+const CTA_PROTO_SRC_PORT: u16 = 2;
+const CTA_PROTO_DST_PORT: u16 = 3;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Unanswered {
+    pub original: Tuple,
+    pub target: SocketAddr,
+    pub zone: u16,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Table {
+    Kernel,
+    Userspace,
+}
+
+impl Unanswered {
+    fn parse(line: &str) -> Option<Self> {
+        if !line.contains("SYN_SENT") {
+            return None;
+        }
+        let connection = TcpConnection::parse(line).filter(TcpConnection::has_dnat)?;
+        // Both programs leave zone 0 out.
+        let zone =
+            words(line).find_map(|word| word.strip_prefix("zone=")?.parse().ok()).unwrap_or(0);
+        Some(Self { original: connection.original, target: connection.reply.source, zone })
+    }
+
+    fn kernel_request(&self) -> Vec<u8> {
+        let Tuple { source, destination } = self.original;
+        let (family, source_kind, destination_kind) = match source {
+            SocketAddr::V4(_) => (libc::AF_INET, CTA_IP_V4_SRC, CTA_IP_V4_DST),
+            SocketAddr::V6(_) => (libc::AF_INET6, CTA_IP_V6_SRC, CTA_IP_V6_DST),
+        };
+        let address = |kind, address| match address {
+            IpAddr::V4(address) => DefaultNla::new(kind, address.octets().into()),
+            IpAddr::V6(address) => DefaultNla::new(kind, address.octets().into()),
+        };
+        let number = |kind, number: u16| DefaultNla::new(kind, number.to_be_bytes().into());
+        let addresses =
+            [address(source_kind, source.ip()), address(destination_kind, destination.ip())];
+        let ports = [
+            DefaultNla::new(CTA_PROTO_NUM, vec![Protocol::Tcp.number()]),
+            number(CTA_PROTO_SRC_PORT, source.port()),
+            number(CTA_PROTO_DST_PORT, destination.port()),
+        ];
+        let tuple = [nested(CTA_TUPLE_IP, &addresses), nested(CTA_TUPLE_PROTO, &ports)];
+        let mut attributes = vec![nested(CTA_TUPLE_ORIG, &tuple)];
+        // A kernel without zones refuses even zone 0.
+        if self.zone != 0 {
+            attributes.push(number(CTA_ZONE, self.zone));
+        }
+        netfilter::request(DELETE, NLM_F_ACK, family, &attributes)
+    }
+
+    fn flush_arguments(&self) -> Vec<String> {
+        let Tuple { source, destination } = self.original;
+        let field = if source.is_ipv4() { "ct_nw" } else { "ct_ipv6" };
+        let tuple = format!(
+            "{field}_src={},{field}_dst={},ct_nw_proto=6,ct_tp_src={},ct_tp_dst={}",
+            source.ip(),
+            destination.ip(),
+            source.port(),
+            destination.port()
+        );
+        vec![USERSPACE_DATAPATH.into(), format!("zone={}", self.zone), tuple]
+    }
+}
+
+impl Table {
+    pub async fn list(self, ovs: &OpenVswitch) -> anyhow::Result<Vec<Unanswered>> {
+        let mut all = Vec::new();
+        let take = |line: &str| {
+            if all.len() < MAX_CONNECTIONS {
+                all.extend(Unanswered::parse(line));
+            }
+        };
+        match self {
+            Self::Kernel => {
+                for_each_line("conntrack", &["-L", "-p", "tcp", "--state", "SYN_SENT"], take)
+                    .await?
+            }
+            Self::Userspace if has_userspace_datapath(ovs).await? => {
+                for_each_in_userspace(ovs, take).await?
+            }
+            Self::Userspace => {}
+        }
+        Ok(all)
+    }
+
+    /// An entry that has expired meanwhile is no error.
+    pub async fn delete(self, ovs: &OpenVswitch, connections: &[Unanswered]) -> anyhow::Result<()> {
+        if connections.is_empty() {
+            return Ok(());
+        }
+        match self {
+            Self::Kernel => {
+                let requests = connections.iter().map(Unanswered::kernel_request).collect();
+                Ok(tokio::task::spawn_blocking(|| send_to_kernel(requests)).await??)
+            }
+            Self::Userspace => {
+                let arguments = connections.iter().map(Unanswered::flush_arguments).collect();
+                ovs.send_commands("dpctl/flush-conntrack", arguments).await
+            }
+        }
+    }
+}
+
+fn send_to_kernel(requests: Vec<Vec<u8>>) -> io::Result<()> {
+    let mut socket = netfilter::socket()?;
+    let mut reply = [0; 512];
+    for request in requests {
+        socket.write_all(&request)?;
+        let size = socket.read(&mut reply)?;
+        let reply = &reply[..size];
+        netfilter::has_found(
+            NetlinkBuffer::new_checked(&reply).map_err(io::Error::other)?.payload(),
+        )?;
+    }
+    Ok(())
+}
