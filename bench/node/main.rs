@@ -34,7 +34,7 @@ const STEPS: [(&str, Step); 14] = [
     ("few", with_few_services),
     ("load", load),
     ("agent", |api| measure(api, Kind::Agent(&[]))),
-    ("scrapes", |_| scrapes::report_costs()),
+    ("scrapes", scrapes::report_costs),
     ("on-demand", |api| measure(api, Kind::Agent(on_demand::FLAGS))),
     ("cold-connections", on_demand::report_cold_connections),
     ("curve", |_| on_demand::report_curve()),

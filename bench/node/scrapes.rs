@@ -1,19 +1,24 @@
 //! What reading the traffic counters costs a node that has rows for every Service.
 
 use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 
 use crate::proxy::{Kind, Proxy};
 use crate::report::report;
 use crate::support::*;
-use crate::{NODES, SERVICES, host};
+use crate::{NODES, SERVICES, changes, host};
 
 const INTERVAL: Duration = Duration::from_secs(15);
+/// Only some scrapes read all flows, and those cost the most.
+const SCRAPES: usize = 10;
+const STATE_DIR: &str = "/run/scraped-agent";
 
-pub fn report_costs() {
-    let proxy = Proxy::start_cold(Kind::Agent(&[]));
+pub fn report_costs(api: &Api) {
+    // The sums of an earlier run would pass for this one's.
+    std::fs::remove_dir_all(STATE_DIR).ok();
+    let proxy = Proxy::start_cold(Kind::Agent(&["--state-dir", STATE_DIR]));
     let services = workload::services(SERVICES, NODES).filter(|object| object["kind"] == "Service");
     let addresses = services
         .map(|service| service["spec"]["clusterIPs"][0].as_str().unwrap().to_owned())
@@ -27,21 +32,18 @@ pub fn report_costs() {
             .enumerate()
             .filter(|(number, _)| number * 7_919 % SERVICES < SERVICES * percent / 100);
         let chosen = chosen.map(|(_, address)| address.as_str()).collect_vec();
+        // The first scrapes find all those Services new.
+        connect_to_each(&chosen);
+        until("the Services to be counted", || {
+            proxy.series("service_connections_total") >= chosen.len()
+        });
         let mut costs = Vec::new();
-        for _ in 0..=setting("RUNS", 3) {
+        for _ in 0..SCRAPES {
+            let next = Instant::now() + INTERVAL;
             connect_to_each(&chosen);
-            std::thread::sleep(INTERVAL);
+            std::thread::sleep(next.saturating_duration_since(Instant::now()));
             costs.push(cost_of_scrape(&proxy));
         }
-        // The first scrape finds all those Services new.
-        report(
-            &format!("{percent}% in use: the first scrape, ms of CPU"),
-            [costs.remove(0).iter().sum()],
-        );
-        report(
-            &format!("{percent}% in use: ports counted"),
-            [proxy.series("service_connections_total") as f64],
-        );
         report(
             &format!("{percent}% in use: a scrape, ms in the agent"),
             costs.iter().map(|[agent, _]| *agent),
@@ -50,11 +52,21 @@ pub fn report_costs() {
             &format!("{percent}% in use: a scrape, ms in ovs-vswitchd"),
             costs.iter().map(|[_, vswitchd]| *vswitchd),
         );
-        let share =
-            |cost: &[f64; 2]| cost.iter().sum::<f64>() / INTERVAL.as_millis() as f64 * 100.0;
-        report(&format!("{percent}% in use: one every 15 s, % of a core"), costs.iter().map(share));
+        report(
+            &format!("{percent}% in use: the dearest scrapes, ms"),
+            costs.iter().map(|cost| cost.iter().sum()).sorted_by(f64::total_cmp).rev().take(3),
+        );
+        let mean = costs.iter().flatten().sum::<f64>() / SCRAPES as f64;
+        report(
+            &format!("{percent}% in use: one every 15 s, % of a core"),
+            [mean / INTERVAL.as_millis() as f64 * 100.0],
+        );
     }
     host::output("ip route del 10.96.0.0/17");
+    changes::report_costs(api, &proxy);
+    drop(proxy);
+    println!("with --no-traffic-metrics");
+    changes::report_costs(api, &Proxy::start_cold(Kind::Agent(&["--no-traffic-metrics"])));
 }
 
 /// The backends do not exist, so each connection is only its SYN.

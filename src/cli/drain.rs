@@ -116,6 +116,13 @@ impl Drain {
         answer.map_err(|why| format!("no count of the connections on {}: {why:#}", self.node))
     }
 
+    async fn unmade_moves(&self, agents: &Agents) -> Option<String> {
+        match self.plan(agents).await {
+            Ok(plan) => plan.unmade_moves(),
+            Err(error) => Some(format!("{error:#}")),
+        }
+    }
+
     /// Returns what the node still has when the time runs out.
     async fn wait(&self, agents: &mut Agents, plan: &DrainPlan) -> Option<String> {
         let progress = spinner("Waiting");
@@ -123,6 +130,7 @@ impl Drain {
         let mut quiet_since = start;
         let mut quiet_time = QUIET_TIME;
         loop {
+            let is_late = start.elapsed() >= self.timeout;
             let mut remainder = match self.connections(agents).await {
                 Ok(open) => plan.remainder(&open),
                 Err(why) => {
@@ -132,26 +140,20 @@ impl Drain {
                 }
             };
             // The node's agent knows neither its BGP routes, nor the egress of another load balancer's address.
-            let is_due = quiet_since.elapsed() >= quiet_time
-                || (start.elapsed() >= self.timeout && quiet_time > QUIET_TIME);
-            if remainder.is_none() && is_due {
-                remainder = match self.plan(agents).await {
-                    Ok(now) => now.unmade_moves(),
-                    Err(error) => Some(format!("{error:#}")),
-                };
-                if remainder.is_none() {
-                    return None;
+            if remainder.is_none() && quiet_since.elapsed() >= quiet_time {
+                match self.unmade_moves(agents).await {
+                    None => return None,
+                    unmade => remainder = unmade,
                 }
                 // Each such look lists the whole cluster.
                 quiet_time = MAX_QUIET_TIME.min(quiet_time * 2);
             }
-            match remainder {
-                Some(remainder) if start.elapsed() >= self.timeout => return Some(remainder),
-                Some(remainder) => {
-                    quiet_since = Instant::now();
-                    progress.set_message(format!("Waiting, with {remainder}"));
+            if let Some(remainder) = remainder {
+                if is_late {
+                    return Some(remainder);
                 }
-                None => {}
+                quiet_since = Instant::now();
+                progress.set_message(format!("Waiting, with {remainder}"));
             }
             sleep(POLL_INTERVAL).await;
         }

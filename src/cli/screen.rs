@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use console::truncate_str;
 use crossterm::cursor::{Hide, MoveTo, Show};
 use crossterm::event::{Event, EventStream, KeyCode, KeyEvent, KeyModifiers};
 use crossterm::style::Print;
@@ -13,8 +14,9 @@ use crossterm::{execute, queue};
 use futures::StreamExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// The height of a terminal that does not tell its own.
+// These are the size of a terminal that does not tell its own.
 const DEFAULT_LINES: usize = 24;
+const DEFAULT_COLUMNS: usize = 80;
 
 pub struct Screen {
     events: EventStream,
@@ -62,6 +64,8 @@ impl Screen {
         let has_colour =
             anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
         let height = self.body_lines();
+        let width = terminal::size().map_or(0, |(columns, _)| usize::from(columns));
+        let width = if width == 0 { DEFAULT_COLUMNS } else { width };
         let cursor = cursor.map(|cursor| fixed_lines + cursor);
         let lines = text
             .lines()
@@ -76,11 +80,12 @@ impl Screen {
             } else {
                 anstream::adapter::strip_str(line).to_string()
             };
+            // A terminal would show a long line's last character in its last column, and so forge an address.
+            let line = format!("{marker}{line}");
             queue!(
                 frame,
                 Clear(ClearType::CurrentLine),
-                Print(marker),
-                Print(line),
+                Print(truncate_str(&line, width, "…")),
                 Print("\r\n")
             )?;
         }

@@ -23,6 +23,13 @@ const MAX_OPEN_REQUESTS: usize = 256;
 
 pub struct Bridge(FramedRead<UnixStream, LengthDelimitedCodec>);
 
+#[derive(Default)]
+pub struct Flows {
+    pub kept: BTreeMap<FlowKey, Flow>,
+    /// How many there were, with those that were not kept.
+    pub seen: usize,
+}
+
 impl Bridge {
     pub async fn connect(socket: &Path) -> anyhow::Result<Self> {
         let connecting = UnixStream::connect(socket).await;
@@ -36,16 +43,18 @@ impl Bridge {
         self.next_reply().await.ok();
     }
 
-    /// The flows of VIPs that pass these filters, and that `is_kept` accepts.
+    /// The flows of VIPs that pass these filters. Only those that `is_kept` accepts take memory.
     pub async fn flows(
         &mut self,
         filters: &[Filter],
         is_kept: impl Fn(&FlowKey, &Flow) -> bool,
-    ) -> anyhow::Result<BTreeMap<FlowKey, Flow>> {
+    ) -> anyhow::Result<Flows> {
         let requests = filters.iter().flat_map(|filter| filter.requests()).collect_vec();
-        let mut flows = BTreeMap::new();
+        let mut flows = Flows::default();
         let take_one = |entries: &mut Bytes| {
-            flows.extend(take_flow(entries)?.filter(|(key, flow)| is_kept(key, flow)));
+            let flow = take_flow(entries)?;
+            flows.seen += usize::from(flow.is_some());
+            flows.kept.extend(flow.filter(|(key, flow)| is_kept(key, flow)));
             Ok(())
         };
         self.ask(&requests, take_one).await?;

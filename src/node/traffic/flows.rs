@@ -268,7 +268,7 @@ impl Match {
                     found.ct_state = value.try_get_u32()?;
                     found.ct_state_mask = value.try_get_u32()?;
                 }
-                NXM_REG0_MASKED if value[..] == [GOES_TO_NAT; 2].map(u32::to_be_bytes).concat() => {
+                NXM_REG0_MASKED if value[..] == *[GOES_TO_NAT.to_be_bytes(); 2].as_flattened() => {
                     found.goes_to_nat = true;
                 }
                 NXM_REG1_MASKED if value.ends_with(&PROTOCOL_AND_PORT.to_be_bytes()) => {

@@ -66,7 +66,9 @@ impl Collector for TrafficMetrics {
         for (port, counts) in ports {
             labelled.push((labels(&port.service, ("port", port.label())), counts));
         }
-        labelled.push((labels(&Name::global(OVERFLOW), ("port", String::new())), overflow));
+        if *overflow != Counts::default() {
+            labelled.push((labels(&Name::global(OVERFLOW), ("port", String::new())), overflow));
+        }
         for PortMetric { name, help, value } in PORT_METRICS {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
             for (labels, counts) in &labelled {

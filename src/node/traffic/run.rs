@@ -14,7 +14,7 @@ use tokio::sync::mpsc::Receiver;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout};
 
-use super::bridge::Bridge;
+use super::bridge::{Bridge, Flows};
 use super::flows::{Filter, Flow, FlowKey, Stage};
 use super::ledger::{Backends, Found, Ledger, Scene};
 use super::metrics;
@@ -36,6 +36,11 @@ const READ_TIMEOUT: Duration = Duration::from_secs(3);
 /// between. Anyone can scrape, and must not keep ovs-vswitchd busy.
 const TIME_PARTS: u32 = 20;
 const BURST: Duration = Duration::from_secs(1);
+
+/// A flow costs a dump about 2 µs, so with this pause the dumps take a fifth of a percent of a core.
+const DUMP_PAUSE_PER_FLOW: Duration = Duration::from_millis(1);
+/// Asking for one flow costs as much as this many flows of a dump.
+const COOKIE_COST_IN_FLOWS: usize = 4;
 
 pub type TrafficRequest = oneshot::Sender<Result<TrafficReport, String>>;
 
@@ -61,6 +66,9 @@ struct Counting<'a> {
     /// There is none until the counters have been read, because saved sums may be behind those last given out.
     report: Result<TrafficReport, String>,
     full_reads: TimeBudget,
+    /// How many VIPs' flows the last dump had.
+    flow_count: usize,
+    next_dump: Instant,
 }
 
 pub async fn run(
@@ -83,6 +91,8 @@ pub async fn run(
         file,
         report: Err("it has not listed the cluster".into()),
         full_reads: TimeBudget::new(TIME_PARTS, BURST),
+        flow_count: 0,
+        next_dump: Instant::now(),
     };
     let informer = agent.informer;
     let subscription = informer.subscribe();
@@ -140,8 +150,7 @@ impl Counting<'_> {
         let start = Instant::now();
         let of_host = timeout(READ_TIMEOUT, self.read_host()).await;
         let of_host = of_host.unwrap_or_else(|_| Err(anyhow!("nft does not end")));
-        let of_bridge =
-            self.read_flows(&[Filter::Packets, Filter::NewConnections], &BTreeSet::new()).await;
+        let of_bridge = self.read_bridge().await;
         let has_caught_up = self.report.is_ok() || of_bridge.is_ok();
         if !self.has_baseline {
             // What was counted before is of an unknown time, and would look like a burst.
@@ -175,6 +184,22 @@ impl Counting<'_> {
         Ok(TrafficReport { traffic, metrics })
     }
 
+    /// Reads every flow now and then, and otherwise only those that are known to be in use. A flow keeps its count, so
+    /// one that has come into use since is only found a little later.
+    async fn read_bridge(&mut self) -> anyhow::Result<()> {
+        let known = self.ledger.readings.flows.values().map(|flow| Filter::Cookie(flow.cookie));
+        let known = Vec::from_iter(known.collect::<BTreeSet<_>>());
+        if Instant::now() < self.next_dump && known.len() * COOKIE_COST_IN_FLOWS < self.flow_count {
+            return self.read_flows(&known, &BTreeSet::new()).await.map(drop);
+        }
+        self.flow_count = self
+            .read_flows(&[Filter::Packets, Filter::NewConnections], &BTreeSet::new())
+            .await?
+            .seen;
+        self.next_dump = Instant::now() + DUMP_PAUSE_PER_FLOW * self.flow_count as u32;
+        Ok(())
+    }
+
     async fn read_host(&mut self) -> anyhow::Result<()> {
         let Some(node) = self.agent.informer.state().node(self.agent.node).cloned() else {
             return Ok(());
@@ -190,13 +215,13 @@ impl Counting<'_> {
         &mut self,
         filters: &[Filter],
         changed: &BTreeSet<&Name>,
-    ) -> anyhow::Result<BTreeMap<FlowKey, Flow>> {
+    ) -> anyhow::Result<Flows> {
         let reading = async {
             let mut bridge = match self.bridge.take() {
                 Some(bridge) => bridge,
                 None => Bridge::connect(&self.socket).await?,
             };
-            let found =
+            let Flows { kept: found, seen } =
                 bridge.flows(filters, |key, flow| self.ledger.readings.needs(key, flow)).await?;
             let in_doubt =
                 self.with_scene(|ledger, _, scene| ledger.groups_in_doubt(&found, scene));
@@ -216,7 +241,7 @@ impl Counting<'_> {
             if self.has_baseline && !found.is_empty() {
                 self.file.mark_dirty();
             }
-            Ok(found)
+            Ok(Flows { kept: found, seen })
         };
         timeout(READ_TIMEOUT, reading).await.ok().context("it does not answer")?
     }
@@ -231,7 +256,7 @@ impl Counting<'_> {
             return BTreeMap::new();
         }
         let outcome = self.read_flows(filters, changed).await;
-        outcome.inspect_err(|_| self.watches.rest()).unwrap_or_default()
+        outcome.inspect_err(|_| self.watches.rest()).unwrap_or_default().kept
     }
 
     async fn follow_changes(&mut self, changed: BTreeSet<&Name>) {
