@@ -24,7 +24,7 @@ fn endpoints(service: &str, count: usize) -> Object {
 }
 
 fn has_rule(cluster: &Cluster, words: &str) -> bool {
-    cluster.hosts.on(1, "nft list ruleset").contains(words)
+    cluster.rules(1).contains(words)
 }
 
 /// The backend to which each of a hundred clients is sent at the NodePort.
@@ -108,7 +108,7 @@ fn large(ports: usize, ranges: usize, pods: usize) -> Vec<Value> {
 
 /// Whether the host has the last port of that Service.
 fn has_last_port(cluster: &Cluster, ports: usize) -> bool {
-    let tables = cluster.hosts.on(1, "nft list tables inet");
+    let tables = cluster.hosts.on(1, "nft list tables inet | grep ovn_nb_agent || true");
     let table = tables.lines().last().unwrap_or_default().trim_start_matches("table ");
     let key = format!("192.0.2.1 . tcp . {}", 999 + ports);
     cluster.hosts.on(1, &format!("nft list map {table} from_outside4 || true")).contains(&key)
@@ -124,7 +124,7 @@ fn a_service_with_many_ports_and_ranges_is_programmed_beside_others_and_through_
     assert_eq!(cluster.rules(1).matches("198.0.199.0/25").count(), 1);
     cluster.restart_agent(1);
     let tables = "table inet ovn_nb_agent\ntable inet ovn_nb_agent_large2\n".to_owned();
-    becomes(tables, || cluster.hosts.on(1, "nft list tables inet"));
+    becomes(tables, || cluster.hosts.on(1, "nft list tables inet | grep ovn_nb_agent || true"));
     assert!(has_last_port(&cluster, 500));
     assert!(!cluster.agents[0].log().contains("nftables"), "{}", cluster.agents[0].log());
 }

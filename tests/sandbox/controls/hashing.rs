@@ -31,7 +31,9 @@ fn settle_with(lab: &Lab, backend: &str, is_present: bool) {
     for family in FAMILIES {
         let target = format!("{} . 8080", family.of(backend));
         until("the hosts' rules", || {
-            on_nodes("nft list ruleset").iter().all(|rules| rules.contains(&target) == is_expected)
+            on_nodes("nft list table inet ovn_nb_agent")
+                .iter()
+                .all(|rules| rules.contains(&target) == is_expected)
         });
     }
 }
