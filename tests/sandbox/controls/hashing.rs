@@ -27,13 +27,12 @@ fn backends_of_flows(lab: &Lab, way: &Way) -> Vec<String> {
 /// Waits until `backend` is in the hosts' rules if they name backends, or until it is in none.
 fn settle_with(lab: &Lab, backend: &str, is_present: bool) {
     settle(lab);
+    let without_counters = "nft list ruleset | sed '/^table inet ovn-nb-agent-traffic/,/^}/d'";
     let is_expected = is_present && form_has("GATEWAY=local");
     for family in FAMILIES {
         let target = format!("{} . 8080", family.of(backend));
         until("the hosts' rules", || {
-            on_nodes("nft list table inet ovn_nb_agent")
-                .iter()
-                .all(|rules| rules.contains(&target) == is_expected)
+            on_nodes(without_counters).iter().all(|rules| rules.contains(&target) == is_expected)
         });
     }
 }
