@@ -15,6 +15,9 @@ pub const INGRESS: &str = "198.51.100.1 2001:db8:f::1";
 /// What a pod that reaches itself sees.
 pub const HAIRPIN: &str = "169.254.0.5 fd69::5";
 
+/// Lists a node's main table, without the counts of what it has rejected earlier.
+pub const LIST_RULES: &str = "nft list table inet ovn_nb_agent | sed '/counter packets/d'";
+
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// The sandbox's settings, and its containers' ids by their names.

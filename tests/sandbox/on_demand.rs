@@ -176,9 +176,7 @@ fn a_cold_service_answers_a_first_packet_as_a_programmed_one_does() {
     let last = services.len() as u16;
     lab.apply(services.into_iter().flat_map(with_pod).collect());
     let last_address = format!("198.51.100.{last}");
-    until("the node's rules", || {
-        sh("n1", "nft list table inet ovn_nb_agent").contains(&last_address)
-    });
+    until("the node's rules", || sh("n1", LIST_RULES).contains(&last_address));
     wait_for(&lab, last);
 
     // The references' answers also teach every host its neighbours.
@@ -243,7 +241,7 @@ fn only_the_services_without_a_connection_lose_their_rows() {
         (1..=3).flat_map(|number| with_pod(exposed(number, "TCP"))).collect_vec(),
         unused("true")
     ]);
-    until("the node's rules", || sh("n1", "nft list table inet ovn_nb_agent").contains("30003"));
+    until("the node's rules", || sh("n1", LIST_RULES).contains("30003"));
     wait_for(&lab, 4);
     let clients = [
         ("p1b", Frontend::ClusterIp),

@@ -54,7 +54,7 @@ fn a_port_of_an_external_ip_that_another_owner_has_is_translated_nowhere() {
     let lab = Lab::new();
     lab.apply(all![web().external("198.51.100.1"), pods(&["p2a"])]);
     let is_translated = || {
-        let table = sh("n1", "nft list table inet ovn_nb_agent");
+        let table = sh("n1", LIST_RULES);
         ["tcp", "udp"].map(|protocol| table.contains(&format!("198.51.100.1 . {protocol}")))
     };
     becomes([true, true], is_translated);
@@ -71,12 +71,10 @@ fn a_service_that_is_handed_back_is_steered_until_ovnkube_node_has_a_rule() {
     lab.apply(all![web().node_port(30080), pods(&["p2a"])]);
     let served = from(&Family(false).of("join1"), &["p2a"]);
     expect("outside", "192.0.2.11:30080", &served);
-    let is_steered = || sh("n1", "nft list table inet ovn_nb_agent").contains("tcp . 30080");
+    let is_steered = || sh("n1", LIST_RULES).contains("tcp . 30080");
     lab.kubectl(&format!("label service web {PROXY_LABEL}-"));
     lab.apply(all![service("marker", "10.96.0.11").handed_over().node_port(30090)]);
-    until("the node agent", || {
-        sh("n1", "nft list table inet ovn_nb_agent").contains("tcp . 30090")
-    });
+    until("the node agent", || sh("n1", LIST_RULES).contains("tcp . 30090"));
     assert!(is_steered());
     expect("outside", "192.0.2.11:30080", &served);
 

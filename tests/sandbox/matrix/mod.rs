@@ -109,7 +109,7 @@ fn node_ports_in(rules: &str, network: Network) -> Vec<usize> {
     on_nodes(rules).iter().map(count).dedup().collect()
 }
 
-const NODE_AGENTS_RULES: &str = "nft list table inet ovn_nb_agent";
+const NODE_AGENTS_RULES: &str = LIST_RULES;
 const OVNKUBES_RULES: &str = "iptables-save -t nat; ip6tables-save -t nat; \
     nft list table inet ovn-kubernetes; ovs-ofctl dump-flows --no-stats breth0 | sed 's/cookie=[^ ]*//'";
 
