@@ -25,7 +25,7 @@ use crate::settings::Settings;
 use crate::util::metrics::Metrics;
 use crate::util::{Name, Text};
 
-/// A busy node repeats its last reading for a while, so printing once may take this many.
+/// A rate needs two different readings, and a busy node repeats its last one. Printing once asks at most this often.
 const MAX_READINGS: usize = 6;
 
 /// Shows every Service with who serves it and its rates, or one Service by port, node and backend
@@ -173,10 +173,9 @@ impl Top {
         let mut scrolled: usize = 0;
         loop {
             let detail = opened.as_ref().and_then(|name| live.look(|cluster| cluster.detail(name)));
-            let overview = live.look(|cluster| cluster.overview(self.namespace.as_deref()));
-            let services = &overview.services;
-            let mut cursor =
-                services.iter().position(|row| Some(&row.service) == chosen.as_ref()).unwrap_or(0);
+            // The overview covers every Service, so it is worked out only while it is shown.
+            let mut services = Vec::new();
+            let mut cursor = 0;
             if let Some(detail) = &detail {
                 let text = detail.to_string();
                 scrolled = scrolled.min(text.lines().count().saturating_sub(screen.body_lines()));
@@ -189,11 +188,15 @@ impl Top {
                     help,
                 })?;
             } else {
+                let overview = live.look(|cluster| cluster.overview(self.namespace.as_deref()));
+                let mut names = overview.services.iter().map(|row| &row.service);
+                cursor = names.position(|name| Some(name) == chosen.as_ref()).unwrap_or(0);
                 let fixed_lines = overview.heading_lines();
                 let first = (fixed_lines + cursor + 1).saturating_sub(screen.body_lines());
                 let help = "Up, Down: choose   Enter: ports, nodes and backends   q: quit";
                 let text = &overview.to_string();
                 screen.draw(Page { text, fixed_lines, first, cursor: Some(cursor), help })?;
+                services = overview.services;
             }
 
             let key = tokio::select! {

@@ -109,12 +109,11 @@ fn node_ports_in(rules: &str, network: Network) -> Vec<usize> {
     on_nodes(rules).iter().map(count).dedup().collect()
 }
 
-const NODE_AGENTS_RULES: &str = LIST_RULES;
 const OVNKUBES_RULES: &str = "iptables-save -t nat; ip6tables-save -t nat; \
     nft list table inet ovn-kubernetes; ovs-ofctl dump-flows --no-stats breth0 | sed 's/cookie=[^ ]*//'";
 
 fn wait_for_the_agent(network: Network) {
-    becomes(vec![services(network).len()], || node_ports_in(NODE_AGENTS_RULES, network));
+    becomes(vec![services(network).len()], || node_ports_in(LIST_RULES, network));
     wait_for_nb();
     if is_on_demand() {
         wait_until_cold(network);
