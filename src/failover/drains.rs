@@ -10,8 +10,10 @@ use std::time::Duration;
 use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
 
-use crate::cluster::{Service, State, TrafficPolicy};
+use crate::cluster::{Node, Service, State, TrafficPolicy};
+use crate::ovnkube::GatewayMode;
 use crate::pools::api::{Draining, MAX_RING};
+use crate::settings::Settings;
 use crate::util::net::Family;
 use crate::util::{Name, Text};
 
@@ -87,6 +89,23 @@ pub fn next_record(
     let leaving = ring.into_iter().filter(|(node, _)| !is_entry(node));
     let latest = leaving.sorted_by_key(|&(_, end)| end).rev().take(MAX_RING).collect_vec();
     Draining { is_for_every_node: !latest.is_empty(), ring: latest.into_iter().collect() }
+}
+
+/// Why the TCP connections to a Service are reset if its addresses leave this node, or `None` if they are kept.
+pub fn why_move_resets(
+    service: &Service,
+    node: &Node,
+    settings: &Settings,
+) -> Option<&'static str> {
+    if settings.drain_time.is_zero() {
+        return Some("drainTime is 0");
+    }
+    if !service.is_served_by_agent(settings.services)
+        && node.gateway_mode() == Some(GatewayMode::Shared)
+    {
+        return Some("ovnkube serves the Service, so its packets bypass the host");
+    }
+    None
 }
 
 /// Whether something else says how long a node keeps its connections: the `drain` command's timeout, or the grace

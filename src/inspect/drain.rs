@@ -10,9 +10,9 @@ use serde::Serialize;
 use super::style::{BAD, HEADING, MAX_NAMED_NODES, NOTABLE, PLAIN, say};
 use crate::cluster::{Node, Service, State};
 use crate::egress::EgressServices;
+use crate::failover::drains::why_move_resets;
 use crate::failover::election::reachability::Reachability;
 use crate::failover::election::{Request, Role, elect};
-use crate::ovnkube::GatewayMode;
 use crate::pools::bgp::{Bgp, advertisers};
 use crate::rpc::protocol::Connections;
 use crate::services::{Inputs, Resolved, resolve};
@@ -152,10 +152,6 @@ impl Move {
         let open_connections = open.map(|open| {
             total(if duty == Duty::EgressHost { &open.egress } else { &open.incoming })
         });
-        let is_served = state
-            .services
-            .get(service)
-            .is_some_and(|service| service.is_served_by_agent(settings.services));
         let own = state.node(node);
         let is_neighbour = |other: &Text| {
             let reaches =
@@ -165,14 +161,13 @@ impl Move {
         let resets_because = match duty {
             Duty::EgressHost => Some("their source translation is on this node"),
             Duty::DirectServerReturn => None,
-            _ if settings.drain_time.is_zero() => Some("drainTime is 0"),
-            _ if !is_served && own.and_then(Node::gateway_mode) == Some(GatewayMode::Shared) => {
-                Some("ovnkube serves the Service, so its packets bypass the host")
-            }
-            _ if !nodes.iter().all(is_neighbour) => {
-                Some("packets cannot be passed from another link")
-            }
-            Duty::Announcer | Duty::BgpRoute => None,
+            Duty::Announcer | Duty::BgpRoute => match (state.services.get(service), own) {
+                _ if !nodes.iter().all(is_neighbour) => {
+                    Some("packets cannot be passed from another link")
+                }
+                (Some(service), Some(own)) => why_move_resets(service, own, settings),
+                _ => None,
+            },
         };
         Self {
             service: service.clone(),

@@ -8,12 +8,15 @@ use crate::cluster::Node;
 pub enum Drawback {
     None,
     Cordoned,
+    Drained,
     Failed,
 }
 
 pub fn drawback(node: &Node, verdict: Verdict) -> Drawback {
     if !verdict.keeps_addresses() {
         Drawback::Failed
+    } else if node.is_drained() {
+        Drawback::Drained
     } else if node.cordoned {
         Drawback::Cordoned
     } else {

@@ -17,8 +17,9 @@ use crate::util::Name;
 
 /// Gives each request its host and that host's standbys.
 ///
-/// A host stays while it remains a candidate, unless it is ejected, out of service, cordoned or split
-/// from its endpoints, and another is not. An announcer also gives way to a node that its advertisements prefer.
+/// A host stays while it remains a candidate, unless it is ejected, out of service, drained or split from its
+/// endpoints, and another is not. A cordoned host gives way if that resets no connection. An announcer also gives way
+/// to a node that its advertisements prefer.
 /// Among the most preferred candidates, a vacancy goes to the first standby, which may be acting already. Failing
 /// that, it goes to the one that MetalLB would choose, or else to that with the fewest groups, and then by name.
 pub fn elect<'a>(
@@ -110,7 +111,14 @@ impl<'a> Group<'a> {
         }
         let best = group.usable(verdict).map(|(name, node)| drawback(node, verdict(name))).min();
         let is_frozen = group.met.iter().any(|request| request.is_frozen);
-        let always_tolerated = if is_frozen { Drawback::Cordoned } else { Drawback::None };
+        let always_tolerated = if is_frozen {
+            Drawback::Drained
+        } else if group.met.iter().any(|request| request.move_resets) {
+            // A cordon only keeps new pods away, and the node may go on working for days.
+            Drawback::Cordoned
+        } else {
+            Drawback::None
+        };
         let tolerated = best.unwrap_or(Drawback::Failed).max(always_tolerated);
         let needed_preference = if is_frozen { 0 } else { group.preference_to_stay(verdict) };
         let stays = |host: &&str| {

@@ -58,6 +58,7 @@ impl<'a> Outcome<'a> {
                 None if drawback(node, verdict) <= hosts_drawback => continue,
                 None if verdict == Verdict::Ejected => Rejection::Ejected,
                 None if verdict == Verdict::OutOfService => Rejection::NotServing,
+                None if node.is_drained() => Rejection::Drained,
                 None => Rejection::Cordoned,
             };
             rejected.nodes.entry(why).or_default().push(name);
@@ -78,6 +79,7 @@ impl<'a> Outcome<'a> {
             Verdict::Ejected => Rejection::Ejected,
             Verdict::OutOfService => Rejection::NotServing,
             _ if self.is_split_off(former, state) => Rejection::SplitOff,
+            _ if node.is_drained() => Rejection::Drained,
             _ if node.cordoned => Rejection::Cordoned,
             _ if node.is_spreading() => Rejection::Spreading,
             _ if self.prefers_host_to(former, state) => Rejection::LessPreferred,

@@ -14,11 +14,12 @@ use super::preference::{BestWeights, Preference};
 use super::verdict::Verdict;
 use crate::cluster::{Node, Service, State};
 use crate::egress::{self, EgressServices};
+use crate::failover::drains::why_move_resets;
 use crate::kube::Selector;
 use crate::pools::api::PoolApi;
 use crate::services::{Endpoints, is_frozen_for_addresses};
 use crate::settings::Settings;
-use crate::util::net::Family;
+use crate::util::net::{Family, Protocol};
 use crate::util::{Name, Text};
 
 /// Announcing goes first, so that an egress selector which no node meets takes no address down.
@@ -38,6 +39,8 @@ pub struct Request<'a> {
     pub(super) addresses: Vec<IpAddr>,
     /// A frozen Service keeps its node while that works, and then follows its sharers.
     pub(super) is_frozen: bool,
+    /// Whether open connections are reset if the role leaves its current node.
+    pub(super) move_resets: bool,
     /// A node must match one selector of each list.
     selectors: Vec<Vec<&'a Selector>>,
     /// A label that every node counts as having.
@@ -121,6 +124,8 @@ impl<'a> Request<'a> {
             created: service.created,
             addresses: model.sources.clone(),
             is_frozen: false,
+            // The source translation of the connections is on the host.
+            move_resets: model.recorded_host.is_some(),
             selectors,
             eligibility: eligibility.clone(),
             announces: if routed.is_some() { Some(PoolApi::MetalLb) } else { None },
@@ -188,6 +193,7 @@ impl<'a> Request<'a> {
             failover_order: &service.failover_order,
             created: service.created,
             is_frozen,
+            move_resets: new_announcer_resets(service, state, settings),
             selectors,
             lacks_selectors,
             eligibility: eligibility.clone(),
@@ -247,6 +253,15 @@ impl<'a> Request<'a> {
         }
         None
     }
+}
+
+fn new_announcer_resets(service: &Service, state: &State, settings: &Settings) -> bool {
+    let Some(announcer) = service.announcer().and_then(|name| state.node(name)) else {
+        return false;
+    };
+    // The nodes pass only TCP to each other. A UDP flow goes on through the new node, but an association does not.
+    let has_sctp = service.ports.iter().any(|port| port.protocol == Protocol::Sctp);
+    has_sctp || why_move_resets(service, announcer, settings).is_some()
 }
 
 /// How much the requests that need one node prefer this one.

@@ -151,8 +151,7 @@ fn hosts_are_balanced_and_stay_while_they_can() {
         (all![holder("a", 1), holder("b", 2), on("n1", "c", 3)], "a=n2, b=n3, c=n1"),
         (all![on("n3", "a", 1), on("n3", "b", 2)], "a=n3, b=n3"),
         (all![on("n1", "a", 1), node(1).ready(false)], "a=n2 (NotReady)"),
-        (all![on("n1", "a", 1), cordoned(1)], "a=n2 (Cordoned)"),
-        (all![on("n2", "a", 1), cordoned(1), cordoned(2), cordoned(3)], "a=n2"),
+        (all![on("n2", "a", 1).handed_over(), cordoned(1), cordoned(2), cordoned(3)], "a=n2"),
         (all![on("n9", "a", 1)], "a=n1 (Gone)"),
         (all![on("n1", "a", 1), node(1).label(EXCLUDE_LABEL, "")], "a=n2 (Excluded)"),
         (all![on("n1", "a", 1), without_network(1)], "a=n2 (NetworkUnavailable)"),
@@ -165,6 +164,34 @@ fn hosts_are_balanced_and_stay_while_they_can() {
         ),
     ] {
         assert_eq!(outcomes(objects), expected);
+    }
+}
+
+#[test]
+fn a_plain_cordon_moves_only_what_keeps_its_connections() {
+    let drained = || cordoned(1).label("ovn-nb-agent/drained", "");
+    let ovnkubes = || on("n1", "a", 1);
+    let ours = |name| on("n1", name, 1).handed_over();
+    let with_sctp = ours("a").set("spec.ports", json!([{"port": 80, "protocol": "SCTP"}]));
+    let egress = || {
+        let service = ours("a").egress(&[]).annotate(EGRESS_HOST, "n1");
+        all![service, pod("p", 2, 3), slice("a", &["10.244.2.3 n2"])]
+    };
+    for (case, objects, expected) in [
+        ("TCP", all![ours("a"), cordoned(1)], "a=n2 (Cordoned)"),
+        ("SCTP", all![with_sctp, cordoned(1)], "a=n1"),
+        ("ovnkube's", all![ovnkubes(), cordoned(1)], "a=n1"),
+        ("its sharer", all![ovnkubes(), ours("b"), cordoned(1)], "a=n1, b=n1"),
+        ("ovnkube's, drained", all![ovnkubes(), drained()], "a=n2 (Drained)"),
+        ("egress", all![egress(), cordoned(1)], "a egress=n1, a=n1"),
+        ("egress, drained", all![egress(), drained()], "a egress=n2 (Drained), a=n2 (Drained)"),
+        (
+            "drained, and the others cordoned",
+            all![on("n1", "a", 1), drained(), cordoned(2), cordoned(3)],
+            "a=n2 (Drained)",
+        ),
+    ] {
+        assert_eq!(outcomes(objects), expected, "{case}");
     }
 }
 
@@ -231,7 +258,11 @@ fn all_that_share_an_address_have_one_node() {
             "a=n3 (Sharing), b=n3",
         ),
         ("one with no endpoint", all![on("n1", "a", 1), holder("b", 1).local()], "a=n1, b=none"),
-        ("a frozen one, cordoned", all![frozen, cordoned(1)], "a=n1, b=n1"),
+        (
+            "a frozen one, drained",
+            all![frozen, cordoned(1).label("ovn-nb-agent/drained", "")],
+            "a=n1, b=n1",
+        ),
         (
             "a frozen one, dead",
             all![frozen, node(1).ready(false)],

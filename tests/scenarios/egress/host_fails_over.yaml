@@ -1,4 +1,4 @@
-# A host stays while it is a candidate. It yields when it is cordoned, dies or is no longer Ready.
+# A host stays while it is a candidate. It yields when it is drained, dies or is no longer Ready.
 settings: {services: labelled, egress: true}
 cluster: {nodes: 3}
 steps:
@@ -18,11 +18,15 @@ steps:
         ports: [{port: 8080}]
         endpoints:
           - {addresses: [10.244.3.3], nodeName: n3}
-  - name: n1 is cordoned
+  - name: n1 is cordoned, and stays the host
     apply:
       - kind: Node
         metadata: {name: n1}
         spec: {unschedulable: true}
+  - name: n1 is drained
+    apply:
+      - kind: Node
+        metadata: {name: n1, labels: {ovn-nb-agent/drained: ""}}
   - name: n2 dies
     dead: [n2]
     explain: [default/web]
