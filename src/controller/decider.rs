@@ -82,7 +82,7 @@ pub fn service_warnings(name: &Name, state: &State, settings: &Settings) -> Vec<
     if let Some(why) = services::frozen_reason(name, state)
         && let Some(reason) = why.reason()
     {
-        let message = format_args!("its rows are left as they are, because {why}");
+        let message = format_args!("it is frozen, because {why}");
         events.push(ObjectEvent::warning(name, state, reason, message));
     }
     events

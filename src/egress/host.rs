@@ -7,10 +7,14 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::model::{EVERY_NODE, Model};
+use crate::util::RangesId;
+use crate::util::net::Family;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Hosted {
     pub pods: Vec<(IpAddr, HostedPod)>,
+    /// The destinations that the pods leave alone, if there are any. There may be thousands, so a pod only names them.
+    pub exceptions: Option<(RangesId, Rc<[IpNet]>)>,
     /// The sources that use a routing table, each with its number.
     pub tables: Vec<(IpAddr, u32)>,
 }
@@ -21,19 +25,20 @@ pub enum HostedPod {
     Untranslated,
     Snat {
         source: IpAddr,
-        /// The destinations left alone.
-        except: Rc<[IpNet]>,
+        except: Option<RangesId>,
     },
     /// The pod fails closed, and runs on this node, which has no source for it. OVN may send its traffic here
     /// all the same while a change of hosts is under way, and ovnkube would let that out as the node.
-    Blocked { except: Rc<[IpNet]> },
+    Blocked {
+        except: Option<RangesId>,
+    },
 }
 
 impl HostedPod {
-    pub fn except(&self) -> &[IpNet] {
+    pub fn except(&self) -> Option<RangesId> {
         match self {
-            Self::Untranslated => &[],
-            Self::Snat { except, .. } | Self::Blocked { except } => except,
+            Self::Untranslated => None,
+            Self::Snat { except, .. } | Self::Blocked { except } => *except,
         }
     }
 
@@ -50,21 +55,25 @@ impl Hosted {
         let everywhere = model.leaves_from_every_node();
         let own_host_name = if everywhere { EVERY_NODE } else { node };
         let is_host = model.host.as_deref() == Some(own_host_name);
-        let except: Rc<[IpNet]> = IpNet::aggregate(&model.spec.left_alone()).into();
         let mut hosted = Self::default();
+        let left_alone = IpNet::aggregate(&model.spec.left_alone());
+        if !left_alone.is_empty() {
+            hosted.exceptions = Some((RangesId::new(&left_alone), left_alone.into()));
+        }
+        let except = hosted.exceptions.as_ref().map(|&(id, _)| id);
         let mut routed: Vec<IpAddr> = Vec::new();
         for (&pod, pods_node) in &model.pods {
             let is_own = pods_node.as_deref() == Some(node);
-            let source = model.sources.iter().find(|source| source.is_ipv4() == pod.is_ipv4());
+            let source = model.source_in(Family::of(pod));
             let treatment = if everywhere {
                 if !is_host || !is_own {
                     continue;
                 }
                 HostedPod::Untranslated
-            } else if is_host && let Some(&source) = source {
-                HostedPod::Snat { source, except: except.clone() }
+            } else if is_host && let Some(source) = source {
+                HostedPod::Snat { source, except }
             } else if is_own && model.spec.fail_closed {
-                HostedPod::Blocked { except: except.clone() }
+                HostedPod::Blocked { except }
             } else {
                 continue;
             };

@@ -19,7 +19,7 @@ mod resolver;
 pub use self::exempt::Exempt;
 pub use self::host::{Hosted, HostedPod};
 pub use self::label::{host_label, is_agents_label, label_to_set};
-pub use self::model::{EVERY_NODE, Frozen, Model};
+pub use self::model::{EVERY_NODE, Frozen, Model, has_departed};
 pub use self::request::{Request, ovnkubes_host, unserved_reason};
 pub use self::reroute::{Reroute, has_host, last_resort_hop, reroutes};
 pub use self::resolver::{EgressServices, Resolved};

@@ -8,7 +8,7 @@ use itertools::{Itertools, chain};
 use super::api::{EgressRequest, SourceIpBy};
 use super::pod_index::PodIndex;
 use super::request::Request;
-use crate::cluster::{Service, State};
+use crate::cluster::{Completeness, Service, State};
 use crate::failover::api::succession;
 use crate::kube::Invalid;
 use crate::ovnkube::GatewayMode;
@@ -46,7 +46,7 @@ pub struct Model {
     needs_local_pod: bool,
 }
 
-/// Why an egress service keeps what it has in every output.
+/// Why an egress service gains nothing in any output. It loses only the pods that [have departed](has_departed).
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Frozen {
     #[error("{0}")]
@@ -59,6 +59,18 @@ pub enum Frozen {
     MissingKind,
 }
 
+/// Why the Service itself freezes its egress. The limits are those of a load balancer, and do not count here.
+pub(super) fn frozen_service(name: &Name, state: &State) -> Option<services::Frozen> {
+    services::frozen_reason(name, state).filter(|why| !why.is_limit())
+}
+
+/// Whether a frozen egress service must give an address up, because a pod of another namespace may get it next.
+pub fn has_departed(service: &Name, pod: IpAddr, state: &State) -> bool {
+    state.completeness != Completeness::Partial
+        && state.knows_pods_of(&service.namespace)
+        && state.pod_at(&service.namespace, pod).is_none()
+}
+
 impl Model {
     pub(super) fn new(
         name: &Name,
@@ -67,7 +79,7 @@ impl Model {
         state: &State,
         settings: &EgressSettings,
     ) -> Result<Self, Frozen> {
-        if let Some(why) = services::frozen_reason(name, state) {
+        if let Some(why) = frozen_service(name, state) {
             return Err(Frozen::Service(why));
         }
         if request.awaits_resource {

@@ -1,4 +1,5 @@
-//! The policies on the cluster router.
+//! The rows of egress services: the policies and routes on the cluster router, their address sets, and the QoS rules
+//! that mark replies.
 //!
 //! Every match names address sets and none sets `pkt_mark`: ovnkube takes over a priority-102
 //! policy of any other shape as its own.
@@ -13,11 +14,11 @@ use itertools::Itertools;
 use super::{Exempt, Model, Reroute};
 use crate::cluster::State;
 use crate::egress;
-use crate::nbdb::diff::{Attached, Desired, ROLE_KEY};
+use crate::nbdb::diff::{self, Attached, Desired, ROLE_KEY};
 use crate::nbdb::models::{
     AddressSet, LogicalRouter, LogicalRouterPolicy, LogicalRouterStaticRoute, LogicalSwitch, Qos,
 };
-use crate::nbdb::{Cache, ColumnRef, Owner};
+use crate::nbdb::{Cache, Changes, ColumnRef, Members, Owner};
 use crate::ovnkube::{self, REPLY_MARK, REROUTE_PRIORITY};
 use crate::settings::Settings;
 use crate::topology::Topology;
@@ -31,6 +32,8 @@ use crate::util::{Name, Text};
 const REROUTE_PRIORITY_BESIDE_OVNKUBE: i64 = 103;
 /// Only the highest QoS rule that matches acts, and a reply that another took would be rerouted and lost.
 const REPLY_MARK_PRIORITY: i64 = 32_767;
+
+const POD_SET_PREFIX: &str = "ovn_nb_agent_egress_";
 
 /// The default of `net.ipv4.ip_local_port_range`, which each pod has for itself.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
@@ -137,7 +140,7 @@ pub fn for_service(
     let by_port = from_ports(model.reply_ports.iter());
     for Reroute { family, pods, next_hop, except } in reroutes {
         let ip = family.version();
-        let set = rows.set(format_compact!("ovn_nb_agent_egress_{id}_v{ip}"), pods);
+        let set = rows.set(format_compact!("{POD_SET_PREFIX}{id}_v{ip}"), pods);
         let from = format_compact!("ip{ip}.src == ${set}");
         let nodes = shared_set("nodes", family);
         rows.allow("nodes", family, format_compact!("{from} && ip{ip}.dst == ${nodes}"));
@@ -172,6 +175,21 @@ pub fn for_service(
         rows.policy("reroute", family, policy);
     }
     rows.desired
+}
+
+/// Takes the pods that have departed out of a frozen egress service's rows.
+pub fn release_departed_pods(name: &Name, state: &State, cache: &Cache) -> Changes {
+    let mut changes = Changes::default();
+    for (uuid, set) in cache.address_sets.owned_by(&egress_owner(name)) {
+        if !set.name.starts_with(POD_SET_PREFIX) {
+            continue;
+        }
+        let mut kept = set.addresses.clone();
+        kept.retain(|pod| !pod.parse().is_ok_and(|pod| egress::has_departed(name, pod, state)));
+        let target = ColumnRef::of::<AddressSet>(uuid, "addresses");
+        diff::members(target, &set.addresses, &kept, Members::Texts, &mut changes);
+    }
+    changes
 }
 
 /// Matches what a pod sends as a server. Once conntrack has lost a connection, as in a restart of Open

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::model::{Frozen, Model};
+use super::model::{Frozen, Model, frozen_service};
 use super::pod_index::{Listing, PodIndex};
 use super::request::Request;
 use crate::cluster::{Changed, State};
@@ -15,7 +15,7 @@ use crate::util::net::Family;
 pub enum Resolved<'a> {
     /// The egress service has nothing in any output.
     Absent,
-    /// The egress service keeps what it has in every output.
+    /// The egress service keeps what it has, but for the pods that are gone.
     Frozen(Frozen),
     Served(&'a Model),
 }
@@ -59,7 +59,7 @@ impl EgressServices {
                 _ => false,
             };
             for name in state.egress_names_in(namespace) {
-                if self.index.lists(name, *address) || selects(name) {
+                if self.index.lists(name, *address) || selects(name) || self.is_frozen(name) {
                     concerned.insert(name);
                 }
             }
@@ -97,6 +97,10 @@ impl EgressServices {
         self.entries.iter().filter_map(|(name, entry)| Some((name, entry.model.as_ref().ok()?)))
     }
 
+    fn is_frozen(&self, name: &Name) -> bool {
+        self.entries.get(name).is_some_and(|entry| entry.model.is_err())
+    }
+
     /// Indexes these Services again, and returns the egress services that this concerns.
     fn index_services<'a>(
         &mut self,
@@ -110,7 +114,9 @@ impl EgressServices {
             if request.is_some() || self.entries.contains_key(name) {
                 dirty.insert(name.clone());
             }
-            if self.index.has(name) && services::frozen_reason(name, state).is_some() {
+            // A frozen egress service keeps its pods, so no younger one may take them.
+            let is_invalid = request.as_ref().is_some_and(|request| request.spec.is_none());
+            if self.index.has(name) && (is_invalid || frozen_service(name, state).is_some()) {
                 continue;
             }
             let listing = listing_of(name, request.as_ref(), state);
@@ -133,7 +139,8 @@ impl EgressServices {
                 let model = Model::new(&name, &request, &self.index, state, settings);
                 self.entries.insert(name.clone(), Entry { request, model });
             }
-            if old.as_ref() != self.entries.get(&name) {
+            // A frozen one has no model that would show its pods going.
+            if old.as_ref() != self.entries.get(&name) || self.is_frozen(&name) {
                 changed.push(name);
             }
         }

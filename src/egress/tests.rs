@@ -83,6 +83,11 @@ fn only_what_a_tenant_really_has_is_rerouted() {
             all![mail().annotate("ovn-nb-agent/egress-except", &exceptions)],
             "frozen: annotation ovn-nb-agent/egress-except: 5001",
         ),
+        (
+            "past a load balancer's limit",
+            all![mail().set("spec.externalIPs", vec!["192.0.2.2"; 50_000])],
+            rerouted,
+        ),
         ("a malformed slice", all![malformed_slice("mail")], "frozen: its EndpointSlice"),
         ("a malformed Service", all![mail().port(0)], "frozen: it is malformed"),
     ] {
@@ -123,14 +128,14 @@ fn a_host_translates_the_pods_unless_their_network_decides() {
             namespaced("k8s.ovn.org/v1", "EgressService", "mail").set("status.host", host);
         all![resource.set("spec.sourceIPBy", source).set("spec.network", "blue")]
     };
-    let snat = Some(HostedPod::Snat { source: ip("192.0.2.1"), except: [].into() });
+    let snat = Some(HostedPod::Snat { source: ip("192.0.2.1"), except: None });
     for (objects, node, pod, tables) in [
         (all![], "n2", snat.clone(), 0),
         (all![], "n1", None, 0),
         (
             all![mail().annotate("ovn-nb-agent/egress-fail-closed", "true")],
             "n1",
-            Some(HostedPod::Blocked { except: [].into() }),
+            Some(HostedPod::Blocked { except: None }),
             0,
         ),
         (resource("LoadBalancerIP", "n1"), "n1", snat, 2),

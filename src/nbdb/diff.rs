@@ -84,6 +84,18 @@ pub fn owned(cache: &Cache, owner: &Owner, desired: Desired) -> Changes {
     diff.changes
 }
 
+/// The changes that turn some of an owner's ACLs into the `desired` ones.
+pub(crate) fn acls<'a>(
+    cache: &'a Cache,
+    present: impl Iterator<Item = (Uuid, &'a Acl)>,
+    desired: Vec<Attached<Acl>>,
+) -> Changes {
+    let former_names = &BTreeMap::new();
+    let mut diff = Children { cache, former_names, changes: Changes::default() };
+    diff.compare(present, desired);
+    diff.changes
+}
+
 /// Makes exactly the `desired` columns refer to `row`.
 fn references(
     cache: &Cache,
@@ -149,8 +161,8 @@ struct Children<'a> {
     changes: Changes,
 }
 
-impl<'a> Children<'a> {
-    fn compare<M: Child + 'a>(
+impl Children<'_> {
+    fn compare<'a, M: Child + 'a>(
         &mut self,
         present: impl Iterator<Item = (Uuid, &'a M)>,
         desired: Vec<Attached<M>>,

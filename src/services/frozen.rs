@@ -1,7 +1,5 @@
-//! Decides when a Service's input is too bad to act on. The Service then keeps what it has, in every output.
-
-use std::collections::HashSet;
-use std::net::IpAddr;
+//! Decides when a Service's input is too bad to act on. The Service then gains nothing in any output, and keeps
+//! what `still_asked.rs` allows.
 
 use itertools::{Itertools, chain};
 
@@ -11,15 +9,13 @@ use crate::kube::Invalid;
 use crate::ovnkube::NetworkAttachment;
 use crate::settings::Settings;
 use crate::util::Name;
-use crate::util::net::{Family, Protocol};
-use crate::util::ports::ANY_PORT;
+use crate::util::net::Family;
 
 /// The most frontends times endpoints that a Service may have.
 const MAX_ENTRIES: usize = 500_000;
 /// The most frontends times slots, where each node or zone may have slots of its own. A node's NB has only that node's,
 /// so this bounds just the model. It admits twenty frontends with endpoints on 500 nodes.
 const MAX_SLOT_ENTRIES: usize = 5_200_000;
-pub(super) const MAX_SOURCE_RANGES: usize = 10_000;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Frozen {
@@ -47,18 +43,13 @@ pub enum Frozen {
         "its {frontends} frontends times the {slots} slots of all its nodes and zones pass the limit of {MAX_SLOT_ENTRIES}"
     )]
     TooManySlots { frontends: usize, slots: usize },
-    #[error("its {0} source ranges pass the limit of {MAX_SOURCE_RANGES}")]
-    TooManySourceRanges(usize),
 }
 
 impl Frozen {
     pub fn is_limit(&self) -> bool {
         matches!(
             self,
-            Self::TooManyFrontends(_)
-                | Self::TooManyEntries { .. }
-                | Self::TooManySlots { .. }
-                | Self::TooManySourceRanges(_)
+            Self::TooManyFrontends(_) | Self::TooManyEntries { .. } | Self::TooManySlots { .. }
         )
     }
 
@@ -71,63 +62,11 @@ impl Frozen {
         match self {
             Self::NetworksUnlisted | Self::AwaitsUnlabelled => None,
             Self::NetworkKindMissing => Some("HandOverRefused"),
-            Self::TooManyFrontends(_)
-            | Self::TooManyEntries { .. }
-            | Self::TooManySlots { .. }
-            | Self::TooManySourceRanges(_) => Some("LimitExceeded"),
+            Self::TooManyFrontends(_) | Self::TooManyEntries { .. } | Self::TooManySlots { .. } => {
+                Some("LimitExceeded")
+            }
             Self::Malformed(_) | Self::MalformedSlice(..) | Self::Unreadable => Some("Malformed"),
         }
-    }
-}
-
-/// What a frozen Service still asks for. It keeps only that, since Kubernetes and the pools may
-/// give the rest to others.
-pub struct StillAsked<'a> {
-    state: &'a State,
-    addresses: HashSet<IpAddr>,
-    ports: HashSet<(Protocol, u16)>,
-    node_ports: HashSet<(Protocol, u16)>,
-    has_port_ranges: bool,
-    pub health_check_node_port: Option<u16>,
-}
-
-impl<'a> StillAsked<'a> {
-    /// Returns `None` if the Service itself is malformed, since what it asks for is unknown then.
-    pub fn new(name: &Name, state: &'a State) -> Option<Self> {
-        let service = state.services.get(name)?;
-        let addresses = service.exposed_addresses().chain(service.cluster_ips.iter().copied());
-        let ports = service.ports.iter().map(|port| (port.protocol, port.port));
-        let node_ports =
-            service.ports.iter().filter_map(|port| Some((port.protocol, port.node_port?)));
-        Some(Self {
-            state,
-            addresses: addresses.collect(),
-            ports: ports.collect(),
-            node_ports: node_ports.collect(),
-            has_port_ranges: service.has_port_ranges(),
-            health_check_node_port: service.health_check_node_port,
-        })
-    }
-
-    pub fn has_port_ranges(&self) -> bool {
-        self.has_port_ranges
-    }
-
-    pub fn address(&self, address: IpAddr) -> bool {
-        self.addresses.contains(&address)
-    }
-
-    /// Whether the Service still asks for this frontend. An `address` of `None` stands for the nodes' addresses.
-    pub fn frontend(&self, address: Option<IpAddr>, protocol: Protocol, port: u16) -> bool {
-        let is_node_port = self.node_ports.contains(&(protocol, port));
-        let Some(address) = address else { return is_node_port };
-        let is_listed = self.address(address);
-        if port == ANY_PORT {
-            return is_listed && self.has_port_ranges;
-        }
-        // A node that is not known may have any address that the Service does not list.
-        let may_be_on_node = self.state.node_at(address).is_some() || !is_listed;
-        (may_be_on_node && is_node_port) || (is_listed && self.ports.contains(&(protocol, port)))
     }
 }
 
@@ -166,7 +105,6 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
         Err(why) => return Some(Frozen::Malformed(Invalid::clone(why))),
     };
     let frontends = service.frontend_count();
-    let source_ranges = service.source_ranges.valid.len();
     let mut entries = 0;
     let mut slots = 0;
     for slice in state.backing_services(name).flat_map(|backing| state.slice_objects(backing)) {
@@ -194,8 +132,6 @@ pub fn frozen_reason(name: &Name, state: &State) -> Option<Frozen> {
         Some(Frozen::TooManyEntries { frontends, entries })
     } else if frontends * slots > MAX_SLOT_ENTRIES {
         Some(Frozen::TooManySlots { frontends, slots })
-    } else if source_ranges > MAX_SOURCE_RANGES {
-        Some(Frozen::TooManySourceRanges(source_ranges))
     } else if state.in_unreadable_input.contains(name) {
         Some(Frozen::Unreadable)
     } else {

@@ -5,6 +5,7 @@
 //! | File | Question |
 //! |---|---|
 //! | `frozen.rs` | Is the input sound and within the limits? |
+//! | `still_asked.rs` | If it is not, what may the Service keep? |
 //! | `claims.rs` | Which of its addresses and ports does the Service get? |
 //! | `port_ranges.rs` | Which further ports does it get at each address? |
 //! | `endpoints.rs` | Which endpoints can serve each port? |
@@ -35,16 +36,19 @@ mod port_ranges;
 mod resolve;
 mod slots;
 mod source_ranges;
+mod still_asked;
 mod warning;
 
 pub use self::backend::{Backend, shares_in};
 pub use self::backends::{BackendSet, Clients, Rule, Selection};
 pub use self::endpoints::Endpoints;
-pub use self::frozen::{Frozen, StillAsked, frozen_reason, is_frozen_for_addresses};
+pub use self::frozen::{Frozen, frozen_reason, is_frozen_for_addresses};
 pub use self::model::{Model, ServedFrontend};
+pub use self::port_ranges::GrantedRanges;
 pub use self::resolve::{Inputs, Resolved, Unserved, resolve, resolve_as_ours};
 pub use self::slots::{HashOf, MAX_SLOTS};
 pub use self::source_ranges::{
     Restricted, allowed_sources, nodes_bypassing_ranges, restricted_for_other_proxy,
 };
+pub use self::still_asked::{Restrictions, StillAsked};
 pub use self::warning::Warning;

@@ -17,13 +17,13 @@ use super::endpoints::Endpoints;
 use super::hand_over::hazard;
 use super::port_ranges::GrantedRanges;
 use super::slots::{self, HashOf};
-use super::source_ranges::{Restricted, allowed_sources};
+use super::source_ranges::{MAX_SOURCE_RANGES, Restricted, allowed_sources};
 use super::warning::{MAX_AFFINITY, Warning};
 use crate::cluster::{Condition, Endpoint, Frontend, FrontendKind, Service, State, TrafficPolicy};
 use crate::ovnkube::Network;
 use crate::settings::{Served, Settings};
 use crate::util::Name;
-use crate::util::net::Family;
+use crate::util::net::{Destination, Family};
 use crate::util::ports::PortRanges;
 use crate::util::text::some_of;
 
@@ -210,11 +210,12 @@ impl<'a> Model<'a> {
     }
 
     /// The single ports that have source ranges.
-    pub fn restricted(&self) -> impl Iterator<Item = Restricted<'a>> {
-        self.frontends
-            .iter()
-            .filter(|served| served.ranges.is_none())
-            .filter_map(|served| Some((served.frontend, served.allowed_sources.clone()?)))
+    pub fn restricted(&self) -> impl Iterator<Item = Restricted> {
+        self.frontends.iter().filter(|served| served.ranges.is_none()).filter_map(|served| {
+            let socket = served.frontend.socket()?;
+            let destination = Destination { socket, protocol: served.frontend.protocol() };
+            Some((destination, served.allowed_sources.clone()?))
+        })
     }
 
     pub fn off_network(&self) -> impl Iterator<Item = IpAddr> {
@@ -273,6 +274,9 @@ impl<'a> Model<'a> {
         }
         let ranges = &service.source_ranges;
         warnings.extend(ranges.invalid.iter().cloned().map(Warning::InvalidSourceRange));
+        if ranges.valid.len() > MAX_SOURCE_RANGES {
+            warnings.push(Warning::TooManySourceRanges(ranges.valid.len()));
+        }
         let is_closed = |served: &&ServedFrontend| {
             served.allowed_sources.as_ref().is_some_and(|sources| sources.is_empty())
         };

@@ -23,7 +23,7 @@ pub struct Inputs<'a> {
 pub enum Resolved<'a> {
     /// The Service has nothing in any output.
     Absent(Unserved),
-    /// The Service keeps what it has in every output.
+    /// The Service gains nothing in any output, and keeps what it [still asks for](super::StillAsked).
     Frozen(Frozen),
     Served(Model<'a>),
 }

@@ -1,18 +1,21 @@
 //! Decides who may reach a Service's ingress IPs, by `loadBalancerSourceRanges`.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::rc::Rc;
 
 use ipnet::IpNet;
 
-use super::frozen::MAX_SOURCE_RANGES;
-use crate::cluster::{Frontend, FrontendKind, Proxy, Service, State};
+use crate::cluster::{FrontendKind, Proxy, Service, State};
 use crate::settings::Settings;
 use crate::util::Name;
-use crate::util::net::{Family, complement};
+use crate::util::net::{Destination, Family, complement};
 
-/// A frontend, with the only clients that may use it.
-pub type Restricted<'a> = (Frontend<'a>, Rc<[IpNet]>);
+/// Further ranges allow nobody.
+pub(super) const MAX_SOURCE_RANGES: usize = 10_000;
+
+/// A port at an ingress IP, with the only clients that may use it.
+pub type Restricted = (Destination, Rc<[IpNet]>);
 
 /// The only clients that are allowed in a family, or `None` if all are. A family with no range is closed,
 /// unlike under kube-proxy, because whoever lists ranges has asked for a restriction.
@@ -21,11 +24,8 @@ pub fn allowed_sources(service: &Service, family: Family) -> Option<Rc<[IpNet]>>
     if ranges.valid.is_empty() && ranges.invalid.is_empty() {
         return None;
     }
-    // Only another proxy's Service comes here with so many, since ours is frozen then.
-    if ranges.valid.len() > MAX_SOURCE_RANGES {
-        return Some([].into());
-    }
-    let allowed = ranges.valid.iter().copied().filter(|range| family.has(range.addr()));
+    let counted = ranges.valid.iter().take(MAX_SOURCE_RANGES);
+    let allowed = counted.copied().filter(|range| family.has(range.addr()));
     let allowed = IpNet::aggregate(&allowed.collect());
     if complement(family.everything(), &allowed).is_empty() {
         return None;
@@ -35,11 +35,11 @@ pub fn allowed_sources(service: &Service, family: Family) -> Option<Rc<[IpNet]>>
 
 /// The restricted frontends of a Service that another proxy serves at an address from the agent's pools.
 /// ovnkube ignores source ranges, and it is the agent that publishes the address, so it enforces them.
-pub fn restricted_for_other_proxy<'a>(
+pub fn restricted_for_other_proxy(
     name: &Name,
-    state: &'a State,
+    state: &State,
     settings: &Settings,
-) -> Vec<Restricted<'a>> {
+) -> Vec<Restricted> {
     let Some(service) = state.services.get(name) else { return Vec::new() };
     if !service.is_assigned() || service.is_served_by_agent(settings.services) {
         return Vec::new();
@@ -53,7 +53,9 @@ pub fn restricted_for_other_proxy<'a>(
             let belongs_to_sharer =
                 ingress.ports.get(&(frontend.protocol(), frontend.port)) == Some(&false);
             if !belongs_to_sharer {
-                restricted.push((frontend, sources.clone()));
+                let socket = SocketAddr::new(ingress.address, frontend.port);
+                restricted
+                    .push((Destination { socket, protocol: frontend.protocol() }, sources.clone()));
             }
         }
     }

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use super::api::{BACKENDS_ANNOTATION, PORTS_ANNOTATION};
 use super::slots::MAX_SLOTS;
+use super::source_ranges::MAX_SOURCE_RANGES;
 use crate::cluster::{ALWAYS_PROGRAMMED_ANNOTATION, EJECTION_ANNOTATION, UnknownNetwork};
 use crate::kube::Invalid;
 use crate::util::net::Family;
@@ -22,6 +23,8 @@ pub enum Warning {
     WrongFamily(IpAddr),
     #[error("spec.loadBalancerSourceRanges: {0:?} is not a CIDR, so it allows nobody")]
     InvalidSourceRange(Text),
+    #[error("it has {0} source ranges, and those after the first {MAX_SOURCE_RANGES} allow nobody")]
+    TooManySourceRanges(usize),
     #[error("its {0} ingress IP is closed to all, because none of its source ranges is {0}; {all} opens it", all = .0.everything())]
     ClosedFamily(Family),
     #[error(
@@ -92,7 +95,9 @@ impl Warning {
             Self::Conflict { .. } => "AddressConflict",
             Self::ExternalIpRefused { .. } => "ExternalIPRefused",
             Self::WrongFamily(_) => "AddressFamilyMismatch",
-            Self::InvalidSourceRange(_) | Self::Unenforced => "SourceRangeIgnored",
+            Self::InvalidSourceRange(_) | Self::TooManySourceRanges(_) | Self::Unenforced => {
+                "SourceRangeIgnored"
+            }
             Self::ClosedFamily(_) => "FamilyClosed",
             Self::InvalidEjectionAnnotation
             | Self::InvalidProgrammingAnnotation

@@ -16,6 +16,7 @@ pub mod openflow;
 pub mod ovs;
 pub mod pairs;
 pub mod ports;
+mod ranges_id;
 pub mod rtnetlink;
 pub mod text;
 pub mod timing;
@@ -23,4 +24,5 @@ pub mod tls;
 
 pub use self::deduper::Deduper;
 pub use self::name::{AGENT, Name, is_name};
+pub use self::ranges_id::RangesId;
 pub use self::text::{Text, parse_bool};

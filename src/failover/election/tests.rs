@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -11,8 +13,9 @@ use crate::testing::*;
 
 /// Each request as `name=host`, with why the host changed or why there is none.
 fn outcomes(objects: Vec<Value>) -> String {
-    let Cluster { state, settings, .. } =
-        &Cluster::with_metallb(all![nodes(3), pool("p", &["192.0.2.0/24"]), objects]);
+    let mut cluster = Cluster::with_metallb(all![nodes(3), pool("p", &["192.0.2.0/24"]), objects]);
+    cluster.settings.drain_time = Duration::from_secs(600);
+    let Cluster { state, settings, .. } = &cluster;
     let egress = EgressServices::new(state, settings);
     let reachability = Default::default();
     let outcomes = elect(Request::all(state, &egress, settings), state, &reachability);
@@ -170,7 +173,7 @@ fn hosts_are_balanced_and_stay_while_they_can() {
 #[test]
 fn a_plain_cordon_moves_only_what_keeps_its_connections() {
     let drained = || cordoned(1).label("ovn-nb-agent/drained", "");
-    let ovnkubes = || on("n1", "a", 1);
+    let foreign = || on("n1", "a", 1).label(PROXY_LABEL, "other");
     let ours = |name| on("n1", name, 1).handed_over();
     let with_sctp = ours("a").set("spec.ports", json!([{"port": 80, "protocol": "SCTP"}]));
     let egress = || {
@@ -180,9 +183,9 @@ fn a_plain_cordon_moves_only_what_keeps_its_connections() {
     for (case, objects, expected) in [
         ("TCP", all![ours("a"), cordoned(1)], "a=n2 (Cordoned)"),
         ("SCTP", all![with_sctp, cordoned(1)], "a=n1"),
-        ("ovnkube's", all![ovnkubes(), cordoned(1)], "a=n1"),
-        ("its sharer", all![ovnkubes(), ours("b"), cordoned(1)], "a=n1, b=n1"),
-        ("ovnkube's, drained", all![ovnkubes(), drained()], "a=n2 (Drained)"),
+        ("another proxy's", all![foreign(), cordoned(1)], "a=n1"),
+        ("its sharer", all![foreign(), ours("b"), cordoned(1)], "a=n1, b=n1"),
+        ("another proxy's, drained", all![foreign(), drained()], "a=n2 (Drained)"),
         ("egress", all![egress(), cordoned(1)], "a egress=n1, a=n1"),
         ("egress, drained", all![egress(), drained()], "a egress=n2 (Drained), a=n2 (Drained)"),
         (
@@ -331,7 +334,7 @@ fn only_the_nodes_of_metallbs_speakers_announce_even_once_those_have_gone() {
 }
 
 #[test]
-fn ovnkubes_service_is_announced_though_the_agent_would_leave_out_its_only_endpoint() {
+fn foreign_service_is_announced_though_the_agent_would_leave_out_its_only_endpoint() {
     let web = service("red/web", "10.96.0.10").adopted("198.51.100.1");
     let objects =
         all![nodes(1), tenant("red", "layer3", 7), web, mirror("red/web", &["172.18.0.1 n1"])];

@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use super::script::keyword;
 use super::script::{HOST, Script, Table};
-use crate::node::plan::RangesId;
+use crate::util::RangesId;
 use crate::util::net::Family;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -14,7 +14,7 @@ use super::ranges::{RangesChain, RangesChains, merged};
 use super::script::{BRIDGE, Element, HOST, Script, Table};
 use crate::egress::HostedPod;
 use crate::node::plan::{
-    Before, Changes, Forwarding, HostFrontend, NetworkId, NodePlan, RangesId, SHARES, Subnets,
+    Before, Changes, Forwarding, HostFrontend, NetworkId, NodePlan, SHARES, Subnets,
 };
 use crate::ovnkube::network_mark;
 use crate::util::net::{Destination, Family};
@@ -250,17 +250,17 @@ impl Ruleset {
         }
         for (&pod, before) in &changes.egress_pods {
             if let Some(before) = before {
-                let except = except_chain(before);
+                let except = before.except().map(RangesChain::Except);
                 old.extend(egress_pod(pod, before, except));
                 if let Some(chain) = except {
                     released.push(chain);
                 }
             }
             if let Some(now) = plan.egress_pods.get(pod) {
-                let except = except_chain(now);
+                let except = now.except().map(RangesChain::Except);
                 new.extend(egress_pod(pod, now, except));
                 if let Some(chain) = except {
-                    self.ranges_chains.acquire(chain, now.except(), script);
+                    self.ranges_chains.acquire(chain, plan.exceptions_of(now), script);
                 }
             }
         }
@@ -423,14 +423,6 @@ fn size_class(before: Option<&HostFrontend>, now: Option<&HostFrontend>) -> Opti
 
 fn pool_address(address: IpAddr) -> Element {
     Element::new(HOST, "pool_addresses", Family::of(address), address)
-}
-
-fn except_chain(hosted: &HostedPod) -> Option<RangesChain> {
-    let ranges = hosted.except();
-    if ranges.is_empty() {
-        return None;
-    }
-    Some(RangesChain::Except(RangesId::new(ranges)))
 }
 
 fn egress_pod(pod: IpAddr, hosted: &HostedPod, except: Option<RangesChain>) -> Vec<Element> {

@@ -60,7 +60,7 @@ impl Plan {
                     Resolved::Served(model) => direct_addresses(node, &model, inputs),
                     Resolved::Frozen(_) => {
                         let mut kept = kept.unwrap_or_default();
-                        if let Some(asked) = StillAsked::new(name, state) {
+                        if let Some(asked) = StillAsked::new(name, inputs) {
                             kept.retain(|&(address, _)| asked.address(address));
                         }
                         kept

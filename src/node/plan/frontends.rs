@@ -8,13 +8,13 @@ use ipnet::IpNet;
 use itertools::chain;
 use serde::{Deserialize, Serialize};
 
-use super::ranges_id::RangesId;
 use crate::cluster::Node;
 use crate::egress;
 use crate::services::path::{self, NodeFacts, Path, Paths, RangeReplies};
-use crate::services::{HashOf, Model, Restricted};
+use crate::services::{HashOf, Model, Restricted, StillAsked};
+use crate::util::RangesId;
 use crate::util::net::{Destination, Family};
-use crate::util::ports::PortRanges;
+use crate::util::ports::{ANY_PORT, PortRanges};
 
 /// Outside clients fall into this many shares, by their addresses.
 pub const SHARES: usize = 64;
@@ -114,29 +114,54 @@ impl HostFrontends {
     }
 
     /// The frontends of another proxy's Service, at which the host only drops barred clients.
-    pub fn filtering(restricted: Vec<Restricted>) -> Self {
+    pub fn filtering(restricted: impl IntoIterator<Item = Restricted>) -> Self {
         let mut all = Self::default();
-        for (frontend, ranges) in restricted {
-            let filter = HostFrontend {
-                sources: Some(all.add_ranges(frontend.family, &ranges)),
-                ..HostFrontend::default()
-            };
-            for destination in frontend.destinations(&[]) {
-                all.frontends.push((destination, filter.clone()));
-            }
+        for (destination, ranges) in restricted {
+            let sources = Some(all.add_ranges(Family::of(destination.socket.ip()), &ranges));
+            all.frontends.push((destination, HostFrontend { sources, ..HostFrontend::default() }));
         }
         all.with_size_class()
     }
 
     /// Frontends at which the host drops every client.
     pub fn closed(destinations: impl IntoIterator<Item = Destination>) -> Self {
+        let nobody = Rc::<[IpNet]>::default();
+        Self::filtering(destinations.into_iter().map(|destination| (destination, nobody.clone())))
+    }
+
+    /// What a frozen Service keeps of the frontends and the lists that it has.
+    pub fn while_frozen<'a>(
+        present: impl Iterator<Item = (Destination, &'a HostFrontend)>,
+        present_ranges: BTreeMap<RangesId, Rc<[IpNet]>>,
+        asked: &StillAsked,
+        node: &Node,
+    ) -> Self {
         let mut all = Self::default();
-        let nobody = Rc::default();
-        for destination in destinations {
-            let sources = Some(all.add_ranges(Family::of(destination.socket.ip()), &nobody));
-            all.frontends.push((destination, HostFrontend { sources, ..HostFrontend::default() }));
+        if asked.restrictions.is_none() {
+            all.source_ranges = present_ranges;
         }
-        all.with_size_class()
+        for (destination, frontend) in present {
+            let Destination { socket, protocol } = destination;
+            if !asked.frontend(Some(socket.ip()), protocol, socket.port()) {
+                continue;
+            }
+            let mut kept = frontend.clone();
+            for forwarding in [&mut kept.from_outside, &mut kept.from_host] {
+                if let Forwarding::Masqueraded(targets) | Forwarding::Kept(targets) = forwarding {
+                    targets.retain(|target| asked.backend(target.ip(), &node.masquerade_subnets));
+                }
+            }
+            if let Some(restrictions) = &asked.restrictions {
+                let allowed = restrictions.sources_for(destination);
+                kept.sources =
+                    allowed.map(|ranges| all.add_ranges(Family::of(socket.ip()), ranges));
+                if socket.port() == ANY_PORT {
+                    kept.port_ranges = restrictions.ranges[&socket.ip()].served.clone();
+                }
+            }
+            all.frontends.push((destination, kept));
+        }
+        all
     }
 
     fn add_ranges(&mut self, family: Family, ranges: &Rc<[IpNet]>) -> RangesId {

@@ -5,10 +5,8 @@ mod frontends;
 mod keyed;
 mod node_plan;
 mod passing;
-mod ranges_id;
 
 pub use self::frontends::{Forwarding, HostFrontend, NetworkId, SHARES};
 pub use self::keyed::Before;
 pub use self::node_plan::{Changes, NodePlan, Subnets};
 pub use self::passing::{Passing, Slot};
-pub use self::ranges_id::RangesId;

@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use super::frontends::{Forwarding, HostFrontend, HostFrontends, NetworkId};
 use super::keyed::{Before, Keyed};
-use super::ranges_id::RangesId;
 use crate::cluster::{Changed, Node, Service, State};
 use crate::egress::{self, EgressServices, Exempt, Hosted, HostedPod};
 use crate::handover::api::Phase;
@@ -25,7 +24,7 @@ use crate::settings::Settings;
 use crate::topology::stored::steering_port;
 use crate::util::net::{Destination, Family, Protocol};
 use crate::util::ports::ANY_PORT;
-use crate::util::{Name, Text};
+use crate::util::{Name, RangesId, Text};
 
 /// Owns the frontends that redirect health ports. No Service has an empty name.
 static HEALTH_DETOURS: Name = Name { namespace: Text::const_new(""), name: Text::const_new("") };
@@ -55,6 +54,8 @@ pub struct NodePlan {
     /// The subnets are present only if egress services are served.
     pub subnets: Option<Subnets>,
     pub egress_pods: Keyed<IpAddr, HostedPod>,
+    /// The lists of excepted destinations that those pods name.
+    pub egress_exceptions: Keyed<RangesId, Rc<[IpNet]>>,
     /// The addresses that the egress pods leave with.
     pub egress_sources: Keyed<IpAddr, ()>,
     /// The ports at the egress sources that the gateway bridge leads to a load balancer, and not to the host.
@@ -175,8 +176,9 @@ impl NodePlan {
     }
 
     pub fn take_changes(&mut self) -> Changes {
-        // A list has a digest for its key, so the frontends change with it.
+        // A list has a digest for its key, so the frontends and the pods change with it.
         self.source_ranges.take_changes();
+        self.egress_exceptions.take_changes();
         self.ranged_addresses.take_changes();
         let rules_by_source = self.ip_rules.take_changes();
         let rules_by_mark = self.networks.take_changes();
@@ -306,11 +308,8 @@ impl NodePlan {
             }
             Resolved::Served(model) => self.serve(&model, inputs),
             Resolved::Frozen(_) => {
-                let Some(asked) = StillAsked::new(name, state) else { return };
-                self.health_ports.retain(name, |port| asked.health_check_node_port == Some(port));
-                self.frontends.retain(name, |Destination { socket, protocol }| {
-                    asked.frontend(Some(socket.ip()), protocol, socket.port())
-                });
+                let Some(asked) = StillAsked::new(name, inputs) else { return };
+                self.keep_while_frozen(name, &asked);
             }
         }
         self.handed_back.remove(name);
@@ -320,6 +319,22 @@ impl NodePlan {
         {
             self.handed_back.insert(name.clone(), self.successor(name, service));
         }
+    }
+
+    fn keep_while_frozen(&mut self, name: &Name, asked: &StillAsked) {
+        let mut health = None;
+        if let Some((port, check)) = self.health_ports.entries_of(name).next()
+            && let Some((asked_port, endpoints)) = asked.health_check(&self.name)
+            && asked_port == port
+        {
+            health =
+                Some((port, HealthCheck { ready: check.ready.min(endpoints), ..check.clone() }));
+        }
+        self.health_ports.set(name, health);
+        let ranges = self.source_ranges.entries_of(name).map(|(id, list)| (id, list.clone()));
+        let present = self.frontends.entries_of(name);
+        let kept = HostFrontends::while_frozen(present, ranges.collect(), asked, &self.node);
+        self.set_frontends(name, kept);
     }
 
     fn serve(&mut self, model: &Model, inputs: Inputs) {
@@ -376,8 +391,8 @@ impl NodePlan {
     }
 
     fn update_egress(&mut self, name: &Name, inputs: Inputs) {
-        let Hosted { pods, tables } = match self.egress.resolve(name, inputs.state) {
-            egress::Resolved::Frozen(_) => return,
+        let Hosted { pods, exceptions, tables } = match self.egress.resolve(name, inputs.state) {
+            egress::Resolved::Frozen(_) => return self.release_departed_pods(name, inputs.state),
             egress::Resolved::Absent => Hosted::default(),
             egress::Resolved::Served(model) => Hosted::on(&self.name, model),
         };
@@ -396,7 +411,21 @@ impl NodePlan {
         self.egress_ports.set(name, ports.into_iter().map(|port| (port, ())));
         self.egress_sources.set(name, sources.into_iter().map(|source| (source, ())));
         self.ip_rules.set(name, tables.into_iter().map(|rule| (rule, ())));
+        self.egress_exceptions.set(name, exceptions);
         self.egress_pods.set(name, pods);
+    }
+
+    fn release_departed_pods(&mut self, name: &Name, state: &State) {
+        let pods = self.egress_pods.keys_of(name).iter().copied();
+        let departed: BTreeSet<_> =
+            pods.filter(|&pod| egress::has_departed(name, pod, state)).collect();
+        self.egress_pods.retain(name, |pod| !departed.contains(&pod));
+        self.ip_rules.retain(name, |(source, _)| !departed.contains(&source));
+    }
+
+    /// The destinations to which an egress pod's traffic is left alone.
+    pub fn exceptions_of(&self, pod: &HostedPod) -> &[IpNet] {
+        pod.except().and_then(|id| self.egress_exceptions.get(id)).map_or(&[], |list| list)
     }
 
     fn update_subnets(&mut self, inputs: Inputs) {

@@ -175,10 +175,10 @@ impl Flow {
 
     fn has_wrong_source(&self, plan: &NodePlan) -> bool {
         let breaks_rule = |hosted: &HostedPod| {
-            let HostedPod::Snat { source, except } = hosted else { return false };
+            let HostedPod::Snat { source, .. } = hosted else { return false };
             let internal = plan.subnets.iter().flat_map(|subnets| &subnets.internal);
-            let is_exempt =
-                chain(internal, &**except).any(|subnet| subnet.contains(&self.target.ip()));
+            let is_exempt = chain(internal, plan.exceptions_of(hosted))
+                .any(|subnet| subnet.contains(&self.target.ip()));
             is_exempt == (self.source == *source)
         };
         self.is_udp && plan.egress_pods.get(self.client).is_some_and(breaks_rule)

@@ -238,5 +238,5 @@ fn announcers_duty(node: &str, succession: &[&str], liveness: &Liveness) -> Duty
 fn is_restricted_for_other_proxy(address: IpAddr, state: &State, settings: &Settings) -> bool {
     let holders = state.exposed_at(address).iter();
     let mut restricted = holders.flat_map(|name| restricted_for_other_proxy(name, state, settings));
-    restricted.any(|(frontend, _)| frontend.address == Some(address))
+    restricted.any(|(destination, _)| destination.socket.ip() == address)
 }

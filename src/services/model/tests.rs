@@ -128,14 +128,6 @@ fn a_service_is_absent_frozen_or_served() {
             ],
             "its 100 frontends times the 102309 slots",
         ),
-        (
-            all![
-                web()
-                    .load_balancer()
-                    .set("spec.loadBalancerSourceRanges", vec!["10.0.0.0/8"; 10_001])
-            ],
-            "its 10001 source ranges pass",
-        ),
         (all![unserved], "1 frontends"),
     ] {
         let found = match Cluster::new(objects).resolve("web") {
@@ -197,4 +189,15 @@ fn what_is_ignored_gets_a_warning_and_warnings_are_bounded() {
         let warnings = Cluster::new(objects).model("web").warnings;
         assert_eq!((warnings.len(), warnings.last()), (count, Some(&last)));
     }
+}
+
+#[test]
+fn the_source_ranges_past_the_limit_allow_nobody() {
+    let ranges = [vec!["10.0.0.0/8"; 10_000], vec!["192.0.2.0/24"]].concat();
+    let service = web().ingress("198.51.100.1").set("spec.loadBalancerSourceRanges", ranges);
+    let cluster = Cluster::new(all![service]);
+    let model = cluster.model("web");
+    let (_, allowed) = model.restricted().next().unwrap();
+    assert_eq!(allowed.iter().join(" "), "10.0.0.0/8");
+    assert_eq!(model.warnings, [Warning::TooManySourceRanges(10_001)]);
 }

@@ -15,26 +15,30 @@ use crate::topology::stored::{SOURCE_RANGE_PRIORITY, service_owner};
 use crate::util::Name;
 use crate::util::net::{Destination, Family, Protocol, complement};
 
+const SOURCE_RANGES_PURPOSE: &str = "drop";
+
+pub fn is_for_source_ranges(acl: &Acl) -> bool {
+    acl.external_ids.get(ROLE_KEY).is_some_and(|role| role.starts_with(SOURCE_RANGES_PURPOSE))
+}
+
 /// The ACLs that drop the clients outside the allowed ranges, one for each address and protocol.
 ///
 /// The ACLs only drop, since an `allow` would let through what a lower ACL of ovnkube's drops. They list
 /// the barred subnets, since OVN makes a thousand times the flows of a match with `!=`.
-pub fn for_source_ranges<'a>(
+pub fn for_source_ranges(
     service: &Name,
-    restricted: impl IntoIterator<Item = Restricted<'a>>,
+    restricted: impl IntoIterator<Item = Restricted>,
     groups: &Groups,
 ) -> Vec<Attached<Acl>> {
     let mut by_address = BTreeMap::<_, (_, BTreeSet<u16>)>::new();
-    for (frontend, sources) in restricted {
-        if let Some(address) = frontend.address {
-            let key = (address, frontend.protocol());
-            let (_, ports) = by_address.entry(key).or_insert((sources, BTreeSet::new()));
-            ports.insert(frontend.port);
-        }
+    for (Destination { socket, protocol }, sources) in restricted {
+        let (_, ports) =
+            by_address.entry((socket.ip(), protocol)).or_insert((sources, BTreeSet::new()));
+        ports.insert(socket.port());
     }
-    let rows = by_address
-        .iter()
-        .map(|(&key, (sources, ports))| drop_acl(service, "drop", key, ports, sources));
+    let rows = by_address.iter().map(|(&key, (sources, ports))| {
+        drop_acl(service, SOURCE_RANGES_PURPOSE, key, ports, sources)
+    });
     attached(rows, groups)
 }
 

@@ -2,13 +2,15 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use itertools::Itertools;
 
 use super::groups::Groups;
 use crate::nbdb::diff::{Attached, ROLE_KEY};
 use crate::nbdb::models::Acl;
-use crate::services::Model;
+use crate::services::{GrantedRanges, Model};
 use crate::topology::stored::{SOURCE_RANGE_PRIORITY, service_owner};
+use crate::util::Name;
 use crate::util::net::{Family, complement};
 
 /// An `allow` ends the search, so the pair is beneath every other ACL. It takes a third of the flows that one ACL
@@ -23,6 +25,22 @@ pub fn is_for_ranges(acl: &Acl) -> bool {
 }
 
 pub fn render(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
+    let ranged = model.frontends.iter().filter_map(|served| {
+        Some((
+            served.frontend.address?,
+            served.ranges.as_deref()?,
+            served.allowed_sources.as_deref(),
+        ))
+    });
+    for_addresses(model.name, ranged, groups)
+}
+
+/// Each address comes with its ranges, and with the only clients that may use them if there are such.
+pub fn for_addresses<'a>(
+    service: &Name,
+    ranged: impl Iterator<Item = (IpAddr, &'a GrantedRanges, Option<&'a [IpNet]>)>,
+    groups: &Groups,
+) -> Vec<Attached<Acl>> {
     if groups.source_ranges.is_none() {
         return Vec::new();
     }
@@ -36,15 +54,12 @@ pub fn render(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
                 direction: "from-lport".into(),
                 condition: condition.into(),
                 action: action.into(),
-                external_ids: service_owner(model.name).external_ids().with(ROLE_KEY, &role),
+                external_ids: service_owner(service).external_ids().with(ROLE_KEY, &role),
                 ..Acl::default()
             };
             rows.push(Attached { row, to: groups.service_acl_columns() });
         };
-    for served in &model.frontends {
-        let (Some(ranges), Some(address)) = (&served.ranges, served.frontend.address) else {
-            continue;
-        };
+    for (address, ranges, allowed_sources) in ranged {
         let family = Family::of(address);
         let ip = family.version();
         let to_address = format!("ip{ip}.dst == {address}");
@@ -58,7 +73,7 @@ pub fn render(model: &Model, groups: &Groups) -> Vec<Attached<Acl>> {
             add("open", address, OPEN_PRIORITY, "allow", open);
             add("closed", address, CLOSED_PRIORITY, "drop", to_address.clone());
         }
-        if let Some(allowed) = &served.allowed_sources {
+        if let Some(allowed) = allowed_sources {
             let barred = complement(family.everything(), allowed).iter().join(", ");
             let ports = ranges.served.ovn_match("dst");
             let condition = format!("{to_address} && ({ports}) && ip{ip}.src == {{{barred}}}");

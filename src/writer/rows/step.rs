@@ -11,7 +11,7 @@ use super::{acls, frozen, load_balancers, placements, range_acls, shared, trap_a
 use crate::egress::{self, adoption, policies};
 use crate::nbdb::Changes;
 use crate::nbdb::diff::{self, Desired};
-use crate::services::{self, Resolved, StillAsked};
+use crate::services::{self, Inputs, Resolved, StillAsked};
 use crate::topology::stored::{EGRESS_KIND, egress_owner, service_owner, shared_egress_owner};
 use crate::util::{Name, Text};
 
@@ -128,11 +128,15 @@ impl<'a> View<'a> {
         let mut notes = Vec::new();
         let desired = match self.egress.resolve(name, state) {
             egress::Resolved::Absent => Desired::default(),
-            egress::Resolved::Frozen(egress::Frozen::Invalid(why)) => {
-                let notes = vec![format!("its rows are left as they are: {why}")];
-                return Step { notes, ..Step::default() };
+            egress::Resolved::Frozen(why) => {
+                if let egress::Frozen::Invalid(why) = why {
+                    notes.push(format!("its rows are left as they are: {why}"));
+                }
+                return Step {
+                    changes: policies::release_departed_pods(name, state, cache),
+                    notes,
+                };
             }
-            egress::Resolved::Frozen(_) => return Step::default(),
             egress::Resolved::Served(_)
                 if !self.adopt
                     && !settings.is_egress_beside_ovnkube()
@@ -170,12 +174,14 @@ impl<'a> View<'a> {
     }
 
     fn release_while_frozen(self, name: &Name) -> Changes {
+        let Self { topology, groups, cache, state, settings, foreign, .. } =
+            self.on_network_of(name);
         let mut changes = Changes::default();
-        if self.state.networks.known(name).is_some() {
-            changes = frozen::disconnect(name, self.on_network_of(name).groups, self.cache);
+        if state.networks.known(name).is_some() {
+            changes = frozen::disconnect(name, groups, cache);
         }
-        if let Some(asked) = StillAsked::new(name, self.state) {
-            changes.append(frozen::release(name, &asked, self.cache));
+        if let Some(asked) = StillAsked::new(name, Inputs { state, settings, foreign }) {
+            changes.append(frozen::release(name, &asked, topology, groups, cache));
         }
         changes
     }
@@ -196,7 +202,7 @@ impl<'a> View<'a> {
             }
             Resolved::Frozen(why) => {
                 if why.is_limit() {
-                    notes.push(format!("its rows are left as they are, because {why}"));
+                    notes.push(format!("it is frozen, because {why}"));
                 }
                 warmth = self.warmth_while_frozen(name, why);
                 None

@@ -1,4 +1,4 @@
-//! The name by which frontends refer to a list of subnets.
+//! The name by which frontends and pods refer to a list of subnets.
 
 use ipnet::IpNet;
 use itertools::Itertools;
