@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::connection::{Caller, Connection};
 use super::lock::{self, Candidate, Request};
@@ -15,7 +15,7 @@ use super::message::{LOCK_ID_PREFIX, MEMBER_ID, SNAPSHOT_ID, WatchItem};
 use super::models::Updates;
 use super::schema::Fit;
 use super::{Condition, DATABASE, Error, Remote, Text, TlsFiles, Uuid};
-use crate::util::timing::{Backoff, sleep_until_some};
+use crate::util::timing::Backoff;
 
 /// A server is silent while it puts a snapshot together, which takes long on a large database.
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(90);
@@ -162,7 +162,7 @@ impl Session {
 
     /// Passes on updates, and takes part in the writer's election, until the connection fails.
     async fn follow(&mut self, mut connection: Connection) -> Result<Infallible, Error> {
-        let mut candidate = Candidate::Waiting;
+        let mut candidate = Candidate::waiting(Instant::now());
         let mut requests = if self.options.elect_writer { lock::ENTER } else { &[] };
         loop {
             for &Request { method, lock, reports_grant } in std::mem::take(&mut requests) {
@@ -174,7 +174,7 @@ impl Session {
             let was_writer = candidate.is_writer();
             // A writer must send its pulse however many updates are waiting. A standby must read them all before it
             // takes over, because a pulse may be among them.
-            let overdue = was_writer && candidate.deadline().is_some_and(|at| at <= Instant::now());
+            let overdue = was_writer && candidate.deadline() <= Instant::now();
             tokio::select! {
                 biased;
                 item = connection.next_item(), if !overdue => match item? {
@@ -182,16 +182,18 @@ impl Session {
                         requests = candidate.locked(lock::from_server_name(&name), Instant::now());
                     }
                     WatchItem::Queued(name) => {
-                        if lock::from_server_name(&name) == lock::WRITER && !was_writer {
+                        let lock = lock::from_server_name(&name);
+                        if lock == lock::WRITER && !was_writer {
                             self.tell(Event::Writer(false));
                         }
+                        requests = candidate.queued(lock, Instant::now());
                     }
                     WatchItem::Stolen(name) => {
-                        requests = candidate.stolen(lock::from_server_name(&name));
+                        requests = candidate.stolen(lock::from_server_name(&name), Instant::now());
                     }
                     other => self.handle(other)?,
                 },
-                () = sleep_until_some(candidate.deadline()) => {
+                () = sleep_until(candidate.deadline()), if self.options.elect_writer => {
                     requests = candidate.wake(Instant::now());
                 }
             }

@@ -26,6 +26,19 @@ fn a_standby_takes_over_from_a_writer_that_is_killed_or_hangs() {
 }
 
 #[test]
+fn a_later_standby_takes_over_when_the_lock_has_gone_to_one_that_hangs() {
+    let world = World::new(1);
+    let [mut first, second, third] = [(); 3].map(|()| world.agent(&["--role", "nb"]));
+    second.process.signal(Signal::SIGSTOP);
+    first.process.kill();
+    world.kube.put(service("web", "10.96.0.10"));
+    world.expect("n1", "10.96.0.10:80", "");
+    second.process.signal(Signal::SIGCONT);
+    until("it to read its old grant", || second.get("/healthz").is_some());
+    becomes([0, 1], || [&second, &third].map(|agent| agent.metric("writer")));
+}
+
+#[test]
 fn the_agent_follows_the_leader_and_resumes_even_with_a_keepalive_outstanding() {
     let (kube, raft) = (Kube::start(), Raft::start(1));
     kube.put(node(1));
