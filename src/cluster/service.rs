@@ -472,15 +472,18 @@ fn shown_ingress(status: Status) -> Result<Vec<Ingress>, Invalid> {
         ingress.push(Ingress {
             address: object::address(FIELD, &ip)?,
             proxied: word(FIELD, raw.ip_mode.as_deref(), &[("VIP", false), ("Proxy", true)])?,
-            ports: each(raw.ports, |port_status| {
-                let protocol = object::protocol(FIELD, port_status.protocol.as_deref())?;
-                let number = u16::try_from(port_status.port).unwrap_or(0);
-                let is_accepted = port_status.error.is_none();
-                Ok(((protocol, number), is_accepted))
-            })?,
+            ports: raw.ports.into_iter().flatten().filter_map(shown_port).collect(),
         });
     }
     Ok(ingress)
+}
+
+/// A port of an ingress entry, with whether it was accepted. The API server does not validate these, and another
+/// controller's mistake must not make the Service malformed.
+fn shown_port(status: PortStatus) -> Option<((Protocol, u16), bool)> {
+    let protocol = object::protocol("protocol", status.protocol.as_deref()).ok()?;
+    let number = u16::try_from(status.port).unwrap_or(0);
+    Some(((protocol, number), status.error.is_none()))
 }
 
 fn entry_for(address: IpAddr, entries: &[Ingress]) -> Ingress {

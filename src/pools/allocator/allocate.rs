@@ -193,11 +193,26 @@ fn serve<'a>(pools: &mut Pools<'a>, user: User<'a>) -> Option<Assignment<'a>> {
 /// address ever has two holders.
 fn start_swaps(pools: &mut Pools, assignments: &mut [Assignment]) {
     let Pools { waiting, holders, .. } = pools;
-    waiting.retain(|&held, wait| holders.is_only_holder(held, wait.holder.name));
-    let awaited_by_held = waiting.iter().map(|(&held, wait)| (held, wait.awaited)).collect();
+    let rings = loop {
+        let unshared =
+            waiting.iter().filter(|&(&held, wait)| holders.is_only_holder(held, wait.holder.name));
+        let rings = swap::rings(unshared.map(|(&held, wait)| (held, wait.awaited)).collect());
+        // Under MetalLB's rules a Service gets all that it asks for or nothing, so it cannot swap only one family.
+        let in_ring: HashSet<_> = rings.iter().flatten().collect();
+        let outside = waiting.iter().filter(|(held, _)| !in_ring.contains(held));
+        let holders_outside = outside.map(|(_, wait)| wait.holder);
+        let stuck: HashSet<_> = holders_outside
+            .filter(|holder| holder.api == Some(PoolApi::MetalLb))
+            .map(|holder| holder.name)
+            .collect();
+        if stuck.is_empty() {
+            break rings;
+        }
+        waiting.retain(|_, wait| !stuck.contains(wait.holder.name));
+    };
 
     let mut released = HashSet::new();
-    for ring in swap::rings(awaited_by_held) {
+    for ring in rings {
         let of_youngest = ring.into_iter().max_by_key(|held| {
             let holder = waiting[held].holder;
             (holder.service.created, holder.name)

@@ -39,7 +39,17 @@ pub fn grant<'a>(
         refusals.push(refusal);
     }
     if annotations.needs_both_families && addresses.len() < service.cluster_ips.len() {
+        // The Service gets no new address without the other family, and so keeps the one that it would have left.
         addresses.retain(|address| service.ingress_ips().contains(address));
+        for family in user.families() {
+            if let Some(held) = pools.held(user, family)
+                && annotations.is_assigned()
+                && !addresses.contains(&held)
+            {
+                is_still_moving |= has_changed_pool(pools, user, held);
+                addresses.push(held);
+            }
+        }
     } else if !addresses.is_empty() {
         refusals.retain(|refusal| !matches!(refusal, Refusal::NoRange(..)));
     }

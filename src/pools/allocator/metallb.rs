@@ -40,13 +40,28 @@ pub fn grant<'a>(
         Ok(grant) => return Some(grant),
         Err(refusal) => refusal,
     };
-    if let Some(present) = &present {
-        for &held in &present.addresses {
-            pools.keep_despite(user, held, &refusal);
-        }
+    if let Some(present) = &present
+        && let Refusal::Taken { .. } = refusal
+    {
+        wait_for_swap(pools, user, present);
     }
     refusals.push(refusal);
     present
+}
+
+/// Offers the Service's addresses for a swap, if that would meet its whole request.
+fn wait_for_swap<'a>(pools: &mut Pools<'a>, user: User<'a>, present: &Grant) {
+    let mut waits = Vec::new();
+    for address in user.requested() {
+        let Some(pool) = pool_of(address, pools.state) else { return };
+        let Err(refusal) = pools.allow(user, pool, address) else { continue };
+        let held = present.addresses.iter().find(|&&held| Family::of(address).has(held));
+        let (Refusal::Taken { .. }, Some(&held)) = (&refusal, held) else { return };
+        waits.push((held, refusal));
+    }
+    for (held, refusal) in waits {
+        pools.keep_despite(user, held, &refusal);
+    }
 }
 
 /// The Service's first ingress IP, if the agent never granted it and no `IPAddressPool` has it.

@@ -46,11 +46,15 @@ fn assignments(cluster: &Cluster) -> String {
 fn a_pool_gives_the_lowest_address_that_the_cluster_does_not_use() {
     let reported =
         node(1).set("status.addresses", json!([{"type": "ExternalIP", "address": "192.0.2.10"}]));
+    let with_unknown_protocol = web()
+        .ingress("192.0.2.10")
+        .set("status.loadBalancer.ingress.0.ports", json!([{"port": 80, "protocol": "HTTP"}]));
     for (objects, expected) in [
         (all![asking("b"), asking("a")], "a=.10, b=.11"),
         (all![asking("a"), wanting("b", 10)], "a=.11, b=.10"),
         (all![asking("a"), web().external("192.0.2.10")], "a=.11"),
         (all![asking("a"), web().ingress("192.0.2.10")], "a=.11"),
+        (all![asking("a"), with_unknown_protocol], "a=.11"),
         (all![asking("a"), service("web", "192.0.2.10")], "a=.11"),
         (all![asking("a"), reported], "a=.11"),
         (all![asking("a"), asking("b").assigned("192.0.2.10"), malformed_slice("b")], "a=.11"),
@@ -93,6 +97,14 @@ fn families_classes_and_closed_pools() {
         (all![auto(), dual("RequireDualStack")], "a=.1 fd11::1"),
         (all![dual("PreferDualStack")], "a=.10"),
         (all![dual("RequireDualStack")], "a=(pool p has no IPv6 range)"),
+        (
+            all![
+                dual("RequireDualStack")
+                    .assigned("192.0.2.12")
+                    .set("spec.loadBalancerIP", "192.0.2.13")
+            ],
+            "a=.12 (pool p has no IPv6 range)",
+        ),
         (
             all![auto(), dual("").annotate("ovn-nb-agent/load-balancer-ips", "192.0.2.9,fd11::9")],
             "a=.9 fd11::9",

@@ -193,3 +193,21 @@ fn a_pool_counts_its_addresses_as_metallb_does() {
         assert_eq!([&status["availableIPv4"], &status["availableIPv6"]], expected, "{ranges:?}");
     }
 }
+
+#[test]
+fn a_dual_stack_service_lets_go_for_a_swap_only_if_that_meets_its_whole_request() {
+    let pool = address_pool("p", &["192.0.2.0/24", "fd11::/64"]);
+    let holder = |name: &str, id: u32, asked: &str| {
+        let service = service(name, &format!("10.96.0.{id} fd96::{id}")).created(2000 + id);
+        service.asking("loadBalancerIPs", asked).adopted(&format!("192.0.2.{id} fd11::{id}"))
+    };
+    let b = holder("b", 2, "192.0.2.1,fd11::1");
+    let c = holder("c", 3, "192.0.2.3,fd11::3");
+    for (asked_by_a, expected) in
+        [("192.0.2.2,fd11::2", "b=("), ("192.0.2.2,fd11::3", "b=.2 fd11::2 (")]
+    {
+        let objects = all![nodes(1), pool, holder("a", 1, asked_by_a), b, c];
+        let found = assignments(&Cluster::with_metallb(objects));
+        assert!(found.starts_with("a=.1 fd11::1 (") && found.contains(expected), "{found}");
+    }
+}
