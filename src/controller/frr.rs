@@ -33,25 +33,23 @@ pub fn configure(
             _ => puts.push((Target::Secret(name.clone()), PasswordSecret::object(name, password))),
         }
     }
-    // frr-k8s refuses a node's whole configuration while a Secret that it names is missing.
-    if puts.is_empty() && refusal.is_none() {
-        for (name, configuration) in desired {
-            if present.get(name) != Some(configuration) {
-                puts.push((Target::FrrConfiguration(name.clone()), configuration.object(name)));
+    for (name, configuration) in desired {
+        if present.get(name) != Some(configuration) {
+            puts.push((Target::FrrConfiguration(name.clone()), configuration.object(name)));
+        }
+    }
+    let unwanted = bgp::obsolete(&bgp, desired).into_iter().cloned();
+    let mut deletions: Vec<_> = unwanted.map(Target::FrrConfiguration).collect();
+    // A copy goes only once no configuration can name it.
+    if puts.is_empty() && deletions.is_empty() && refusal.is_none() {
+        for (name, secret) in state.metallb.secrets.iter() {
+            if secret.is_copy && !copies.contains_key(name) {
+                deletions.push(Target::Secret(name.clone()));
             }
         }
-        let unwanted = bgp::obsolete(&bgp, desired).into_iter().cloned();
-        let mut deletions: Vec<_> = unwanted.map(Target::FrrConfiguration).collect();
-        if puts.is_empty() && deletions.is_empty() {
-            for (name, secret) in state.metallb.secrets.iter() {
-                if secret.is_copy && !copies.contains_key(name) {
-                    deletions.push(Target::Secret(name.clone()));
-                }
-            }
-        }
-        for target in deletions {
-            decision.patches.push(Patch { verb: Verb::Delete, ..Patch::new(target, json!({})) });
-        }
+    }
+    for target in deletions {
+        decision.patches.push(Patch { verb: Verb::Delete, ..Patch::new(target, json!({})) });
     }
     for (target, body) in puts {
         if refusal.is_none() {

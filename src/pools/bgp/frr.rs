@@ -15,7 +15,7 @@ use crate::pools::api::metallb::frr::{
     self, Allowed, BfdProfile, FrrConfiguration, Neighbor, RawConfig, Router, ToAdvertise,
     WithCommunity, WithLocalPref,
 };
-use crate::pools::api::metallb::{Community, SecretReference};
+use crate::pools::api::metallb::{BgpPeer, Community, SecretReference};
 use crate::settings::{MetalLbSettings, Settings};
 use crate::util::{AGENT, Name, Text};
 
@@ -41,7 +41,12 @@ pub fn configurations(bgp: &mut Bgp) -> BTreeMap<Name, FrrConfiguration> {
     let Bgp { state, metallb, .. } = *bgp;
     let mut configurations = BTreeMap::new();
     for (&node, sessions) in &bgp.sessions {
-        let with_prefixes = sessions.iter().map(|&session| {
+        // frr-k8s refuses a node's whole configuration while a Secret that it names is missing. So a new session waits
+        // for its Secret, and a running one keeps its password.
+        let is_usable = |session: &&Session| {
+            !lacks_secret(session, bgp) || present_neighbor(bgp, node, session.peer).is_some()
+        };
+        let with_prefixes = sessions.iter().filter(is_usable).map(|&session| {
             (session, advertised.remove(&(node, session.name)).unwrap_or_default())
         });
         let sessions = with_prefixes.collect_vec();
@@ -58,7 +63,7 @@ pub fn configurations(bgp: &mut Bgp) -> BTreeMap<Name, FrrConfiguration> {
         let configuration = FrrConfiguration {
             node_selector: Selector::from_label(HOSTNAME_LABEL, hostname),
             bgp: frr::Bgp {
-                routers: routers(&sessions, metallb),
+                routers: routers(node, &sessions, bgp),
                 bfd_profiles: profiles(&sessions),
             },
             raw: if raw_config.is_empty() { None } else { Some(RawConfig { raw_config }) },
@@ -91,7 +96,9 @@ fn prefixes_by_session<'a>(bgp: &mut Bgp<'a>) -> HashMap<(&'a str, &'a Name), Pr
             for &node in chain(&route.nodes, &route.standby) {
                 for peer in bgp.peers(node, route.advertisement, route.prefix.addr()) {
                     if route.is_kept {
-                        if let Some(present) = present_attributes(bgp, node, peer, route.prefix) {
+                        let from = |node| present_attributes(bgp, node, peer, route.prefix);
+                        let from_any = || bgp.sessions.keys().copied().find_map(from);
+                        if let Some(present) = from(node).or_else(from_any) {
                             let prefixes = by_session.entry((node, peer)).or_default();
                             prefixes.entry(route.prefix).or_insert(present);
                         }
@@ -157,17 +164,21 @@ pub fn advertisers<'a, 'c>(
     state.linux_nodes().filter(advertises).collect()
 }
 
-/// How a node's `FRRConfiguration` advertises a prefix to a peer now, if it does.
-fn present_attributes(bgp: &Bgp, node: &str, peer: &Name, prefix: IpNet) -> Option<Attributes> {
-    let peer = bgp.sessions.get(node)?.iter().find(|session| session.name == peer)?.peer;
+/// A peer as a node's `FRRConfiguration` has it now.
+fn present_neighbor<'a>(bgp: &Bgp<'a>, node: &str, peer: &BgpPeer) -> Option<&'a Neighbor> {
     let name = FrrConfiguration::name_for(node, &bgp.metallb.frr_k8s_namespace);
     let routers = &bgp.state.metallb.frr_configurations.get(&name)?.bgp.routers;
     let neighbors = &routers.iter().find(|router| router.vrf == peer.vrf)?.neighbors;
-    let is_peer = |neighbor: &&Neighbor| {
+    neighbors.iter().find(|neighbor| {
         neighbor.address == peer.peer_address && neighbor.interface == peer.interface
-    };
+    })
+}
+
+/// How a node's `FRRConfiguration` advertises a prefix to a peer now, if it does.
+fn present_attributes(bgp: &Bgp, node: &str, peer: &Name, prefix: IpNet) -> Option<Attributes> {
+    let peer = bgp.sessions.get(node)?.iter().find(|session| session.name == peer)?.peer;
     let ToAdvertise { allowed, with_local_pref, with_community } =
-        &neighbors.iter().find(is_peer)?.to_advertise;
+        &present_neighbor(bgp, node, peer)?.to_advertise;
     let has_prefix = |prefixes: &[IpNet]| prefixes.binary_search(&prefix).is_ok();
     if !has_prefix(&allowed.prefixes) {
         return None;
@@ -183,7 +194,7 @@ fn present_attributes(bgp: &Bgp, node: &str, peer: &Name, prefix: IpNet) -> Opti
     })
 }
 
-fn routers(sessions: &[(Session, Prefixes)], settings: &MetalLbSettings) -> Vec<Router> {
+fn routers(node: &str, sessions: &[(Session, Prefixes)], bgp: &Bgp) -> Vec<Router> {
     let mut by_vrf = BTreeMap::<_, Router>::new();
     for (session, prefixes) in sessions.iter().sorted_by_key(|(session, _)| session.name) {
         let peer = session.peer;
@@ -192,7 +203,14 @@ fn routers(sessions: &[(Session, Prefixes)], settings: &MetalLbSettings) -> Vec<
         router.id = router.id.or(peer.router_id);
         router.vrf = peer.vrf.clone();
         router.prefixes = router.prefixes.iter().merge(prefixes.keys()).dedup().copied().collect();
-        router.neighbors.push(neighbor(session, prefixes, settings));
+        let mut neighbor = neighbor(session, prefixes, bgp.metallb);
+        if lacks_secret(session, bgp)
+            && let Some(present) = present_neighbor(bgp, node, peer)
+        {
+            neighbor.password = present.password.clone();
+            neighbor.password_secret = present.password_secret.clone();
+        }
+        router.neighbors.push(neighbor);
     }
     by_vrf.into_values().collect()
 }
@@ -230,6 +248,13 @@ fn secret_of(session: &Session, settings: &MetalLbSettings) -> Option<Name> {
         return Some(Name::new(&settings.namespace, &secret.name));
     }
     Some(FrrConfiguration::name_for(&secret.name, &settings.frr_k8s_namespace))
+}
+
+/// Whether the agent has yet to make the copy of a session's Secret.
+fn lacks_secret(session: &Session, bgp: &Bgp) -> bool {
+    let Some(name) = secret_of(session, bgp.metallb) else { return false };
+    let Some(secret) = bgp.state.metallb.secrets.get(&name) else { return true };
+    !secret.is_copy && secret.password.as_ref().ok() != session.password
 }
 
 fn neighbor(session: &Session, prefixes: &Prefixes, settings: &MetalLbSettings) -> Neighbor {

@@ -45,7 +45,7 @@ pub struct Route<'a> {
     pub standby: Option<&'a str>,
     pub rejected: Rejected<'a>,
     /// Whether the address has left its pool, so that the advertisement may not be meant for it. Each peer
-    /// then keeps what it has, and gets nothing new.
+    /// then keeps the prefixes that it has, and gets no new one.
     pub is_kept: bool,
 }
 
@@ -131,6 +131,12 @@ impl<'a> Bgp<'a> {
             let hosts = self.egress_hosts.get(&address);
             let own_nodes = self.eligibility.serving(name);
             let only_keeps_routes = !may_add || (is_frozen && hosts.is_none());
+            // The route of a `Local` Service must follow its pods, even if it is only kept.
+            let follows_pods = !may_add
+                && !is_frozen
+                && hosts.is_none()
+                && own_nodes.is_some()
+                && self.sessions.keys().any(|node| self.has_advertised(node, prefix));
             let rejection = |node_name: &'a str, node| {
                 if let Some(why) = self.eligibility.unfitness(node_name, node, PoolApi::MetalLb) {
                     Some(why)
@@ -138,7 +144,10 @@ impl<'a> Bgp<'a> {
                     Some(Rejection::NotSelected)
                 } else if self.peers(node_name, advertisement, address).next().is_none() {
                     Some(Rejection::NoPeer)
-                } else if only_keeps_routes && !self.has_advertised(node_name, prefix) {
+                } else if only_keeps_routes
+                    && !follows_pods
+                    && !self.has_advertised(node_name, prefix)
+                {
                     Some(Rejection::Frozen)
                 } else if self.eligibility.bypasses_ranges(node_name, address) {
                     Some(Rejection::BypassesRanges)
@@ -163,6 +172,14 @@ impl<'a> Bgp<'a> {
                     Some(why) => rejected.nodes.entry(why).or_default().push(name),
                     None => nodes.push(name.as_str()),
                 }
+            }
+            if !may_add && nodes.is_empty() {
+                // A route that is only kept could not come back with the endpoints.
+                for why in [Rejection::NotServed, Rejection::NoEndpoint] {
+                    let Some(unserved) = rejected.nodes.get_mut(&why) else { continue };
+                    nodes.extend(unserved.extract_if(.., |node| self.has_advertised(node, prefix)));
+                }
+                rejected.nodes.retain(|_, nodes| !nodes.is_empty());
             }
             let standby = match hosts {
                 Some(hosts) => nodes.extract_if(.., |node| hosts[0] != *node).next(),

@@ -18,6 +18,11 @@ fn router() -> Object {
     bgp_peer("r", "192.0.2.1").created(2020)
 }
 
+fn copy_of_secret() -> Object {
+    let copy = namespaced("v1", "Secret", "frr-k8s-system/ovn-nb-agent-s");
+    copy.label("app.kubernetes.io/managed-by", "ovn-nb-agent").set("data.password", "czNjcmV0Cg==")
+}
+
 fn cluster(objects: Vec<Value>) -> Cluster {
     let pool = address_pool("p", &["198.51.100.0/24", "2001:db8:f::/120"]);
     let served = slice("web", &["10.244.2.3 n2"]);
@@ -235,6 +240,7 @@ fn every_field_reaches_frr_k8s() {
     let mut cluster = cluster(all![
         peer,
         namespaced("v1", "Secret", "metallb-system/s").set("data.password", "czNjcmV0Cg=="),
+        copy_of_secret(),
         metallb("BFDProfile", "fast").set("spec.receiveInterval", 100),
         metallb("Community", "c")
             .set("spec.communities", json!([{"name": "no-export", "value": "65535:65281"}])),
@@ -315,6 +321,50 @@ fn the_routes_of_a_deleted_pool_stay_as_they_are_and_reach_no_other_peer() {
     cluster.put(before.iter().map(|(name, configuration)| configuration.object(name)).collect());
     cluster.change([(pool.0, false)]);
     assert_eq!(decide(&cluster).0, before);
+}
+
+/// Decides, and records the configurations as the API server would.
+fn configure(cluster: &mut Cluster) -> String {
+    let (configurations, _) = decide(cluster);
+    cluster.put(
+        configurations.iter().map(|(name, configuration)| configuration.object(name)).collect(),
+    );
+    summary(&configurations)
+}
+
+#[test]
+fn the_route_of_a_deleted_pool_outlasts_the_endpoints_and_follows_a_local_pod() {
+    let pool = address_pool("p", &["198.51.100.0/24"]);
+    let aggregate = bgp_advertisement("a").set("spec.aggregationLength", 24);
+    let mut cluster = cluster(all![pool, aggregate, web().adopted("198.51.100.1").local()]);
+    assert_eq!(configure(&mut cluster), "n1[] n2[.0/24] n3[]");
+    cluster.change([(pool.0, false)]);
+    for (endpoint, expected) in
+        [("10.244.2.3 n2 unready", "n1[] n2[.0/24] n3[]"), ("10.244.3.3 n3", "n1[] n2[] n3[.0/24]")]
+    {
+        cluster.put(all![slice("web", &[endpoint])]);
+        assert_eq!(configure(&mut cluster), expected, "{endpoint}");
+    }
+}
+
+#[test]
+fn a_missing_copy_of_a_secret_holds_up_only_its_own_new_session() {
+    let with_secret = |peer: Object| peer.set("spec.passwordSecret.name", "s");
+    let secret =
+        namespaced("v1", "Secret", "metallb-system/s").set("data.password", "czNjcmV0Cg==");
+    let mut cluster = cluster(all![secret, with_secret(bgp_peer("x", "192.0.2.2"))]);
+    assert_eq!(configure(&mut cluster), "n1[.1/32] n2[.1/32] n3[.1/32]");
+
+    let secret_of_first = |cluster: &Cluster| {
+        let (configurations, _) = decide(cluster);
+        json!(configurations[0].1.bgp.routers[0].neighbors[0])["passwordSecret"]["name"].clone()
+    };
+    cluster.put(all![with_secret(router())]);
+    assert_eq!(configure(&mut cluster), "n1[.1/32] n2[.1/32] n3[.1/32]");
+    assert_eq!(secret_of_first(&cluster), Value::Null);
+    cluster.put(all![copy_of_secret()]);
+    assert_eq!(configure(&mut cluster), "n1[.1/32][.1/32] n2[.1/32][.1/32] n3[.1/32][.1/32]");
+    assert_eq!(secret_of_first(&cluster), "ovn-nb-agent-s");
 }
 
 #[test]
