@@ -16,22 +16,26 @@ pub const ICMPV6: u8 = IpNumber::IPV6_ICMP.0;
 pub const SOLICITATION: u8 = icmpv6::TYPE_NEIGHBOR_SOLICITATION;
 pub const ADVERTISEMENT: u8 = icmpv6::TYPE_NEIGHBOR_ADVERTISEMENT;
 
+/// A whole Ethernet frame. Neighbour discovery can have long options, and a frame that is cut does not parse.
+pub const MAX_FRAME_BYTES: usize = 1514;
+
 const BROADCAST: Mac = [0xff; 6];
 const ALL_NODES: (Mac, Ipv6Addr) =
     ([0x33, 0x33, 0, 0, 0, 1], Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1));
 /// Neighbour discovery with any other hop limit has crossed a router, and is ignored.
 const HOP_LIMIT: u8 = 255;
-/// The type and the length of the option that has an advertised MAC.
+/// The type and the length of the options that have the asker's MAC, and the advertised one.
+const SOURCE_MAC_OPTION: [u8; 2] = [1, 1];
 const TARGET_MAC_OPTION: [u8; 2] = [2, 1];
 
-/// A frame that the responder cares about.
+/// A frame that asks for an address, or tells where one is.
 enum Message {
     Arp(ArpEthIpv4Packet),
     Solicitation { source: Ipv6Addr, target: Ipv6Addr },
     Advertisement { target: Ipv6Addr, target_mac: Option<Mac> },
 }
 
-/// Returns the frame's source MAC too.
+/// Parses a frame into its source MAC and its message.
 fn parse(frame: &[u8]) -> Option<(Mac, Message)> {
     let packet = SlicedPacket::from_ethernet(frame).ok()?;
     let LinkSlice::Ethernet2(ethernet) = packet.link? else { return None };
@@ -115,16 +119,47 @@ pub fn announced_address(frame: &[u8]) -> Option<(IpAddr, Mac)> {
     }
 }
 
+/// Asks where `target` is. The question goes to all, unless it is `known_at` some MAC. Returns `None` if the two
+/// addresses are of different families.
+pub fn question(
+    own: Mac,
+    source: IpAddr,
+    target: IpAddr,
+    known_at: Option<Mac>,
+) -> Option<Vec<u8>> {
+    match (source, target) {
+        (IpAddr::V4(source), IpAddr::V4(target)) => {
+            Some(arp_request(own, source, target, known_at.unwrap_or(BROADCAST)))
+        }
+        (IpAddr::V6(source), IpAddr::V6(target)) => {
+            let group = solicited_node(target);
+            let [.., a, b, c, d] = group.octets();
+            let (to_mac, to_address) = match known_at {
+                Some(mac) => (mac, target),
+                None => ([0x33, 0x33, a, b, c, d], group),
+            };
+            let builder = PacketBuilder::ethernet2(own, to_mac)
+                .ipv6(source.octets(), to_address.octets(), HOP_LIMIT)
+                .icmpv6(Icmpv6Type::NeighborSolicitation);
+            let payload = [&target.octets()[..], &SOURCE_MAC_OPTION, &own].concat();
+            let mut frame = Vec::new();
+            builder.write_to_vec(&mut frame, &payload).expect("a solicitation fits a packet");
+            Some(frame)
+        }
+        _ => None,
+    }
+}
+
 /// A request for an address, as a neighbour would send it.
 #[cfg(test)]
 pub fn request(asker: Mac, address: Ipv4Addr) -> Vec<u8> {
-    arp_request(asker, Ipv4Addr::new(192, 0, 2, 254), address)
+    arp_request(asker, Ipv4Addr::new(192, 0, 2, 254), address, BROADCAST)
 }
 
 /// A gratuitous ARP or an unsolicited advertisement.
 pub fn announcement(own: Mac, address: IpAddr) -> Vec<u8> {
     match address {
-        IpAddr::V4(address) => arp_request(own, address, address),
+        IpAddr::V4(address) => arp_request(own, address, address, BROADCAST),
         IpAddr::V6(address) => advertisement_frame(own, address, own, ALL_NODES),
     }
 }
@@ -136,12 +171,12 @@ pub fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
     Ipv6Addr::from_bits(prefix.to_bits() | last_three_bytes)
 }
 
-fn arp_request(own: Mac, sender: Ipv4Addr, target: Ipv4Addr) -> Vec<u8> {
+fn arp_request(own: Mac, sender: Ipv4Addr, target: Ipv4Addr, to: Mac) -> Vec<u8> {
     let request = ArpEthIpv4Packet {
         operation: ArpOperation::REQUEST,
         sender_mac: own,
         sender_ipv4: sender.octets(),
-        target_mac: BROADCAST,
+        target_mac: to,
         target_ipv4: target.octets(),
     };
     arp_frame(own, &request)

@@ -6,6 +6,7 @@ pub mod command;
 pub mod connections;
 pub mod conntrack;
 mod deduper;
+pub mod frames;
 pub mod links;
 pub mod listen;
 pub mod metrics;

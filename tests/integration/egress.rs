@@ -80,7 +80,8 @@ fn hosts_are_balanced_sticky_restored_and_replaced_in_one_row() {
 
     drop(agent);
     kube.put(node(1));
-    kube.patch(node(2), json!({"spec": {"unschedulable": true}}));
+    let drained = json!({"labels": {"ovn-nb-agent/drained": ""}});
+    kube.patch(node(2), json!({"metadata": drained, "spec": {"unschedulable": true}}));
     let agent = world.agent(&flags);
     expect(nb, &["10.244.2.11,10.244.3.11 reroute 10.244.3.2", "10.244.3.12 reroute 10.244.1.2"]);
 

@@ -24,9 +24,14 @@ struct Cluster {
 
 impl Cluster {
     fn start(count: usize) -> Self {
-        let hosts = Hosts::plug_in(count);
+        Self::on(Hosts::plug_in(count), count)
+    }
+
+    fn on(hosts: Hosts, count: usize) -> Self {
         let (kube, folder) = (Kube::at(GATEWAY.parse().unwrap()), TempDir::new().unwrap());
-        let gateway = json!({"default": {"mode": "local", "next-hops": [GATEWAY]}}).to_string();
+        let gateway =
+            json!({"default": {"mode": "local", "bridge-id": "eth0", "next-hops": [GATEWAY]}})
+                .to_string();
         kube.put_all(
             (1..=count).map(|n| node(n).annotate("k8s.ovn.org/l3-gateway-config", &gateway)),
         );
@@ -116,6 +121,19 @@ fn a_blocked_port_and_forged_messages_eject_nothing() {
     });
     assert!(cluster.agents[0].log().contains("not signed with this cluster's key"));
     cluster.ejects_only(4, 4);
+}
+
+/// Of two nodes, each has lost half when one is cut off, and only the gateway tells which that is.
+#[test]
+fn a_gateway_that_drops_tcp_still_breaks_a_tie() {
+    let hosts = Hosts::plug_in(2);
+    let chain = "{ type filter hook ingress device lan priority 0; tcp dport 9484 drop; }";
+    shell_line(&format!("nft 'add table netdev firewall; add chain netdev firewall in {chain}'"));
+    let cluster = Cluster::on(hosts, 2);
+    cluster.hosts.drop_incoming(2, "");
+    until("the ejection", || cluster.agents[0].log().contains("node n2 does not answer"));
+    shell_line("nft delete table netdev firewall");
+    assert!(!cluster.agents[1].log().contains("is ejected"));
 }
 
 #[test]

@@ -133,7 +133,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_node_is_dead_only_after_misses_that_another_node_witnessed() {
+    fn a_node_is_dead_only_after_misses_while_another_node_answered() {
         for (case, rounds, finding) in [
             ("never probed", "", Unknown),
             ("one lost probe", "ab b ab b b", Alive),

@@ -13,7 +13,7 @@ use super::notices::{Notice, Notices, ResumedAddresses};
 use super::peer::{Circumstances, DEAD, Peer, SUSPECT};
 use super::sides::sides;
 use super::ticks::{SECOND, Ticks};
-use super::witnesses::{Loss, Standing, Witnesses};
+use super::tie_breakers::{Loss, Standing, TieBreakers};
 use crate::failover::api::{Liveness, MacsByNode};
 use crate::util::Text;
 
@@ -81,7 +81,7 @@ pub struct Detector {
     /// The other nodes in the order of the ring, from the node after this one.
     peers: Vec<Peer>,
     positions: HashMap<Id, usize>,
-    witnesses: Witnesses,
+    tie_breakers: TieBreakers,
     /// The last tick at which this process began to look at every node.
     surveyed: Option<Ticks>,
     /// The last tick at which this process had a reason to doubt its own findings.
@@ -118,7 +118,7 @@ impl Detector {
             now: 0,
             peers: Vec::new(),
             positions: HashMap::new(),
-            witnesses: Witnesses::default(),
+            tie_breakers: TieBreakers::default(),
             split: None,
             reported: AgentStatus::default(),
             reported_at: 0,
@@ -137,7 +137,7 @@ impl Detector {
     }
 
     /// Takes a new list of nodes. A node whose addresses change is unknown again.
-    pub fn set_members(&mut self, Members { nodes, gateway }: Members) {
+    pub fn set_members(&mut self, Members { nodes, gateway, .. }: Members) {
         let mut known: HashMap<_, _> = self.peers.drain(..).map(|peer| (peer.id, peer)).collect();
         for member in nodes {
             let id = Id::from_name(&member.name);
@@ -158,11 +158,11 @@ impl Detector {
         self.peers.sort_by_key(|peer| distance_on_ring(peer.id));
         self.positions = self.peers.iter().enumerate().map(|(at, peer)| (peer.id, at)).collect();
         self.notices.retain_nodes(|node| self.positions.contains_key(node));
-        self.witnesses.set_gateway(gateway);
+        self.tie_breakers.set_gateway(gateway);
     }
 
     pub fn set_api_server(&mut self, socket: SocketAddr) {
-        self.witnesses.api_server = Some(Peer::at(Id::API_SERVER, socket));
+        self.tie_breakers.api_server = Some(Peer::at(Id::API_SERVER, socket));
     }
 
     pub fn set_status(&mut self, status: AgentStatus, partners: BTreeSet<Text>) {
@@ -227,8 +227,10 @@ impl Detector {
     pub fn answered(&mut self, id: Id, target: SocketAddr) {
         if let Some(peer) = self.peer(id) {
             peer.answered(target);
-        } else if let Some(witness) = self.witnesses.iter_mut().find(|witness| witness.id == id) {
-            witness.answered(target);
+        } else if let Some(tie_breaker) =
+            self.tie_breakers.iter_mut().find(|tie_breaker| tie_breaker.id == id)
+        {
+            tie_breaker.answered(target);
         }
     }
 
@@ -282,7 +284,7 @@ impl Detector {
     /// Advances the clock, and gives what to send. Call it after the answers and messages of the past tick.
     pub fn tick(&mut self) -> Vec<Action> {
         self.now += 1;
-        for peer in self.peers.iter_mut().chain(self.witnesses.iter_mut()) {
+        for peer in self.peers.iter_mut().chain(self.tie_breakers.iter_mut()) {
             peer.age();
         }
         self.ejected_by.retain(|_, ejection| self.now - ejection.said_at < EJECTED_LIFE);
@@ -306,7 +308,7 @@ impl Detector {
         let messages = self.messages(watched);
 
         let mut actions = Vec::new();
-        for peer in self.peers.iter_mut().chain(self.witnesses.iter_mut()) {
+        for peer in self.peers.iter_mut().chain(self.tie_breakers.iter_mut()) {
             if let Some(target) = peer.probe() {
                 actions.push(Action::Probe(peer.id, target));
             }
@@ -465,7 +467,7 @@ impl Detector {
             self.peers.iter_mut().for_each(Peer::look);
         }
         // The gateway's answer must be fresh by the time that it is needed.
-        if let Some(gateway) = &mut self.witnesses.gateway
+        if let Some(gateway) = &mut self.tie_breakers.gateway
             && self.peers.iter().any(|peer| peer.silence() > 0 && peer.member.is_ready)
         {
             gateway.look();
@@ -479,7 +481,7 @@ impl Detector {
             silent: silent().count(),
             has_lost_control_plane: silent().any(|peer| peer.member.is_control_plane),
         };
-        let standing = self.witnesses.standing(loss);
+        let standing = self.tie_breakers.standing(loss);
         if standing != Standing::Majority {
             self.doubted = self.now;
         }
@@ -487,7 +489,7 @@ impl Detector {
             self.cut_off = self.now;
         }
         // The API server is spared probes while they could decide nothing.
-        if let Some(api_server) = &mut self.witnesses.api_server
+        if let Some(api_server) = &mut self.tie_breakers.api_server
             && self.now.is_multiple_of(REPEAT)
             && loss.is_half_or_more()
         {
@@ -515,9 +517,10 @@ impl Detector {
         }
         if self.now.is_multiple_of(SECOND) {
             let second = (self.now / SECOND) as usize;
-            let mut hosts = self.peers.iter_mut().chain(&mut self.witnesses.gateway).collect_vec();
+            let mut hosts =
+                self.peers.iter_mut().chain(&mut self.tie_breakers.gateway).collect_vec();
             look_in_rotation(&mut hosts, second);
-            if let Some(api_server) = &mut self.witnesses.api_server {
+            if let Some(api_server) = &mut self.tie_breakers.api_server {
                 hosts.push(api_server);
             }
             hosts.retain(|host| !host.has_answered);
@@ -564,16 +567,15 @@ impl Detector {
         }
         // A node in the minority keeps its findings to itself.
         let trust = self.now - self.doubted;
-        let mut suspects = self.peers[..watched].iter().filter(|peer| peer.is_suspect());
-        let is_due = trust > 0 && suspects.any(Peer::is_report_due);
+        let is_due = trust > 0 && self.peers[..watched].iter().any(Peer::is_report_due);
         for (at, peer) in self.peers.iter_mut().enumerate() {
             if peer.lives() {
                 let is_back = std::mem::take(&mut peer.is_reported);
                 if is_back || (at < watched && peer.agent.is_report_due()) {
                     reports.push((peer.id, 0));
                 }
-            } else if is_due && at < watched && peer.is_suspect() {
-                let silence = peer.silence().min(trust);
+            } else if is_due && at < watched && peer.reported_silence() >= SUSPECT {
+                let silence = peer.reported_silence().min(trust);
                 peer.is_reported |= silence >= DEAD;
                 reports.push((peer.id, silence));
             }
@@ -598,7 +600,7 @@ impl Detector {
         if to.lives() {
             return Some(send(to, message));
         }
-        let gateway = self.witnesses.gateway.as_ref()?.member.socket.ip();
+        let gateway = self.tie_breakers.gateway.as_ref()?.member.socket.ip();
         Some(Action::Relay { to: to.id, socket: to.member.socket, gateway, message })
     }
 

@@ -44,6 +44,9 @@ pub struct Member {
 pub struct Members {
     pub nodes: Vec<Member>,
     pub gateway: Option<SocketAddr>,
+    /// The gateway bridge of the own node, if this process is on one.
+    #[serde(default)]
+    pub gateway_interface: Option<Text>,
 }
 
 impl Member {
@@ -80,6 +83,7 @@ impl Members {
         let node = state.node(own).or_else(first_node);
         let next_hop = node.and_then(|node| node.next_hops().next());
         let gateway = next_hop.map(|address| SocketAddr::new(address, port));
-        Self { nodes: nodes.collect(), gateway }
+        let gateway_interface = state.node(own).map(|node| node.gateway_bridge().into());
+        Self { nodes: nodes.collect(), gateway, gateway_interface }
     }
 }

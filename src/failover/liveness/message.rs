@@ -1,4 +1,4 @@
-//! What nodes tell each other, in datagrams that cannot be forged or replayed.
+//! What nodes tell each other, in datagrams that cannot be forged, and that a process takes only once.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -69,15 +69,15 @@ pub enum Refusal {
 pub struct Codec {
     pub keys: Keys,
     own: Id,
-    /// When this process started. An earlier message is not taken, since the previous process may have seen it.
-    started: i64,
+    /// The latest time that the clock has shown.
+    latest: i64,
     last_sent: i64,
     last_seen: HashMap<Id, i64>,
 }
 
 impl Codec {
     pub fn new(own: Id, keys: Keys, now: Timestamp) -> Self {
-        Self { keys, own, started: now.as_microsecond(), last_sent: 0, last_seen: HashMap::new() }
+        Self { keys, own, latest: now.as_microsecond(), last_sent: 0, last_seen: HashMap::new() }
     }
 
     pub fn seal(&mut self, to: Option<Id>, message: Message, now: Timestamp) -> Vec<u8> {
@@ -109,7 +109,8 @@ impl Codec {
         if !self.last_seen.contains_key(&from) {
             self.last_seen.retain(|_, seen| *seen >= now - MAX_SKEW);
         }
-        let last = self.last_seen.entry(from).or_insert(self.started);
+        // A sender's clock may be behind, so its first message may seem to be from before this process started.
+        let last = self.last_seen.entry(from).or_insert(i64::MIN);
         if sent <= *last {
             return Err(Refusal::Repeated);
         }
@@ -120,8 +121,9 @@ impl Codec {
     /// Gives the time in microseconds. If the clock has been set back, the codec forgets the times that it has seen.
     fn microseconds(&mut self, now: Timestamp) -> i64 {
         let now = now.as_microsecond();
-        if self.started.max(self.last_sent) > now + MAX_SKEW {
-            self.started = now;
+        self.latest = self.latest.max(now);
+        if self.latest > now + MAX_SKEW {
+            self.latest = now;
             self.last_sent = 0;
             self.last_seen.clear();
         }
@@ -162,8 +164,8 @@ mod tests {
             assert_eq!(receiver.open(&datagram, at(100)).map(drop), expected, "{case}");
             assert!(receiver.open(&datagram, at(100)).is_err(), "{case}");
         }
-        let before_the_start = codec(1, NEW).seal(None, Message::Hello, at(-1));
-        assert_eq!(codec(2, NEW).open(&before_the_start, at(1)), Err(Repeated));
+        let from_a_slow_clock = codec(1, NEW).seal(None, Message::Hello, at(-5));
+        assert!(codec(2, NEW).open(&from_a_slow_clock, at(1)).is_ok());
     }
 
     #[test]

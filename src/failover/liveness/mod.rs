@@ -8,6 +8,7 @@ mod detector;
 mod keys;
 mod members;
 mod message;
+mod neighbour_probe;
 mod notices;
 mod order_change;
 mod peer;
@@ -15,7 +16,7 @@ mod run;
 mod sides;
 mod sockets;
 mod ticks;
-mod witnesses;
+mod tie_breakers;
 
 pub use self::agent::AgentStatus;
 pub use self::members::Members;

@@ -37,7 +37,7 @@ pub struct Peer {
     /// Whether the node has ever answered a probe. Until then it is unknown, and dead only by its watchers' word.
     pub has_answered: bool,
     pub is_ejected: bool,
-    /// This holds from when the node's watchers agree on an ejection, until that ends and its agent has spoken.
+    /// Whether standbys act in the node's place. They do from when its watchers agree on an ejection, until that ends and its agent has spoken.
     /// A node that reboots without the API server has no agent that could announce.
     pub is_passed_over: bool,
     /// Whether the node's agent has ever sent a message. One that has liveness turned off does not.
@@ -153,8 +153,9 @@ impl Peer {
         }
     }
 
+    /// The watchers repeat their reports only while the node is Ready, so any other agreement could not be had again.
     pub fn forget_agreement(&mut self) {
-        self.is_passed_over = false;
+        self.is_passed_over &= !self.member.is_ready;
     }
 
     pub fn spoke(&mut self) {
@@ -203,8 +204,16 @@ impl Peer {
         Some(self.targets[(self.target + shift) % self.targets.len()])
     }
 
+    /// The silence to report. A watcher passes on a death that it has only been told of, since the others may restart too.
+    pub fn reported_silence(&self) -> Ticks {
+        if !self.has_answered && self.is_ejected { DEAD } else { self.silence() }
+    }
+
     /// Whether a watcher tells the others of the node's silence in this tick.
     pub fn is_report_due(&self) -> bool {
+        if !self.has_answered {
+            return self.is_ejected && self.known.is_multiple_of(SECOND) && self.member.is_ready;
+        }
         match self.silence() {
             SUSPECT | DEAD | DEAD_REPEAT => true,
             silence => silence > SECOND && silence % SECOND == SECOND / 2 && self.member.is_ready,
@@ -254,12 +263,15 @@ impl Peer {
         };
     }
 
-    /// A process that starts while a node is dead has never seen it alive, so it takes the watchers' word.
+    /// A process that starts while a node is dead has never seen it alive, so it takes the watchers' word. That holds
+    /// until the node answers or speaks.
     fn judge_unseen(&mut self, is_watcher: bool, quorum: usize) {
         let accusers = self.accuser_count() + usize::from(is_watcher);
-        let is_dead = self.known >= SUSPECT && self.accuser_count() > 0 && accusers >= quorum;
+        let is_agreed = self.known >= SUSPECT && self.accuser_count() > 0 && accusers >= quorum;
+        let has_spoken = std::mem::take(&mut self.has_spoken_since_death);
+        let is_dead = is_agreed || (self.is_ejected && !has_spoken);
         self.is_ejected = is_dead;
-        self.is_passed_over = is_dead;
+        self.is_passed_over = is_agreed || (is_dead && self.is_passed_over);
         self.health = if is_dead { 0 } else { QUIET };
         self.flaps = u32::from(is_dead);
     }

@@ -30,6 +30,7 @@ const TICK: Duration = Duration::from_millis(1000 / SECOND as u64);
 const PAUSE: Duration = Duration::from_millis(600);
 /// How often the key file is read again, and an error may be logged again.
 const REFRESH: Ticks = 10 * SECOND;
+const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Options {
     pub key_file: PathBuf,
@@ -86,11 +87,14 @@ impl Participant {
         let (comparisons, resumed) = mpsc::unbounded_channel();
         let metrics = metrics.clone();
         std::thread::Builder::new().name("liveness".into()).spawn(move || {
-            let Some(keys) = keys.or_else(|| wait_for_keys(&key_file, &view)) else { return };
+            let mut prober = Prober { detector, sockets, has_members: false };
+            let take_inputs = || received.try_iter().for_each(|input| prober.take_in(input));
+            let Some(keys) = keys.or_else(|| wait_for_keys(&key_file, &view, take_inputs)) else {
+                return;
+            };
             let codec = Codec::new(own, keys, Timestamp::now());
             let errors = HashSet::new();
-            Thread { detector, codec, sockets, key_file, view, comparisons, metrics, errors }
-                .run(received);
+            Thread { prober, codec, key_file, view, comparisons, metrics, errors }.run(received);
         })?;
         Ok(Self { host, port, api_server, inputs, views, resumed: resumed.into() })
     }
@@ -145,14 +149,26 @@ impl Participant {
 
     /// Keeps the detector's Nodes and the informer's [`Liveness`] up to date.
     pub async fn run(&self, informer: &Informer) -> anyhow::Result<Infallible> {
-        let find_api_server = async {
+        tokio::select! {
+            outcome = self.exchange(informer) => outcome,
+            never = self.follow_api_server() => match never {},
+        }
+    }
+
+    /// The API server's name may get another address, and the former one would then look like a lost API server.
+    async fn follow_api_server(&self) -> Infallible {
+        let mut probed = None;
+        loop {
             let found = tokio::net::lookup_host(&self.api_server).await;
-            if let Some(socket) = found.into_iter().flatten().next() {
-                self.inputs.send(Input::ApiServer(socket)).ok();
+            let found: Vec<_> = found.into_iter().flatten().collect();
+            if let Some(&first) = found.first()
+                && probed.is_none_or(|probed| !found.contains(&probed))
+            {
+                probed = Some(first);
+                self.inputs.send(Input::ApiServer(first)).ok();
             }
-            Ok(())
-        };
-        tokio::try_join!(self.exchange(informer), find_api_server).map(|(never, ())| never)
+            tokio::time::sleep(LOOKUP_INTERVAL).await;
+        }
     }
 
     async fn exchange(&self, informer: &Informer) -> anyhow::Result<Infallible> {
@@ -176,8 +192,13 @@ impl Participant {
     }
 }
 
-/// Waits until the key file can be read. It gives `None` if the process stops first.
-fn wait_for_keys(file: &Path, view: &watch::Sender<Liveness>) -> Option<Keys> {
+/// Waits until the key file can be read, which may be never, so no input piles up meanwhile. It gives `None` if the
+/// process stops first.
+fn wait_for_keys(
+    file: &Path,
+    view: &watch::Sender<Liveness>,
+    mut take_inputs: impl FnMut(),
+) -> Option<Keys> {
     let mut errors = Deduper::default();
     while !view.is_closed() {
         match Keys::read(file) {
@@ -189,6 +210,7 @@ fn wait_for_keys(file: &Path, view: &watch::Sender<Liveness>) -> Option<Keys> {
             }
         }
         std::thread::sleep(TICK * SECOND);
+        take_inputs();
     }
     None
 }
@@ -200,57 +222,21 @@ enum LoggedError {
     Message(Refusal),
 }
 
-struct Thread {
+/// The part of the thread that needs no key.
+struct Prober {
     detector: Detector,
-    codec: Codec,
     sockets: Sockets,
-    key_file: PathBuf,
-    view: watch::Sender<Liveness>,
-    comparisons: mpsc::UnboundedSender<ResumedAddresses>,
-    metrics: Metrics,
-    /// The kinds of error that have been logged since the last refresh.
-    errors: HashSet<LoggedError>,
+    has_members: bool,
 }
 
-impl Thread {
-    fn run(mut self, inputs: Receiver<Input>) {
-        // A node's fence is lifted only after the others have had time to speak, so the ticks start
-        // once they are known.
-        for input in &inputs {
-            let has_members = matches!(input, Input::Members(_));
-            self.take_in(input);
-            if has_members {
-                break;
-            }
-        }
-        let mut last = Instant::now();
-        for tick in (0..REFRESH).cycle() {
-            if self.view.is_closed() {
-                return;
-            }
-            std::thread::sleep(TICK.saturating_sub(last.elapsed()));
-            let previous = last;
-            last = Instant::now();
-            if previous.elapsed() > PAUSE {
-                self.detector.was_paused();
-            }
-            for input in inputs.try_iter() {
-                self.take_in(input);
-            }
-            self.listen();
-            for action in self.detector.tick() {
-                self.carry_out(action, None);
-            }
-            self.publish();
-            if tick == 0 {
-                self.refresh();
-            }
-        }
-    }
-
+impl Prober {
     fn take_in(&mut self, input: Input) {
         match input {
-            Input::Members(members) => self.detector.set_members(members),
+            Input::Members(members) => {
+                self.has_members = true;
+                self.sockets.gateway_interface = members.gateway_interface.clone();
+                self.detector.set_members(members);
+            }
             Input::ApiServer(socket) => self.detector.set_api_server(socket),
             Input::Status(status, partners) => self.detector.set_status(status, partners),
             Input::Notice(notice) => self.detector.notify(notice),
@@ -263,19 +249,65 @@ impl Thread {
             Input::Resumed(addresses) => self.detector.set_resumed(addresses),
         }
     }
+}
+
+struct Thread {
+    prober: Prober,
+    codec: Codec,
+    key_file: PathBuf,
+    view: watch::Sender<Liveness>,
+    comparisons: mpsc::UnboundedSender<ResumedAddresses>,
+    metrics: Metrics,
+    /// The kinds of error that have been logged since the last refresh.
+    errors: HashSet<LoggedError>,
+}
+
+impl Thread {
+    fn run(mut self, inputs: Receiver<Input>) {
+        // A node's fence is lifted only after the others have had time to speak, so the ticks start
+        // once they are known.
+        while !self.prober.has_members
+            && let Ok(input) = inputs.recv()
+        {
+            self.prober.take_in(input);
+        }
+        let mut last = Instant::now();
+        for tick in (0..REFRESH).cycle() {
+            if self.view.is_closed() {
+                return;
+            }
+            std::thread::sleep(TICK.saturating_sub(last.elapsed()));
+            let previous = last;
+            last = Instant::now();
+            if previous.elapsed() > PAUSE {
+                self.prober.detector.was_paused();
+            }
+            for input in inputs.try_iter() {
+                self.prober.take_in(input);
+            }
+            self.listen();
+            for action in self.prober.detector.tick() {
+                self.carry_out(action, None);
+            }
+            self.publish();
+            if tick == 0 {
+                self.refresh();
+            }
+        }
+    }
 
     fn listen(&mut self) {
-        for (peer, target) in self.sockets.take_answers() {
-            self.detector.answered(peer, target);
+        for (peer, target) in self.prober.sockets.take_answers() {
+            self.prober.detector.answered(peer, target);
         }
-        for (datagram, source) in self.sockets.receive() {
+        for (datagram, source) in self.prober.sockets.receive() {
             match self.codec.open(&datagram, Timestamp::now()) {
-                Ok((_, Message::Subscribe)) => self.sockets.subscribe(source),
+                Ok((_, Message::Subscribe)) => self.prober.sockets.subscribe(source),
                 Ok((from, message)) => {
                     if matches!(message, Message::Silent(_)) {
-                        self.sockets.send_to_subscribers(&datagram);
+                        self.prober.sockets.send_to_subscribers(&datagram);
                     }
-                    if let Some(reply) = self.detector.receive(from, message) {
+                    if let Some(reply) = self.prober.detector.receive(from, message) {
                         self.carry_out(reply, Some(source));
                     }
                 }
@@ -294,8 +326,8 @@ impl Thread {
     fn carry_out(&mut self, action: Action, source: Option<SocketAddr>) {
         match action {
             Action::Probe(peer, target) => {
-                if let Err(error) = self.sockets.probe(peer, target)
-                    && self.detector.could_not_probe(peer)
+                if let Err(error) = self.prober.sockets.probe(peer, target)
+                    && self.prober.detector.could_not_probe(peer)
                     && self.errors.insert(LoggedError::Probe)
                 {
                     warn!("cannot probe {target}, so no node is ejected: {error}");
@@ -303,17 +335,17 @@ impl Thread {
             }
             Action::Send(to, socket, message) => {
                 let datagram = self.codec.seal(Some(to), message, Timestamp::now());
-                self.sockets.send(&datagram, socket);
+                self.prober.sockets.send(&datagram, socket);
             }
             Action::Relay { to, socket, gateway, message } => {
                 let datagram = self.codec.seal(Some(to), message, Timestamp::now());
                 // The gateway may be lost too, and every message is repeated.
-                self.sockets.relay(&datagram, socket, gateway).ok();
+                self.prober.sockets.relay(&datagram, socket, gateway).ok();
             }
             Action::Reply(to, message) => {
                 if let Some(source) = source {
                     let datagram = self.codec.seal(Some(to), message, Timestamp::now());
-                    self.sockets.send(&datagram, source);
+                    self.prober.sockets.send(&datagram, source);
                 }
             }
             Action::Compare(resumed) => {
@@ -321,9 +353,9 @@ impl Thread {
             }
             Action::Broadcast(message) => {
                 let datagram = self.codec.seal(None, message, Timestamp::now());
-                self.sockets.send_to_subscribers(&datagram);
-                for socket in self.detector.sockets() {
-                    self.sockets.send(&datagram, socket);
+                self.prober.sockets.send_to_subscribers(&datagram);
+                for socket in self.prober.detector.sockets() {
+                    self.prober.sockets.send(&datagram, socket);
                 }
             }
         }
@@ -331,7 +363,7 @@ impl Thread {
 
     fn publish(&self) {
         self.view.send_if_modified(|view| {
-            let new = self.detector.view(view, Timestamp::now());
+            let new = self.prober.detector.view(view, Timestamp::now());
             let old = std::mem::replace(view, new);
             for node in view.ejected.keys().filter(|&node| !old.ejected.contains_key(node)) {
                 self.metrics.ejections.inc();

@@ -13,7 +13,10 @@ use socket2::{Domain, Socket, Type};
 
 use super::members::Id;
 use super::message::MAX_BYTES;
+use super::neighbour_probe::NeighbourProbe;
 use super::ticks::{SECOND, Ticks};
+use crate::util::Text;
+use crate::util::links::source_towards;
 
 /// A flood must not keep a tick from ending.
 const MAX_DATAGRAMS: usize = 2000;
@@ -26,6 +29,11 @@ pub struct Sockets {
     probes: Vec<Probe>,
     /// The processes that listen in, each with how long it still does.
     subscribers: HashMap<SocketAddr, Ticks>,
+    /// The interface that leads to the gateway. Only a node's agent knows one.
+    pub gateway_interface: Option<Text>,
+    /// The gateway, once it has answered TCP. That shows more than ARP does, so it alone counts from then on.
+    gateway_with_tcp: Option<SocketAddr>,
+    neighbour_probe: Option<NeighbourProbe>,
 }
 
 struct Probe {
@@ -37,9 +45,15 @@ struct Probe {
 
 impl Sockets {
     pub fn bind(port: u16) -> io::Result<Self> {
-        let choices: [SocketAddr; 2] =
-            [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
-        let udp = UdpSocket::bind(&choices[..])?;
+        let udp = match Socket::new(Domain::IPV6, Type::DGRAM, None) {
+            Ok(socket) => {
+                // The host's default may keep IPv4 from such a socket (`bindv6only` in ipv6(7)).
+                socket.set_only_v6(false)?;
+                socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())?;
+                socket.into()
+            }
+            Err(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?,
+        };
         udp.set_nonblocking(true)?;
         // Only a node agent may pass the host's limits, and only it sends and receives much.
         setsockopt(&udp, sockopt::RcvBufForce, &BUFFER_BYTES).ok();
@@ -47,11 +61,22 @@ impl Sockets {
         // A lost zone takes ten sockets for each of its nodes.
         let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
-        Ok(Self { udp, probes: Vec::new(), subscribers: HashMap::new() })
+        Ok(Self {
+            udp,
+            probes: Vec::new(),
+            subscribers: HashMap::new(),
+            gateway_interface: None,
+            gateway_with_tcp: None,
+            neighbour_probe: None,
+        })
     }
 
     /// Starts a TCP handshake with the target. It fails only if the fault is this process's.
     pub fn probe(&mut self, peer: Id, target: SocketAddr) -> io::Result<()> {
+        if peer == Id::GATEWAY && self.gateway_with_tcp != Some(target) {
+            // A probe that cannot be sent is unanswered, and the next one opens its socket anew.
+            self.probe_neighbour(target).ok();
+        }
         let socket = Socket::new(Domain::for_address(target), Type::STREAM.nonblocking(), None)?;
         socket.set_linger(Some(Duration::ZERO))?;
         if let Err(error) = socket.connect(&target.into())
@@ -60,6 +85,17 @@ impl Sockets {
             return Err(error);
         }
         self.probes.push(Probe { peer, target, socket, age: 0 });
+        Ok(())
+    }
+
+    fn probe_neighbour(&mut self, gateway: SocketAddr) -> io::Result<()> {
+        let Some(interface) = &self.gateway_interface else { return Ok(()) };
+        let mut probe = match self.neighbour_probe.take() {
+            Some(probe) if probe.gateway == gateway => probe,
+            _ => NeighbourProbe::open(interface, gateway)?,
+        };
+        probe.ask()?;
+        self.neighbour_probe = Some(probe);
         Ok(())
     }
 
@@ -84,6 +120,15 @@ impl Sockets {
             *age += 1;
             !is_answered && error.is_none() && *age < SECOND
         });
+        if let Some(&(_, gateway)) = answers.iter().find(|(peer, _)| *peer == Id::GATEWAY) {
+            self.gateway_with_tcp = Some(gateway);
+            self.neighbour_probe = None;
+        }
+        if let Some(probe) = &mut self.neighbour_probe
+            && probe.take_answer()
+        {
+            answers.push((Id::GATEWAY, probe.gateway));
+        }
         answers
     }
 
@@ -107,10 +152,7 @@ impl Sockets {
     /// A raw socket routes to the address that it is given, whatever the packet's header says (raw(7)).
     pub fn relay(&self, datagram: &[u8], to: SocketAddr, gateway: IpAddr) -> io::Result<()> {
         let next_hop = SocketAddr::new(gateway, 0);
-        let route = Socket::new(Domain::for_address(next_hop), Type::DGRAM, None)?;
-        let route = UdpSocket::from(route);
-        route.connect((gateway, to.port()))?;
-        let header = match (route.local_addr()?.ip(), to.ip()) {
+        let header = match (source_towards(SocketAddr::new(gateway, to.port()))?, to.ip()) {
             (IpAddr::V4(own), IpAddr::V4(to)) => {
                 PacketBuilder::ipv4(own.octets(), to.octets(), HOP_LIMIT)
             }

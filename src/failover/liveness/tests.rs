@@ -49,7 +49,8 @@ impl Simulation {
             is_control_plane: false,
         };
         let gateway = Some((ip("192.0.2.1"), PORT).into());
-        let members = Members { nodes: (0..nodes).map(member).collect(), gateway };
+        let members =
+            Members { nodes: (0..nodes).map(member).collect(), gateway, gateway_interface: None };
         let ids = (0..=nodes).map(id).collect_vec();
         let numbers = ids
             .iter()
@@ -469,7 +470,40 @@ fn an_agent_that_starts_while_a_node_is_dead_takes_the_watchers_word_before_it_a
 }
 
 #[test]
-fn a_split_has_one_announcer_wherever_there_is_a_witness() {
+fn a_dead_node_stays_passed_over_while_all_others_restart_in_turn() {
+    for nodes in [3, 5] {
+        let mut simulation = Simulation::new(nodes);
+        simulation.time_to_agree(|n| n == 1);
+        let living = || (0..nodes).filter(|&n| n != 1);
+        for n in living() {
+            simulation.start(n);
+            simulation.run(5 * SECOND);
+        }
+        for n in living() {
+            assert!(simulation.view(n).passed_over.contains("n1"), "n{n} of {nodes}");
+        }
+        simulation.network = Box::new(|_, _, _| true);
+        simulation.start(1);
+        simulation.until(|cluster| living().all(|n| cluster.view(n).passed_over.is_empty()));
+    }
+}
+
+#[test]
+fn a_pause_does_not_bring_back_a_dead_node_that_is_not_ready() {
+    let mut simulation = Simulation::new(4);
+    simulation.time_to_agree(|n| n == 1);
+    simulation.members.nodes[1].is_ready = false;
+    for detector in simulation.detectors.iter_mut().flatten() {
+        detector.set_members(simulation.members.clone());
+    }
+    simulation.run(5 * SECOND);
+    simulation.detectors[0].as_mut().unwrap().was_paused();
+    simulation.run(5 * SECOND);
+    assert!(simulation.view(0).passed_over.contains("n1"));
+}
+
+#[test]
+fn a_split_has_one_announcer_wherever_there_is_a_tie_breaker() {
     for nodes in [4, 5, 8] {
         // The first half has the API server. In the second case both have, and the gateway relays.
         let cases: [(_, Network, _); 2] = [

@@ -1,4 +1,4 @@
-//! The witnesses are two hosts outside the ring: the gateway and the API server.
+//! The tie-breakers are two hosts outside the ring: the gateway and the API server.
 //!
 //! A node that has lost many others probes them, to tell whether the fault is its own.
 
@@ -9,7 +9,7 @@ use super::members::{Id, Member};
 use super::peer::{DEAD, Peer};
 
 #[derive(Default)]
-pub struct Witnesses {
+pub struct TieBreakers {
     pub gateway: Option<Peer>,
     pub api_server: Option<Peer>,
 }
@@ -38,7 +38,7 @@ impl Loss {
     }
 }
 
-impl Witnesses {
+impl TieBreakers {
     pub fn set_gateway(&mut self, socket: Option<SocketAddr>) {
         if self.gateway.as_ref().map(|gateway| gateway.member.socket) != socket {
             self.gateway = socket.map(|socket| Peer::new(Id::GATEWAY, Member::outside(socket)));
@@ -49,7 +49,7 @@ impl Witnesses {
         self.gateway.iter_mut().chain(&mut self.api_server)
     }
 
-    /// Decides what a loss means for this process. A witness that has never answered has no say.
+    /// Decides what a loss means for this process. A tie-breaker that has never answered has no say.
     pub fn standing(&self, loss: Loss) -> Standing {
         let gateway = self.gateway.as_ref().filter(|gateway| gateway.has_answered);
         // The death of a control plane node would explain the loss of the API server.

@@ -7,31 +7,27 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
-use std::os::fd::AsRawFd;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::Context;
 use itertools::{Itertools, chain};
 use nix::sys::socket::LinkAddr;
-use socket2::{Domain, SockFilter, SockRef, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
-use super::frames::{self, ADVERTISEMENT, ARP, ICMPV6, IPV6, SOLICITATION};
 use super::responder::{Duties, Responder};
 use crate::failover::api::Liveness;
 use crate::util::Text;
-use crate::util::links::link_address;
+use crate::util::frames::{self, ARP, IPV6, MAX_FRAME_BYTES};
+use crate::util::links::{host_macs, link_address, packet_socket};
 use crate::util::net::Mac;
 use crate::util::timing::sleep_until_some;
 
 /// A packet socket. Bound to its interface, it sends and receives like any datagram socket.
 type Packets = tokio::net::UdpSocket;
-
-/// A whole Ethernet frame. Neighbour discovery can have long options, and a frame that is cut does not parse.
-const MAX_FRAME_BYTES: usize = 1514;
 
 /// How long the thread goes on answering after the last call of [`Announcer::reconcile`]. A node agent that hangs
 /// would not hear that an address has moved, so this is shorter than the 15 s for which it keeps its addresses.
@@ -125,8 +121,8 @@ fn log_changes(interface: &str, before: &Duties, now: &Duties) {
 
 impl Running {
     fn start(link: LinkAddr, views: Option<watch::Receiver<Liveness>>) -> io::Result<Self> {
-        let arp = open(link, ARP)?;
-        let ndp = open(link, IPV6)?;
+        let arp = packet_socket(link, ARP)?;
+        let ndp = packet_socket(link, IPV6)?;
         let own = link.addr().unwrap_or_default();
         let (assignment, watched) = watch::channel(Assignment {
             duties: Duties::new(),
@@ -154,41 +150,6 @@ impl Running {
     }
 }
 
-fn open(link: LinkAddr, ether_type: u16) -> io::Result<Socket> {
-    let protocol = i32::from(ether_type.to_be());
-    let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(protocol.into()))?;
-    nix::sys::socket::bind(socket.as_raw_fd(), &link)?;
-    if ether_type == IPV6 {
-        socket.attach_filter(&neighbour_discovery_only())?;
-    }
-    Ok(socket)
-}
-
-/// A classic BPF program, which spares the node agent all other IPv6 traffic.
-fn neighbour_discovery_only() -> [SockFilter; 7] {
-    // These are the opcodes `BPF_LD | BPF_B | BPF_ABS`, `BPF_JMP | BPF_JEQ | BPF_K` and `BPF_RET | BPF_K`.
-    const LOAD_BYTE: u16 = 0x30;
-    const JUMP_IF_EQUAL: u16 = 0x15;
-    const RETURN: u16 = 0x06;
-    // The offsets count from the start of the Ethernet frame.
-    const NEXT_HEADER_OFFSET: u32 = 20;
-    const ICMP_TYPE_OFFSET: u32 = 54;
-
-    let load_byte = |offset| SockFilter::new(LOAD_BYTE, 0, 0, offset);
-    let skip_unless = |value: u8, skip| SockFilter::new(JUMP_IF_EQUAL, 0, skip, value.into());
-    let skip_if = |value: u8, skip| SockFilter::new(JUMP_IF_EQUAL, skip, 0, value.into());
-    let keep_bytes = |count| SockFilter::new(RETURN, 0, 0, count);
-    [
-        load_byte(NEXT_HEADER_OFFSET),
-        skip_unless(ICMPV6, 4),
-        load_byte(ICMP_TYPE_OFFSET),
-        skip_if(ADVERTISEMENT, 1),
-        skip_unless(SOLICITATION, 1),
-        keep_bytes(MAX_FRAME_BYTES as u32),
-        keep_bytes(0),
-    ]
-}
-
 async fn serve(
     arp: Socket,
     ndp: Socket,
@@ -209,6 +170,7 @@ async fn serve(
                     return Ok(());
                 }
                 let duties = assignment.borrow_and_update().duties.clone();
+                responder.host_macs = host_macs()?;
                 responder.set_duties(duties, Instant::now());
                 responder.announcements(Instant::now())
             }

@@ -5,7 +5,6 @@
 
 mod announced;
 mod announcer;
-mod frames;
 mod interfaces;
 mod responder;
 

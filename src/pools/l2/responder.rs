@@ -8,7 +8,7 @@ use std::time::Duration;
 use itertools::chain;
 use tokio::time::Instant;
 
-use super::frames;
+use crate::util::frames;
 use crate::util::net::Mac;
 
 /// An address whose duty changes is announced this often, with pauses that double from the first.
@@ -43,6 +43,8 @@ pub type Duties<N = Mac> = BTreeMap<IpAddr, Duty<N>>;
 
 pub struct Responder {
     own: Mac,
+    /// The node may announce an address on two interfaces of one link, which must not take each other for rivals.
+    pub host_macs: HashSet<Mac>,
     duties: Duties,
     bursts: HashMap<IpAddr, Burst>,
     /// The addresses that are left to another node, each with the time for which it is left.
@@ -62,6 +64,7 @@ impl Responder {
     pub fn new(own: Mac, now: Instant) -> Self {
         Self {
             own,
+            host_macs: HashSet::new(),
             duties: Duties::new(),
             bursts: HashMap::new(),
             yielded: HashMap::new(),
@@ -88,6 +91,7 @@ impl Responder {
     pub fn hear(&mut self, frame: &[u8], now: Instant) -> Option<Vec<u8>> {
         if let Some((address, mac)) = frames::announced_address(frame)
             && mac != self.own
+            && !self.host_macs.contains(&mac)
         {
             self.note_announcement(address, mac, now);
         }
@@ -184,6 +188,7 @@ mod tests {
     const OWN: Mac = [2; 6];
     const ANNOUNCER: Mac = [4; 6];
     const THIRD: Mac = [6; 6];
+    const OTHER_INTERFACE: Mac = [10; 6];
     const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 100);
 
     /// The addresses that are announced within these seconds.
@@ -242,6 +247,7 @@ mod tests {
         for (duty, sender, before, after, is_announced_again) in [
             (Duty::Announce, THIRD, OWN, Some(OWN), true),
             (Duty::AnnounceOrYield, THIRD, OWN, None, true),
+            (Duty::Announce, OTHER_INTERFACE, OWN, Some(OWN), false),
             // A standby has answered in this node's name.
             (Duty::AnnounceOrYield, OWN, OWN, Some(OWN), false),
             (Duty::AnswerFor(ANNOUNCER), ANNOUNCER, ANNOUNCER, Some(ANNOUNCER), false),
@@ -249,6 +255,7 @@ mod tests {
         ] {
             let mut now = Instant::now();
             let mut responder = Responder::new(OWN, now);
+            responder.host_macs.insert(OTHER_INTERFACE);
             responder.set_duties([(ADDRESS.into(), duty)].into(), now);
             assert_eq!(run(&mut responder, &mut now, 4).is_empty(), before != OWN, "{duty:?}");
             assert_eq!(answered_mac(&mut responder, now), Some(before), "{duty:?}");
