@@ -13,6 +13,8 @@ use crate::{NODES, SERVICES, changes, host};
 const INTERVAL: Duration = Duration::from_secs(15);
 /// Only some scrapes read all flows, and those cost the most.
 const SCRAPES: usize = 10;
+/// A node counts no more ports than this one by one.
+const MAX_SERIES: usize = 5_000;
 const STATE_DIR: &str = "/run/scraped-agent";
 
 pub fn report_costs(api: &Api) {
@@ -25,7 +27,7 @@ pub fn report_costs(api: &Api) {
         .collect_vec();
     // The host's packets then meet the switch, as a pod's do.
     host::output("ip route replace 10.96.0.0/17 via 10.244.1.1");
-    for percent in [2, 20] {
+    for percent in [2, 20, 100] {
         // A step that shares no factor with ten keeps the workload's mix of kinds.
         let chosen = addresses
             .iter()
@@ -35,7 +37,7 @@ pub fn report_costs(api: &Api) {
         // The first scrapes find all those Services new.
         connect_to_each(&chosen);
         until("the Services to be counted", || {
-            proxy.series("service_connections_total") >= chosen.len()
+            proxy.series("service_connections_total") >= chosen.len().min(MAX_SERIES)
         });
         let mut costs = Vec::new();
         for _ in 0..SCRAPES {

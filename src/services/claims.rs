@@ -7,7 +7,7 @@ use itertools::chain;
 
 use super::Warning;
 use super::port_ranges::{self, GrantedRanges, Rivals};
-use crate::cluster::{Claim, Frontend, FrontendKind, Port, Service, State};
+use crate::cluster::{Claim, Completeness, Frontend, FrontendKind, Port, Service, State};
 use crate::settings::Settings;
 use crate::topology::ForeignVips;
 use crate::util::Name;
@@ -154,10 +154,16 @@ impl<'a> Claimant<'a> {
         if let Some(holder) = self.rivals().covering(self.name, self.service, frontend) {
             return Some(format!("the port ranges of Service {holder}"));
         }
+        let destination = frontend.destinations(&[]).next()?;
+        // No API server has kept the Services of two runs of `apply` from having one address.
+        if self.state.completeness == Completeness::Partial
+            && let Some(row) = self.foreign.of_unknown_service(destination)
+        {
+            return Some(format!("the load balancer {row:?} of a Service that is not given"));
+        }
         if !is_external {
             return None;
         }
-        let destination = frontend.destinations(&[]).next()?;
         let row = self.foreign.row_at(destination)?;
         Some(format!("the load balancer {row:?} of another owner"))
     }

@@ -185,7 +185,7 @@ impl<'a> Model<'a> {
 
     /// Whether a client's address picks its backend, so that the choice outlasts OVN's longest timeout.
     pub fn hashes_clients(&self) -> bool {
-        self.service.affinity == Some(AFFINITY_FOR_EVER)
+        self.service.affinity.is_some_and(|seconds| seconds > MAX_AFFINITY)
     }
 
     /// The port ranges that the Service asks for.

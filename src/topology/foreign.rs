@@ -76,6 +76,14 @@ impl ForeignVips {
         covering.flatten().min()
     }
 
+    /// The name of a row that has exactly this destination, for a Service whose claims are unknown.
+    pub fn of_unknown_service(
+        &self,
+        Destination { socket, protocol }: Destination,
+    ) -> Option<&Text> {
+        self.of_unknown_services.get(&socket.ip())?.get(&Some((protocol, socket.port())))
+    }
+
     #[cfg(test)]
     pub fn with(vip: &str) -> Self {
         let vips = [(vip, "")].into_iter().collect();

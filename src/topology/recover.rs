@@ -1,5 +1,5 @@
 //! Rebuilds from NB what is needed of a node that is malformed or was not given, so that it keeps
-//! of_node rows.
+//! its rows.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -14,7 +14,7 @@ use crate::ovnkube::{Gateway, GatewayMode, Names};
 use crate::util::Name;
 use crate::util::net::Family;
 
-/// The bits of a masquerade subnet that number of node addresses, as far as a hairpin address shows them.
+/// The bits of a masquerade subnet that number its addresses, as far as a hairpin address shows them.
 const MASQUERADE_HOST_BITS: u8 = 3;
 
 /// The nodes that have a switch in NB, but no usable Node in the state.

@@ -12,9 +12,7 @@ fn a_service_past_a_limit_gets_an_event_keeps_its_rows_and_stops_no_other() {
         (1..=200).map(|n| serde_json::json!({"name": format!("p{n}"), "port": n})).collect();
     let addresses: Vec<_> = (0..1000).map(|n| format!("198.18.{}.{}", n / 256, n % 256)).collect();
     world.kube.put(web.set("spec.ports", ports).set("spec.externalIPs", addresses));
-    world
-        .kube
-        .expect_event("web", "LimitExceeded: it is frozen, because its addresses");
+    world.kube.expect_event("web", "LimitExceeded: it is frozen, because its addresses");
     agent.says(r#"pass the limit of 41000","owner":"Service default/web","service":"default/web""#);
     world.kube.put(service("db", "10.96.0.11"));
     world.expect("n1", "10.96.0.11:80", "");

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use serde_json::Value;
@@ -143,6 +144,28 @@ fn the_counts_are_the_clients_through_endpoint_changes_and_a_restart() {
     settle(&lab, &[]);
     made.connect(&ways, 1);
     assert_eq!(made.rejected, 16);
+    made.is_counted();
+}
+
+/// The old flows count until ovn-controller replaces them, however long that takes.
+#[test]
+fn the_connections_between_a_change_and_its_flows_are_counted() {
+    let lab = start(Proxy::Agent.web(), &["p1a", "p2a"]);
+    let way = [Way::cluster_ip("p3b")];
+    let mut made = Made::default();
+    made.connect(&way, 2);
+    made.is_counted();
+    with_paused("n3", "northd", || {
+        lab.apply(pods(&["p2b"]));
+        until("the rows", || sh("n3", "ovn-nbctl lb-list").contains("fd00:2::4"));
+        let change = Instant::now();
+        while change.elapsed() < Duration::from_secs(6) {
+            made.connect(&way, 1);
+        }
+        wait_for_statistics();
+    });
+    settle(&lab, &["p1a", "p2a", "p2b"]);
+    made.connect(&way, 3);
     made.is_counted();
 }
 

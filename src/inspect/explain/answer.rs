@@ -266,9 +266,7 @@ fn notes(view: View, name: &Name, resolved: &Resolved) -> Vec<String> {
         Resolved::Frozen(why) if view.is_cold(name) => {
             notes.push(format!("it is not served on the nodes where it was cold, because {why}"))
         }
-        Resolved::Frozen(why) => {
-            notes.push(format!("it is frozen, because {why}"))
-        }
+        Resolved::Frozen(why) => notes.push(format!("it is frozen, because {why}")),
         Resolved::Absent(Unserved::NoClusterIp) => {
             notes.push("it has no cluster IP, so it needs no load balancer".into());
         }

@@ -38,6 +38,36 @@ struct Group {
     connections: u64,
 }
 
+impl Group {
+    fn new(service: &Name) -> Self {
+        Self {
+            service: service.clone(),
+            backends: Backends::Unknown,
+            buckets: None,
+            connections: 0,
+        }
+    }
+
+    /// Notes that a flow of `service` has led connections here. `backends` is asked while the group's are unknown.
+    fn note_use(&mut self, service: &Name, connections: u64, backends: impl FnOnce() -> Backends) {
+        self.connections += connections;
+        if self.service != *service && self.backends != Backends::TooMany {
+            self.backends = Backends::Shared;
+        }
+        if self.backends == Backends::Unknown {
+            self.backends = backends();
+        }
+    }
+}
+
+/// What one flow has counted since the last read.
+struct Increment {
+    key: FlowKey,
+    counts: Counts,
+    /// The group whose buckets tell the flow's backends apart.
+    group: Option<u32>,
+}
+
 /// The backend of each of a group's buckets.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Backends {
@@ -103,37 +133,26 @@ impl Ledger {
             let needs_backends =
                 |id| self.groups.get(&id).is_none_or(|group| group.backends == Backends::Unknown);
             if counts != Counts::default() || group_id.is_some_and(needs_backends) {
-                increments.push((key.destination, (key, counts, group_id)));
+                increments.push((key.destination, Increment { key, counts, group: group_id }));
             }
         }
 
         let mut used_groups = BTreeSet::new();
         let Scene { node, inputs, now, .. } = scene;
-        lookup::for_each_served(
-            increments,
-            node,
-            inputs,
-            |model, served, (key, counts, group_id)| {
-                self.totals.add(counted_port(model, served, key.destination), counts, now);
-                let Some(id) = group_id else { return };
-                let flow = &found[&key];
-                let group = self.groups.entry(id).or_insert_with(|| Group {
-                    service: model.name.clone(),
-                    backends: Backends::Unknown,
-                    buckets: None,
-                    connections: 0,
-                });
-                group.connections += counts.connections;
-                if group.service != *model.name && group.backends != Backends::TooMany {
-                    group.backends = Backends::Shared;
-                }
-                if group.backends == Backends::Unknown {
-                    group.backends = expected(model.name, &key, flow)
-                        .unwrap_or_else(|| Backends::new(served, flow, scene));
-                }
-                used_groups.insert(id);
-            },
-        );
+        let credit = |model: &Model, served: &ServedFrontend, increment: Increment| {
+            let Increment { key, counts, group } = increment;
+            self.totals.add(counted_port(model, served, key.destination), counts, now);
+            let Some(id) = group else { return };
+            let flow = &found[&key];
+            let backends = || {
+                expected(model.name, &key, flow)
+                    .unwrap_or_else(|| Backends::new(served, flow, scene))
+            };
+            let group = self.groups.entry(id).or_insert_with(|| Group::new(model.name));
+            group.note_use(model.name, counts.connections, backends);
+            used_groups.insert(id);
+        };
+        lookup::for_each_served(increments, node, inputs, credit);
         used_groups.retain(|id| matches!(self.groups[id].backends, Backends::Known(_)));
         used_groups.into_iter().collect()
     }

@@ -19,7 +19,7 @@ use super::flows::{Filter, Flow, FlowKey, Stage};
 use super::ledger::{Backends, Found, Ledger, Scene};
 use super::metrics;
 use super::totals::Totals;
-use super::watches::{MAX_WATCHED_FLOWS, Outdated, Watches, filters_for};
+use super::watches::{Outdated, Watches, filters_for};
 use crate::node::nft::counters::{self, TrafficTable};
 use crate::node::state_file::StateFile;
 use crate::node::status::NodeAgent;
@@ -264,7 +264,7 @@ impl Counting<'_> {
         for &name in &changed {
             let searches = self.searches_for(name);
             // Without a search, at least the flows that are known to be in use are read.
-            if searches.is_empty() && filters.len() < MAX_WATCHED_FLOWS {
+            if searches.is_empty() {
                 let known = self.known_flows(name).into_iter();
                 filters.extend(
                     known.map(|key| Filter::Cookie(self.ledger.readings.flows[&key].cookie)),
@@ -325,13 +325,19 @@ impl Counting<'_> {
     }
 
     async fn poll(&mut self) {
-        let filters = self.watches.poll();
+        let (due, filters) = self.watches.begin_poll();
         let found = self.try_to_read(&filters, &BTreeSet::new()).await;
         // The new flows are read while it is known which backends they have.
-        let replaced = self.watches.with_replaced_flows(&found);
-        let searches: Vec<_> = replaced.iter().flat_map(|name| self.searches_for(name)).collect();
+        let mut searches = Vec::new();
+        for name in &due {
+            if self.watches.has_replaced_flow(name, &found) {
+                searches.extend(self.searches_for(name));
+            }
+        }
         self.try_to_read(&searches, &BTreeSet::new()).await;
-        self.watches.keep_only(&found);
+        for name in due {
+            self.watches.finish_poll(name, &found);
+        }
     }
 
     /// Returns `None` if the node's own Node is missing.

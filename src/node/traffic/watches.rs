@@ -4,7 +4,7 @@
 //! flow is read as soon as the change is known, and then again and again until it has been replaced. These reads race
 //! with OVN, since the writer never waits for them. The first is sent no later than the writer's transaction.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -20,10 +20,11 @@ use crate::util::timing::TimeBudget;
 const MIN_INTERVAL: Duration = Duration::from_millis(1);
 /// The interval is this part of the time since the change, so that a slow OVN costs few more reads than a quick one.
 const INTERVAL_DIVISOR: u32 = 16;
-/// A flow that has not been replaced by then is left to the next scrape.
-const MAX_WATCH_TIME: Duration = Duration::from_secs(5);
+/// A flow that has not been replaced by then is left to the scrapes, which come about as often as the reads would.
+const MAX_WATCH_TIME: Duration = Duration::from_secs(240);
+/// A flow whose backends are unknown, and that is not replaced by then, is taken to have had the new ones all along.
+const MAX_DOUBT_TIME: Duration = Duration::from_secs(5);
 const REST: Duration = Duration::from_secs(5);
-pub const MAX_WATCHED_FLOWS: usize = 256;
 /// A Service with more addresses and NodePorts than this is left to the next scrape too.
 const MAX_FILTERS: usize = 32;
 
@@ -31,12 +32,14 @@ const MAX_FILTERS: usize = 32;
 const TIME_PARTS: u32 = 200;
 const BURST: Duration = Duration::from_millis(300);
 const READ_COST: Duration = Duration::from_micros(300);
+const COST_PER_COOKIE: Duration = Duration::from_micros(20);
 /// Open vSwitch goes through the flows of all Services for any filter but a cookie.
 const SEARCH_COST_PER_SERVICE: Duration = Duration::from_nanos(200);
 
 pub struct Watches {
     by_service: BTreeMap<Name, Watch>,
-    last_poll: Instant,
+    /// Each watched Service, by when it is to be polled next.
+    schedule: BTreeSet<(Instant, Name)>,
     resting_until: Instant,
     searches: TimeBudget,
     polls: TimeBudget,
@@ -44,6 +47,7 @@ pub struct Watches {
 
 struct Watch {
     started: Instant,
+    next_poll: Instant,
     flows: BTreeMap<FlowKey, Outdated>,
 }
 
@@ -69,7 +73,7 @@ impl Watches {
         let budget = TimeBudget::new(TIME_PARTS, BURST);
         Self {
             by_service: BTreeMap::new(),
-            last_poll: Instant::now(),
+            schedule: BTreeSet::new(),
             resting_until: Instant::now(),
             searches: budget.clone(),
             polls: budget,
@@ -89,6 +93,7 @@ impl Watches {
     /// Ends all watches for a while, so that an Open vSwitch that is down or hung is seldom asked.
     pub fn rest(&mut self) {
         self.by_service.clear();
+        self.schedule.clear();
         self.resting_until = Instant::now() + REST;
     }
 
@@ -97,51 +102,62 @@ impl Watches {
     }
 
     pub fn start(&mut self, service: &Name, flows: BTreeMap<FlowKey, Outdated>) {
-        self.by_service.remove(service);
-        let watched: usize = self.by_service.values().map(|watch| watch.flows.len()).sum();
-        if !flows.is_empty() && watched + flows.len() <= MAX_WATCHED_FLOWS {
-            self.by_service.insert(service.clone(), Watch { started: Instant::now(), flows });
+        if let Some(former) = self.by_service.remove(service) {
+            self.schedule.remove(&(former.next_poll, service.clone()));
         }
+        if flows.is_empty() {
+            return;
+        }
+        let started = Instant::now();
+        let next_poll = started + MIN_INTERVAL;
+        self.by_service.insert(service.clone(), Watch { started, next_poll, flows });
+        self.schedule.insert((next_poll, service.clone()));
     }
 
     /// The backends of a flow that is watched, or of its successor.
     pub fn expected(&self, service: &Name, key: &FlowKey, flow: &Flow) -> Option<Backends> {
-        let Outdated { cookie, next_backends } = self.by_service.get(service)?.flows.get(key)?;
-        Some(if flow.cookie == *cookie { Backends::Unknown } else { next_backends.clone() })
+        let watch = self.by_service.get(service)?;
+        let Outdated { cookie, next_backends } = watch.flows.get(key)?;
+        if flow.cookie == *cookie && watch.started.elapsed() < MAX_DOUBT_TIME {
+            return Some(Backends::Unknown);
+        }
+        Some(next_backends.clone())
     }
 
     pub fn next_poll(&self) -> Option<Instant> {
-        let latest = self.by_service.values().map(|watch| watch.started).max()?;
-        let interval =
-            MIN_INTERVAL.max(self.last_poll.saturating_duration_since(latest) / INTERVAL_DIVISOR);
-        Some((self.last_poll + interval).max(Instant::now() + self.polls.delay()))
+        let &(first, _) = self.schedule.first()?;
+        Some(first.max(Instant::now() + self.polls.delay()))
     }
 
-    /// The filters to read now.
-    pub fn poll(&mut self) -> Vec<Filter> {
+    /// The Services to poll now, and the filters for that. Each must then go to [`Self::finish_poll`].
+    pub fn begin_poll(&mut self) -> (Vec<Name>, Vec<Filter>) {
         let now = Instant::now();
-        self.by_service.retain(|_, watch| now < watch.started + MAX_WATCH_TIME);
-        self.last_poll = now;
-        self.polls.spend(READ_COST);
-        let flows = self.by_service.values().flat_map(|watch| watch.flows.values());
-        flows.map(|flow| flow.cookie).unique().map(Filter::Cookie).collect()
-    }
-
-    /// The Services of which a poll has missed a flow.
-    pub fn with_replaced_flows(&self, found: &BTreeMap<FlowKey, Flow>) -> Vec<Name> {
-        let is_whole = |watch: &Watch| watch.flows.keys().all(|key| found.contains_key(key));
-        self.by_service
-            .iter()
-            .filter(|(_, watch)| !is_whole(watch))
-            .map(|(name, _)| name.clone())
-            .collect()
-    }
-
-    /// Stops watching the flows that a poll has missed.
-    pub fn keep_only(&mut self, found: &BTreeMap<FlowKey, Flow>) {
-        for watch in self.by_service.values_mut() {
-            watch.flows.retain(|key, _| found.contains_key(key));
+        let mut due = Vec::new();
+        while self.schedule.first().is_some_and(|&(at, _)| at <= now) {
+            due.extend(self.schedule.pop_first().map(|(_, service)| service));
         }
-        self.by_service.retain(|_, watch| !watch.flows.is_empty());
+        let flows = due.iter().flat_map(|service| self.by_service[service].flows.values());
+        let filters = flows.map(|flow| flow.cookie).unique().map(Filter::Cookie).collect_vec();
+        self.polls.spend(READ_COST + COST_PER_COOKIE * filters.len() as u32);
+        (due, filters)
+    }
+
+    /// Whether a poll has missed one of a Service's flows.
+    pub fn has_replaced_flow(&self, service: &Name, found: &BTreeMap<FlowKey, Flow>) -> bool {
+        let watch = self.by_service.get(service);
+        watch.is_some_and(|watch| watch.flows.keys().any(|key| !found.contains_key(key)))
+    }
+
+    /// Goes on watching those of a Service's flows that a poll has found.
+    pub fn finish_poll(&mut self, service: Name, found: &BTreeMap<FlowKey, Flow>) {
+        let Some(watch) = self.by_service.get_mut(&service) else { return };
+        watch.flows.retain(|key, _| found.contains_key(key));
+        let age = watch.started.elapsed();
+        if watch.flows.is_empty() || age > MAX_WATCH_TIME {
+            self.by_service.remove(&service);
+            return;
+        }
+        watch.next_poll = Instant::now() + MIN_INTERVAL.max(age / INTERVAL_DIVISOR);
+        self.schedule.insert((watch.next_poll, service));
     }
 }

@@ -23,7 +23,7 @@ steps:
         metadata: {name: web}
         spec:
           sessionAffinityConfig: {clientIP: {timeoutSeconds: 70000}}
-  - name: It asks for a day, which as under ovnkube also hashes the client's address
+  - name: It asks for a day, which as under ovnkube means for ever
     apply:
       - kind: Service
         metadata: {name: web}
