@@ -94,7 +94,11 @@ impl Proxy {
 
     /// How many series one of the agent's metrics has.
     pub fn series(&self, name: &str) -> usize {
-        answer(AGENT_PORT, "metrics").unwrap().matches(&format!("ovn_nb_agent_{name}{{")).count()
+        self.scrape().matches(&format!("ovn_nb_agent_{name}{{")).count()
+    }
+
+    pub fn scrape(&self) -> String {
+        answer(AGENT_PORT, "metrics").unwrap()
     }
 
     /// One of the agent's counters.

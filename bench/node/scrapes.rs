@@ -40,11 +40,14 @@ pub fn report_costs(api: &Api) {
             proxy.series("service_connections_total") >= chosen.len().min(MAX_SERIES)
         });
         let mut costs = Vec::new();
+        let mut sums = vec![scrape(&proxy).1];
         for _ in 0..SCRAPES {
             let next = Instant::now() + INTERVAL;
             connect_to_each(&chosen);
             std::thread::sleep(next.saturating_duration_since(Instant::now()));
-            costs.push(cost_of_scrape(&proxy));
+            let (cost, sum) = scrape(&proxy);
+            costs.push(cost);
+            sums.push(sum);
         }
         report(
             &format!("{percent}% in use: a scrape, ms in the agent"),
@@ -57,6 +60,10 @@ pub fn report_costs(api: &Api) {
         report(
             &format!("{percent}% in use: the dearest scrapes, ms"),
             costs.iter().map(|cost| cost.iter().sum()).sorted_by(f64::total_cmp).rev().take(3),
+        );
+        report(
+            &format!("{percent}% in use: scrapes with new sums, of {SCRAPES}"),
+            [sums.iter().dedup().count() as f64 - 1.0],
         );
         let mean = costs.iter().flatten().sum::<f64>() / SCRAPES as f64;
         report(
@@ -79,13 +86,19 @@ fn connect_to_each(addresses: &[&str]) {
     }
 }
 
-/// The milliseconds of CPU in the agent and in ovs-vswitchd. Neither has its use at rest subtracted.
-fn cost_of_scrape(proxy: &Proxy) -> [f64; 2] {
+/// Gives the milliseconds of CPU in the agent and in ovs-vswitchd, and the sum of the connections. Neither process has
+/// its use at rest subtracted.
+fn scrape(proxy: &Proxy) -> ([f64; 2], u64) {
     let (_, vswitchd) = proxy.processes.iter().find(|(name, _)| *name == "ovs-vswitchd").unwrap();
     let used = || [proxy.own().cpu_seconds(), vswitchd.cpu_seconds()];
     let before = used();
-    let failures = proxy.metric("traffic_read_failures_total");
+    let text = proxy.scrape();
     let after = used();
-    assert!(failures.is_some_and(|failures| failures <= 1.0), "{failures:?} reads have failed");
-    [0, 1].map(|at| (after[at] - before[at]) * 1000.0)
+    let sum = |metric: &str| -> u64 {
+        let lines = text.lines().filter(|line| line.starts_with(&format!("ovn_nb_agent_{metric}")));
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    };
+    let failures = sum("traffic_read_failures_total");
+    assert!(failures <= 1, "{failures} reads have failed");
+    ([0, 1].map(|at| (after[at] - before[at]) * 1000.0), sum("service_connections_total"))
 }

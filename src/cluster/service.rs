@@ -201,8 +201,8 @@ impl Service {
         self.controls().forwarding_mode == ForwardingMode::Dsr
     }
 
-    /// Whether the Service's policy has its pods see outside clients' own addresses.
-    pub fn keeps_client_address(&self) -> bool {
+    /// Whether the Service has outside clients, and the policy `Local` for them.
+    pub fn is_externally_local(&self) -> bool {
         self.external_policy == TrafficPolicy::Local && self.is_exposed()
     }
 }

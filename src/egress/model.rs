@@ -116,7 +116,7 @@ impl Model {
             .collect();
         // Another Service's ranges are served by the gateway router, and a reply does not say whose it is.
         let reroutes_range_replies = service.has_port_ranges()
-            && service.keeps_client_address()
+            && service.is_externally_local()
             && spec.source == SourceIpBy::LoadBalancerIp
             && reply_ranges.is_empty();
         if reroutes_range_replies {
@@ -132,7 +132,7 @@ impl Model {
             reroutes_range_replies,
             routing_table: settings.networks.get(spec.network.as_str()).copied(),
             cluster_ips: service.cluster_ips.clone(),
-            needs_local_pod: service.keeps_client_address(),
+            needs_local_pod: service.is_externally_local(),
             pods,
         })
     }

@@ -157,7 +157,7 @@ fn listing_of(name: &Name, request: Option<&Request>, state: &State) -> Option<L
     let service = state.services.get(name)?;
     let endpoints = state.slices_of(name).flat_map(|slice| &slice.endpoints);
     let endpoints = endpoints.map(|endpoint| endpoint.address);
-    let shows_clients = service.keeps_client_address() || service.asks_for_direct_return();
+    let shows_clients = service.is_externally_local() || service.asks_for_direct_return();
     let Some(Request { created, spec: Some(spec), .. }) = request else {
         if !shows_clients {
             return None;

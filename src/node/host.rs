@@ -161,7 +161,7 @@ impl Host {
             self.xfrm_policies = None;
         }
         let may_have_changed =
-            changes.subnets || changes.guarded_addresses || !changes.egress_pods.is_empty();
+            changes.subnets || changes.xfrm_addresses || !changes.egress_pods.is_empty();
         if self.xfrm_policies.is_some() && !may_have_changed {
             return;
         }
@@ -171,7 +171,7 @@ impl Host {
         }
         let monitor = if desired.is_empty() { None } else { xfrm::monitor().ok() };
         if let Err(error) = xfrm::reconcile(&desired).await {
-            warn!(node = %plan.name, "cannot guard egress and source ranges against a flush of nftables: {error:#}");
+            warn!(node = %plan.name, "cannot protect egress and source ranges against a flush of nftables: {error:#}");
         }
         self.xfrm_policies = Some(XfrmPolicies { selectors: desired, monitor });
     }

@@ -28,7 +28,7 @@ pub use self::host::{Host, HostOptions};
 pub use self::rules::FromNb;
 pub use self::run::{Options, Questions, run};
 pub use self::state_file::{StateDir, remove_state};
-pub use self::traffic::{TrafficReport, TrafficRequest};
+pub use self::traffic::{Asker, TrafficReport, TrafficRequest};
 
 #[cfg(test)]
 pub mod simulated;

@@ -18,7 +18,7 @@ pub fn local_rivals<'a>(name: &Name, service: &Service, state: &'a State) -> Vec
     }
     let with_affinity = state.with_affinity_in(&name.namespace);
     let others = with_affinity.filter_map(|other| state.services.get(other));
-    others.filter(|other| other.keeps_client_address() && may_share_pods(service, other)).collect()
+    others.filter(|other| other.is_externally_local() && may_share_pods(service, other)).collect()
 }
 
 /// Two Services may select the same pod unless their selectors demand different values of one label.

@@ -82,7 +82,7 @@ impl<'a> Claimant<'a> {
                 continue;
             }
             let mut sharers = state.exposed_at(address).iter().filter(|&sharer| sharer != name);
-            if service.keeps_client_address()
+            if service.is_externally_local()
                 && let Some(sharer) = sharers.find(|sharer| state.is_egress_name(sharer))
             {
                 warnings.push(Warning::RangesMasqueraded { address, sharer: sharer.clone() });

@@ -269,7 +269,7 @@ pub fn management_vip(port: &ServicePort, family: Family, node: NodeFacts) -> Op
 
 /// Whether some node masquerades the outside clients of a `Local` Service on a user-defined network.
 pub fn loses_source_on_user_network(service: &Service, state: &State) -> bool {
-    if !service.keeps_client_address() {
+    if !service.is_externally_local() {
         return false;
     }
     // A port that has no NodePort sorts first, and one such port is enough. Port ranges never have one.

@@ -76,7 +76,7 @@ pub fn nodes_bypassing_ranges<'a>(
     let is_restricted = |address| allowed_sources(service, Family::of(address)).is_some();
     if !is_ovnkubes
         || !service.is_assigned()
-        || !service.keeps_client_address()
+        || !service.is_externally_local()
         || !service.ingress_ips().any(is_restricted)
     {
         return BTreeSet::new();

@@ -28,6 +28,15 @@ fn apply_touches_only_what_is_given_unless_it_prunes() {
 }
 
 #[test]
+fn apply_leaves_an_address_to_the_service_of_an_earlier_run() {
+    let nb = Nb::with_nodes(2);
+    let before = nb.apply(&two()).ours();
+    let ran = nb.cli("apply", &all![nodes(2), service("copy", "10.96.0.11")]);
+    assert!(ran.err.contains("of a Service that is not given"), "{}", ran.err);
+    assert_eq!(nb.rows().ours(), before);
+}
+
+#[test]
 fn prune_deletes_nothing_on_doubtful_input() {
     let nb = Nb::with_nodes(2);
     let before = nb.apply(&two()).ours();

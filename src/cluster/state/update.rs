@@ -431,7 +431,7 @@ impl State {
             }
             if service.affinity.is_some() && service.is_exposed() {
                 set_membership(&mut self.with_affinity, name, is_new);
-                if service.keeps_client_address() {
+                if service.is_externally_local() {
                     let affinity = LocalAffinity {
                         service: name.clone(),
                         selector: service.affinity_selector.clone(),

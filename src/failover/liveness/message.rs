@@ -154,7 +154,7 @@ mod tests {
         for (case, key, to, sent, expected) in [
             ("to all", NEW, None, 100, Ok(())),
             ("with the other key of a rotation", OLD, Some(Id(2)), 100, Ok(())),
-            ("with a stranger's key", "some other cluster's key", None, 100, Err(Forged)),
+            ("with a foreign key", "some other cluster's key", None, 100, Err(Forged)),
             ("for another node", NEW, Some(Id(3)), 100, Err(Malformed)),
             ("long ago", NEW, None, 60, Err(Untimely)),
             ("from the future", NEW, None, 140, Err(Untimely)),

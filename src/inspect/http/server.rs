@@ -24,7 +24,7 @@ use crate::inspect::check::Audit;
 use crate::inspect::connectivity::NodeReport;
 use crate::inspect::explain::{self, Explanation};
 use crate::kube::{Client, RequestError};
-use crate::node::{Questions, TrafficReport, TrafficRequest};
+use crate::node::{Asker, Questions, TrafficReport, TrafficRequest};
 use crate::rpc::protocol::{Access, Answer, ConfirmQuery, Dump, Status, TOKEN_HEADER};
 use crate::services::hand_over::{Confirmation, Inquiry, Question, Unconfirmed};
 use crate::settings::Settings;
@@ -211,12 +211,12 @@ impl Server {
         Ok(Answer { nodes, body: unconfirmed })
     }
 
-    async fn traffic(&self) -> Result<TrafficReport, String> {
+    async fn traffic(&self, asker: Asker) -> Result<TrafficReport, String> {
         if self.node.is_none() || self.metrics.is_uninstalled() {
             return Err("it counts no traffic".into());
         }
         let (reply, answer) = oneshot::channel();
-        ask(&self.about_traffic, reply, answer, "its counters").await
+        ask(&self.about_traffic, TrafficRequest { asker, reply }, answer, "its counters").await
     }
 
     /// Runs `look` in the loop that owns the state and the NB cache.
@@ -331,12 +331,12 @@ async fn traffic(
         };
         Answer { nodes: Vec::new(), body }
     };
-    respond(server.traffic().await.map(answer))
+    respond(server.traffic(Asker::Top).await.map(answer))
 }
 
 /// The other metrics tell of a node agent that is held up, so they do not wait long for its counters.
 async fn scrape(State(server): State<Arc<Server>>) -> Response {
-    let report = tokio::time::timeout(SCRAPE_TIMEOUT, server.traffic()).await;
+    let report = tokio::time::timeout(SCRAPE_TIMEOUT, server.traffic(Asker::Scrape)).await;
     server
         .metrics
         .scrape(report.ok().and_then(Result::ok).map(|report| report.metrics).unwrap_or_default())

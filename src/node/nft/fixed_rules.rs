@@ -61,7 +61,7 @@ impl Layout {
             has_networks: plan.networks.len() > 0,
             has_port_ranges: plan.ranged_addresses.len() > 0,
             has_egress: plan.subnets.is_some(),
-            has_xfrm_policies: plan.subnets.is_some() || plan.guarded_addresses.len() > 0,
+            has_xfrm_policies: plan.subnets.is_some() || plan.xfrm_addresses.len() > 0,
             counts_traffic: false,
             addresses: Family::BOTH.map(first_address),
         }
@@ -156,7 +156,7 @@ impl Script {
         for &suffix in layout.set_suffixes() {
             let flags = if suffix == RANGES_SUFFIX { "flags interval;" } else { "" };
             let values = [("$SUFFIX", suffix.to_owned()), ("$FLAGS", flags.to_owned())];
-            self.include(BRIDGE, include_str!("rules/screen_fragments.nft"), &values);
+            self.include(BRIDGE, include_str!("rules/filter_fragments.nft"), &values);
         }
         if layout.steering_ports.keys().any(Option::is_some) {
             self.include(BRIDGE, include_str!("rules/steer_networks.nft"), &[]);

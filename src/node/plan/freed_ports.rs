@@ -22,14 +22,14 @@ impl NodePlan {
     /// Call it before the Service's frontends are replaced.
     pub fn update_freed_ports(&mut self, name: &Name, state: &State) {
         let mut by_address = BTreeMap::<IpAddr, BTreeSet<Destination>>::new();
-        let restricted = self.guarded_addresses.keys_of(name);
+        let restricted = self.xfrm_addresses.keys_of(name);
         for &port in self.frontends.keys_of(name) {
             if restricted.contains(&port.socket.ip()) {
                 by_address.entry(port.socket.ip()).or_default().insert(port);
             }
         }
         for address in state.services.get(name).into_iter().flat_map(Service::exposed_addresses) {
-            if self.guarded_addresses.get(address).is_some() {
+            if self.xfrm_addresses.get(address).is_some() {
                 by_address.entry(address).or_default();
             }
         }
@@ -42,8 +42,8 @@ impl NodePlan {
 
     /// The addresses that have freed ports.
     pub fn with_freed_ports(&self) -> Vec<IpAddr> {
-        let owners = self.guarded_addresses.services().filter(|name| name.namespace.is_empty());
-        owners.flat_map(|owner| self.guarded_addresses.keys_of(owner)).copied().collect()
+        let owners = self.xfrm_addresses.services().filter(|name| name.namespace.is_empty());
+        owners.flat_map(|owner| self.xfrm_addresses.keys_of(owner)).copied().collect()
     }
 
     /// Removes the filters of the freed ports for which ovnkube has no rule any more.
@@ -57,9 +57,9 @@ impl NodePlan {
     fn set_freed_ports(&mut self, address: IpAddr, ports: BTreeSet<Destination>) {
         let owner = freed_ports_owner(address);
         if ports.is_empty() {
-            self.guarded_addresses.set(&owner, []);
+            self.xfrm_addresses.set(&owner, []);
         } else {
-            self.guarded_addresses.set(&owner, [(address, ())]);
+            self.xfrm_addresses.set(&owner, [(address, ())]);
         }
         self.set_frontends(&owner, HostFrontends::closed(ports));
     }

@@ -38,7 +38,7 @@ pub struct NodePlan {
     /// The lists of source ranges that the frontends name.
     pub source_ranges: Keyed<RangesId, Rc<[IpNet]>>,
     /// The restricted addresses that ovnkube's rules would let anyone reach if ours were gone.
-    pub guarded_addresses: Keyed<IpAddr, ()>,
+    pub xfrm_addresses: Keyed<IpAddr, ()>,
     /// The addresses from the agent's pools, whoever serves them.
     #[serde(default)]
     pub pool_addresses: Keyed<IpAddr, ()>,
@@ -90,7 +90,7 @@ pub struct Changes {
     pub egress_sources: Before<IpAddr, ()>,
     pub egress_ports: Before<Destination, ()>,
     pub subnets: bool,
-    pub guarded_addresses: bool,
+    pub xfrm_addresses: bool,
     pub ip_rules: bool,
 }
 
@@ -189,7 +189,7 @@ impl NodePlan {
             egress_sources: self.egress_sources.take_changes(),
             egress_ports: self.egress_ports.take_changes(),
             subnets: std::mem::take(&mut self.has_new_subnets),
-            guarded_addresses: !self.guarded_addresses.take_changes().is_empty(),
+            xfrm_addresses: !self.xfrm_addresses.take_changes().is_empty(),
             ip_rules: std::mem::take(&mut self.has_new_node)
                 || !rules_by_source.is_empty()
                 || !rules_by_mark.is_empty(),
@@ -297,7 +297,7 @@ impl NodePlan {
                 Some(service) => addresses_needing_xfrm(service, settings),
                 None => Vec::new(),
             };
-            self.guarded_addresses.set(name, restricted.into_iter().map(|address| (address, ())));
+            self.xfrm_addresses.set(name, restricted.into_iter().map(|address| (address, ())));
         }
         let is_returning = had_rules && is_ovnkubes(name, state, settings);
         let resolve = if is_returning { services::resolve_as_ours } else { services::resolve };

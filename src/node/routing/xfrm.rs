@@ -64,7 +64,7 @@ impl Display for Selector {
 /// reroute. Those sources are other nodes' pods, and this node's pods that belong to an egress service.
 pub fn selectors(plan: &NodePlan) -> BTreeSet<Selector> {
     let mut selectors = BTreeSet::new();
-    for (address, ()) in plan.guarded_addresses.iter() {
+    for (address, ()) in plan.xfrm_addresses.iter() {
         selectors.insert(Selector::with_destination(address.into()));
     }
     let Some(subnets) = &plan.subnets else { return selectors };

@@ -21,7 +21,7 @@ mod run;
 mod totals;
 mod watches;
 
-pub use self::run::{TrafficReport, TrafficRequest, run, stay_off};
+pub use self::run::{Asker, TrafficReport, TrafficRequest, run, stay_off};
 
 #[cfg(test)]
 mod tests;

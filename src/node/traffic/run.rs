@@ -36,13 +36,29 @@ const READ_TIMEOUT: Duration = Duration::from_secs(3);
 /// between. Anyone can scrape, and must not keep ovs-vswitchd busy.
 const TIME_PARTS: u32 = 20;
 const BURST: Duration = Duration::from_secs(1);
+/// Scrapes go on for ever, so their reads get less, and stay under a hundredth of a core however many Services are in use.
+const SCRAPE_TIME_PARTS: u32 = 140;
+const SCRAPE_BURST: Duration = Duration::from_millis(250);
+/// A node with fewer flows cannot come near that. The time of its reads shows only how busy it is.
+const MIN_FLOWS_TO_LIMIT: usize = 2_000;
 
 /// A flow costs a dump about 2 µs, so with this pause the dumps take a fifth of a percent of a core.
 const DUMP_PAUSE_PER_FLOW: Duration = Duration::from_millis(1);
 /// Asking for one flow costs as much as this many flows of a dump.
 const COOKIE_COST_IN_FLOWS: usize = 4;
 
-pub type TrafficRequest = oneshot::Sender<Result<TrafficReport, String>>;
+pub struct TrafficRequest {
+    pub asker: Asker,
+    pub reply: Reply,
+}
+
+type Reply = oneshot::Sender<Result<TrafficReport, String>>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Asker {
+    Scrape,
+    Top,
+}
 
 /// The sums as of the last full read. A clone costs nothing, however many ask.
 #[derive(Clone)]
@@ -66,6 +82,7 @@ struct Counting<'a> {
     /// There is none until the counters have been read, because saved sums may be behind those last given out.
     report: Result<TrafficReport, String>,
     full_reads: TimeBudget,
+    scrapes: TimeBudget,
     /// How many VIPs' flows the last dump had.
     flow_count: usize,
     next_dump: Instant,
@@ -91,6 +108,7 @@ pub async fn run(
         file,
         report: Err("it has not listed the cluster".into()),
         full_reads: TimeBudget::new(TIME_PARTS, BURST),
+        scrapes: TimeBudget::new(SCRAPE_TIME_PARTS, SCRAPE_BURST),
         flow_count: 0,
         next_dump: Instant::now(),
     };
@@ -99,7 +117,7 @@ pub async fn run(
     loop {
         tokio::select! {
             () = informer.until(|state| state.node(agent.node).is_some()) => break,
-            Some(reply) = requests.recv() => counting.answer(reply),
+            Some(request) = requests.recv() => counting.answer(request.reply),
         }
     }
     counting.start().await;
@@ -111,10 +129,8 @@ pub async fn run(
             Some(_) = OptionFuture::from(counting.bridge.as_mut().map(Bridge::keep_open)) => counting.bridge = None,
             () = sleep_until_some(counting.watches.next_poll()) => counting.poll().await,
             () = sleep_until_some(counting.file.next_save()) => {}
-            Some(reply) = requests.recv() => {
-                if counting.full_reads.delay().is_zero() {
-                    agent.log("traffic", counting.read_all().await.err());
-                }
+            Some(TrafficRequest { asker, reply }) = requests.recv() => {
+                counting.refresh_for(asker).await;
                 counting.answer(reply);
             }
         }
@@ -128,15 +144,30 @@ pub async fn stay_off(
     requests: &mut Receiver<TrafficRequest>,
 ) -> Infallible {
     agent.log("traffic", TrafficTable::remove().await.err());
-    while let Some(reply) = requests.recv().await {
+    while let Some(TrafficRequest { reply, .. }) = requests.recv().await {
         reply.send(Err("its traffic metrics are off".into())).ok();
     }
     std::future::pending().await
 }
 
 impl Counting<'_> {
-    fn answer(&self, reply: TrafficRequest) {
+    fn answer(&self, reply: Reply) {
         reply.send(self.report.clone()).ok();
+    }
+
+    /// Reads all counters, unless that has taken its share of the time.
+    async fn refresh_for(&mut self, asker: Asker) {
+        let is_limited = asker == Asker::Scrape && self.flow_count >= MIN_FLOWS_TO_LIMIT;
+        if !self.full_reads.delay().is_zero() || (is_limited && !self.scrapes.delay().is_zero()) {
+            return;
+        }
+        let start = Instant::now();
+        let outcome = self.read_all().await;
+        self.file.save(&self.ledger);
+        if is_limited && outcome.is_ok() {
+            self.scrapes.spend(start.elapsed());
+        }
+        self.agent.log("traffic", outcome.err());
     }
 
     /// Reads all counters, and watches the flows that the changes during the agent's absence will replace.
