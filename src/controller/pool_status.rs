@@ -8,7 +8,7 @@ use crate::kube::ObjectEvent;
 use crate::pools::api::{Pool, PoolApi, SPEAKER_NODES_ANNOTATION, SpeakerNodes};
 use crate::util::Name;
 
-/// Stored formats 1 and 2 have this on each pool that has holders. Holders outlast their pool without
+/// Versions up to 0.2.0 put this on each pool that has holders. Holders outlast their pool without
 /// it, and it kept a deleted pool from being put back, so it is only ever removed.
 pub const POOL_FINALIZER: &str = "ovn-nb-agent/pool-in-use";
 

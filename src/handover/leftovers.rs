@@ -37,23 +37,31 @@ const SERVICE_ANNOTATIONS: [&str; 9] = [
     WAKE_ANNOTATION,
 ];
 
-/// A Service that refuses its patch does not keep the others from getting theirs.
+/// Acts on every item, and gives the first error. An object that refuses its change must not hold up the others.
+async fn try_each<T>(
+    items: impl IntoIterator<Item = T>,
+    act: impl AsyncFn(T) -> Result<(), RequestError>,
+) -> Result<(), RequestError> {
+    let mut outcome = Ok(());
+    for item in items {
+        outcome = outcome.and(act(item).await);
+    }
+    outcome
+}
+
 pub async fn remove_service_annotations(client: &Client) -> Result<(), RequestError> {
     let resource = api_resource::<Service>();
-    let services = client.all(&resource).list().await?;
-    let mut outcome = Ok(());
-    for service in services {
+    let clean = async |service: DynamicObject| {
         let annotations =
             removal_patch(service.annotations(), |key| SERVICE_ANNOTATIONS.contains(&key));
         if annotations.is_empty() {
-            continue;
+            return Ok(());
         }
         let Name { namespace, name } = name_of(&service);
         let patch = json!({"metadata": {"annotations": annotations}});
-        let patched = client.namespaced(&namespace, &resource).strategic_patch(&name, &patch).await;
-        outcome = outcome.and(patched.map(drop));
-    }
-    outcome
+        client.namespaced(&namespace, &resource).strategic_patch(&name, &patch).await.map(drop)
+    };
+    try_each(client.all(&resource).list().await?, clean).await
 }
 
 pub async fn remove_egress_labels(
@@ -65,15 +73,15 @@ pub async fn remove_egress_labels(
         return Ok(());
     }
     let nodes = client.all(&api_resource::<Node>());
-    for node in nodes.list().await? {
+    let clean = async |node: DynamicObject| {
         let labels = removal_patch(node.labels(), |key| is_agents_label(key, settings));
         if labels.is_empty() {
-            continue;
+            return Ok(());
         }
         let patch = json!({"metadata": {"labels": labels}});
-        nodes.strategic_patch(&name_of(&node).name, &patch).await?;
-    }
-    Ok(())
+        nodes.strategic_patch(&name_of(&node).name, &patch).await.map(drop)
+    };
+    try_each(nodes.list().await?, clean).await
 }
 
 /// The patch of a map of labels or annotations that removes the agent's keys, by setting each to null.
@@ -98,12 +106,11 @@ pub async fn release_metallb_pools(
 
 /// Removes the agent's finalizer and annotation from each pool.
 async fn release_pools(pools: &Collection<'_>) -> Result<(), RequestError> {
-    for pool in pools.list().await? {
-        if let Some(patch) = release_patch(&pool) {
-            pools.merge_patch(&name_of(&pool).name, &patch).await?;
-        }
-    }
-    Ok(())
+    let release = async |pool: DynamicObject| {
+        let Some(patch) = release_patch(&pool) else { return Ok(()) };
+        pools.merge_patch(&name_of(&pool).name, &patch).await.map(drop)
+    };
+    try_each(pools.list().await?, release).await
 }
 
 /// Returns `None` if the pool has nothing of the agent's.
@@ -130,13 +137,12 @@ pub async fn remove_last_good_specs(
 ) -> Result<(), RequestError> {
     let records = informer.state().metallb.spec_records();
     let patch = json!({"metadata": {"annotations": {LAST_GOOD_SPEC_ANNOTATION: null}}});
-    for record in records {
-        if record.present.is_some() {
-            let resources = client.namespaced(&record.name.namespace, &record.resource);
-            resources.merge_patch(&record.name.name, &patch).await?;
-        }
-    }
-    Ok(())
+    let recorded = records.into_iter().filter(|record| record.present.is_some());
+    try_each(recorded, async |record| {
+        let resources = client.namespaced(&record.name.namespace, &record.resource);
+        resources.merge_patch(&record.name.name, &patch).await.map(drop)
+    })
+    .await
 }
 
 /// Deletes the status objects that the agent has written in MetalLB's place.
@@ -144,17 +150,18 @@ pub async fn remove_statuses(
     client: &Client,
     metallb: &MetalLbSettings,
 ) -> Result<(), RequestError> {
-    for resource in [
+    let resources = [
         api_resource::<ServiceL2Status>(),
         api_resource::<ServiceBgpStatus>(),
         api_resource::<ConfigurationState>(),
-    ] {
+    ];
+    try_each(resources, async |resource| {
         let statuses = client.namespaced(&metallb.namespace, &resource);
-        for status in statuses.list_labelled(frr::MANAGED).await? {
-            statuses.delete(&name_of(&status).name).await?;
-        }
-    }
-    Ok(())
+        let delete =
+            async |status: DynamicObject| statuses.delete(&name_of(&status).name).await.map(drop);
+        try_each(statuses.list_labelled(frr::MANAGED).await?, delete).await
+    })
+    .await
 }
 
 /// Deletes the agent's `FRRConfiguration`s, and its copies of the peers' passwords.
@@ -167,14 +174,15 @@ pub async fn remove_frr_configurations(
     let secrets = client.namespaced(frr_k8s_namespace, &builtin_resource::<Secret>());
     // Where MetalLB and frr-k8s share a namespace, the configurations name the user's own Secrets.
     let are_secrets_copies = namespace != frr_k8s_namespace;
-    for configuration in configurations.list_labelled(frr::MANAGED).await? {
-        // The Secrets go first, since only the configuration says which they are.
+    let delete = async |configuration: DynamicObject| {
+        // The Secrets go first, since only the configuration says which they are. It goes even if one stays, because
+        // its routes lead to a node that has been cleaned.
+        let mut outcome = Ok(());
         if are_secrets_copies {
-            for secret in frr::secrets_named_in(&configuration.data) {
-                secrets.delete(secret).await?;
-            }
+            let copies = frr::secrets_named_in(&configuration.data);
+            outcome = try_each(copies, async |copy| secrets.delete(copy).await.map(drop)).await;
         }
-        configurations.delete(&name_of(&configuration).name).await?;
-    }
-    Ok(())
+        outcome.and(configurations.delete(&name_of(&configuration).name).await.map(drop))
+    };
+    try_each(configurations.list_labelled(frr::MANAGED).await?, delete).await
 }

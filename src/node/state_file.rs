@@ -15,8 +15,8 @@ use tracing::warn;
 
 use crate::util::Deduper;
 
-/// Raise this when a saved type changes in a way that serde's defaults cannot bridge.
-const FORMAT: u32 = 3;
+/// Raise this when an earlier file would be read without an error, but wrongly.
+const FORMAT: u32 = 2;
 pub const RULES_FILE: &str = "rules.json";
 pub const ADDRESSES_FILE: &str = "addresses.json";
 pub const TRAFFIC_FILE: &str = "traffic.json";
@@ -178,9 +178,9 @@ mod tests {
         assert_eq!(file.load(), Some(vec![7]));
 
         let whole = std::fs::read_to_string(&file.path).unwrap();
-        assert_eq!(whole, r#"{"format":3,"cluster":"c","node":"n1","state":[7]}"#);
+        assert_eq!(whole, r#"{"format":2,"cluster":"c","node":"n1","state":[7]}"#);
         let torn = (0..whole.len()).map(|length| whole[..length].to_owned());
-        let edits = [(":3,", ":2,"), ("\"c\"", "\"d\""), ("n1", "n2"), ("[7]", "{}")];
+        let edits = [(":2,", ":3,"), ("\"c\"", "\"d\""), ("n1", "n2"), ("[7]", "{}")];
         for text in torn.chain(edits.map(|(from, to)| whole.replace(from, to))) {
             std::fs::write(&file.path, &text).unwrap();
             assert_eq!(file.load(), None, "{text}");

@@ -63,6 +63,10 @@ fn a_hand_over_that_would_take_something_away_is_refused_and_doctor_says_so() {
     kube.cli("hand-over web --force --egress").ok();
     kube.cli("doctor").fails(1, &["default/web"]);
 
+    kube.put(node(3).ready(false));
+    kube.cli("doctor").fails(1, &["n3: it is not Ready"]);
+    kube.delete(node(3));
+
     kube.put_all([node(2).label("kubernetes.io/os", "windows"), service("other", "10.96.0.12")]);
     kube.cli("hand-over -A --force").fails(2, &["nothing was handed over", "Windows (n2)"]);
     kube.cli("doctor").fails(1, &["FAIL  platform", "Windows (n2)"]);

@@ -152,23 +152,7 @@ fn each_node_gets_a_configuration_and_no_message_has_the_password() {
     becomes(Value::Null, || kube.get(&copy));
     // Like frr-k8s' webhook, this refuses a configuration and quotes from it.
     let quoting = json!({"expression": "false", "messageExpression": "'bad ' + object.spec.bgp.routers[0].neighbors[0].password"});
-    let rule = json!({"apiGroups": ["frrk8s.metallb.io"], "apiVersions": ["*"], "resources": ["*"], "operations": ["UPDATE"]});
-    let admission =
-        |kind, spec| global("admissionregistration.k8s.io/v1", kind, "no").set("spec", spec).0;
-    let policy = manifests(&[
-        admission(
-            "ValidatingAdmissionPolicy",
-            json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [quoting]}),
-        ),
-        admission(
-            "ValidatingAdmissionPolicyBinding",
-            json!({"policyName": "no", "validationActions": ["Deny"]}),
-        ),
-    ]);
-    kube.kubectl("apply -f -", &policy).ok();
-    until("the policy", || {
-        kube.request("PATCH", &paths(&configuration(1).0).1, &json!({})).is_err()
-    });
+    kube.refuse_updates(&configuration(1), quoting);
     kube.put(slice("web", &["10.244.2.3 n2"]));
     kube.expect_event("r", "bad [password]");
     assert_eq!(agent.said("s3cret"), 0);

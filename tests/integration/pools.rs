@@ -120,6 +120,26 @@ fn sharing_is_checked_and_an_edit_never_disturbs_the_other_sharer() {
 }
 
 #[test]
+fn an_address_moves_although_its_service_has_no_room_to_record_the_drain() {
+    const ANNOTATIONS_LIMIT: usize = 256 * 1024;
+    let world = world_with([pool("p", &["192.0.2.0/24"])]);
+    let (kube, _agent) = (&world.kube, world.agent(FLAGS));
+    let web = asking("web", 11, "p");
+    kube.put(&web);
+    let annotations = || kube.get(&web)["metadata"]["annotations"].clone();
+    becomes(json!("n1"), || annotations()[ANNOUNCER].clone());
+    let present = annotations();
+    let pairs = present.as_object().unwrap().iter();
+    let used: usize = pairs.map(|(key, value)| key.len() + value.as_str().unwrap().len()).sum();
+    let filler = "x".repeat(ANNOTATIONS_LIMIT - used - "filler".len());
+    kube.patch(&web, json!({"metadata": {"annotations": {"filler": filler}}}));
+
+    kube.patch(node(1), json!({"spec": {"unschedulable": true}}));
+    becomes(json!("n2"), || annotations()[ANNOUNCER].clone());
+    assert_eq!(annotations()["ovn-nb-agent/draining"], Value::Null);
+}
+
+#[test]
 fn two_services_swap_addresses_and_each_move_gets_an_event_with_its_cause() {
     let world = world_with([pool("p", &["192.0.2.0/24"])]);
     let (kube, _agent) = (&world.kube, world.agent(FLAGS));

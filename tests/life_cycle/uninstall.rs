@@ -1,5 +1,7 @@
 //! An uninstall removes nothing until every node has confirmed, and can be called off.
 
+use serde_json::{Value, json};
+
 use crate::cluster::*;
 use crate::support::*;
 
@@ -85,4 +87,17 @@ fn a_central_nb_whose_sidecar_is_gone_is_cleaned_by_the_command() {
     cluster.kube.put(numbered(1));
     run_hook(&cluster, &format!("--nb {}", cluster.nb(1).remote())).ok();
     assert_eq!((cluster.rules(1), cluster.nb(1).rows().ours()), Default::default());
+}
+
+#[test]
+fn a_service_that_refuses_its_patch_holds_up_no_other_object() {
+    const RECORD: &str = "ovn-nb-agent/fence";
+    let cluster = Cluster::start(1, Layout::Interconnect, "", "");
+    let kube = &cluster.kube;
+    let [locked, other] = [1, 2].map(|n| numbered(n).annotate(RECORD, "1"));
+    kube.put_all([&locked, &other]);
+    kube.refuse_updates(&locked, json!({"expression": "object.metadata.name != 's1'"}));
+    run_hook(&cluster, "").fails(2, &["s1"]);
+    let record = |service| kube.get(service)["metadata"]["annotations"][RECORD].clone();
+    assert_eq!([record(&locked), record(&other)], [json!("1"), Value::Null]);
 }

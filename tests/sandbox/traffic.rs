@@ -311,6 +311,13 @@ fn top_shows_the_rates_of_services_nodes_and_backends_and_names_a_silent_node() 
     let printed = top("").ok();
     assert_eq!(printed.lines().map(without_figures).collect_vec(), shown);
 
+    // `script` gives it a terminal. The rejecting Service is first, so one step down is `web`.
+    let live = r"mkfifo /tmp/keys; exec 3<>/tmp/keys; rm /tmp/keys; : >/tmp/screen
+        script -qfec 'ovn-nb-agent top --interval 1s' /tmp/screen <&3 >/dev/null &
+        shows() { timeout 60 sh -c 'until grep -q $0 /tmp/screen; do sleep 0.1; done' $1; }
+        shows '[0-9]k'; printf 'j\r' >&3; shows 10.244.2.3; printf q >&3; wait $!";
+    sh("outside", live);
+
     control("n3", "stop node_agent");
     let _restart = Undo("n3", "/sandbox/start.sh start node_agent".into());
     let ran = top("");

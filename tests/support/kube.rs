@@ -7,7 +7,9 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Api, Daemon, Ran, Signal, command, loopback, run, until};
+use super::{
+    Api, Daemon, Object, Ran, Signal, command, global, loopback, manifests, paths, run, until,
+};
 
 /// Where ovn-kubernetes runs, and the chart is installed.
 pub const NAMESPACE: &str = "ovn-kubernetes";
@@ -149,6 +151,27 @@ impl Kube {
     /// Runs a command of the program as the administrator.
     pub fn cli(&self, line: &str) -> Ran {
         run(&mut self.cli_command(line), b"")
+    }
+
+    /// Has the API server check every update in the group of `example`, and waits until that one's is refused.
+    pub fn refuse_updates(&self, example: &Object, validation: Value) {
+        let version = example.0["apiVersion"].as_str().unwrap();
+        let group = version.split_once('/').map_or("", |(group, _)| group);
+        let rule = json!({"apiGroups": [group], "apiVersions": ["*"], "resources": ["*"], "operations": ["UPDATE"]});
+        let admission =
+            |kind, spec| global("admissionregistration.k8s.io/v1", kind, "no").set("spec", spec).0;
+        let policy = manifests(&[
+            admission(
+                "ValidatingAdmissionPolicy",
+                json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]}),
+            ),
+            admission(
+                "ValidatingAdmissionPolicyBinding",
+                json!({"policyName": "no", "validationActions": ["Deny"]}),
+            ),
+        ]);
+        self.kubectl("apply -f -", &policy).ok();
+        until("the policy", || self.request("PATCH", &paths(&example.0).1, &json!({})).is_err());
     }
 
     pub fn cli_command(&self, line: &str) -> Command {

@@ -38,6 +38,7 @@ pub struct NodePlan {
     /// The lists of source ranges that the frontends name.
     pub source_ranges: Keyed<RangesId, Rc<[IpNet]>>,
     /// The restricted addresses that ovnkube's rules would let anyone reach if ours were gone.
+    #[serde(rename = "guarded_addresses")]
     pub xfrm_addresses: Keyed<IpAddr, ()>,
     /// The addresses from the agent's pools, whoever serves them.
     #[serde(default)]
@@ -55,6 +56,7 @@ pub struct NodePlan {
     pub subnets: Option<Subnets>,
     pub egress_pods: Keyed<IpAddr, HostedPod>,
     /// The lists of excepted destinations that those pods name.
+    #[serde(default)]
     pub egress_exceptions: Keyed<RangesId, Rc<[IpNet]>>,
     /// The addresses that the egress pods leave with.
     pub egress_sources: Keyed<IpAddr, ()>,

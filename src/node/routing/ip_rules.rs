@@ -21,7 +21,7 @@ use crate::util::rtnetlink::Connection;
 
 /// ovnkube-node's egress services have 5000, and delete every other rule of that priority when they start.
 const PRIORITY: u32 = 4999;
-/// The priority in stored formats 1 and 2.
+/// The priority in 0.2.0 and earlier.
 const FORMER_PRIORITY: u32 = 5000;
 /// The routing protocol number that marks a rule as the agent's.
 const PROTOCOL: u8 = 177;

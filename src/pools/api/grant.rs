@@ -24,7 +24,7 @@ pub struct GrantRecord {
     pub api: PoolApi,
     /// The `IPAddressPool` that has the addresses, or the `ExternalIPPool` that the Service named.
     pub pool: Option<Text>,
-    /// A record of stored format 1 or 2 lists no addresses, and stands for those of the status.
+    /// A record of 0.2.0 or earlier lists no addresses, and stands for those of the status.
     pub addresses: Vec<IpAddr>,
 }
 
