@@ -16,7 +16,8 @@ const PULSE: &str = "pulse";
 
 const PULSE_INTERVAL: Duration = Duration::from_secs(2);
 const PULSE_TIMEOUT: Duration = Duration::from_secs(9);
-/// A standby takes another's check for a pulse. This interval leaves one of up to four standbys a whole timeout.
+/// A standby mistakes another's check for a pulse. With up to four standbys, this interval leaves one of them an
+/// undisturbed timeout.
 const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 /// A lock's name on the server, which must be an identifier.
@@ -95,7 +96,8 @@ impl Candidate {
             return &[];
         }
         if lock == WRITER {
-            *self = Self::Writing { next_pulse: now + PULSE_INTERVAL };
+            // Another standby may be about to take over from the same writer.
+            *self = Self::Writing { next_pulse: now };
             return STOP_WATCHING;
         }
         *self = Self::Watching { take_over_at: now + PULSE_TIMEOUT };

@@ -95,14 +95,15 @@ impl<'a> StillAsked<'a> {
             || is_masquerade_address(masquerade_subnets, address)
     }
 
-    /// The Service's `healthCheckNodePort`, and how many endpoints it can have at most on a node.
-    pub fn health_check(&self, node: &str) -> Option<(u16, usize)> {
-        let port = self.service.health_check_node_port?;
-        if self.endpoints.is_none() {
-            return Some((port, usize::MAX));
-        }
+    pub fn health_check_node_port(&self) -> Option<u16> {
+        self.service.health_check_node_port
+    }
+
+    /// How many endpoints the Service has on a node, or `None` if some cannot be known.
+    pub fn endpoints_on(&self, node: &str) -> Option<usize> {
+        self.endpoints.as_ref()?;
         let endpoints = self.state.slices_of(self.name).flat_map(|slice| &slice.endpoints);
-        Some((port, endpoints.filter(|endpoint| endpoint.node.as_deref() == Some(node)).count()))
+        Some(endpoints.filter(|endpoint| endpoint.node.as_deref() == Some(node)).count())
     }
 }
 

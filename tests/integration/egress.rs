@@ -334,5 +334,5 @@ fn what_could_not_be_compared_is_not_said_to_agree() {
     let explained = nb.cli("explain default/web --egress", &objects).ok();
     assert!(explained.contains("NB is not compared"), "{explained}");
     let checked = nb.cli("check --egress", &objects).err;
-    assert!(checked.contains("default/web: its rows are left as they are"), "{checked}");
+    assert!(checked.contains("default/web: it is frozen"), "{checked}");
 }

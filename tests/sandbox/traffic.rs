@@ -332,7 +332,13 @@ fn top_shows_the_rates_of_services_nodes_and_backends_and_names_a_silent_node() 
 #[test]
 #[ignore = "a benchmark"]
 fn benchmark() {
-    let lab = start(Proxy::Agent.exposed(), &["p1a", "p2a"]);
+    count_under_load(&["p1a", "p2a"]);
+    // With one backend the datapath counts, and tells ovs-vswitchd only twice a second.
+    count_under_load(&["p1a"]);
+}
+
+fn count_under_load(steady: &[&str]) {
+    let lab = start(Proxy::Agent.exposed(), steady);
     let changes = setting("ROUNDS", 20);
     let streams = usual_ways().into_iter().map(|way| {
         Background::start(way.client, &format!("peer stream {}", way.target(FAMILIES[0])))
@@ -344,8 +350,8 @@ fn benchmark() {
         } else {
             remove(&lab, "p2b")
         }
-        let has_three = |zone: &String| sh(zone, "ovn-nbctl lb-list").contains("10.244.2.4");
-        until("the change", || zones().iter().all(|zone| has_three(zone) == (change % 2 == 0)));
+        let has_it = |zone: &String| sh(zone, "ovn-nbctl lb-list").contains("10.244.2.4");
+        until("the change", || zones().iter().all(|zone| has_it(zone) == (change % 2 == 0)));
         lab.sync();
         if change == changes / 2 {
             restart_node_agents_with("");
@@ -355,7 +361,7 @@ fn benchmark() {
     wait_for_statistics();
     let told_apart: u64 = sums("backend_connections", "backend").values().sum();
     println!(
-        "{changes} changes and a restart: {made} made, {} counted, {told_apart} by backend",
+        "beside {steady:?}, {changes} changes and a restart: {made} made, {} counted, {told_apart} by backend",
         total("connections")
     );
 }

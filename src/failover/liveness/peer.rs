@@ -153,7 +153,7 @@ impl Peer {
         }
     }
 
-    /// The watchers repeat their reports only while the node is Ready, so any other agreement could not be had again.
+    /// Forgets the watchers' agreement on a Ready node. They do not repeat it for any other, so that one is kept.
     pub fn forget_agreement(&mut self) {
         self.is_passed_over &= !self.member.is_ready;
     }
@@ -170,6 +170,10 @@ impl Peer {
         self.accusers.retain(|&(other, _)| other != watcher);
         if silence >= DEAD {
             self.accusers.push((watcher, REPORT_LIFE));
+        }
+        // A process that has never reached the node has only the watchers' word for its return, too.
+        if !self.has_answered {
+            self.has_spoken_since_death = silence == 0;
         }
     }
 
@@ -264,12 +268,11 @@ impl Peer {
     }
 
     /// A process that starts while a node is dead has never seen it alive, so it takes the watchers' word. That holds
-    /// until the node answers or speaks.
+    /// until the node answers or speaks, or a watcher reaches it again.
     fn judge_unseen(&mut self, is_watcher: bool, quorum: usize) {
         let accusers = self.accuser_count() + usize::from(is_watcher);
         let is_agreed = self.known >= SUSPECT && self.accuser_count() > 0 && accusers >= quorum;
-        let has_spoken = std::mem::take(&mut self.has_spoken_since_death);
-        let is_dead = is_agreed || (self.is_ejected && !has_spoken);
+        let is_dead = is_agreed || (self.is_ejected && !self.has_spoken_since_death);
         self.is_ejected = is_dead;
         self.is_passed_over = is_agreed || (is_dead && self.is_passed_over);
         self.health = if is_dead { 0 } else { QUIET };

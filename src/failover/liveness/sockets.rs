@@ -32,7 +32,7 @@ pub struct Sockets {
     /// The interface that leads to the gateway. Only a node's agent knows one.
     pub gateway_interface: Option<Text>,
     /// The gateway, once it has answered TCP. That shows more than ARP does, so it alone counts from then on.
-    gateway_with_tcp: Option<SocketAddr>,
+    gateway_with_tcp: Option<IpAddr>,
     neighbour_probe: Option<NeighbourProbe>,
 }
 
@@ -73,7 +73,7 @@ impl Sockets {
 
     /// Starts a TCP handshake with the target. It fails only if the fault is this process's.
     pub fn probe(&mut self, peer: Id, target: SocketAddr) -> io::Result<()> {
-        if peer == Id::GATEWAY && self.gateway_with_tcp != Some(target) {
+        if peer == Id::GATEWAY && self.gateway_with_tcp != Some(target.ip()) {
             // A probe that cannot be sent is unanswered, and the next one opens its socket anew.
             self.probe_neighbour(target).ok();
         }
@@ -91,7 +91,7 @@ impl Sockets {
     fn probe_neighbour(&mut self, gateway: SocketAddr) -> io::Result<()> {
         let Some(interface) = &self.gateway_interface else { return Ok(()) };
         let mut probe = match self.neighbour_probe.take() {
-            Some(probe) if probe.gateway == gateway => probe,
+            Some(probe) if probe.gateway.ip() == gateway.ip() => probe,
             _ => NeighbourProbe::open(interface, gateway)?,
         };
         probe.ask()?;
@@ -121,7 +121,7 @@ impl Sockets {
             !is_answered && error.is_none() && *age < SECOND
         });
         if let Some(&(_, gateway)) = answers.iter().find(|(peer, _)| *peer == Id::GATEWAY) {
-            self.gateway_with_tcp = Some(gateway);
+            self.gateway_with_tcp = Some(gateway.ip());
             self.neighbour_probe = None;
         }
         if let Some(probe) = &mut self.neighbour_probe

@@ -489,6 +489,16 @@ fn a_dead_node_stays_passed_over_while_all_others_restart_in_turn() {
 }
 
 #[test]
+fn a_listener_that_cannot_reach_a_node_takes_it_back_with_the_watchers() {
+    const LISTENER: usize = 4;
+    let mut simulation = Simulation::on(4, Box::new(|from, to, _| (from, to) != (LISTENER, 1)));
+    simulation.time_to_agree(|n| n == 1);
+    simulation.network = Box::new(|from, to, _| (from, to) != (LISTENER, 1));
+    simulation.start(1);
+    simulation.until(|cluster| cluster.ejected_by(LISTENER).is_empty());
+}
+
+#[test]
 fn a_pause_does_not_bring_back_a_dead_node_that_is_not_ready() {
     let mut simulation = Simulation::new(4);
     simulation.time_to_agree(|n| n == 1);

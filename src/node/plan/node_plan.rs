@@ -326,11 +326,11 @@ impl NodePlan {
     fn keep_while_frozen(&mut self, name: &Name, asked: &StillAsked) {
         let mut health = None;
         if let Some((port, check)) = self.health_ports.entries_of(name).next()
-            && let Some((asked_port, endpoints)) = asked.health_check(&self.name)
-            && asked_port == port
+            && asked.health_check_node_port() == Some(port)
         {
-            health =
-                Some((port, HealthCheck { ready: check.ready.min(endpoints), ..check.clone() }));
+            let ready =
+                asked.endpoints_on(&self.name).map_or(check.ready, |left| left.min(check.ready));
+            health = Some((port, HealthCheck { ready, ..check.clone() }));
         }
         self.health_ports.set(name, health);
         let ranges = self.source_ranges.entries_of(name).map(|(id, list)| (id, list.clone()));

@@ -39,7 +39,7 @@ const BURST: Duration = Duration::from_secs(1);
 /// Scrapes go on for ever, so their reads get less, and stay under a hundredth of a core however many Services are in use.
 const SCRAPE_TIME_PARTS: u32 = 140;
 const SCRAPE_BURST: Duration = Duration::from_millis(250);
-/// A node with fewer flows cannot come near that. The time of its reads shows only how busy it is.
+/// Scrapes are not limited below this many flows, where a slow read means a busy node and not a costly read.
 const MIN_FLOWS_TO_LIMIT: usize = 2_000;
 
 /// A flow costs a dump about 2 µs, so with this pause the dumps take a fifth of a percent of a core.

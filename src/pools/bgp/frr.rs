@@ -24,7 +24,7 @@ const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 const FIRST_STANDBY_ENTRY: usize = 50_000;
 
 /// How a prefix is advertised to one peer, with all advertisements taken together.
-#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Attributes {
     /// Whether the node advertises the prefix itself, and not only as a standby.
     is_active: bool,
@@ -89,6 +89,8 @@ pub fn obsolete<'a>(bgp: &Bgp<'a>, desired: &BTreeMap<Name, FrrConfiguration>) -
 fn prefixes_by_session<'a>(bgp: &mut Bgp<'a>) -> HashMap<(&'a str, &'a Name), Prefixes> {
     let mut by_session = HashMap::<_, Prefixes>::new();
     let mut contested = BTreeSet::new();
+    // How each peer gets a kept prefix now, for a node that is to take it over.
+    let mut of_any_node = HashMap::new();
     let state = bgp.state;
     for (name, service) in state.pool_users().filter(|(_, service)| service.is_assigned()) {
         for route in bgp.routes(name, service) {
@@ -97,7 +99,12 @@ fn prefixes_by_session<'a>(bgp: &mut Bgp<'a>) -> HashMap<(&'a str, &'a Name), Pr
                 for peer in bgp.peers(node, route.advertisement, route.prefix.addr()) {
                     if route.is_kept {
                         let from = |node| present_attributes(bgp, node, peer, route.prefix);
-                        let from_any = || bgp.sessions.keys().copied().find_map(from);
+                        let from_any = || {
+                            let entry = of_any_node.entry((peer, route.prefix));
+                            entry
+                                .or_insert_with(|| bgp.sessions.keys().copied().find_map(from))
+                                .clone()
+                        };
                         if let Some(present) = from(node).or_else(from_any) {
                             let prefixes = by_session.entry((node, peer)).or_default();
                             prefixes.entry(route.prefix).or_insert(present);

@@ -173,8 +173,9 @@ impl<'a> Bgp<'a> {
                     None => nodes.push(name.as_str()),
                 }
             }
-            if !may_add && nodes.is_empty() {
-                // A route that is only kept could not come back with the endpoints.
+            // A route that is only kept could not come back, so it stays until a node with an endpoint has it too.
+            let has_route = |node: &&str| self.has_advertised(node, prefix);
+            if !may_add && own_nodes.is_none_or(|serving| !serving.iter().any(has_route)) {
                 for why in [Rejection::NotServed, Rejection::NoEndpoint] {
                     let Some(unserved) = rejected.nodes.get_mut(&why) else { continue };
                     nodes.extend(unserved.extract_if(.., |node| self.has_advertised(node, prefix)));

@@ -339,9 +339,11 @@ fn the_route_of_a_deleted_pool_outlasts_the_endpoints_and_follows_a_local_pod() 
     let mut cluster = cluster(all![pool, aggregate, web().adopted("198.51.100.1").local()]);
     assert_eq!(configure(&mut cluster), "n1[] n2[.0/24] n3[]");
     cluster.change([(pool.0, false)]);
-    for (endpoint, expected) in
-        [("10.244.2.3 n2 unready", "n1[] n2[.0/24] n3[]"), ("10.244.3.3 n3", "n1[] n2[] n3[.0/24]")]
-    {
+    for (endpoint, expected) in [
+        ("10.244.2.3 n2 unready", "n1[] n2[.0/24] n3[]"),
+        ("10.244.3.3 n3", "n1[] n2[.0/24] n3[.0/24]"),
+        ("10.244.3.3 n3", "n1[] n2[] n3[.0/24]"),
+    ] {
         cluster.put(all![slice("web", &[endpoint])]);
         assert_eq!(configure(&mut cluster), expected, "{endpoint}");
     }

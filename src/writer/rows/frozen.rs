@@ -33,7 +33,11 @@ pub fn release(
         if vips.is_empty() {
             changes.push(Operation::Delete(LoadBalancer::TABLE, uuid));
         } else if vips != row.vips {
-            let kept = LoadBalancer { vips, ..row.clone() };
+            let mut kept = LoadBalancer { vips, ..row.clone() };
+            // A router's TCP reset gets through only with this option.
+            if kept.vips.iter().all(|(_, backends)| backends.is_empty()) {
+                kept.options = kept.options.with("skip_snat", "true");
+            }
             let columns = row.differences(&kept);
             changes.push(Operation::Update(uuid, kept.into(), columns));
         }

@@ -130,7 +130,7 @@ impl<'a> View<'a> {
             egress::Resolved::Absent => Desired::default(),
             egress::Resolved::Frozen(why) => {
                 if let egress::Frozen::Invalid(why) = why {
-                    notes.push(format!("its rows are left as they are: {why}"));
+                    notes.push(format!("it is frozen, because of {why}"));
                 }
                 return Step {
                     changes: policies::release_departed_pods(name, state, cache),
