@@ -40,7 +40,7 @@ pub struct EgressRequest {
     pub source: SourceIpBy,
     #[serde(skip_serializing_if = "Text::is_empty")]
     pub network: Text,
-    /// Destinations to leave alone.
+    /// The CIDRs of `egress-except`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub except: Vec<IpNet>,
     /// The only destinations to steer. If the list is empty, all are steered.
@@ -97,7 +97,7 @@ pub struct EgressAnnotations {
 /// The part of a request that only annotations can give, even if an `EgressService` gives the rest.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct EgressOptions {
-    /// Destinations to leave alone.
+    /// The CIDRs of `egress-except`.
     pub except: Vec<IpNet>,
     pub only: Vec<IpNet>,
     pub fail_closed: bool,

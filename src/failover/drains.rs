@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Node, Service, State, TrafficPolicy};
 use crate::ovnkube::GatewayMode;
@@ -121,7 +122,7 @@ pub fn outlasts_drain_time(node: &str, name: &Name, service: &Service, state: &S
 }
 
 /// Where one node sends the packets of connections that it does not have.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NextHop {
     pub address: IpAddr,
     /// The addresses of all nodes in the ring. A packet that enters at one of them comes back to it.

@@ -12,7 +12,7 @@ use super::hand_back::HandBack;
 use super::host::{Host, HostOptions};
 use super::passing;
 use super::rules::{FromNb, Rules};
-use super::state_file::{ADDRESSES_FILE, RULES_FILE, StateDir, TRAFFIC_FILE};
+use super::state_file::{ADDRESSES_FILE, PASSING_FILE, RULES_FILE, StateDir, TRAFFIC_FILE};
 use super::status::NodeAgent;
 use super::traffic::{self, TrafficRequest};
 use super::unanswered;
@@ -56,7 +56,8 @@ pub async fn run(
     informer.try_to_load(API_PATIENCE).await;
     let hand_back = HandBack::new(hand_back_timeout);
     let ovs = &host.ovs.clone();
-    let passing = passing::run(agent, ovs.clone(), from_nb.foreign.clone());
+    let passing =
+        passing::run(agent, ovs.clone(), from_nb.foreign.clone(), state_dir.file(PASSING_FILE));
     let unanswered = unanswered::run(agent, ovs, from_nb.foreign.clone());
     let Questions { about_rules, about_traffic } = questions;
     let counts_traffic = host.counts_traffic;

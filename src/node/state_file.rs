@@ -19,6 +19,7 @@ use crate::util::Deduper;
 const FORMAT: u32 = 2;
 pub const RULES_FILE: &str = "rules.json";
 pub const ADDRESSES_FILE: &str = "addresses.json";
+pub const PASSING_FILE: &str = "passing.json";
 pub const TRAFFIC_FILE: &str = "traffic.json";
 /// After a save, the next one waits this many times as long as the encoding took. So saving takes
 /// a hundredth of a core at most, however much there is.
@@ -68,7 +69,8 @@ impl StateDir {
 }
 
 pub fn remove_state(dir: &Path) -> io::Result<()> {
-    for path in [RULES_FILE, ADDRESSES_FILE, TRAFFIC_FILE].map(|name| dir.join(name)) {
+    for path in [RULES_FILE, ADDRESSES_FILE, PASSING_FILE, TRAFFIC_FILE].map(|name| dir.join(name))
+    {
         for path in [draft_path(&path), path] {
             if let Err(error) = std::fs::remove_file(path)
                 && error.kind() != ErrorKind::NotFound

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::cluster::State;
@@ -20,12 +21,15 @@ use crate::util::ports::PortRange;
 /// How long a node that joins a ring is given to write its rules. Without them it would reset what it is passed.
 const JOINING_TIME: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
+/// Only what a restart could not work out again is saved: the slots that a frozen Service keeps.
+#[derive(Default, Serialize, Deserialize)]
 pub struct Plan {
+    #[serde(skip)]
     pub addresses: BTreeMap<IpAddr, Passing>,
-    /// The addresses with direct server return, which a frozen Service keeps.
+    /// The addresses with direct server return.
     direct_by_service: BTreeMap<Name, Vec<(IpAddr, Passing)>>,
     /// The addresses whose packets still skip a node that has just joined their ring, each with the end of that.
+    #[serde(skip)]
     skipping_until: BTreeMap<IpAddr, Instant>,
 }
 
@@ -36,6 +40,10 @@ impl Plan {
         self.update_drains(node, inputs.state);
         // Direct server return finds every connection by itself.
         self.addresses.extend(self.direct_by_service.values().flatten().cloned());
+    }
+
+    pub fn has_direct_return(&self) -> bool {
+        !self.direct_by_service.is_empty()
     }
 
     /// When an update is due although the cluster has not changed.
@@ -214,9 +222,12 @@ mod tests {
         let mut cluster = Cluster::new(all![nodes(4), service, pods]);
         let mut plans: BTreeMap<_, Plan> =
             ["n1", "n2", "n3", "n4"].map(|node| (node, Plan::default())).into();
-        // A frozen Service keeps its slots.
+        // A frozen Service keeps its slots, even through a restart.
         for objects in [Vec::new(), all![malformed_slice("web")]] {
             cluster.put(objects);
+            for plan in plans.values_mut() {
+                *plan = serde_json::from_str(&serde_json::to_string(plan).unwrap()).unwrap();
+            }
             plans.iter_mut().for_each(|(node, plan)| plan.update(node, cluster.inputs(), |_| true));
             let slot_on =
                 |node: &str, slot: usize| match &plans[node].addresses[&ip("198.51.100.1")] {

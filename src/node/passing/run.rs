@@ -19,6 +19,7 @@ use crate::cluster::{Changed, Node};
 use crate::failover::election::announcers_of;
 use crate::node::nft::{MAX_CONNECTIONS, PassingTable};
 use crate::node::plan::Passing;
+use crate::node::state_file::StateFile;
 use crate::node::status::NodeAgent;
 use crate::services::Inputs;
 use crate::topology::ForeignVips;
@@ -54,6 +55,7 @@ pub async fn run(
     agent: &NodeAgent<'_>,
     ovs: OpenVswitch,
     foreign: watch::Receiver<ForeignVips>,
+    mut file: StateFile<Plan>,
 ) -> Infallible {
     let informer = agent.informer;
     let subscription = informer.subscribe();
@@ -62,7 +64,7 @@ pub async fn run(
     let mut passer = Passer {
         agent,
         ovs,
-        plan: Plan::default(),
+        plan: file.load().unwrap_or_default(),
         bridge: String::new(),
         table: PassingTable::default(),
         connections: Rc::default(),
@@ -72,9 +74,16 @@ pub async fn run(
         refresh: None,
     };
     let mut retry = RETRY;
+    // A change of the nodes makes every Service dirty, and the saved slots may be old.
     let mut changed = Changed::default();
+    changed.nodes = true;
     loop {
+        let had_direct_return = passer.plan.has_direct_return();
         passer.follow_cluster(&changed, &foreign.borrow());
+        if had_direct_return || passer.plan.has_direct_return() {
+            file.mark_dirty();
+        }
+        file.save(&passer.plan);
         let outcome = passer.apply().await;
         publish(agent, &passer.plan.addresses);
         let wake_at = if outcome.is_err() {
@@ -91,6 +100,7 @@ pub async fn run(
             tokio::select! {
                 () = subscription.wait() => changed = subscription.take(),
                 () = sleep_until_some(wake_at) => break,
+                () = sleep_until_some(file.next_save()) => file.save(&passer.plan),
                 () = passer.table.wait_for_damage(agent.metrics) => break,
                 Some(found) = OptionFuture::from(passer.refresh.as_mut()) => {
                     passer.refresh = None;

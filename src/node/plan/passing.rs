@@ -3,18 +3,20 @@
 use std::net::IpAddr;
 use std::rc::Rc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::failover::drains::NextHop;
 use crate::services::HashOf;
 use crate::util::ports::PortRanges;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Passing {
     Drain(NextHop),
     Direct { ports: PortRanges, hash: HashOf, ring_length: usize, slots: Rc<[Slot]> },
 }
 
 /// One slot of direct server return, as this node sees it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot {
     /// The node that gets the slot's new connections, or `None` if this one does.
     pub first: Option<IpAddr>,
