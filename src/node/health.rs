@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -68,10 +69,32 @@ impl Probe {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct HealthCheck {
     pub service: Name,
-    /// The ready endpoints on this node.
+    /// How many ready endpoints this node has.
     pub ready: usize,
+    /// The addresses of those endpoints, by which a frozen Service tells that one has left.
+    #[serde(default)]
+    addresses: BTreeSet<IpAddr>,
     /// Whether the Service is changing proxies, so that ovnkube must be able to listen on the port.
     pub is_ovnkubes_port: bool,
+}
+
+impl HealthCheck {
+    pub fn new(service: Name, addresses: BTreeSet<IpAddr>, is_ovnkubes_port: bool) -> Self {
+        Self { service, ready: endpoint_count(&addresses), addresses, is_ovnkubes_port }
+    }
+
+    /// The same answer without the endpoints that have left.
+    pub fn retaining(&self, stays: impl Fn(IpAddr) -> bool) -> Self {
+        let (addresses, departed) = self.addresses.iter().partition(|&&address| stays(address));
+        let ready = self.ready.saturating_sub(endpoint_count(&departed));
+        Self { ready, addresses, ..self.clone() }
+    }
+}
+
+/// A dual-stack pod is one endpoint, though it has an address in each family.
+fn endpoint_count(addresses: &BTreeSet<IpAddr>) -> usize {
+    let ipv4 = addresses.iter().filter(|address| address.is_ipv4()).count();
+    ipv4.max(addresses.len() - ipv4)
 }
 
 /// After a hand-over ovnkube holds the port for a moment longer, so a port in use is no error for this long.
@@ -251,18 +274,23 @@ fn respond(check: HealthCheck, works: bool) -> impl axum::response::IntoResponse
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::{ip, name};
+
+    #[test]
+    fn a_pod_counts_once_and_until_one_of_its_addresses_leaves() {
+        let addresses = ["10.244.1.3", "fd00:1::3", "10.244.1.4", "fd00:1::4"].map(ip);
+        let check = HealthCheck::new(name("web"), addresses.into(), false);
+        for (departed, ready) in [(0, 2), (1, 1), (2, 1), (4, 0)] {
+            let stays = |address| !addresses[..departed].contains(&address);
+            assert_eq!(check.retaining(stays).retaining(stays).ready, ready, "{departed}");
+        }
+    }
 
     /// Does one pass of the rules' loop, and returns the number of detours and of errors.
     fn run_once(ports: &mut HealthPorts, change: Option<(u16, bool)>) -> (usize, usize) {
         let check = |(port, is_ovnkubes_port)| {
-            (
-                port,
-                Some(HealthCheck {
-                    service: Name::new("default", "web"),
-                    ready: 1,
-                    is_ovnkubes_port,
-                }),
-            )
+            let service = Name::new("default", "web");
+            (port, Some(HealthCheck::new(service, BTreeSet::new(), is_ovnkubes_port)))
         };
         ports.open(change.map(check).into_iter());
         (ports.detours().count(), ports.settle(true).len())

@@ -1,6 +1,6 @@
 //! Finds the endpoints that can serve each port of a Service, with their weights and their health.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use itertools::Itertools;
@@ -255,24 +255,20 @@ impl<'a> Endpoints<'a> {
         })
     }
 
-    /// What a `healthCheckNodePort` reports. A dual-stack pod is one endpoint, though it is in a
-    /// slice of each family.
-    pub fn ready_on(&self, service: &Service, node: &str) -> usize {
-        let in_family = |family| {
-            let mut addresses = HashSet::new();
-            for port in service.ports.iter() {
-                for candidate in self.candidates(port, family).all {
-                    let endpoint = candidate.endpoint;
-                    if candidate.condition() == Condition::Ready
-                        && endpoint.node.as_deref() == Some(node)
-                    {
-                        addresses.insert(endpoint.address);
-                    }
+    /// The addresses of the ready endpoints on a node, which a `healthCheckNodePort` reports.
+    pub fn ready_on(&self, service: &Service, node: &str) -> BTreeSet<IpAddr> {
+        let mut addresses = BTreeSet::new();
+        for (port, family) in service.ports.iter().cartesian_product(Family::BOTH) {
+            for candidate in self.candidates(port, family).all {
+                let endpoint = candidate.endpoint;
+                if candidate.condition() == Condition::Ready
+                    && endpoint.node.as_deref() == Some(node)
+                {
+                    addresses.insert(endpoint.address);
                 }
             }
-            addresses.len()
-        };
-        Family::BOTH.into_iter().map(in_family).max().unwrap_or(0)
+        }
+        addresses
     }
 
     /// The nodes to which outside traffic should be drawn, or `None` if any will do. They are

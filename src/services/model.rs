@@ -203,8 +203,8 @@ impl<'a> Model<'a> {
         self.service.internal_policy == TrafficPolicy::Local
     }
 
-    /// The Service's `healthCheckNodePort`, and the number of its ready endpoints on a node.
-    pub fn health_check(&self, node: &str) -> Option<(u16, usize)> {
+    /// The Service's `healthCheckNodePort`, and the addresses of its ready endpoints on a node.
+    pub fn health_check(&self, node: &str) -> Option<(u16, BTreeSet<IpAddr>)> {
         let port = self.service.health_check_node_port?;
         Some((port, self.endpoints.ready_on(self.service, node)))
     }

@@ -18,7 +18,6 @@ use crate::util::net::{Destination, Family, Protocol};
 use crate::util::ports::ANY_PORT;
 
 pub struct StillAsked<'a> {
-    name: &'a Name,
     service: &'a Service,
     state: &'a State,
     addresses: HashSet<IpAddr>,
@@ -51,7 +50,6 @@ impl<'a> StillAsked<'a> {
             && !state.in_unreadable_input.contains(name);
         let claimant = Claimant { name, service, state, settings, foreign };
         Some(Self {
-            name,
             service,
             state,
             addresses: addresses.collect(),
@@ -97,13 +95,6 @@ impl<'a> StillAsked<'a> {
 
     pub fn health_check_node_port(&self) -> Option<u16> {
         self.service.health_check_node_port
-    }
-
-    /// How many endpoints the Service has on a node, or `None` if some cannot be known.
-    pub fn endpoints_on(&self, node: &str) -> Option<usize> {
-        self.endpoints.as_ref()?;
-        let endpoints = self.state.slices_of(self.name).flat_map(|slice| &slice.endpoints);
-        Some(endpoints.filter(|endpoint| endpoint.node.as_deref() == Some(node)).count())
     }
 }
 

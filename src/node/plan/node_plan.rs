@@ -328,9 +328,8 @@ impl NodePlan {
         if let Some((port, check)) = self.health_ports.entries_of(name).next()
             && asked.health_check_node_port() == Some(port)
         {
-            let ready =
-                asked.endpoints_on(&self.name).map_or(check.ready, |left| left.min(check.ready));
-            health = Some((port, HealthCheck { ready, ..check.clone() }));
+            let stays = |address| asked.backend(address, &self.node.masquerade_subnets);
+            health = Some((port, check.retaining(stays)));
         }
         self.health_ports.set(name, health);
         let ranges = self.source_ranges.entries_of(name).map(|(id, list)| (id, list.clone()));
@@ -346,9 +345,9 @@ impl NodePlan {
             .services
             .get(name)
             .is_some_and(|service| is_moving_or_ovnkubes(service, settings));
-        let health = model.health_check(&self.name).map(|(port, ready)| {
-            (port, HealthCheck { service: name.clone(), ready, is_ovnkubes_port: is_moving })
-        });
+        let health = model
+            .health_check(&self.name)
+            .map(|(port, ready)| (port, HealthCheck::new(name.clone(), ready, is_moving)));
         self.health_ports.set(name, health);
         let egress = match self.egress.resolve(name, state) {
             egress::Resolved::Served(egress) => Some(egress),

@@ -149,7 +149,7 @@ fn only_a_node_with_a_backend_draws_traffic_and_passes_its_health_check() {
         json!([{"name": "b", "port": 81}]),
         json!([{"name": "", "port": 80}, {"name": "b", "port": 81}]),
     );
-    for (case, slices, nodes, ready_on_n1) in [
+    for (case, slices, nodes, ready_addresses_on_n1) in [
         ("none", with(&["10.0.0.1 n1 unready"]), "", 0),
         ("two", with(&["10.0.0.1 n1", "10.0.0.2 n1", "10.0.0.3 n2"]), "n1 n2", 2),
         (
@@ -177,7 +177,7 @@ fn only_a_node_with_a_backend_draws_traffic_and_passes_its_health_check() {
             "n1 n2",
             1,
         ),
-        ("a dual-stack pod", all![with(&["10.0.0.1 n1"]), with(&["fd00::1 n1"])], "n1", 1),
+        ("a dual-stack pod", all![with(&["10.0.0.1 n1"]), with(&["fd00::1 n1"])], "n1", 2),
     ] {
         let ports = json!([{"port": 80}, {"name": "b", "port": 81}]);
         let state =
@@ -186,8 +186,8 @@ fn only_a_node_with_a_backend_draws_traffic_and_passes_its_health_check() {
         let endpoints = Endpoints::new(name, service, &state, FeatureGates::default());
         let found = (
             endpoints.entry_nodes(service).unwrap().iter().join(" "),
-            endpoints.ready_on(service, "n1"),
+            endpoints.ready_on(service, "n1").len(),
         );
-        assert_eq!(found, (nodes.into(), ready_on_n1), "{case}");
+        assert_eq!(found, (nodes.into(), ready_addresses_on_n1), "{case}");
     }
 }

@@ -40,7 +40,7 @@ steps:
       - kind: EndpointSlice
         metadata: {name: web-1}
         endpoints:
-          - {addresses: [10.244.1.4]}
+          - {addresses: [10.244.1.4], nodeName: n1}
           - {addresses: [10.244.2.3], nodeName: n2}
   - name: A source range is removed
     apply:
