@@ -5,10 +5,20 @@ use std::net::SocketAddr;
 
 use super::model::{Model, ServedFrontend};
 use super::resolve::{Inputs, Resolved, resolve};
-use crate::cluster::{Node, Port, Service};
+use crate::cluster::{Node, Port, Service, ServicePort};
 use crate::util::Name;
 use crate::util::net::{Destination, Family, Protocol};
 use crate::util::ports::ANY_PORT;
+
+/// The port of a Service that a destination belongs to.
+pub struct PortAt<'a> {
+    pub name: &'a Name,
+    pub service: &'a Service,
+    /// This is `None` for the port ranges, and for a VIP without a port.
+    pub port: Option<&'a ServicePort>,
+    /// This is `None` while the Service is frozen, since it has no model then.
+    pub served: Option<&'a ServedFrontend<'a>>,
+}
 
 /// Calls `visit` for each item whose destination the agent serves on `node`. Each Service is resolved once.
 pub fn for_each_served<T>(
@@ -17,14 +27,63 @@ pub fn for_each_served<T>(
     inputs: Inputs,
     mut visit: impl FnMut(&Model, &ServedFrontend, T),
 ) {
+    for (name, items) in by_service(items, node, inputs) {
+        let Resolved::Served(model) = resolve(name, inputs) else { continue };
+        let frontends = Frontends::new(&model, node);
+        for (destination, item) in items {
+            if let Some(served) = frontends.at(destination) {
+                visit(&model, served, item);
+            }
+        }
+    }
+}
+
+/// Does what [`for_each_served`] does, and also visits the items of frozen Services.
+pub fn for_each_port<T>(
+    items: impl IntoIterator<Item = (Destination, T)>,
+    node: &Node,
+    inputs: Inputs,
+    mut visit: impl FnMut(PortAt, T),
+) {
+    for (name, items) in by_service(items, node, inputs) {
+        let Some(service) = inputs.state.services.get(name) else { continue };
+        let model = match resolve(name, inputs) {
+            Resolved::Absent(_) => continue,
+            Resolved::Served(model) => Some(model),
+            Resolved::Frozen(_) => None,
+        };
+        let frontends = model.as_ref().map(|model| Frontends::new(model, node));
+        let ports = Ports::new(service);
+        for (destination, item) in items {
+            let served = frontends.as_ref().and_then(|frontends| frontends.at(destination));
+            let port = ports.at(destination, node);
+            let is_of_frozen = model.is_none() && (port.is_some() || service.has_port_ranges());
+            if served.is_some() || is_of_frozen {
+                visit(PortAt { name, service, port, served }, item);
+            }
+        }
+    }
+}
+
+fn by_service<'a, T>(
+    items: impl IntoIterator<Item = (Destination, T)>,
+    node: &Node,
+    inputs: Inputs<'a>,
+) -> BTreeMap<&'a Name, Vec<(Destination, T)>> {
     let mut by_service = BTreeMap::<&Name, Vec<_>>::new();
     for (destination, item) in items {
         if let Some(name) = service_at(destination, node, inputs) {
             by_service.entry(name).or_default().push((destination, item));
         }
     }
-    for (name, items) in by_service {
-        let Resolved::Served(model) = resolve(name, inputs) else { continue };
+    by_service
+}
+
+/// A model's frontends, by where they are reached on one node.
+struct Frontends<'a>(HashMap<Destination, &'a ServedFrontend<'a>>);
+
+impl<'a> Frontends<'a> {
+    fn new(model: &'a Model<'a>, node: &Node) -> Self {
         let mut frontends = HashMap::new();
         for served in &model.frontends {
             for destination in served.frontend.destinations(node.node_port_addresses()) {
@@ -37,16 +96,42 @@ pub fn for_each_served<T>(
                 }
             }
         }
-        for (destination, item) in items {
-            let ranges = || {
-                frontends
-                    .get(&without_port(destination))
-                    .filter(|served| served.frontend.is_for_ranges())
-            };
-            if let Some(served) = frontends.get(&destination).or_else(ranges) {
-                visit(&model, served, item);
-            }
+        Self(frontends)
+    }
+
+    fn at(&self, destination: Destination) -> Option<&'a ServedFrontend<'a>> {
+        if let Some(served) = self.0.get(&destination) {
+            return Some(served);
         }
+        let at_address = self.0.get(&without_port(destination));
+        at_address.copied().filter(|served| served.frontend.is_for_ranges())
+    }
+}
+
+/// A Service's ports, by their own numbers and by their NodePorts.
+struct Ports<'a> {
+    by_number: HashMap<(Protocol, u16), &'a ServicePort>,
+    by_node_port: HashMap<(Protocol, u16), &'a ServicePort>,
+}
+
+impl<'a> Ports<'a> {
+    fn new(service: &'a Service) -> Self {
+        let mut ports = Self { by_number: HashMap::new(), by_node_port: HashMap::new() };
+        for port in service.ports.iter() {
+            ports.by_number.insert((port.protocol, port.port), port);
+            ports.by_node_port.extend(port.node_port.map(|number| ((port.protocol, number), port)));
+        }
+        ports
+    }
+
+    fn at(&self, destination: Destination, node: &Node) -> Option<&'a ServicePort> {
+        let key = (destination.protocol, destination.socket.port());
+        if node.node_port_addresses().contains(&destination.socket.ip())
+            && let Some(port) = self.by_node_port.get(&key)
+        {
+            return Some(port);
+        }
+        self.by_number.get(&key).copied()
     }
 }
 

@@ -10,7 +10,6 @@ use super::rates::{ClusterRates, Rates};
 use crate::cluster::{Condition, Proxy, Service, State};
 use crate::egress::{EgressServices, ovnkubes_host};
 use crate::pools::bgp::advertisers;
-use crate::services::frozen_reason;
 use crate::settings::Settings;
 use crate::util::{AGENT, Name, Text};
 
@@ -158,10 +157,7 @@ impl<'a> Cluster<'a> {
         let advertising = advertisers(service, state, settings, |name| {
             state.metallb.frr_configurations.get(name)
         });
-        // A node cannot tell which port a frozen Service's counters are for.
-        let has_rates = is_ours
-            && frozen_reason(name, state).is_none()
-            && self.rates.measured().next().is_some();
+        let has_rates = is_ours && self.rates.measured().next().is_some();
         Summary {
             service: name.clone(),
             served_by,

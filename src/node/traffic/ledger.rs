@@ -14,10 +14,11 @@ use crate::node::nft::CLOSED_PORT;
 use crate::node::nft::counters::{Counted, Counter, CounterKey};
 use crate::ovnkube::is_masquerade_address;
 use crate::rpc::traffic::{CountedPort, Counts};
+use crate::services::lookup::{self, PortAt};
 use crate::services::path::{self, NodeFacts};
-use crate::services::{Inputs, MAX_SLOTS, Model, ServedFrontend, lookup};
+use crate::services::{Inputs, MAX_SLOTS};
 use crate::util::Name;
-use crate::util::net::{Destination, Protocol};
+use crate::util::net::Protocol;
 
 /// All that a node has counted. It is saved, so that the sums go on after a restart.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -71,7 +72,7 @@ struct Increment {
 /// The backend of each of a group's buckets.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Backends {
-    /// The group may be from before the Service's last change.
+    /// The group may be from before the Service's last change, or the Service is frozen.
     Unknown,
     Known(Vec<IpAddr>),
     /// The group serves another Service too, as it does when two have the same backends.
@@ -105,9 +106,9 @@ impl Ledger {
         });
         let located = in_doubt.map(|(key, flow)| (key.destination, flow));
         let mut groups = Vec::new();
-        lookup::for_each_served(located, scene.node, scene.inputs, |_, served, flow| {
+        lookup::for_each_port(located, scene.node, scene.inputs, |at, flow| {
             if let Action::Group(id) = flow.action
-                && Backends::new(served, flow, scene) != Backends::TooMany
+                && matches!(Backends::new(&at, flow, scene), Backends::Known(_))
             {
                 groups.push(id);
             }
@@ -139,20 +140,17 @@ impl Ledger {
 
         let mut used_groups = BTreeSet::new();
         let Scene { node, inputs, now, .. } = scene;
-        let credit = |model: &Model, served: &ServedFrontend, increment: Increment| {
-            let Increment { key, counts, group } = increment;
-            self.totals.add(counted_port(model, served, key.destination), counts, now);
+        let credit = |at: PortAt, Increment { key, counts, group }| {
+            self.totals.add(counted_port(&at), counts, now);
             let Some(id) = group else { return };
             let flow = &found[&key];
-            let backends = || {
-                expected(model.name, &key, flow)
-                    .unwrap_or_else(|| Backends::new(served, flow, scene))
-            };
-            let group = self.groups.entry(id).or_insert_with(|| Group::new(model.name));
-            group.note_use(model.name, counts.connections, backends);
+            let backends =
+                || expected(at.name, &key, flow).unwrap_or_else(|| Backends::new(&at, flow, scene));
+            let group = self.groups.entry(id).or_insert_with(|| Group::new(at.name));
+            group.note_use(at.name, counts.connections, backends);
             used_groups.insert(id);
         };
-        lookup::for_each_served(increments, node, inputs, credit);
+        lookup::for_each_port(increments, node, inputs, credit);
         used_groups.retain(|id| matches!(self.groups[id].backends, Backends::Known(_)));
         used_groups.into_iter().collect()
     }
@@ -220,8 +218,8 @@ impl Ledger {
         let Scene { node, inputs, now, .. } = scene;
         let increments = self.readings.update_host(found).into_iter();
         let increments = increments.map(|(key, counter)| (key.destination, (key, counter)));
-        lookup::for_each_served(increments, node, inputs, |model, served, (key, counter)| {
-            let port = counted_port(model, served, key.destination);
+        lookup::for_each_port(increments, node, inputs, |at, (key, counter)| {
+            let port = counted_port(&at);
             let Counter { packets, bytes } = counter;
             let sent = Counts { packets, bytes, ..Counts::default() };
             let rejected = Counts { connections: packets, rejected: packets, ..sent };
@@ -239,7 +237,7 @@ impl Ledger {
                 }
                 // What the host sends on to the cluster IP is counted there.
                 Counted::Translated(target) | Counted::NewlyTranslated(target)
-                    if target.ip() == served.cluster_ip.ip() => {}
+                    if at.service.cluster_ips.contains(&target.ip()) => {}
                 Counted::Translated(_) => self.totals.add(port, sent, now),
                 Counted::NewlyTranslated(target) => {
                     self.totals.add(
@@ -249,7 +247,7 @@ impl Ledger {
                     );
                     // Such an address is the VIP through which a user-defined network's router picks the backend.
                     if !is_masquerade_address(&node.masquerade_subnets, target.ip()) {
-                        self.totals.add_to_backend(model.name, target.ip(), packets, now);
+                        self.totals.add_to_backend(at.name, target.ip(), packets, now);
                     }
                 }
             }
@@ -270,7 +268,8 @@ impl Ledger {
 
 impl Backends {
     /// The backends that the model has for a flow.
-    pub fn new(served: &ServedFrontend, flow: &Flow, scene: Scene) -> Self {
+    pub fn new(at: &PortAt, flow: &Flow, scene: Scene) -> Self {
+        let Some(served) = at.served else { return Self::Unknown };
         let slots = path::slots_in_row(served, flow.side, NodeFacts::new(scene.name, scene.node));
         if slots.len() > MAX_SLOTS {
             return Self::TooMany;
@@ -279,10 +278,6 @@ impl Backends {
     }
 }
 
-fn counted_port(model: &Model, served: &ServedFrontend, destination: Destination) -> CountedPort {
-    let frontend = served.frontend;
-    let is_listed = !frontend.is_for_ranges() && frontend.port == destination.socket.port();
-    let port =
-        if is_listed { Some((frontend.protocol(), frontend.service_port.port)) } else { None };
-    CountedPort { service: model.name.clone(), port }
+fn counted_port(at: &PortAt) -> CountedPort {
+    CountedPort { service: at.name.clone(), port: at.port.map(|port| (port.protocol, port.port)) }
 }

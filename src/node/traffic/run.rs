@@ -341,10 +341,10 @@ impl Counting<'_> {
             let balancing = keys.iter().filter(|key| key.stage == Stage::Balancing);
             let mut by_service = BTreeMap::<Name, BTreeMap<_, _>>::new();
             let located = balancing.map(|&key| (key.destination, key));
-            lookup::for_each_served(located, scene.node, scene.inputs, |model, served, key| {
-                let outdated = by_service.entry(model.name.clone()).or_default();
+            lookup::for_each_port(located, scene.node, scene.inputs, |at, key| {
+                let outdated = by_service.entry(at.name.clone()).or_default();
                 let flow = &ledger.readings.flows[&key];
-                let next_backends = Backends::new(served, flow, scene);
+                let next_backends = Backends::new(&at, flow, scene);
                 if !ledger.leads_to(flow, &next_backends) {
                     outdated.insert(key, Outdated { cookie: flow.cookie, next_backends });
                 }
