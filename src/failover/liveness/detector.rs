@@ -1,49 +1,32 @@
 //! Decides whom to probe, what to tell the others, and when to doubt oneself. It does no I/O.
+//!
+//! Start with [`Detector::tick`]. This file has the state and the majority, and the three modules have the rest.
+
+mod findings;
+mod messages;
+mod probes;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
-use itertools::{Itertools, chain};
-use k8s_openapi::jiff::Timestamp;
-
 use super::agent::AgentStatus;
 use super::members::{Id, Members};
-use super::message::{MAX_ENTRIES, Message};
+use super::message::Message;
 use super::notices::{Notice, Notices, ResumedAddresses};
-use super::peer::{Circumstances, DEAD, Peer, SUSPECT};
-use super::sides::sides;
+use super::peer::{Circumstances, Peer, SUSPECT};
 use super::ticks::{SECOND, Ticks};
 use super::tie_breakers::{Loss, Standing, TieBreakers};
-use crate::failover::api::{Liveness, MacsByNode};
+use crate::failover::api::MacsByNode;
 use crate::util::Text;
 
-/// Each node is watched by this many of those before it on the ring, which each probe it in every
-/// so many ticks.
-const WATCHERS: usize = 3;
-/// Where few nodes take part, each watches more, up to this many.
-const MAX_WATCHED: usize = 12;
-/// How often a watcher asks for an agent's status.
-const STATUS_PERIOD: Ticks = 6;
 /// The node agent's loops report once a second. If they are later than this, they answer no ARP either.
 const STATUS_LIFE: Ticks = 15;
-/// This many ids fit a message.
-const MAX_IDS: usize = 100;
-/// The watchers of a dead node repeat their report every second, so this is time to hear two of each.
-const START: Ticks = 25;
-/// For how long after a split the nodes on its two sides may still pass each other over.
-const SPLIT_HOLD: Ticks = 6 * SECOND;
-/// When most nodes are lost, no watcher reports. But a process that is starved loses most nodes too, for a moment.
-const SILENCE_WITHOUT_WATCHERS: Ticks = 2 * SECOND;
 /// How often a message is repeated that holds only for a while.
 const REPEAT: Ticks = 3;
 /// For how long an `Ejected` message counts.
 const EJECTED_LIFE: Ticks = SECOND;
-/// The time that must pass before this process surveys every node again.
-const SURVEY_PAUSE: Ticks = 2 * SECOND;
 /// A node that was cut off or paused stays fenced long enough to hear who has replaced it.
 const FENCE_HOLD: Ticks = 15;
-/// How often a node that runs on saved state asks again, in case a peer has come back.
-const RESUMED_REPEAT: Ticks = 5 * SECOND;
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
@@ -234,53 +217,6 @@ impl Detector {
         }
     }
 
-    /// Takes in an authenticated message, and gives the reply.
-    pub fn receive(&mut self, from: Id, message: Message) -> Option<Action> {
-        let sender = self.positions.get(&from).copied();
-        if self.is_node
-            && let Some(sender) = sender
-        {
-            self.peers[sender].spoke();
-        }
-        if message == Message::Hello {
-            // A process that only listens in asks too.
-            return Some(Action::Reply(from, Message::Present(Some(self.status()))));
-        }
-        let sender = sender?;
-        match message {
-            Message::Silent(nodes) => {
-                for (id, silence) in nodes {
-                    if let Some(peer) = self.peer(id) {
-                        peer.reported(from, silence);
-                    }
-                }
-            }
-            Message::Ejected(replaced) => {
-                let replaced = replaced.unwrap_or(vec![self.own]);
-                let replaced = replaced.into_iter().filter_map(|id| self.name_of(id)).collect();
-                let name = self.peers[sender].member.name.clone();
-                self.ejected_by.insert(name, Ejection { said_at: self.now, replaced });
-                return Some(Action::Reply(from, Message::Present(Some(self.status()))));
-            }
-            Message::Present(status) => self.peers[sender].agent.answered(status),
-            Message::Superseded(addresses) => {
-                self.notices.receive(&addresses);
-                // Asking again would have the peers repeat these, ahead of those that are yet to come.
-                self.resumed.retain(|(address, revision)| {
-                    self.notices.received.get(address).is_none_or(|moved| moved <= revision)
-                });
-                return self.send_by_any_way(&self.peers[sender], Message::Noted(addresses));
-            }
-            Message::Noted(addresses) => self.notices.acknowledge(from, &addresses),
-            Message::Resumed(addresses) => {
-                let node = self.peers[sender].member.name.clone();
-                return Some(Action::Compare(ResumedAddresses { node, addresses }));
-            }
-            Message::Subscribe | Message::Hello => {}
-        }
-        None
-    }
-
     /// Advances the clock, and gives what to send. Call it after the answers and messages of the past tick.
     pub fn tick(&mut self) -> Vec<Action> {
         self.now += 1;
@@ -318,73 +254,6 @@ impl Detector {
         actions
     }
 
-    /// The findings as they enter the state. An ejection that is in the `last` view keeps its time.
-    pub fn view(&self, last: &Liveness, now: Timestamp) -> Liveness {
-        let quorum = self.quorum();
-        let watched = if self.is_node { self.watched() } else { 0 };
-        let is_split = self.split.is_some_and(|split| self.now - split < SPLIT_HOLD);
-        let mut view = Liveness {
-            observer: Some(self.host.clone()),
-            is_starting: self.is_starting(),
-            passed_over: self.names_where(|peer| peer.is_passed_over),
-            unreachable: self.names_where(Peer::is_unreachable),
-            suspected: self.names_where(|peer| self.is_suspected(peer)),
-            reported_dead: self.names_where(|peer| is_reported_dead(peer, quorum, is_split)),
-            is_split,
-            unheard: self.names_where(|peer| peer.agent.status.is_none()),
-            is_fenced: self.is_fenced(),
-            superseded: self.notices.received.clone(),
-            ..Liveness::default()
-        };
-        if is_split {
-            view.sides = sides(self.accusations_among_living());
-        }
-        for (node, ejection) in &self.ejected_by {
-            view.ejected_by.insert(node.clone(), ejection.replaced.clone());
-        }
-        for (at, peer) in self.peers.iter().enumerate() {
-            let name = &peer.member.name;
-            let is_watched = at < watched;
-            if is_watched {
-                view.watched.insert(name.clone());
-            }
-            if peer.is_ejected {
-                let since = last.ejected.get(name).copied().unwrap_or(now);
-                view.ejected.insert(name.clone(), since);
-            }
-            if !peer.is_unreachable()
-                && let Some(trouble) = peer.agent.trouble()
-            {
-                view.troubled.insert(name.clone(), trouble);
-            }
-            let Some(status) = &peer.agent.status else { continue };
-            if status.restorations > 0 {
-                view.restorations.insert(name.clone(), status.restorations);
-            }
-            let may_answer = is_watched || self.partners.contains(name);
-            if may_answer && !status.macs.is_empty() {
-                view.macs.insert(name.clone(), status.macs.clone());
-            }
-        }
-        view
-    }
-
-    fn names_where(&self, test: impl Fn(&Peer) -> bool) -> BTreeSet<Text> {
-        self.peers.iter().filter(|&peer| test(peer)).map(|peer| peer.member.name.clone()).collect()
-    }
-
-    fn is_starting(&self) -> bool {
-        let is_unknown =
-            |peer: &Peer| peer.member.is_ready && !peer.has_answered && !peer.is_ejected;
-        self.now == 0 || (self.now < START && self.peers.iter().any(is_unknown))
-    }
-
-    fn is_suspected(&self, peer: &Peer) -> bool {
-        let is_doubtful = self.doubted == self.now;
-        let is_dead_unwatched = is_doubtful && peer.silence() >= SILENCE_WITHOUT_WATCHERS;
-        (peer.is_unreachable() && peer.accuser_count() > 0) || is_dead_unwatched
-    }
-
     fn is_fenced(&self) -> bool {
         self.is_node && self.now - self.cut_off < FENCE_HOLD
     }
@@ -399,38 +268,6 @@ impl Detector {
         }
     }
 
-    fn name_of(&self, id: Id) -> Option<Text> {
-        if id == self.own {
-            return Some(self.host.clone());
-        }
-        let at = *self.positions.get(&id)?;
-        Some(self.peers[at].member.name.clone())
-    }
-
-    /// Whether a quorum takes a living node for dead, while one of its accusers is taken for dead in turn.
-    ///
-    /// Only on a small ring do two nodes watch each other. On a large one, the accuser is itself accused, by other watchers.
-    fn sees_split(&self) -> bool {
-        let is_wrongly_accused = |peer: &Peer| peer.accused > 0 && peer.lives();
-        self.peers.iter().filter(|peer| is_wrongly_accused(peer)).any(|peer| {
-            let places = peer.accusers().filter_map(|id| self.positions.get(&id));
-            let mut accusers = places.map(|&at| &self.peers[at]);
-            accusers.any(|accuser| accuser.is_accused_by(peer.id) || is_wrongly_accused(accuser))
-        })
-    }
-
-    /// Each watcher with each node that it takes for dead, where this process reaches both.
-    fn accusations_among_living(&self) -> Vec<(&Text, &Text)> {
-        let mut accusations = Vec::new();
-        for accused in self.peers.iter().filter(|peer| peer.lives()) {
-            let places = accused.accusers().filter_map(|id| self.positions.get(&id));
-            for watcher in places.map(|&at| &self.peers[at]).filter(|peer| peer.lives()) {
-                accusations.push((&watcher.member.name, &accused.member.name));
-            }
-        }
-        accusations
-    }
-
     fn peer(&mut self, id: Id) -> Option<&mut Peer> {
         self.peers.get_mut(*self.positions.get(&id)?)
     }
@@ -442,36 +279,6 @@ impl Detector {
     /// How many watchers must agree on a death: two, unless the cluster has no two others.
     fn quorum(&self) -> usize {
         self.voters().saturating_sub(1).clamp(1, 2)
-    }
-
-    /// How many of `peers` this process watches. It goes past silent and unknown nodes, until it has reached
-    /// enough others that watch.
-    fn watched(&self) -> usize {
-        let living = || self.peers.iter().enumerate().filter(|(_, peer)| peer.lives());
-        let watches = |peer: &Peer| (peer.takes_part && !peer.agent.is_silent()) || !self.is_node;
-        let last_watcher = living().filter(|(_, peer)| watches(peer)).nth(WATCHERS - 1);
-        let last_allowed = living().nth(MAX_WATCHED - 1);
-        let ends = chain(last_watcher, last_allowed).map(|(at, _)| at + 1);
-        ends.min().unwrap_or(self.peers.len())
-    }
-
-    /// Looks at every node when several go silent together, since the fault may be this process's own.
-    fn survey(&mut self) {
-        let suspects =
-            self.peers.iter().filter(|peer| peer.is_suspect() && !peer.is_ejected).count();
-        let has_new = suspects > self.had_suspects;
-        self.had_suspects = suspects;
-        let is_rested = self.surveyed.is_none_or(|surveyed| self.now - surveyed > SURVEY_PAUSE);
-        if has_new && suspects >= 2 && is_rested {
-            self.surveyed = Some(self.now);
-            self.peers.iter_mut().for_each(Peer::look);
-        }
-        // The gateway's answer must be fresh by the time that it is needed.
-        if let Some(gateway) = &mut self.tie_breakers.gateway
-            && self.peers.iter().any(|peer| peer.silence() > 0 && peer.member.is_ready)
-        {
-            gateway.look();
-        }
     }
 
     fn count_majority(&mut self) {
@@ -501,183 +308,6 @@ impl Detector {
     fn trust(&self) -> Ticks {
         let is_surveying = self.surveyed.is_some_and(|surveyed| self.now - surveyed < SUSPECT);
         if is_surveying { 0 } else { self.now - self.doubted }
-    }
-
-    /// Probes the watched and the ejected nodes. Each second it also probes one of all nodes in rotation, and one
-    /// of those that have never answered.
-    fn choose_probes(&mut self, watched: usize) {
-        let living = self.peers[..watched].iter_mut().filter(|peer| peer.lives());
-        for peer in living.skip(self.now as usize % WATCHERS).step_by(WATCHERS) {
-            peer.look();
-        }
-        if self.now.is_multiple_of(REPEAT) {
-            for peer in self.peers.iter_mut().filter(|peer| peer.is_ejected) {
-                peer.look();
-            }
-        }
-        if self.now.is_multiple_of(SECOND) {
-            let second = (self.now / SECOND) as usize;
-            let mut hosts =
-                self.peers.iter_mut().chain(&mut self.tie_breakers.gateway).collect_vec();
-            look_in_rotation(&mut hosts, second);
-            if let Some(api_server) = &mut self.tie_breakers.api_server {
-                hosts.push(api_server);
-            }
-            hosts.retain(|host| !host.has_answered);
-            look_in_rotation(&mut hosts, second);
-        }
-    }
-
-    /// Asks the watched agents, those in trouble, and one more in each second.
-    fn ask_agents(&mut self, watched: usize) -> Vec<Action> {
-        let now = self.now as usize;
-        // Every process asks an agent that is in trouble, so each does it more rarely in a large cluster.
-        let slow_period = (SECOND as usize).max(self.peers.len() / 10);
-        let next_in_rotation = (now / SECOND as usize).checked_rem(self.peers.len());
-        let mut questions = Vec::new();
-        for (at, peer) in self.peers.iter_mut().enumerate().filter(|(_, peer)| peer.lives()) {
-            if let Some(macs) = self.recalled.remove(&peer.member.name) {
-                peer.agent.recall(macs);
-            }
-            let is_watched_now = at < watched && (now + at).is_multiple_of(STATUS_PERIOD as usize);
-            let is_next = next_in_rotation == Some(at) && self.now.is_multiple_of(SECOND);
-            if (is_watched_now && self.is_node) || is_next {
-                peer.agent.ask();
-            }
-            let is_slow_tick = (now + at).is_multiple_of(slow_period);
-            if peer.agent.tick(is_slow_tick) {
-                questions.push(send(peer, Message::Hello));
-            }
-        }
-        questions
-    }
-
-    /// The nodes that all others should look at now, each with its silence.
-    fn reports(&mut self, watched: usize) -> Vec<(Id, Ticks)> {
-        let mut reports = Vec::new();
-        let status = self.status();
-        if status != self.published {
-            self.published = status;
-            self.published_at = self.now;
-        }
-        // A node whose status has changed reports itself twice, so that the others ask for the new one.
-        let status_age = self.now - self.published_at;
-        if status_age == 0 || status_age == REPEAT {
-            reports.push((self.own, 0));
-        }
-        // A node in the minority keeps its findings to itself.
-        let trust = self.now - self.doubted;
-        let is_due = trust > 0 && self.peers[..watched].iter().any(Peer::is_report_due);
-        for (at, peer) in self.peers.iter_mut().enumerate() {
-            if peer.lives() {
-                let is_back = std::mem::take(&mut peer.is_reported);
-                if is_back || (at < watched && peer.agent.is_report_due()) {
-                    reports.push((peer.id, 0));
-                }
-            } else if is_due && at < watched && peer.reported_silence() >= SUSPECT {
-                let silence = peer.reported_silence().min(trust);
-                peer.is_reported |= silence >= DEAD;
-                reports.push((peer.id, silence));
-            }
-        }
-        reports.truncate(MAX_ENTRIES);
-        reports
-    }
-
-    /// The nodes in whose place this one would act as a standby, with `first` at the front.
-    fn replaced(&self, first: Id) -> Vec<Id> {
-        let is_replaced = |peer: &&Peer| {
-            let is_gone = peer.is_passed_over && !self.ejected_by.contains_key(&peer.member.name);
-            let has_no_agent = peer.agent.is_silent() || peer.agent.status.is_none();
-            is_gone || (peer.lives() && has_no_agent)
-        };
-        let replaced = self.peers.iter().filter(is_replaced).map(|peer| peer.id);
-        replaced.sorted_by_key(|&id| id != first).take(MAX_IDS).collect()
-    }
-
-    /// Sends directly to a node that lives, and otherwise by way of the gateway.
-    fn send_by_any_way(&self, to: &Peer, message: Message) -> Option<Action> {
-        if to.lives() {
-            return Some(send(to, message));
-        }
-        let gateway = self.tie_breakers.gateway.as_ref()?.member.socket.ip();
-        Some(Action::Relay { to: to.id, socket: to.member.socket, gateway, message })
-    }
-
-    fn messages(&mut self, watched: usize) -> Vec<Action> {
-        if !self.is_node {
-            return self.subscription().into_iter().collect();
-        }
-        let mut actions = Vec::new();
-        let reports = self.reports(watched);
-        if !reports.is_empty() {
-            actions.push(Action::Broadcast(Message::Silent(reports)));
-        }
-        let is_repeat = self.now.is_multiple_of(REPEAT);
-        if is_repeat {
-            for peer in &self.peers {
-                self.tell_of_ejection(peer, &mut actions);
-                self.repeat_notices(peer, &mut actions);
-            }
-        }
-        if (self.is_fenced() && is_repeat) || self.now.is_multiple_of(RESUMED_REPEAT) {
-            for peer in self.peers[..watched].iter().filter(|peer| peer.lives()) {
-                for piece in self.resumed.chunks(MAX_ENTRIES) {
-                    actions.push(send(peer, Message::Resumed(piece.to_vec())));
-                }
-            }
-        }
-        actions
-    }
-
-    /// A process that only listens in asks the living nodes, in rotation, to pass their reports on.
-    fn subscription(&self) -> Option<Action> {
-        if !self.now.is_multiple_of(REPEAT) {
-            return None;
-        }
-        let place = (self.now / REPEAT) as usize % self.peers.len().max(1);
-        let living = self.peers.iter().filter(|peer| peer.lives());
-        let relay = living.cycle().nth(place)?;
-        Some(send(relay, Message::Subscribe))
-    }
-
-    fn tell_of_ejection(&self, peer: &Peer, actions: &mut Vec<Action>) {
-        // The gateway should not have to look for every dead node on behalf of every living one.
-        let is_concerned = peer.lives() || self.partners.contains(&peer.member.name);
-        if peer.is_passed_over && is_concerned && !self.is_fenced() {
-            let message = Message::Ejected(Some(self.replaced(peer.id)));
-            if let Some(action) = self.send_by_any_way(peer, message) {
-                actions.push(action);
-            }
-        }
-    }
-
-    fn repeat_notices(&self, peer: &Peer, actions: &mut Vec<Action>) {
-        let is_worth_trying =
-            peer.lives() || peer.member.is_ready || self.now.is_multiple_of(SECOND);
-        if !peer.takes_part || !is_worth_trying {
-            return;
-        }
-        for addresses in self.notices.unacknowledged(peer.id) {
-            if let Some(action) = self.send_by_any_way(peer, Message::Superseded(addresses)) {
-                actions.push(action);
-            }
-        }
-    }
-}
-
-fn is_reported_dead(peer: &Peer, quorum: usize, is_split: bool) -> bool {
-    if !peer.lives() {
-        return peer.accuser_count() >= quorum;
-    }
-    // This process reaches the node, so it waits to see whether the node accuses its watchers too.
-    peer.accused >= SECOND && !is_split
-}
-
-/// Looks at one of the hosts, and at the next one in the next second.
-fn look_in_rotation(hosts: &mut [&mut Peer], second: usize) {
-    if let Some(at) = second.checked_rem(hosts.len()) {
-        hosts[at].look_afresh();
     }
 }
 
