@@ -103,7 +103,7 @@ fn assigned_event(assignment: &Assignment, address: IpAddr, state: &State) -> Op
     if was_in_status && annotations.is_assigned() {
         return None;
     }
-    let (pool, _) = state.pool_of(address)?;
+    let (pool, _) = state.pools.containing(address)?;
     let api = (*api)?;
     let request = annotations.request(api);
     let is_requested = request.addresses.iter().flatten().contains(&address);

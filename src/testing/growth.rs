@@ -54,7 +54,7 @@ fn benchmark_growth() {
     fn addresses(count: usize) -> Vec<String> {
         (1..=count).map(|n| address(12, n)).collect()
     }
-    let axes: [(_, Axis); 12] = [
+    let axes: [(_, Axis); 14] = [
         ("ports", |n| {
             all![
                 web().ingress("12.0.0.1").local().set("spec.ports", ports(n)),
@@ -79,6 +79,23 @@ fn benchmark_growth() {
                 pool("p", &ranges.iter().map(String::as_str).collect_vec()),
                 many(n, |n| all![numbered(n).in_pool("p")])
             ]
+        }),
+        ("pools, each with a user", |n| {
+            many(n, |n| {
+                let name = format!("p{n}");
+                let range = format!("{0}-{0}", address(15, n));
+                all![pool(&name, &[&range]), numbered(n).assigned(&address(15, n)).in_pool(&name)]
+            })
+        }),
+        ("IPAddressPools, each with a user", |n| {
+            let with_users = many(n, |n| {
+                let range = format!("{}/32", address(15, n));
+                all![
+                    address_pool(&format!("p{n}"), &[&range]),
+                    numbered(n).adopted(&address(15, n))
+                ]
+            });
+            all![l2_advertisement("a"), with_users]
         }),
         ("pool users", |n| {
             many(n, |n| {

@@ -5,6 +5,7 @@ mod claims;
 mod index;
 mod labelled;
 mod networks;
+mod pools;
 mod query;
 mod update;
 

@@ -9,16 +9,17 @@ use itertools::{Either, chain};
 use super::claims::Claims;
 use super::index::Index;
 use super::networks::Networks;
+use super::pools::PoolStore;
 use crate::cluster::{Condition, Endpoint, EndpointSlice, Namespace, Node, Pod, Service};
 use crate::egress::api::EgressService;
 use crate::failover::api::Liveness;
 use crate::handover::api::{MovingService, UninstallStep};
 use crate::kube::object::Kind;
 use crate::kube::{Labels, Object, Store};
+use crate::pools::api::SpeakerNodes;
 use crate::pools::api::metallb::{
     BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, Component, MetalLb, Resource,
 };
-use crate::pools::api::{Pool, SpeakerNodes};
 use crate::services::api::TrafficControls;
 use crate::settings::Settings;
 use crate::util::{Name, Text};
@@ -41,8 +42,7 @@ pub struct State {
     pub services: Store<Service>,
     pub nodes: Store<Node>,
     pub egress_services: Store<EgressService>,
-    /// Antrea's pools have no namespace, and MetalLB's have one.
-    pub pools: Store<Pool>,
+    pub pools: PoolStore,
     pub metallb: MetalLb,
     pub networks: Networks,
     pub claims: Claims,
@@ -290,12 +290,6 @@ impl State {
     /// The Services that have [`Service::pool`].
     pub fn pool_users(&self) -> impl Iterator<Item = (&Name, &Service)> {
         self.pool_users.iter().filter_map(|name| Some((name, self.services.get(name)?)))
-    }
-
-    /// The pool that an address is from. Of overlapping pools, the one with precedence counts.
-    pub fn pool_of(&self, address: IpAddr) -> Option<(&Name, &Pool)> {
-        let pools = self.pools.iter().filter(|(_, pool)| pool.contains(address));
-        pools.min_by_key(|(name, pool)| pool.precedence(name))
     }
 
     /// The Pod of this namespace that holds an address. A kubelet's report beats an annotation.

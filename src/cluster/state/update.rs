@@ -459,8 +459,7 @@ impl State {
                     changed.contested.addresses.insert(address);
                 }
             }
-            let is_in_pool =
-                |&address: &IpAddr| self.pools.iter().any(|(_, pool)| pool.contains(address));
+            let is_in_pool = |&address: &IpAddr| self.pools.containing(address).is_some();
             changed.pools |= chain(&service.cluster_ips, &service.external_ips).any(is_in_pool);
             if is_unknown {
                 return;

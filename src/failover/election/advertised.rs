@@ -34,11 +34,10 @@ impl<'a> Advertised<'a> {
         if annotations.is_assigned() && recorded.is_none() {
             return None;
         }
-        let holding = state.pool_of(service.ingress_ips().next()?);
-        let found = holding.filter(|(_, pool)| pool.api == PoolApi::MetalLb).or_else(|| {
-            let mut pools = state.pools.iter().filter(|(_, pool)| pool.api == PoolApi::MetalLb);
-            pools.find(|(pool_name, _)| Some(&pool_name.name) == recorded)
-        });
+        let holding = state.pools.containing(service.ingress_ips().next()?);
+        let found = holding
+            .filter(|(_, pool)| pool.api == PoolApi::MetalLb)
+            .or_else(|| state.pools.named(PoolApi::MetalLb, recorded?));
         let (pool_name, pool) = match found {
             Some((pool_name, pool)) => (&pool_name.name, Some(pool)),
             None => (recorded?, None),

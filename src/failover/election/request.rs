@@ -158,7 +158,7 @@ impl<'a> Request<'a> {
         let advertised = Advertised::find(name, service, state, settings);
         let (selectors, lacks_selectors) = match &advertised {
             None => {
-                let pools = addresses.iter().filter_map(|&address| state.pool_of(address));
+                let pools = addresses.iter().filter_map(|&address| state.pools.containing(address));
                 let selectors = pools.map(|(_, pool)| vec![&pool.node_selector]).collect_vec();
                 let lacks_pool = selectors.is_empty() && !service.failover_order.is_empty();
                 (selectors, lacks_pool)

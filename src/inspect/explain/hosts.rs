@@ -185,7 +185,7 @@ impl PoolAnswer {
             });
             addresses.push(Held {
                 address,
-                pool: view.state.pool_of(address).map(|(pool, _)| pool.clone()),
+                pool: view.state.pools.containing(address).map(|(pool, _)| pool.clone()),
                 sharers: sharers.map(|sharer| sharer.name.clone()).collect(),
                 written: assignment.service.shown_ingress_ips().contains(&address),
             });

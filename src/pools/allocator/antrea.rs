@@ -71,7 +71,7 @@ fn has_changed_pool(pools: &Pools, user: User, held: IpAddr) -> bool {
     let Some(grant) = &user.annotations.grant else { return false };
     if grant.addresses.is_empty() {
         // The record is of an earlier format, which does not say what the Service named.
-        return pools.state.pool_of(held).is_some_and(|(pool, _)| pool.name != named);
+        return pools.state.pools.containing(held).is_some_and(|(pool, _)| pool.name != named);
     }
     grant.api != PoolApi::Antrea || grant.pool.as_ref() != Some(named)
 }
@@ -82,10 +82,10 @@ fn choose<'a>(pools: &mut Pools<'a>, user: User<'a>, family: Family) -> Result<I
     }
     let named = &user.request.pool;
     let requested = user.requested_in(family);
-    let candidates = pools
-        .with_api(PoolApi::Antrea)
-        .filter(|(name, _)| named.as_ref().is_none_or(|named| name.name == named))
-        .collect_vec();
+    let candidates = match named {
+        Some(named) => Vec::from_iter(pools.state.pools.named(PoolApi::Antrea, named)),
+        None => pools.with_api(PoolApi::Antrea).collect(),
+    };
     let unknown = |named: &Text| Refusal::UnknownPool("ExternalIPPool", named.clone());
 
     if let Some(held) = pools.held(user, family)

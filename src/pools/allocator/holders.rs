@@ -96,7 +96,7 @@ impl<'a> Holders<'a> {
             sharers.add(user);
         }
         if let Some(terms) = terms_of(user)
-            && let Some((pool_name, pool)) = self.state.pool_of(address)
+            && let Some((pool_name, pool)) = self.state.pools.containing(address)
             && let Some(range) = pool.order.iter().position(|range| range.contains(address))
         {
             let key = (pool_name, Family::of(address), terms);

@@ -210,10 +210,10 @@ fn best_offer<'a>(
 }
 
 fn pool_named<'a>(pools: &Pools<'a>, name: &Text) -> Result<Named<'a>, Refusal> {
-    let pool = pools.with_api(PoolApi::MetalLb).find(|(candidate, _)| candidate.name == name);
+    let pool = pools.state.pools.named(PoolApi::MetalLb, name);
     pool.ok_or_else(|| Refusal::UnknownPool("IPAddressPool", name.clone()))
 }
 
 fn pool_of(address: IpAddr, state: &State) -> Option<Named<'_>> {
-    state.pool_of(address).filter(|(_, pool)| pool.api == PoolApi::MetalLb)
+    state.pools.containing(address).filter(|(_, pool)| pool.api == PoolApi::MetalLb)
 }

@@ -86,7 +86,7 @@ impl<'a> Pools<'a> {
         let is_antreas_sharer =
             user.api == Some(PoolApi::Antrea) && user.requested().any(|asked| asked == address);
         if self.holders.is_granted(address) && !is_antreas_sharer {
-            let (_, pool) = self.state.pool_of(address)?;
+            let (_, pool) = self.state.pools.containing(address)?;
             self.holders.admit(address, user, pool).ok()?;
         }
         Some(address)
@@ -169,16 +169,16 @@ fn pool_error(name: &Name, pool: &Pool, state: &State) -> Option<String> {
     if let Some(error) = &pool.error {
         return Some(error.to_string());
     }
-    for (other_name, other) in state.pools.iter() {
-        if other.precedence(other_name) >= pool.precedence(name) {
-            continue;
-        }
-        for &ours in &pool.ranges {
-            if let Some(theirs) = other.overlap(ours) {
-                return Some(format!(
-                    "its range {ours} overlaps {theirs} of the older pool {other_name}"
-                ));
-            }
+    for &ours in &pool.ranges {
+        let mut others = state.pools.overlapping(ours);
+        let older =
+            others.find(|(other_name, other)| other.precedence(other_name) < pool.precedence(name));
+        if let Some((other_name, other)) = older
+            && let Some(theirs) = other.overlap(ours)
+        {
+            return Some(format!(
+                "its range {ours} overlaps {theirs} of the older pool {other_name}"
+            ));
         }
     }
     None

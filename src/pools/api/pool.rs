@@ -18,7 +18,7 @@ use crate::util::{Name, Text};
 const MAX_RANGES: usize = 10_000;
 
 /// Whose resource a pool is, and so by whose rules it is used.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum PoolApi {
     #[default]
     Antrea,
