@@ -9,7 +9,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -24,16 +24,19 @@ struct Cluster {
 
 impl Cluster {
     fn start(count: usize) -> Self {
-        Self::on(Hosts::plug_in(count), count)
+        Self::on(Hosts::plug_in(count), nodes(count), GATEWAY)
     }
 
-    fn on(hosts: Hosts, count: usize) -> Self {
+    fn on(hosts: Hosts, nodes: Vec<Value>, next_hop: &str) -> Self {
         let (kube, folder) = (Kube::at(GATEWAY.parse().unwrap()), TempDir::new().unwrap());
+        let count = nodes.len();
         let gateway =
-            json!({"default": {"mode": "local", "bridge-id": "eth0", "next-hops": [GATEWAY]}})
+            json!({"default": {"mode": "local", "bridge-id": "eth0", "next-hops": [next_hop]}})
                 .to_string();
         kube.put_all(
-            (1..=count).map(|n| node(n).annotate("k8s.ovn.org/l3-gateway-config", &gateway)),
+            nodes
+                .into_iter()
+                .map(|node| Object(node).annotate("k8s.ovn.org/l3-gateway-config", &gateway)),
         );
         let key = folder.path().join("key");
         fs::write(&key, "a key for this test only\n").unwrap();
@@ -126,10 +129,26 @@ fn a_blocked_port_and_forged_messages_eject_nothing() {
 /// Of two nodes, each has lost half when one is cut off, and only the gateway tells which that is.
 #[test]
 fn a_gateway_that_drops_tcp_still_breaks_a_tie() {
+    break_tie(Hosts::plug_in(2), nodes(2), GATEWAY);
+}
+
+#[test]
+fn an_ipv6_gateway_that_drops_tcp_still_breaks_a_tie() {
+    const IPV6_GATEWAY: &str = "fd18::fe";
     let hosts = Hosts::plug_in(2);
+    shell_line(&format!("ip address add {IPV6_GATEWAY}/64 dev lan nodad"));
+    let mut nodes = Vec::new();
+    for n in [1, 2] {
+        hosts.on(n, &format!("ip address add fd18::{n}/64 dev eth0 nodad"));
+        nodes.push(node(n).addresses(&[&format!("fd18::{n}/64")]).0);
+    }
+    break_tie(hosts, nodes, IPV6_GATEWAY);
+}
+
+fn break_tie(hosts: Hosts, nodes: Vec<Value>, gateway: &str) {
     let chain = "{ type filter hook ingress device lan priority 0; tcp dport 9484 drop; }";
     shell_line(&format!("nft 'add table netdev firewall; add chain netdev firewall in {chain}'"));
-    let cluster = Cluster::on(hosts, 2);
+    let cluster = Cluster::on(hosts, nodes, gateway);
     cluster.hosts.drop_incoming(2, "");
     until("the ejection", || cluster.agents[0].log().contains("node n2 does not answer"));
     shell_line("nft delete table netdev firewall");
