@@ -82,7 +82,7 @@ async fn read_config_map(
     let Ok(client) = kubernetes.client().await else { return Ok(ConfigFile::default()) };
     let namespace = Agents::namespace(&client, namespace).await?;
     let text = match ConfigFile::fetch(&client, &namespace).await {
-        Err(error) if error.code == Some(403) => {
+        Err(error) if error.is_forbidden() => {
             warn!("the cluster's settings are not used, because {error}");
             String::new()
         }

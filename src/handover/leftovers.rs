@@ -157,32 +157,36 @@ pub async fn remove_statuses(
     ];
     try_each(resources, async |resource| {
         let statuses = client.namespaced(&metallb.namespace, &resource);
-        let delete =
-            async |status: DynamicObject| statuses.delete(&name_of(&status).name).await.map(drop);
-        try_each(statuses.list_labelled(frr::MANAGED).await?, delete).await
+        delete_each(&statuses, statuses.list_labelled(frr::MANAGED).await?).await
     })
     .await
 }
 
-/// Deletes the agent's `FRRConfiguration`s, and its copies of the peers' passwords.
 pub async fn remove_frr_configurations(
     client: &Client,
     metallb: &MetalLbSettings,
 ) -> Result<(), RequestError> {
-    let MetalLbSettings { namespace, frr_k8s_namespace, .. } = metallb;
-    let configurations = client.namespaced(frr_k8s_namespace, &api_resource::<FrrConfiguration>());
-    let secrets = client.namespaced(frr_k8s_namespace, &builtin_resource::<Secret>());
-    // Where MetalLB and frr-k8s share a namespace, the configurations name the user's own Secrets.
-    let are_secrets_copies = namespace != frr_k8s_namespace;
-    let delete = async |configuration: DynamicObject| {
-        // The Secrets go first, since only the configuration says which they are. It goes even if one stays, because
-        // its routes lead to a node that has been cleaned.
-        let mut outcome = Ok(());
-        if are_secrets_copies {
-            let copies = frr::secrets_named_in(&configuration.data);
-            outcome = try_each(copies, async |copy| secrets.delete(copy).await.map(drop)).await;
-        }
-        outcome.and(configurations.delete(&name_of(&configuration).name).await.map(drop))
-    };
-    try_each(configurations.list_labelled(frr::MANAGED).await?, delete).await
+    let resource = api_resource::<FrrConfiguration>();
+    let configurations = client.namespaced(&metallb.frr_k8s_namespace, &resource);
+    delete_each(&configurations, configurations.list_labelled(frr::MANAGED).await?).await
+}
+
+/// Deletes the agent's copies of the BGP peers' passwords.
+pub async fn remove_password_copies(
+    client: &Client,
+    metallb: &MetalLbSettings,
+) -> Result<(), RequestError> {
+    let secrets = client.namespaced(&metallb.frr_k8s_namespace, &builtin_resource::<Secret>());
+    match secrets.list_labelled(frr::MANAGED).await {
+        // The chart gives this right wherever it lets the agent make copies.
+        Err(error) if error.is_forbidden() => Ok(()),
+        copies => delete_each(&secrets, copies?).await,
+    }
+}
+
+async fn delete_each(
+    collection: &Collection<'_>,
+    objects: Vec<DynamicObject>,
+) -> Result<(), RequestError> {
+    try_each(objects, async |object| collection.delete(&name_of(&object).name).await).await
 }

@@ -224,6 +224,7 @@ impl Uninstall<'_> {
                 leftovers::remove_last_good_specs(client, self.driver.informer).await,
                 leftovers::remove_statuses(client, metallb).await,
                 leftovers::remove_frr_configurations(client, metallb).await,
+                leftovers::remove_password_copies(client, metallb).await,
             ]);
         }
         let errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();

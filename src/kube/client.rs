@@ -44,6 +44,10 @@ pub struct RequestError {
 pub const CONFLICT: u16 = 409;
 
 impl RequestError {
+    pub fn is_forbidden(&self) -> bool {
+        self.code == Some(403)
+    }
+
     /// Whether the server was down or busy, so that the same request may succeed later.
     pub fn is_transient(&self) -> bool {
         self.code.is_none_or(|code| code == 429 || code >= 500)

@@ -12,12 +12,10 @@ use super::keys::CONNECTED_NETWORKS_ANNOTATION;
 use crate::kube::{Client, RequestError, builtin_resource, name_of};
 use crate::util::Text;
 
-const FORBIDDEN: u16 = 403;
-
 /// A caller who may not read namespaces gets `false`.
 pub async fn is_openshift(client: &Client) -> Result<bool, RequestError> {
     match client.all(&builtin_resource::<Namespace>()).get(OPENSHIFT_NAMESPACE).await {
-        Err(error) if error.code == Some(FORBIDDEN) => Ok(false),
+        Err(error) if error.is_forbidden() => Ok(false),
         namespace => Ok(namespace?.is_some()),
     }
 }

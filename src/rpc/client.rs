@@ -73,7 +73,7 @@ impl Agents {
         }
         let namespaces = match Installation::namespaces(client).await {
             // The agent's own pods may not look at other namespaces.
-            Err(error) if error.code == Some(403) => return Ok(client.namespace.clone()),
+            Err(error) if error.is_forbidden() => return Ok(client.namespace.clone()),
             namespaces => namespaces?,
         };
         match namespaces.into_iter().at_most_one() {

@@ -101,3 +101,16 @@ fn a_service_that_refuses_its_patch_holds_up_no_other_object() {
     let record = |service| kube.get(service)["metadata"]["annotations"][RECORD].clone();
     assert_eq!([record(&locked), record(&other)], [json!("1"), Value::Null]);
 }
+
+#[test]
+fn the_copies_of_passwords_go_even_if_no_configuration_names_them() {
+    let cluster = Cluster::start(1, Layout::Interconnect, "", "");
+    let kube = &cluster.kube;
+    let secret = |name| namespaced("v1", "Secret", &format!("frr-k8s-system/{name}"));
+    let copy = secret("ovn-nb-agent-s").label("app.kubernetes.io/managed-by", "ovn-nb-agent");
+    kube.install_metallb_crds();
+    kube.put_all([&copy, &secret("theirs")]);
+    kube.cli(&format!("uninstall -n {NAMESPACE} --metallb")).ok();
+    assert_eq!(kube.get(&copy), Value::Null);
+    assert_ne!(kube.get(secret("theirs")), Value::Null);
+}

@@ -132,13 +132,6 @@ impl FrrConfiguration {
     }
 }
 
-/// The names of the Secrets from which an `FRRConfiguration`'s neighbours have their passwords.
-pub fn secrets_named_in(configuration: &Value) -> impl Iterator<Item = &str> {
-    let routers = configuration["spec"]["bgp"]["routers"].as_array().into_iter().flatten();
-    let neighbors = routers.filter_map(|router| router["neighbors"].as_array()).flatten();
-    neighbors.filter_map(|neighbor| neighbor["passwordSecret"]["name"].as_str())
-}
-
 raw_object!(spec: Option<Value>);
 
 impl Kind for FrrConfiguration {
