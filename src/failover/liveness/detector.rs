@@ -1,9 +1,10 @@
 //! Decides whom to probe, what to tell the others, and when to doubt oneself. It does no I/O.
 //!
-//! Start with [`Detector::tick`]. This file has the state and the majority, and the three modules have the rest.
+//! Start with [`Detector::tick`]. This file has the state and counts the majority. `probes.rs` decides whom to probe,
+//! `gossip.rs` takes and sends messages, and `findings.rs` sums up for the rest of the process.
 
 mod findings;
-mod messages;
+mod gossip;
 mod probes;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
