@@ -171,17 +171,26 @@ pub async fn remove_frr_configurations(
     delete_each(&configurations, configurations.list_labelled(frr::MANAGED).await?).await
 }
 
-/// Deletes the agent's copies of the BGP peers' passwords.
+/// Deletes the agent's copies of the BGP peers' passwords. Call it while the `FRRConfiguration`s are still there.
 pub async fn remove_password_copies(
     client: &Client,
     metallb: &MetalLbSettings,
 ) -> Result<(), RequestError> {
-    let secrets = client.namespaced(&metallb.frr_k8s_namespace, &builtin_resource::<Secret>());
-    match secrets.list_labelled(frr::MANAGED).await {
-        // The chart gives this right wherever it lets the agent make copies.
-        Err(error) if error.is_forbidden() => Ok(()),
-        copies => delete_each(&secrets, copies?).await,
+    let MetalLbSettings { namespace, frr_k8s_namespace, .. } = metallb;
+    // Where MetalLB and frr-k8s share a namespace, the configurations name the user's own Secrets.
+    if namespace == frr_k8s_namespace {
+        return Ok(());
     }
+    let secrets = client.namespaced(frr_k8s_namespace, &builtin_resource::<Secret>());
+    let error = match secrets.list_labelled(frr::MANAGED).await {
+        Ok(copies) => return delete_each(&secrets, copies).await,
+        Err(error) => error,
+    };
+    // The chart grants no right to Secrets where the agent makes no copies.
+    let configurations = client.namespaced(frr_k8s_namespace, &api_resource::<FrrConfiguration>());
+    let configurations = configurations.list_labelled(frr::MANAGED).await?;
+    let has_copies = configurations.iter().any(|object| frr::names_secret(&object.data));
+    if error.is_forbidden() && !has_copies { Ok(()) } else { Err(error) }
 }
 
 async fn delete_each(

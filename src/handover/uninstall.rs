@@ -223,8 +223,8 @@ impl Uninstall<'_> {
                 leftovers::release_metallb_pools(client, metallb).await,
                 leftovers::remove_last_good_specs(client, self.driver.informer).await,
                 leftovers::remove_statuses(client, metallb).await,
-                leftovers::remove_frr_configurations(client, metallb).await,
                 leftovers::remove_password_copies(client, metallb).await,
+                leftovers::remove_frr_configurations(client, metallb).await,
             ]);
         }
         let errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();

@@ -103,13 +103,23 @@ fn a_service_that_refuses_its_patch_holds_up_no_other_object() {
 }
 
 #[test]
-fn the_copies_of_passwords_go_even_if_no_configuration_names_them() {
+fn a_copy_of_a_password_that_stays_fails_the_uninstall_and_goes_in_the_next() {
     let cluster = Cluster::start(1, Layout::Interconnect, "", "");
     let kube = &cluster.kube;
+    let agents = |object: Object| object.label("app.kubernetes.io/managed-by", "ovn-nb-agent");
     let secret = |name| namespaced("v1", "Secret", &format!("frr-k8s-system/{name}"));
-    let copy = secret("ovn-nb-agent-s").label("app.kubernetes.io/managed-by", "ovn-nb-agent");
+    let copy = agents(secret("ovn-nb-agent-s"));
+    let routers = json!([{"neighbors": [{"passwordSecret": {"name": "ovn-nb-agent-s"}}]}]);
+    let configuration =
+        agents(namespaced("frrk8s.metallb.io/v1beta1", "FRRConfiguration", "frr-k8s-system/n1"))
+            .set("spec.bgp.routers", routers);
     kube.install_metallb_crds();
-    kube.put_all([&copy, &secret("theirs")]);
+    kube.put_all([&copy, &secret("theirs"), &configuration]);
+    let upgrade = "--reuse-values --set metallb.enabled=true,metallb.copyPasswords=false";
+    kube.install_chart(upgrade);
+
+    run_hook(&cluster, "--metallb").fails(2, &["secrets"]);
+    assert_eq!(kube.get(&configuration), Value::Null);
     kube.cli(&format!("uninstall -n {NAMESPACE} --metallb")).ok();
     assert_eq!(kube.get(&copy), Value::Null);
     assert_ne!(kube.get(secret("theirs")), Value::Null);

@@ -132,6 +132,13 @@ impl FrrConfiguration {
     }
 }
 
+/// Whether one of an `FRRConfiguration`'s neighbours has its password from a Secret.
+pub fn names_secret(configuration: &Value) -> bool {
+    let routers = configuration["spec"]["bgp"]["routers"].as_array().into_iter().flatten();
+    let mut neighbors = routers.filter_map(|router| router["neighbors"].as_array()).flatten();
+    neighbors.any(|neighbor| neighbor["passwordSecret"]["name"].is_string())
+}
+
 raw_object!(spec: Option<Value>);
 
 impl Kind for FrrConfiguration {
