@@ -57,7 +57,9 @@ pub fn for_each_port<T>(
         for (destination, item) in items {
             let served = frontends.as_ref().and_then(|frontends| frontends.at(destination));
             let port = ports.at(destination, node);
-            let is_of_frozen = model.is_none() && (port.is_some() || service.has_port_ranges());
+            let is_whole_address =
+                service.has_port_ranges() || destination.socket.port() == ANY_PORT;
+            let is_of_frozen = model.is_none() && (port.is_some() || is_whole_address);
             if served.is_some() || is_of_frozen {
                 visit(PortAt { name, service, port, served }, item);
             }

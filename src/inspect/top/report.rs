@@ -157,7 +157,9 @@ impl<'a> Cluster<'a> {
         let advertising = advertisers(service, state, settings, |name| {
             state.metallb.frr_configurations.get(name)
         });
-        let has_rates = is_ours && self.rates.measured().next().is_some();
+        // A node finds the Service of a counter through the claims.
+        let has_rates =
+            is_ours && !state.has_unknown_claims(name) && self.rates.measured().next().is_some();
         Summary {
             service: name.clone(),
             served_by,

@@ -104,16 +104,27 @@ impl Ledger {
         let in_doubt = flows.iter().filter(|&(key, flow)| {
             self.readings.flows.get(key).is_some_and(|earlier| is_in_doubt(earlier, flow))
         });
-        let located = in_doubt.map(|(key, flow)| (key.destination, flow));
+        let located = in_doubt.map(|(key, flow)| (key.destination, (key, flow)));
         let mut groups = Vec::new();
-        lookup::for_each_port(located, scene.node, scene.inputs, |at, flow| {
+        lookup::for_each_port(located, scene.node, scene.inputs, |at, (key, flow)| {
+            let fits_message = match Backends::new(&at, flow, scene) {
+                Backends::Known(_) => true,
+                // A frozen Service only loses backends.
+                Backends::Unknown => self.has_known_backends(&self.readings.flows[key]),
+                Backends::Shared | Backends::TooMany => false,
+            };
             if let Action::Group(id) = flow.action
-                && matches!(Backends::new(&at, flow, scene), Backends::Known(_))
+                && fits_message
             {
                 groups.push(id);
             }
         });
         groups
+    }
+
+    fn has_known_backends(&self, flow: &Flow) -> bool {
+        let Action::Group(id) = flow.action else { return false };
+        self.groups.get(&id).is_some_and(|group| matches!(group.backends, Backends::Known(_)))
     }
 
     /// Takes in what a read has found, and returns the groups whose buckets to read next.

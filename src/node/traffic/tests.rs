@@ -207,12 +207,13 @@ fn a_sum_goes_on_however_its_flow_is_replaced() {
 }
 
 #[test]
-fn a_frozen_service_is_counted_on() {
+fn a_frozen_service_is_still_counted() {
     const VIP: &str = "10.96.0.10:80";
     const NODE_PORT: &str = "172.18.0.1:30080";
     for (case, next, expected) in [
         ("the same flow", vec![(VIP, 1, 13, &[6, 7][..])], "13 0 0 [6 7]"),
         ("a successor, whose backends no model names", vec![(VIP, 2, 3, &[3])], "13 0 0 [4 6]"),
+        ("a successor with more", vec![(VIP, 2, 30, &[30])], "40 0 0 [4 6]"),
         ("the NodePort", vec![(VIP, 1, 10, &[5, 7]), (NODE_PORT, 3, 2, &[5, 7])], "12 0 0 [5 7]"),
     ] {
         let mut node = Node::new();

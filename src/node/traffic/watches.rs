@@ -151,8 +151,12 @@ impl Watches {
     /// Goes on watching those of a Service's flows that a poll has found.
     pub fn finish_poll(&mut self, service: Name, found: &BTreeMap<FlowKey, Flow>) {
         let Some(watch) = self.by_service.get_mut(&service) else { return };
-        watch.flows.retain(|key, _| found.contains_key(key));
         let age = watch.started.elapsed();
+        watch.flows.retain(|key, flow| {
+            // Without a model, as for a frozen Service, nothing says that the flow will be replaced at all.
+            let is_awaited = flow.next_backends != Backends::Unknown || age < MAX_DOUBT_TIME;
+            is_awaited && found.contains_key(key)
+        });
         if watch.flows.is_empty() || age > MAX_WATCH_TIME {
             self.by_service.remove(&service);
             return;
