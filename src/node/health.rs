@@ -69,32 +69,18 @@ impl Probe {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct HealthCheck {
     pub service: Name,
-    /// How many ready endpoints this node has.
-    pub ready: usize,
-    /// The addresses of those endpoints, by which a frozen Service tells that one has left.
-    #[serde(default)]
-    addresses: BTreeSet<IpAddr>,
+    /// The addresses of the ready endpoints on this node.
+    pub addresses: BTreeSet<IpAddr>,
     /// Whether the Service is changing proxies, so that ovnkube must be able to listen on the port.
     pub is_ovnkubes_port: bool,
 }
 
 impl HealthCheck {
-    pub fn new(service: Name, addresses: BTreeSet<IpAddr>, is_ovnkubes_port: bool) -> Self {
-        Self { service, ready: endpoint_count(&addresses), addresses, is_ovnkubes_port }
+    /// A dual-stack pod is one endpoint, though it has an address in each family.
+    pub fn endpoints(&self) -> usize {
+        let ipv4 = self.addresses.iter().filter(|address| address.is_ipv4()).count();
+        ipv4.max(self.addresses.len() - ipv4)
     }
-
-    /// The same answer without the endpoints that have left.
-    pub fn retaining(&self, stays: impl Fn(IpAddr) -> bool) -> Self {
-        let (addresses, departed) = self.addresses.iter().partition(|&&address| stays(address));
-        let ready = self.ready.saturating_sub(endpoint_count(&departed));
-        Self { ready, addresses, ..self.clone() }
-    }
-}
-
-/// A dual-stack pod is one endpoint, though it has an address in each family.
-fn endpoint_count(addresses: &BTreeSet<IpAddr>) -> usize {
-    let ipv4 = addresses.iter().filter(|address| address.is_ipv4()).count();
-    ipv4.max(addresses.len() - ipv4)
 }
 
 /// After a hand-over ovnkube holds the port for a moment longer, so a port in use is no error for this long.
@@ -256,7 +242,8 @@ impl HealthPorts {
 }
 
 fn respond(check: HealthCheck, works: bool) -> impl axum::response::IntoResponse {
-    let HealthCheck { service: Name { namespace, name }, ready: endpoints, .. } = check;
+    let endpoints = check.endpoints();
+    let Name { namespace, name } = check.service;
     let status =
         if endpoints > 0 && works { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     let headers = [
@@ -277,12 +264,12 @@ mod tests {
     use crate::testing::{ip, name};
 
     #[test]
-    fn a_pod_counts_once_and_until_one_of_its_addresses_leaves() {
-        let addresses = ["10.244.1.3", "fd00:1::3", "10.244.1.4", "fd00:1::4"].map(ip);
-        let check = HealthCheck::new(name("web"), addresses.into(), false);
-        for (departed, ready) in [(0, 2), (1, 1), (2, 1), (4, 0)] {
-            let stays = |address| !addresses[..departed].contains(&address);
-            assert_eq!(check.retaining(stays).retaining(stays).ready, ready, "{departed}");
+    fn a_dual_stack_pod_is_one_endpoint() {
+        let all = ["10.244.1.3", "fd00:1::3", "fd00:1::4", "10.244.1.4"].map(ip);
+        for (count, endpoints) in [(0, 0), (1, 1), (2, 1), (3, 2), (4, 2)] {
+            let addresses = all[..count].iter().copied().collect();
+            let check = HealthCheck { service: name("web"), addresses, is_ovnkubes_port: false };
+            assert_eq!(check.endpoints(), endpoints, "{count}");
         }
     }
 
@@ -290,7 +277,7 @@ mod tests {
     fn run_once(ports: &mut HealthPorts, change: Option<(u16, bool)>) -> (usize, usize) {
         let check = |(port, is_ovnkubes_port)| {
             let service = Name::new("default", "web");
-            (port, Some(HealthCheck::new(service, BTreeSet::new(), is_ovnkubes_port)))
+            (port, Some(HealthCheck { service, addresses: BTreeSet::new(), is_ovnkubes_port }))
         };
         ports.open(change.map(check).into_iter());
         (ports.detours().count(), ports.settle(true).len())

@@ -48,8 +48,11 @@ impl SimulatedNode {
             lines.insert(format!("xfrm block {selector}"));
         }
         for (port, check) in self.plan.health_ports.iter() {
-            lines
-                .insert(format!("health port {port}: {} has {} ready", check.service, check.ready));
+            lines.insert(format!(
+                "health port {port}: {} has {} ready",
+                check.service,
+                check.endpoints()
+            ));
         }
         if state.liveness.passed_over.contains(&self.plan.name) {
             // The node is dead.

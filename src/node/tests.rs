@@ -287,7 +287,7 @@ fn a_frozen_service_keeps_all_that_it_has() {
         assert_eq!(restarted.elements, agent.elements);
         let Agent { plan, announced, .. } = restarted;
         assert_eq!(
-            plan.health_ports.get(31_000).map(|check| (&check.service, check.ready)),
+            plan.health_ports.get(31_000).map(|check| (&check.service, check.endpoints())),
             Some((&name("web"), 1))
         );
         assert_eq!(
@@ -807,7 +807,8 @@ fn the_outputs_agree_with_each_other() {
                     let health =
                         agent.plan.health_ports.iter().find(|(_, check)| check.service == *service);
                     assert!(
-                        health.is_none_or(|(_, check)| check.ready == 0 || !outside.is_empty()),
+                        health
+                            .is_none_or(|(_, check)| check.endpoints() == 0 || !outside.is_empty()),
                         "seed {seed}"
                     );
                     compared += 1;

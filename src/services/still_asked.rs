@@ -18,6 +18,7 @@ use crate::util::net::{Destination, Family, Protocol};
 use crate::util::ports::ANY_PORT;
 
 pub struct StillAsked<'a> {
+    name: &'a Name,
     service: &'a Service,
     state: &'a State,
     addresses: HashSet<IpAddr>,
@@ -50,6 +51,7 @@ impl<'a> StillAsked<'a> {
             && !state.in_unreadable_input.contains(name);
         let claimant = Claimant { name, service, state, settings, foreign };
         Some(Self {
+            name,
             service,
             state,
             addresses: addresses.collect(),
@@ -91,6 +93,13 @@ impl<'a> StillAsked<'a> {
         endpoints.contains(&address)
             || self.service.cluster_ips.contains(&address)
             || is_masquerade_address(masquerade_subnets, address)
+    }
+
+    /// The nodes that have endpoints, or `None` if some cannot be known.
+    pub fn endpoint_nodes(&self) -> Option<HashSet<&'a str>> {
+        self.endpoints.as_ref()?;
+        let endpoints = self.state.slices_of(self.name).flat_map(|slice| &slice.endpoints);
+        Some(endpoints.filter_map(|endpoint| endpoint.node.as_deref()).collect())
     }
 
     pub fn health_check_node_port(&self) -> Option<u16> {

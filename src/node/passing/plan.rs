@@ -34,16 +34,15 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Works out the drains afresh, and direct server return for the Services that `is_dirty` picks.
-    pub fn update(&mut self, node: &str, inputs: Inputs, is_dirty: impl Fn(&Name) -> bool) {
+    /// Works out the drains afresh, and direct server return for the Services that `is_dirty` picks. Says whether what
+    /// is saved has changed.
+    pub fn update(&mut self, node: &str, inputs: Inputs, is_dirty: impl Fn(&Name) -> bool) -> bool {
+        let former = self.direct_by_service.clone();
         self.update_direct(node, inputs, is_dirty);
         self.update_drains(node, inputs.state);
         // Direct server return finds every connection by itself.
         self.addresses.extend(self.direct_by_service.values().flatten().cloned());
-    }
-
-    pub fn has_direct_return(&self) -> bool {
-        !self.direct_by_service.is_empty()
+        self.direct_by_service != former
     }
 
     /// When an update is due although the cluster has not changed.
@@ -67,11 +66,7 @@ impl Plan {
                 kept => match resolve(name, inputs) {
                     Resolved::Served(model) => direct_addresses(node, &model, inputs),
                     Resolved::Frozen(_) => {
-                        let mut kept = kept.unwrap_or_default();
-                        if let Some(asked) = StillAsked::new(name, inputs) {
-                            kept.retain(|&(address, _)| asked.address(address));
-                        }
-                        kept
+                        while_frozen(node, name, kept.unwrap_or_default(), inputs)
                     }
                     Resolved::Absent(_) => Vec::new(),
                 },
@@ -99,6 +94,30 @@ impl Plan {
             self.addresses.insert(address, Passing::Drain(hop));
         }
     }
+}
+
+/// What a frozen Service keeps. The slots of a node that has no endpoint left become copies of the other slots.
+fn while_frozen(
+    node: &str,
+    name: &Name,
+    mut kept: Vec<(IpAddr, Passing)>,
+    inputs: Inputs,
+) -> Vec<(IpAddr, Passing)> {
+    let Some(asked) = StillAsked::new(name, inputs) else { return kept };
+    kept.retain(|&(address, _)| asked.address(address));
+    let Some(endpoint_nodes) = asked.endpoint_nodes() else { return kept };
+    let is_served = |slot: &Slot| {
+        let first = slot.first.map_or(Some(node), |address| inputs.state.node_at(address));
+        first.is_some_and(|first| endpoint_nodes.contains(first))
+    };
+    for (_, passing) in &mut kept {
+        let Passing::Direct { slots, .. } = passing else { continue };
+        let mut stand_ins = slots.iter().copied().filter(is_served).cycle();
+        let mend =
+            |&slot: &Slot| if is_served(&slot) { slot } else { stand_ins.next().unwrap_or(slot) };
+        *slots = slots.iter().map(mend).collect();
+    }
+    kept
 }
 
 fn direct_addresses(node: &str, model: &Model, inputs: Inputs) -> Vec<(IpAddr, Passing)> {
@@ -215,6 +234,26 @@ mod tests {
     }
 
     #[test]
+    fn a_frozen_service_passes_nothing_to_a_node_whose_endpoints_have_left() {
+        let service =
+            web().ingress("198.51.100.1").annotate("service.cilium.io/forwarding-mode", "dsr");
+        let pods = ["10.244.1.3 n1", "10.244.2.3 n2", "10.244.3.3 n3"];
+        let mut cluster = Cluster::new(all![nodes(4), service, slice("web", &pods)]);
+        let mut plan = Plan::default();
+        let mut firsts = |cluster: &Cluster| {
+            plan.update("n4", cluster.inputs(), |_| true);
+            let Passing::Direct { slots, .. } = &plan.addresses[&ip("198.51.100.1")] else {
+                panic!("n4 drains")
+            };
+            slots.iter().filter_map(|slot| slot.first).sorted().dedup().join(" ")
+        };
+        assert_eq!(firsts(&cluster), "172.18.0.1 172.18.0.2 172.18.0.3");
+        let too_large = service.set("spec.externalIPs", vec!["192.0.2.2"; 100_000]);
+        cluster.put(all![too_large, slice("web", &pods[1..])]);
+        assert_eq!(firsts(&cluster), "172.18.0.2 172.18.0.3");
+    }
+
+    #[test]
     fn all_nodes_agree_on_the_first_and_a_search_visits_every_node_with_an_endpoint() {
         let service =
             web().ingress("198.51.100.1").annotate("service.cilium.io/forwarding-mode", "dsr");
@@ -228,7 +267,9 @@ mod tests {
             for plan in plans.values_mut() {
                 *plan = serde_json::from_str(&serde_json::to_string(plan).unwrap()).unwrap();
             }
-            plans.iter_mut().for_each(|(node, plan)| plan.update(node, cluster.inputs(), |_| true));
+            for (node, plan) in &mut plans {
+                plan.update(node, cluster.inputs(), |_| true);
+            }
             let slot_on =
                 |node: &str, slot: usize| match &plans[node].addresses[&ip("198.51.100.1")] {
                     Passing::Direct { slots, .. } => slots[slot],

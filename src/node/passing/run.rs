@@ -38,6 +38,7 @@ struct Passer<'a> {
     agent: &'a NodeAgent<'a>,
     ovs: OpenVswitch,
     plan: Plan,
+    file: StateFile<Plan>,
     bridge: String,
     table: PassingTable,
     /// This node's own connections to the plan's addresses, as conntrack last had them.
@@ -55,7 +56,7 @@ pub async fn run(
     agent: &NodeAgent<'_>,
     ovs: OpenVswitch,
     foreign: watch::Receiver<ForeignVips>,
-    mut file: StateFile<Plan>,
+    file: StateFile<Plan>,
 ) -> Infallible {
     let informer = agent.informer;
     let subscription = informer.subscribe();
@@ -65,6 +66,7 @@ pub async fn run(
         agent,
         ovs,
         plan: file.load().unwrap_or_default(),
+        file,
         bridge: String::new(),
         table: PassingTable::default(),
         connections: Rc::default(),
@@ -78,12 +80,7 @@ pub async fn run(
     let mut changed = Changed::default();
     changed.nodes = true;
     loop {
-        let had_direct_return = passer.plan.has_direct_return();
         passer.follow_cluster(&changed, &foreign.borrow());
-        if had_direct_return || passer.plan.has_direct_return() {
-            file.mark_dirty();
-        }
-        file.save(&passer.plan);
         let outcome = passer.apply().await;
         publish(agent, &passer.plan.addresses);
         let wake_at = if outcome.is_err() {
@@ -92,7 +89,7 @@ pub async fn run(
             retry.reset();
             if passer.plan.addresses.is_empty() { None } else { Some(passer.next_tracking) }
         };
-        let wake_at = chain(wake_at, passer.plan.deadline()).min();
+        let wake_at = chain!(wake_at, passer.plan.deadline(), passer.file.next_save()).min();
         agent.log("passing", outcome.context("cannot pass packets to other nodes").err());
 
         changed = Changed::default();
@@ -100,7 +97,6 @@ pub async fn run(
             tokio::select! {
                 () = subscription.wait() => changed = subscription.take(),
                 () = sleep_until_some(wake_at) => break,
-                () = sleep_until_some(file.next_save()) => file.save(&passer.plan),
                 () = passer.table.wait_for_damage(agent.metrics) => break,
                 Some(found) = OptionFuture::from(passer.refresh.as_mut()) => {
                     passer.refresh = None;
@@ -114,6 +110,12 @@ pub async fn run(
     }
 }
 
+impl Drop for Passer<'_> {
+    fn drop(&mut self) {
+        self.file.save_at_exit(&self.plan);
+    }
+}
+
 impl Passer<'_> {
     fn follow_cluster(&mut self, changed: &Changed, foreign: &ForeignVips) {
         let NodeAgent { node, informer, settings, .. } = *self.agent;
@@ -124,7 +126,10 @@ impl Passer<'_> {
         let is_dirty = |name: &_| {
             changed.nodes || changed.services.contains(name) || changed.endpoints.contains_key(name)
         };
-        self.plan.update(node, Inputs { state, settings, foreign }, is_dirty);
+        if self.plan.update(node, Inputs { state, settings, foreign }, is_dirty) {
+            self.file.mark_dirty();
+        }
+        self.file.save(&self.plan);
     }
 
     /// A new address is first only watched, so that no connection falls between conntrack's list and the rules' own.

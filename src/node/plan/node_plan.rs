@@ -328,8 +328,11 @@ impl NodePlan {
         if let Some((port, check)) = self.health_ports.entries_of(name).next()
             && asked.health_check_node_port() == Some(port)
         {
-            let stays = |address| asked.backend(address, &self.node.masquerade_subnets);
-            health = Some((port, check.retaining(stays)));
+            let mut check = check.clone();
+            check
+                .addresses
+                .retain(|&address| asked.backend(address, &self.node.masquerade_subnets));
+            health = Some((port, check));
         }
         self.health_ports.set(name, health);
         let ranges = self.source_ranges.entries_of(name).map(|(id, list)| (id, list.clone()));
@@ -345,9 +348,9 @@ impl NodePlan {
             .services
             .get(name)
             .is_some_and(|service| is_moving_or_ovnkubes(service, settings));
-        let health = model
-            .health_check(&self.name)
-            .map(|(port, ready)| (port, HealthCheck::new(name.clone(), ready, is_moving)));
+        let health = model.health_check(&self.name).map(|(port, addresses)| {
+            (port, HealthCheck { service: name.clone(), addresses, is_ovnkubes_port: is_moving })
+        });
         self.health_ports.set(name, health);
         let egress = match self.egress.resolve(name, state) {
             egress::Resolved::Served(egress) => Some(egress),
