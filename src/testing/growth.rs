@@ -54,7 +54,7 @@ fn benchmark_growth() {
     fn addresses(count: usize) -> Vec<String> {
         (1..=count).map(|n| address(12, n)).collect()
     }
-    let axes: [(_, Axis); 14] = [
+    let axes: [(_, Axis); 15] = [
         ("ports", |n| {
             all![
                 web().ingress("12.0.0.1").local().set("spec.ports", ports(n)),
@@ -85,6 +85,16 @@ fn benchmark_growth() {
                 let name = format!("p{n}");
                 let range = format!("{0}-{0}", address(15, n));
                 all![pool(&name, &[&range]), numbered(n).assigned(&address(15, n)).in_pool(&name)]
+            })
+        }),
+        ("pools, each with a holder that names none", |n| {
+            many(n, |n| {
+                let range = format!("{0}-{0}", address(15, n));
+                let holder = numbered(n)
+                    .assigned(&address(15, n))
+                    .set("metadata.annotations", json!({}))
+                    .set("spec.loadBalancerClass", "ovn-nb-agent");
+                all![pool(&format!("p{n}"), &[&range]), holder]
             })
         }),
         ("IPAddressPools, each with a user", |n| {

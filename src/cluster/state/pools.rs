@@ -1,12 +1,11 @@
 //! Keeps the pools, and finds them by an address or a bare name, so that each Service may have a pool of its own.
 
-use std::cell::OnceCell;
-use std::collections::HashMap;
 use std::net::IpAddr;
-use std::ops::Deref;
+use std::ops::{self, Deref};
 
-use itertools::Itertools;
+use iset::IntervalMap;
 
+use super::index::Index;
 use crate::kube::{Delta, Store};
 use crate::pools::api::{Pool, PoolApi, Range};
 use crate::util::{Name, Text};
@@ -15,23 +14,16 @@ use crate::util::{Name, Text};
 #[derive(Debug, Default)]
 pub struct PoolStore {
     store: Store<Pool>,
-    /// A change empties the index, and the next question builds it again.
-    index: OnceCell<Index>,
+    /// The ranges of all pools. Those of different pools may overlap.
+    by_range: IntervalMap<Bound, Name>,
+    by_name: Index<(PoolApi, Text), Name>,
 }
 
-#[derive(Debug)]
-struct Index {
-    /// The ranges of all pools, sorted by their first addresses. Those of different pools may overlap.
-    ranges: Vec<Entry>,
-    by_name: HashMap<(PoolApi, Text), Name>,
-}
+/// An interval lacks its end, and no address follows the highest. So `true` stands for "just after this address".
+type Bound = (IpAddr, bool);
 
-#[derive(Debug)]
-struct Entry {
-    range: Range,
-    pool: Name,
-    /// The highest address of this range and of all before it.
-    highest_so_far: IpAddr,
+fn interval(range: Range) -> ops::Range<Bound> {
+    (range.first, false)..(range.last, true)
 }
 
 impl Deref for PoolStore {
@@ -45,60 +37,50 @@ impl Deref for PoolStore {
 impl PoolStore {
     /// Applies a watch event, and says whether a pool has changed.
     pub(super) fn take_in(&mut self, event: Delta<Pool>) -> bool {
-        let has_changed = self.store.take_in(event);
-        if has_changed {
-            self.index.take();
-        }
+        let mut has_changed = false;
+        self.store.apply(event, |object, is_present| {
+            has_changed = true;
+            let Ok(pool) = &object.value else { return };
+            let name = &object.name;
+            self.by_name.set((pool.api, name.name.clone()), name, is_present);
+            for &range in &pool.ranges {
+                if is_present {
+                    self.by_range.force_insert(interval(range), name.clone());
+                } else {
+                    self.by_range.remove_where(interval(range), |other| other == name);
+                }
+            }
+        });
         has_changed
     }
 
     /// The pool that an address belongs to. Of pools that overlap, that is the one that takes precedence.
     pub fn containing(&self, address: IpAddr) -> Option<(&Name, &Pool)> {
+        self.all_containing(address).min_by_key(|(name, pool)| pool.precedence(name))
+    }
+
+    pub fn all_containing(&self, address: IpAddr) -> impl Iterator<Item = (&Name, &Pool)> {
         let around = self.overlapping(Range { first: address, last: address });
-        let containing = around.filter(|(_, pool)| pool.contains(address));
-        containing.min_by_key(|(name, pool)| pool.precedence(name))
+        around.filter(move |(_, pool)| pool.contains(address))
     }
 
     /// The pool of each range that has an address in common with `asked`.
     pub fn overlapping(&self, asked: Range) -> impl Iterator<Item = (&Name, &Pool)> {
-        let ranges = &self.index().ranges;
-        let start = ranges.partition_point(|entry| entry.highest_so_far < asked.first);
-        let end = ranges.partition_point(|entry| entry.range.first <= asked.last);
-        let found = ranges[start..end].iter().filter(move |entry| entry.range.overlaps(asked));
-        found.filter_map(|entry| Some((&entry.pool, self.get(&entry.pool)?)))
+        self.by_range.values(interval(asked)).filter_map(|name| Some((name, self.get(name)?)))
     }
 
     /// The pool that a Service means by this name.
     pub fn named(&self, api: PoolApi, name: &Text) -> Option<(&Name, &Pool)> {
-        let name = self.index().by_name.get(&(api, name.clone()))?;
+        let name = self.by_name.get(&(api, name.clone())).first()?;
         Some((name, self.get(name)?))
-    }
-
-    fn index(&self) -> &Index {
-        self.index.get_or_init(|| Index::new(&self.store))
-    }
-}
-
-impl Index {
-    fn new(pools: &Store<Pool>) -> Self {
-        let mut by_name = HashMap::new();
-        let mut all = Vec::new();
-        for (name, pool) in pools.iter() {
-            by_name.entry((pool.api, name.name.clone())).or_insert_with(|| name.clone());
-            all.extend(pool.ranges.iter().map(|&range| (range, name)));
-        }
-        let mut ranges = Vec::<Entry>::new();
-        for (range, name) in all.into_iter().sorted() {
-            let highest_before = ranges.last().map_or(range.last, |entry| entry.highest_so_far);
-            let highest_so_far = highest_before.max(range.last);
-            ranges.push(Entry { range, pool: name.clone(), highest_so_far });
-        }
-        Self { ranges, by_name }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use itertools::Itertools;
+
+    use super::Range;
     use crate::testing::*;
 
     #[test]
@@ -117,5 +99,28 @@ mod tests {
         assert_eq!(pools_of(&cluster), "-abb-ac");
         cluster.change([(pool("b", &[]).0, false)]);
         assert_eq!(pools_of(&cluster), "-ac--ac");
+    }
+
+    #[test]
+    fn the_index_agrees_with_a_search_of_all_pools_after_any_change() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut cluster = Cluster::new(Vec::new());
+        // So few addresses make equal ranges common, and the last has no successor.
+        let address = |host: u8| format!("255.255.255.{host}");
+        for _ in 0..2_000 {
+            let first = random.u8(252..);
+            let range = format!("{}-{}", address(first), address(random.u8(first..)));
+            let changed = pool(&format!("p{}", random.u8(..30)), &[&range]);
+            cluster.change([(changed.0, random.bool())]);
+
+            let pools = &cluster.state.pools;
+            let asked = ip(&address(random.u8(251..)));
+            let found = pools.overlapping(Range { first: asked, last: asked });
+            let searched = pools.iter().filter(|(_, pool)| pool.contains(asked));
+            assert_eq!(
+                found.map(|(name, _)| name).sorted().collect_vec(),
+                searched.map(|(name, _)| name).collect_vec()
+            );
+        }
     }
 }

@@ -82,28 +82,35 @@ fn choose<'a>(pools: &mut Pools<'a>, user: User<'a>, family: Family) -> Result<I
     }
     let named = &user.request.pool;
     let requested = user.requested_in(family);
+    let held = pools.held(user, family);
+    let held = held.filter(|&held| requested.is_none_or(|requested| requested == held));
+    let is_candidate = |(name, pool): Named| {
+        pool.api == PoolApi::Antrea && named.as_ref().is_none_or(|named| name.name == named)
+    };
+    // Most Services end here, without a look at the other pools.
+    if let Some(held) = held
+        && pools.state.pools.all_containing(held).any(is_candidate)
+    {
+        return Ok(held);
+    }
+
     let candidates = match named {
         Some(named) => Vec::from_iter(pools.state.pools.named(PoolApi::Antrea, named)),
         None => pools.with_api(PoolApi::Antrea).collect(),
     };
     let unknown = |named: &Text| Refusal::UnknownPool("ExternalIPPool", named.clone());
-
-    if let Some(held) = pools.held(user, family)
-        && requested.is_none_or(|requested| requested == held)
+    // The address's pool was edited, split, renamed or deleted. Moving the Service would break its clients for
+    // someone else's doing.
+    if let Some(held) = held
+        && user.annotations.is_assigned()
+        && !has_changed_pool(pools, user, held)
     {
-        if candidates.iter().any(|(_, pool)| pool.contains(held)) {
-            return Ok(held);
-        }
-        // The address's pool was edited, split, renamed or deleted. Moving the Service would break its clients for
-        // someone else's doing.
-        if user.annotations.is_assigned() && !has_changed_pool(pools, user, held) {
-            let former = candidates.iter().find(|(_, pool)| named.is_some() || pool.auto_assign);
-            return Err(match (former, named) {
-                (Some(&(name, _)), _) => Refusal::Outside(held, name.clone()),
-                (None, Some(named)) => unknown(named),
-                (None, None) => Refusal::NoPool(family),
-            });
-        }
+        let former = candidates.iter().find(|(_, pool)| named.is_some() || pool.auto_assign);
+        return Err(match (former, named) {
+            (Some(&(name, _)), _) => Refusal::Outside(held, name.clone()),
+            (None, Some(named)) => unknown(named),
+            (None, None) => Refusal::NoPool(family),
+        });
     }
     if let Some(named) = named {
         let Some(&pool) = candidates.first() else { return Err(unknown(named)) };
