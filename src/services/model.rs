@@ -231,24 +231,12 @@ impl<'a> Model<'a> {
         ready.map(|candidate| (candidate.weighted.backend, candidate.endpoint)).collect()
     }
 
-    /// The backends that a node leaves out of a frontend because they fail their check, or their own node is ejected.
-    pub fn dead_backends(
-        &self,
-        served: &ServedFrontend,
-        node: &str,
-        zone: Option<&str>,
-    ) -> BTreeSet<Backend> {
-        let Frontend { service_port, family, .. } = served.frontend;
-        let candidates = self.endpoints.candidates(service_port, family).all;
+    /// A frontend's endpoints that fail their check, or whose node is ejected.
+    pub fn dead_backends(&self, frontend: &Frontend) -> BTreeSet<Backend> {
+        let candidates = self.endpoints.candidates(frontend.service_port, frontend.family).all;
         let dead =
             candidates.iter().filter(|candidate| candidate.is_failing || candidate.is_ejected);
-        let mut dead: BTreeSet<_> = dead.map(|candidate| candidate.weighted.backend).collect();
-        for traffic in [&served.inside, &served.outside] {
-            for in_use in &traffic.backend_set.at(node, zone).backends {
-                dead.remove(in_use);
-            }
-        }
-        dead
+        dead.map(|candidate| candidate.weighted.backend).collect()
     }
 
     /// The endpoints that a frontend's selection does not have, each with the reason.

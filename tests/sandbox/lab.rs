@@ -224,6 +224,8 @@ impl Lab {
             "outside",
             "ip route flush proto static; ip -6 route flush proto static; ip neigh flush dev lan",
         );
+        // A reused source port would follow an entry that an earlier test has left.
+        flush_datapath_conntrack();
         lab.forget_connections();
         lab
     }
@@ -339,9 +341,14 @@ impl Drop for Lab {
             node_names().iter().for_each(|node| eprint!("{}", try_in(node, crash).out));
             print_warnings();
         } else {
+            let is_chaos =
+                std::thread::current().name().is_some_and(|name| name.starts_with("chaos::"));
             let complaint =
                 "grep 'cannot update the nftables\\|conntrack' /var/log/node_agent.log || true";
-            assert_eq!(on_nodes(complaint).concat(), "");
+            let complaints = on_nodes(complaint).join("\n");
+            // The chaos tests kill Open vSwitch, which the agent is right to report.
+            let is_expected = |line: &str| is_chaos && line.contains("Open vSwitch's conntrack");
+            assert_eq!(complaints.lines().filter(|line| !is_expected(line)).join(""), "");
             assert_eq!(recirculation_loops(), self.loops_before);
         }
     }

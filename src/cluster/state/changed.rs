@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::jiff::Timestamp;
 
-use crate::cluster::Port;
+use crate::cluster::{Condition, EndpointSlice, Port};
 use crate::util::{Name, Text};
 
 #[derive(Debug, Clone, Default)]
@@ -14,6 +14,8 @@ pub struct Changed {
     pub services: HashSet<Name>,
     /// Services whose endpoints changed, each with when the cause of that happened.
     pub endpoints: HashMap<Name, Option<Timestamp>>,
+    /// The ready endpoints that have turned unready or gone without terminating first, each with its Service.
+    pub departed: HashSet<(Name, IpAddr)>,
     /// Whether the Services have been listed afresh.
     pub service_list: bool,
     /// The ingress IPs and external IPs that the changed Services had before, or have now.
@@ -63,12 +65,29 @@ impl Changed {
         self.services.iter().chain(others)
     }
 
+    /// Takes in the old form of a slice, or its new form after that.
+    pub(super) fn note_departures(&mut self, service: &Name, slice: &EndpointSlice, is_new: bool) {
+        if is_new && self.departed.is_empty() {
+            return;
+        }
+        for endpoint in &slice.endpoints {
+            let entry = (service.clone(), endpoint.address);
+            let is_ready = endpoint.condition == Condition::Ready;
+            if !is_new && is_ready {
+                self.departed.insert(entry);
+            } else if is_new && (is_ready || endpoint.is_terminating) {
+                self.departed.remove(&entry);
+            }
+        }
+    }
+
     pub fn merge(&mut self, later: &Self) {
         self.services.extend(later.services.iter().cloned());
         for (name, &triggered) in &later.endpoints {
             let earliest = self.endpoints.entry(name.clone()).or_default();
             *earliest = earliest.or(triggered);
         }
+        self.departed.extend(later.departed.iter().cloned());
         self.exposed_addresses.extend(&later.exposed_addresses);
         self.former_cluster_ips.extend(&later.former_cluster_ips);
         self.former_node_ports.extend(&later.former_node_ports);

@@ -57,36 +57,53 @@ fn a_ready_but_dead_backend_gets_no_connections_and_comes_back() {
     served_by("tcp", &three_ways(), &["outside", "p1a", "p2a"]);
 }
 
+/// How many connections each client makes in each family while a backend is dead.
+const WAITING: usize = 12;
+
+/// With a consistent hash, the host picks the backend in local gateway mode. So both conntrack tables get entries.
+fn hashed() -> Object {
+    without_selector().annotate("service.cilium.io/lb-algorithm", "maglev")
+}
+
+/// Starts clients on each way, and returns once each waits for an answer.
+fn start_waiting_clients() -> [Background; 3] {
+    let clients = three_ways().map(|way| {
+        let questions =
+            FAMILIES.map(|family| format!("tcp {}\n", way.target(family)).repeat(WAITING));
+        Background::start(way.client, &format!("printf '{}' | peer batch 0 25", questions.concat()))
+    });
+    for way in three_ways() {
+        let waiting = "ss -Htn state syn-sent dport = 80";
+        until("a waiting connection", || !sh(way.client, waiting).is_empty());
+    }
+    clients
+}
+
 /// Conntrack remembers the backend of an unanswered SYN, for its retransmissions and for the next user of its port.
 #[test]
 fn a_connection_that_waits_for_a_dead_backend_gets_a_living_one() {
-    const COUNT: usize = 12;
     let lab = lab();
-    // With a consistent hash, the host picks the backend in local gateway mode. So both tables get entries.
-    let service = without_selector()
-        .annotate("ovn-nb-agent/health-check", "tcp")
-        .annotate("service.cilium.io/lb-algorithm", "maglev");
+    let service = hashed().annotate("ovn-nb-agent/health-check", "tcp");
     lab.apply(all![service, slices("web", &["p1a", "p2a"], 8080)]);
     served_by("tcp", &three_ways(), &["p1a", "p2a"]);
     // The pod's prober stands still until the clients wait.
-    let (_dead, clients) = with_node_agent_paused("n1", || {
-        let dead = treat("p1a", "drop");
-        let clients = three_ways().map(|way| {
-            let questions =
-                FAMILIES.map(|family| format!("tcp {}\n", way.target(family)).repeat(COUNT));
-            Background::start(
-                way.client,
-                &format!("printf '{}' | peer batch 0 25", questions.concat()),
-            )
-        });
-        for way in three_ways() {
-            let waiting = "ss -Htn state syn-sent dport = 80";
-            until("a waiting connection", || !sh(way.client, waiting).is_empty());
-        }
-        (dead, clients)
-    });
+    let (_dead, clients) =
+        with_node_agent_paused("n1", || (treat("p1a", "drop"), start_waiting_clients()));
     for client in clients {
-        assert_eq!(servers_in(&client.finish().join("\n")), ["p2a"; 2 * COUNT]);
+        assert_eq!(servers_in(&client.finish().join("\n")), ["p2a"; 2 * WAITING]);
+    }
+}
+
+#[test]
+fn a_connection_that_waits_for_a_departed_backend_gets_a_living_one() {
+    let lab = lab();
+    lab.apply(all![hashed(), slices("web", &["p1a", "p2a"], 8080)]);
+    served_by("tcp", &three_ways(), &["p1a", "p2a"]);
+    let _dead = treat("p1a", "drop");
+    let clients = start_waiting_clients();
+    lab.apply(slices("web", &["p2a"], 8080));
+    for client in clients {
+        assert_eq!(servers_in(&client.finish().join("\n")), ["p2a"; 2 * WAITING]);
     }
 }
 
