@@ -164,8 +164,8 @@ impl Ours<'_> {
     }
 }
 
-/// Starts a program, and reads its tables once they have the last Service in both families.
-fn tables_of(program: std::process::Command, tables: &[&str]) -> Table {
+/// Starts a program, and reads its tables once they have the last Service in both families, and none of the `early` backends.
+fn tables_of(program: std::process::Command, tables: &[&str], early: &[&str]) -> Table {
     let nft = |line: &str| run(&mut command(&format!("nft {line}")), b"");
     nft("flush ruleset").ok();
     let folder = tempfile::tempdir().unwrap();
@@ -174,6 +174,7 @@ fn tables_of(program: std::process::Command, tables: &[&str]) -> Table {
     until("its rules", || {
         let listing = list();
         workload::MARKERS.iter().all(|address| listing.contains(address))
+            && !early.iter().any(|backend| listing.contains(backend))
     });
     Table::parse(&list())
 }
@@ -193,14 +194,21 @@ fn round(kube: &Kube, random: &mut Rng, flags: &[&str], pairs: &mut usize) -> Ve
              --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 \
              --healthz-bind-address 127.0.0.1:10256"
         ));
-        let theirs = tables_of(kube_proxy, &["ip kube-proxy", "ip6 kube-proxy"]);
+        let theirs = tables_of(
+            kube_proxy,
+            &["ip kube-proxy", "ip6 kube-proxy"],
+            workload.early_backends(node),
+        );
         let mut node_agent = program();
         node_agent
             .args(["node", "--node-name", &format!("n{node}"), "--kubeconfig", &kubeconfig])
             .args(flags);
         node_agent.env("PATH", std::env::var_os("PATH").unwrap());
-        let ours =
-            Ours { node, rows: &rows, node_agent: tables_of(node_agent, &["inet ovn_nb_agent"]) };
+        let ours = Ours {
+            node,
+            rows: &rows,
+            node_agent: tables_of(node_agent, &["inet ovn_nb_agent"], &[]),
+        };
         for frontend in workload.frontends(node) {
             differences.extend(ours.compare(&frontend, &theirs, pairs));
             differences.extend(ours.compare_sources(&frontend, &theirs, pairs));
