@@ -68,19 +68,20 @@ impl PassingTable {
         Ok(())
     }
 
-    /// Has the rules note this node's connections to these addresses. Returns whether any address is new.
+    /// Has the rules note this node's connections to these addresses. Returns those that are new.
     pub async fn watch(
         &mut self,
         bridge: &str,
         addresses: &BTreeMap<IpAddr, Passing>,
-    ) -> anyhow::Result<bool> {
-        self.is_absent = false;
-        let Some(written) = self.written.take_if(|written| written.bridge == bridge) else {
+    ) -> anyhow::Result<Vec<IpAddr>> {
+        let is_empty = std::mem::take(&mut self.is_absent);
+        let Some(mut written) = self.written.take_if(|written| written.bridge == bridge) else {
             self.written = None;
-            self.written =
-                Some(Written::declare(bridge, addresses.keys().copied().collect()).await?);
-            return Ok(true);
+            let declared = Written::declare(bridge, addresses.keys().copied().collect()).await?;
+            self.written = Some(Written { contents: is_empty.then(Contents::default), ..declared });
+            return Ok(addresses.keys().copied().collect());
         };
+        written.watched.retain(|address| addresses.contains_key(address));
         let new = addresses
             .keys()
             .filter(|address| !written.watched.contains(address))
@@ -89,7 +90,12 @@ impl PassingTable {
         let mut script = Script::default();
         script.add_elements(new.iter().copied().map(address_element).collect());
         self.written.insert(written.after(script).await?).watched.extend(&new);
-        Ok(!new.is_empty())
+        Ok(new)
+    }
+
+    /// Whether the table's contents are known. If not, the next update replaces them all.
+    pub fn has_contents(&self) -> bool {
+        self.written.as_ref().is_some_and(|written| written.contents.is_some())
     }
 
     /// Writes where packets go, and which connections conntrack has. The addresses must be [watched](Self::watch).
@@ -108,7 +114,6 @@ impl PassingTable {
         if !Rc::ptr_eq(&present.connections, connections) {
             script.change_connections(&present.connections, connections);
         }
-        written.watched = addresses.keys().copied().collect();
         written.contents =
             Some(Contents { addresses: addresses.clone(), connections: connections.clone() });
         self.written = Some(written.after(script).await?);

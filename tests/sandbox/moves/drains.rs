@@ -65,6 +65,34 @@ fn a_rolling_update_of_a_local_service_resets_no_connection() {
     assert_eq!(lost_in_a_rolling_update(&lab), [0, 0]);
 }
 
+/// A large conntrack table takes seconds to read, and a drain moves one address after the other.
+#[test]
+fn a_node_that_still_reads_conntrack_for_one_address_takes_over_the_next() {
+    const HANGING: &str = "/usr/local/bin/conntrack";
+    let (lab, _undo) = (lab(), uncordoning());
+    lab.kubectl("cordon n2 n3");
+    announce(&lab, web().local(), pods(&["p1a"]));
+    lab.apply(all![service("other", "10.96.0.11").handed_over().in_pool("lan")]);
+    becomes("n1".to_owned(), || lab.annotation("other", ANNOUNCER));
+    let held = Held::to(FIRST);
+    let script = format!(
+        r#"[ "$*" != "-L -p tcp" ] || while [ -e {HANGING} ]; do sleep 0.1; done; exec /usr/sbin/conntrack "$@""#
+    );
+    sh("n2", &format!("printf '%s\\n' '#!/bin/sh' '{script}' >{HANGING}; chmod +x {HANGING}"));
+    let _hanging = Undo("n2", format!("rm {HANGING}"));
+
+    lab.kubectl("uncordon n2");
+    lab.kubectl("cordon n1");
+    becomes("n2".to_owned(), || lab.annotation("other", ANNOUNCER));
+    until("n2 to read conntrack", || {
+        try_in("n2", "pgrep -f 'conntrack -L -p tc[p]$'").code == Some(0)
+    });
+    lab.apply(pods(&["p2a"]));
+    terminate(&lab, "p1a");
+    assert_eq!(moved_from(&["n1"]), "n2");
+    assert_eq!(held.lost(), 0);
+}
+
 #[test]
 fn the_drain_command_says_what_moves_and_waits_for_the_connections() {
     let (lab, _undo) = (lab(), uncordoning());
