@@ -26,7 +26,8 @@ use crate::util::net::Mac;
 const MAX_REPORTED_MACS: usize = 32;
 
 /// How long a new announcer waits for the rules that pass older connections on, before it would rather reset those.
-const MAX_WAIT_FOR_PASSING: Duration = Duration::from_secs(2);
+/// Meanwhile the clients that have resolved the address still go through the old announcer.
+const MAX_WAIT_FOR_PASSING: Duration = Duration::from_secs(8);
 
 /// All that the loop knows of the cluster, and so all that it needs in order to resume.
 #[derive(Default, Serialize, Deserialize)]

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::cluster::State;
-use crate::failover::drains::next_hop;
+use crate::failover::drains::{NextHop, next_hop};
+use crate::failover::election::announcers_of;
 use crate::node::plan::{Passing, Slot};
 use crate::services::direct::{Load, keep_common_nodes, rings};
 use crate::services::{HashOf, Inputs, Model, Resolved, StillAsked, resolve};
@@ -20,6 +21,8 @@ use crate::util::ports::PortRange;
 
 /// How long a node that joins a ring is given to write its rules. Without them it would reset what it is passed.
 const JOINING_TIME: Duration = Duration::from_secs(2);
+/// A node that is the announcer gets its own connections' packets directly, so it can be given much longer.
+const ANNOUNCERS_JOINING_TIME: Duration = Duration::from_secs(10);
 
 /// Only what a restart could not work out again is saved: the slots that a frozen Service keeps.
 #[derive(Default, Serialize, Deserialize)]
@@ -28,9 +31,16 @@ pub struct Plan {
     pub addresses: BTreeMap<IpAddr, Passing>,
     /// The addresses with direct server return.
     direct_by_service: BTreeMap<Name, Vec<(IpAddr, Passing)>>,
-    /// The addresses whose packets still skip a node that has just joined their ring, each with the end of that.
+    /// The addresses whose packets still skip a node that has just joined their ring.
     #[serde(skip)]
-    skipping_until: BTreeMap<IpAddr, Instant>,
+    skipping: BTreeMap<IpAddr, Skip>,
+}
+
+struct Skip {
+    /// Where the packets will go afterwards.
+    hop: NextHop,
+    start: Instant,
+    end: Instant,
 }
 
 impl Plan {
@@ -47,7 +57,7 @@ impl Plan {
 
     /// When an update is due although the cluster has not changed.
     pub fn deadline(&self) -> Option<Instant> {
-        self.skipping_until.values().copied().min()
+        self.skipping.values().map(|skip| skip.end).min()
     }
 
     fn update_direct(&mut self, node: &str, inputs: Inputs, is_dirty: impl Fn(&Name) -> bool) {
@@ -77,19 +87,29 @@ impl Plan {
 
     fn update_drains(&mut self, node: &str, state: &State) {
         let now = Instant::now();
-        let former_addresses = std::mem::take(&mut self.addresses);
-        let former_ends = std::mem::take(&mut self.skipping_until);
+        let mut former_addresses = std::mem::take(&mut self.addresses);
+        let mut former_skips = std::mem::take(&mut self.skipping);
         let draining = state.pool_users().filter(|(_, service)| service.draining().is_some());
         for address in draining.flat_map(|(_, service)| service.ingress_ips()).unique() {
             let Some(mut hop) = next_hop(node, address, state) else { continue };
-            let end = former_ends.get(&address).copied().unwrap_or(now + JOINING_TIME);
-            if let Some(Passing::Drain(former)) = former_addresses.get(&address)
+            let mut former = former_addresses.remove(&address);
+            let mut start = now;
+            match former_skips.remove(&address) {
+                Some(skip) if skip.hop.address == hop.address => start = skip.start,
+                // The node that was skipped may have connections that only the ring reaches now.
+                Some(skip) => former = Some(Passing::Drain(skip.hop)),
+                None => {}
+            }
+            let is_announcer = announcers_of(address, state)
+                .is_some_and(|(nodes, _)| state.node_at(hop.address) == Some(&*nodes[0]));
+            let end = start + if is_announcer { ANNOUNCERS_JOINING_TIME } else { JOINING_TIME };
+            if let Some(Passing::Drain(former)) = former
                 && !former.ring.contains(&hop.address)
                 && hop.ring.contains(&former.address)
                 && now < end
             {
-                hop = former.clone();
-                self.skipping_until.insert(address, end);
+                self.skipping.insert(address, Skip { hop, start, end });
+                hop = former;
             }
             self.addresses.insert(address, Passing::Drain(hop));
         }
@@ -231,6 +251,31 @@ mod tests {
         cluster.put(all![service().ingress("198.51.100.2"), malformed_slice("web")]);
         plan.update("n3", cluster.inputs(), |_| true);
         assert!(plan.addresses.is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_new_announcer_is_skipped_for_longer_but_only_while_it_announces() {
+        let mut cluster = Cluster::new(all![nodes(5), pool("p", &["198.51.100.0/24"])]);
+        let mut plan = Plan::default();
+        // The seconds since the last row, the ring, the announcer, and the node to which n1 passes.
+        for (seconds, ring, announcer, expected) in [
+            (0, "n1 n5", "n5", "n5"),
+            (1, "n1 n4 n5", "n4", "n5"),
+            (9, "n1 n4 n5", "n4", "n5"),
+            (1, "n1 n4 n5", "n4", "n4"),
+            (1, "n1 n3 n4 n5", "n3", "n4"),
+            (3, "n1 n2 n3 n4 n5", "n2", "n3"),
+            (3, "n1 n2 n3 n4 n5", "n5", "n2"),
+        ] {
+            tokio::time::advance(Duration::from_secs(seconds)).await;
+            let record =
+                ring.split(' ').map(|node| format!("{node}=2030-01-01T00:00:00Z")).join(",");
+            let service = web().assigned("198.51.100.1").annotate(ANNOUNCER, announcer);
+            cluster.put(all![service.annotate("ovn-nb-agent/draining", &record)]);
+            plan.update("n1", cluster.inputs(), |_| true);
+            let Passing::Drain(hop) = &plan.addresses[&ip("198.51.100.1")] else { panic!() };
+            assert_eq!(cluster.state.node_at(hop.address), Some(expected), "{ring} {announcer}");
+        }
     }
 
     #[test]

@@ -34,6 +34,10 @@ impl TcpConnection {
     }
 
     pub(super) fn parse(line: &str) -> Option<Self> {
+        // Most entries of a busy node are of closed connections, so those are not parsed.
+        if ["CLOSED", " CLOSE ", "TIME_WAIT"].iter().any(|state| line.contains(state)) {
+            return None;
+        }
         let mut words = words(line);
         if words.next() != Some("tcp") {
             return None;
@@ -46,7 +50,6 @@ impl TcpConnection {
             match word.split_once('=').unwrap_or(("state", word)) {
                 ("src" | "dst", address) => addresses.push(address.parse().ok()?),
                 ("sport" | "dport", port) => ports.push(port.parse().ok()?),
-                ("state", "TIME_WAIT" | "CLOSE" | "CLOSED") => return None,
                 ("state", "ESTABLISHED") => is_established = true,
                 _ => {}
             }
@@ -115,6 +118,7 @@ mod tests {
                 Some("192.0.2.1:5000 198.51.100.1:80 dnat=true snat=true false"),
             ),
             (kernel.replace("ESTABLISHED", "TIME_WAIT"), None),
+            (kernel.replace("ESTABLISHED", "CLOSE"), None),
             (kernel.replace("tcp", "sctp"), None),
             (
                 userspace.to_owned(),
