@@ -101,7 +101,7 @@ impl Plan {
                 None => {}
             }
             let is_announcer = announcers_of(address, state)
-                .is_some_and(|(nodes, _)| state.node_at(hop.address) == Some(&*nodes[0]));
+                .is_some_and(|(nodes, _)| state.node_at(hop.address) == Some(nodes[0]));
             let end = start + if is_announcer { ANNOUNCERS_JOINING_TIME } else { JOINING_TIME };
             if let Some(Passing::Drain(former)) = former
                 && !former.ring.contains(&hop.address)
