@@ -13,7 +13,7 @@ use crate::cluster::State;
 use crate::kube::ObjectEvent;
 use crate::services::api::{FAILING_ANNOTATION, LAST_VALID_ANNOTATION, LastValid, TrafficControls};
 use crate::services::frozen_reason;
-use crate::services::health::{Target, all_targets, are_controls_followed};
+use crate::services::health::{Target, all_targets, are_endpoints_used};
 use crate::settings::Settings;
 use crate::util::Name;
 use crate::util::text::some_of;
@@ -96,7 +96,7 @@ impl Checks {
 fn patch(name: &Name, failing: &[IpAddr], state: &State, settings: &Settings) -> Option<Patch> {
     let controls = state.services.get(name)?.controls();
     let mut last_valid = LastValid::default();
-    if are_controls_followed(name, state, settings) {
+    if are_endpoints_used(name, state, settings) {
         last_valid = values_in_force(name, controls, state);
     }
     // A null removes an annotation.

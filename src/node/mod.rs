@@ -3,7 +3,7 @@
 //! Start with `run.rs`, which has its loops. `rules.rs` keeps a [`plan`] up to date, and `host.rs` puts
 //! that into nftables ([`nft`]) and the rest of the kernel ([`routing`]). `announcing.rs` answers ARP and NDP,
 //! `endpoint_checks.rs` probes the node's own endpoints, `unanswered.rs` moves waiting connections off dead
-//! backends and those in `departures.rs`, [`passing`] passes packets on to other nodes, and [`traffic`] counts them.
+//! and departed backends, [`passing`] passes packets on to other nodes, and [`traffic`] counts them.
 
 mod announcing;
 mod departures;

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use super::departures::Departures;
 use super::status::NodeAgent;
 use crate::cluster::{Changed, State};
+use crate::services::health::are_endpoints_used;
 use crate::services::{Backend, Inputs, lookup};
 use crate::settings::Settings;
 use crate::topology::ForeignVips;
@@ -109,14 +110,9 @@ pub async fn run(
 
 /// The departed endpoints to which the agent may have sent connections.
 fn departed_backends(changed: &Changed, state: &State, settings: &Settings) -> Vec<IpAddr> {
-    let is_served = |name: &Name| {
-        state
-            .services
-            .get(name)
-            .is_some_and(|service| service.is_served_by_agent(settings.services))
-    };
-    let is_used = |name| is_served(name) || state.giving_share_to(name).iter().any(is_served);
-    changed.departed.iter().filter(|(name, _)| is_used(name)).map(|&(_, address)| address).collect()
+    let used =
+        changed.departed.iter().filter(|(name, _)| are_endpoints_used(name, state, settings));
+    used.map(|&(_, address)| address).collect()
 }
 
 async fn pass(

@@ -50,14 +50,9 @@ impl Unchecked {
     }
 }
 
-/// Whether the agent acts on a Service's controls: it serves that Service, or one that gives it a share.
-pub fn are_controls_followed(name: &Name, state: &State, settings: &Settings) -> bool {
-    let is_served = |name| {
-        state
-            .services
-            .get(name)
-            .is_some_and(|service| service.is_served_by_agent(settings.services))
-    };
+/// Whether the agent sends traffic to a Service's endpoints: it serves that Service, or one that gives it a share.
+pub fn are_endpoints_used(name: &Name, state: &State, settings: &Settings) -> bool {
+    let is_served = |name| state.is_served_by_agent(name, settings.services);
     is_served(name) || state.giving_share_to(name).iter().any(is_served)
 }
 
@@ -72,7 +67,7 @@ pub fn all_targets<'a>(
     let mut all = Vec::new();
     for (name, service) in services.sorted_by_key(|(_, service)| service.created) {
         let Some(check) = &service.controls().health_check else { continue };
-        if !are_controls_followed(name, state, settings) {
+        if !are_endpoints_used(name, state, settings) {
             continue;
         }
         let targets = targets(name, service, check, state).and_then(|targets| {

@@ -142,12 +142,7 @@ fn service_at<'a>(destination: Destination, node: &Node, inputs: Inputs<'a>) -> 
     let Inputs { state, settings, .. } = inputs;
     let Destination { socket, protocol } = destination;
     let address = socket.ip();
-    let is_served = |name: &&Name| {
-        state
-            .services
-            .get(name)
-            .is_some_and(|service| service.is_served_by_agent(settings.services))
-    };
+    let is_served = |name: &&Name| state.is_served_by_agent(name, settings.services);
     let claimant = |address| {
         let port =
             Port { protocol, number: socket.port(), family: Family::of(socket.ip()), address };

@@ -19,7 +19,8 @@ pub struct PoolStore {
     by_name: Index<(PoolApi, Text), Name>,
 }
 
-/// An interval lacks its end, and no address follows the highest. So `true` stands for "just after this address".
+/// An address, and whether the bound lies just after it. The map's intervals exclude their ends, and a range may end at
+/// the highest address, to which nothing can be added.
 type Bound = (IpAddr, bool);
 
 fn interval(range: Range) -> ops::Range<Bound> {

@@ -21,7 +21,7 @@ use crate::pools::api::metallb::{
     BfdTimers, BgpAdvertisement, BgpPeer, CommunityAliases, Component, MetalLb, Resource,
 };
 use crate::services::api::TrafficControls;
-use crate::settings::Settings;
+use crate::settings::{Served, Settings};
 use crate::util::{Name, Text};
 
 /// How much of the cluster the state has.
@@ -315,6 +315,11 @@ impl State {
         let fewest = selector.iter().map(with_label).min_by_key(|names| names.len());
         let pods = fewest.into_iter().flatten().filter_map(|name| self.pods.get(name));
         pods.filter(|pod| pod.is_selected_by(selector))
+    }
+
+    /// Whether the Service exists, is well formed, and is the agent's to serve.
+    pub fn is_served_by_agent(&self, name: &Name, served: Served) -> bool {
+        self.services.get(name).is_some_and(|service| service.is_served_by_agent(served))
     }
 
     /// Whether the API server lacks a kind, so that nothing is known of its objects.

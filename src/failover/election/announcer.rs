@@ -23,3 +23,8 @@ pub fn announcers_of(address: IpAddr, state: &State) -> Option<(Vec<&str>, u64)>
     let revision = state.services.object(oldest)?.revision();
     Some((succession(announcer, order), revision))
 }
+
+/// Whether a node is an address's recorded announcer, and not one of its standbys.
+pub fn is_announcer(node: &str, address: IpAddr, state: &State) -> bool {
+    announcers_of(address, state).is_some_and(|(nodes, _)| nodes[0] == node)
+}

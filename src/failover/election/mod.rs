@@ -15,7 +15,7 @@ mod standbys;
 mod verdict;
 
 pub use self::advertised::Advertised;
-pub use self::announcer::announcers_of;
+pub use self::announcer::{announcers_of, is_announcer};
 pub use self::eligibility::{Eligibility, Rejection};
 pub use self::groups::elect;
 pub use self::outcome::Rejected;

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::cluster::State;
 use crate::failover::drains::{NextHop, next_hop};
-use crate::failover::election::announcers_of;
+use crate::failover::election::is_announcer;
 use crate::node::plan::{Passing, Slot};
 use crate::services::direct::{Load, keep_common_nodes, rings};
 use crate::services::{HashOf, Inputs, Model, Resolved, StillAsked, resolve};
@@ -21,7 +21,7 @@ use crate::util::ports::PortRange;
 
 /// How long a node that joins a ring is given to write its rules. Without them it would reset what it is passed.
 const JOINING_TIME: Duration = Duration::from_secs(2);
-/// A node that is the announcer gets its own connections' packets directly, so it can be given much longer.
+/// The same for a new announcer. Clients reach it directly, so its own connections lose nothing while it is skipped.
 const ANNOUNCERS_JOINING_TIME: Duration = Duration::from_secs(10);
 
 /// Only what a restart could not work out again is saved: the slots that a frozen Service keeps.
@@ -100,9 +100,9 @@ impl Plan {
                 Some(skip) => former = Some(Passing::Drain(skip.hop)),
                 None => {}
             }
-            let is_announcer = announcers_of(address, state)
-                .is_some_and(|(nodes, _)| state.node_at(hop.address) == Some(nodes[0]));
-            let end = start + if is_announcer { ANNOUNCERS_JOINING_TIME } else { JOINING_TIME };
+            let next_node = state.node_at(hop.address);
+            let next_announces = next_node.is_some_and(|next| is_announcer(next, address, state));
+            let end = start + if next_announces { ANNOUNCERS_JOINING_TIME } else { JOINING_TIME };
             if let Some(Passing::Drain(former)) = former
                 && !former.ring.contains(&hop.address)
                 && hop.ring.contains(&former.address)

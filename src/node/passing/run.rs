@@ -13,7 +13,7 @@ use super::plan::Plan;
 use super::tracking::Tracking;
 use super::waiting::Waiting;
 use crate::cluster::{Changed, Node};
-use crate::failover::election::announcers_of;
+use crate::failover::election::is_announcer;
 use crate::node::nft::PassingTable;
 use crate::node::state_file::StateFile;
 use crate::node::status::NodeAgent;
@@ -123,11 +123,9 @@ impl Passer<'_> {
         }
         self.waiting.begin(new);
         self.tracking.start_read_if_due(addresses.keys().copied());
-        let is_announcer = |address| {
-            let state = &self.agent.informer.state();
-            announcers_of(address, state).is_some_and(|(nodes, _)| nodes[0] == self.agent.node)
-        };
-        let Some(ready) = self.waiting.ready(addresses, self.table.has_contents(), is_announcer)
+        let announces =
+            |address| is_announcer(self.agent.node, address, &self.agent.informer.state());
+        let Some(ready) = self.waiting.ready(addresses, self.table.has_contents(), announces)
         else {
             return Ok(());
         };

@@ -13,7 +13,7 @@ use crate::util::conntrack::{self, Tuple};
 use crate::util::ovs::OpenVswitch;
 use crate::util::timing::Backoff;
 
-/// The rules remember a connection by themselves for twice as long.
+/// How often conntrack is read. The rules remember a connection by themselves for twice as long.
 const INTERVAL: Duration = Duration::from_secs(30);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 

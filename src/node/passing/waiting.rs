@@ -1,7 +1,7 @@
 //! Decides when the table starts to pass a new address's packets on.
 //!
-//! A new address is first only watched, and conntrack is read after that. So no connection of this node's falls between
-//! conntrack's list and the rules' own, and is passed away.
+//! The table first only notes the connections that use a new address, and conntrack is read after that. Otherwise a
+//! connection could be missing from both, and this node would pass its own packets away.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -11,8 +11,8 @@ use tokio::time::Instant;
 
 use crate::node::plan::Passing;
 
-/// A new announcer has few connections of its own to find, and must pass the others' on before it announces. An old
-/// announcer has been replaced by then.
+/// How long a drain's announcer waits for conntrack. A new announcer has few connections to find there, and needs its
+/// rules before it announces. The wait is there for the old announcer, which loses that role within this time.
 const MAX_ANNOUNCERS_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
