@@ -10,6 +10,7 @@ mod workload;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 
 use fastrand::Rng;
 use itertools::Itertools;
@@ -164,19 +165,66 @@ impl Ours<'_> {
     }
 }
 
-/// Starts a program, and reads its tables once they have the last Service in both families, and none of the `early` backends.
-fn tables_of(program: std::process::Command, tables: &[&str], early: &[&str]) -> Table {
-    let nft = |line: &str| run(&mut command(&format!("nft {line}")), b"");
+const KUBE_PROXY_TABLES: [&str; 2] = ["ip kube-proxy", "ip6 kube-proxy"];
+const NODE_AGENT_TABLES: [&str; 1] = ["inet ovn_nb_agent"];
+
+fn nft(line: &str) -> Ran {
+    run(&mut command(&format!("nft {line}")), b"")
+}
+
+fn list_tables(tables: &[&str]) -> String {
+    tables.iter().map(|table| nft(&format!("list table {table}")).out).join("")
+}
+
+/// Starts a proxy, and waits until its tables have the last Service in both families.
+fn start_proxy(program: std::process::Command, folder: &Path, tables: &[&str]) -> Daemon {
     nft("flush ruleset").ok();
-    let folder = tempfile::tempdir().unwrap();
-    let _daemon = Daemon::start(program, folder.path(), "agent");
-    let list = || tables.iter().map(|table| nft(&format!("list table {table}")).out).join("");
-    until("its rules", || {
-        let listing = list();
+    let daemon = Daemon::start(program, folder, "agent");
+    until("the proxy's rules", || {
+        let listing = list_tables(tables);
         workload::MARKERS.iter().all(|address| listing.contains(address))
-            && !early.iter().any(|backend| listing.contains(backend))
     });
-    Table::parse(&list())
+    daemon
+}
+
+/// kube-proxy's rules on a node in this zone.
+///
+/// The node gets its zone only once kube-proxy runs. Version 1.34 can miss for good the zone that a node has at its
+/// start: `NodeTopologyConfig` hears of the node before the proxier is registered with it, and then reports only changes.
+fn kube_proxy_rules(kube: &Kube, node: usize, zone: &str) -> Table {
+    let set_zone = |zone| {
+        kube.kubectl(&format!("label node n{node} --overwrite {ZONE_LABEL}={zone}"), "").ok()
+    };
+    let kubeconfig = kube.kubeconfig("admin");
+    let kube_proxy = command(&format!(
+        "kube-proxy --proxy-mode nftables --kubeconfig {kubeconfig} --hostname-override n{node} \
+         --cluster-cidr 10.244.0.0/16,fd00::/16 --oom-score-adj 0 --conntrack-max-per-core 0 \
+         --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 \
+         --healthz-bind-address 127.0.0.1:10256"
+    ));
+    set_zone("");
+    let folder = tempfile::tempdir().unwrap();
+    let _daemon = start_proxy(kube_proxy, folder.path(), &KUBE_PROXY_TABLES);
+    if !zone.is_empty() {
+        set_zone(zone);
+        until("kube-proxy to follow its zone", || {
+            let listing = list_tables(&KUBE_PROXY_TABLES);
+            !workload::IN_NO_ZONE.iter().any(|backend| listing.contains(backend))
+        });
+    }
+    Table::parse(&list_tables(&KUBE_PROXY_TABLES))
+}
+
+fn node_agent_rules(kube: &Kube, node: usize, flags: &[&str]) -> Table {
+    let mut node_agent = program();
+    node_agent
+        .args(["node", "--node-name", &format!("n{node}")])
+        .args(["--kubeconfig", &kube.kubeconfig("admin")])
+        .args(flags)
+        .env("PATH", std::env::var_os("PATH").unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let _daemon = start_proxy(node_agent, folder.path(), &NODE_AGENT_TABLES);
+    Table::parse(&list_tables(&NODE_AGENT_TABLES))
 }
 
 /// The differences in one round, with the agent under these flags.
@@ -184,31 +232,12 @@ fn round(kube: &Kube, random: &mut Rng, flags: &[&str], pairs: &mut usize) -> Ve
     let workload = Workload::random(random);
     kube.kubectl("delete services,endpointslices -l workload --wait=false", "").ok();
     kube.put_all(workload.objects.clone());
-    let (nb, kubeconfig) = (Nb::with_nodes(NODES), kube.kubeconfig("admin"));
+    let nb = Nb::with_nodes(NODES);
     Agent::start(kube, &nb.remote(), &[&["--role", "nb"], flags].concat()).ready();
     let (rows, mut differences) = (nb.rows(), Vec::new());
     for node in 1..=NODES {
-        let kube_proxy = command(&format!(
-            "kube-proxy --proxy-mode nftables --kubeconfig {kubeconfig} --hostname-override n{node} \
-             --cluster-cidr 10.244.0.0/16,fd00::/16 --oom-score-adj 0 --conntrack-max-per-core 0 \
-             --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 \
-             --healthz-bind-address 127.0.0.1:10256"
-        ));
-        let theirs = tables_of(
-            kube_proxy,
-            &["ip kube-proxy", "ip6 kube-proxy"],
-            workload.early_backends(node),
-        );
-        let mut node_agent = program();
-        node_agent
-            .args(["node", "--node-name", &format!("n{node}"), "--kubeconfig", &kubeconfig])
-            .args(flags);
-        node_agent.env("PATH", std::env::var_os("PATH").unwrap());
-        let ours = Ours {
-            node,
-            rows: &rows,
-            node_agent: tables_of(node_agent, &["inet ovn_nb_agent"], &[]),
-        };
+        let theirs = kube_proxy_rules(kube, node, workload.zone(node));
+        let ours = Ours { node, rows: &rows, node_agent: node_agent_rules(kube, node, flags) };
         for frontend in workload.frontends(node) {
             differences.extend(ours.compare(&frontend, &theirs, pairs));
             differences.extend(ours.compare_sources(&frontend, &theirs, pairs));

@@ -14,7 +14,7 @@ const SERVICES: usize = 30;
 /// The external IPs of a Service that every proxy must have rules for.
 pub const MARKERS: [&str; 2] = ["203.0.113.254", "2001:db8:e::254"];
 /// That Service's backends whose hints name no node's zone. kube-proxy uses them until it has learnt its own zone.
-const IN_NO_ZONE: [&str; 2] = ["10.244.1.99:8080", "[fd00:1::99]:8080"];
+pub const IN_NO_ZONE: [&str; 2] = ["10.244.1.99:8080", "[fd00:1::99]:8080"];
 
 const SOURCE_RANGES: [&str; 5] =
     ["192.0.2.0/25", "192.0.2.64/26", "192.0.2.200/32", "2001:db8:c::/64", "2001:db8:d::1/128"];
@@ -44,7 +44,7 @@ pub struct Workload {
     pub objects: Vec<Value>,
     /// A NodePort's target has the unspecified address.
     frontends: Vec<Frontend>,
-    nodes_with_zone: Vec<usize>,
+    zones: Vec<&'static str>,
 }
 
 pub fn node_address(node: usize, v6: bool) -> IpAddr {
@@ -61,9 +61,7 @@ impl Workload {
             let mut node = node(n).annotate("k8s.ovn.org/l3-gateway-config", &gateway.to_string());
             let zone = random.choice(["a", "a", "b", "c", ""]).unwrap();
             node.0["metadata"]["labels"][ZONE_LABEL] = zone.into();
-            if !zone.is_empty() {
-                workload.nodes_with_zone.push(n);
-            }
+            workload.zones.push(zone);
             let addresses = [false, true]
                 .map(|v6| json!({"type": "InternalIP", "address": node_address(n, v6)}));
             workload.objects.push(node.set("status.addresses", addresses.to_vec()).0);
@@ -80,9 +78,9 @@ impl Workload {
         workload
     }
 
-    /// What kube-proxy's rules on a node have only at first.
-    pub fn early_backends(&self, node: usize) -> &'static [&'static str] {
-        if self.nodes_with_zone.contains(&node) { &IN_NO_ZONE } else { &[] }
+    /// The value of a node's zone label, which may be empty.
+    pub fn zone(&self, node: usize) -> &'static str {
+        self.zones[node - 1]
     }
 
     pub fn frontends(&self, node: usize) -> impl Iterator<Item = Frontend> {
