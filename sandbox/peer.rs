@@ -122,13 +122,15 @@ fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// With PACE_MS, each connection sends a byte that often while it is held. REPLY_BYTES pads the reply.
+/// With PACE_MS, each connection sends a byte that often while it is held. REPLY_BYTES pads the reply, and
+/// TIMEOUT_MS is for opening each.
 fn hold(targets: &[&str]) -> anyhow::Result<()> {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<usize>()).transpose();
     let kind = Kind { reply_padding: number("REPLY_BYTES")?.unwrap_or(0), ..TCP };
+    let timeout = number("TIMEOUT_MS")?.map_or(TIMEOUT, |time| Duration::from_millis(time as u64));
     let mut sockets = Vec::new();
     for target in targets {
-        sockets.push(open(kind, target.parse()?, None, TIMEOUT)?);
+        sockets.push(open(kind, target.parse()?, None, timeout)?);
     }
     println!("open");
     let input = thread::spawn(wait_for_stdin);

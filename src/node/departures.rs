@@ -17,6 +17,8 @@ const INTERVAL: Duration = Duration::from_secs(5);
 /// After a burst, the passes take one in so many parts of the time.
 const TIME_PARTS: u32 = 200;
 const BURST: Duration = Duration::from_secs(1);
+/// However slow a pass was, the next comes within this time. A client gives up its SYN after about two minutes.
+const MAX_REST: Duration = Duration::from_secs(60);
 
 pub struct Departures {
     left_at: HashMap<IpAddr, Instant>,
@@ -53,7 +55,7 @@ impl Departures {
 
     pub fn finish_pass(&mut self, start: Instant) {
         self.left_at.retain(|_, left_at| start.duration_since(*left_at) < INTERVAL);
-        self.budget.spend(start.elapsed());
+        self.budget.spend(start.elapsed().min(MAX_REST / TIME_PARTS));
         self.resting_until = Instant::now() + INTERVAL.max(self.budget.delay());
         self.next_pass = if self.left_at.is_empty() { None } else { Some(self.resting_until) };
     }
@@ -72,7 +74,8 @@ mod tests {
             (&[0][..], 0, "1: 0; 6: 0"),
             (&[0, 1, 2, 3], 0, "1: 0; 6: 0 1 2 3; 11: 2 3"),
             (&[0, 7], 0, "1: 0; 6: 0; 11: 7; 16: 7"),
-            (&[0], 2, "1: 0; 203: 0"),
+            (&[0], 60, "1: 0; 66: 0"),
+            (&[0, 10, 40], 1, "1: 0; 7: 0; 13: 10; 19: 10; 42: 40; 102: 40"),
         ] {
             let mut departures = Departures::new();
             let mut passes = Vec::new();

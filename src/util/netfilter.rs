@@ -4,7 +4,9 @@ use std::io;
 use std::time::Duration;
 
 use nix::libc;
-use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLM_F_REQUEST, NetlinkBuffer};
+use rtnetlink::packet_core::{
+    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_REQUEST, NetlinkBuffer, NlasIterator,
+};
 use socket2::{Socket, Type};
 
 const NETLINK_HEADER_BYTES: usize = 16;
@@ -36,6 +38,19 @@ pub fn nested(kind: u16, attributes: &[DefaultNla]) -> DefaultNla {
     let mut value = vec![0; attributes.buffer_len()];
     attributes.emit(&mut value);
     DefaultNla::new(kind | NLA_F_NESTED, value)
+}
+
+pub fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    attributes_in(attributes).find(|&(found, _)| found == kind).map(|(_, value)| value)
+}
+
+/// The type and the value of each attribute.
+pub fn attributes_in(attributes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    NlasIterator::new(attributes).map_while(Result::ok).map(|attribute| {
+        let kind = attribute.kind();
+        let length = usize::from(attribute.length());
+        (kind, &attribute.into_inner()[4..length])
+    })
 }
 
 /// The outcome in the payload of an `NLMSG_ERROR` or an `NLMSG_DONE`. It is `Ok(false)` if the object does not exist.

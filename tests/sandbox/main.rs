@@ -29,6 +29,7 @@ mod pools;
 mod restrictions;
 mod selection;
 mod services;
+mod slow_conntrack;
 mod steering;
 mod traffic;
 mod upstream;

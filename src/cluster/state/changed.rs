@@ -65,18 +65,20 @@ impl Changed {
         self.services.iter().chain(others)
     }
 
-    /// Takes in the old form of a slice, or its new form after that.
-    pub(super) fn note_departures(&mut self, service: &Name, slice: &EndpointSlice, is_new: bool) {
-        if is_new && self.departed.is_empty() {
+    /// Takes the ready endpoints of a slice's old form for departed, until its new form says otherwise.
+    pub(super) fn note_old_endpoints(&mut self, service: &Name, slice: &EndpointSlice) {
+        let ready =
+            slice.endpoints.iter().filter(|endpoint| endpoint.condition == Condition::Ready);
+        self.departed.extend(ready.map(|endpoint| (service.clone(), endpoint.address)));
+    }
+
+    pub(super) fn note_new_endpoints(&mut self, service: &Name, slice: &EndpointSlice) {
+        if self.departed.is_empty() {
             return;
         }
         for endpoint in &slice.endpoints {
-            let entry = (service.clone(), endpoint.address);
-            let is_ready = endpoint.condition == Condition::Ready;
-            if !is_new && is_ready {
-                self.departed.insert(entry);
-            } else if is_new && (is_ready || endpoint.is_terminating) {
-                self.departed.remove(&entry);
+            if endpoint.condition == Condition::Ready || endpoint.is_terminating {
+                self.departed.remove(&(service.clone(), endpoint.address));
             }
         }
     }

@@ -306,8 +306,10 @@ impl State {
             let Some(service) = &slice.parent else { return };
             let name = Name::new(&slice.name.namespace, service);
             self.slices_by_service.set(name.clone(), &slice.name.name, is_new);
-            if let Ok(slice) = &slice.value {
-                changed.note_departures(&name, slice, is_new);
+            match &slice.value {
+                Ok(slice) if is_new => changed.note_new_endpoints(&name, slice),
+                Ok(slice) => changed.note_old_endpoints(&name, slice),
+                Err(_) => {}
             }
             if slice.value.as_ref().is_ok_and(|slice| slice.weight.is_some()) {
                 let entry = (name.clone(), slice.name.name.clone());

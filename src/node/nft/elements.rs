@@ -5,12 +5,10 @@
 use std::io::{self, Read, Write};
 
 use nix::libc;
-use rtnetlink::packet_core::{
-    DefaultNla, NLM_F_DUMP, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
-};
+use rtnetlink::packet_core::{DefaultNla, NLM_F_DUMP, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer};
 
 use super::script::Table;
-use crate::util::netfilter::{self, FAMILY_HEADER_BYTES};
+use crate::util::netfilter::{self, FAMILY_HEADER_BYTES, attribute, attributes_in};
 
 const GET_ELEMENTS: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETSETELEM) as u16;
 const MAX_DATAGRAM_BYTES: usize = 1 << 16;
@@ -71,18 +69,5 @@ fn parse_element(element: &[u8]) -> Option<CountingElement> {
         key: key.to_vec(),
         packets: number(NFTA_COUNTER_PACKETS)?,
         bytes: number(NFTA_COUNTER_BYTES)?,
-    })
-}
-
-fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    attributes_in(attributes).find(|&(found, _)| found == kind).map(|(_, value)| value)
-}
-
-/// The type and the value of each attribute.
-fn attributes_in(attributes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    NlasIterator::new(attributes).map_while(Result::ok).map(|attribute| {
-        let kind = attribute.kind();
-        let length = usize::from(attribute.length());
-        (kind, &attribute.into_inner()[4..length])
     })
 }

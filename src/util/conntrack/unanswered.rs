@@ -4,22 +4,25 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 
 use nix::libc;
-use rtnetlink::packet_core::{DefaultNla, NLM_F_ACK, NetlinkBuffer};
+use rtnetlink::packet_core::{DefaultNla, NLM_F_ACK, NLMSG_ERROR, NetlinkBuffer};
+use socket2::Socket;
 
 use super::tables::{
     TcpConnection, Tuple, USERSPACE_DATAPATH, for_each_in_userspace, has_userspace_datapath, words,
 };
 use crate::util::command::for_each_line;
 use crate::util::net::Protocol;
-use crate::util::netfilter::{self, nested};
+use crate::util::netfilter::{self, FAMILY_HEADER_BYTES, attribute, nested};
 use crate::util::ovs::OpenVswitch;
 
 /// The most that are read at once. A flood of SYNs can leave far more.
 const MAX_CONNECTIONS: usize = 65_536;
 
 // These are from `linux/netfilter/nfnetlink_conntrack.h`.
+const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16 | 1;
 const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16 | 2;
 const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_STATUS: u16 = 3;
 const CTA_ZONE: u16 = 18;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
@@ -30,6 +33,10 @@ const CTA_IP_V6_DST: u16 = 4;
 const CTA_PROTO_NUM: u16 = 1;
 const CTA_PROTO_SRC_PORT: u16 = 2;
 const CTA_PROTO_DST_PORT: u16 = 3;
+/// This is from `linux/netfilter/nf_conntrack_common.h`.
+const IPS_SEEN_REPLY: u32 = 2;
+
+const MAX_REPLY_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Unanswered {
@@ -56,7 +63,7 @@ impl Unanswered {
         Some(Self { original: connection.original, target: connection.reply.source, zone })
     }
 
-    fn kernel_request(&self) -> Vec<u8> {
+    fn kernel_request(&self, kind: u16, flags: u16) -> Vec<u8> {
         let Tuple { source, destination } = self.original;
         let (family, source_kind, destination_kind) = match source {
             SocketAddr::V4(_) => (libc::AF_INET, CTA_IP_V4_SRC, CTA_IP_V4_DST),
@@ -80,7 +87,7 @@ impl Unanswered {
         if self.zone != 0 {
             attributes.push(number(CTA_ZONE, self.zone));
         }
-        netfilter::request(DELETE, NLM_F_ACK, family, &attributes)
+        netfilter::request(kind, flags, family, &attributes)
     }
 
     fn flush_arguments(&self) -> Vec<String> {
@@ -125,8 +132,8 @@ impl Table {
         }
         match self {
             Self::Kernel => {
-                let requests = connections.iter().map(Unanswered::kernel_request).collect();
-                Ok(tokio::task::spawn_blocking(|| send_to_kernel(requests)).await??)
+                let connections = connections.to_vec();
+                Ok(tokio::task::spawn_blocking(move || delete_in_kernel(&connections)).await??)
             }
             Self::Userspace => {
                 let arguments = connections.iter().map(Unanswered::flush_arguments).collect();
@@ -136,16 +143,29 @@ impl Table {
     }
 }
 
-fn send_to_kernel(requests: Vec<Vec<u8>>) -> io::Result<()> {
+/// A large table takes seconds to list, and a backend may have answered meanwhile. So each entry is looked at again.
+fn delete_in_kernel(connections: &[Unanswered]) -> io::Result<()> {
     let mut socket = netfilter::socket()?;
-    let mut reply = [0; 512];
-    for request in requests {
-        socket.write_all(&request)?;
-        let size = socket.read(&mut reply)?;
-        let reply = &reply[..size];
-        netfilter::has_found(
-            NetlinkBuffer::new_checked(&reply).map_err(io::Error::other)?.payload(),
-        )?;
+    for connection in connections {
+        let Some(entry) = ask(&mut socket, &connection.kernel_request(GET, 0))? else { continue };
+        let status = attribute(&entry, CTA_STATUS).and_then(<[u8]>::first_chunk);
+        if status.is_some_and(|&status| u32::from_be_bytes(status) & IPS_SEEN_REPLY == 0) {
+            ask(&mut socket, &connection.kernel_request(DELETE, NLM_F_ACK))?;
+        }
     }
     Ok(())
+}
+
+/// Returns the attributes of the entry in the reply, if that has one.
+fn ask(socket: &mut Socket, request: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    socket.write_all(request)?;
+    let mut reply = [0; MAX_REPLY_BYTES];
+    let size = socket.read(&mut reply)?;
+    let reply = &reply[..size];
+    let message = NetlinkBuffer::new_checked(&reply).map_err(io::Error::other)?;
+    if message.message_type() == NLMSG_ERROR {
+        netfilter::has_found(message.payload())?;
+        return Ok(None);
+    }
+    Ok(message.payload().get(FAMILY_HEADER_BYTES..).map(<[u8]>::to_vec))
 }

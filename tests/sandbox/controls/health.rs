@@ -6,6 +6,7 @@ use std::time::UNIX_EPOCH;
 use serde_json::json;
 
 use super::*;
+use crate::slow_conntrack::SlowConntrack;
 
 const PAGE: &str = include_str!("../../../docs/health-checks.md");
 const FAILING: &str = "ovn-nb-agent/failing-endpoints";
@@ -105,6 +106,29 @@ fn a_connection_that_waits_for_a_departed_backend_gets_a_living_one() {
     for client in clients {
         assert_eq!(servers_in(&client.finish().join("\n")), ["p2a"; 2 * WAITING]);
     }
+}
+
+/// An overloaded pod turns unready, and answers late.
+#[test]
+fn a_connection_that_is_answered_while_conntrack_is_read_is_kept() {
+    let lab = lab();
+    lab.apply(all![hashed(), slices("web", &["p1a", "p2a"], 8080)]);
+    served_by("tcp", &three_ways(), &["p1a", "p2a"]);
+    let overloaded = treat("p1a", "drop");
+    let targets = vec![Way::ingress_ip().target(FAMILIES[0]); 2 * WAITING].join(" ");
+    let mut client = Background::start("outside", &format!("TIMEOUT_MS=60000 peer hold {targets}"));
+    let is_waiting = "ss -Htno state syn-sent dport = 80 | grep -v ',0)'";
+    until("a repeated SYN", || try_in("outside", is_waiting).code == Some(0));
+
+    let conntrack = SlowConntrack::start("n1", "-L -p tcp --state SYN_SENT");
+    lab.apply(slices("web", &["p2a"], 8080));
+    conntrack.wait_for_reads(1);
+    drop(overloaded);
+    assert_eq!(client.line(), "open");
+    conntrack.release();
+    conntrack.wait_for_reads(2);
+    let servers = servers_in(&client.finish().join("\n"));
+    assert_eq!(servers.iter().sorted().dedup().collect_vec(), ["p1a", "p2a"]);
 }
 
 #[test]
