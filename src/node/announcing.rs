@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
 use itertools::{Itertools, chain};
@@ -11,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tracing::info;
 
 use super::egress_hosts::EgressHosts;
+use super::passing::Takeovers;
 use super::state_file::StateFile;
 use super::status::{NodeAgent, repairs};
 use crate::cluster::{Changed, Node};
@@ -25,10 +25,6 @@ use crate::util::net::Mac;
 /// This many MAC addresses fit into one message to a peer.
 const MAX_REPORTED_MACS: usize = 32;
 
-/// How long a new announcer waits for the rules that pass older connections on, before it would rather reset those.
-/// Meanwhile the clients that have resolved the address still go through the old announcer.
-const MAX_WAIT_FOR_PASSING: Duration = Duration::from_secs(8);
-
 /// All that the loop knows of the cluster, and so all that it needs in order to resume.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Knowledge {
@@ -41,6 +37,8 @@ pub struct Knowledge {
     /// See [`Announced::missed`]. Peers do not repeat these after a restart.
     #[serde(default)]
     missed: BTreeMap<IpAddr, u64>,
+    #[serde(default)]
+    takeovers: Takeovers,
 }
 
 pub struct Announcing<'a> {
@@ -55,8 +53,6 @@ pub struct Announcing<'a> {
     is_live: bool,
     announcers: BTreeMap<String, Announcer>,
     egress_hosts: EgressHosts,
-    /// Since when this node has had to announce each of its addresses.
-    due_since: BTreeMap<IpAddr, Instant>,
 }
 
 impl<'a> Announcing<'a> {
@@ -76,7 +72,6 @@ impl<'a> Announcing<'a> {
             is_live: false,
             announcers: BTreeMap::new(),
             egress_hosts: EgressHosts::default(),
-            due_since: BTreeMap::new(),
         }
     }
 
@@ -254,12 +249,21 @@ impl<'a> Announcing<'a> {
         let announced = duties.iter().filter(|(_, duty)| !matches!(duty, Duty::AnswerFor(_)));
         let announced_addresses = announced.map(|(&address, _)| address).collect_vec();
         self.agent.metrics.announced.set(announced_addresses.len() as i64);
-        let due = |&address| {
-            (address, self.due_since.get(&address).copied().unwrap_or_else(Instant::now))
+
+        let NodeAgent { node, passing, .. } = self.agent;
+        let lacks_rules = |address| {
+            !passing.borrow().contains(&address) && next_hop(node, address, state).is_some()
         };
-        self.due_since = announced_addresses.iter().map(due).collect();
+        if self.knowledge.takeovers.update(&announced_addresses, lacks_rules) {
+            self.file.mark_dirty();
+        }
+        let awaited = self.knowledge.takeovers.waiting();
+        if *self.agent.awaited.borrow() != awaited {
+            self.agent.awaited.send_replace(awaited.clone());
+        }
+
         for (address, duty) in duties {
-            if self.awaits_passing(address) {
+            if awaited.contains(&address) {
                 continue;
             }
             for interface in self.knowledge.interfaces.get(&address).unwrap_or(&default_interface) {
@@ -283,14 +287,6 @@ impl<'a> Announcing<'a> {
             }
         }
         by_interface
-    }
-
-    /// Whether announcing the address now would draw connections that this node cannot yet pass to their own node.
-    fn awaits_passing(&self, address: IpAddr) -> bool {
-        let NodeAgent { node, informer, passing, .. } = self.agent;
-        self.due_since.get(&address).is_some_and(|since| since.elapsed() < MAX_WAIT_FOR_PASSING)
-            && !passing.borrow().contains(&address)
-            && next_hop(node, address, &informer.state()).is_some()
     }
 
     fn report_to_peers(&self) {

@@ -30,10 +30,9 @@ const DRAIN: u32 = FIRST | (2 * SLOTS) as u32;
 /// A packet with this TTL has no hop left. Clients' own packets start at 64 or more, and arrive with far more than this.
 const LAST_TTL: usize = 20;
 
-/// The sets that only the agent fills.
-const WRITTEN_SETS: [&str; 6] =
-    ["addresses", "frontends", "by_flow", "by_client", "own_slots", "tracked"];
-const WRITTEN_MAPS: [&str; 2] = ["targets", "hops"];
+/// The sets and maps that say where packets go.
+const PATH_SETS: [&str; 4] = ["frontends", "by_flow", "by_client", "own_slots"];
+const PATH_MAPS: [&str; 2] = ["targets", "hops"];
 
 #[derive(Default)]
 pub struct PassingTable {
@@ -45,15 +44,11 @@ pub struct PassingTable {
 struct Written {
     bridge: String,
     watched: BTreeSet<IpAddr>,
-    /// This is `None` while the sets have what an earlier run has left.
-    contents: Option<Contents>,
+    /// Where packets go. This is `None` while the sets have what an earlier run has left.
+    paths: Option<BTreeMap<IpAddr, Passing>>,
+    /// The same for the connections that conntrack has.
+    connections: Option<Rc<BTreeSet<Tuple>>>,
     monitor: Monitor,
-}
-
-#[derive(Default)]
-struct Contents {
-    addresses: BTreeMap<IpAddr, Passing>,
-    connections: Rc<BTreeSet<Tuple>>,
 }
 
 impl PassingTable {
@@ -74,48 +69,57 @@ impl PassingTable {
         bridge: &str,
         addresses: &BTreeMap<IpAddr, Passing>,
     ) -> anyhow::Result<Vec<IpAddr>> {
-        let is_empty = std::mem::take(&mut self.is_absent);
-        let Some(mut written) = self.written.take_if(|written| written.bridge == bridge) else {
-            self.written = None;
-            let declared = Written::declare(bridge, addresses.keys().copied().collect()).await?;
-            self.written = Some(Written { contents: is_empty.then(Contents::default), ..declared });
+        let planned: BTreeSet<_> = addresses.keys().copied().collect();
+        let was_absent = std::mem::take(&mut self.is_absent);
+        let Some(written) = self.written.take().filter(|written| written.bridge == bridge) else {
+            let mut declared = Written::declare(bridge, planned).await?;
+            if was_absent {
+                declared.paths = Some(BTreeMap::new());
+            }
+            self.written = Some(declared);
             return Ok(addresses.keys().copied().collect());
         };
-        written.watched.retain(|address| addresses.contains_key(address));
-        let new = addresses
-            .keys()
-            .filter(|address| !written.watched.contains(address))
-            .copied()
-            .collect_vec();
+        let new = planned.difference(&written.watched).copied().collect_vec();
+        let gone = written.watched.difference(&planned).copied();
         let mut script = Script::default();
+        script.delete_elements(gone.map(address_element).collect());
         script.add_elements(new.iter().copied().map(address_element).collect());
-        self.written.insert(written.after(script).await?).watched.extend(&new);
+        self.written = Some(Written { watched: planned, ..written.after(script).await? });
         Ok(new)
     }
 
-    /// Whether the table's contents are known. If not, the next update replaces them all.
+    /// Whether it is known where the table passes packets. If not, the next update replaces all of that.
     pub fn has_contents(&self) -> bool {
-        self.written.as_ref().is_some_and(|written| written.contents.is_some())
+        self.written.as_ref().is_some_and(|written| written.paths.is_some())
     }
 
     /// Writes where packets go, and which connections conntrack has. The addresses must be [watched](Self::watch).
+    /// Until conntrack has been read, the connections that an earlier run has found stay.
     pub async fn update(
         &mut self,
         addresses: &BTreeMap<IpAddr, Passing>,
-        connections: &Rc<BTreeSet<Tuple>>,
+        connections: Option<&Rc<BTreeSet<Tuple>>>,
     ) -> anyhow::Result<()> {
         let Some(mut written) = self.written.take() else { return Ok(()) };
         let mut script = Script::default();
-        let present = written.contents.take().unwrap_or_else(|| {
-            script.flush_passing_sets();
-            Contents::default()
-        });
-        script.change_addresses(&present.addresses, addresses);
-        if !Rc::ptr_eq(&present.connections, connections) {
-            script.change_connections(&present.connections, connections);
+        if written.paths.is_none() {
+            script.flush_in_passing("set", &PATH_SETS);
+            script.flush_in_passing("map", &PATH_MAPS);
+            script.flush_in_passing("set", &["addresses"]);
+            script.add_elements(written.watched.iter().copied().map(address_element).collect());
         }
-        written.contents =
-            Some(Contents { addresses: addresses.clone(), connections: connections.clone() });
+        let present = written.paths.replace(addresses.clone()).unwrap_or_default();
+        script.change_addresses(&present, addresses);
+
+        if let Some(connections) = connections {
+            if written.connections.is_none() {
+                script.flush_in_passing("set", &["tracked"]);
+            }
+            let present = written.connections.replace(connections.clone()).unwrap_or_default();
+            if !Rc::ptr_eq(&present, connections) {
+                script.change_connections(&present, connections);
+            }
+        }
         self.written = Some(written.after(script).await?);
         Ok(())
     }
@@ -143,7 +147,8 @@ impl Written {
         if apply(&script(false)).await.is_err() {
             apply(&script(true)).await?;
         }
-        Ok(Self { bridge: bridge.into(), watched, contents: None, monitor: open_monitor().await? })
+        let monitor = open_monitor().await?;
+        Ok(Self { bridge: bridge.into(), watched, paths: None, connections: None, monitor })
     }
 
     async fn after(self, script: Script) -> anyhow::Result<Self> {
@@ -189,11 +194,9 @@ impl Script {
         }
     }
 
-    fn flush_passing_sets(&mut self) {
-        for (kind, names) in [("set", &WRITTEN_SETS[..]), ("map", &WRITTEN_MAPS)] {
-            for (name, family) in iproduct!(names, Family::BOTH) {
-                self.line(format!("flush {kind} {PASSING} {name}{}", family.version()));
-            }
+    fn flush_in_passing(&mut self, kind: &str, names: &[&str]) {
+        for (name, family) in iproduct!(names, Family::BOTH) {
+            self.line(format!("flush {kind} {PASSING} {name}{}", family.version()));
         }
     }
 
@@ -282,7 +285,7 @@ fn elements(address: IpAddr, passing: &Passing) -> Vec<Element> {
     let target = |mark, node: IpAddr| by_mark("targets", mark).to(node.to_string());
     let hops = |kind, hops: usize| by_mark("hops", kind).to(format!("jump hops_{hops}"));
 
-    let mut elements = vec![address_element(address)];
+    let mut elements = Vec::new();
     match passing {
         Passing::Drain(hop) => {
             elements.extend([target(DRAIN, hop.address), hops(DRAIN, hop.ring.len())])

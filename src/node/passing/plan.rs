@@ -1,6 +1,6 @@
 //! Where one node passes the packets for each address.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -34,6 +34,9 @@ pub struct Plan {
     /// The addresses whose packets still skip a node that has just joined their ring.
     #[serde(skip)]
     skipping: BTreeMap<IpAddr, Skip>,
+    /// The addresses that drain, or did at first, without this node. It had none of their connections then.
+    #[serde(skip)]
+    drained_by_others: BTreeSet<IpAddr>,
 }
 
 struct Skip {
@@ -53,6 +56,11 @@ impl Plan {
         // Direct server return finds every connection by itself.
         self.addresses.extend(self.direct_by_service.values().flatten().cloned());
         self.direct_by_service != former
+    }
+
+    /// Whether this node has joined the ring of an address that was already draining. The others soon pass packets to it.
+    pub fn has_joined(&self, address: IpAddr) -> bool {
+        self.drained_by_others.contains(&address)
     }
 
     /// When an update is due although the cluster has not changed.
@@ -86,34 +94,58 @@ impl Plan {
     }
 
     fn update_drains(&mut self, node: &str, state: &State) {
-        let now = Instant::now();
         let mut former_addresses = std::mem::take(&mut self.addresses);
         let mut former_skips = std::mem::take(&mut self.skipping);
-        let draining = state.pool_users().filter(|(_, service)| service.draining().is_some());
-        for address in draining.flat_map(|(_, service)| service.ingress_ips()).unique() {
-            let Some(mut hop) = next_hop(node, address, state) else { continue };
-            let mut former = former_addresses.remove(&address);
-            let mut start = now;
-            match former_skips.remove(&address) {
-                Some(skip) if skip.hop.address == hop.address => start = skip.start,
-                // The node that was skipped may have connections that only the ring reaches now.
-                Some(skip) => former = Some(Passing::Drain(skip.hop)),
-                None => {}
+        let mut draining = BTreeSet::new();
+        let mut with_this_node = BTreeSet::new();
+        for (_, service) in state.pool_users() {
+            let Some(record) = service.draining() else { continue };
+            draining.extend(service.ingress_ips());
+            if record.is_for_every_node || record.ring.contains_key(node) {
+                with_this_node.extend(service.ingress_ips());
             }
+        }
+        self.drained_by_others.retain(|address| draining.contains(address));
+        self.drained_by_others.extend(draining.difference(&with_this_node));
+
+        for address in draining {
+            let Some(hop) = next_hop(node, address, state) else { continue };
             let next_node = state.node_at(hop.address);
             let next_announces = next_node.is_some_and(|next| is_announcer(next, address, state));
-            let end = start + if next_announces { ANNOUNCERS_JOINING_TIME } else { JOINING_TIME };
-            if let Some(Passing::Drain(former)) = former
-                && !former.ring.contains(&hop.address)
-                && hop.ring.contains(&former.address)
-                && now < end
-            {
-                self.skipping.insert(address, Skip { hop, start, end });
-                hop = former;
-            }
+            let time = if next_announces { ANNOUNCERS_JOINING_TIME } else { JOINING_TIME };
+            let used = match former_addresses.remove(&address) {
+                Some(Passing::Drain(used)) => Some(used),
+                Some(Passing::Direct { .. }) | None => None,
+            };
+            let (hop, skip) = skip_joining_node(hop, used, former_skips.remove(&address), time);
             self.addresses.insert(address, Passing::Drain(hop));
+            self.skipping.extend(skip.map(|skip| (address, skip)));
         }
     }
+}
+
+/// The hop to use now, which stays the `used` one for `time` if the `desired` one leads to a node that has just joined.
+fn skip_joining_node(
+    desired: NextHop,
+    used: Option<NextHop>,
+    skip: Option<Skip>,
+    time: Duration,
+) -> (NextHop, Option<Skip>) {
+    let now = Instant::now();
+    let (former, start) = match skip {
+        Some(skip) if skip.hop.address == desired.address => (used, skip.start),
+        // The node that was skipped may have connections that only the ring reaches now.
+        Some(skip) => (Some(skip.hop), now),
+        None => (used, now),
+    };
+    let Some(former) = former else { return (desired, None) };
+    let has_joined =
+        !former.ring.contains(&desired.address) && desired.ring.contains(&former.address);
+    let end = start + time;
+    if !has_joined || now >= end {
+        return (desired, None);
+    }
+    (former, Some(Skip { hop: desired, start, end }))
 }
 
 /// What a frozen Service keeps. The slots of a node that has no endpoint left become copies of the other slots.
@@ -225,6 +257,27 @@ mod tests {
         tokio::time::advance(JOINING_TIME).await;
         assert_eq!(next_after_n2(&["n1", "n2", "n3"]), ("n3".into(), false));
         assert_eq!(next_after_n2(&["n1", "n2"]), ("n1".into(), false));
+    }
+
+    #[test]
+    fn only_a_node_that_saw_a_ring_without_itself_has_joined_it() {
+        let mut cluster = Cluster::new(nodes(3));
+        let mut plan = Plan::default();
+        for (ring, has_joined) in [
+            ("n1 n3", false),
+            ("", false),
+            ("n1 n2", true),
+            ("n1 n2 n3", true),
+            ("", false),
+            ("n2 n3", false),
+        ] {
+            let mut ends =
+                ring.split_whitespace().map(|node| format!("{node}=2030-01-01T00:00:00Z"));
+            let service = web().assigned("198.51.100.1");
+            cluster.put(all![service.annotate("ovn-nb-agent/draining", &ends.join(","))]);
+            plan.update("n3", cluster.inputs(), |_| true);
+            assert_eq!(plan.has_joined(ip("198.51.100.1")), has_joined, "{ring}");
+        }
     }
 
     #[test]

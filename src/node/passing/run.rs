@@ -11,10 +11,11 @@ use tokio::time::Instant;
 
 use super::plan::Plan;
 use super::tracking::Tracking;
-use super::waiting::Waiting;
+use super::waiting::{Role, Waiting};
 use crate::cluster::{Changed, Node};
 use crate::failover::election::is_announcer;
 use crate::node::nft::PassingTable;
+use crate::node::plan::Passing;
 use crate::node::state_file::StateFile;
 use crate::node::status::NodeAgent;
 use crate::services::Inputs;
@@ -54,6 +55,7 @@ pub async fn run(
         tracking: Tracking::new(ovs),
         waiting: Waiting::default(),
     };
+    let mut awaited = agent.awaited.subscribe();
     let mut retry = RETRY;
     // A change of the nodes makes every Service dirty, and the saved slots may be old.
     let mut changed = Changed::default();
@@ -66,7 +68,7 @@ pub async fn run(
             Some(Instant::now() + retry.next())
         } else {
             retry.reset();
-            chain(passer.tracking.next_read(), passer.waiting.deadline).min()
+            chain(passer.tracking.next_read(), passer.waiting.deadline()).min()
         };
         let wake_at = chain!(wake_at, passer.plan.deadline(), passer.file.next_save()).min();
         agent.log("passing", outcome.context("cannot pass packets to other nodes").err());
@@ -77,9 +79,12 @@ pub async fn run(
                 () = subscription.wait() => changed = subscription.take(),
                 () = sleep_until_some(wake_at) => break,
                 () = passer.table.wait_for_damage(agent.metrics) => break,
-                (started, outcome) = passer.tracking.finish_read() => {
-                    // A connection that a failed read has missed goes round its ring, which is no reason to pass nothing.
-                    passer.waiting.end_for_read(started);
+                Ok(()) = awaited.changed() => break,
+                outcome = passer.tracking.finish_read() => {
+                    match outcome {
+                        Ok(started) => passer.waiting.end_for_read(started),
+                        Err(_) => passer.waiting.end_for_failed_read(),
+                    }
                     agent.log("tracking", outcome.context("cannot list this node's connections").err());
                     break;
                 }
@@ -117,19 +122,34 @@ impl Passer<'_> {
             self.waiting = Waiting::default();
             return self.table.remove().await;
         }
+        self.waiting.retain(|address| addresses.contains_key(address));
         let new = self.table.watch(&self.bridge, addresses).await?;
         if !new.is_empty() {
+            if self.waiting.is_empty() {
+                self.tracking.abort_read();
+            }
             self.tracking.read_soon();
         }
         self.waiting.begin(new);
         self.tracking.start_read_if_due(addresses.keys().copied());
-        let announces =
-            |address| is_announcer(self.agent.node, address, &self.agent.informer.state());
-        let Some(ready) = self.waiting.ready(addresses, self.table.has_contents(), announces)
-        else {
-            return Ok(());
+
+        let NodeAgent { node, informer, awaited, .. } = self.agent;
+        let role = |address| Role {
+            is_drain: matches!(addresses[&address], Passing::Drain(_)),
+            is_newcomer: self.plan.has_joined(address) || awaited.borrow().contains(&address),
+            is_announcer: is_announcer(node, address, &informer.state()),
         };
-        self.table.update(&ready, &self.tracking.connections).await
+        if self.table.has_contents() {
+            self.waiting.end_overdue(role);
+        } else {
+            self.waiting.end_all_if_overdue(role);
+            if !self.waiting.is_empty() {
+                return Ok(());
+            }
+        }
+        let mut ready = addresses.clone();
+        ready.retain(|&address, _| !self.waiting.has(address));
+        self.table.update(&ready, self.tracking.connections.as_ref()).await
     }
 
     /// Lets the announcing loop have the addresses whose rules are written, or have failed to be.

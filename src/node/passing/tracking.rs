@@ -19,8 +19,8 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_s
 
 pub struct Tracking {
     ovs: OpenVswitch,
-    /// What the last read has found.
-    pub connections: Rc<BTreeSet<Tuple>>,
+    /// What the last read has found, if one has succeeded.
+    pub connections: Option<Rc<BTreeSet<Tuple>>>,
     next_read: Option<Instant>,
     read: Option<Read>,
     retry: Backoff,
@@ -33,12 +33,16 @@ struct Read {
 
 impl Tracking {
     pub fn new(ovs: OpenVswitch) -> Self {
-        Self { ovs, connections: Rc::default(), next_read: None, read: None, retry: RETRY }
+        Self { ovs, connections: None, next_read: None, read: None, retry: RETRY }
     }
 
     pub fn stop(&mut self) {
-        self.connections = Rc::default();
+        self.connections = None;
         self.next_read = None;
+        self.abort_read();
+    }
+
+    pub fn abort_read(&mut self) {
         self.read = None;
     }
 
@@ -62,7 +66,7 @@ impl Tracking {
     }
 
     /// Waits until a read ends, and returns when it started. Safe to cancel.
-    pub async fn finish_read(&mut self) -> (Instant, anyhow::Result<()>) {
+    pub async fn finish_read(&mut self) -> anyhow::Result<Instant> {
         let Some(Read { started, task }) = &mut self.read else {
             return std::future::pending().await;
         };
@@ -74,7 +78,8 @@ impl Tracking {
         } else {
             self.next_read = self.next_read.min(Some(Instant::now() + self.retry.next()));
         }
-        (started, found.map(|found| self.connections = found.into()))
+        self.connections = Some(found?.into());
+        Ok(started)
     }
 }
 

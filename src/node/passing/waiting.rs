@@ -3,120 +3,210 @@
 //! The table first only notes the connections that use a new address, and conntrack is read after that. Otherwise a
 //! connection could be missing from both, and this node would pass its own packets away.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::node::plan::Passing;
+/// How long an address whose rules are [`Need::Urgent`] waits. Most reads end in that time, and busy connections show.
+const MAX_URGENT_WAIT: Duration = Duration::from_millis(500);
+/// How long an address waits while the reads fail. Open vSwitch restarts in less.
+const MAX_FAILING_WAIT: Duration = Duration::from_secs(15);
 
-/// How long a drain's announcer waits for conntrack. A new announcer has few connections to find there, and needs its
-/// rules before it announces. The wait is there for the old announcer, which loses that role within this time.
-const MAX_ANNOUNCERS_WAIT: Duration = Duration::from_millis(500);
+/// What a node is to an address.
+#[derive(Clone, Copy)]
+pub struct Role {
+    pub is_drain: bool,
+    /// Whether the address's traffic is only about to reach the node, which therefore has next to no connections.
+    pub is_newcomer: bool,
+    pub is_announcer: bool,
+}
+
+/// Which loses more connections: waiting for conntrack, or passing packets on without it.
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    /// Until it has its rules, the node resets other nodes' connections.
+    Urgent,
+    /// The address waits, unless that holds up an urgent one.
+    Patient,
+    /// When direct server return is turned on, the announcer has all the connections, and would pass them away.
+    Read,
+}
 
 #[derive(Default)]
 pub struct Waiting {
-    /// The addresses that wait for a read of conntrack, each with when it was first watched.
-    since: BTreeMap<IpAddr, Instant>,
-    /// When [`Self::ready`] may give more although nothing else has changed.
-    pub deadline: Option<Instant>,
+    addresses: BTreeMap<IpAddr, Watched>,
+    /// When an urgent address's wait may end although nothing else has changed.
+    deadline: Option<Instant>,
+}
+
+struct Watched {
+    since: Instant,
+    is_waiting: bool,
+    /// Whether a read has found the address's connections. They stay known if the table is lost and watched afresh.
+    was_read: bool,
+}
+
+impl Watched {
+    fn need(&self, role: Role) -> Need {
+        if self.was_read {
+            return if role.is_announcer { Need::Urgent } else { Need::Patient };
+        }
+        if !role.is_drain {
+            return Need::Read;
+        }
+        if role.is_newcomer { Need::Urgent } else { Need::Patient }
+    }
+
+    fn is_overdue(&self, role: Role, now: Instant) -> bool {
+        self.is_waiting && self.need(role) == Need::Urgent && now >= self.since + MAX_URGENT_WAIT
+    }
 }
 
 impl Waiting {
     pub fn begin(&mut self, newly_watched: Vec<IpAddr>) {
-        let now = Instant::now();
-        self.since.extend(newly_watched.into_iter().map(|address| (address, now)));
+        let since = Instant::now();
+        for address in newly_watched {
+            let was_read = self.addresses.get(&address).is_some_and(|watched| watched.was_read);
+            self.addresses.insert(address, Watched { since, is_waiting: true, was_read });
+        }
     }
 
-    pub fn end_for_read(&mut self, started: Instant) {
-        self.since.retain(|_, &mut since| since > started);
+    pub fn retain(&mut self, is_planned: impl Fn(&IpAddr) -> bool) {
+        self.addresses.retain(|address, _| is_planned(address));
     }
 
     pub fn has(&self, address: IpAddr) -> bool {
-        self.since.contains_key(&address)
+        self.addresses.get(&address).is_some_and(|watched| watched.is_waiting)
     }
 
-    /// The addresses whose rules are to be written now, or `None` if the table must stay as it is.
-    ///
-    /// A table whose contents are not known may be an earlier run's. It goes on working until all of it can be replaced.
-    pub fn ready(
-        &mut self,
-        planned: &BTreeMap<IpAddr, Passing>,
-        are_contents_known: bool,
-        is_announcer: impl Fn(IpAddr) -> bool,
-    ) -> Option<BTreeMap<IpAddr, Passing>> {
-        self.since.retain(|address, _| planned.contains_key(address));
-        let now = Instant::now();
-        let end_of = |address: &IpAddr| Some(*self.since.get(address)? + MAX_ANNOUNCERS_WAIT);
-        self.deadline = planned.keys().filter_map(end_of).filter(|&end| end > now).min();
-        // When direct server return is turned on, the announcer has all the connections, and would pass them away.
-        let is_drain = |address: &IpAddr| matches!(planned[address], Passing::Drain(_));
-        let is_urgent = |address: &&IpAddr| {
-            is_drain(address)
-                && end_of(address).is_none_or(|end| end <= now)
-                && is_announcer(**address)
-        };
-        let urgent: BTreeSet<_> = planned.keys().filter(is_urgent).collect();
-        if are_contents_known {
-            self.since.retain(|address, _| !urgent.contains(address));
-        } else if !self.since.is_empty() {
-            if urgent.is_empty() || !self.since.keys().all(is_drain) {
-                return None;
-            }
-            self.since.clear();
+    pub fn is_empty(&self) -> bool {
+        !self.addresses.values().any(|watched| watched.is_waiting)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    pub fn end_for_read(&mut self, started: Instant) {
+        for watched in self.addresses.values_mut().filter(|watched| watched.since <= started) {
+            watched.is_waiting = false;
+            watched.was_read = true;
         }
-        let mut ready = planned.clone();
-        ready.retain(|&address, _| !self.has(address));
-        Some(ready)
+    }
+
+    /// A conntrack that can never be read is no reason to pass nothing for ever.
+    pub fn end_for_failed_read(&mut self) {
+        for watched in self.addresses.values_mut() {
+            watched.is_waiting &= watched.since.elapsed() < MAX_FAILING_WAIT;
+        }
+    }
+
+    /// Ends the waits of the urgent addresses that have waited long enough.
+    pub fn end_overdue(&mut self, role: impl Fn(IpAddr) -> Role) {
+        let now = self.note_check();
+        for (&address, watched) in &mut self.addresses {
+            if watched.is_waiting && watched.is_overdue(role(address), now) {
+                watched.is_waiting = false;
+            }
+        }
+    }
+
+    /// The same for a table whose contents are not known. It may be an earlier run's, and goes on working until all of
+    /// it can be replaced. So all waits end, or none.
+    pub fn end_all_if_overdue(&mut self, role: impl Fn(IpAddr) -> Role) {
+        let now = self.note_check();
+        let mut is_any_overdue = false;
+        for (&address, watched) in self.addresses.iter().filter(|(_, watched)| watched.is_waiting) {
+            let role = role(address);
+            if watched.need(role) == Need::Read {
+                return;
+            }
+            is_any_overdue |= watched.is_overdue(role, now);
+        }
+        if is_any_overdue {
+            self.addresses.values_mut().for_each(|watched| watched.is_waiting = false);
+        }
+    }
+
+    /// Sets the deadline for the next check, and returns the time of this one.
+    fn note_check(&mut self) -> Instant {
+        let now = Instant::now();
+        let waiting = self.addresses.values().filter(|watched| watched.is_waiting);
+        let ends = waiting.map(|watched| watched.since + MAX_URGENT_WAIT);
+        self.deadline = ends.filter(|&end| end > now).min();
+        now
     }
 }
 
 #[cfg(test)]
 mod tests {
     use itertools::Itertools;
+    use tokio::time::advance;
 
     use super::*;
-    use crate::failover::drains::NextHop;
-    use crate::services::HashOf;
 
-    /// Address 1 has been read for, 2 and 3 are newly draining, and 4 has newly got direct server return.
+    fn address(place: usize) -> IpAddr {
+        [10, 0, 0, place as u8].into()
+    }
+
     #[tokio::test(start_paused = true)]
-    async fn only_a_drains_announcer_does_not_wait_for_its_read() {
-        let address = |number: u8| IpAddr::from([10, 0, 0, number]);
-        let passing = |number| match number {
-            4 => Passing::Direct {
-                ports: Default::default(),
-                hash: HashOf::Client,
-                ring_length: 1,
-                slots: Default::default(),
-            },
-            _ => Passing::Drain(NextHop { address: address(9), ring: Vec::new() }),
-        };
-        // The last address, the announced one, whether the contents are known, the milliseconds waited, and what is ready.
-        for (last, announced, is_known, waited, expected) in [
-            (4, 2, true, 499, Some("1")),
-            (4, 2, true, 500, Some("1 2")),
-            (4, 4, true, 500, Some("1")),
-            (3, 2, false, 499, None),
-            (3, 2, false, 500, Some("1 2 3")),
-            (3, 1, false, 0, Some("1 2 3")),
-            (3, 0, false, 500, None),
-            (4, 2, false, 500, None),
-            (1, 0, false, 0, Some("1")),
+    async fn an_address_waits_for_its_read_unless_that_loses_more() {
+        // Each address's role, whether the table's contents are known, the milliseconds waited, and which still wait.
+        for (roles, is_known, waited, expected) in [
+            (&["drain newcomer", "drain", "direct"][..], true, 499, "0 1 2"),
+            (&["drain newcomer", "drain", "direct"], true, 500, "1 2"),
+            (&["drain announcer", "direct announcer"], true, 9000, "0 1"),
+            (&["direct newcomer"], true, 9000, "0"),
+            (&["drain newcomer", "drain"], false, 499, "0 1"),
+            (&["drain newcomer", "drain"], false, 500, ""),
+            (&["drain announcer", "drain"], false, 9000, "0 1"),
+            (&["drain newcomer", "direct"], false, 9000, "0 1"),
+            // The table was lost while the agent ran.
+            (&["direct announcer read", "drain read"], false, 500, ""),
+            (&["drain announcer read", "direct read"], false, 500, ""),
+            (&["drain newcomer read", "direct read"], false, 9000, "0 1"),
         ] {
-            let planned = (1..=last).map(|number| (address(number), passing(number))).collect();
+            let has = |place: usize, word| roles[place].contains(word);
+            let places = || 0..roles.len();
             let mut waiting = Waiting::default();
-            waiting.begin(vec![address(1)]);
-            let read_started = Instant::now();
-            tokio::time::advance(Duration::from_millis(1)).await;
-            waiting.begin((2..=last).map(address).collect());
-            waiting.end_for_read(read_started);
-            tokio::time::advance(Duration::from_millis(waited)).await;
+            waiting.begin(places().filter(|&place| has(place, "read")).map(address).collect());
+            waiting.end_for_read(Instant::now());
+            waiting.begin(places().map(address).collect());
+            advance(Duration::from_millis(waited)).await;
 
-            let ready = waiting.ready(&planned, is_known, |asked| asked == address(announced));
-            let ready = ready.map(|ready| ready.keys().join(" ").replace("10.0.0.", ""));
-            assert_eq!(ready.as_deref(), expected, "{last} {announced} {is_known} {waited}");
+            let role = |asked| {
+                let place = places().position(|place| address(place) == asked).unwrap();
+                Role {
+                    is_drain: has(place, "drain"),
+                    is_newcomer: has(place, "newcomer"),
+                    is_announcer: has(place, "announcer"),
+                }
+            };
+            if is_known {
+                waiting.end_overdue(role)
+            } else {
+                waiting.end_all_if_overdue(role)
+            }
+            let still_waiting = places().filter(|&place| waiting.has(address(place))).join(" ");
+            assert_eq!(still_waiting, expected, "{roles:?} {is_known} {waited}");
+            assert_eq!(waiting.deadline().is_some(), waited < 500);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_later_read_ends_a_wait_or_reads_that_go_on_failing() {
+        let mut waiting = Waiting::default();
+        waiting.begin(vec![address(0)]);
+        let started = Instant::now();
+        advance(Duration::from_millis(1)).await;
+        waiting.begin(vec![address(1)]);
+        waiting.end_for_read(started);
+        waiting.end_for_failed_read();
+        assert_eq!([0, 1].map(|place| waiting.has(address(place))), [false, true]);
+        advance(MAX_FAILING_WAIT).await;
+        waiting.end_for_failed_read();
+        assert!(waiting.is_empty());
     }
 }

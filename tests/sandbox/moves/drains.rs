@@ -6,9 +6,11 @@ use super::*;
 use crate::controls::run_example;
 use crate::doctor::register_agents;
 use crate::egress::leaves_as;
+use crate::slow_conntrack::SlowConntrack;
 use crate::upstream::{remove, terminate};
 
 const PAGE: &str = include_str!("../../../docs/draining.md");
+const READ_OF_ALL: &str = "-L -p tcp";
 
 #[test]
 fn a_cordon_and_a_changed_selector_reset_no_connection() {
@@ -68,28 +70,43 @@ fn a_rolling_update_of_a_local_service_resets_no_connection() {
 /// A large conntrack table takes seconds to read, and a drain moves one address after the other.
 #[test]
 fn a_node_that_still_reads_conntrack_for_one_address_takes_over_the_next() {
-    const HANGING: &str = "/usr/local/bin/conntrack";
     let (lab, _undo) = (lab(), uncordoning());
     lab.kubectl("cordon n2 n3");
     announce(&lab, web().local(), pods(&["p1a"]));
     lab.apply(all![service("other", "10.96.0.11").handed_over().in_pool("lan")]);
     becomes("n1".to_owned(), || lab.annotation("other", ANNOUNCER));
     let held = Held::to(FIRST);
-    let script = format!(
-        r#"[ "$*" != "-L -p tcp" ] || while [ -e {HANGING} ]; do sleep 0.1; done; exec /usr/sbin/conntrack "$@""#
-    );
-    sh("n2", &format!("printf '%s\\n' '#!/bin/sh' '{script}' >{HANGING}; chmod +x {HANGING}"));
-    let _hanging = Undo("n2", format!("rm {HANGING}"));
+    let conntrack = SlowConntrack::start("n2", READ_OF_ALL);
 
     lab.kubectl("uncordon n2");
     lab.kubectl("cordon n1");
     becomes("n2".to_owned(), || lab.annotation("other", ANNOUNCER));
-    until("n2 to read conntrack", || {
-        try_in("n2", "pgrep -f 'conntrack -L -p tc[p]$'").code == Some(0)
-    });
+    conntrack.wait_for_reads(1);
     lab.apply(pods(&["p2a"]));
     terminate(&lab, "p1a");
     assert_eq!(moved_from(&["n1"]), "n2");
+    assert_eq!(held.lost(), 0);
+}
+
+/// A node that begins to advertise an address by BGP joins its ring like this, and is not its announcer.
+#[test]
+fn a_node_that_joins_a_ring_passes_packets_on_while_it_reads_conntrack() {
+    let (lab, _undo) = (lab(), uncordoning());
+    lab.kubectl("cordon n2 n3");
+    announce(&lab, web(), pods(&["p3a"]));
+    let held = Held::to(FIRST);
+    lab.kubectl("uncordon n2");
+    lab.kubectl("cordon n1");
+    assert_eq!(moved_from(&["n1"]), "n2");
+
+    let _conntrack = SlowConntrack::start("n3", READ_OF_ALL);
+    let ring = lab.annotation("web", DRAINING);
+    let (_, end) = ring.rsplit_once('=').unwrap();
+    lab.kubectl(&format!("annotate --overwrite service web {DRAINING}={ring},n3={end}"));
+    until("n2 to pass packets to n3", || {
+        let targets = sh("n2", "nft list map netdev ovn-nb-agent-passing targets4");
+        targets.contains(&format!(": {} ", Family(false).of("n3")))
+    });
     assert_eq!(held.lost(), 0);
 }
 
