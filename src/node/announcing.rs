@@ -250,20 +250,18 @@ impl<'a> Announcing<'a> {
         let announced_addresses = announced.map(|(&address, _)| address).collect_vec();
         self.agent.metrics.announced.set(announced_addresses.len() as i64);
 
-        let NodeAgent { node, passing, .. } = self.agent;
-        let lacks_rules = |address| {
-            !passing.borrow().contains(&address) && next_hop(node, address, state).is_some()
-        };
-        if self.knowledge.takeovers.update(&announced_addresses, lacks_rules) {
+        let NodeAgent { node, passing, taken_over, .. } = self.agent;
+        let takeovers = &mut self.knowledge.takeovers;
+        let is_draining = |address| next_hop(node, address, state).is_some();
+        if takeovers.update(&announced_addresses, is_draining, &passing.borrow()) {
             self.file.mark_dirty();
         }
-        let awaited = self.knowledge.takeovers.waiting();
-        if *self.agent.awaited.borrow() != awaited {
-            self.agent.awaited.send_replace(awaited.clone());
+        if *taken_over.borrow() != takeovers.taken_over {
+            taken_over.send_replace(takeovers.taken_over.clone());
         }
 
         for (address, duty) in duties {
-            if awaited.contains(&address) {
+            if self.knowledge.takeovers.waits(address) {
                 continue;
             }
             for interface in self.knowledge.interfaces.get(&address).unwrap_or(&default_interface) {

@@ -31,8 +31,8 @@ pub struct NodeAgent<'a> {
     pub withheld: watch::Sender<BTreeSet<IpAddr>>,
     /// The addresses for which the rules that pass packets on have been written, or have failed to be.
     pub passing: watch::Sender<BTreeSet<IpAddr>>,
-    /// The addresses that this node is to take over in a drain, and announces only once they are in `passing`.
-    pub awaited: watch::Sender<BTreeSet<IpAddr>>,
+    /// The addresses that have come to this node in a drain. It announces them once they are in `passing`.
+    pub taken_over: watch::Sender<BTreeSet<IpAddr>>,
     pub probe: Probe,
     errors: RefCell<Deduper<&'static str, String>>,
 }
@@ -56,7 +56,7 @@ impl<'a> NodeAgent<'a> {
             nb_works: Cell::new(true),
             withheld: watch::Sender::default(),
             passing: watch::Sender::default(),
-            awaited: watch::Sender::default(),
+            taken_over: watch::Sender::default(),
             probe: Probe::serve(probe_port).await?,
             errors: RefCell::default(),
         })

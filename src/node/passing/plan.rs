@@ -58,6 +58,11 @@ impl Plan {
         self.direct_by_service != former
     }
 
+    /// The addresses with direct server return. Before the first update, they are those of the earlier run.
+    pub fn direct_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.direct_by_service.values().flatten().map(|&(address, _)| address)
+    }
+
     /// Whether this node has joined the ring of an address that was already draining. The others soon pass packets to it.
     pub fn has_joined(&self, address: IpAddr) -> bool {
         self.drained_by_others.contains(&address)

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,7 +14,7 @@ use super::plan::Plan;
 use super::tracking::Tracking;
 use super::waiting::{Role, Waiting};
 use crate::cluster::{Changed, Node};
-use crate::failover::election::is_announcer;
+use crate::failover::election::announcers_of;
 use crate::node::nft::PassingTable;
 use crate::node::plan::Passing;
 use crate::node::state_file::StateFile;
@@ -55,7 +56,8 @@ pub async fn run(
         tracking: Tracking::new(ovs),
         waiting: Waiting::default(),
     };
-    let mut awaited = agent.awaited.subscribe();
+    let mut taken_over = agent.taken_over.subscribe();
+    passer.waiting.recall(passer.plan.direct_addresses());
     let mut retry = RETRY;
     // A change of the nodes makes every Service dirty, and the saved slots may be old.
     let mut changed = Changed::default();
@@ -79,11 +81,11 @@ pub async fn run(
                 () = subscription.wait() => changed = subscription.take(),
                 () = sleep_until_some(wake_at) => break,
                 () = passer.table.wait_for_damage(agent.metrics) => break,
-                Ok(()) = awaited.changed() => break,
+                Ok(()) = taken_over.changed() => break,
                 outcome = passer.tracking.finish_read() => {
                     match outcome {
                         Ok(started) => passer.waiting.end_for_read(started),
-                        Err(_) => passer.waiting.end_for_failed_read(),
+                        Err(_) => passer.waiting.end_for_failed_read(|address| role_for(address, &passer.plan, agent)),
                     }
                     agent.log("tracking", outcome.context("cannot list this node's connections").err());
                     break;
@@ -133,12 +135,7 @@ impl Passer<'_> {
         self.waiting.begin(new);
         self.tracking.start_read_if_due(addresses.keys().copied());
 
-        let NodeAgent { node, informer, awaited, .. } = self.agent;
-        let role = |address| Role {
-            is_drain: matches!(addresses[&address], Passing::Drain(_)),
-            is_newcomer: self.plan.has_joined(address) || awaited.borrow().contains(&address),
-            is_announcer: is_announcer(node, address, &informer.state()),
-        };
+        let role = |address| role_for(address, &self.plan, self.agent);
         if self.table.has_contents() {
             self.waiting.end_overdue(role);
         } else {
@@ -161,5 +158,19 @@ impl Passer<'_> {
         if *self.agent.passing.borrow() != done {
             self.agent.passing.send_replace(done);
         }
+    }
+}
+
+fn role_for(address: IpAddr, plan: &Plan, agent: &NodeAgent) -> Role {
+    let state = agent.informer.state();
+    let announcer = announcers_of(address, &state).map(|(nodes, _)| nodes[0]);
+    // With no announcer, the address is advertised by BGP, and the router shuffles its flows among all the nodes.
+    let gets_foreign_packets = announcer.is_none()
+        || plan.has_joined(address)
+        || agent.taken_over.borrow().contains(&address);
+    Role {
+        is_drain: matches!(plan.addresses[&address], Passing::Drain(_)),
+        gets_foreign_packets,
+        is_announcer: announcer == Some(agent.node),
     }
 }

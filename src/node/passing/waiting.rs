@@ -11,15 +11,15 @@ use tokio::time::Instant;
 
 /// How long an address whose rules are [`Need::Urgent`] waits. Most reads end in that time, and busy connections show.
 const MAX_URGENT_WAIT: Duration = Duration::from_millis(500);
-/// How long an address waits while the reads fail. Open vSwitch restarts in less.
+/// How long an address that [needs its read](Need::Read) waits while the reads fail. Open vSwitch restarts in less.
 const MAX_FAILING_WAIT: Duration = Duration::from_secs(15);
 
 /// What a node is to an address.
 #[derive(Clone, Copy)]
 pub struct Role {
     pub is_drain: bool,
-    /// Whether the address's traffic is only about to reach the node, which therefore has next to no connections.
-    pub is_newcomer: bool,
+    /// Whether a drain brings other nodes' packets to this node. It brings none to the old announcer.
+    pub gets_foreign_packets: bool,
     pub is_announcer: bool,
 }
 
@@ -51,12 +51,13 @@ struct Watched {
 impl Watched {
     fn need(&self, role: Role) -> Need {
         if self.was_read {
-            return if role.is_announcer { Need::Urgent } else { Need::Patient };
+            let is_urgent = role.is_announcer || (role.is_drain && role.gets_foreign_packets);
+            return if is_urgent { Need::Urgent } else { Need::Patient };
         }
         if !role.is_drain {
             return Need::Read;
         }
-        if role.is_newcomer { Need::Urgent } else { Need::Patient }
+        if role.gets_foreign_packets { Need::Urgent } else { Need::Patient }
     }
 
     fn is_overdue(&self, role: Role, now: Instant) -> bool {
@@ -65,6 +66,14 @@ impl Watched {
 }
 
 impl Waiting {
+    /// Takes these addresses for read, since the earlier run's table has their connections.
+    pub fn recall(&mut self, addresses: impl Iterator<Item = IpAddr>) {
+        for address in addresses {
+            let watched = Watched { since: Instant::now(), is_waiting: false, was_read: true };
+            self.addresses.insert(address, watched);
+        }
+    }
+
     pub fn begin(&mut self, newly_watched: Vec<IpAddr>) {
         let since = Instant::now();
         for address in newly_watched {
@@ -96,10 +105,13 @@ impl Waiting {
         }
     }
 
-    /// A conntrack that can never be read is no reason to pass nothing for ever.
-    pub fn end_for_failed_read(&mut self) {
-        for watched in self.addresses.values_mut() {
-            watched.is_waiting &= watched.since.elapsed() < MAX_FAILING_WAIT;
+    /// A conntrack that cannot be read is no reason to pass nothing. In a drain, a packet of a connection that was missed
+    /// goes round its ring and comes back.
+    pub fn end_for_failed_read(&mut self, role: impl Fn(IpAddr) -> Role) {
+        for (&address, watched) in &mut self.addresses {
+            watched.is_waiting = watched.is_waiting
+                && watched.need(role(address)) == Need::Read
+                && watched.since.elapsed() < MAX_FAILING_WAIT;
         }
     }
 
@@ -155,24 +167,24 @@ mod tests {
     async fn an_address_waits_for_its_read_unless_that_loses_more() {
         // Each address's role, whether the table's contents are known, the milliseconds waited, and which still wait.
         for (roles, is_known, waited, expected) in [
-            (&["drain newcomer", "drain", "direct"][..], true, 499, "0 1 2"),
-            (&["drain newcomer", "drain", "direct"], true, 500, "1 2"),
+            (&["drain foreign", "drain", "direct"][..], true, 499, "0 1 2"),
+            (&["drain foreign", "drain", "direct"], true, 500, "1 2"),
             (&["drain announcer", "direct announcer"], true, 9000, "0 1"),
-            (&["direct newcomer"], true, 9000, "0"),
-            (&["drain newcomer", "drain"], false, 499, "0 1"),
-            (&["drain newcomer", "drain"], false, 500, ""),
+            (&["direct foreign"], true, 9000, "0"),
+            (&["drain foreign", "drain"], false, 499, "0 1"),
+            (&["drain foreign", "drain"], false, 500, ""),
             (&["drain announcer", "drain"], false, 9000, "0 1"),
-            (&["drain newcomer", "direct"], false, 9000, "0 1"),
-            // The table was lost while the agent ran.
+            (&["drain foreign", "direct"], false, 9000, "0 1"),
+            // The table was lost, or the agent has restarted.
+            (&["drain foreign", "direct read"], false, 500, ""),
             (&["direct announcer read", "drain read"], false, 500, ""),
             (&["drain announcer read", "direct read"], false, 500, ""),
-            (&["drain newcomer read", "direct read"], false, 9000, "0 1"),
+            (&["drain read", "direct read"], false, 9000, "0 1"),
         ] {
             let has = |place: usize, word| roles[place].contains(word);
             let places = || 0..roles.len();
             let mut waiting = Waiting::default();
-            waiting.begin(places().filter(|&place| has(place, "read")).map(address).collect());
-            waiting.end_for_read(Instant::now());
+            waiting.recall(places().filter(|&place| has(place, "read")).map(address));
             waiting.begin(places().map(address).collect());
             advance(Duration::from_millis(waited)).await;
 
@@ -180,7 +192,7 @@ mod tests {
                 let place = places().position(|place| address(place) == asked).unwrap();
                 Role {
                     is_drain: has(place, "drain"),
-                    is_newcomer: has(place, "newcomer"),
+                    gets_foreign_packets: has(place, "foreign"),
                     is_announcer: has(place, "announcer"),
                 }
             };
@@ -196,17 +208,23 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn only_a_later_read_ends_a_wait_or_reads_that_go_on_failing() {
+    async fn new_direct_server_return_waits_for_a_later_read_even_if_some_fail() {
+        let role = |asked| Role {
+            is_drain: asked == address(2),
+            gets_foreign_packets: false,
+            is_announcer: true,
+        };
         let mut waiting = Waiting::default();
         waiting.begin(vec![address(0)]);
         let started = Instant::now();
         advance(Duration::from_millis(1)).await;
-        waiting.begin(vec![address(1)]);
+        waiting.begin(vec![address(1), address(2)]);
         waiting.end_for_read(started);
-        waiting.end_for_failed_read();
-        assert_eq!([0, 1].map(|place| waiting.has(address(place))), [false, true]);
+        assert_eq!([0, 1, 2].map(|place| waiting.has(address(place))), [false, true, true]);
+        waiting.end_for_failed_read(role);
+        assert_eq!([1, 2].map(|place| waiting.has(address(place))), [true, false]);
         advance(MAX_FAILING_WAIT).await;
-        waiting.end_for_failed_read();
+        waiting.end_for_failed_read(role);
         assert!(waiting.is_empty());
     }
 }
