@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::lab::*;
 use crate::matrix::{Network, compare_with_ovnkube, without_ovnkube};
 use crate::support::*;
+use crate::traffic::sums_for;
 use crate::upstream::{Way, served_by, unserved};
 
 const RECORDING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/networks");
@@ -292,4 +293,48 @@ fn a_connected_network_reaches_the_cluster_ips_until_it_is_disconnected() {
     served_by("tcp", &from_pod("r1a"), &["r2b"]);
     lab.apply(all![connect]);
     served_by("tcp", &from_pod("g1a"), &["r2b"]);
+}
+
+#[test]
+#[ignore = "needs ovnkube"]
+fn each_connection_is_counted_once_for_its_own_networks_service() {
+    const EACH: usize = 3;
+    let lab = Lab::new();
+    until("the series of earlier tests to end", || {
+        !on_nodes("curl -sf 127.0.0.1:9480/metrics").concat().contains("service_name=")
+    });
+    create(&lab, Object::handed_over);
+    // Each of the six Services has two endpoints in each family.
+    let endpoints = "get endpointslices -A -l k8s.ovn.org/service-name -o jsonpath='{.items[*].endpoints[*].addresses[0]}'";
+    becomes(24, || lab.kubectl(endpoints).split_whitespace().count());
+    for_all(&zones(), |zone| until("check", || try_in(zone, "ovn-nb-agent check").code == Some(0)));
+    lab.sync();
+    for (namespace, pod, name, n) in [
+        ("red", "r1a", "cluster", 201),
+        ("red", "r1a", "external", 202),
+        ("blue", "b1a", "cluster", 211),
+        ("blue", "b1a", "external", 212),
+    ] {
+        let ingress = format!("198.51.100.{n} 2001:db8:f::{n}");
+        lab.route(&ingress, "n1");
+        let ways = [
+            Way { client: pod, addresses: format!("10.96.0.{n} fd96::{n}"), port: 80 },
+            Way { client: "outside", addresses: ingress, port: 80 },
+            Way::node_port("n1").at_port(30_000 + n),
+        ];
+        let mut made = 0;
+        for (way, family) in iproduct!(&ways, FAMILIES) {
+            let servers = way.servers("tcp", family, EACH);
+            assert!(servers.iter().all(|server| server.ends_with('b')), "{way:?}: {servers:?}");
+            made += EACH as u64;
+            let total = |metric, label| sums_for(namespace, name, metric, label).values().sum();
+            becomes((way.target(family), made), || {
+                (way.target(family), total("connections", "port"))
+            });
+            // The later Services may have the first one's backends, which then cannot be told apart.
+            if n == 201 {
+                becomes(made, || total("backend_connections", "backend"));
+            }
+        }
+    }
 }

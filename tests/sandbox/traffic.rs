@@ -16,10 +16,14 @@ const README: &str = include_str!("../../README.md");
 
 static NEXT_PORT: AtomicU16 = AtomicU16::new(10_000);
 
-/// The sums over all nodes of one metric of the Service `web`, by the value of a label.
 fn sums(metric: &str, label: &str) -> BTreeMap<String, u64> {
+    sums_for("default", "web", metric, label)
+}
+
+/// The sums over all nodes of one metric of a Service, by the value of a label.
+pub fn sums_for(namespace: &str, name: &str, metric: &str, label: &str) -> BTreeMap<String, u64> {
     let start = format!(
-        "ovn_nb_agent_service_{metric}_total{{service_namespace=\"default\",service_name=\"web\""
+        "ovn_nb_agent_service_{metric}_total{{service_namespace=\"{namespace}\",service_name=\"{name}\""
     );
     let mut sums = BTreeMap::new();
     for line in on_nodes("curl -sf 127.0.0.1:9480/metrics").join("\n").lines() {
