@@ -33,7 +33,11 @@ test_form() (
     networks) usual=networks:: && export SANDBOX_DATAPATH=kernel SANDBOX_NETWORKS=on PATIENCE=900 ;;
     kernel) usual="matrix::a_service restrictions::sctp on_the_kernel upstream::changes::a_udp" && export SANDBOX_DATAPATH=kernel PATIENCE=900 ;;
     # Guests have no cluster key, and so eject no node.
-    moves) usual=moves:: tests+=(--skip metallb:: --skip piled) && export SANDBOX_DATAPATH=kernel SANDBOX_GUESTS="1 2 3" PATIENCE=900 CONNECTIONS=${CONNECTIONS:-300} ;;
+    moves)
+      usual="moves:: health::a_connection traffic::a_local traffic::the_counts traffic::the_packets"
+      tests+=(--skip metallb:: --skip piled)
+      export SANDBOX_DATAPATH=kernel SANDBOX_GUESTS="1 2 3" PATIENCE=900 CONNECTIONS=${CONNECTIONS:-300}
+      ;;
     kubelet) usual=chart:: && export SANDBOX_DATAPATH=kernel SANDBOX_KUBELET=on PATIENCE=900 ;;
     egress-ip) usual=egress tests+=(--skip metallb::) && export SANDBOX_EGRESS_IP=on ;;
     # The hosts' own IPv6 does not get out in this form, with or without the agent, so egress cannot.
