@@ -272,9 +272,6 @@ impl Config {
     }
 
     pub fn open_vswitch(&self) -> OpenVswitch {
-        OpenVswitch {
-            database: self.ovs_db.clone(),
-            integration_bridge: self.integration_bridge.clone(),
-        }
+        OpenVswitch::new(self.ovs_db.clone(), self.integration_bridge.clone())
     }
 }

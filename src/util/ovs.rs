@@ -1,12 +1,14 @@
 //! How to reach a node's Open vSwitch.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
+use tokio::sync::OnceCell;
 
 use super::command::run;
 
@@ -20,9 +22,24 @@ pub struct OpenVswitch {
     /// The remote of its database, if that is not where `ovs-vsctl` looks by itself.
     pub database: Option<String>,
     pub integration_bridge: String,
+    is_userspace: Arc<OnceCell<bool>>,
 }
 
 impl OpenVswitch {
+    pub fn new(database: Option<String>, integration_bridge: String) -> Self {
+        Self { database, integration_bridge, is_userspace: Arc::default() }
+    }
+
+    /// A node keeps its kind of datapath, so the database is asked only until it has answered.
+    pub async fn has_userspace_datapath(&self) -> anyhow::Result<bool> {
+        let ask = async || {
+            let kind =
+                self.vsctl(&["get", "Bridge", &self.integration_bridge, "datapath_type"]).await?;
+            Ok(kind.trim() == "netdev")
+        };
+        self.is_userspace.get_or_try_init(ask).await.copied()
+    }
+
     /// The folder of its sockets and pidfiles.
     pub fn folder(&self) -> PathBuf {
         let socket = self.database.as_deref().and_then(|remote| remote.strip_prefix("unix:"));

@@ -73,7 +73,7 @@ pub async fn for_each_tcp_connection(
     mut take: impl FnMut(TcpConnection),
 ) -> anyhow::Result<()> {
     let mut take_line = |line: &str| TcpConnection::parse(line).into_iter().for_each(&mut take);
-    if has_userspace_datapath(ovs).await? {
+    if ovs.has_userspace_datapath().await? {
         for_each_in_userspace(ovs, &mut take_line).await?;
     }
     for_each_line("conntrack", &["-L", "-p", "tcp"], take_line).await
@@ -81,15 +81,10 @@ pub async fn for_each_tcp_connection(
 
 /// Goes through the entries of the table that OVN uses.
 pub async fn for_each_in_datapath(ovs: &OpenVswitch, take: impl FnMut(&str)) -> anyhow::Result<()> {
-    if has_userspace_datapath(ovs).await? {
+    if ovs.has_userspace_datapath().await? {
         return for_each_in_userspace(ovs, take).await;
     }
     for_each_line("conntrack", &["-L"], take).await
-}
-
-pub(super) async fn has_userspace_datapath(ovs: &OpenVswitch) -> anyhow::Result<bool> {
-    let datapath = ovs.vsctl(&["get", "Bridge", &ovs.integration_bridge, "datapath_type"]).await?;
-    Ok(datapath.trim() == "netdev")
 }
 
 pub(super) async fn for_each_in_userspace(

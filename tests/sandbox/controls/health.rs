@@ -120,7 +120,7 @@ fn a_connection_that_is_answered_while_conntrack_is_read_is_kept() {
     let is_waiting = "ss -Htno state syn-sent dport = 80 | grep -v ',0)'";
     until("a repeated SYN", || try_in("outside", is_waiting).code == Some(0));
 
-    let conntrack = SlowConntrack::start("n1", "-L -p tcp --state SYN_SENT");
+    let conntrack = SlowConntrack::start("n1", "-L -p tcp --state SYN_SENT -u UNREPLIED");
     lab.apply(slices("web", &["p2a"], 8080));
     conntrack.wait_for_reads(1);
     drop(overloaded);
