@@ -114,7 +114,7 @@ fn main() -> anyhow::Result<()> {
         ["arp", interface, ref addresses @ ..] => {
             resolve(
                 interface,
-                &addresses.iter().map(|it| it.parse()).collect::<Result<Vec<_>, _>>()?,
+                &addresses.iter().map(|address| address.parse()).collect::<Result<Vec<_>, _>>()?,
             )?;
         }
         _ => bail!("usage: peer serve|ask|flows|batch|stream|time|hold|deaf|arp …"),
@@ -188,8 +188,9 @@ fn resolve(interface: &str, addresses: &[IpAddr]) -> anyhow::Result<()> {
                 answers.extend(answer_in(&frame));
             }
         }
-        let nodes =
-            |&address| answers.iter().filter(|it| it.0 == address).map(|it| &it.1).join(" ");
+        let nodes = |&address| {
+            answers.iter().filter(|answer| answer.0 == address).map(|answer| &answer.1).join(" ")
+        };
         println!("{}", start.into_iter().chain(addresses.iter().map(nodes)).join(","));
         if input.is_finished() {
             return Ok(());
@@ -243,21 +244,22 @@ fn answer_in(frame: &[u8; 96]) -> Option<(IpAddr, String)> {
 /// connection, and SOURCES has an address of each family to connect from.
 fn stream(targets: &[SocketAddr]) {
     let input = thread::spawn(wait_for_stdin);
-    let time =
-        |name| std::env::var(name).ok().map(|it| Duration::from_millis(it.parse().expect(name)));
+    let time = |name| {
+        std::env::var(name).ok().map(|text| Duration::from_millis(text.parse().expect(name)))
+    };
     let (pace, timeout) =
         (time("PACE_MS").unwrap_or(STREAM_PACE), time("TIMEOUT_MS").unwrap_or(TIMEOUT));
     let sources = std::env::var("SOURCES").unwrap_or_default();
     let sources: Vec<IpAddr> =
-        sources.split_whitespace().map(|it| it.parse().expect("SOURCES")).collect();
+        sources.split_whitespace().map(|source| source.parse().expect("SOURCES")).collect();
     thread::scope(|scope| {
         while !input.is_finished() {
             let stamp = stamp();
             let start = |&target: &SocketAddr| {
                 let source = sources
                     .iter()
-                    .find(|it| it.is_ipv4() == target.is_ipv4())
-                    .map(|&it| (it, 0).into());
+                    .find(|source| source.is_ipv4() == target.is_ipv4())
+                    .map(|&source| (source, 0).into());
                 scope.spawn(move || ask(TCP, target, source, timeout))
             };
             let round: Vec<_> = targets.iter().map(start).collect();
@@ -368,8 +370,8 @@ fn serve(name: &str) -> anyhow::Result<()> {
         // Only a guest's kernel has SCTP. A socket for all addresses would offer them all to its
         // peers, which NAT does not survive.
         for address in nix::ifaddrs::getifaddrs()?.filter_map(|link| link.address) {
-            let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
-            let own = v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()));
+            let v4 = address.as_sockaddr_in().map(|socket| IpAddr::from(socket.ip()));
+            let own = v4.or(address.as_sockaddr_in6().map(|socket| socket.ip().into()));
             own.map(|own| {
                 scope.spawn(move || serve_streams(name, Protocol::SCTP, (own, port).into()))
             });

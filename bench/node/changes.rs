@@ -87,7 +87,7 @@ impl Series<'_> {
     }
 
     pub fn end(&self) {
-        [self.service(0), self.slice(0)].into_iter().for_each(|it| self.api.delete(it));
+        [self.service(0), self.slice(0)].into_iter().for_each(|object| self.api.delete(object));
         self.proxy.settle();
     }
 }

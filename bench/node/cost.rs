@@ -20,11 +20,11 @@ const MEASURES: [&str; 4] =
 type Usage = BTreeMap<String, [f64; 4]>;
 
 fn usage(proxy: &Proxy) -> Usage {
-    let cpu = || proxy.processes.iter().map(|(_, it)| it.cpu_seconds()).collect_vec();
+    let cpu = || proxy.processes.iter().map(|(_, process)| process.cpu_seconds()).collect_vec();
     let started = cpu();
     std::thread::sleep(REST);
     let rested = cpu();
-    let peaks = proxy.processes.iter().map(|(_, it)| it.megabytes("VmHWM")).collect_vec();
+    let peaks = proxy.processes.iter().map(|(_, process)| process.megabytes("VmHWM")).collect_vec();
     // The servers give memory back when they compact, which they would do within half an hour.
     host::control("compact_databases");
     let of = |(at, (name, process)): (usize, &(&str, Process))| {
@@ -52,7 +52,7 @@ fn net_usage(proxy: &Proxy) -> Usage {
     let baseline: Usage = serde_json::from_str(&baseline).unwrap();
     let mut usage = usage(proxy);
     for (name, before) in &baseline {
-        usage.get_mut(name).unwrap().iter_mut().zip(before).for_each(|(it, less)| *it -= less);
+        usage.get_mut(name).unwrap().iter_mut().zip(before).for_each(|(used, less)| *used -= less);
     }
     usage
 }
@@ -69,8 +69,8 @@ pub fn report_cold_starts(kind: Kind, services: usize) -> Proxy {
         let proxy = Proxy::start_cold(kind);
         let mut least_rows = services;
         if kind == Kind::Agent(on_demand::FLAGS) {
-            on_demand::use_services(&proxy, services, on_demand::USUAL_PERCENT);
-            least_rows = services * on_demand::USUAL_PERCENT / 100;
+            on_demand::use_services(&proxy, services, on_demand::DEFAULT_PERCENT);
+            least_rows = services * on_demand::DEFAULT_PERCENT / 100;
         }
         let usage = net_usage(&proxy);
         let rows = host::load_balancers();
@@ -89,9 +89,9 @@ pub fn report_cold_starts(kind: Kind, services: usize) -> Proxy {
 fn report_usages(usages: &[Usage]) {
     for (at, measure) in MEASURES.iter().enumerate() {
         for name in usages[0].keys() {
-            report(&format!("{measure}: {name}"), usages.iter().map(|it| it[name][at]));
+            report(&format!("{measure}: {name}"), usages.iter().map(|usage| usage[name][at]));
         }
-        let whole = usages.iter().map(|usage| usage.values().map(|it| it[at]).sum());
+        let whole = usages.iter().map(|usage| usage.values().map(|figures| figures[at]).sum());
         report(&format!("{measure}: in all"), whole);
     }
 }

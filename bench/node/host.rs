@@ -28,7 +28,7 @@ pub fn api() -> Api {
 }
 
 pub fn has_ovnkube() -> bool {
-    std::env::var("SANDBOX_NETWORK").is_ok_and(|it| it == "ovnkube")
+    std::env::var("SANDBOX_NETWORK").is_ok_and(|network| network == "ovnkube")
 }
 
 pub fn output(line: &str) -> String {
@@ -60,7 +60,8 @@ pub fn wait_for_routes(nodes: usize) {
 /// Returns the start of the first span in which they used under 5% of a core together.
 /// ovs-vswitchd does not count, since the userspace datapath never rests.
 pub fn wait_until_quiet(processes: &Processes, span: Duration) -> Instant {
-    let counted = || processes.iter().filter(|(name, _)| *name != VSWITCHD).map(|(_, it)| it);
+    let counted =
+        || processes.iter().filter(|(name, _)| *name != VSWITCHD).map(|(_, process)| process);
     let used = || counted().map(Process::cpu_seconds).sum::<f64>();
     loop {
         let (start, before) = (Instant::now(), used());
@@ -84,5 +85,5 @@ pub fn received_bytes() -> u64 {
 /// Tells northd and ovn-controller the same.
 pub fn engines(words: &str) -> [(&'static str, String); 2] {
     ["ovn-northd", "ovn-controller"]
-        .map(|it| (it, output(&format!("ovn-appctl -t {it} inc-engine/{words}"))))
+        .map(|daemon| (daemon, output(&format!("ovn-appctl -t {daemon} inc-engine/{words}"))))
 }

@@ -92,13 +92,14 @@ impl Observers {
         stream.stdin.take();
         let packet = starts.flatten().fold(first, f64::min) - clock.as_secs_f64() * 1e3;
         stream.wait().unwrap();
-        let [watch, nb, sb] = self.first_news().map(|it| Some((it? - sent).as_secs_f64() * 1e3));
+        let [watch, nb, sb] =
+            self.first_news().map(|heard| Some((heard? - sent).as_secs_f64() * 1e3));
         [watch, nb, sb, Some(packet)]
     }
 
     /// When each observer first heard something since the last call.
     fn first_news(&self) -> [Option<Instant>; 3] {
-        let [nb, sb] = self.databases.each_ref().map(|it| it.waiting().min());
+        let [nb, sb] = self.databases.each_ref().map(|database| database.waiting().min());
         [self.watched.try_iter().min(), nb, sb]
     }
 }

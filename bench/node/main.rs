@@ -54,7 +54,7 @@ const STEPS: [(&str, Step); 14] = [
 fn main() {
     let (api, chosen) = (host::api(), Vec::from_iter(std::env::args().skip(1)));
     for (name, step) in STEPS {
-        if chosen.is_empty() || chosen.iter().any(|it| it == name) {
+        if chosen.is_empty() || chosen.iter().any(|step| step == name) {
             println!("\n{name}");
             step(&api);
         }
@@ -109,7 +109,7 @@ fn hand_back(api: &Api, is_chosen: impl Fn(usize) -> bool) {
         let list = api.request("GET", &format!("{path}?labelSelector={PROXY_LABEL}"), &Value::Null);
         let list = list.unwrap();
         let names = list["items"].as_array().unwrap().iter();
-        let names = names.map(|it| it["metadata"]["name"].as_str().unwrap());
+        let names = names.map(|item| item["metadata"]["name"].as_str().unwrap());
         let chosen = names.filter(|name| workload::number_of(name).is_some_and(&is_chosen));
         let send =
             async |name| drop(api.send("PATCH", &format!("{path}/{name}"), patch).await.unwrap());

@@ -13,7 +13,7 @@ use crate::{NODES, SERVICES, cost, host};
 
 /// No Service is evicted while it is measured.
 pub const FLAGS: &[&str] = &["--programming=on-demand", "--eviction-interval=24h"];
-pub const USUAL_PERCENT: usize = 2;
+pub const DEFAULT_PERCENT: usize = 2;
 
 /// A round has so few cold connections that the share of warm Services stays near the usual one.
 const ROUND: usize = 200;
@@ -71,7 +71,7 @@ pub fn report_tenfold() {
 /// A pod connects to cold Services, one after the other.
 pub fn report_cold_connections(api: &Api) {
     let mut proxy = Proxy::start_cold(Kind::Agent(FLAGS));
-    use_services(&proxy, SERVICES, USUAL_PERCENT);
+    use_services(&proxy, SERVICES, DEFAULT_PERCENT);
     let objects = (1..=ROUND).flat_map(|number| {
         let name = format!("{NAMESPACE}/cold{number}");
         [service(&name, &format!("10.96.220.{number}")), slice(&name, &[OUTSIDE])]

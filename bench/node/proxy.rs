@@ -54,7 +54,7 @@ impl Proxy {
             host::control("resume_network");
             processes = host::daemons();
         }
-        processes.extend(daemon.iter().map(|it| (kind.name(), it.process())));
+        processes.extend(daemon.iter().map(|daemon| (kind.name(), daemon.process())));
         match kind {
             Kind::Agent(_) => until("the agent", || answer(AGENT_PORT, "readyz").is_some()),
             Kind::KubeProxy => until("kube-proxy", || has_synced(daemon.as_ref().unwrap())),
@@ -104,7 +104,9 @@ impl Proxy {
     /// One of the agent's counters.
     pub fn metric(&self, name: &str) -> Option<f64> {
         let start = format!("ovn_nb_agent_{name} ");
-        answer(AGENT_PORT, "metrics")?.lines().find_map(|it| it.strip_prefix(&start)?.parse().ok())
+        answer(AGENT_PORT, "metrics")?
+            .lines()
+            .find_map(|line| line.strip_prefix(&start)?.parse().ok())
     }
 }
 
@@ -140,8 +142,9 @@ fn kube_proxy() -> Daemon {
 
 fn has_synced(kube_proxy: &Daemon) -> bool {
     let log = kube_proxy.log();
-    let has =
-        |family| log.lines().any(|it| it.contains("ProxyRules complete") && it.contains(family));
+    let has = |family| {
+        log.lines().any(|line| line.contains("ProxyRules complete") && line.contains(family))
+    };
     has("IPv4") && has("IPv6")
 }
 

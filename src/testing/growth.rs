@@ -38,7 +38,7 @@ fn seconds(objects: Vec<Value>) -> f64 {
         black_box(elect(Request::all(state, &egress, settings), state, &Default::default()));
         black_box(
             Bgp::new(state, settings, &egress, &Default::default(), |_| Vec::new())
-                .map(|mut it| configurations(&mut it)),
+                .map(|mut cluster| configurations(&mut cluster)),
         );
         start.elapsed().as_secs_f64()
     };
@@ -70,11 +70,15 @@ fn benchmark_growth() {
         ("endpoints", |n| {
             all![
                 web().node_port(30080).local(),
-                slice("web", &addresses(n).iter().map(|it| format!("{it} n1")).collect_vec())
+                slice(
+                    "web",
+                    &addresses(n).iter().map(|address| format!("{address} n1")).collect_vec()
+                )
             ]
         }),
         ("ranges of a pool, each with a user", |n| {
-            let ranges = addresses(n).iter().map(|it| format!("{it}-{it}")).collect_vec();
+            let ranges =
+                addresses(n).iter().map(|address| format!("{address}-{address}")).collect_vec();
             all![
                 pool("p", &ranges.iter().map(String::as_str).collect_vec()),
                 many(n, |n| all![numbered(n).in_pool("p")])

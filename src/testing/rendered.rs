@@ -71,18 +71,19 @@ impl Rendered {
         let Derived { topology, groups, .. } = &self.derived;
         let (node, socket) = (topology.position(node).unwrap(), vip.parse::<SocketAddr>().unwrap());
         let family = crate::util::net::Family::of(socket.ip());
-        let index =
-            topology.nodes[node].node_port_addresses_of(family).position(|it| it == socket.ip());
+        let index = topology.nodes[node]
+            .node_port_addresses_of(family)
+            .position(|address| address == socket.ip());
         let template =
             index.map(|index| format!("^{}:{}", address_variable(family, index), socket.port()));
         let is_here = |row| {
             topology.datapath(node, side) == Some(row)
-                || groups.get(row).is_some_and(|it| it.datapaths.has(node, side))
+                || groups.get(row).is_some_and(|group| group.datapaths.has(node, side))
         };
         let rows = self.rows.values().flat_map(|wanted| &wanted.load_balancers);
         let here = rows
-            .filter(|it| it.to.iter().any(|slot| is_here(slot.row)))
-            .map(|it| &it.row)
+            .filter(|placement| placement.to.iter().any(|slot| is_here(slot.row)))
+            .map(|placement| &placement.row)
             .collect_vec();
         let with = |keys: &[Option<String>]| {
             let rows = here.iter().cartesian_product(keys.iter().flatten());

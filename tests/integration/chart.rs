@@ -169,7 +169,7 @@ fn the_alerts_and_the_dashboard_use_only_metrics_that_exist() {
     world.kube.put_all(all![pool("p", &["192.0.2.0/24"]), service("web", "10.96.0.11")]);
     let agent = world.agent(&[]);
     let rendered = render("--set alerts.enabled=true,dashboard.enabled=true").ok();
-    let words = rendered.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+    let words = rendered.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
     let used: Vec<_> = words.filter(|word| word.starts_with("ovn_nb_agent_")).collect();
     assert!(used.len() > 20);
     becomes(Vec::<&&str>::new(), || {

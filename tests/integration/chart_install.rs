@@ -44,7 +44,9 @@ fn leftovers(kube: &Kube) -> String {
     let kinds = "daemonsets,deployments,configmaps,secrets,serviceaccounts,clusterroles,roles";
     let all = kube.kubectl(&format!("get {kinds} -n {NAMESPACE} -o name"), "").ok();
     // Helm leaves the rights of a hook that has timed out.
-    all.lines().filter(|it| it.contains("ovn-nb-agent") && !it.ends_with("-uninstall")).collect()
+    all.lines()
+        .filter(|line| line.contains("ovn-nb-agent") && !line.ends_with("-uninstall"))
+        .collect()
 }
 
 #[test]

@@ -97,14 +97,15 @@ fn the_files_of_a_module_form_no_cycle() {
     let modules = modules();
     // The child of a folder that has or re-exports a name.
     let child = |folder: &[String], name: &str| {
-        let exports = modules.get(folder)?.split(';').filter_map(|it| it.split_once("use "));
+        let exports =
+            modules.get(folder)?.split(';').filter_map(|statement| statement.split_once("use "));
         let own = [folder, &[name.to_owned()]].concat();
         if modules.contains_key(&own) {
             return Some(own);
         }
         let exported = exports
-            .map(|(_, path)| words(path).filter(|&it| it != "self").collect_vec())
-            .find(|it| it.contains(&name));
+            .map(|(_, path)| words(path).filter(|&word| word != "self").collect_vec())
+            .find(|names| names.contains(&name));
         let path = [folder, &[exported?[0].to_owned()]].concat();
         modules.contains_key(&path).then_some(path)
     };
@@ -112,7 +113,7 @@ fn the_files_of_a_module_form_no_cycle() {
     for (module, code) in &modules {
         for import in code
             .split(';')
-            .filter_map(|it| it.split_once("use "))
+            .filter_map(|statement| statement.split_once("use "))
             .map(|(_, path)| words(path).collect_vec())
         {
             let (mut folder, mut names) = match import.first().copied().unwrap_or_default() {
@@ -130,12 +131,12 @@ fn the_files_of_a_module_form_no_cycle() {
                 .iter()
                 .take(if direct { 1 } else { usize::MAX })
                 .filter_map(|name| child(&folder, name));
-            uses.entry(user.clone()).or_default().extend(used.filter(|it| *it != user));
+            uses.entry(user.clone()).or_default().extend(used.filter(|module| *module != user));
         }
     }
     assert!(uses.values().flatten().count() > 200);
     while let Some(leaf) =
-        uses.iter().find(|(_, used)| used.iter().all(|it| !uses.contains_key(it)))
+        uses.iter().find(|(_, used)| used.iter().all(|module| !uses.contains_key(module)))
     {
         uses.remove(&leaf.0.clone());
     }

@@ -84,7 +84,10 @@ fn addresses_are_taken_over_from_metallb_and_given_back_as_they_stand() {
     becomes((Value::Null, Value::Null), || {
         (kube.get(&old)["status"]["conditions"].clone(), annotation(kube, &old, ANNOUNCER))
     });
-    assert_eq!([&old, &new].map(|it| ingress_ips(&kube.get(it))), ["192.0.2.10", "192.0.2.8"]);
+    assert_eq!(
+        [&old, &new].map(|service| ingress_ips(&kube.get(service))),
+        ["192.0.2.10", "192.0.2.8"]
+    );
 }
 
 #[test]

@@ -23,7 +23,7 @@ fn world() -> World {
 
 fn put_in_order(kube: &Kube, objects: Vec<Value>) {
     let (namespaces, rest): (Vec<_>, Vec<_>) =
-        objects.into_iter().partition(|it| it["kind"] == "Namespace");
+        objects.into_iter().partition(|object| object["kind"] == "Namespace");
     kube.put_all(namespaces);
     kube.put_all(rest);
 }
@@ -40,7 +40,8 @@ fn our_rows_give_the_backends_that_ovnkubes_were_recorded_to_give() {
     assert!(theirs.len() > 40, "{theirs:?}");
 
     nb.ctl("--all destroy Load_Balancer");
-    let handed_over = objects.iter().map(|it| Object(it.clone()).handed_over().0).collect_vec();
+    let handed_over =
+        objects.iter().map(|object| Object(object.clone()).handed_over().0).collect_vec();
     nb.cli("apply --services labelled", &handed_over).ok();
     let rows = nb.rows();
     assert_eq!(rows.tenants_traffic("n1", &objects), theirs);
@@ -52,7 +53,7 @@ fn our_rows_give_the_backends_that_ovnkubes_were_recorded_to_give() {
             "cluster_udn_blue_"
         };
         assert!(
-            parents[&row.uuid].iter().all(|it| it.contains(prefix)),
+            parents[&row.uuid].iter().all(|parent| parent.contains(prefix)),
             "{:?}",
             parents[&row.uuid]
         );
@@ -99,9 +100,9 @@ fn a_service_follows_its_network_as_that_is_built_and_deleted() {
     let members = rows
         .table("Logical_Switch_Port")
         .into_iter()
-        .filter(|it| parents[&it.uuid].contains(group));
+        .filter(|row| parents[&row.uuid].contains(group));
     assert_eq!(
-        members.map(|it| it.text("name")).collect_vec(),
+        members.map(|row| row.text("name")).collect_vec(),
         ["etor-GR_red_net_n1", "k8s-red_net_n1"]
     );
     assert_eq!(
@@ -116,8 +117,8 @@ fn a_service_follows_its_network_as_that_is_built_and_deleted() {
     let uuids = |rows: &Rows| {
         ["Load_Balancer", "Port_Group"]
             .iter()
-            .flat_map(|it| rows.table(it))
-            .map(|it| it.uuid.clone())
+            .flat_map(|table| rows.table(table))
+            .map(|row| row.uuid.clone())
             .collect_vec()
     };
     assert_eq!(uuids(&nb.rows()), uuids(&rows));
@@ -126,7 +127,7 @@ fn a_service_follows_its_network_as_that_is_built_and_deleted() {
     nb.ctl(&format!("ls-del red_net_n1 -- ls-del ext_red_net_n1 -- lr-del GR_red_net_n1 -- destroy Load_Balancer_Group {group}"));
     kube.delete(network);
     becomes(Vec::<String>::new(), || {
-        nb.rows().ours().into_iter().filter(|it| it.contains("red")).collect()
+        nb.rows().ours().into_iter().filter(|line| line.contains("red")).collect()
     });
 
     drop(agent);
@@ -185,9 +186,10 @@ fn a_layer_2_switch_with_several_nodes_is_left_alone() {
 fn cost_of_a_change(networks: usize, services: usize, changes: usize) -> (Vec<u64>, f64) {
     let world = world();
     let namespaces = (0..networks).map(|n| format!("t{n:03}")).collect_vec();
-    world
-        .nb
-        .add_networks(&namespaces.iter().map(|it| format!("{it}_net_")).collect_vec(), "layer3");
+    world.nb.add_networks(
+        &namespaces.iter().map(|namespace| format!("{namespace}_net_")).collect_vec(),
+        "layer3",
+    );
     let of_network = |(n, namespace): (usize, &String)| {
         let one = |at| {
             let name = format!("{namespace}/s{at}");
@@ -204,7 +206,7 @@ fn cost_of_a_change(networks: usize, services: usize, changes: usize) -> (Vec<u6
     agent.settle();
     let counts = || {
         ["transactions_total", "operations", "decisions", "transaction_bytes"]
-            .map(|it| agent.metric(it))
+            .map(|name| agent.metric(name))
     };
     let (before, cpu) = (counts(), agent.process.cpu_seconds());
     for change in 1..=changes {

@@ -286,7 +286,7 @@ fn no_address_moves_while_the_kind_is_missing_a_pool_is_renamed_or_another_write
     let versions = || {
         services[1..]
             .iter()
-            .map(|it| kube.get(it)["metadata"]["resourceVersion"].clone())
+            .map(|object| kube.get(object)["metadata"]["resourceVersion"].clone())
             .collect::<Value>()
     };
     agent.settle();

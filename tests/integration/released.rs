@@ -116,8 +116,9 @@ fn its_database_and_cluster_open_whole() {
         .ok();
     world.kube.install_crds();
     world.kube.put_all(json_lines("cluster.jsonl"));
-    let cluster =
-        || json_lines("cluster.jsonl").into_iter().map(|it| world.kube.get(it)).collect_vec();
+    let cluster = || {
+        json_lines("cluster.jsonl").into_iter().map(|object| world.kube.get(object)).collect_vec()
+    };
     let (objects, before) = (cluster(), world.nb.rows());
 
     let agent = world.agent(FLAGS);
@@ -130,12 +131,12 @@ fn its_database_and_cluster_open_whole() {
             && (name.contains("_tcp6_") || name.contains("_ip6_") || name.ends_with("_reject"))
     };
     let uuids = |rows: &Rows| {
-        let is_kept = |it: &Value| {
-            let name = it["row"]["name"].as_str().unwrap_or_default();
-            it["table"] != "ACL" && name != "ovn-nb-agent_writer" && !is_replaced(name)
+        let is_kept = |insert: &Value| {
+            let name = insert["row"]["name"].as_str().unwrap_or_default();
+            insert["table"] != "ACL" && name != "ovn-nb-agent_writer" && !is_replaced(name)
         };
         let inserts = rows.inserts().into_iter().filter(is_kept);
-        inserts.map(|it| it["uuid"].to_string()).sorted().collect_vec()
+        inserts.map(|insert| insert["uuid"].to_string()).sorted().collect_vec()
     };
     assert_eq!(uuids(&after), uuids(&before));
     assert!(after.named("default/pooled_tcp46_cluster").is_some());
@@ -152,8 +153,8 @@ fn its_database_and_cluster_open_whole() {
             return object["metadata"]["finalizers"].is_null();
         };
         let copy = object["metadata"]["annotations"]["ovn-nb-agent/granted-addresses"].as_str();
-        copy.is_some_and(|it| it.replace(',', " ") == ingress_ips(object))
-            && ingress_ips(object).split(' ').all(|it| grant.contains(it))
+        copy.is_some_and(|text| text.replace(',', " ") == ingress_ips(object))
+            && ingress_ips(object).split(' ').all(|address| grant.contains(address))
     };
     until("the migration", || cluster().iter().all(is_migrated));
     let rest = |mut object: Value| {

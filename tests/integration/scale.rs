@@ -151,14 +151,16 @@ fn a_zone_of_one_node_moves_its_own_rows_into_groups_and_out_when_a_second_joins
 fn watching_the_labelled_reads_less_until_a_service_needs_the_others() {
     let world = World::new(1);
     let kube = &world.kube;
-    let is_ours = |it: &Value| {
-        workload::number_of(it["metadata"]["name"].as_str().unwrap()).unwrap().is_multiple_of(101)
+    let is_ours = |object: &Value| {
+        workload::number_of(object["metadata"]["name"].as_str().unwrap())
+            .unwrap()
+            .is_multiple_of(101)
     };
-    kube.put_all(workload::services(600, 3).map(|mut it| {
-        if !is_ours(&it) {
-            it["metadata"]["labels"].as_object_mut().unwrap().remove(PROXY_LABEL);
+    kube.put_all(workload::services(600, 3).map(|mut object| {
+        if !is_ours(&object) {
+            object["metadata"]["labels"].as_object_mut().unwrap().remove(PROXY_LABEL);
         }
-        it
+        object
     }));
     let start = |which| {
         let relay = Relay::to(&format!("{}:6443", kube.host));

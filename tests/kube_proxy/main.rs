@@ -33,7 +33,8 @@ impl Ours<'_> {
         let (row, backends) = found.iter().at_most_one().expect("several rows serve it")?;
         let [v4, v6] = [false, true].map(|v6| node_address(self.node, v6).to_string());
         let backends = backends.replace("169.254.169.2", &v4).replace("fd69::2", &v6);
-        let backends = backends.split_terminator(',').map(|it| it.parse().unwrap()).collect();
+        let backends =
+            backends.split_terminator(',').map(|backend| backend.parse().unwrap()).collect();
         let affinity = row.option("affinity_timeout").map(|seconds| seconds.parse().unwrap());
         Some(Outcome { backends, keeps_source: row.option("skip_snat").is_some(), affinity })
     }
@@ -59,15 +60,16 @@ impl Ours<'_> {
         let Frontend { target, protocol, cluster_ip, .. } = *frontend;
         let is_node_port = target.ip() == node_address(self.node, target.is_ipv6());
         let ask = |client| theirs.in_kube_proxy(client, target, protocol, is_node_port);
-        let without_source =
-            |it: Outcome| (it.backends.first().and(it.affinity), it.backends, None);
+        let without_source = |outcome: Outcome| {
+            (outcome.backends.first().and(outcome.affinity), outcome.backends, None)
+        };
         let backends = |outcome: Option<Outcome>| outcome.map(without_source);
         let with_source = |outcome: Option<Outcome>| {
-            outcome.map(|it| {
+            outcome.map(|outcome| {
                 (
-                    it.backends.first().and(it.affinity),
-                    it.backends.clone(),
-                    it.backends.first().map(|_| it.keeps_source),
+                    outcome.backends.first().and(outcome.affinity),
+                    outcome.backends.clone(),
+                    outcome.backends.first().map(|_| outcome.keeps_source),
                 )
             })
         };
@@ -91,7 +93,9 @@ impl Ours<'_> {
                 self.rows.serving(&format!("GR_n{}", self.node), &format!("{target}/{protocol}"));
             let is_stateless = rows.iter().any(|(row, _)| row.text("name").contains("_stateless"));
             let share =
-                share.map(|it| if is_stateless { Outcome { affinity: None, ..it } } else { it });
+                share.map(
+                    |share| if is_stateless { Outcome { affinity: None, ..share } } else { share },
+                );
             ways.push(("outside, by the router", with_source(by_router), with_source(share)));
         }
         *pairs += ways.len();
@@ -120,17 +124,17 @@ impl Ours<'_> {
             .table("ACL")
             .into_iter()
             .map(|acl| acl.text("match"))
-            .filter(|it| it.contains(&destination));
+            .filter(|acl| acl.contains(&destination));
         let acls = acls
-            .filter(|it| {
-                it.split("&&").nth(1).unwrap().split([' ', ',', '{', '}']).contains(&&*port)
+            .filter(|acl| {
+                acl.split("&&").nth(1).unwrap().split([' ', ',', '{', '}']).contains(&&*port)
             })
             .collect_vec();
         let mut differences = Vec::new();
         for client in CLIENTS
-            .map(|it| it.parse::<IpAddr>().unwrap())
+            .map(|client| client.parse::<IpAddr>().unwrap())
             .into_iter()
-            .filter(|it| it.is_ipv6() == target.is_ipv6())
+            .filter(|client| client.is_ipv6() == target.is_ipv6())
         {
             let is_dropped = |acl: &String| {
                 acl.split_once(".src").is_none_or(|(_, barred)| lists(barred, client))

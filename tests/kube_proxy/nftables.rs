@@ -140,8 +140,8 @@ impl Table {
                 ["goto", next] => return self.follow(family, next, client, outcome),
                 ["numgen", "random", ..] => {
                     let targets = action.windows(2).filter(|words| words[0] == "goto");
-                    targets.for_each(|it| {
-                        self.follow(family, it[1].trim_end_matches(','), client, outcome)
+                    targets.for_each(|target| {
+                        self.follow(family, target[1].trim_end_matches(','), client, outcome)
                     });
                 }
                 [.., "dnat", "to", backend] => {

@@ -156,12 +156,14 @@ impl Workload {
             iproduct!(cluster_ips.split(' '), protocols.iter().enumerate())
         {
             let cluster_ip = SocketAddr::new(cluster_ip.parse().unwrap(), 80 + at as u16);
-            let others =
-                addresses.iter().map(|it| SocketAddr::new(it.parse().unwrap(), cluster_ip.port()));
+            let others = addresses
+                .iter()
+                .map(|address| SocketAddr::new(address.parse().unwrap(), cluster_ip.port()));
             let anywhere: IpAddr =
                 if cluster_ip.is_ipv6() { "::" } else { "0.0.0.0" }.parse().unwrap();
-            let targets =
-                others.filter(|it| it.is_ipv6() == cluster_ip.is_ipv6()).chain([cluster_ip]);
+            let targets = others
+                .filter(|address| address.is_ipv6() == cluster_ip.is_ipv6())
+                .chain([cluster_ip]);
             let targets = targets.chain(node_port(at).map(|port| SocketAddr::new(anywhere, port)));
             self.frontends.extend(targets.map(|target| Frontend {
                 target,
@@ -210,7 +212,7 @@ fn random_slice(service: &str, v6: bool, part: u8, hints: [f64; 2], random: &mut
             "addresses": [if at == 2 { node_address(node, v6).to_string() } else { pod }],
             "nodeName": (at == 2 || random.u8(..10) > 0).then(|| format!("n{node}")),
             "conditions": conditions,
-            "hints": {"forZones": zone.map(|it| json!([{"name": it}])), "forNodes": hinted.map(|it| json!([{"name": it}]))},
+            "hints": {"forZones": zone.map(|name| json!([{"name": name}])), "forNodes": hinted.map(|name| json!([{"name": name}]))},
         })
     };
     let family = if v6 { "IPv6" } else { "IPv4" };

@@ -162,7 +162,7 @@ fn benchmark_services_at_the_limits() {
                 busy = start.elapsed();
                 // Until its exec, a child has the agent's memory.
                 if std::fs::read_to_string(format!("/proc/{child}/comm"))
-                    .is_ok_and(|it| it == "nft\n")
+                    .is_ok_and(|name| name == "nft\n")
                 {
                     nft = nft.max(memory(child, "VmHWM"));
                 }

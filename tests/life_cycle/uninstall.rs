@@ -17,7 +17,9 @@ fn run_hook(cluster: &Cluster, flags: &str) -> Ran {
     let hooks = cluster.kube.helm(&format!("helm4 get hooks ovn-nb-agent -n {NAMESPACE}")).ok();
     let rights: Vec<_> = hooks
         .split("\n---")
-        .filter(|it| it.contains("\nkind: Role") || it.contains("\nkind: ClusterRole"))
+        .filter(|document| {
+            document.contains("\nkind: Role") || document.contains("\nkind: ClusterRole")
+        })
         .collect();
     cluster.kube.kubectl("apply -f -", &rights.join("\n---")).ok();
     let line = format!(

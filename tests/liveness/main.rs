@@ -87,7 +87,8 @@ fn load_loss_and_restarts_eject_nothing() {
             scope.spawn(|| while Instant::now() < end {});
         }
         for (restarted, stopped) in (0..NODES).map(|at| (at, (at + 3) % NODES)).cycle() {
-            let starts = |it: &Cluster| it.agents[restarted].log().matches("may announce").count();
+            let starts =
+                |cluster: &Cluster| cluster.agents[restarted].log().matches("may announce").count();
             let before = starts(&cluster);
             cluster.agents[stopped].signal(Signal::SIGSTOP);
             cluster.agents[restarted].restart();
@@ -115,7 +116,7 @@ fn a_blocked_port_and_forged_messages_eject_nothing() {
         let rules = cluster.hosts.on(2, "nft list table netdev test");
         rules
             .split_whitespace()
-            .skip_while(|&it| it != "packets")
+            .skip_while(|&word| word != "packets")
             .nth(1)
             .unwrap()
             .parse::<u32>()
@@ -166,9 +167,10 @@ fn benchmark_idle() {
         let read = |path: String| fs::read_to_string(path).unwrap();
         let number =
             |text: &str, at| text.split_whitespace().nth(at).unwrap().parse::<f64>().unwrap();
-        let threads = fs::read_dir(format!("{process}/task")).unwrap().map(|it| it.unwrap().path());
+        let threads =
+            fs::read_dir(format!("{process}/task")).unwrap().map(|entry| entry.unwrap().path());
         let [mut liveness, mut all] = [0.0; 2];
-        for thread in threads.map(|it| it.display().to_string()) {
+        for thread in threads.map(|path| path.display().to_string()) {
             let seconds = number(&read(format!("{thread}/schedstat")), 0) / 1e9;
             all += seconds;
             liveness += if read(format!("{thread}/comm")) == "liveness\n" { seconds } else { 0.0 };

@@ -82,8 +82,8 @@ fn metallb_and_the_agent_give_the_same_addresses_and_refusals() {
             (&mut Rng::with_seed(seed), Vec::<Object>::new(), Vec::new());
         for step in 0..50 {
             // A Service that lacks an address, or one of two, waits through this step at most.
-            let waiting = services.extract_if(.., |it| {
-                let stored = pair.sides[0].get(&*it);
+            let waiting = services.extract_if(.., |service| {
+                let stored = pair.sides[0].get(&*service);
                 ingress_ips(&stored).split_whitespace().count()
                     < stored["spec"]["clusterIPs"].as_array().unwrap().len()
             });
@@ -112,9 +112,9 @@ fn metallb_and_the_agent_give_the_same_addresses_and_refusals() {
                 }
                 Some(_) => "assigned",
             });
-            waiting.iter().for_each(|it| pair.delete(it));
+            waiting.iter().for_each(|service| pair.delete(service));
         }
-        services.iter().chain(&pools).for_each(|it| pair.delete(it));
+        services.iter().chain(&pools).for_each(|object| pair.delete(object));
         pair.agree("the end");
     }
     let counts = BTreeMap::from_iter(outcomes.into_iter().counts());

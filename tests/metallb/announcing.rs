@@ -16,7 +16,7 @@ fn random_pool(n: usize, random: &mut Rng) -> Object {
     let v4 = random.choice([".0/24", ".2-198.18.N.254", ".61-198.18.N.130"]).unwrap();
     let v6 = random.choice(["::/120", "::2-2001:db8:N::fe"]).unwrap();
     let ranges = [format!("198.18.N{v4}"), format!("2001:db8:N{v6}")]
-        .map(|it| it.replace('N', &n.to_string()));
+        .map(|address| address.replace('N', &n.to_string()));
     // The first assigns unasked, and the others only to the Services that name them.
     address_pool(&format!("p{n}"), &[&ranges[0], &ranges[1]])
         .label("number", &n.to_string())
@@ -119,10 +119,14 @@ fn announcers(Pair { sides: [theirs, ours], .. }: &Pair) -> [BTreeMap<String, St
     let services = list(ours, "/api/v1/services").into_iter();
     [
         statuses
-            .filter_map(|it| text(&it["status"]["serviceName"]).zip(text(&it["status"]["node"])))
+            .filter_map(|status| {
+                text(&status["status"]["serviceName"]).zip(text(&status["status"]["node"]))
+            })
             .collect(),
         services
-            .filter_map(|(name, it)| Some((name, text(&it["metadata"]["annotations"][ANNOUNCER])?)))
+            .filter_map(|(name, service)| {
+                Some((name, text(&service["metadata"]["annotations"][ANNOUNCER])?))
+            })
             .collect(),
     ]
 }
@@ -192,14 +196,15 @@ impl Comparison {
         self.pools[at] = old.clone().named(&format!("{}x", name_of(&old)));
         let naming = self
             .services
-            .extract_if(.., |it| at == 1 && it.0["metadata"]["annotations"].is_object())
+            .extract_if(.., |service| at == 1 && service.0["metadata"]["annotations"].is_object())
             .collect_vec();
-        let before = naming.iter().map(|it| ingress_ips(&pair.sides[1].get(it))).collect_vec();
+        let before =
+            naming.iter().map(|service| ingress_ips(&pair.sides[1].get(service))).collect_vec();
         pair.put(&self.pools[at]);
         pair.delete(&old);
         for (service, addresses) in naming.iter().zip(before) {
             becomes([String::new(), addresses], || {
-                pair.sides.each_ref().map(|it| ingress_ips(&it.get(service)))
+                pair.sides.each_ref().map(|kube| ingress_ips(&kube.get(service)))
             });
             self.count("kept through a renaming, where MetalLB drops the address", 1);
         }
@@ -237,7 +242,7 @@ impl Comparison {
                 |route| if our_routes.contains(route) { "only ours" } else { "only MetalLB's" };
             let mut differences = their_routes
                 .symmetric_difference(&our_routes)
-                .map(|it| format!("{}: {it}", side(it)))
+                .map(|line| format!("{}: {line}", side(line)))
                 .collect_vec();
             let [theirs, ours] = announcers(pair);
             let mut stayed = 0;
@@ -245,7 +250,7 @@ impl Comparison {
                 .keys()
                 .chain(ours.keys())
                 .unique()
-                .filter(|&it| theirs.get(it) != ours.get(it))
+                .filter(|&key| theirs.get(key) != ours.get(key))
             {
                 // MetalLB moves an address to a better node that turns up, and so resets its connections.
                 if theirs.contains_key(name)
@@ -268,7 +273,7 @@ impl Comparison {
         self.count("routes", routes.len());
         self.count(
             "aggregates",
-            routes.iter().filter(|it| !it.contains("/32") && !it.contains("/128")).count(),
+            routes.iter().filter(|route| !route.contains("/32") && !route.contains("/128")).count(),
         );
         self.count("announcers", announcers.len());
         self.count("announcers that stay, where MetalLB moves", stayed);
@@ -292,7 +297,7 @@ fn metallbs_speakers_and_the_agent_announce_the_same() {
                 .drain(..)
                 .chain(advertisements.drain(..))
                 .chain(pools.drain(..))
-                .for_each(|it| pair.delete(&it));
+                .for_each(|object| pair.delete(&object));
             pools.extend((0..POOLS).map(|n| random_pool(n, random)));
             pools.iter().for_each(|pool| pair.put(pool));
             pair.agree("new pools");

@@ -37,7 +37,10 @@ fn prepare(kube: Kube) -> Kube {
 pub fn list(kube: &Kube, path: &str) -> BTreeMap<String, Value> {
     let mut list = kube.request("GET", path, &Value::Null).unwrap();
     let items: Vec<Value> = serde_json::from_value(list["items"].take()).unwrap();
-    items.into_iter().map(|it| (it["metadata"]["name"].as_str().unwrap().to_owned(), it)).collect()
+    items
+        .into_iter()
+        .map(|item| (item["metadata"]["name"].as_str().unwrap().to_owned(), item))
+        .collect()
 }
 
 impl Pair {
@@ -83,7 +86,7 @@ impl Pair {
             self.service("default", "SingleStack", false).asking("address-pool", "barrier");
         self.put(&barrier);
         until("the barrier", || {
-            self.sides.iter().all(|it| !ingress_ips(&it.get(&barrier)).is_empty())
+            self.sides.iter().all(|kube| !ingress_ips(&kube.get(&barrier)).is_empty())
         });
         self.delete(&barrier);
     }
@@ -112,20 +115,23 @@ impl Pair {
                         .collect(),
                 )
             };
-            let services = list(kube, "/api/v1/services")
-                .into_iter()
-                .map(|(name, it)| (name, (ingress_ips(&it), metallbs_annotations(&it))));
+            let services = list(kube, "/api/v1/services").into_iter().map(|(name, service)| {
+                (name, (ingress_ips(&service), metallbs_annotations(&service)))
+            });
             let pools = list(kube, "/apis/metallb.io/v1beta1/ipaddresspools")
                 .into_iter()
-                .map(|(name, it)| (name, (String::new(), it["status"].clone())));
+                .map(|(name, pool)| (name, (String::new(), pool["status"].clone())));
             services.chain(pools).collect::<BTreeMap<_, _>>()
         };
         let mut agreed = BTreeMap::new();
         becomes((step, Vec::new()), || {
             let [theirs, ours] = self.sides.each_ref().map(look);
-            let differences = theirs.iter().filter(|(name, it)| ours.get(*name) != Some(it));
+            let differences =
+                theirs.iter().filter(|(name, outcome)| ours.get(*name) != Some(outcome));
             let differences = differences
-                .map(|(name, it)| format!("{name}: MetalLB {it:?}, ours {:?}", ours.get(name)))
+                .map(|(name, outcome)| {
+                    format!("{name}: MetalLB {outcome:?}, ours {:?}", ours.get(name))
+                })
                 .collect_vec();
             agreed = ours;
             (step, differences)

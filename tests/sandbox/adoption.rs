@@ -43,7 +43,7 @@ impl Cluster {
         // ovnkube-node adds one Service's rule at a time, and its flows after that. It adds some rules twice.
         let rules = "iptables -t nat -S OVN-KUBE-NODEPORT | sort -u | grep -cF 10.96.1. || true";
         until("ovnkube's rules", || {
-            on_nodes(rules).iter().all(|it| it.parse() == Ok(numbers.len()))
+            on_nodes(rules).iter().all(|count| count.parse() == Ok(numbers.len()))
         });
         let mut before = traces(&lab);
         until("ovnkube's flows", || std::mem::replace(&mut before, traces(&lab)) == before);
@@ -76,7 +76,7 @@ impl Cluster {
             let answers = rounds.iter().flat_map(|round| round.split(',').enumerate());
             let failures = answers.filter(|(_, answer)| !answer.starts_with("p2")).collect_vec();
             let is_astray = |answer: &str| answer.contains(' ') && !answer.starts_with("failed:");
-            assert!(!failures.iter().any(|(_, it)| is_astray(it)), "{failures:?}");
+            assert!(!failures.iter().any(|(_, answer)| is_astray(answer)), "{failures:?}");
             let theirs = failures.iter().filter(|(at, _)| *at == 3).count();
             let (ours, count, time) = (failures.len() - theirs, rounds.len(), started.elapsed());
             println!(
@@ -92,7 +92,7 @@ impl Cluster {
             laptop(&format!("{program} hand-over -l moves=true"));
             let count = "ovn-nbctl --bare --columns name list Load_Balancer | grep -c ^Service_default/s || true";
             // The Service that stays has a row for its cluster IP and one for its NodePort.
-            until("ovnkube to let go", || in_zones(count).iter().all(|it| it.parse::<u8>().is_ok_and(|rows| rows <= 3)));
+            until("ovnkube to let go", || in_zones(count).iter().all(|printed| printed.parse::<u8>().is_ok_and(|rows| rows <= 3)));
         });
     }
 
@@ -106,8 +106,9 @@ impl Cluster {
         held.iter_mut().for_each(|held| assert_eq!(held.line(), "open"));
         act();
         for ((client, _), answers) in PATHS.iter().zip(held.map(Background::finish)) {
-            let lost =
-                |answers: &[String]| answers.iter().filter(|it| !it.starts_with("p2")).count();
+            let lost = |answers: &[String]| {
+                answers.iter().filter(|answer| !answer.starts_with("p2")).count()
+            };
             let (moved, stayed) = answers.split_at(3 * EACH);
             println!(
                 "from {client}: {} of {} open connections were lost",
@@ -122,7 +123,7 @@ impl Cluster {
     pub fn uninstall(&self, losses: usize, act: impl FnOnce()) {
         self.step_allowing(losses, "uninstall", act);
         let difference = |a: &[String], b: &[String]| {
-            a.iter().filter(|it| !b.contains(it)).cloned().collect_vec()
+            a.iter().filter(|entry| !b.contains(entry)).cloned().collect_vec()
         };
         // ovnkube-node may still be adding its flows.
         becomes((vec![], vec![]), || {
@@ -140,7 +141,9 @@ fn all_paths_work() {
     for (client, targets) in PATHS {
         for target in targets.split(' ') {
             let question = format!("tcp {target} 2");
-            until(target, || answers(client, &question).iter().all(|it| it.starts_with("p2")));
+            until(target, || {
+                answers(client, &question).iter().all(|answer| answer.starts_with("p2"))
+            });
         }
     }
 }
@@ -156,9 +159,9 @@ fn traces(lab: &Lab) -> Vec<String> {
     let nodes = nodes
         .flat_map(|(node, text)| text.lines().map(|line| format!("{node}: {line}")).collect_vec());
     let objects = lab.get("services,nodes,leases,clusterroles,serviceaccounts,jobs -A");
-    let describe = |it: &Value| {
+    let describe = |object: &Value| {
         let kept = ["namespace", "name", "labels", "annotations", "finalizers"];
-        json!([it["kind"], kept.map(|key| &it["metadata"][key])]).to_string()
+        json!([object["kind"], kept.map(|key| &object["metadata"][key])]).to_string()
     };
     nodes.chain(objects["items"].as_array().unwrap().iter().map(describe)).collect()
 }
@@ -182,7 +185,7 @@ fn an_uninstall_gives_every_service_back_and_leaves_nothing() {
         docker(&["start", container("agent")]);
         on_nodes("/sandbox/start.sh start node_agent");
         until("the node agents", || {
-            on_nodes("curl -s 127.0.0.1:9480/readyz || true").iter().all(|it| it == "ok")
+            on_nodes("curl -s 127.0.0.1:9480/readyz || true").iter().all(|answer| answer == "ok")
         });
     });
     cluster.hand_over("ovn-nb-agent", 0);

@@ -21,7 +21,7 @@ fn roll_out(helm: &str, program: &str) {
     let image = laptop(&format!("{program} --version")).replace(' ', ":");
     let images =
         laptop("kubectl -n ovn-kubernetes get pods -o jsonpath={..spec.containers[0].image}");
-    assert!(images.split(' ').all(|it| it.ends_with(&image)), "{images}");
+    assert!(images.split(' ').all(|used| used.ends_with(&image)), "{images}");
 }
 
 /// Emulated nodes may need more than Helm's five minutes.

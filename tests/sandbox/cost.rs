@@ -53,8 +53,9 @@ fn a_zones_daemons_recompute_for_no_endpoint_and_no_service_that_comes_or_goes()
         ]
     };
     let give = |at, endpoints: &[&str]| {
-        let of = |it: &Object| slice(it.0["metadata"]["name"].as_str().unwrap(), endpoints).0;
-        lab.apply(all![kinds(at).map(|it| it.0), kinds(at).iter().map(of).collect_vec()]);
+        let of =
+            |service: &Object| slice(service.0["metadata"]["name"].as_str().unwrap(), endpoints).0;
+        lab.apply(all![kinds(at).map(|service| service.0), kinds(at).iter().map(of).collect_vec()]);
         until("NB to be in sync", || try_in("n1", "ovn-nb-agent check").code == Some(0));
     };
     // The first of a kind makes northd's datapath groups.

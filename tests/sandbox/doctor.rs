@@ -46,7 +46,8 @@ fn expect_diagnosis(wanted: Option<(&str, &str)>) {
         let diagnosis: Value = serde_json::from_str(&ran.out).expect(&ran.err);
         let mut checks = diagnosis["checks"].as_array().unwrap().iter();
         let is_named = wanted.is_none_or(|(name, words)| {
-            checks.any(|it| it["name"] == name && it["failures"].to_string().contains(words))
+            checks
+                .any(|check| check["name"] == name && check["failures"].to_string().contains(words))
         });
         if is_named && ran.code == Some(wanted.is_some().into()) {
             Ok(ran.code)
@@ -128,7 +129,7 @@ fn explain_and_check_name_the_nodes_that_differ_or_do_not_answer() {
 
     control("n2", "stop node_agent");
     let [explained, checked] =
-        ["explain default/web", "check"].map(|it| laptop(&format!("ovn-nb-agent {it}")));
+        ["explain default/web", "check"].map(|command| laptop(&format!("ovn-nb-agent {command}")));
     control("n2", "start node_agent");
     assert!(explained.out.contains("No answer for node n2"), "{}", explained.out);
     checked.fails(2, &["no answer for node n2"]);

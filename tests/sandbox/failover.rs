@@ -38,7 +38,8 @@ pub fn outages(
         last.expect("no connection failed").saturating_sub(cut)
     };
     std::thread::scope(|scope| {
-        let threads = streams.into_iter().map(|it| scope.spawn(move || outage(it))).collect_vec();
+        let threads =
+            streams.into_iter().map(|stream| scope.spawn(move || outage(stream))).collect_vec();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }
@@ -90,7 +91,8 @@ fn benchmark_standby() {
     let inbound = FAMILIES.map(|family| ("outside", family.at(FIRST, 80)));
     let outbound = FAMILIES.map(|family| ("p3a", family.at(&addresses("outside"), 8080)));
     let works = |answer: &str| {
-        answer.starts_with("p3a ") || FIRST.split(' ').any(|it| answer == format!("outside {it}"))
+        answer.starts_with("p3a ")
+            || FIRST.split(' ').any(|address| answer == format!("outside {address}"))
     };
     let clients = [inbound, outbound].concat();
     let lab = Lab::new();

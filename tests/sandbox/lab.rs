@@ -247,7 +247,8 @@ impl Lab {
 
     /// Applies objects with their statuses.
     pub fn apply(&self, objects: Vec<Value>) {
-        let objects = objects.into_iter().map(|it| Object(it).label("test", "").0).collect_vec();
+        let objects =
+            objects.into_iter().map(|object| Object(object).label("test", "").0).collect_vec();
         let statuses =
             objects.iter().filter(|object| object.get("status").is_some()).map(|object| {
                 let (kind, name) = (&object["kind"], &object["metadata"]["name"]);
@@ -357,9 +358,9 @@ impl Drop for Lab {
 /// The agents' last warnings, which name a node that they took for dead.
 fn print_warnings() {
     let of_node_agents =
-        node_names().into_iter().map(|it| try_in(&it, "cat /var/log/node_agent.log").out);
+        node_names().into_iter().map(|node| try_in(&node, "cat /var/log/node_agent.log").out);
     let of_agents = ["agent", "agent2"]
-        .map(|it| run(Command::new("docker").args(["logs", container(it)]), b"").err);
+        .map(|name| run(Command::new("docker").args(["logs", container(name)]), b"").err);
     for log in of_node_agents.chain(of_agents) {
         eprintln!("{}", log.lines().filter(|line| line.contains("WARN")).tail(3).join("\n"));
     }

@@ -25,7 +25,12 @@ pub fn served_by(pods: &str) {
             let answers = sh(client, &format!("yes tcp {target} | head -30 | peer batch 0.2 1"));
             (
                 client,
-                answers.lines().filter_map(|it| it.split(' ').next()).sorted().dedup().join(" "),
+                answers
+                    .lines()
+                    .filter_map(|answer| answer.split(' ').next())
+                    .sorted()
+                    .dedup()
+                    .join(" "),
             )
         });
     }
@@ -146,7 +151,7 @@ mod interconnect {
     fn a_pause_of_the_announcers_agent_and_lost_frames_move_nothing() {
         let lab = Lab::new();
         host_on_n1(&lab, "p3a");
-        let moves = || ["agent", "agent2"].map(|it| metric(it, "failovers_total"));
+        let moves = || ["agent", "agent2"].map(|agent| metric(agent, "failovers_total"));
         let before = moves();
         let mut held = Background::start("outside", "peer hold 192.0.2.100:80");
         assert_eq!(held.line(), "open");
@@ -180,7 +185,10 @@ mod interconnect {
         let rounds = asking.finish();
         let dark = rounds.iter().filter(|round| *round != "n1,n1").count();
         println!("{dark} of {} rounds went unanswered", rounds.len());
-        assert!(dark < 30 && rounds.concat().chars().all(|it| "n1,".contains(it)), "{rounds:?}");
+        assert!(
+            dark < 30 && rounds.concat().chars().all(|letter| "n1,".contains(letter)),
+            "{rounds:?}"
+        );
     }
 
     #[test]
@@ -243,7 +251,7 @@ mod interconnect {
             lab.cut_off("n3");
             lab.set_ready("n3", false);
             until("n3 to be ejected", || {
-                ["n1", "n2"].map(|it| metric(it, "ejected_nodes")) == [1, 1]
+                ["n1", "n2"].map(|node| metric(node, "ejected_nodes")) == [1, 1]
             });
             with_one_announcer("p2a", || {
                 let _paused = Paused::all(paused);

@@ -38,7 +38,7 @@ fn services() -> Vec<Object> {
 fn create(lab: &Lab, label: impl Fn(Object) -> Object) {
     lab.kubectl("label pods -n red r1b r2b half=b");
     lab.kubectl("label pods -n blue b1b b2b half=b");
-    lab.apply(services().into_iter().map(|it| label(it).0).collect());
+    lab.apply(services().into_iter().map(|service| label(service).0).collect());
 }
 
 fn rows_of(node: &str) -> Rows {
@@ -48,19 +48,21 @@ fn rows_of(node: &str) -> Rows {
 fn objects(lab: &Lab) -> Vec<Value> {
     let kinds = "nodes,namespaces,network-attachment-definitions,services,endpointslices -A";
     let mut objects: Vec<Value> = serde_json::from_value(lab.get(kinds)["items"].take()).unwrap();
-    let is_tenants = |it: &Value| {
+    let is_tenants = |object: &Value| {
         ["namespace", "name"]
             .iter()
-            .any(|key| ["red", "blue"].iter().any(|name| it["metadata"][key] == *name))
+            .any(|key| ["red", "blue"].iter().any(|name| object["metadata"][key] == *name))
     };
-    objects.retain(|it| it["kind"] == "Node" || is_tenants(it));
+    objects.retain(|object| object["kind"] == "Node" || is_tenants(object));
     for object in &mut objects {
         let metadata = object["metadata"].as_object_mut().unwrap();
         metadata.retain(|key, _| {
             ["name", "namespace", "labels", "annotations"].contains(&key.as_str())
         });
         let annotations = metadata.get_mut("annotations").and_then(Value::as_object_mut);
-        annotations.into_iter().for_each(|it| it.retain(|key, _| key.starts_with("k8s.ovn.org/")));
+        annotations
+            .into_iter()
+            .for_each(|map| map.retain(|key, _| key.starts_with("k8s.ovn.org/")));
     }
     objects
 }
@@ -86,7 +88,7 @@ fn record(rows: &Rows, objects: &[Value]) {
     std::fs::write(format!("{RECORDING}/nb.jsonl"), inserts.sorted().join("")).unwrap();
     std::fs::write(
         format!("{RECORDING}/cluster.jsonl"),
-        objects.iter().map(|it| format!("{it}\n")).join(""),
+        objects.iter().map(|object| format!("{object}\n")).join(""),
     )
     .unwrap();
 }
@@ -105,10 +107,10 @@ fn our_rows_give_the_backends_that_ovnkubes_do_and_survive_its_restart() {
     // ovnkube has the last endpoint of each network once its pods get all three kinds of Service.
     for (pod, n) in [("r", 200), ("b", 210)] {
         for (at, wanted) in [(1, vec!["1b", "2b"]), (2, vec!["1b", "2b"]), (3, vec!["1b"])] {
-            becomes(wanted.iter().map(|it| format!("{pod}{it}")).collect_vec(), || {
+            becomes(wanted.iter().map(|suffix| format!("{pod}{suffix}")).collect_vec(), || {
                 let answers =
                     answers(&format!("{pod}1a"), &format!("tcp [fd96::{}]:80 16", n + at));
-                answers.iter().map(|it| it[..3].to_owned()).dedup().collect_vec()
+                answers.iter().map(|answer| answer[..3].to_owned()).dedup().collect_vec()
             });
         }
     }
@@ -157,13 +159,13 @@ fn a_pod_reaches_no_cluster_ip_or_pod_of_another_network() {
         };
         for target in cluster_ips(own) {
             until(&target, || {
-                answers(client, &format!("tcp {target} 4")).iter().all(|it| is_own(it))
+                answers(client, &format!("tcp {target} 4")).iter().all(|answer| is_own(answer))
             });
         }
         let pods = others_pods
             .into_iter()
             .flat_map(addresses_of)
-            .map(|it| std::net::SocketAddr::new(it, 8080).to_string());
+            .map(|address| std::net::SocketAddr::new(address, 8080).to_string());
         let questions = pods
             .chain(cluster_ips(other))
             .chain(cluster_ips(other + 2))
@@ -201,7 +203,8 @@ fn source_ranges_affinity_and_pool_addresses_hold() {
         let target = format!("{}:80", address());
         until("one pod to answer", || {
             let answers = answers("outside", &format!("tcp {target} 10"));
-            answers.len() == 1 && answers.iter().all(|it| it.starts_with(pod) && it != "refused")
+            answers.len() == 1
+                && answers.iter().all(|answer| answer.starts_with(pod) && answer != "refused")
         });
         assert_eq!(
             answers("outside", &format!("tcp {target} 1 192.0.2.2:0")),

@@ -33,7 +33,7 @@ fn a_network_policy_holds_under_each_traffic_policy() {
             for_all(&clients, |(client, family)| {
                 let question = format!("tcp {} 1", family.at(INGRESS, 80));
                 until(&format!("{wanted} for {client}"), || {
-                    answers(client, &question).iter().all(|it| it.starts_with(wanted))
+                    answers(client, &question).iter().all(|answer| answer.starts_with(wanted))
                 });
             });
         };
@@ -96,7 +96,9 @@ fn restarts_fail_no_more_connections_than_under_ovnkube() {
         for (client, targets) in paths {
             for target in targets.split(' ') {
                 let question = format!("tcp {target} 10");
-                until(target, || answers(client, &question).iter().all(|it| it.starts_with("p2")));
+                until(target, || {
+                    answers(client, &question).iter().all(|answer| answer.starts_with("p2"))
+                });
             }
         }
     };
@@ -123,7 +125,10 @@ fn restarts_fail_no_more_connections_than_under_ovnkube() {
         all_work();
         let rounds = streams.map(Background::finish).concat();
         let failed = |at| {
-            rounds.iter().filter(|it| !it.split(',').nth(at).unwrap().starts_with("p2")).count()
+            rounds
+                .iter()
+                .filter(|round| !round.split(',').nth(at).unwrap().starts_with("p2"))
+                .count()
         };
         let (ours, theirs) = (failed(0), failed(1));
         println!(

@@ -58,7 +58,9 @@ fn another_proxys_restricted_service_never_answers_a_barred_client() {
     });
     reaches("tcp", "192.0.2.100:80", "p1a");
     assert!(
-        !answers("outside", "tcp [2001:db8::100]:80 1").iter().any(|it| server_in(it).is_some())
+        !answers("outside", "tcp [2001:db8::100]:80 1")
+            .iter()
+            .any(|answer| server_in(answer).is_some())
     );
     let rounds = barred.finish();
     assert!(rounds.len() > 100 && !rounds.concat().contains("p1a"), "{rounds:?}");

@@ -97,7 +97,7 @@ fn assert_no_stale_flow_misleads(change: impl FnOnce()) {
     let all = ask(4).collect_vec();
     sh("n3", "ovs-appctl revalidator/resume");
     assert!(
-        all.iter().all(|(answers, pods)| answers.iter().all(|it| it.starts_with(pods))),
+        all.iter().all(|(answers, pods)| answers.iter().all(|answer| answer.starts_with(pods))),
         "{all:?}"
     );
 }

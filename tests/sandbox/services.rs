@@ -98,8 +98,9 @@ fn a_pod_and_a_host_network_endpoint_on_one_node_both_see_the_client() {
         let clients = (0..16)
             .map(|n| format!("{}{}", family.pick("192.0.2. 2001:db8::"), 200 + n))
             .collect_vec();
-        let configure =
-            |verb| clients.iter().map(|it| format!("ip address {verb} {it} dev lan")).join("; ");
+        let configure = |verb| {
+            clients.iter().map(|client| format!("ip address {verb} {client} dev lan")).join("; ")
+        };
         sh("outside", &configure("replace"));
         let ask = |client: &String| {
             format!(
@@ -110,8 +111,10 @@ fn a_pod_and_a_host_network_endpoint_on_one_node_both_see_the_client() {
         };
         becomes((vec!["n1".to_owned(), "p1a".into()], clients.clone()), || {
             let answers = sh("outside", &clients.iter().map(ask).join("; "));
-            let (servers, seen): (Vec<_>, Vec<_>) =
-                answers.lines().map(|it| it.split_once(' ').unwrap_or((it, ""))).unzip();
+            let (servers, seen): (Vec<_>, Vec<_>) = answers
+                .lines()
+                .map(|answer| answer.split_once(' ').unwrap_or((answer, "")))
+                .unzip();
             (
                 servers.into_iter().sorted().dedup().map(String::from).collect(),
                 seen.into_iter().map(String::from).collect(),
@@ -284,7 +287,7 @@ fn a_rolling_replacement_fails_no_connection_and_spares_an_open_one() {
     lab.apply(all![web(), pods(&BOTH)]);
     are_served(BOTH);
     let mut held =
-        targets.each_ref().map(|it| Background::start("p3b", &format!("peer hold {it}")));
+        targets.each_ref().map(|target| Background::start("p3b", &format!("peer hold {target}")));
     let stream = Background::start("p3b", &format!("peer stream {}", targets.join(" ")));
     held.iter_mut().for_each(|held| assert_eq!(held.line(), "open"));
     for (new, old, serving) in [("p1b", "p1a", ["p1b", "p2a"]), ("p2b", "p2a", ["p1b", "p2b"])] {
@@ -303,7 +306,7 @@ fn a_rolling_replacement_fails_no_connection_and_spares_an_open_one() {
     for round in &rounds {
         for (family, answer) in FAMILIES.into_iter().zip_eq(round.split(',')) {
             let right = from(&family.of("p3b"), &["p1a", "p1b", "p2a", "p2b"]);
-            assert!(right.iter().any(|it| it == answer), "{answer}");
+            assert!(right.iter().any(|allowed| allowed == answer), "{answer}");
         }
     }
 }

@@ -19,7 +19,7 @@ fn without_the_node_agents_rules_nothing_gets_in_and_they_come_back() {
             ),
         );
         assert!(
-            !["ovn_nb_agent", "door", "priority 177"].iter().any(|it| left.contains(it)),
+            !["ovn_nb_agent", "door", "priority 177"].iter().any(|word| left.contains(word)),
             "{left}"
         );
         assert_eq!(answers("outside", "tcp 192.0.2.11:30080 1"), ["refused".into()].into());

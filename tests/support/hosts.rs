@@ -61,8 +61,8 @@ fn plug_in(n: usize, count: usize, folder: &TempDir) -> Daemon {
     let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
     until("a namespace", || namespace(&pid.to_string()) != namespace("self"));
     let fixed = (1..=count).filter(|_| count > 20);
-    let neighbours =
-        fixed.map(|it| format!("neighbour add 172.18.0.{it} lladdr {} dev eth0\n", mac(it)));
+    let neighbours = fixed
+        .map(|number| format!("neighbour add 172.18.0.{number} lladdr {} dev eth0\n", mac(number)));
     shell_line(&format!(
         "ip link add port{pid} master lan up type veth peer name eth0 address {} netns {pid}
         printf 'link set lo up\naddress add 172.18.0.{n}/16 dev eth0\nlink set eth0 up\n{}' | nsenter -t {pid} -n ip -batch -",

@@ -205,7 +205,7 @@ impl Kube {
             ("FRRConfiguration", "frrconfigurations", "frrk8s.metallb.io", "v1beta1"),
         ]);
         self.put_all(
-            ["metallb-system", "frr-k8s-system"].map(|it| super::global("v1", "Namespace", it)),
+            ["metallb-system", "frr-k8s-system"].map(|name| super::global("v1", "Namespace", name)),
         );
     }
 

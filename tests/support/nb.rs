@@ -188,7 +188,7 @@ pub fn recomputes(statistics: &str) -> Vec<(String, u64)> {
     let node = |text: &str| {
         let name = text.lines().next()?;
         let count = text.split_once("recompute:")?.1.split_whitespace().next()?.parse().ok()?;
-        let is_table = ["NB_", "SB_", "OVS_"].iter().any(|it| name.starts_with(it));
+        let is_table = ["NB_", "SB_", "OVS_"].iter().any(|prefix| name.starts_with(prefix));
         (count > 0 && !is_table).then(|| (name.into(), count))
     };
     assert!(statistics.contains("recompute:"), "{statistics}");

@@ -18,7 +18,7 @@ impl Process {
         let stat = self.read("stat");
         let children = stat.rsplit(')').next().unwrap().split_whitespace().skip(13).take(2);
         own.as_secs_f64()
-            + children.map(|it| it.parse::<f64>().unwrap()).sum::<f64>() / TICKS_IN_A_SECOND
+            + children.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS_IN_A_SECOND
     }
 
     /// Whether a program that it started is at work.
@@ -30,8 +30,8 @@ impl Process {
         };
         let entries = read_dir("/proc").unwrap().flatten();
         entries
-            .filter_map(|it| read_to_string(it.path().join("stat")).ok())
-            .filter(|it| it.contains(')'))
+            .filter_map(|entry| read_to_string(entry.path().join("stat")).ok())
+            .filter(|stat| stat.contains(')'))
             .any(is_busy_child)
     }
 

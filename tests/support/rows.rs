@@ -115,7 +115,7 @@ impl Rows {
         let insert = |row: &Row| {
             let is_set = |value: &Value| value[1] != json!([]) && *value != "";
             let columns: serde_json::Map<_, _> =
-                row.columns.clone().into_iter().filter(|(_, it)| is_set(it)).collect();
+                row.columns.clone().into_iter().filter(|(_, value)| is_set(value)).collect();
             json!({"op": "insert", "table": row.table, "uuid": row.uuid, "row": columns})
         };
         self.0.values().map(insert).collect()
@@ -251,7 +251,7 @@ impl Rows {
                 .to_string()
         };
         let mut vips = Vec::new();
-        for service in objects.iter().filter(|it| it["kind"] == "Service") {
+        for service in objects.iter().filter(|object| object["kind"] == "Service") {
             let (port, ingress) = (&service["spec"]["ports"][0], super::ingress_ips(service));
             let cluster_ips =
                 service["spec"]["clusterIPs"].as_array().unwrap().iter().filter_map(Value::as_str);
@@ -267,9 +267,9 @@ impl Rows {
         }
         let datapaths = [self.table("Logical_Switch"), self.table("Logical_Router")].concat();
         let mut lines = Vec::new();
-        for (datapath, vip) in datapaths.iter().map(|it| it.label()).cartesian_product(&vips) {
+        for (datapath, vip) in datapaths.iter().map(|row| row.label()).cartesian_product(&vips) {
             for (row, backends) in
-                self.serving(&datapath, vip).into_iter().filter(|it| !it.1.is_empty())
+                self.serving(&datapath, vip).into_iter().filter(|found| !found.1.is_empty())
             {
                 let keeps_source =
                     datapath.starts_with("GR_") && row.option("skip_snat") == Some("true");

@@ -28,7 +28,7 @@ fn subnets(n: usize) -> [String; 2] {
 pub fn remote_node(n: usize, like: &Value) -> Object {
     let ([v4, v6], id, name) = (subnets(n), n + 1, format!("n{n}"));
     let addresses = [format!("172.18.{}.{}/16", n / 256, n % 256), format!("fc00::{n}/64")];
-    let ips = addresses.each_ref().map(|it| it.split('/').next().unwrap());
+    let ips = addresses.each_ref().map(|address| address.split('/').next().unwrap());
     let gateway = json!({"default": {
         "mode": "shared", "bridge-id": "breth0", "interface-id": format!("breth0_{name}"),
         "mac-address": format!("02:42:ac:12:{:02x}:{:02x}", n / 256, n % 256), "node-port-enable": "true",
@@ -97,7 +97,7 @@ pub fn services(count: usize, nodes: usize) -> impl Iterator<Item = Value> {
                 .set("ports", ports.clone().collect_vec())
                 .set("endpoints", endpoints.collect_vec())
         });
-        chain([service], slices).map(|it| it.handed_over().0).collect_vec()
+        chain([service], slices).map(|object| object.handed_over().0).collect_vec()
     })
 }
 
@@ -127,7 +127,7 @@ pub fn store(etcd: &str, objects: impl Iterator<Item = Value>) {
             "Service" => format!("/registry/services/specs/default/{}", text("name")),
             _ => format!("/registry/endpointslices/default/{}", text("name")),
         };
-        let [key, value] = [key, object.to_string()].map(|it| ByteString(it.into()));
+        let [key, value] = [key, object.to_string()].map(|text| ByteString(text.into()));
         json!({"requestPut": {"key": key, "value": value}})
     };
     for puts in &objects.map(put).chunks(MAX_OPERATIONS) {

@@ -50,9 +50,10 @@ impl Floor {
             let has_it = json!(["load_balancer", "includes", uuid]);
             let groups = floor.select("Load_Balancer_Group", has_it, &["_uuid"]);
             row["name"] = NAME.into();
-            floor
-                .rows
-                .push((row.to_string(), groups.iter().map(|it| it["_uuid"].clone()).collect()));
+            floor.rows.push((
+                row.to_string(),
+                groups.iter().map(|group| group["_uuid"].clone()).collect(),
+            ));
         }
         assert!(!floor.rows.is_empty(), "the agent has written no row");
         if series.change == Change::Endpoint {
@@ -86,7 +87,7 @@ impl Floor {
             chain([insert], attach)
         });
         let results = self.transact(operations.collect());
-        self.inserted = results.iter().filter_map(|it| it.get("uuid").cloned()).collect();
+        self.inserted = results.iter().filter_map(|result| result.get("uuid").cloned()).collect();
     }
 
     /// Deletes rows that were new.

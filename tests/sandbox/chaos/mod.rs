@@ -74,8 +74,11 @@ impl<'a> Chaos<'a> {
         let is_api_server_up = !self.active.iter().any(|(fault, _)| fault.stops_api_server());
         let is_possible = |fault: Fault| is_api_server_up || !fault.needs_api_server();
         let is_due = |end: usize| end <= self.steps.len() || self.active.len() == MAX_FAULTS;
-        let due =
-            self.active.iter().enumerate().filter(|(_, it)| is_possible(it.0) && is_due(it.1));
+        let due = self
+            .active
+            .iter()
+            .enumerate()
+            .filter(|(_, active)| is_possible(active.0) && is_due(active.1));
         if let Some((at, _)) = due.min_by_key(|(_, (_, end))| end) {
             self.end(at);
         } else {

@@ -87,7 +87,8 @@ pub fn services(network: Network) -> Vec<Service> {
     let usual = iproduct!([Cluster, ExternalLocal, InternalLocal], [Pod, Host, None]);
     let rare = [(BothLocal, Pod), (Cluster, HostSecond), (ExternalLocal, HostSecond)];
     let all = usual.chain(rare).map(|(policy, backend)| Service { network, policy, backend });
-    all.filter(|it| network == Network::Default || matches!(it.backend, Pod | None)).collect()
+    all.filter(|service| network == Network::Default || matches!(service.backend, Pod | None))
+        .collect()
 }
 
 /// A Service with an SCTP port or a UDP NodePort is never cold, so on demand the Services have neither.
@@ -152,10 +153,10 @@ pub fn all_cells(network: Network) -> Vec<Cell> {
         .filter(|cell| !cell.is_large() || !cell.due().is_empty())
         .filter(|cell| if cell.is_large() { !only_small } else { !only_large })
         // A node is on the default network.
-        .filter(|it| {
+        .filter(|cell| {
             network == Network::Default
-                || it.frontend != Frontend::ClusterIp
-                || it.client.starts_with('p')
+                || cell.frontend != Frontend::ClusterIp
+                || cell.client.starts_with('p')
         })
         .collect()
 }

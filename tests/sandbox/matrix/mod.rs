@@ -46,7 +46,8 @@ fn ask(cells: &[Cell], rate: Rate) -> Answers {
 
 fn ask_at_once(cells: &[Cell], each_second: usize, timeout: f32) -> Answers {
     let batch = format!("peer batch {} {timeout}", cells.len() as f32 / each_second as f32);
-    let clients = cells.iter().copied().into_group_map_by(|it| it.client).into_iter().collect_vec();
+    let clients =
+        cells.iter().copied().into_group_map_by(|cell| cell.client).into_iter().collect_vec();
     let batches = for_all(&clients, |(client, cells)| {
         let questions: String = cells.iter().map(Cell::question).collect();
         let network = cells[0].service.network;
@@ -54,7 +55,7 @@ fn ask_at_once(cells: &[Cell], each_second: usize, timeout: f32) -> Answers {
         cells
             .iter()
             .copied()
-            .zip_eq(answers.ok().lines().map(|it| network.swap_pod(it)))
+            .zip_eq(answers.ok().lines().map(|answer| network.swap_pod(answer)))
             .collect_vec()
     });
     batches.into_iter().flatten().collect()
@@ -96,7 +97,8 @@ fn create_services(lab: &Lab, network: Network, object_of: fn(Service) -> Object
     lab.route("203.0.113.0/24 2001:db8:e::/64", "n1");
     let list = format!("get endpointslices -n {} -o name", network.namespace());
     // ovnkube mirrors no empty slice.
-    let is_mirrored = |it: &Service| network != Network::Default && it.backend == Backend::Pod;
+    let is_mirrored =
+        |service: &Service| network != Network::Default && service.backend == Backend::Pod;
     let mirrored = cell::services(network).into_iter().filter(is_mirrored).count();
     becomes(2 * (services.len() + mirrored), || lab.kubectl(&list).lines().count());
 }
@@ -104,7 +106,10 @@ fn create_services(lab: &Lab, network: Network, object_of: fn(Service) -> Object
 /// How many of the Services' NodePorts the nodes' rules name: one number, if the nodes agree.
 fn node_ports_in(rules: &str, network: Network) -> Vec<usize> {
     let count = |rules: &String| {
-        services(network).iter().filter(|it| rules.contains(&it.node_port().to_string())).count()
+        services(network)
+            .iter()
+            .filter(|service| rules.contains(&service.node_port().to_string()))
+            .count()
     };
     on_nodes(rules).iter().map(count).dedup().collect()
 }
@@ -134,7 +139,7 @@ fn wait_until_cold(network: Network) {
 fn wait_for_nb() {
     let check = "ovn-nb-agent check";
     until("NB to be in sync", || {
-        for_all(&zones(), |it| try_in(it, check).code) == vec![Some(0); zones().len()]
+        for_all(&zones(), |zone| try_in(zone, check).code) == vec![Some(0); zones().len()]
     });
 }
 

@@ -29,7 +29,7 @@ fn every_path_reaches_all_of_its_backends_and_no_other_and_with_affinity_one() {
         .into_iter()
         .map(|pod| Object(pod).label("pod", "several").0)
         .collect_vec();
-    lab.apply(all![pods, services.iter().map(|it| it.handed_over().0).collect_vec()]);
+    lab.apply(all![pods, services.iter().map(|service| service.handed_over().0).collect_vec()]);
     lab.route("198.51.100.0/24 2001:db8:f::/64", "n1");
     lab.route("203.0.113.0/24 2001:db8:e::/64", "n1");
     let endpoints = "get endpointslices -o 'jsonpath={..addresses}'";

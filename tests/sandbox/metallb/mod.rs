@@ -27,7 +27,7 @@ fn lab() -> Lab {
         sh("outside", "test -d /opt/bin/metallb || { echo set METALLB, and use make test-metallb >&2; exit 1; }");
         lab.kubectl("apply --server-side -f /opt/bin/metallb/crds");
         lab.kubectl("wait crd --all --for condition=Established");
-        lab.apply(["metallb-system", frr_k8s_namespace()].map(|it| global("v1", "Namespace", it).0).into());
+        lab.apply(["metallb-system", frr_k8s_namespace()].map(|name| global("v1", "Namespace", name).0).into());
         control("outside", "start_bgp_router");
         for_all(&node_names(), |node| control(node, "start_frr_k8s"));
     });
@@ -84,7 +84,7 @@ fn start_speakers(lab: &Lab) {
             .set("spec.hostNetwork", true)
             .set("status.podIP", address)
     };
-    lab.apply(node_names().iter().map(|it| speaker(it).0).collect());
+    lab.apply(node_names().iter().map(|node| speaker(node).0).collect());
     for_all(&node_names(), |node| control(node, "start speaker"));
 }
 
@@ -144,12 +144,13 @@ fn routed_through(nodes: &str, paths: usize) {
             let all = route["paths"].as_array().cloned().unwrap_or_default();
             let used = all
                 .iter()
-                .filter(|it| it["multipath"] == true || it["bestpath"]["overall"] == true);
-            let has_communities = |it: &&Value| {
-                it["community"]["string"] == "64512:7" && it["largeCommunity"]["string"] == "1:2:3"
+                .filter(|path| path["multipath"] == true || path["bestpath"]["overall"] == true);
+            let has_communities = |path: &&Value| {
+                path["community"]["string"] == "64512:7"
+                    && path["largeCommunity"]["string"] == "1:2:3"
             };
-            let names = used.map(|it| {
-                format!("n{}", it["peer"]["peerId"].as_str().unwrap().chars().last().unwrap())
+            let names = used.map(|path| {
+                format!("n{}", path["peer"]["peerId"].as_str().unwrap().chars().last().unwrap())
             });
             (family, names.sorted().join(" "), all.iter().filter(has_communities).count())
         });
@@ -184,7 +185,7 @@ fn a_migration_and_the_way_back_move_no_address() {
     start_speakers(&lab);
     routed_through("n1 n2 n3", 3);
     let targets =
-        [FIRST, INGRESS].into_iter().flat_map(from_outside).map(|(_, it)| it).collect_vec();
+        [FIRST, INGRESS].into_iter().flat_map(from_outside).map(|(_, target)| target).collect_vec();
     targets.iter().for_each(|target| reaches("tcp", target, "p3a"));
     let announcer = || sh("outside", "peer arp lan 192.0.2.100");
     let before = announcer();
@@ -202,9 +203,12 @@ fn a_migration_and_the_way_back_move_no_address() {
         steps();
         routed_through("n1 n2 n3", 3);
         let rounds = stream.finish().into_iter().sorted().collect_vec();
-        let whole =
-            rounds.iter().filter(|it| it.matches("p3a").count() == targets.len()).collect_vec();
-        let stamps = whole.iter().map(|it| it.split(',').next().unwrap().parse::<u64>().unwrap());
+        let whole = rounds
+            .iter()
+            .filter(|round| round.matches("p3a").count() == targets.len())
+            .collect_vec();
+        let stamps =
+            whole.iter().map(|round| round.split(',').next().unwrap().parse::<u64>().unwrap());
         let gap = stamps.tuple_windows().map(|(a, b)| b - a).max().unwrap();
         println!(
             "{name}: {} of {} rounds failed; at most {gap} ms between two that worked",
@@ -213,7 +217,7 @@ fn a_migration_and_the_way_back_move_no_address() {
         );
         seen.extend(watch.finish());
         assert_eq!(
-            seen.iter().map(|it| it.trim().replace(',', " ")).sorted().dedup().collect_vec(),
+            seen.iter().map(|line| line.trim().replace(',', " ")).sorted().dedup().collect_vec(),
             [FIRST, INGRESS]
         );
     };
@@ -265,13 +269,14 @@ fn bgp_spreads_over_the_nodes_and_a_dead_one_is_replaced() {
     lab.apply(all![bgp(), web().load_balancer(), pods(&["p3a"])]);
     routed_through("n1 n2 n3", 3);
     for family in FAMILIES {
-        let through_each = ["join1", "join2", "join3"].map(|it| format!("p3a {}", family.of(it)));
+        let through_each =
+            ["join1", "join2", "join3"].map(|port| format!("p3a {}", family.of(port)));
         expect("outside", &family.at(INGRESS, 80), &through_each);
     }
     let run = |_| {
         lab.restore_nodes();
         routed_through("n1 n2 n3", 3);
-        outages(&lab, "n1", &from_outside(INGRESS), 3, |it| it.starts_with("p3a"))
+        outages(&lab, "n1", &from_outside(INGRESS), 3, |answer| answer.starts_with("p3a"))
             .into_iter()
             .max()
             .unwrap()
@@ -294,8 +299,8 @@ fn bgp_has_an_egress_hosts_standby_ready() {
     watch_for_leaks();
     let outbound = FAMILIES.map(|family| ("p3a", family.at(&addresses("outside"), 8080)));
     let clients = [from_outside(INGRESS), outbound.into()].concat();
-    let works = |it: &str| {
-        it.starts_with("p3a ") || INGRESS.split(' ').any(|ip| it == format!("outside {ip}"))
+    let works = |answer: &str| {
+        answer.starts_with("p3a ") || INGRESS.split(' ').any(|ip| answer == format!("outside {ip}"))
     };
     lab.apply(all![bgp(), web().load_balancer().egress(&["n1", "n2"]), pods(&["p3a"])]);
     let run = |_| {
@@ -323,8 +328,8 @@ fn l2_failover_side_by_side() {
             let announcer = || sh("outside", "peer arp lan 192.0.2.100");
             until("one announcer", || announcer().len() == 2);
             sh("outside", "ip neigh flush dev lan");
-            let outage = outages(&lab, &announcer(), &from_outside(FIRST), seconds, |it| {
-                it.starts_with("p3a")
+            let outage = outages(&lab, &announcer(), &from_outside(FIRST), seconds, |answer| {
+                answer.starts_with("p3a")
             });
             outage.into_iter().max().unwrap()
         };
@@ -340,7 +345,7 @@ fn l2_failover_side_by_side() {
         until("the speakers to meet", || {
             on_nodes("grep -c NodeJoin /var/log/speaker.log || true")
                 .iter()
-                .all(|it| it.parse::<u32>().unwrap() >= 3)
+                .all(|count| count.parse::<u32>().unwrap() >= 3)
         });
     });
     lab.restore_nodes();

@@ -49,7 +49,7 @@ fn routed_with(prefix: &str, pointer: &str, value: impl Into<Value>) {
     until("an answer", || {
         answers("outside", "tcp 198.51.100.1:80 1 192.0.2.1:0")
             .iter()
-            .all(|it| it.starts_with("p2a"))
+            .all(|answer| answer.starts_with("p2a"))
     });
 }
 
