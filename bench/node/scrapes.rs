@@ -20,7 +20,7 @@ const STATE_DIR: &str = "/run/scraped-agent";
 pub fn report_costs(api: &Api) {
     // The sums of an earlier run would pass for this one's.
     std::fs::remove_dir_all(STATE_DIR).ok();
-    let proxy = Proxy::start_cold(Kind::Agent(&["--state-dir", STATE_DIR]));
+    let mut proxy = Proxy::start_cold(Kind::Agent(&["--state-dir", STATE_DIR]));
     let services = workload::services(SERVICES, NODES).filter(|object| object["kind"] == "Service");
     let addresses = services
         .map(|service| service["spec"]["clusterIPs"][0].as_str().unwrap().to_owned())
@@ -72,6 +72,14 @@ pub fn report_costs(api: &Api) {
         );
     }
     host::output("ip route del 10.96.0.0/17");
+    // After an endpoint's sudden loss, the agent looks through all the unanswered SYNs that conntrack still has.
+    println!("with the unanswered connections");
+    changes::report_costs(api, &proxy);
+    println!("without them");
+    proxy.restart_agent(|| {
+        host::output("ovs-appctl dpctl/flush-conntrack netdev@ovs-netdev");
+        host::output("conntrack -F");
+    });
     changes::report_costs(api, &proxy);
     drop(proxy);
     println!("with --no-traffic-metrics");
