@@ -108,27 +108,34 @@ fn a_connection_that_waits_for_a_departed_backend_gets_a_living_one() {
     }
 }
 
-/// An overloaded pod turns unready, and answers late.
+/// An overloaded pod turns unready, and answers late. The Service is `Local` because, on the userspace datapath, a
+/// gateway router does not masquerade a repeated SYN, which resets the connection under any proxy.
 #[test]
 fn a_connection_that_is_answered_while_conntrack_is_read_is_kept() {
     let lab = lab();
-    lab.apply(all![hashed(), slices("web", &["p1a", "p2a"], 8080)]);
-    served_by("tcp", &three_ways(), &["p1a", "p2a"]);
+    let on_n1 = |pods: &[&str]| {
+        let endpoints = pods.iter().map(|pod| format!("{} n1", FAMILIES[0].of(pod))).collect_vec();
+        let slice = slice("web", &endpoints).set("ports.0.port", 8080);
+        slice.label("endpointslice.kubernetes.io/managed-by", "test")
+    };
+    lab.apply(all![without_selector().local(), on_n1(&["p1a", "p1b"])]);
+    let target = Way::ingress_ip().target(FAMILIES[0]);
+    expect("outside", &target, &from(&FAMILIES[0].of("outside"), &["p1a", "p1b"]));
     let overloaded = treat("p1a", "drop");
-    let targets = vec![Way::ingress_ip().target(FAMILIES[0]); 2 * WAITING].join(" ");
+    let targets = vec![target; 2 * WAITING].join(" ");
     let mut client = Background::start("outside", &format!("TIMEOUT_MS=60000 peer hold {targets}"));
     let is_waiting = "ss -Htno state syn-sent dport = 80 | grep -v ',0)'";
     until("a repeated SYN", || try_in("outside", is_waiting).code == Some(0));
 
     let conntrack = SlowConntrack::start("n1", "-L -p tcp --state SYN_SENT -u UNREPLIED");
-    lab.apply(slices("web", &["p2a"], 8080));
+    lab.apply(all![on_n1(&["p1b"])]);
     conntrack.wait_for_reads(1);
     drop(overloaded);
     assert_eq!(client.line(), "open");
     conntrack.release();
     conntrack.wait_for_reads(2);
     let servers = servers_in(&client.finish().join("\n"));
-    assert_eq!(servers.iter().sorted().dedup().collect_vec(), ["p1a", "p2a"]);
+    assert_eq!(servers.iter().sorted().dedup().collect_vec(), ["p1a", "p1b"]);
 }
 
 #[test]
