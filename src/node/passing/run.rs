@@ -83,9 +83,10 @@ pub async fn run(
                 () = passer.table.wait_for_damage(agent.metrics) => break,
                 Ok(()) = taken_over.changed() => break,
                 outcome = passer.tracking.finish_read() => {
+                    let role = |address| role_for(address, &passer.plan, agent);
                     match outcome {
                         Ok(started) => passer.waiting.end_for_read(started),
-                        Err(_) => passer.waiting.end_for_failed_read(|address| role_for(address, &passer.plan, agent)),
+                        Err(_) => passer.waiting.end_for_failed_read(role),
                     }
                     agent.log("tracking", outcome.context("cannot list this node's connections").err());
                     break;
