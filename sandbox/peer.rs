@@ -127,18 +127,18 @@ fn main() -> anyhow::Result<()> {
 fn hold(targets: &[&str]) -> anyhow::Result<()> {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<usize>()).transpose();
     let kind = Kind { reply_padding: number("REPLY_BYTES")?.unwrap_or(0), ..TCP };
-    let timeout = number("TIMEOUT_MS")?.map_or(TIMEOUT, |time| Duration::from_millis(time as u64));
+    let timeout = time_setting("TIMEOUT_MS").unwrap_or(TIMEOUT);
     let mut sockets = Vec::new();
     for target in targets {
         sockets.push(open(kind, target.parse()?, None, timeout)?);
     }
     println!("open");
     let input = thread::spawn(wait_for_stdin);
-    if let Some(pace) = number("PACE_MS")? {
+    if let Some(pace) = time_setting("PACE_MS") {
         while !input.is_finished() {
             // A connection that fails here fails its exchange too.
             sockets.iter_mut().for_each(|socket| drop(socket.write_all(b" ")));
-            thread::sleep(Duration::from_millis(pace as u64));
+            thread::sleep(pace);
         }
     }
     input.join().ok();
@@ -147,6 +147,12 @@ fn hold(targets: &[&str]) -> anyhow::Result<()> {
         println!("{}", outcome(exchange(kind, socket)));
     }
     Ok(())
+}
+
+/// Reads an environment variable that holds milliseconds.
+fn time_setting(name: &str) -> Option<Duration> {
+    let text = std::env::var(name).ok()?;
+    Some(Duration::from_millis(text.parse().expect(name)))
 }
 
 fn wait_for_stdin() {
@@ -244,11 +250,8 @@ fn answer_in(frame: &[u8; 96]) -> Option<(IpAddr, String)> {
 /// connection, and SOURCES has an address of each family to connect from.
 fn stream(targets: &[SocketAddr]) {
     let input = thread::spawn(wait_for_stdin);
-    let time = |name| {
-        std::env::var(name).ok().map(|text| Duration::from_millis(text.parse().expect(name)))
-    };
-    let (pace, timeout) =
-        (time("PACE_MS").unwrap_or(STREAM_PACE), time("TIMEOUT_MS").unwrap_or(TIMEOUT));
+    let pace = time_setting("PACE_MS").unwrap_or(STREAM_PACE);
+    let timeout = time_setting("TIMEOUT_MS").unwrap_or(TIMEOUT);
     let sources = std::env::var("SOURCES").unwrap_or_default();
     let sources: Vec<IpAddr> =
         sources.split_whitespace().map(|source| source.parse().expect("SOURCES")).collect();

@@ -38,7 +38,7 @@ fn seconds(objects: Vec<Value>) -> f64 {
         black_box(elect(Request::all(state, &egress, settings), state, &Default::default()));
         black_box(
             Bgp::new(state, settings, &egress, &Default::default(), |_| Vec::new())
-                .map(|mut cluster| configurations(&mut cluster)),
+                .map(|mut bgp| configurations(&mut bgp)),
         );
         start.elapsed().as_secs_f64()
     };

@@ -328,6 +328,13 @@ impl Lab {
         in_zones("ovn-nbctl --wait=hv --timeout 120 sync");
     }
 
+    /// Waits until each NB has what the cluster asks for, and each node has that. Warm-ups aside, no row changes later.
+    pub fn settle(&self) {
+        let is_right = |zone: &str| try_in(zone, "ovn-nb-agent check").code == Some(0);
+        for_all(&zones(), |zone| until("check", || is_right(zone)));
+        self.sync();
+    }
+
     /// Empties the kernels' connection tables, and what they know of paths' MTUs.
     pub fn forget_connections(&self) {
         let forget_mtus = "sh -c 'ip route flush cache; ip -6 route flush cache'";

@@ -310,8 +310,7 @@ fn each_connection_is_counted_once_for_its_own_networks_service() {
     // Each of the six Services has two endpoints in each family.
     let endpoints = "get endpointslices -A -l k8s.ovn.org/service-name -o jsonpath='{.items[*].endpoints[*].addresses[0]}'";
     becomes(24, || lab.kubectl(endpoints).split_whitespace().count());
-    for_all(&zones(), |zone| until("check", || try_in(zone, "ovn-nb-agent check").code == Some(0)));
-    lab.sync();
+    lab.settle();
     for (namespace, pod, name, n) in [
         ("red", "r1a", "cluster", 201),
         ("red", "r1a", "external", 202),

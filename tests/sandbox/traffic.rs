@@ -106,8 +106,7 @@ fn settle(lab: &Lab, backends: &[&str]) {
     let endpoints =
         || lab.kubectl("get endpointslice -o jsonpath='{.items[*].endpoints[*].addresses[0]}'");
     becomes(2 * backends.len(), || endpoints().split_whitespace().count());
-    for_all(&zones(), |zone| until("check", || try_in(zone, "ovn-nb-agent check").code == Some(0)));
-    lab.sync();
+    lab.settle();
     flush_datapath_conntrack();
     lab.forget_connections();
 }

@@ -46,7 +46,7 @@ struct Written {
     watched: BTreeSet<IpAddr>,
     /// Where packets go. This is `None` while the sets have what an earlier run has left.
     paths: Option<BTreeMap<IpAddr, Passing>>,
-    /// The same for the connections that conntrack has.
+    /// The connections from conntrack. This is `None` until they are first written in this run.
     connections: Option<Rc<BTreeSet<Tuple>>>,
     monitor: Monitor,
 }
@@ -89,7 +89,7 @@ impl PassingTable {
     }
 
     /// Whether it is known where the table passes packets. If not, the next update replaces all of that.
-    pub fn has_contents(&self) -> bool {
+    pub fn knows_paths(&self) -> bool {
         self.written.as_ref().is_some_and(|written| written.paths.is_some())
     }
 

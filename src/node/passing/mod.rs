@@ -2,7 +2,7 @@
 //!
 //! `plan.rs` says where each address's packets go, and `run.rs` is the loop that keeps that in the kernel. An address
 //! is in `waiting.rs` until `tracking.rs` has read its connections. `takeovers.rs` keeps a new announcer
-//! silent until then. The rules are in `nft/rules/passing.nft`.
+//! silent until the address has its rules. The rules are in `nft/rules/passing.nft`.
 
 mod plan;
 mod run;

@@ -34,7 +34,7 @@ pub struct Plan {
     /// The addresses whose packets still skip a node that has just joined their ring.
     #[serde(skip)]
     skipping: BTreeMap<IpAddr, Skip>,
-    /// The addresses that drain, or did at first, without this node. It had none of their connections then.
+    /// The draining addresses whose ring this node has seen without itself. It had none of their connections then.
     #[serde(skip)]
     drained_by_others: BTreeSet<IpAddr>,
 }
@@ -129,7 +129,7 @@ impl Plan {
     }
 }
 
-/// The hop to use now, which stays the `used` one for `time` if the `desired` one leads to a node that has just joined.
+/// Chooses the hop to use now. If `desired` leads to a node that has just joined the ring, the `used` hop stays for `time`.
 fn skip_joining_node(
     desired: NextHop,
     used: Option<NextHop>,
@@ -144,10 +144,10 @@ fn skip_joining_node(
         None => (used, now),
     };
     let Some(former) = former else { return (desired, None) };
-    let has_joined =
+    let is_new_member =
         !former.ring.contains(&desired.address) && desired.ring.contains(&former.address);
     let end = start + time;
-    if !has_joined || now >= end {
+    if !is_new_member || now >= end {
         return (desired, None);
     }
     (former, Some(Skip { hop: desired, start, end }))

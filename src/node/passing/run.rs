@@ -14,7 +14,7 @@ use super::plan::Plan;
 use super::tracking::Tracking;
 use super::waiting::{Role, Waiting};
 use crate::cluster::{Changed, Node};
-use crate::failover::election::announcers_of;
+use crate::failover::election::{announcers_of, is_announcer};
 use crate::node::nft::PassingTable;
 use crate::node::plan::Passing;
 use crate::node::state_file::StateFile;
@@ -128,7 +128,8 @@ impl Passer<'_> {
         self.waiting.retain(|address| addresses.contains_key(address));
         let new = self.table.watch(&self.bridge, addresses).await?;
         if !new.is_empty() {
-            if self.waiting.is_empty() {
+            // A read that is under way cannot count for the new addresses, and would only delay theirs.
+            if !self.waiting.any_waits() {
                 self.tracking.abort_read();
             }
             self.tracking.read_soon();
@@ -137,22 +138,22 @@ impl Passer<'_> {
         self.tracking.start_read_if_due(addresses.keys().copied());
 
         let role = |address| role_for(address, &self.plan, self.agent);
-        if self.table.has_contents() {
+        if self.table.knows_paths() {
             self.waiting.end_overdue(role);
         } else {
             self.waiting.end_all_if_overdue(role);
-            if !self.waiting.is_empty() {
+            if self.waiting.any_waits() {
                 return Ok(());
             }
         }
         let mut ready = addresses.clone();
-        ready.retain(|&address, _| !self.waiting.has(address));
+        ready.retain(|&address, _| !self.waiting.waits(address));
         self.table.update(&ready, self.tracking.connections.as_ref()).await
     }
 
     /// Lets the announcing loop have the addresses whose rules are written, or have failed to be.
     fn publish(&self, has_failed: bool) {
-        let is_written = |address| self.table.has_contents() && !self.waiting.has(address);
+        let is_written = |address| self.table.knows_paths() && !self.waiting.waits(address);
         let addresses = self.plan.addresses.keys().copied();
         let done: BTreeSet<_> =
             addresses.filter(|&address| has_failed || is_written(address)).collect();
@@ -164,14 +165,12 @@ impl Passer<'_> {
 
 fn role_for(address: IpAddr, plan: &Plan, agent: &NodeAgent) -> Role {
     let state = agent.informer.state();
-    let announcer = announcers_of(address, &state).map(|(nodes, _)| nodes[0]);
-    // With no announcer, the address is advertised by BGP, and the router shuffles its flows among all the nodes.
-    let gets_foreign_packets = announcer.is_none()
-        || plan.has_joined(address)
-        || agent.taken_over.borrow().contains(&address);
+    // An address with no announcer is advertised by BGP, and the router shuffles its flows among all the nodes.
+    let is_routed = announcers_of(address, &state).is_none();
+    let is_taken_over = agent.taken_over.borrow().contains(&address);
     Role {
         is_drain: matches!(plan.addresses[&address], Passing::Drain(_)),
-        gets_foreign_packets,
-        is_announcer: announcer == Some(agent.node),
+        gets_foreign_packets: is_routed || is_taken_over || plan.has_joined(address),
+        is_announcer: is_announcer(agent.node, address, &state),
     }
 }

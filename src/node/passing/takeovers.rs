@@ -9,8 +9,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-/// How long a new announcer waits for its rules, before it would rather reset the older connections than leave new
-/// clients unanswered. Meanwhile the clients that have resolved the address still go through the old announcer.
+/// How long a new announcer waits for its rules. Meanwhile new clients get no answer to their ARP, and the others still
+/// go through the old announcer. Afterwards the node announces anyway, which resets the older connections.
 const MAX_WAIT: Duration = Duration::from_secs(8);
 
 #[derive(Default, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ const MAX_URGENT_WAIT: Duration = Duration::from_millis(500);
 /// How long an address that [needs its read](Need::Read) waits while the reads fail. Open vSwitch restarts in less.
 const MAX_FAILING_WAIT: Duration = Duration::from_secs(15);
 
-/// What a node is to an address.
+/// The facts about an address and this node that decide how long the address waits.
 #[derive(Clone, Copy)]
 pub struct Role {
     pub is_drain: bool,
@@ -50,23 +50,22 @@ struct Watched {
 
 impl Watched {
     fn need(&self, role: Role) -> Need {
-        if self.was_read {
-            let is_urgent = role.is_announcer || (role.is_drain && role.gets_foreign_packets);
-            return if is_urgent { Need::Urgent } else { Need::Patient };
-        }
-        if !role.is_drain {
+        if !role.is_drain && !self.was_read {
             return Need::Read;
         }
-        if role.gets_foreign_packets { Need::Urgent } else { Need::Patient }
+        let is_urgent_drain = role.is_drain && role.gets_foreign_packets;
+        // With its own connections known, an announcer loses more by waiting, because all clients' packets enter there.
+        let has_lost_its_table = role.is_announcer && self.was_read;
+        if is_urgent_drain || has_lost_its_table { Need::Urgent } else { Need::Patient }
     }
 
     fn is_overdue(&self, role: Role, now: Instant) -> bool {
-        self.is_waiting && self.need(role) == Need::Urgent && now >= self.since + MAX_URGENT_WAIT
+        self.need(role) == Need::Urgent && now >= self.since + MAX_URGENT_WAIT
     }
 }
 
 impl Waiting {
-    /// Takes these addresses for read, since the earlier run's table has their connections.
+    /// Marks these addresses as read, because the earlier run's table has their connections.
     pub fn recall(&mut self, addresses: impl Iterator<Item = IpAddr>) {
         for address in addresses {
             let watched = Watched { since: Instant::now(), is_waiting: false, was_read: true };
@@ -86,12 +85,12 @@ impl Waiting {
         self.addresses.retain(|address, _| is_planned(address));
     }
 
-    pub fn has(&self, address: IpAddr) -> bool {
+    pub fn waits(&self, address: IpAddr) -> bool {
         self.addresses.get(&address).is_some_and(|watched| watched.is_waiting)
     }
 
-    pub fn is_empty(&self) -> bool {
-        !self.addresses.values().any(|watched| watched.is_waiting)
+    pub fn any_waits(&self) -> bool {
+        self.addresses.values().any(|watched| watched.is_waiting)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -105,8 +104,8 @@ impl Waiting {
         }
     }
 
-    /// A conntrack that cannot be read is no reason to pass nothing. In a drain, a packet of a connection that was missed
-    /// goes round its ring and comes back.
+    /// Ends the waits after a failed read, except the recent ones that [need their read](Need::Read). A drain can do
+    /// without, because a packet of a connection that the node has missed goes round the ring and comes back.
     pub fn end_for_failed_read(&mut self, role: impl Fn(IpAddr) -> Role) {
         for (&address, watched) in &mut self.addresses {
             watched.is_waiting = watched.is_waiting
@@ -125,8 +124,8 @@ impl Waiting {
         }
     }
 
-    /// The same for a table whose contents are not known. It may be an earlier run's, and goes on working until all of
-    /// it can be replaced. So all waits end, or none.
+    /// Ends all waits if an urgent address has waited long enough. This is for a table whose paths are not known. Such a
+    /// table may be an earlier run's, and can only be replaced whole.
     pub fn end_all_if_overdue(&mut self, role: impl Fn(IpAddr) -> Role) {
         let now = self.note_check();
         let mut is_any_overdue = false;
@@ -201,7 +200,7 @@ mod tests {
             } else {
                 waiting.end_all_if_overdue(role)
             }
-            let still_waiting = places().filter(|&place| waiting.has(address(place))).join(" ");
+            let still_waiting = places().filter(|&place| waiting.waits(address(place))).join(" ");
             assert_eq!(still_waiting, expected, "{roles:?} {is_known} {waited}");
             assert_eq!(waiting.deadline().is_some(), waited < 500);
         }
@@ -220,11 +219,11 @@ mod tests {
         advance(Duration::from_millis(1)).await;
         waiting.begin(vec![address(1), address(2)]);
         waiting.end_for_read(started);
-        assert_eq!([0, 1, 2].map(|place| waiting.has(address(place))), [false, true, true]);
+        assert_eq!([0, 1, 2].map(|place| waiting.waits(address(place))), [false, true, true]);
         waiting.end_for_failed_read(role);
-        assert_eq!([1, 2].map(|place| waiting.has(address(place))), [true, false]);
+        assert_eq!([1, 2].map(|place| waiting.waits(address(place))), [true, false]);
         advance(MAX_FAILING_WAIT).await;
         waiting.end_for_failed_read(role);
-        assert!(waiting.is_empty());
+        assert!(!waiting.any_waits());
     }
 }

@@ -26,7 +26,7 @@ fn backends_of_flows(lab: &Lab, way: &Way) -> Vec<String> {
 
 /// Waits until `backend` is in the hosts' rules if they name backends, or until it is in none.
 fn settle_with(lab: &Lab, backend: &str, is_present: bool) {
-    settle(lab);
+    lab.settle();
     let without_counters = "nft list ruleset | sed '/^table inet ovn-nb-agent-traffic/,/^}/d'";
     let is_expected = is_present && form_has("GATEWAY=local");
     for family in FAMILIES {

@@ -189,7 +189,7 @@ fn benchmark() {
             let death = UNIX_EPOCH.elapsed().unwrap().as_millis();
             let dead = treat(place, rule);
             failing(&lab, &[place]);
-            settle(&lab);
+            lab.settle();
             let mut latest = 0;
             for (way, stream) in three_ways().iter().zip(streams) {
                 for round in stream.finish() {

@@ -51,12 +51,6 @@ fn servers_in(output: &str) -> Vec<String> {
     output.lines().map(|answer| server_in(answer).unwrap_or(answer).to_owned()).collect()
 }
 
-/// Waits until each NB has what the cluster asks for, and each node has that. Warm-ups aside, no row changes later.
-fn settle(lab: &Lab) {
-    for_all(&zones(), |zone| until("check", || try_in(zone, "ovn-nb-agent check").code == Some(0)));
-    lab.sync();
-}
-
 /// Runs a second server in a place, until the result is dropped. Its name is the place's, followed by the port.
 pub fn serve(place: &'static str, port: u16) -> Undo {
     let pid = sh(

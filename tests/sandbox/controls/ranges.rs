@@ -50,10 +50,10 @@ fn a_range_costs_few_flows_and_a_port_outside_it_gets_nothing() {
     let _servers = [9_999, 10_000, 20_000, 20_001, 5_060].map(|port| serve("p1a", port));
     lab.apply(all![web().ingress(INGRESS), pods(&["p1a"])]);
     served_by("tcp", &three_ways(), &["p1a"]);
-    settle(&lab);
+    lab.settle();
     let before = flows_on("n1");
     run_example(PAGE, "udp/10000-20000");
-    settle(&lab);
+    lab.settle();
     let added = flows_on("n1") - before;
     println!("{added} flows for four addresses");
     assert!(added < 4 * 100, "{added}");
@@ -69,7 +69,7 @@ fn a_range_costs_few_flows_and_a_port_outside_it_gets_nothing() {
     sh("n1", "old-nft list table inet ovn_nb_agent; old-nft list table netdev ovn_nb_agent");
 
     lab.kubectl(r#"patch service web -p '{"spec": {"loadBalancerSourceRanges": ["192.0.2.1/32", "2001:db8::1/128"]}}'"#);
-    settle(&lab);
+    lab.settle();
     let barred = ["via1", "p2b", "n3"].map(|client| Way { client, ..Way::ingress_ip() });
     unserved(&barred.clone().map(|way| way.at_port(5_060)));
     gets_nothing(&barred, &[("udp", 10_000)]);

@@ -26,7 +26,7 @@ fn releases() -> Vec<Value> {
 fn set_shares(lab: &Lab, canary: u32) {
     let shares = format!("stable={},canary={canary}", 100 - canary);
     lab.kubectl(&format!("annotate --overwrite service web ovn-nb-agent/backends={shares}"));
-    settle(lab);
+    lab.settle();
 }
 
 /// Requires that no connection fails, and that `places` get their part within a point or within sampling error.
@@ -56,7 +56,7 @@ fn a_canary_gets_its_share_whatever_its_number_of_pods() {
     served_by("tcp", &three_ways(), &["p1a", "p1b", "p2a", "p2b", "p3a"]);
     assert_share(&CANARY, 50.0, connections());
     run_example(PAGE, "canary=10");
-    settle(&lab);
+    lab.settle();
     assert_share(&CANARY, 10.0, connections());
     set_shares(&lab, 1);
     assert_share(&CANARY, 1.0, connections());
@@ -108,7 +108,7 @@ fn a_slices_weight_counts_and_outlasts_a_typo_and_check_notices_a_wrong_one() {
     ]);
     served_by("tcp", &three_ways(), &["p1a", "p2a"]);
     run_example(PAGE, "service.cilium.io/weight");
-    settle(&lab);
+    lab.settle();
     assert_share(&["p2a"], 25.0, 600);
 
     until("the record", || {
@@ -121,7 +121,7 @@ fn a_slices_weight_counts_and_outlasts_a_typo_and_check_notices_a_wrong_one() {
         lab.kubectl("get events").contains("of EndpointSlice web-large-4: \"3OO\" is not a weight")
     });
     restart_node_agents_with("");
-    settle(&lab);
+    lab.settle();
     assert_share(&["p2a"], 25.0, 600);
 
     if !form_has("NETWORK=central") {
