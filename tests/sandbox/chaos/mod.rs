@@ -97,7 +97,7 @@ impl<'a> Chaos<'a> {
             // Later connections begin on other nodes. None can begin while a Service has no ready pod.
             if step % 4 == 0 && !self.unrecovered().any(|fault| matches!(fault, Fault::Unready(_)))
             {
-                held.push(hold());
+                held.push((self.steps.len(), hold()));
             }
             let successions = self.observers.findings().successions.clone();
             let announcers =
@@ -105,19 +105,15 @@ impl<'a> Chaos<'a> {
             self.step(random, |random| Fault::planned(random, &announcers));
         }
         self.end_all();
-        held.into_iter().for_each(|held| self.judge_held(held));
+        held.into_iter().for_each(|(step, held)| self.judge_held(step, held));
     }
 
-    fn judge_held(&self, held: Held) {
-        for (server, count) in held.finish() {
-            for _ in 0..count {
-                let describe = || format!("{count} held connections were lost");
-                self.observers.findings().judge(
-                    Check::NoHeldConnectionLost,
-                    server != "lost",
-                    describe,
-                );
-            }
+    /// Judges the connections that were opened after this step.
+    fn judge_held(&self, step: usize, held: Held) {
+        for (label, answer) in held.answers() {
+            let is_kept = server_in(&answer).is_some();
+            let describe = || format!("a connection from after step {step}, {label}, got {answer}");
+            self.observers.findings().judge(Check::NoHeldConnectionLost, is_kept, describe);
         }
     }
 
@@ -284,7 +280,8 @@ fn no_sequence_of_faults_breaks_a_check() {
     let (steps, mut violations) = (setting("STEPS", 1000), Vec::new());
     while chaos.steps.len() < steps {
         let length = EPISODE.min(steps - chaos.steps.len());
-        let moves = length / STEPS_FOR_EACH_MOVE;
+        let moves = length.div_ceil(STEPS_FOR_EACH_MOVE);
+        let length = if setting("ONLY_MOVES", false) { moves } else { length };
         let end = chaos.steps.len() + length - moves;
         while chaos.steps.len() < end && (violations.is_empty() || setting("KEEP_GOING", false)) {
             chaos.step(&mut random, Fault::random);
@@ -323,8 +320,8 @@ fn each_check_can_fail() {
     on_nodes(
         "conntrack -F; ovs-appctl dpctl/flush-conntrack; ip -all netns exec ss -K state established",
     );
-    chaos.judge_held(held);
-    assert!(chaos.violations().iter().any(|violation| violation.contains("held connections")));
+    chaos.judge_held(0, held);
+    assert!(chaos.violations().iter().any(|violation| violation.contains("NoHeldConnectionLost")));
     type Act<'a> = &'a dyn Fn();
     let breaks: [(Check, Act, Act); 6] = [
         (Check::AnsweredOnce, &address("add"), &address("del")),

@@ -14,7 +14,13 @@ use crate::support::*;
 pub const DRAINING: &str = "ovn-nb-agent/draining";
 
 /// Open connections from outside. Half of them are idle, and half send all the time.
-pub struct Held(Vec<Background>);
+pub struct Held(Vec<Client>);
+
+struct Client {
+    /// Which connections the client has, such as "idle to 192.0.2.100:80".
+    label: String,
+    process: Background,
+}
 
 impl Held {
     /// Opens 100 connections to port 80 of an address of each family.
@@ -25,26 +31,31 @@ impl Held {
     /// Opens so many idle connections to each target, and as many busy ones.
     pub fn open(targets: &[String], each: usize) -> Self {
         let pace = if form_has("DATAPATH=kernel") { "PACE_MS=2000" } else { "PACE_MS=100" };
-        let start = |(target, pace): (&String, &str)| {
-            Background::start(
-                "outside",
-                &format!("{pace} peer hold {}", vec![&**target; each].join(" ")),
-            )
-        };
-        let mut clients = iproduct!(targets, ["", pace]).map(start).collect_vec();
-        clients.iter_mut().for_each(|client| assert_eq!(client.line(), "open"));
+        let mut clients = Vec::new();
+        for (target, (kind, pace)) in iproduct!(targets, [("idle", ""), ("busy", pace)]) {
+            let line = format!("{pace} peer hold {}", vec![&**target; each].join(" "));
+            let process = Background::start("outside", &line);
+            clients.push(Client { label: format!("{kind} to {target}"), process });
+        }
+        clients.iter_mut().for_each(|client| assert_eq!(client.process.line(), "open"));
         Self(clients)
     }
 
-    /// Uses and closes each connection. Counts them by their servers, or as `lost`.
-    pub fn finish(mut self) -> BTreeMap<String, usize> {
-        self.0.iter_mut().for_each(Background::stop);
-        let answers = self.0.into_iter().flat_map(Background::finish);
+    /// Uses and closes each connection. Gives its label and its answer.
+    pub fn answers(mut self) -> Vec<(String, String)> {
+        self.0.iter_mut().for_each(|client| client.process.stop());
+        let mut answers = Vec::new();
+        for Client { label, process } in self.0 {
+            answers.extend(process.finish().into_iter().map(|answer| (label.clone(), answer)));
+        }
         answers
-            .map(|answer| server_in(&answer).unwrap_or("lost").to_owned())
-            .counts()
-            .into_iter()
-            .collect()
+    }
+
+    /// Uses and closes each connection. Counts them by their servers, or as `lost`.
+    pub fn finish(self) -> BTreeMap<String, usize> {
+        let answers = self.answers().into_iter();
+        let servers = answers.map(|(_, answer)| server_in(&answer).unwrap_or("lost").to_owned());
+        servers.counts().into_iter().collect()
     }
 
     pub fn lost(self) -> usize {
