@@ -3,14 +3,14 @@
 use super::addresses::Addresses;
 use super::decision::{Decision, DecisionInputs};
 use super::drains::Drains;
-use super::frr;
+use super::frr::{self, Routes};
+use super::holds::Holds;
 use super::hosts::Hosts;
 use super::idling::Waking;
 use super::traffic_controls::Checks;
 use crate::cluster::State;
 use crate::egress::EgressServices;
 use crate::kube::ObjectEvent;
-use crate::pools::bgp::{self, Bgp};
 use crate::services::{self, Inputs};
 use crate::settings::Settings;
 use crate::topology::ForeignVips;
@@ -28,12 +28,12 @@ pub struct Decider {
 }
 
 impl Decider {
-    pub fn new(addresses: Addresses, state: &State, settings: &Settings) -> Self {
+    pub fn new(addresses: Addresses, holds: Holds, state: &State, settings: &Settings) -> Self {
         Self {
             egress: EgressServices::new(state, settings),
             hosts: Hosts::default(),
             addresses,
-            drains: Drains::default(),
+            drains: Drains::new(holds),
             waking: Waking::default(),
             checks: Checks::default(),
         }
@@ -44,25 +44,24 @@ impl Decider {
         let DecisionInputs { state, settings, metrics, reachability, pending, .. } = inputs;
         let mut decision = Decision::default();
         self.hosts.elect(state, &self.egress, settings, reachability, metrics, &mut decision);
-        let succession = |name| self.hosts.succession(name, &self.egress, state);
-        let mut bgp = None;
-        if inputs.has_listed_bgp && !state.lacks_bgp_kind() {
-            bgp = Bgp::new(state, settings, &self.egress, reachability, succession);
+        let mut routes = Routes::decide(inputs, &self.hosts, &self.egress);
+        let desired_routes = routes.as_ref().map(|routes| &routes.configurations);
+        let mut drains = self.drains.decide(inputs, &self.hosts, desired_routes);
+        if !drains.held.is_empty() {
+            self.hosts.hold(drains.held);
+            routes = Routes::decide(inputs, &self.hosts, &self.egress);
         }
-        let routes = bgp.as_mut().map(bgp::configurations);
         let mut for_routes = Decision::default();
-        if let (Some(bgp), Some(routes)) = (bgp, &routes) {
-            frr::configure(bgp, routes, state, pending, &mut for_routes);
+        if let Some(Routes { bgp, configurations }) = routes {
+            frr::configure(bgp, &configurations, state, pending, &mut for_routes);
         }
         // An object gets one patch at a time, so a move is recorded before its announcer is.
-        let drains = self.drains.record(inputs, &self.hosts, routes.as_ref());
         decision.patches.extend(drains.for_moves);
         self.hosts.record(state, &self.egress, settings, &mut decision);
         self.checks.record(state, settings, &mut decision);
-        if !drains.hold_routes {
-            decision.patches.append(&mut for_routes.patches);
-        }
+        decision.patches.append(&mut for_routes.patches);
         decision.warnings.append(&mut for_routes.warnings);
+        decision.warnings.append(&mut drains.warnings);
         self.addresses.allocate(inputs, &mut decision);
         self.waking.mark(state, settings, &mut decision);
         decision.patches.extend(drains.others);

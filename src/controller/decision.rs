@@ -4,6 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::patcher::{Patch, PendingPatches};
 use crate::cluster::State;
+use crate::failover::election::Verdict;
 use crate::failover::election::reachability::Reachability;
 use crate::kube::ObjectEvent;
 use crate::settings::Settings;
@@ -21,6 +22,12 @@ pub struct DecisionInputs<'a> {
     pub has_listed_services: bool,
     /// Whether all that the nodes' BGP configurations depend on has been listed.
     pub has_listed_bgp: bool,
+}
+
+impl DecisionInputs<'_> {
+    pub fn verdict(&self, node: &str) -> Verdict {
+        Verdict::for_node(node, &self.state.liveness, self.reachability)
+    }
 }
 
 /// What the leader has to do and to report.

@@ -1,120 +1,246 @@
-//! Records each planned move on its Service, before the move is made.
+//! Records each planned move on its Service, and says which moves must wait for the nodes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
-use itertools::chain;
+use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use tokio::time::Instant;
 
 use super::decision::DecisionInputs;
+use super::holds::{Haste, Holds, Progress};
 use super::hosts::Hosts;
 use super::patcher::{Patch, Target};
-use crate::failover::drains::{Entries, Member, next_record, outlasts_drain_time};
+use crate::cluster::Service;
+use crate::failover::drains::{Entries, Member, all_serve, next_record, outlasts_drain_time};
 use crate::failover::election::Verdict;
+use crate::kube::ObjectEvent;
 use crate::pools::api::metallb::frr::FrrConfiguration;
-use crate::pools::api::{DRAINING_ANNOTATION, Draining};
+use crate::pools::api::{DRAINING_ANNOTATION, Draining, MAX_RING};
 use crate::pools::bgp::advertisers;
 use crate::util::Name;
+use crate::util::text::some_of;
 
-#[derive(Default)]
 pub struct Drains {
+    pub holds: Holds,
     /// When the next node's drain time ends.
-    pub next_deadline: Option<Instant>,
+    next_end: Option<Instant>,
 }
 
 #[derive(Default)]
-pub struct DrainPatches {
+pub struct DrainDecision {
     /// These must be sent before a Service's announcer changes.
     pub for_moves: Vec<Patch>,
     pub others: Vec<Patch>,
-    /// Whether the routes must stay as they are until one of `for_moves` has been carried out.
-    pub hold_routes: bool,
+    pub warnings: Vec<ObjectEvent>,
+    /// The Services whose announcers, egress hosts and routes must stay as they are for now.
+    pub held: HashSet<Name>,
+}
+
+/// A Service that has a record, or may need one.
+struct Subject<'a> {
+    name: &'a Name,
+    service: &'a Service,
+    entries: Entries<'a>,
+    /// Whether a node that is recorded as drawing the traffic has died.
+    has_dead_entry: bool,
 }
 
 impl Drains {
+    pub fn new(holds: Holds) -> Self {
+        Self { holds, next_end: None }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        chain(self.next_end, self.holds.deadline()).min()
+    }
+
     /// `desired_routes` is `None` if the leader leaves the nodes' BGP configurations as they are.
-    pub fn record(
+    pub fn decide(
         &mut self,
         inputs: DecisionInputs,
         hosts: &Hosts,
         desired_routes: Option<&BTreeMap<Name, FrrConfiguration>>,
-    ) -> DrainPatches {
-        let DecisionInputs { state, settings, reachability, pending, now, .. } = inputs;
-        // Until the pools are listed, no announcer is elected, which would look like a move of every address.
-        if !state.knows_pools() {
-            self.next_deadline = None;
-            return DrainPatches::default();
+    ) -> DrainDecision {
+        let DecisionInputs { state, now, .. } = inputs;
+        let subjects = subjects(inputs, hosts, desired_routes);
+        let moving = subjects.iter().filter(|subject| subject.entries.are_moving()).collect_vec();
+        self.holds.follow(moving.iter().map(|subject| (subject.name, &subject.entries.desired)));
+        // The Services that share an address move together, so the one with the most haste counts.
+        let mut haste_by_address = HashMap::<IpAddr, Haste>::new();
+        for subject in moving {
+            let own = self.haste(subject, inputs);
+            for address in subject.service.ingress_ips() {
+                let shared = haste_by_address.entry(address).or_insert(own);
+                *shared = own.max(*shared);
+            }
         }
-        let present_routes = &state.metallb.frr_configurations;
-        let present = |name: &Name| present_routes.get(name);
-        let desired = |name: &Name| match desired_routes {
-            Some(routes) => routes.get(name),
-            None => present(name),
-        };
-        let mut configurations =
-            chain(present_routes.names(), desired_routes.into_iter().flat_map(BTreeMap::keys));
-        let do_routes_change = configurations.any(|name| present(name) != desired(name));
-        let is_alive = |node: &str| {
-            let verdict = Verdict::for_node(node, &state.liveness, reachability);
-            state.node(node).is_some() && !matches!(verdict, Verdict::Ejected | Verdict::Dead)
-        };
 
-        let no_record = &Draining::default();
-        let mut patches = DrainPatches::default();
+        let mut decision = DrainDecision::default();
+        let mut held_addresses = HashSet::new();
         let mut next_end: Option<Timestamp> = None;
-        for (name, service) in state.pool_users() {
-            let recorded = service.draining().unwrap_or(no_record);
-            let elected = hosts.announcer(name);
-            if recorded.is_empty() && !do_routes_change && service.announcer() == elected {
-                continue;
-            }
-            let living = |announcer, advertisers: BTreeSet<_>| {
-                chain(announcer, advertisers).filter(|&node| is_alive(node)).collect()
-            };
-            let present_advertisers = advertisers(service, state, settings, present);
-            let desired_advertisers = advertisers(service, state, settings, desired);
-            let has_other_advertisers = present_advertisers != desired_advertisers;
-            let entries = Entries {
-                present: living(service.announcer(), present_advertisers),
-                desired: living(elected, desired_advertisers),
-            };
-            let member = |node: &str| {
-                if !is_alive(node) {
-                    Member::Dead
-                } else if outlasts_drain_time(node, name, service, state) {
-                    Member::Held
-                } else {
-                    Member::Timed
+        for subject in &subjects {
+            let Subject { name, service, .. } = *subject;
+            let hastes = service.ingress_ips().filter_map(|address| haste_by_address.get(&address));
+            let haste = if subject.entries.are_moving() { hastes.max().copied() } else { None };
+            let record = subject.record(haste, inputs);
+            let ends = record.ring.values().copied().filter(|&end| end > now);
+            next_end = chain(next_end, ends).min();
+            match self.progress(subject, haste, &record, inputs) {
+                Progress::Held => held_addresses.extend(service.ingress_ips()),
+                Progress::Released => {}
+                Progress::Unconfirmed(nodes) => {
+                    let nodes = some_of(nodes, MAX_RING);
+                    let message = format_args!(
+                        "it moves although {nodes} did not confirm the rules for that in time, so open connections may be reset"
+                    );
+                    let warning = ObjectEvent::warning(name, state, "MoveUnconfirmed", message);
+                    decision.warnings.push(warning);
                 }
-            };
-            let record = if service.is_assigned() && !service.ingress.is_empty() {
-                next_record(recorded, &entries, member, now, settings.drain_time)
-            } else {
-                Draining::default()
-            };
-            next_end =
-                chain(next_end, record.ring.values().copied().filter(|&end| end > now)).min();
-            if record == *recorded {
-                continue;
             }
-
-            let target = Target::Service(name.clone());
-            // A null removes the annotation.
-            let text = if record.is_empty() { None } else { Some(record.to_string()) };
-            let body = json!({"metadata": {"annotations": {DRAINING_ANNOTATION: text}}});
-            // A record that will never be taken, as when the annotations are full, must not hold the move up.
-            let is_refused = pending.refusal(&target).is_some_and(|error| !error.is_transient());
-            if entries.are_moving() && !is_refused {
-                patches.hold_routes |= has_other_advertisers && pending.refusal(&target).is_none();
-                patches.for_moves.push(Patch::new(target, body));
-            } else {
-                patches.others.push(Patch::new(target, body));
+            subject.add_patch(&record, haste, inputs, &mut decision);
+        }
+        for Subject { name, service, .. } in subjects {
+            if service.ingress_ips().any(|address| held_addresses.contains(&address)) {
+                decision.held.insert(name.clone());
             }
         }
         let time_left = next_end.and_then(|end| Duration::try_from(end.duration_since(now)).ok());
-        self.next_deadline = time_left.and_then(|time| Instant::now().checked_add(time));
-        patches
+        self.next_end = time_left.and_then(|time| Instant::now().checked_add(time));
+        decision
     }
+
+    fn haste(&self, subject: &Subject, inputs: DecisionInputs) -> Haste {
+        if subject.has_dead_entry {
+            return Haste::Failover;
+        }
+        let Entries { present, desired } = &subject.entries;
+        let can_wait = !present.is_empty()
+            && !desired.is_empty()
+            && !self.holds.is_out_of_patience(subject.name)
+            && present.iter().all(|node| inputs.verdict(node).keeps_addresses())
+            && all_serve(present, subject.name, subject.service, inputs.state, inputs.settings);
+        if can_wait { Haste::CanWait } else { Haste::Urgent }
+    }
+
+    fn progress<'a>(
+        &mut self,
+        subject: &Subject<'a>,
+        haste: Option<Haste>,
+        record: &'a Draining,
+        inputs: DecisionInputs,
+    ) -> Progress<'a> {
+        let Subject { name, service, entries, .. } = subject;
+        let is_recorded = service.draining() == Some(record);
+        let is_refused = inputs.pending.refusal(&Target::Service((*name).clone())).is_some();
+        let has_nothing_to_keep = record.is_empty() || entries.desired.is_empty();
+        if haste == Some(Haste::Failover) || has_nothing_to_keep || (is_refused && !is_recorded) {
+            return self.holds.release(name);
+        }
+        let ring = record.ring.keys().map(|node| node.as_str());
+        let nodes = chain!(ring, entries.present.iter().copied(), entries.desired.iter().copied());
+        // An agent that has long been out of service will not confirm.
+        let nodes = nodes.filter(|node| inputs.verdict(node).keeps_addresses()).collect();
+        let recorded = match inputs.state.services.object(name) {
+            Some(object) if is_recorded => Some((record, object.revision())),
+            Some(_) | None => None,
+        };
+        self.holds.advance(name, recorded, &nodes)
+    }
+}
+
+impl Subject<'_> {
+    /// The record that the Service should have. `haste` is `None` if nothing moves.
+    fn record(&self, haste: Option<Haste>, inputs: DecisionInputs) -> Draining {
+        let DecisionInputs { state, settings, now, .. } = inputs;
+        let Self { name, service, entries, .. } = self;
+        if !service.is_assigned() || service.ingress.is_empty() {
+            return Draining::default();
+        }
+        let member = |node: &str| {
+            if !is_alive(node, inputs) {
+                Member::Dead
+            } else if outlasts_drain_time(node, name, service, state) {
+                Member::Held
+            } else {
+                Member::Timed
+            }
+        };
+        let no_record = &Draining::default();
+        let recorded = service.draining().unwrap_or(no_record);
+        let mut record = next_record(recorded, entries, member, now, settings.drain_time);
+        record.can_wait = !record.is_empty() && haste == Some(Haste::CanWait);
+        record
+    }
+
+    fn add_patch(
+        &self,
+        record: &Draining,
+        haste: Option<Haste>,
+        inputs: DecisionInputs,
+        decision: &mut DrainDecision,
+    ) {
+        if *record == self.service.draining().cloned().unwrap_or_default() {
+            return;
+        }
+        let target = Target::Service(self.name.clone());
+        // A record that will never be taken, as when the annotations are full, must not hold the move up.
+        let is_refused = inputs.pending.refusal(&target).is_some_and(|error| !error.is_transient());
+        let is_planned = matches!(haste, Some(Haste::CanWait | Haste::Urgent));
+        // A null removes the annotation.
+        let text = if record.is_empty() { None } else { Some(record.to_string()) };
+        let body = json!({"metadata": {"annotations": {DRAINING_ANNOTATION: text}}});
+        if is_planned && !is_refused {
+            decision.for_moves.push(Patch::new(target, body));
+        } else {
+            decision.others.push(Patch::new(target, body));
+        }
+    }
+}
+
+fn subjects<'a>(
+    inputs: DecisionInputs<'a>,
+    hosts: &'a Hosts,
+    desired_routes: Option<&BTreeMap<Name, FrrConfiguration>>,
+) -> Vec<Subject<'a>> {
+    let DecisionInputs { state, settings, .. } = inputs;
+    // Until the pools are listed, no announcer is elected, which would look like a move of every address.
+    if !state.knows_pools() {
+        return Vec::new();
+    }
+    let present_routes = &state.metallb.frr_configurations;
+    let present = |name: &Name| present_routes.get(name);
+    let desired = |name: &Name| match desired_routes {
+        Some(routes) => routes.get(name),
+        None => present(name),
+    };
+    let mut configurations =
+        chain(present_routes.names(), desired_routes.into_iter().flat_map(BTreeMap::keys));
+    let do_routes_change = configurations.any(|name| present(name) != desired(name));
+    let living = |nodes: &BTreeSet<&'a str>| -> BTreeSet<&'a str> {
+        nodes.iter().copied().filter(|node| is_alive(node, inputs)).collect()
+    };
+
+    let mut subjects = Vec::new();
+    for (name, service) in state.pool_users() {
+        let elected = hosts.announcer(name);
+        if service.draining().is_none() && !do_routes_change && service.announcer() == elected {
+            continue;
+        }
+        let mut present_nodes = advertisers(service, state, settings, present);
+        present_nodes.extend(service.announcer());
+        let mut desired_nodes = advertisers(service, state, settings, desired);
+        desired_nodes.extend(elected);
+        let entries = Entries { present: living(&present_nodes), desired: living(&desired_nodes) };
+        let has_dead_entry = entries.present != present_nodes;
+        subjects.push(Subject { name, service, entries, has_dead_entry });
+    }
+    subjects
+}
+
+fn is_alive(node: &str, inputs: DecisionInputs) -> bool {
+    inputs.state.node(node).is_some()
+        && !matches!(inputs.verdict(node), Verdict::Ejected | Verdict::Dead)
 }

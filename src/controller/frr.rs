@@ -4,14 +4,40 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::decision::Decision;
+use super::decision::{Decision, DecisionInputs};
+use super::hosts::Hosts;
 use super::patcher::{Patch, PendingPatches, Target, Verb};
 use crate::cluster::State;
+use crate::egress::EgressServices;
 use crate::kube::ObjectEvent;
 use crate::pools::api::PasswordSecret;
 use crate::pools::api::metallb::frr::FrrConfiguration;
 use crate::pools::bgp::{self, Bgp};
 use crate::util::Name;
+
+/// The desired configuration of each node, and what it was made from.
+pub struct Routes<'a> {
+    pub bgp: Bgp<'a>,
+    pub configurations: BTreeMap<Name, FrrConfiguration>,
+}
+
+impl<'a> Routes<'a> {
+    /// Returns `None` if the leader leaves the nodes' configurations as they are.
+    pub fn decide(
+        inputs: DecisionInputs<'a>,
+        hosts: &'a Hosts,
+        egress: &'a EgressServices,
+    ) -> Option<Self> {
+        let DecisionInputs { state, settings, reachability, .. } = inputs;
+        if !inputs.has_listed_bgp || state.lacks_bgp_kind() {
+            return None;
+        }
+        let succession = |name| hosts.succession(name, egress, state);
+        let mut bgp = Bgp::new(state, settings, egress, reachability, succession)?;
+        bgp.held = hosts.held().iter().filter_map(|name| state.services.get(name)).collect();
+        Some(Self { configurations: bgp::configurations(&mut bgp), bgp })
+    }
+}
 
 pub fn configure(
     mut bgp: Bgp,

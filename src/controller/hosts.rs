@@ -27,6 +27,8 @@ pub struct Hosts {
     /// The Services on which the watch last showed the right host.
     confirmed: HashSet<Name>,
     corrections: Corrections,
+    /// The Services that keep their recorded nodes in this decision, whatever the election says.
+    held: HashSet<Name>,
 }
 
 struct Holder {
@@ -47,6 +49,15 @@ impl Hosts {
         self.corrections.deadline()
     }
 
+    pub fn held(&self) -> &HashSet<Name> {
+        &self.held
+    }
+
+    /// Leaves these Services as they are recorded, until the next election.
+    pub fn hold(&mut self, services: HashSet<Name>) {
+        self.held = services;
+    }
+
     pub fn elect(
         &mut self,
         state: &State,
@@ -56,6 +67,7 @@ impl Hosts {
         metrics: &Metrics,
         decision: &mut Decision,
     ) {
+        self.held.clear();
         let uid = |name: &Name| state.services.uid(name);
         let mut before = std::mem::take(&mut self.holders);
         before.retain(|(name, _), holder| holder.uid == uid(name));
@@ -142,6 +154,9 @@ impl Hosts {
                 decision.warnings.push(warning);
                 continue;
             }
+            if self.held.contains(name) {
+                continue;
+            }
             let host = self.egress_host(name, egress, state);
             let announcer = self.holder(name, Role::Announcer);
             let is_confirmed = request.is_some_and(|request| request.host.as_deref() == host.node);
@@ -164,7 +179,7 @@ impl Hosts {
         &'a self,
         name: &Name,
         egress: &'a EgressServices,
-        state: &State,
+        state: &'a State,
     ) -> Vec<&'a str> {
         let Elected { node, failover_order, .. } = self.egress_host(name, egress, state);
         match node {
@@ -192,12 +207,18 @@ impl Hosts {
         &'a self,
         name: &Name,
         egress: &'a EgressServices,
-        state: &State,
+        state: &'a State,
     ) -> Elected<'a> {
         let node = match egress.resolve(name, state) {
             Resolved::Absent => None,
             Resolved::Frozen(_) => egress.request(name).and_then(|request| request.host.as_deref()),
             Resolved::Served(model) if model.leaves_from_every_node() => Some(EVERY_NODE),
+            Resolved::Served(model) if self.held.contains(name) => {
+                let service = state.services.get(name);
+                let failover_order = service.map_or(&[][..], |service| &service.failover_order);
+                let node = model.recorded_host.as_deref();
+                return Elected { node, failover_order, replaced: None };
+            }
             Resolved::Served(_) => return self.holder(name, Role::EgressHost),
         };
         Elected { node, failover_order: &[], replaced: None }

@@ -14,9 +14,11 @@ mod drains;
 mod fencing;
 mod filters;
 mod frr;
+mod holds;
 mod hosts;
 mod idling;
 pub mod last_good;
+mod passing_checks;
 mod patcher;
 mod patches;
 mod pool_status;
@@ -35,5 +37,6 @@ pub use self::{
     addresses::Addresses,
     decider::{Decider, service_warnings},
     decision::DecisionInputs,
+    holds::Holds,
     patcher::{Patch, PendingPatches, Target, Verb},
 };

@@ -12,6 +12,8 @@ use tokio::time::Instant;
 use super::addresses::Addresses;
 use super::decider::{Decider, service_warnings};
 use super::decision::DecisionInputs;
+use super::holds::Holds;
+use super::passing_checks::PassingChecks;
 use super::patcher::Patcher;
 use super::probe::Probing;
 use super::prober::{Prober, probe_address};
@@ -39,7 +41,7 @@ pub struct Context<'a> {
     pub recorder: &'a Recorder,
     /// The namespace of the agent's pods.
     pub namespace: &'a str,
-    /// The port on which the node agents publish their verdicts on endpoints.
+    /// The port on which the node agents publish their verdicts on endpoints, and confirm their rules.
     pub node_agent_port: u16,
 }
 
@@ -51,6 +53,7 @@ pub struct Term<'a> {
     agents: Rc<Mutex<Agents>>,
     prober: Prober,
     monitor: Monitor,
+    passing_checks: PassingChecks,
     /// Services whose warnings are to be looked at.
     dirty: BTreeSet<Name>,
     warnings: Deduper<Name, ObjectEvent>,
@@ -78,6 +81,7 @@ impl<'a> Term<'a> {
             context,
             decider: Decider::new(
                 Addresses::new(number, probing.is_some()),
+                Holds::new(probing.is_some()),
                 &state,
                 context.settings,
             ),
@@ -85,6 +89,7 @@ impl<'a> Term<'a> {
             agents: Rc::new(Mutex::new(agents)),
             prober: Prober::new(probing),
             monitor: Monitor::default(),
+            passing_checks: PassingChecks::default(),
             dirty: state.services.names().cloned().collect(),
             warnings: Deduper::default(),
             decision_warnings: HashSet::new(),
@@ -150,16 +155,20 @@ impl<'a> Term<'a> {
             (target, verdict) = self.monitor.next() => {
                 self.needs_decision |= self.decider.checks.verdicts.insert(target, verdict) != Some(verdict);
             }
+            (node, revision) = self.passing_checks.next() => {
+                self.decider.drains.holds.confirmed.insert(node, revision);
+                self.needs_decision = true;
+            }
             () = sleep_until_some(deadline) => {}
             () = tokio::task::yield_now(), if !self.dirty.is_empty() => {}
         }
     }
 
     /// When a field that another controller kept overwriting may be written again, a Service has waited too
-    /// long for its first pod, or a drain ends.
+    /// long for its first pod, or a drain or the hold on a move ends.
     fn deadline(&self) -> Option<Instant> {
         let Decider { hosts, addresses, waking, drains, .. } = &self.decider;
-        chain!(hosts.deadline(), addresses.deadline(), waking.next_deadline, drains.next_deadline)
+        chain!(hosts.deadline(), addresses.deadline(), waking.next_deadline, drains.deadline())
             .min()
     }
 
@@ -198,10 +207,14 @@ impl<'a> Term<'a> {
     }
 
     fn follow_checks(&mut self, state: &State) {
-        let observer_of = |target: &Target| {
-            let Some(node) = &target.node else { return Some(Observer::ThisProcess) };
+        let node_agent = |node: &str| {
             let address = probe_address(state.node(node)?)?;
-            Some(Observer::NodeAgent(SocketAddr::new(address, self.context.node_agent_port)))
+            Some(SocketAddr::new(address, self.context.node_agent_port))
+        };
+        self.passing_checks.follow(&self.decider.drains.holds.awaited, node_agent);
+        let observer_of = |target: &Target| match &target.node {
+            Some(node) => node_agent(node).map(Observer::NodeAgent),
+            None => Some(Observer::ThisProcess),
         };
         let targets = self.decider.checks.targets.iter();
         let observed = targets.filter_map(|target| Some((target.clone(), observer_of(target)?)));

@@ -1,22 +1,27 @@
 //! Decides which nodes go on serving their connections after an address has moved, and for how long.
 //!
 //! The leader records a [`Draining`] on the Service. Each node that it names then passes the packets of connections
-//! that it does not have to the next, in a ring.
+//! that it does not have to the next, in a ring. `ring.rs` reads the record as a node does.
+
+mod ring;
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
+pub use self::ring::{NextHop, Ring};
 use crate::cluster::{Node, Service, State, TrafficPolicy};
 use crate::ovnkube::GatewayMode;
 use crate::pools::api::{Draining, MAX_RING};
+use crate::services::{Endpoints, nodes_bypassing_ranges};
 use crate::settings::Settings;
-use crate::util::net::Family;
 use crate::util::{Name, Text};
+
+/// The name of a gRPC health check, before a `resourceVersion` of the Services. A node agent answers it once its rules
+/// for passing follow that version.
+pub const PASSING_CHECK: &str = "ovn-nb-agent/passing/";
 
 /// A move is seen until it has been carried out. So that it is not recorded again and again meanwhile, an end is
 /// renewed only once this part of the drain time has passed.
@@ -31,7 +36,7 @@ pub struct Entries<'a> {
 impl Entries<'_> {
     /// Whether connections may now arrive at another node. A router that gains a path shuffles them too.
     pub fn are_moving(&self) -> bool {
-        !self.present.is_empty() && self.present != self.desired
+        self.present != self.desired
     }
 }
 
@@ -64,9 +69,13 @@ pub fn next_record(
     ring.retain(|node, _| member(node) != Member::Dead);
     // Tenants can write the record.
     ring.values_mut().for_each(|end| *end = full_end.min(*end));
+    let has_joined = |node: &&Text| entries.present.contains(node.as_str());
+    ring.extend(recorded.joining.iter().filter(has_joined).map(|node| (node.clone(), full_end)));
+    let is_joining = |node: &&str| !entries.present.contains(node) && !ring.contains_key(*node);
+    let joining: BTreeSet<_> = entries.desired.iter().copied().filter(is_joining).collect();
     if entries.are_moving() {
         let earliest_end = after(drain_time - drain_time / RENEWAL_DIVISOR);
-        for &node in chain(&entries.present, &entries.desired) {
+        for &node in chain(&entries.present, entries.desired.difference(&joining)) {
             if ring.get(node).is_none_or(|&end| end < earliest_end) {
                 ring.insert(node.into(), full_end);
             }
@@ -76,20 +85,45 @@ pub fn next_record(
     let is_entry = |node: &str| entries.desired.contains(node);
     ring.retain(|node, end| *end > now || is_entry(node) || member(node) == Member::Held);
     let has_leaving_node = ring.keys().any(|node| !is_entry(node));
-    let are_entries_shuffled = ring.values().filter(|&&end| end > now).count() > 1;
+    let with_time_left = ring.values().filter(|&&end| end > now).count();
+    let are_entries_shuffled = with_time_left > 0 && with_time_left + joining.len() > 1;
     if !has_leaving_node && !are_entries_shuffled {
         return Draining::default();
     }
-    for &node in &entries.desired {
+    for &node in entries.desired.difference(&joining) {
         ring.entry(node.into()).or_insert(after(Duration::ZERO));
     }
-    if ring.len() <= MAX_RING {
-        return Draining { ring, is_for_every_node: false };
+    if ring.len() + joining.len() <= MAX_RING {
+        let joining = joining.into_iter().map(Text::from).collect();
+        return Draining { ring, joining, ..Draining::default() };
     }
 
     let leaving = ring.into_iter().filter(|(node, _)| !is_entry(node));
     let latest = leaving.sorted_by_key(|&(_, end)| end).rev().take(MAX_RING).collect_vec();
-    Draining { is_for_every_node: !latest.is_empty(), ring: latest.into_iter().collect() }
+    Draining {
+        is_for_every_node: !latest.is_empty(),
+        ring: latest.into_iter().collect(),
+        ..Draining::default()
+    }
+}
+
+/// Whether these nodes serve a Service's new connections as they should, so that a move away from them can wait.
+pub fn all_serve(
+    nodes: &BTreeSet<&str>,
+    name: &Name,
+    service: &Service,
+    state: &State,
+    settings: &Settings,
+) -> bool {
+    let with_endpoints =
+        Endpoints::as_served(name, service, state, settings).serving_nodes(service);
+    let bypassing = nodes_bypassing_ranges(name, service, state, settings);
+    nodes.iter().all(|node| {
+        state.node(node).is_some_and(|node| node.ready && !node.network_unavailable)
+            && with_endpoints.as_ref().is_none_or(|nodes| nodes.contains(node))
+            && !bypassing.contains(node)
+            && !state.is_split_from_endpoints(node, [name])
+    })
 }
 
 /// Why the TCP connections to a Service are reset if its addresses leave this node, or `None` if they are kept.
@@ -119,46 +153,6 @@ pub fn outlasts_drain_time(node: &str, name: &Name, service: &Service, state: &S
     service.external_policy == TrafficPolicy::Local
         && endpoints
             .any(|endpoint| endpoint.is_terminating && endpoint.node.as_deref() == Some(node))
-}
-
-/// Where one node sends the packets of connections that it does not have.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct NextHop {
-    pub address: IpAddr,
-    /// The addresses of all nodes in the ring. A packet that enters at one of them comes back to it.
-    pub ring: Vec<IpAddr>,
-}
-
-/// Returns `None` if the node passes no packet for this address on.
-pub fn next_hop(node: &str, address: IpAddr, state: &State) -> Option<NextHop> {
-    let holders = state.exposed_at(address).iter().filter_map(|name| state.services.get(name));
-    let holders =
-        holders.filter(|service| service.is_assigned() && service.ingress_ips().contains(&address));
-    // Sharers' records are written one by one, so all count.
-    let records = holders.filter_map(Service::draining).collect_vec();
-    let named: BTreeSet<&Text> = records.iter().flat_map(|record| record.ring.keys()).collect();
-
-    let own = state.node(node)?;
-    let mut ring = Vec::new();
-    for name in named.into_iter().take(MAX_RING) {
-        let is_ejected = state.liveness.ejected.contains_key(name);
-        if !is_ejected
-            && let Some(other) = state.node(name)
-            && let Some(neighbour) = own.neighbour_address(other, Family::of(address))
-        {
-            ring.push((name, neighbour));
-        }
-    }
-    let next = match ring.iter().position(|&(name, _)| name == node) {
-        Some(own_place) => (own_place + 1) % ring.len(),
-        None if records.iter().any(|record| record.is_for_every_node) => 0,
-        None => return None,
-    };
-    let &(name, address) = ring.get(next)?;
-    if name == node {
-        return None;
-    }
-    Some(NextHop { address, ring: ring.iter().map(|&(_, member)| member).collect() })
 }
 
 #[cfg(test)]

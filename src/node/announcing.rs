@@ -10,12 +10,10 @@ use serde::{Deserialize, Serialize};
 use tracing::info;
 
 use super::egress_hosts::EgressHosts;
-use super::passing::Takeovers;
 use super::state_file::StateFile;
 use super::status::{NodeAgent, repairs};
 use crate::cluster::{Changed, Node};
 use crate::failover::api::MacsByNode;
-use crate::failover::drains::next_hop;
 use crate::failover::liveness::{AgentStatus, Members, Participant};
 use crate::pools::l2::{Announced, Announcer, Duties, Duty, Interfaces};
 use crate::util::Text;
@@ -37,8 +35,6 @@ pub struct Knowledge {
     /// See [`Announced::missed`]. Peers do not repeat these after a restart.
     #[serde(default)]
     missed: BTreeMap<IpAddr, u64>,
-    #[serde(default)]
-    takeovers: Takeovers,
 }
 
 pub struct Announcing<'a> {
@@ -80,7 +76,6 @@ impl<'a> Announcing<'a> {
         let subscription = informer.subscribe();
         let mut repair = repairs();
         let mut withheld = self.agent.withheld.subscribe();
-        let mut passing = self.agent.passing.subscribe();
         self.agent.withheld.send_replace(self.knowledge.announced.withheld.clone());
         if let Some(peers) = self.peers {
             peers.recall(self.knowledge.peer_macs.clone(), self.knowledge.missed.clone());
@@ -98,7 +93,6 @@ impl<'a> Announcing<'a> {
                     is_dirty = true;
                 }
                 Ok(()) = withheld.changed() => is_dirty = true,
-                Ok(()) = passing.changed() => is_dirty = true,
                 Some(Some(resumed)) = resumed_peer => self.knowledge.announced.object_to(&resumed),
             }
             let changed = subscription.take();
@@ -237,7 +231,7 @@ impl<'a> Announcing<'a> {
     }
 
     /// What to do on each interface.
-    fn duties(&mut self) -> BTreeMap<String, Duties> {
+    fn duties(&self) -> BTreeMap<String, Duties> {
         let mut by_interface = BTreeMap::<_, Duties>::new();
         if !self.may_announce() {
             self.agent.metrics.announced.set(0);
@@ -246,24 +240,9 @@ impl<'a> Announcing<'a> {
         let state = &self.agent.informer.state();
         let default_interface = BTreeSet::from([self.default_interface().to_owned()]);
         let duties = self.knowledge.announced.duties(self.agent.node, state);
-        let announced = duties.iter().filter(|(_, duty)| !matches!(duty, Duty::AnswerFor(_)));
-        let announced_addresses = announced.map(|(&address, _)| address).collect_vec();
-        self.agent.metrics.announced.set(announced_addresses.len() as i64);
-
-        let NodeAgent { node, passing, taken_over, .. } = self.agent;
-        let takeovers = &mut self.knowledge.takeovers;
-        let is_draining = |address| next_hop(node, address, state).is_some();
-        if takeovers.update(&announced_addresses, is_draining, &passing.borrow()) {
-            self.file.mark_dirty();
-        }
-        if *taken_over.borrow() != takeovers.taken_over {
-            taken_over.send_replace(takeovers.taken_over.clone());
-        }
-
+        let announced = duties.values().filter(|duty| !matches!(duty, Duty::AnswerFor(_)));
+        self.agent.metrics.announced.set(announced.count() as i64);
         for (address, duty) in duties {
-            if self.knowledge.takeovers.waits(address) {
-                continue;
-            }
             for interface in self.knowledge.interfaces.get(&address).unwrap_or(&default_interface) {
                 let duty = match duty {
                     Duty::Announce if self.is_live => Duty::Announce,

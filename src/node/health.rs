@@ -1,69 +1,20 @@
-//! The ports on which a node tells how it is: the gRPC probe, and each `healthCheckNodePort`.
+//! Answers on each `healthCheckNodePort`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use axum::http::StatusCode;
-use axum::serve::Listener;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::transport::Server;
-use tonic_health::ServingStatus;
-use tonic_health::server::{HealthReporter, health_reporter};
 
-use crate::failover::election::reachability::HEALTH_SERVICE;
-use crate::services::health::Target;
 use crate::util::Name;
 use crate::util::connections::Connections;
 use crate::util::listen::Listen;
-
-/// The gRPC health server that the leader probes to learn whether this node works.
-pub struct Probe {
-    reporter: HealthReporter,
-    _server: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
-}
-
-impl Probe {
-    pub async fn serve(port: u16) -> anyhow::Result<Self> {
-        let listener = Listen::Port(port)
-            .open()
-            .with_context(|| format!("cannot listen on port {port}; change --egress-probe-port"))?;
-        let (reporter, service) = health_reporter();
-        let incoming = futures::stream::unfold(
-            Connections::default().bound(listener),
-            async |mut listener| {
-                let (connection, _) = listener.accept().await;
-                Some((connection.stream.set_nodelay(true).map(|()| connection), listener))
-            },
-        );
-        let server = Server::builder().serve_with_incoming(service, incoming);
-        let probe = Self { reporter, _server: AbortOnDropHandle::new(tokio::spawn(server)) };
-        probe.report(false).await;
-        Ok(probe)
-    }
-
-    pub async fn report(&self, works: bool) {
-        self.publish(HEALTH_SERVICE, works).await;
-    }
-
-    pub async fn report_endpoint(&self, target: &Target, passes: bool) {
-        self.publish(&target.to_string(), passes).await;
-    }
-
-    pub async fn forget_endpoint(&self, target: &Target) {
-        self.reporter.clone().clear_service_status(&target.to_string()).await;
-    }
-
-    async fn publish(&self, name: &str, is_serving: bool) {
-        let status = if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing };
-        self.reporter.set_service_status(name, status).await;
-    }
-}
 
 /// What a `healthCheckNodePort` answers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -16,6 +16,7 @@ mod netlink;
 mod nft;
 mod passing;
 mod plan;
+mod probe;
 mod routing;
 mod rules;
 mod run;

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{Interval, MissedTickBehavior, interval};
 use tracing::warn;
 
-use super::health::Probe;
+use super::probe::Probe;
 use crate::cluster::Informer;
 use crate::settings::Settings;
 use crate::util::Deduper;
@@ -29,10 +29,6 @@ pub struct NodeAgent<'a> {
     pub nb_works: Cell<bool>,
     /// The addresses that are not announced until the rules enforce their source ranges.
     pub withheld: watch::Sender<BTreeSet<IpAddr>>,
-    /// The addresses for which the rules that pass packets on have been written, or have failed to be.
-    pub passing: watch::Sender<BTreeSet<IpAddr>>,
-    /// The addresses that have come to this node in a drain. It announces them once they are in `passing`.
-    pub taken_over: watch::Sender<BTreeSet<IpAddr>>,
     pub probe: Probe,
     errors: RefCell<Deduper<&'static str, String>>,
 }
@@ -55,8 +51,6 @@ impl<'a> NodeAgent<'a> {
             announcing_works: Cell::new(true),
             nb_works: Cell::new(true),
             withheld: watch::Sender::default(),
-            passing: watch::Sender::default(),
-            taken_over: watch::Sender::default(),
             probe: Probe::serve(probe_port).await?,
             errors: RefCell::default(),
         })

@@ -275,6 +275,22 @@ impl<'a> Endpoints<'a> {
     /// those that serve every port that is served at all or, if there is none such, some port.
     /// A node with only terminating endpoints counts while no other has a ready one.
     pub fn entry_nodes(&self, service: &Service) -> Option<BTreeSet<&'a str>> {
+        self.nodes_serving_ports(service, |rule, is_any_ready| {
+            !is_any_ready || rule == Rule::LocalReady
+        })
+    }
+
+    /// The [entry nodes](Self::entry_nodes), and those that still serve from terminating endpoints.
+    pub fn serving_nodes(&self, service: &Service) -> Option<BTreeSet<&'a str>> {
+        self.nodes_serving_ports(service, |_, _| true)
+    }
+
+    /// `counts` is given a node's rule for a port, and whether any node has a ready endpoint for that port.
+    fn nodes_serving_ports(
+        &self,
+        service: &Service,
+        counts: impl Fn(Rule, bool) -> bool,
+    ) -> Option<BTreeSet<&'a str>> {
         let is_asleep = self.wakes_on_traffic && !self.any_serves();
         if service.external_policy != TrafficPolicy::Local || is_asleep {
             return None;
@@ -287,7 +303,7 @@ impl<'a> Endpoints<'a> {
             let is_any_ready =
                 local.by_node.values().any(|selection| selection.rule == Rule::LocalReady);
             for (&node, selection) in &local.by_node {
-                if !is_any_ready || selection.rule == Rule::LocalReady {
+                if counts(selection.rule, is_any_ready) {
                     *ports_by_node.entry(node).or_default() += 1;
                 }
             }

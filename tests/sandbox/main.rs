@@ -29,7 +29,7 @@ mod pools;
 mod restrictions;
 mod selection;
 mod services;
-mod slow_conntrack;
+mod slow_command;
 mod steering;
 mod traffic;
 mod upstream;

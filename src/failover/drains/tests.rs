@@ -1,16 +1,19 @@
 use super::*;
+use crate::cluster::FAILOVER_ANNOTATION;
 use crate::pools::api::DRAINING_ANNOTATION;
 use crate::testing::*;
 
 const NOW: i64 = 1000;
 
-/// Takes and gives records as `node=second`. The drain time is 600 s, n8 is held, and n9 is dead.
+/// Takes and gives records as `node=second`, with `+node` for a joining one. The drain time is 600 s, n8 is held, and n9 is dead.
 fn after(recorded: &str, present: &str, desired: &str) -> String {
     let at = |second| Timestamp::from_second(second).unwrap();
     let entry = |(node, second): (&str, &str)| (node.into(), at(second.parse().unwrap()));
     let recorded = Draining {
         ring: recorded.split(' ').filter_map(|text| text.split_once('=')).map(entry).collect(),
+        joining: recorded.split(' ').filter_map(|text| text.strip_prefix('+')).map_into().collect(),
         is_for_every_node: recorded.ends_with('*'),
+        can_wait: false,
     };
     let entries = Entries {
         present: present.split_whitespace().collect(),
@@ -23,7 +26,8 @@ fn after(recorded: &str, present: &str, desired: &str) -> String {
     };
     let next = next_record(&recorded, &entries, member, at(NOW), Duration::from_secs(600));
     let ring = next.ring.iter().map(|(node, end)| format!("{node}={}", end.as_second()));
-    chain(ring, next.is_for_every_node.then(|| "*".into())).join(" ")
+    let joining = next.joining.iter().map(|node| format!("+{node}"));
+    chain!(ring, joining, next.is_for_every_node.then(|| "*".into())).join(" ")
 }
 
 #[test]
@@ -33,20 +37,26 @@ fn a_move_is_recorded_until_its_time_has_passed() {
     for (case, recorded, present, desired, expected) in [
         ("nothing moves", "", "n1", "n1", ""),
         ("a new address, or a dead announcer", "", "", "n1", ""),
-        ("a move", "", "n1", "n2", "n1=1600 n2=1600"),
-        ("that is still under way", "n1=1590 n2=1590", "n1", "n2", "n1=1590 n2=1590"),
+        ("a new address on several nodes", "", "", "n1 n2", ""),
+        ("a move", "", "n1", "n2", "n1=1600 +n2"),
+        ("that is still held", "n1=1590 +n2", "n1", "n2", "n1=1590 +n2"),
+        ("that gets another target", "n1=1590 +n2", "n1", "n3", "n1=1590 +n3"),
+        ("that is called off", "n1=1590 +n2", "n1", "n1", ""),
+        ("that is made", "n1=1590 +n2", "n2", "n2", "n1=1590 n2=1600"),
         ("and done", "n1=1100 n2=1100", "n2", "n2", "n1=1100 n2=1100"),
-        ("a second move", "n1=1100 n2=1100", "n2", "n3", "n1=1100 n2=1600 n3=1600"),
+        ("a second move", "n1=1100 n2=1100", "n2", "n3", "n1=1100 n2=1600 +n3"),
+        ("a move back", "n1=1100 n2=1100", "n2", "n1", "n1=1600 n2=1600"),
         ("the first runs out", "n1=1000 n2=1500 n3=1500", "n3", "n3", "n2=1500 n3=1500"),
         ("the last runs out", "n1=1000 n2=1000", "n2", "n2", ""),
         ("a held node", "n2=900 n8=900", "n2", "n2", "n2=900 n8=900"),
         ("the old node dies", "n2=1500 n9=1500", "n2", "n2", ""),
-        ("the new node dies", "n1=1500 n9=1500", "", "n3", "n1=1500 n3=1000"),
+        ("the new node dies", "n1=1500 n9=1500", "", "n3", "n1=1500 +n3"),
         ("no node is left", "", "n1", "", "n1=1600"),
-        ("and then one is", "n1=1500", "", "n2", "n1=1500 n2=1000"),
+        ("and then one is", "n1=1500", "", "n2", "n1=1500 +n2"),
         ("or the old one is back", "n1=1500", "", "n1", ""),
         ("a withdrawn route", "", "n1 n2 n3", "n2 n3", "n1=1600 n2=1600 n3=1600"),
-        ("an added route", "", "n2", "n1 n2", "n1=1600 n2=1600"),
+        ("an added route", "", "n2", "n1 n2", "n2=1600 +n1"),
+        ("that is made", "n2=1590 +n1", "n1 n2", "n1 n2", "n1=1600 n2=1590"),
         ("too many to name", "", many_and_n1, many, "n1=1600 *"),
         ("stays so", "n1=1600 *", many, many, "n1=1600 *"),
         ("too many, and none leaves", "", many, many_and_n1, ""),
@@ -56,34 +66,97 @@ fn a_move_is_recorded_until_its_time_has_passed() {
     }
 }
 
+const ADDRESS: &str = "198.51.100.1";
+
+/// Five nodes on one link and n6 on another. In `entries`, a bare name stands for a member. The `succession` is the
+/// announcer and then its standbys.
+fn draining(entries: &str, succession: &[&str]) -> Cluster {
+    let with_end = |entry: &str| {
+        let is_member = entry.starts_with('n') && !entry.contains('=');
+        if is_member { format!("{entry}=2030-01-01T00:00:00Z") } else { entry.to_owned() }
+    };
+    let record = entries.split(',').map(with_end).join(",");
+    let mut service = web().assigned(ADDRESS).annotate(DRAINING_ANNOTATION, &record);
+    if let Some(announcer) = succession.first() {
+        service = service.annotate(ANNOUNCER, announcer);
+        service = service.annotate(FAILOVER_ANNOTATION, &succession.join(","));
+    }
+    let cluster = Cluster::new(all![nodes(5), node(6).addresses(&["203.0.113.6/24"]), service]);
+    let parsed = cluster.state.services.get(&name("web")).unwrap().draining().unwrap();
+    assert_eq!(parsed.to_string(), record);
+    cluster
+}
+
 #[test]
-fn each_node_of_a_ring_passes_to_the_next_that_lives_on_its_link() {
-    let address = "198.51.100.1";
-    for (case, named, ejected, expected) in [
-        ("two", "n1,n3", &[][..], "n1>n3/2 n3>n1/2"),
-        ("three", "n1,n2,n3", &[], "n1>n2/3 n2>n3/3 n3>n1/3"),
-        ("one is dead", "n1,n2,n3", &["n2"], "n1>n3/2 n3>n1/2"),
-        ("one is alone", "n1,n9", &[], ""),
-        ("one is on another link", "n1,n2,n4", &[], "n1>n2/2 n2>n1/2"),
-        ("every node takes part", "n3,*", &[], "n1>n3/1 n2>n3/1"),
+fn each_node_that_packets_may_reach_passes_to_the_next_member_that_lives_on_its_link() {
+    for (case, entries, succession, ejected, expected) in [
+        ("two", "n1,n3", &[][..], &[][..], "n1>n3/2 n3>n1/2"),
+        ("three", "n1,n2,n3", &[], &[], "n1>n2/3 n2>n3/3 n3>n1/3"),
+        ("one is dead", "n1,n2,n3", &[], &["n2"], "n1>n3/2 n3>n1/2"),
+        ("one is alone", "n1,n9", &[], &[], ""),
+        ("one is on another link", "n1,n2,n6", &[], &[], "n1>n2/2 n2>n1/2"),
+        ("every node takes part", "n3,*", &[], &[], "n1>n3/2 n2>n3/2 n4>n3/2 n5>n3/2"),
+        ("the first move", "n1,n2=joining,can-wait", &["n1"], &[], "n2>n1/2"),
+        ("one joins", "n1,n3,n2=joining", &[], &[], "n1>n3/2 n2>n3/3 n3>n1/2"),
+        ("two join", "n1,n4,n2=joining,n3=joining", &[], &[], "n1>n4/3 n2>n4/3 n3>n4/3 n4>n1/3"),
+        ("a standby", "n1,n2", &["n2", "n4"], &[], "n1>n2/2 n2>n1/2 n4>n1/3"),
+        ("that takes over", "n1,n2", &["n2", "n4"], &["n2"], "n4>n1/2"),
     ] {
-        let with_end =
-            |name| if name == "*" { "*".into() } else { format!("{name}=2030-01-01T00:00:00Z") };
-        let record = named.split(',').map(with_end).join(",");
-        let service = web().assigned(address).annotate(DRAINING_ANNOTATION, &record);
-        let mut cluster =
-            Cluster::new(all![nodes(3), node(4).addresses(&["203.0.113.4/24"]), service]);
+        let mut cluster = draining(entries, succession);
         cluster.set_liveness(ejecting(ejected));
         let state = &cluster.state;
-        assert_eq!(
-            state.services.get(&name("web")).unwrap().draining().unwrap().to_string(),
-            record
-        );
-        let hops = state.linux_nodes().filter_map(|node| {
-            let hop = next_hop(node, ip(address), state)?;
-            Some(format!("{node}>{}/{}", state.node_at(hop.address)?, hop.ring.len()))
+        let ring = Ring::for_address(ip(ADDRESS), state);
+        let living = state.linux_nodes().filter(|node| !ejected.contains(node));
+        let hops = living.filter(|node| ring.includes(node)).filter_map(|node| {
+            let hop = ring.next_hop(node)?;
+            Some(format!("{node}>{}/{}", state.node_at(hop.address)?, hop.hops))
         });
         assert_eq!(hops.format(" ").to_string(), expected, "{case}");
+    }
+}
+
+#[test]
+fn a_node_waits_for_conntrack_unless_other_nodes_packets_are_about_to_come() {
+    for (case, entries, succession, expected) in [
+        ("a move that can wait", "n1,n2,n3=joining,can-wait", &["n2"][..], "n3"),
+        ("one that cannot", "n1,n2,n3=joining", &["n2"], "n2 n3"),
+        ("the first move is made", "n1,n2", &["n2"], "n2"),
+        ("the second is", "n1,n2,n3", &["n3"], "n1 n2 n3"),
+        ("a route is about to go", "n1,n2,can-wait", &[], ""),
+        ("or has gone", "n1,n2", &[], "n1 n2"),
+    ] {
+        let cluster = draining(entries, succession);
+        let ring = Ring::for_address(ip(ADDRESS), &cluster.state);
+        let nodes = cluster.state.linux_nodes();
+        let mut urgent = nodes.filter(|node| ring.includes(node) && ring.is_urgent_for(node));
+        assert_eq!(urgent.join(" "), expected, "{case}");
+    }
+}
+
+#[test]
+fn a_move_can_wait_while_the_old_node_serves_new_connections() {
+    let on_n1 = |serving: bool, terminating: bool| {
+        let conditions =
+            serde_json::json!({"ready": false, "serving": serving, "terminating": terminating});
+        slice("web", &["10.244.1.3 n1", "10.244.2.3 n2"]).set("endpoints.0.conditions", conditions)
+    };
+    let cluster = || web().assigned(ADDRESS);
+    let not_ready = node(1).set("status.conditions.0.status", "False");
+    for (case, objects, expected) in [
+        ("any node serves", all![cluster(), on_n1(false, false)], true),
+        ("its pod is terminating", all![cluster().local(), on_n1(true, true)], true),
+        ("its pod is unready", all![cluster().local(), on_n1(false, false)], false),
+        ("the node is not Ready", all![cluster(), not_ready], false),
+    ] {
+        let mut cluster = Cluster::new(nodes(2));
+        cluster.put(objects);
+        let Cluster { state, settings, .. } = &cluster;
+        let service = state.services.get(&name("web")).unwrap();
+        assert_eq!(
+            all_serve(&["n1"].into(), &name("web"), service, state, settings),
+            expected,
+            "{case}"
+        );
     }
 }
 

@@ -287,9 +287,7 @@ fn elements(address: IpAddr, passing: &Passing) -> Vec<Element> {
 
     let mut elements = Vec::new();
     match passing {
-        Passing::Drain(hop) => {
-            elements.extend([target(DRAIN, hop.address), hops(DRAIN, hop.ring.len())])
-        }
+        Passing::Drain(hop) => elements.extend([target(DRAIN, hop.address), hops(DRAIN, hop.hops)]),
         Passing::Direct { ports, hash, ring_length, slots } => {
             let by_hash = if *hash == HashOf::Client { "by_client" } else { "by_flow" };
             elements.push(Element::new(PASSING, by_hash, family, address));

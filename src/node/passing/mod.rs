@@ -1,14 +1,11 @@
 //! Passes packets on to the node that has, or should have, their connection: in a drain, and for direct server return.
 //!
 //! `plan.rs` says where each address's packets go, and `run.rs` is the loop that keeps that in the kernel. An address
-//! is in `waiting.rs` until `tracking.rs` has read its connections. `takeovers.rs` keeps a new announcer
-//! silent until the address has its rules. The rules are in `nft/rules/passing.nft`.
+//! is in `waiting.rs` until `tracking.rs` has read its connections. The rules are in `nft/rules/passing.nft`.
 
 mod plan;
 mod run;
-mod takeovers;
 mod tracking;
 mod waiting;
 
 pub use self::run::run;
-pub use self::takeovers::Takeovers;

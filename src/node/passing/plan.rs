@@ -3,26 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::rc::Rc;
-use std::time::Duration;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
 use crate::cluster::State;
-use crate::failover::drains::{NextHop, next_hop};
-use crate::failover::election::is_announcer;
+use crate::failover::drains::Ring;
 use crate::node::plan::{Passing, Slot};
 use crate::services::direct::{Load, keep_common_nodes, rings};
 use crate::services::{HashOf, Inputs, Model, Resolved, StillAsked, resolve};
 use crate::util::Name;
 use crate::util::net::Family;
 use crate::util::ports::PortRange;
-
-/// How long a node that joins a ring is given to write its rules. Without them it would reset what it is passed.
-const JOINING_TIME: Duration = Duration::from_secs(2);
-/// The same for a new announcer. Clients reach it directly, so its own connections lose nothing while it is skipped.
-const ANNOUNCERS_JOINING_TIME: Duration = Duration::from_secs(10);
 
 /// Only what a restart could not work out again is saved: the slots that a frozen Service keeps.
 #[derive(Default, Serialize, Deserialize)]
@@ -31,19 +23,6 @@ pub struct Plan {
     pub addresses: BTreeMap<IpAddr, Passing>,
     /// The addresses with direct server return.
     direct_by_service: BTreeMap<Name, Vec<(IpAddr, Passing)>>,
-    /// The addresses whose packets still skip a node that has just joined their ring.
-    #[serde(skip)]
-    skipping: BTreeMap<IpAddr, Skip>,
-    /// The draining addresses whose ring this node has seen without itself. It had none of their connections then.
-    #[serde(skip)]
-    drained_by_others: BTreeSet<IpAddr>,
-}
-
-struct Skip {
-    /// Where the packets will go afterwards.
-    hop: NextHop,
-    start: Instant,
-    end: Instant,
 }
 
 impl Plan {
@@ -61,16 +40,6 @@ impl Plan {
     /// The addresses with direct server return. Before the first update, they are those of the earlier run.
     pub fn direct_addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.direct_by_service.values().flatten().map(|&(address, _)| address)
-    }
-
-    /// Whether this node has joined the ring of an address that was already draining. The others soon pass packets to it.
-    pub fn has_joined(&self, address: IpAddr) -> bool {
-        self.drained_by_others.contains(&address)
-    }
-
-    /// When an update is due although the cluster has not changed.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.skipping.values().map(|skip| skip.end).min()
     }
 
     fn update_direct(&mut self, node: &str, inputs: Inputs, is_dirty: impl Fn(&Name) -> bool) {
@@ -99,58 +68,20 @@ impl Plan {
     }
 
     fn update_drains(&mut self, node: &str, state: &State) {
-        let mut former_addresses = std::mem::take(&mut self.addresses);
-        let mut former_skips = std::mem::take(&mut self.skipping);
-        let mut draining = BTreeSet::new();
-        let mut with_this_node = BTreeSet::new();
-        for (_, service) in state.pool_users() {
-            let Some(record) = service.draining() else { continue };
-            draining.extend(service.ingress_ips());
-            if record.is_for_every_node || record.ring.contains_key(node) {
-                with_this_node.extend(service.ingress_ips());
+        let former = std::mem::take(&mut self.addresses);
+        let services = state.pool_users().map(|(_, service)| service);
+        let draining = services.filter(|service| service.draining().is_some());
+        for address in draining.flat_map(|service| service.ingress_ips()).collect::<BTreeSet<_>>() {
+            let ring = Ring::for_address(address, state);
+            // A node that has left the ring goes on passing, because the others may not have seen it leave.
+            let was_passing = matches!(former.get(&address), Some(Passing::Drain(_)));
+            if (was_passing || ring.includes(node))
+                && let Some(hop) = ring.next_hop(node)
+            {
+                self.addresses.insert(address, Passing::Drain(hop));
             }
         }
-        self.drained_by_others.retain(|address| draining.contains(address));
-        self.drained_by_others.extend(draining.difference(&with_this_node));
-
-        for address in draining {
-            let Some(hop) = next_hop(node, address, state) else { continue };
-            let next_node = state.node_at(hop.address);
-            let next_announces = next_node.is_some_and(|next| is_announcer(next, address, state));
-            let time = if next_announces { ANNOUNCERS_JOINING_TIME } else { JOINING_TIME };
-            let used = match former_addresses.remove(&address) {
-                Some(Passing::Drain(used)) => Some(used),
-                Some(Passing::Direct { .. }) | None => None,
-            };
-            let (hop, skip) = skip_joining_node(hop, used, former_skips.remove(&address), time);
-            self.addresses.insert(address, Passing::Drain(hop));
-            self.skipping.extend(skip.map(|skip| (address, skip)));
-        }
     }
-}
-
-/// Chooses the hop to use now. If `desired` leads to a node that has just joined the ring, the `used` hop stays for `time`.
-fn skip_joining_node(
-    desired: NextHop,
-    used: Option<NextHop>,
-    skip: Option<Skip>,
-    time: Duration,
-) -> (NextHop, Option<Skip>) {
-    let now = Instant::now();
-    let (former, start) = match skip {
-        Some(skip) if skip.hop.address == desired.address => (used, skip.start),
-        // The node that was skipped may have connections that only the ring reaches now.
-        Some(skip) => (Some(skip.hop), now),
-        None => (used, now),
-    };
-    let Some(former) = former else { return (desired, None) };
-    let is_new_member =
-        !former.ring.contains(&desired.address) && desired.ring.contains(&former.address);
-    let end = start + time;
-    if !is_new_member || now >= end {
-        return (desired, None);
-    }
-    (former, Some(Skip { hop: desired, start, end }))
 }
 
 /// What a frozen Service keeps. The slots of a node that has no endpoint left become copies of the other slots.
@@ -242,46 +173,27 @@ mod tests {
     use super::*;
     use crate::testing::*;
 
-    #[tokio::test(start_paused = true)]
-    async fn a_node_that_joins_a_ring_gets_no_packet_at_first() {
-        let mut cluster = Cluster::new(nodes(3));
-        let mut plan = Plan::default();
-        let mut next_after_n2 = |ring: &[&str]| {
-            let record = ring.iter().map(|node| format!("{node}=2030-01-01T00:00:00Z")).join(",");
-            cluster.put(all![
-                web().assigned("198.51.100.1").annotate("ovn-nb-agent/draining", &record)
-            ]);
-            plan.update("n2", cluster.inputs(), |_| true);
-            let Passing::Drain(hop) = &plan.addresses[&ip("198.51.100.1")] else {
-                panic!("no drain")
-            };
-            (cluster.state.node_at(hop.address).unwrap().to_owned(), plan.deadline().is_some())
-        };
-        assert_eq!(next_after_n2(&["n1", "n2"]), ("n1".into(), false));
-        assert_eq!(next_after_n2(&["n1", "n2", "n3"]), ("n1".into(), true));
-        tokio::time::advance(JOINING_TIME).await;
-        assert_eq!(next_after_n2(&["n1", "n2", "n3"]), ("n3".into(), false));
-        assert_eq!(next_after_n2(&["n1", "n2"]), ("n1".into(), false));
-    }
-
     #[test]
-    fn only_a_node_that_saw_a_ring_without_itself_has_joined_it() {
-        let mut cluster = Cluster::new(nodes(3));
+    fn a_node_that_leaves_a_ring_passes_packets_on_for_as_long_as_the_ring_lasts() {
+        let mut cluster = Cluster::new(nodes(4));
         let mut plan = Plan::default();
-        for (ring, has_joined) in [
-            ("n1 n3", false),
-            ("", false),
-            ("n1 n2", true),
-            ("n1 n2 n3", true),
-            ("", false),
-            ("n2 n3", false),
+        for (ring, next_after_n2) in [
+            ("n1 n3", None),
+            ("n1 n2 n3 n4", Some("n3")),
+            ("n1 n4", Some("n4")),
+            ("", None),
+            ("n1 n4", None),
         ] {
             let mut ends =
                 ring.split_whitespace().map(|node| format!("{node}=2030-01-01T00:00:00Z"));
             let service = web().assigned("198.51.100.1");
             cluster.put(all![service.annotate("ovn-nb-agent/draining", &ends.join(","))]);
-            plan.update("n3", cluster.inputs(), |_| true);
-            assert_eq!(plan.has_joined(ip("198.51.100.1")), has_joined, "{ring}");
+            plan.update("n2", cluster.inputs(), |_| true);
+            let next = match plan.addresses.get(&ip("198.51.100.1")) {
+                Some(Passing::Drain(hop)) => cluster.state.node_at(hop.address),
+                Some(Passing::Direct { .. }) | None => None,
+            };
+            assert_eq!(next, next_after_n2, "{ring}");
         }
     }
 
@@ -309,31 +221,6 @@ mod tests {
         cluster.put(all![service().ingress("198.51.100.2"), malformed_slice("web")]);
         plan.update("n3", cluster.inputs(), |_| true);
         assert!(plan.addresses.is_empty());
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_new_announcer_is_skipped_for_longer_but_only_while_it_announces() {
-        let mut cluster = Cluster::new(all![nodes(5), pool("p", &["198.51.100.0/24"])]);
-        let mut plan = Plan::default();
-        // The seconds since the last row, the ring, the announcer, and the node to which n1 passes.
-        for (seconds, ring, announcer, expected) in [
-            (0, "n1 n5", "n5", "n5"),
-            (1, "n1 n4 n5", "n4", "n5"),
-            (9, "n1 n4 n5", "n4", "n5"),
-            (1, "n1 n4 n5", "n4", "n4"),
-            (1, "n1 n3 n4 n5", "n3", "n4"),
-            (3, "n1 n2 n3 n4 n5", "n2", "n3"),
-            (3, "n1 n2 n3 n4 n5", "n5", "n2"),
-        ] {
-            tokio::time::advance(Duration::from_secs(seconds)).await;
-            let record =
-                ring.split(' ').map(|node| format!("{node}=2030-01-01T00:00:00Z")).join(",");
-            let service = web().assigned("198.51.100.1").annotate(ANNOUNCER, announcer);
-            cluster.put(all![service.annotate("ovn-nb-agent/draining", &record)]);
-            plan.update("n1", cluster.inputs(), |_| true);
-            let Passing::Drain(hop) = &plan.addresses[&ip("198.51.100.1")] else { panic!() };
-            assert_eq!(cluster.state.node_at(hop.address), Some(expected), "{ring} {announcer}");
-        }
     }
 
     #[test]

@@ -1,6 +1,5 @@
 //! The loop that keeps the table for passing. A node with no drain and no direct server return has no such table.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -14,7 +13,8 @@ use super::plan::Plan;
 use super::tracking::Tracking;
 use super::waiting::{Role, Waiting};
 use crate::cluster::{Changed, Node};
-use crate::failover::election::{announcers_of, is_announcer};
+use crate::failover::drains::Ring;
+use crate::failover::election::is_announcer;
 use crate::node::nft::PassingTable;
 use crate::node::plan::Passing;
 use crate::node::state_file::StateFile;
@@ -56,32 +56,37 @@ pub async fn run(
         tracking: Tracking::new(ovs),
         waiting: Waiting::default(),
     };
-    let mut taken_over = agent.taken_over.subscribe();
     passer.waiting.recall(passer.plan.direct_addresses());
     let mut retry = RETRY;
     // A change of the nodes makes every Service dirty, and the saved slots may be old.
     let mut changed = Changed::default();
     changed.nodes = true;
     loop {
+        let mut revision = informer.state().services.revision();
         passer.follow_cluster(&changed, &foreign.borrow());
         let outcome = passer.apply().await;
-        passer.publish(outcome.is_err());
+        let is_written = outcome.is_ok() && !passer.waiting.any_waits();
         let wake_at = if outcome.is_err() {
             Some(Instant::now() + retry.next())
         } else {
             retry.reset();
             chain(passer.tracking.next_read(), passer.waiting.deadline()).min()
         };
-        let wake_at = chain!(wake_at, passer.plan.deadline(), passer.file.next_save()).min();
+        let wake_at = chain(wake_at, passer.file.next_save()).min();
         agent.log("passing", outcome.context("cannot pass packets to other nodes").err());
 
         changed = Changed::default();
         while !(changed.nodes || changed.pools || changed.controls || changed.liveness) {
+            if is_written {
+                agent.probe.report_passing(revision);
+            }
             tokio::select! {
-                () = subscription.wait() => changed = subscription.take(),
+                () = subscription.wait() => {
+                    changed = subscription.take();
+                    revision = informer.state().services.revision();
+                }
                 () = sleep_until_some(wake_at) => break,
                 () = passer.table.wait_for_damage(agent.metrics) => break,
-                Ok(()) = taken_over.changed() => break,
                 outcome = passer.tracking.finish_read() => {
                     let role = |address| role_for(address, &passer.plan, agent);
                     match outcome {
@@ -150,27 +155,13 @@ impl Passer<'_> {
         ready.retain(|&address, _| !self.waiting.waits(address));
         self.table.update(&ready, self.tracking.connections.as_ref()).await
     }
-
-    /// Lets the announcing loop have the addresses whose rules are written, or have failed to be.
-    fn publish(&self, has_failed: bool) {
-        let is_written = |address| self.table.knows_paths() && !self.waiting.waits(address);
-        let addresses = self.plan.addresses.keys().copied();
-        let done: BTreeSet<_> =
-            addresses.filter(|&address| has_failed || is_written(address)).collect();
-        if *self.agent.passing.borrow() != done {
-            self.agent.passing.send_replace(done);
-        }
-    }
 }
 
 fn role_for(address: IpAddr, plan: &Plan, agent: &NodeAgent) -> Role {
     let state = agent.informer.state();
-    // An address with no announcer is advertised by BGP, and the router shuffles its flows among all the nodes.
-    let is_routed = announcers_of(address, &state).is_none();
-    let is_taken_over = agent.taken_over.borrow().contains(&address);
     Role {
         is_drain: matches!(plan.addresses[&address], Passing::Drain(_)),
-        gets_foreign_packets: is_routed || is_taken_over || plan.has_joined(address),
+        gets_foreign_packets: Ring::for_address(address, &state).is_urgent_for(agent.node),
         is_announcer: is_announcer(agent.node, address, &state),
     }
 }

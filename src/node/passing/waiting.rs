@@ -18,7 +18,7 @@ const MAX_FAILING_WAIT: Duration = Duration::from_secs(15);
 #[derive(Clone, Copy)]
 pub struct Role {
     pub is_drain: bool,
-    /// Whether a drain brings other nodes' packets to this node. It brings none to the old announcer.
+    /// Whether a drain brings other nodes' packets to this node, or is about to.
     pub gets_foreign_packets: bool,
     pub is_announcer: bool,
 }

@@ -1,6 +1,6 @@
 //! The leader's record of the nodes that may have connections to a Service's addresses after a planned move.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use itertools::Itertools;
@@ -14,30 +14,41 @@ pub const DRAINING_ANNOTATION: &str = "ovn-nb-agent/draining";
 /// The most nodes that a packet visits in search of its connection.
 pub const MAX_RING: usize = 8;
 
-/// The value of [`DRAINING_ANNOTATION`], as in `n1=2030-01-01T12:10:00Z,n2=2030-01-01T12:10:00Z`.
+const JOINING: &str = "joining";
+const EVERY_NODE: &str = "*";
+const CAN_WAIT: &str = "can-wait";
+
+/// The value of [`DRAINING_ANNOTATION`], as in `n1=2030-01-01T12:10:00Z,n2=joining,can-wait`.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Draining {
     /// The nodes that pass packets to each other, each with the end of its drain time.
     pub ring: BTreeMap<Text, Timestamp>,
+    /// The nodes that are about to draw the traffic. They pass packets into the ring, and are passed none yet.
+    pub joining: BTreeSet<Text>,
     /// Whether the nodes that now draw the traffic were too many to name, so that every node passes packets into
-    /// the ring. This is written as a last entry `*`.
+    /// the ring.
     pub is_for_every_node: bool,
+    /// Whether a move has yet to be made, and waits for nodes that are slow to read conntrack.
+    pub can_wait: bool,
 }
 
 impl Draining {
     pub(super) fn parse(metadata: &Metadata) -> Self {
-        let parse_entry = |entry: &str| {
-            let (node, end) = entry.split_once('=').filter(|(node, _)| is_name(node))?;
-            Some((Text::from(node), end.parse().ok()?))
+        let entries = || metadata.list(DRAINING_ANNOTATION);
+        let mut record = Self {
+            is_for_every_node: entries().contains(EVERY_NODE),
+            can_wait: entries().contains(CAN_WAIT),
+            ..Self::default()
         };
-        Self {
-            ring: metadata
-                .list(DRAINING_ANNOTATION)
-                .take(MAX_RING)
-                .filter_map(parse_entry)
-                .collect(),
-            is_for_every_node: metadata.list(DRAINING_ANNOTATION).contains("*"),
+        let named = entries().take(MAX_RING).filter_map(|entry| entry.split_once('='));
+        for (node, value) in named.filter(|(node, _)| is_name(node)) {
+            if value == JOINING {
+                record.joining.insert(node.into());
+            } else if let Ok(end) = value.parse() {
+                record.ring.insert(node.into(), end);
+            }
         }
+        record
     }
 
     pub fn is_empty(&self) -> bool {
@@ -47,14 +58,15 @@ impl Draining {
 
 impl fmt::Display for Draining {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "{}",
-            self.ring.iter().map(|(node, end)| format!("{node}={end:.0}")).format(",")
-        )?;
+        let mut entries =
+            self.ring.iter().map(|(node, end)| format!("{node}={end:.0}")).collect_vec();
+        entries.extend(self.joining.iter().map(|node| format!("{node}={JOINING}")));
         if self.is_for_every_node {
-            f.write_str(",*")?;
+            entries.push(EVERY_NODE.into());
         }
-        Ok(())
+        if self.can_wait {
+            entries.push(CAN_WAIT.into());
+        }
+        f.write_str(&entries.join(","))
     }
 }

@@ -38,6 +38,7 @@ type Prefixes = BTreeMap<IpNet, Attributes>;
 /// The desired configuration of each node that has a session.
 pub fn configurations(bgp: &mut Bgp) -> BTreeMap<Name, FrrConfiguration> {
     let mut advertised = prefixes_by_session(bgp);
+    keep_held_prefixes(bgp, &mut advertised);
     let Bgp { state, metallb, .. } = *bgp;
     let mut configurations = BTreeMap::new();
     for (&node, sessions) in &bgp.sessions {
@@ -131,6 +132,33 @@ fn prefixes_by_session<'a>(bgp: &mut Bgp<'a>) -> HashMap<(&'a str, &'a Name), Pr
     by_session
 }
 
+/// Puts the prefixes of the held Services back where they are advertised now. A standby's entry stays as desired.
+fn keep_held_prefixes<'a>(bgp: &Bgp<'a>, by_session: &mut HashMap<(&'a str, &'a Name), Prefixes>) {
+    let of_services = bgp.held.iter().flat_map(|service| prefixes_of(service, bgp.state));
+    let held: BTreeSet<IpNet> = of_services.collect();
+    for (&node, sessions) in &bgp.sessions {
+        for (session, &prefix) in sessions.iter().cartesian_product(&held) {
+            let prefixes = by_session.entry((node, session.name)).or_default();
+            if let Some(present) = present_attributes(bgp, node, session.name, prefix) {
+                prefixes.insert(prefix, present);
+            } else if prefixes.get(&prefix).is_some_and(|desired| desired.is_active) {
+                prefixes.remove(&prefix);
+            }
+        }
+    }
+}
+
+/// The prefixes that may draw a Service's traffic: its own addresses, and their aggregates.
+fn prefixes_of(service: &Service, state: &State) -> BTreeSet<IpNet> {
+    let mut prefixes = BTreeSet::new();
+    for address in service.ingress_ips() {
+        prefixes.insert(address.into());
+        let advertisements = state.metallb.bgp_advertisements.specs();
+        prefixes.extend(advertisements.map(|(_, advertisement)| advertisement.prefix_of(address)));
+    }
+    prefixes
+}
+
 /// The peers to which each node's present `FRRConfiguration` advertises an address of a Service.
 pub fn advertised_to<'a>(
     bgp: &mut Bgp<'a>,
@@ -158,12 +186,7 @@ pub fn advertisers<'a, 'c>(
     configuration: impl Fn(&Name) -> Option<&'c FrrConfiguration>,
 ) -> BTreeSet<&'a str> {
     let Some(metallb) = &settings.metallb else { return BTreeSet::new() };
-    let mut prefixes = BTreeSet::new();
-    for address in service.ingress_ips() {
-        prefixes.insert(address.into());
-        let advertisements = state.metallb.bgp_advertisements.specs();
-        prefixes.extend(advertisements.map(|(_, advertisement)| advertisement.prefix_of(address)));
-    }
+    let prefixes = prefixes_of(service, state);
     let advertises = |node: &&str| {
         let found = configuration(&FrrConfiguration::name_for(node, &metallb.frr_k8s_namespace));
         found.is_some_and(|found| prefixes.iter().any(|&prefix| found.advertises(prefix)))

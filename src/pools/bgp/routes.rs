@@ -32,6 +32,8 @@ pub struct Bgp<'a> {
     eligibility: Eligibility<'a>,
     /// The nodes whose verdict is not that they serve.
     doubted: HashMap<&'a str, Verdict>,
+    /// The Services whose move is held back. Their prefixes stay on the nodes that advertise them now.
+    pub held: Vec<&'a Service>,
     pub warnings: Vec<ObjectEvent>,
 }
 
@@ -83,6 +85,7 @@ impl<'a> Bgp<'a> {
             settings,
             metallb,
             egress_hosts,
+            held: Vec::new(),
             warnings,
         })
     }

@@ -34,7 +34,7 @@ impl Default for Layout {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Step {
     pub name: String,
     /// Objects to create, or to merge into those that exist.
@@ -50,6 +50,9 @@ pub struct Step {
     /// Whether the leader and every node agent restart before the step.
     #[serde(default)]
     pub restart: bool,
+    /// Whether no node confirms its rules for a move in this step.
+    #[serde(default)]
+    pub slow_nodes: bool,
     /// The addresses and NodePorts for which n1 traps a packet.
     #[serde(default)]
     pub miss: Vec<String>,

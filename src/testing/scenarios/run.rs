@@ -13,7 +13,7 @@ use crate::active_checks::Verdict;
 use crate::cluster::{Changed, Pod};
 use crate::config::ConfigFile;
 use crate::controller::{
-    Addresses, Decider, DecisionInputs, FENCE_ANNOTATION, PendingPatches, service_warnings,
+    Addresses, Decider, DecisionInputs, FENCE_ANNOTATION, Holds, PendingPatches, service_warnings,
 };
 use crate::failover::election::reachability::Reachability;
 use crate::inspect::explain::Explanation;
@@ -127,7 +127,7 @@ impl Run {
                 checks.verdicts.insert(target.clone(), verdict);
             }
         }
-        let (patches, events) = self.lead();
+        let (patches, events) = self.lead(step);
         self.report_traffic(step);
         let mut sections = vec![
             ("Patches".to_owned(), patches),
@@ -192,7 +192,7 @@ impl Run {
     }
 
     /// Lets the leader decide until it has nothing more to write. Returns its patches and its Events.
-    fn lead(&mut self) -> (String, String) {
+    fn lead(&mut self, step: &Step) -> (String, String) {
         let mut patches = String::new();
         let mut events = Vec::new();
         for _ in 0..MAX_ROUNDS {
@@ -210,7 +210,10 @@ impl Run {
             });
             let addresses = &mut self.leader.addresses;
             let unfiltered = std::mem::take(&mut addresses.unfiltered);
-            if decision.patches.is_empty() && unfiltered.is_empty() && !addresses.is_waiting() {
+            let holds = &mut self.leader.drains.holds;
+            let do_nodes_confirm = !holds.awaited.is_empty() && !step.slow_nodes;
+            let asks_nodes = !unfiltered.is_empty() || do_nodes_confirm;
+            if decision.patches.is_empty() && !asks_nodes && !addresses.is_waiting() {
                 events.extend(self.new_warnings(decision.warnings));
                 return (patches, events.iter().map(event_line).collect());
             }
@@ -223,6 +226,11 @@ impl Run {
                     writeln!(patches, "{line}").unwrap();
                 }
                 events.extend(patch.events.iter().cloned());
+            }
+            if do_nodes_confirm {
+                writeln!(patches, "wait for the rules of {}", holds.awaited.keys().join(", "))
+                    .unwrap();
+                holds.confirmed.append(&mut holds.awaited);
             }
         }
         panic!("the leader never comes to rest:\n{patches}");
@@ -305,7 +313,7 @@ impl Run {
 }
 
 fn new_leader(cluster: &Cluster) -> Decider {
-    Decider::new(Addresses::new(1, false), &cluster.state, &cluster.settings)
+    Decider::new(Addresses::new(1, false), Holds::new(true), &cluster.state, &cluster.settings)
 }
 
 /// Gives the state the empty lists with which the watches of a new cluster begin.

@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 use serde_json::json;
 
 use super::*;
-use crate::slow_conntrack::SlowConntrack;
+use crate::slow_command::SlowCommand;
 
 const PAGE: &str = include_str!("../../../docs/health-checks.md");
 const FAILING: &str = "ovn-nb-agent/failing-endpoints";
@@ -127,13 +127,13 @@ fn a_connection_that_is_answered_while_conntrack_is_read_is_kept() {
     let is_waiting = "ss -Htno state syn-sent dport = 80 | grep -v ',0)'";
     until("a repeated SYN", || try_in("outside", is_waiting).code == Some(0));
 
-    let conntrack = SlowConntrack::start("n1", "-L -p tcp --state SYN_SENT -u UNREPLIED");
+    let conntrack = SlowCommand::conntrack("n1", "-L -p tcp --state SYN_SENT -u UNREPLIED");
     lab.apply(all![on_n1(&["p1b"])]);
-    conntrack.wait_for_reads(1);
+    conntrack.wait_for_runs(1);
     drop(overloaded);
     assert_eq!(client.line(), "open");
     conntrack.release();
-    conntrack.wait_for_reads(2);
+    conntrack.wait_for_runs(2);
     let servers = servers_in(&client.finish().join("\n"));
     assert_eq!(servers.iter().sorted().dedup().collect_vec(), ["p1a", "p1b"]);
 }

@@ -6,7 +6,7 @@ use super::*;
 use crate::controls::run_example;
 use crate::doctor::register_agents;
 use crate::egress::leaves_as;
-use crate::slow_conntrack::SlowConntrack;
+use crate::slow_command::SlowCommand;
 use crate::upstream::{remove, terminate};
 
 const PAGE: &str = include_str!("../../../docs/draining.md");
@@ -76,38 +76,101 @@ fn a_node_that_still_reads_conntrack_for_one_address_takes_over_the_next() {
     lab.apply(all![service("other", "10.96.0.11").handed_over().in_pool("lan")]);
     becomes("n1".to_owned(), || lab.annotation("other", ANNOUNCER));
     let held = Held::to(FIRST);
-    let conntrack = SlowConntrack::start("n2", READ_OF_ALL);
+    let conntrack = SlowCommand::conntrack("n2", READ_OF_ALL);
 
     lab.kubectl("uncordon n2");
     lab.kubectl("cordon n1");
     becomes("n2".to_owned(), || lab.annotation("other", ANNOUNCER));
-    conntrack.wait_for_reads(1);
+    conntrack.wait_for_runs(1);
     lab.apply(pods(&["p2a"]));
     terminate(&lab, "p1a");
     assert_eq!(moved_from(&["n1"]), "n2");
     assert_eq!(held.lost(), 0);
 }
 
-/// A node that begins to advertise an address by BGP joins its ring like this, and is not its announcer.
-#[test]
-fn a_node_that_joins_a_ring_passes_packets_on_while_it_reads_conntrack() {
-    let (lab, _undo) = (lab(), uncordoning());
-    lab.kubectl("cordon n2 n3");
-    announce(&lab, web(), pods(&["p3a"]));
-    let held = Held::to(FIRST);
-    lab.kubectl("uncordon n2");
-    lab.kubectl("cordon n1");
-    assert_eq!(moved_from(&["n1"]), "n2");
+/// Leaves only this node uncordoned, so that the address moves there.
+fn prefer(lab: &Lab, node: &str) {
+    let others = node_names().into_iter().filter(|other| other != node).join(" ");
+    lab.kubectl(&format!("uncordon {node}; kubectl cordon {others}"));
+}
 
-    let _conntrack = SlowConntrack::start("n3", READ_OF_ALL);
-    let ring = lab.annotation("web", DRAINING);
-    let (_, end) = ring.rsplit_once('=').unwrap();
-    lab.kubectl(&format!("annotate --overwrite service web {DRAINING}={ring},n3={end}"));
-    until("n2 to pass packets to n3", || {
-        let targets = sh("n2", "nft list map netdev ovn-nb-agent-passing targets4");
-        targets.contains(&format!(": {} ", Family(false).of("n3")))
+/// The announcer after the leader has had the time to write another. A new Service's address shows that it has.
+fn announcer_after_a_decision(lab: &Lab) -> String {
+    lab.apply(all![service("later", "10.96.0.11").handed_over().in_pool("lan")]);
+    until("a decision", || !lab.annotation("later", ANNOUNCER).is_empty());
+    lab.kubectl("delete service later");
+    lab.annotation("web", ANNOUNCER)
+}
+
+#[test]
+fn a_move_waits_for_each_node_that_is_slow_or_restarts() {
+    let (lab, _undo) = (lab(), uncordoning());
+    prefer(&lab, "n1");
+    announce(&lab, web(), pods(&["p3a"]));
+    let on_n1 = Held::to(FIRST);
+
+    // The new announcer restarts before it has its rules. Its peers would answer ARP in its name meanwhile.
+    let new_rules = SlowCommand::passing_rules("n2");
+    let old_conntrack = SlowCommand::conntrack("n1", READ_OF_ALL);
+    prefer(&lab, "n2");
+    new_rules.wait_for_runs(1);
+    restart_node_agent_with("n2", "");
+    assert_eq!(announcer_after_a_decision(&lab), "n1");
+    drop(new_rules);
+    assert_eq!(moved_from(&["n1"]), "n2");
+    let on_n2 = Held::to(FIRST);
+
+    // n1 has yet to read conntrack. It would reset n2's connections without rules, and with them its own idle ones.
+    old_conntrack.wait_for_runs(1);
+    prefer(&lab, "n3");
+    until("the record", || lab.annotation("web", DRAINING).contains("n3=joining"));
+    assert_eq!(announcer_after_a_decision(&lab), "n2");
+    let stale_rules = SlowCommand::passing_rules("n2");
+    drop(old_conntrack);
+    assert_eq!(moved_from(&["n2"]), "n3");
+    let on_n3 = Held::to(FIRST);
+
+    // The rules of n2 do not lead to n3 yet.
+    stale_rules.wait_for_runs(1);
+    prefer(&lab, "n1");
+    until("the record", || lab.annotation("web", DRAINING).contains("can-wait"));
+    assert_eq!(announcer_after_a_decision(&lab), "n3");
+    drop(stale_rules);
+    assert_eq!(moved_from(&["n3"]), "n1");
+    assert_eq!([on_n1.lost(), on_n2.lost(), on_n3.lost()], [0, 0, 0]);
+}
+
+#[test]
+fn an_urgent_move_does_not_wait_long_for_a_node_and_says_so() {
+    let lab = lab();
+    announce(&lab, web().local(), pods(&["p1a"]));
+    let _rules = SlowCommand::passing_rules("n2");
+    lab.apply(pods(&["p2a"]));
+    remove(&lab, "p1a");
+    reaches_in_both_families(FIRST, "p2a");
+    let events = || lab.kubectl("get events --field-selector reason=MoveUnconfirmed");
+    until("the Event", || events().contains("although n2 did not confirm"));
+}
+
+#[test]
+fn old_connections_outlast_a_vacancy_and_the_death_of_the_new_announcer() {
+    let lab = lab();
+    announce(&lab, web().local(), pods(&["p1a"]));
+    let held = Held::to(FIRST);
+    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    lab.kubectl(&format!("patch pod web-p1a --subresource status -p '{unready}'"));
+    becomes(String::new(), || lab.annotation("web", ANNOUNCER));
+    lab.apply(pods(&["p2a"]));
+    reaches_in_both_families(FIRST, "p2a");
+
+    lab.apply(pods(&["p3a"]));
+    until("the standby's rules", || {
+        try_in("n3", "nft list map netdev ovn-nb-agent-passing targets6").out.contains("elements")
     });
+    lab.cut_off("n2");
+    reaches_in_both_families(FIRST, "p3a");
     assert_eq!(held.lost(), 0);
+    lab.restore_nodes();
 }
 
 #[test]
