@@ -39,7 +39,7 @@ impl Decider {
         }
     }
 
-    /// Makes one decision. Failover's patches go first, since only so many are sent at once.
+    /// Makes one decision. The patches that move addresses go first, since only so many are sent at once.
     pub fn decide(&mut self, inputs: DecisionInputs) -> Decision {
         let DecisionInputs { state, settings, metrics, reachability, pending, .. } = inputs;
         let mut decision = Decision::default();

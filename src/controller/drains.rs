@@ -1,6 +1,6 @@
 //! Records each planned move on its Service, and says which moves must wait for the nodes.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::decision::DecisionInputs;
-use super::holds::{Haste, Holds, Progress};
+use super::holds::{Holds, Progress, Recording};
 use super::hosts::Hosts;
 use super::patcher::{Patch, Target};
 use crate::cluster::Service;
@@ -18,7 +18,7 @@ use crate::failover::drains::{Entries, Member, all_serve, next_record, outlasts_
 use crate::failover::election::Verdict;
 use crate::kube::ObjectEvent;
 use crate::pools::api::metallb::frr::FrrConfiguration;
-use crate::pools::api::{DRAINING_ANNOTATION, Draining, MAX_RING};
+use crate::pools::api::{DRAINING_ANNOTATION, Draining, Haste, MAX_RING};
 use crate::pools::bgp::advertisers;
 use crate::util::Name;
 use crate::util::text::some_of;
@@ -68,13 +68,14 @@ impl Drains {
         let subjects = subjects(inputs, hosts, desired_routes);
         let moving = subjects.iter().filter(|subject| subject.entries.are_moving()).collect_vec();
         self.holds.follow(moving.iter().map(|subject| (subject.name, &subject.entries.desired)));
-        // The Services that share an address move together, so the one with the most haste counts.
-        let mut haste_by_address = HashMap::<IpAddr, Haste>::new();
+        // The Services that share an address move together, so the one in the greatest hurry counts.
+        let mut failing_over = HashSet::new();
+        let mut urgent = HashSet::new();
         for subject in moving {
-            let own = self.haste(subject, inputs);
-            for address in subject.service.ingress_ips() {
-                let shared = haste_by_address.entry(address).or_insert(own);
-                *shared = own.max(*shared);
+            if subject.has_dead_entry {
+                failing_over.extend(subject.service.ingress_ips());
+            } else if self.holds.is_out_of_patience(subject.name) || !subject.can_wait(inputs) {
+                urgent.extend(subject.service.ingress_ips());
             }
         }
 
@@ -83,12 +84,15 @@ impl Drains {
         let mut next_end: Option<Timestamp> = None;
         for subject in &subjects {
             let Subject { name, service, .. } = *subject;
-            let hastes = service.ingress_ips().filter_map(|address| haste_by_address.get(&address));
-            let haste = if subject.entries.are_moving() { hastes.max().copied() } else { None };
-            let record = subject.record(haste, inputs);
+            let is_planned_move = subject.entries.are_moving() && !subject.has_any(&failing_over);
+            let haste = if subject.has_any(&urgent) { Haste::Urgent } else { Haste::CanWait };
+            let mut record = subject.next_record(inputs);
+            if is_planned_move && !record.is_empty() && !subject.entries.desired.is_empty() {
+                record.pending_move = Some(haste);
+            }
             let ends = record.ring.values().copied().filter(|&end| end > now);
             next_end = chain(next_end, ends).min();
-            match self.progress(subject, haste, &record, inputs) {
+            match self.progress(subject, &record, inputs) {
                 Progress::Held => held_addresses.extend(service.ingress_ips()),
                 Progress::Released => {}
                 Progress::Unconfirmed(nodes) => {
@@ -100,60 +104,53 @@ impl Drains {
                     decision.warnings.push(warning);
                 }
             }
-            subject.add_patch(&record, haste, inputs, &mut decision);
+            subject.add_patch(&record, is_planned_move, inputs, &mut decision);
         }
-        for Subject { name, service, .. } in subjects {
-            if service.ingress_ips().any(|address| held_addresses.contains(&address)) {
-                decision.held.insert(name.clone());
-            }
-        }
+        let held = subjects.iter().filter(|subject| subject.has_any(&held_addresses));
+        decision.held = held.map(|subject| subject.name.clone()).collect();
         let time_left = next_end.and_then(|end| Duration::try_from(end.duration_since(now)).ok());
         self.next_end = time_left.and_then(|time| Instant::now().checked_add(time));
         decision
     }
 
-    fn haste(&self, subject: &Subject, inputs: DecisionInputs) -> Haste {
-        if subject.has_dead_entry {
-            return Haste::Failover;
-        }
-        let Entries { present, desired } = &subject.entries;
-        let can_wait = !present.is_empty()
-            && !desired.is_empty()
-            && !self.holds.is_out_of_patience(subject.name)
-            && present.iter().all(|node| inputs.verdict(node).keeps_addresses())
-            && all_serve(present, subject.name, subject.service, inputs.state, inputs.settings);
-        if can_wait { Haste::CanWait } else { Haste::Urgent }
-    }
-
     fn progress<'a>(
         &mut self,
         subject: &Subject<'a>,
-        haste: Option<Haste>,
         record: &'a Draining,
         inputs: DecisionInputs,
     ) -> Progress<'a> {
-        let Subject { name, service, entries, .. } = subject;
-        let is_recorded = service.draining() == Some(record);
-        let is_refused = inputs.pending.refusal(&Target::Service((*name).clone())).is_some();
-        let has_nothing_to_keep = record.is_empty() || entries.desired.is_empty();
-        if haste == Some(Haste::Failover) || has_nothing_to_keep || (is_refused && !is_recorded) {
+        let Subject { name, service, ref entries, .. } = *subject;
+        if record.pending_move.is_none() {
             return self.holds.release(name);
         }
         let ring = record.ring.keys().map(|node| node.as_str());
         let nodes = chain!(ring, entries.present.iter().copied(), entries.desired.iter().copied());
         // An agent that has long been out of service will not confirm.
         let nodes = nodes.filter(|node| inputs.verdict(node).keeps_addresses()).collect();
-        let recorded = match inputs.state.services.object(name) {
-            Some(object) if is_recorded => Some((record, object.revision())),
-            Some(_) | None => None,
+        let recording = Recording {
+            record,
+            is_done: service.draining() == Some(record),
+            has_failed: inputs.pending.refusal(&Target::Service(name.clone())).is_some(),
+            revision: inputs.state.services.object(name).map_or(0, |object| object.revision()),
         };
-        self.holds.advance(name, recorded, &nodes)
+        self.holds.advance(name, recording, &nodes)
     }
 }
 
 impl Subject<'_> {
-    /// The record that the Service should have. `haste` is `None` if nothing moves.
-    fn record(&self, haste: Option<Haste>, inputs: DecisionInputs) -> Draining {
+    fn has_any(&self, addresses: &HashSet<IpAddr>) -> bool {
+        self.service.ingress_ips().any(|address| addresses.contains(&address))
+    }
+
+    /// Whether new connections are served while the move waits.
+    fn can_wait(&self, inputs: DecisionInputs) -> bool {
+        let present = &self.entries.present;
+        !present.is_empty()
+            && present.iter().all(|node| inputs.verdict(node).keeps_addresses())
+            && all_serve(present, self.name, self.service, inputs.state, inputs.settings)
+    }
+
+    fn next_record(&self, inputs: DecisionInputs) -> Draining {
         let DecisionInputs { state, settings, now, .. } = inputs;
         let Self { name, service, entries, .. } = self;
         if !service.is_assigned() || service.ingress.is_empty() {
@@ -163,22 +160,20 @@ impl Subject<'_> {
             if !is_alive(node, inputs) {
                 Member::Dead
             } else if outlasts_drain_time(node, name, service, state) {
-                Member::Held
+                Member::Untimed
             } else {
                 Member::Timed
             }
         };
         let no_record = &Draining::default();
         let recorded = service.draining().unwrap_or(no_record);
-        let mut record = next_record(recorded, entries, member, now, settings.drain_time);
-        record.can_wait = !record.is_empty() && haste == Some(Haste::CanWait);
-        record
+        next_record(recorded, entries, member, now, settings.drain_time)
     }
 
     fn add_patch(
         &self,
         record: &Draining,
-        haste: Option<Haste>,
+        is_planned_move: bool,
         inputs: DecisionInputs,
         decision: &mut DrainDecision,
     ) {
@@ -186,13 +181,12 @@ impl Subject<'_> {
             return;
         }
         let target = Target::Service(self.name.clone());
-        // A record that will never be taken, as when the annotations are full, must not hold the move up.
+        // A record that will never be taken, as when the annotations are full, must not keep the announcer's patch from being sent.
         let is_refused = inputs.pending.refusal(&target).is_some_and(|error| !error.is_transient());
-        let is_planned = matches!(haste, Some(Haste::CanWait | Haste::Urgent));
         // A null removes the annotation.
         let text = if record.is_empty() { None } else { Some(record.to_string()) };
         let body = json!({"metadata": {"annotations": {DRAINING_ANNOTATION: text}}});
-        if is_planned && !is_refused {
+        if is_planned_move && !is_refused {
             decision.for_moves.push(Patch::new(target, body));
         } else {
             decision.others.push(Patch::new(target, body));

@@ -2,35 +2,26 @@
 //! nodes' connections.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::pools::api::Draining;
+use crate::pools::api::{Draining, Haste};
 use crate::util::{Name, Text};
 
 /// How long a move that [can wait](Haste::CanWait) does so, before it counts as urgent.
 const MAX_PATIENT_HOLD: Duration = Duration::from_secs(20);
-/// How long an urgent move waits, from when its Service has the record.
 const MAX_URGENT_HOLD: Duration = Duration::from_secs(3);
 
 /// For each node, a `resourceVersion` of the Services.
 pub type Revisions = BTreeMap<Text, u64>;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Haste {
-    /// The nodes that draw the traffic still serve it, so waiting costs nothing.
-    CanWait,
-    /// New connections may fail until the move is made.
-    Urgent,
-    /// A node that drew the traffic has died. Nothing is waited for.
-    Failover,
-}
-
 pub struct Holds {
     /// Whether the leader may ask nodes. If probing is off, each move just waits as long as an urgent one.
     can_ask: bool,
     by_service: HashMap<Name, Hold>,
+    hasher: RandomState,
     /// The revision that each node's rules are known to follow.
     pub confirmed: Revisions,
     /// The nodes to ask, each with the latest revision that a move waits for.
@@ -39,15 +30,29 @@ pub struct Holds {
     decided: Instant,
 }
 
+#[derive(Default)]
 struct Hold {
-    /// The nodes that are to draw the traffic.
-    desired: BTreeSet<Text>,
-    started: Instant,
+    /// A hash of the nodes that are to draw the traffic. Under BGP they may be thousands.
+    target: u64,
+    /// The Service's revision when the move was first seen.
+    first_revision: Option<u64>,
     /// The record that the nodes must follow, and a revision that has it.
     recorded: Option<(Draining, u64)>,
+    since: Option<Instant>,
     urgent_since: Option<Instant>,
     /// A move under BGP takes several patches, and is not stopped halfway.
     is_released: bool,
+}
+
+/// The record that a move needs, and what has become of it.
+pub struct Recording<'a> {
+    pub record: &'a Draining,
+    /// Whether the Service has the record.
+    pub is_done: bool,
+    /// Whether the Service's last patch has failed.
+    pub has_failed: bool,
+    /// The Service's latest revision.
+    pub revision: u64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -63,6 +68,7 @@ impl Holds {
         Self {
             can_ask,
             by_service: HashMap::new(),
+            hasher: RandomState::new(),
             confirmed: Revisions::new(),
             awaited: Revisions::new(),
             decided: Instant::now(),
@@ -73,21 +79,11 @@ impl Holds {
     pub fn follow<'a>(&mut self, moves: impl Iterator<Item = (&'a Name, &'a BTreeSet<&'a str>)>) {
         let mut former = std::mem::take(&mut self.by_service);
         for (name, nodes) in moves {
-            let desired = nodes.iter().copied().map(Text::from).collect();
-            let hold = match former.remove(name) {
-                // A move that keeps changing its target must not wait for ever.
-                Some(hold) if !hold.is_released || hold.desired == desired => {
-                    Hold { desired, ..hold }
-                }
-                Some(_) | None => Hold {
-                    desired,
-                    started: Instant::now(),
-                    recorded: None,
-                    urgent_since: None,
-                    is_released: false,
-                },
-            };
-            self.by_service.insert(name.clone(), hold);
+            let target = self.hasher.hash_one(nodes);
+            // A move that changes its target while it is held keeps its time limits, or it could wait for ever.
+            let is_same_move = |hold: &Hold| !hold.is_released || hold.target == target;
+            let hold = former.remove(name).filter(is_same_move).unwrap_or_default();
+            self.by_service.insert(name.clone(), Hold { target, ..hold });
         }
         self.decided = Instant::now();
         self.awaited.clear();
@@ -96,9 +92,15 @@ impl Holds {
         }
     }
 
+    /// Whether a move counts as urgent although its old nodes may serve.
     pub fn is_out_of_patience(&self, name: &Name) -> bool {
-        let has_waited = |hold: &Hold| hold.started.elapsed() >= MAX_PATIENT_HOLD;
-        !self.can_ask || self.by_service.get(name).is_some_and(has_waited)
+        let Some(hold) = self.by_service.get(name) else { return false };
+        let has_waited = hold.since.is_some_and(|since| since.elapsed() >= MAX_PATIENT_HOLD);
+        !self.can_ask || hold.urgent_since.is_some() || (has_waited && !hold.is_released)
+    }
+
+    pub fn holds_urgent_move(&self) -> bool {
+        self.by_service.values().any(|hold| !hold.is_released && hold.urgent_since.is_some())
     }
 
     pub fn release(&mut self, name: &Name) -> Progress<'static> {
@@ -108,19 +110,20 @@ impl Holds {
         Progress::Released
     }
 
-    /// Says whether a move may be made. `recorded` is its record and the Service's revision, once the Service has that record.
+    /// Says whether a move may be made, for which `nodes` need rules.
     pub fn advance<'a>(
         &mut self,
         name: &Name,
-        recorded: Option<(&Draining, u64)>,
+        recording: Recording,
         nodes: &BTreeSet<&'a str>,
     ) -> Progress<'a> {
         let Some(hold) = self.by_service.get_mut(name).filter(|hold| !hold.is_released) else {
             return Progress::Released;
         };
+        hold.start_clocks(&recording);
         let mut lagging = Vec::from_iter(nodes.iter().copied());
-        if let Some((record, latest_revision)) = recorded {
-            let revision = hold.note_record(record, latest_revision);
+        if recording.is_done {
+            let revision = hold.revision_to_confirm(&recording);
             lagging.retain(|&node| self.confirmed.get(node).is_none_or(|&seen| seen < revision));
             if lagging.is_empty() {
                 return self.release(name);
@@ -141,28 +144,44 @@ impl Holds {
 
     /// When a move may go on although no node has confirmed.
     pub fn deadline(&self) -> Option<Instant> {
-        let end = |hold: &Hold| match hold.urgent_since {
-            Some(since) => since + MAX_URGENT_HOLD,
-            None => hold.started + MAX_PATIENT_HOLD,
-        };
-        self.by_service
-            .values()
-            .filter(|hold| !hold.is_released)
-            .map(end)
-            .filter(|&end| end > self.decided)
-            .min()
+        let ends = self.by_service.values().filter_map(Hold::deadline);
+        ends.filter(|&end| end > self.decided).min()
     }
 }
 
 impl Hold {
-    /// Returns the revision that the nodes must confirm. Later changes to the Service that leave the record do not raise it.
-    fn note_record(&mut self, record: &Draining, latest_revision: u64) -> u64 {
-        if !record.can_wait {
+    /// The time does not run while the record's patch only waits its turn, as in the drain of a node with thousands of
+    /// addresses. It does run if the patch fails, or loses to another writer.
+    fn start_clocks(&mut self, recording: &Recording) {
+        let is_unchanged =
+            *self.first_revision.get_or_insert(recording.revision) == recording.revision;
+        if is_unchanged && !recording.is_done && !recording.has_failed {
+            return;
+        }
+        self.since.get_or_insert_with(Instant::now);
+        if recording.record.pending_move == Some(Haste::Urgent) {
             self.urgent_since.get_or_insert_with(Instant::now);
         }
-        match &self.recorded {
-            Some((known, revision)) if known == record => *revision,
-            Some(_) | None => self.recorded.insert((record.clone(), latest_revision)).1,
+    }
+
+    /// Later changes to the Service do not raise the revision, unless they change the record.
+    fn revision_to_confirm(&mut self, recording: &Recording) -> u64 {
+        if let Some((record, revision)) = &self.recorded
+            && record == recording.record
+        {
+            return *revision;
+        }
+        self.recorded = Some((recording.record.clone(), recording.revision));
+        recording.revision
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        if self.is_released {
+            return None;
+        }
+        match self.urgent_since {
+            Some(since) => Some(since + MAX_URGENT_HOLD),
+            None => Some(self.since? + MAX_PATIENT_HOLD),
         }
     }
 }
@@ -174,15 +193,27 @@ mod tests {
     use super::*;
     use crate::testing::name;
 
-    /// One decision about a move from n1. `facts` may have `urgent`, `unrecorded`, and the target `n2` or `n3`.
-    fn decide(holds: &mut Holds, facts: &str, revision: u64) -> String {
+    /// One decision about a move from n1. `facts` may have `urgent`, the target `n3` in place of n2, and why the Service
+    /// lacks the record: its patch is `queued`, has `failed`, or has `lost` to another writer.
+    fn decide(holds: &mut Holds, facts: &str, row: u64) -> String {
         let web = &name("web");
-        let target = if facts.contains("n3") { "n3" } else { "n2" };
+        let has = |fact| facts.contains(fact);
+        let target = if has("n3") { "n3" } else { "n2" };
         holds.follow([(web, &[target].into())].into_iter());
-        let can_wait = !facts.contains("urgent") && !holds.is_out_of_patience(web);
-        let record = Draining { joining: [target.into()].into(), can_wait, ..Draining::default() };
-        let recorded = if facts.contains("unrecorded") { None } else { Some((&record, revision)) };
-        match holds.advance(web, recorded, &["n1", target].into()) {
+        let is_urgent = has("urgent") || holds.is_out_of_patience(web);
+        let record = &Draining {
+            joining: [target.into()].into(),
+            pending_move: Some(if is_urgent { Haste::Urgent } else { Haste::CanWait }),
+            ..Draining::default()
+        };
+        let is_unchanged = has("queued") || has("failed");
+        let recording = Recording {
+            record,
+            is_done: !is_unchanged && !has("lost"),
+            has_failed: has("failed"),
+            revision: if is_unchanged { 0 } else { row },
+        };
+        match holds.advance(web, recording, &["n1", target].into()) {
             Progress::Held => {
                 let awaited = holds.awaited.iter().map(|(node, at)| format!(" {node}@{at}"));
                 format!("held{}", awaited.format(""))
@@ -210,10 +241,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_move_is_made_once_every_node_follows_its_latest_record() {
         let rows = [
-            (0, "", "unrecorded", "held", Some(20)),
-            (1, "", "", "held n1@2 n2@2", Some(19)),
-            (1, "n1", "", "held n2@2", Some(18)),
-            (1, "n2", "n3", "held n1@4 n3@4", Some(17)),
+            (0, "", "queued", "held", None),
+            (1, "", "", "held n1@2 n2@2", Some(20)),
+            (1, "n1", "", "held n2@2", Some(19)),
+            (1, "n2", "n3", "held n1@4 n3@4", Some(18)),
             (1, "n1 n3", "n3", "released", None),
             (1, "", "n3 urgent", "released", None),
             (1, "", "n2", "held n1@7 n2@7", Some(20)),
@@ -226,9 +257,9 @@ mod tests {
         let rows = [
             (0, "", "", "held n1@1 n2@1", Some(20)),
             (19, "n2", "", "held n1@1", Some(1)),
-            (1, "", "unrecorded", "held", None),
-            (9, "", "", "held n1@4 n2@4", Some(3)),
-            (3, "n2", "", "without n1", None),
+            (1, "", "lost", "held", Some(3)),
+            (1, "", "", "held n1@4 n2@4", Some(2)),
+            (2, "n2", "", "without n1", None),
         ];
         run(true, &rows).await;
     }
@@ -238,9 +269,22 @@ mod tests {
         let rows = [
             (0, "", "urgent", "held n1@1 n2@1", Some(3)),
             (2, "", "urgent n3", "held n1@2 n3@2", Some(1)),
-            (1, "", "urgent unrecorded", "without n1 n2", None),
+            (1, "", "urgent lost", "without n1 n2", None),
         ];
         run(true, &rows).await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_record_that_is_not_taken_holds_a_move_for_the_usual_time() {
+        for cause in ["urgent failed", "urgent lost"] {
+            let rows = [
+                (0, "", "urgent queued", "held", None),
+                (60, "", "urgent queued", "held", None),
+                (0, "", cause, "held", Some(3)),
+                (3, "", cause, "without n1 n2", None),
+            ];
+            run(true, &rows).await;
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -16,7 +16,7 @@ use super::holds::Revisions;
 use crate::failover::drains::PASSING_CHECK;
 use crate::util::Text;
 
-/// A node agent keeps a check open until it passes. A new connection then finds out whether the old one was lost.
+/// A node agent answers a check only once it passes. After this time the leader connects again, in case the connection is lost.
 const TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 

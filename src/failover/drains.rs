@@ -45,7 +45,7 @@ impl Entries<'_> {
 pub enum Member {
     Dead,
     /// The node stays in the ring for as long as it [outlasts the drain time](outlasts_drain_time).
-    Held,
+    Untimed,
     Timed,
 }
 
@@ -83,7 +83,7 @@ pub fn next_record(
     }
 
     let is_entry = |node: &str| entries.desired.contains(node);
-    ring.retain(|node, end| *end > now || is_entry(node) || member(node) == Member::Held);
+    ring.retain(|node, end| *end > now || is_entry(node) || member(node) == Member::Untimed);
     let has_leaving_node = ring.keys().any(|node| !is_entry(node));
     let with_time_left = ring.values().filter(|&&end| end > now).count();
     let are_entries_shuffled = with_time_left > 0 && with_time_left + joining.len() > 1;

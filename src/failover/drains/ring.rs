@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Service, State};
 use crate::failover::election::announcers_of;
-use crate::pools::api::MAX_RING;
+use crate::pools::api::{Haste, MAX_RING};
 use crate::util::net::Family;
 
 /// Where one node sends the packets of connections that it does not have.
@@ -28,7 +28,7 @@ pub struct Ring<'a> {
     /// The announcer and then its standbys. An address that only BGP advertises has none.
     succession: Vec<&'a str>,
     is_for_every_node: bool,
-    can_wait: bool,
+    pending_move: Option<Haste>,
 }
 
 impl<'a> Ring<'a> {
@@ -43,13 +43,15 @@ impl<'a> Ring<'a> {
             joining: BTreeSet::new(),
             succession: announcers_of(address, state).map(|(nodes, _)| nodes).unwrap_or_default(),
             is_for_every_node: false,
-            can_wait: false,
+            pending_move: None,
         };
         for record in holders.filter_map(Service::draining) {
             ring.members.extend(record.ring.keys().map(|node| node.as_str()));
             ring.joining.extend(record.joining.iter().map(|node| node.as_str()));
             ring.is_for_every_node |= record.is_for_every_node;
-            ring.can_wait |= record.can_wait;
+            if ring.pending_move != Some(Haste::Urgent) {
+                ring.pending_move = record.pending_move.or(ring.pending_move);
+            }
         }
         ring.joining.retain(|node| !ring.members.contains(node));
         ring
@@ -63,22 +65,18 @@ impl<'a> Ring<'a> {
             || self.succession.contains(&node)
     }
 
-    /// The member that follows a node by name, or `None` if no other member lives on the node's link.
+    /// Leads to the member that follows a node by name. Returns `None` if no other member lives on the node's link.
     pub fn next_hop(&self, node: &str) -> Option<NextHop> {
-        let own = self.state.node(node)?;
-        let mut others = Vec::new();
-        for &name in self.members.iter().take(MAX_RING).filter(|&&name| name != node) {
-            let is_ejected = self.state.liveness.ejected.contains_key(name);
-            if !is_ejected
-                && let Some(other) = self.state.node(name)
-                && let Some(address) = own.neighbour_address(other, self.family)
-            {
-                others.push((name, address));
-            }
+        let others = self.neighbours(node, &self.members);
+        if others.is_empty() && self.succession.is_empty() {
+            // A single advertiser needs a hop so that it reads conntrack before the routes change. Until they do, all
+            // that arrives is its own.
+            let &(_, address) = self.neighbours(node, &self.joining).first()?;
+            return Some(NextHop { address, hops: 2 });
         }
         let &(_, address) = others.iter().find(|&&(name, _)| name > node).or(others.first())?;
-        // The last hop only brings a packet back. Other nodes may already count the joining ones as members, and
-        // that hop is spare for one of them.
+        // A packet needs a hop for each other member, and one to come back. If several nodes join, it needs one for
+        // each of those instead, because the next nodes may already count them as members.
         let joining = self.joining.iter().filter(|&&name| name != node).count();
         Some(NextHop { address, hops: MAX_RING.min(others.len() + joining.max(1)) })
     }
@@ -89,12 +87,28 @@ impl<'a> Ring<'a> {
         if self.joining.contains(node) {
             return true;
         }
-        if self.can_wait {
-            return false;
+        if let Some(haste) = self.pending_move {
+            return haste == Haste::Urgent;
         }
         // In a ring of two, the announcer passes to the other node only what is that node's.
         let is_last_stop = self.members.len() <= 2
             && self.succession.first().is_some_and(|&announcer| announcer != node);
         !is_last_stop
+    }
+
+    /// Those of `names` that live on a node's link, each with its address there.
+    fn neighbours(&self, node: &str, names: &BTreeSet<&'a str>) -> Vec<(&'a str, IpAddr)> {
+        let Some(own) = self.state.node(node) else { return Vec::new() };
+        let mut neighbours = Vec::new();
+        for &name in names.iter().take(MAX_RING).filter(|&&name| name != node) {
+            let is_ejected = self.state.liveness.ejected.contains_key(name);
+            if !is_ejected
+                && let Some(other) = self.state.node(name)
+                && let Some(address) = own.neighbour_address(other, self.family)
+            {
+                neighbours.push((name, address));
+            }
+        }
+        neighbours
     }
 }

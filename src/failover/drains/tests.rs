@@ -5,7 +5,7 @@ use crate::testing::*;
 
 const NOW: i64 = 1000;
 
-/// Takes and gives records as `node=second`, with `+node` for a joining one. The drain time is 600 s, n8 is held, and n9 is dead.
+/// Takes and gives records as `node=second`, with `+node` for a joining one. The drain time is 600 s, n8 is untimed, and n9 is dead.
 fn after(recorded: &str, present: &str, desired: &str) -> String {
     let at = |second| Timestamp::from_second(second).unwrap();
     let entry = |(node, second): (&str, &str)| (node.into(), at(second.parse().unwrap()));
@@ -13,14 +13,14 @@ fn after(recorded: &str, present: &str, desired: &str) -> String {
         ring: recorded.split(' ').filter_map(|text| text.split_once('=')).map(entry).collect(),
         joining: recorded.split(' ').filter_map(|text| text.strip_prefix('+')).map_into().collect(),
         is_for_every_node: recorded.ends_with('*'),
-        can_wait: false,
+        pending_move: None,
     };
     let entries = Entries {
         present: present.split_whitespace().collect(),
         desired: desired.split_whitespace().collect(),
     };
     let member = |node: &str| match node {
-        "n8" => Member::Held,
+        "n8" => Member::Untimed,
         "n9" => Member::Dead,
         _ => Member::Timed,
     };
@@ -48,7 +48,7 @@ fn a_move_is_recorded_until_its_time_has_passed() {
         ("a move back", "n1=1100 n2=1100", "n2", "n1", "n1=1600 n2=1600"),
         ("the first runs out", "n1=1000 n2=1500 n3=1500", "n3", "n3", "n2=1500 n3=1500"),
         ("the last runs out", "n1=1000 n2=1000", "n2", "n2", ""),
-        ("a held node", "n2=900 n8=900", "n2", "n2", "n2=900 n8=900"),
+        ("an untimed node", "n2=900 n8=900", "n2", "n2", "n2=900 n8=900"),
         ("the old node dies", "n2=1500 n9=1500", "n2", "n2", ""),
         ("the new node dies", "n1=1500 n9=1500", "", "n3", "n1=1500 +n3"),
         ("no node is left", "", "n1", "", "n1=1600"),
@@ -97,6 +97,7 @@ fn each_node_that_packets_may_reach_passes_to_the_next_member_that_lives_on_its_
         ("one is on another link", "n1,n2,n6", &[], &[], "n1>n2/2 n2>n1/2"),
         ("every node takes part", "n3,*", &[], &[], "n1>n3/2 n2>n3/2 n4>n3/2 n5>n3/2"),
         ("the first move", "n1,n2=joining,can-wait", &["n1"], &[], "n2>n1/2"),
+        ("of a route", "n1,n2=joining,can-wait", &[], &[], "n1>n2/2 n2>n1/2"),
         ("one joins", "n1,n3,n2=joining", &[], &[], "n1>n3/2 n2>n3/3 n3>n1/2"),
         ("two join", "n1,n4,n2=joining,n3=joining", &[], &[], "n1>n4/3 n2>n4/3 n3>n4/3 n4>n1/3"),
         ("a standby", "n1,n2", &["n2", "n4"], &[], "n1>n2/2 n2>n1/2 n4>n1/3"),
@@ -119,7 +120,8 @@ fn each_node_that_packets_may_reach_passes_to_the_next_member_that_lives_on_its_
 fn a_node_waits_for_conntrack_unless_other_nodes_packets_are_about_to_come() {
     for (case, entries, succession, expected) in [
         ("a move that can wait", "n1,n2,n3=joining,can-wait", &["n2"][..], "n3"),
-        ("one that cannot", "n1,n2,n3=joining", &["n2"], "n2 n3"),
+        ("one that cannot", "n1,n2,n3=joining,urgent", &["n2"], "n1 n2 n3"),
+        ("such a move back", "n1,n2,urgent", &["n2"], "n1 n2"),
         ("the first move is made", "n1,n2", &["n2"], "n2"),
         ("the second is", "n1,n2,n3", &["n3"], "n1 n2 n3"),
         ("a route is about to go", "n1,n2,can-wait", &[], ""),

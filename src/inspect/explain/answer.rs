@@ -299,10 +299,9 @@ fn notes(view: View, name: &Name, resolved: &Resolved) -> Vec<String> {
     if service.egress.is_some() && settings.egress.is_none() {
         notes.push("it has egress annotations; add --egress to see what they do".into());
     }
-    if let Some(Draining { ring, joining, can_wait, .. }) = service.draining() {
+    if let Some(Draining { ring, pending_move, .. }) = service.draining() {
         let nodes = some_of(ring.keys(), MAX_RING);
-        let moved =
-            if *can_wait || !joining.is_empty() { "are about to move" } else { "have moved" };
+        let moved = if pending_move.is_some() { "are about to move" } else { "have moved" };
         notes.push(format!(
             "its addresses {moved}, and {nodes} still serve the connections that they have"
         ));

@@ -93,6 +93,11 @@ impl PassingTable {
         self.written.as_ref().is_some_and(|written| written.paths.is_some())
     }
 
+    /// Whether the table is known to be absent, or [its paths are known](Self::knows_paths).
+    pub fn is_known(&self) -> bool {
+        self.is_absent || self.knows_paths()
+    }
+
     /// Writes where packets go, and which connections conntrack has. The addresses must be [watched](Self::watch).
     /// Until conntrack has been read, the connections that an earlier run has found stay.
     pub async fn update(

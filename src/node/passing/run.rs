@@ -35,6 +35,8 @@ struct Passer<'a> {
     tracking: Tracking,
     /// The addresses that the table only watches so far.
     waiting: Waiting,
+    /// The last revision of the Services that the table has followed, except for the addresses that wait.
+    revision: u64,
 }
 
 pub async fn run(
@@ -55,6 +57,7 @@ pub async fn run(
         table: PassingTable::default(),
         tracking: Tracking::new(ovs),
         waiting: Waiting::default(),
+        revision: 0,
     };
     passer.waiting.recall(passer.plan.direct_addresses());
     let mut retry = RETRY;
@@ -62,10 +65,13 @@ pub async fn run(
     let mut changed = Changed::default();
     changed.nodes = true;
     loop {
-        let mut revision = informer.state().services.revision();
+        let latest_revision = informer.state().services.revision();
         passer.follow_cluster(&changed, &foreign.borrow());
         let outcome = passer.apply().await;
-        let is_written = outcome.is_ok() && !passer.waiting.any_waits();
+        let is_written = outcome.is_ok() && passer.table.is_known();
+        if is_written {
+            passer.confirm(latest_revision);
+        }
         let wake_at = if outcome.is_err() {
             Some(Instant::now() + retry.next())
         } else {
@@ -76,14 +82,16 @@ pub async fn run(
         agent.log("passing", outcome.context("cannot pass packets to other nodes").err());
 
         changed = Changed::default();
-        while !(changed.nodes || changed.pools || changed.controls || changed.liveness) {
-            if is_written {
-                agent.probe.report_passing(revision);
-            }
+        loop {
             tokio::select! {
                 () = subscription.wait() => {
                     changed = subscription.take();
-                    revision = informer.state().services.revision();
+                    if concerns_passing(&changed) {
+                        break;
+                    }
+                    if is_written {
+                        passer.confirm(informer.state().services.revision());
+                    }
                 }
                 () = sleep_until_some(wake_at) => break,
                 () = passer.table.wait_for_damage(agent.metrics) => break,
@@ -99,6 +107,10 @@ pub async fn run(
             }
         }
     }
+}
+
+fn concerns_passing(changed: &Changed) -> bool {
+    changed.nodes || changed.pools || changed.controls || changed.liveness
 }
 
 impl Drop for Passer<'_> {
@@ -123,6 +135,12 @@ impl Passer<'_> {
         self.file.save(&self.plan);
     }
 
+    /// Tells the leader that the table follows this revision, so that it may make the moves that are recorded there.
+    fn confirm(&mut self, revision: u64) {
+        self.revision = revision;
+        self.agent.probe.report_passing(self.waiting.written_revision(revision));
+    }
+
     async fn apply(&mut self) -> anyhow::Result<()> {
         let addresses = &self.plan.addresses;
         if addresses.is_empty() {
@@ -139,7 +157,7 @@ impl Passer<'_> {
             }
             self.tracking.read_soon();
         }
-        self.waiting.begin(new);
+        self.waiting.begin(new, self.revision);
         self.tracking.start_read_if_due(addresses.keys().copied());
 
         let role = |address| role_for(address, &self.plan, self.agent);

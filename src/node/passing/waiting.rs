@@ -43,6 +43,8 @@ pub struct Waiting {
 
 struct Watched {
     since: Instant,
+    /// The last revision of the Services that the table followed before the address was watched.
+    revision_before: u64,
     is_waiting: bool,
     /// Whether a read has found the address's connections. They stay known if the table is lost and watched afresh.
     was_read: bool,
@@ -68,16 +70,22 @@ impl Waiting {
     /// Marks these addresses as read, because the earlier run's table has their connections.
     pub fn recall(&mut self, addresses: impl Iterator<Item = IpAddr>) {
         for address in addresses {
-            let watched = Watched { since: Instant::now(), is_waiting: false, was_read: true };
+            let watched = Watched {
+                since: Instant::now(),
+                revision_before: 0,
+                is_waiting: false,
+                was_read: true,
+            };
             self.addresses.insert(address, watched);
         }
     }
 
-    pub fn begin(&mut self, newly_watched: Vec<IpAddr>) {
+    pub fn begin(&mut self, newly_watched: Vec<IpAddr>, revision_before: u64) {
         let since = Instant::now();
         for address in newly_watched {
             let was_read = self.addresses.get(&address).is_some_and(|watched| watched.was_read);
-            self.addresses.insert(address, Watched { since, is_waiting: true, was_read });
+            self.addresses
+                .insert(address, Watched { since, revision_before, is_waiting: true, was_read });
         }
     }
 
@@ -91,6 +99,12 @@ impl Waiting {
 
     pub fn any_waits(&self) -> bool {
         self.addresses.values().any(|watched| watched.is_waiting)
+    }
+
+    /// The latest revision, up to `latest`, for which no address still waits for its rules.
+    pub fn written_revision(&self, latest: u64) -> u64 {
+        let waiting = self.addresses.values().filter(|watched| watched.is_waiting);
+        waiting.map(|watched| watched.revision_before).min().unwrap_or(latest)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -184,7 +198,7 @@ mod tests {
             let places = || 0..roles.len();
             let mut waiting = Waiting::default();
             waiting.recall(places().filter(|&place| has(place, "read")).map(address));
-            waiting.begin(places().map(address).collect());
+            waiting.begin(places().map(address).collect(), 0);
             advance(Duration::from_millis(waited)).await;
 
             let role = |asked| {
@@ -214,16 +228,19 @@ mod tests {
             is_announcer: true,
         };
         let mut waiting = Waiting::default();
-        waiting.begin(vec![address(0)]);
+        waiting.begin(vec![address(0)], 1);
         let started = Instant::now();
         advance(Duration::from_millis(1)).await;
-        waiting.begin(vec![address(1), address(2)]);
+        waiting.begin(vec![address(1), address(2)], 2);
+        assert_eq!(waiting.written_revision(3), 1);
         waiting.end_for_read(started);
+        assert_eq!(waiting.written_revision(3), 2);
         assert_eq!([0, 1, 2].map(|place| waiting.waits(address(place))), [false, true, true]);
         waiting.end_for_failed_read(role);
         assert_eq!([1, 2].map(|place| waiting.waits(address(place))), [true, false]);
         advance(MAX_FAILING_WAIT).await;
         waiting.end_for_failed_read(role);
         assert!(!waiting.any_waits());
+        assert_eq!(waiting.written_revision(3), 3);
     }
 }

@@ -16,7 +16,6 @@ pub const MAX_RING: usize = 8;
 
 const JOINING: &str = "joining";
 const EVERY_NODE: &str = "*";
-const CAN_WAIT: &str = "can-wait";
 
 /// The value of [`DRAINING_ANNOTATION`], as in `n1=2030-01-01T12:10:00Z,n2=joining,can-wait`.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -28,16 +27,34 @@ pub struct Draining {
     /// Whether the nodes that now draw the traffic were too many to name, so that every node passes packets into
     /// the ring.
     pub is_for_every_node: bool,
-    /// Whether a move has yet to be made, and waits for nodes that are slow to read conntrack.
-    pub can_wait: bool,
+    /// This is set until the move has been made.
+    pub pending_move: Option<Haste>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Haste {
+    /// The nodes that draw the traffic still serve it, so waiting for a slow node costs nothing.
+    CanWait,
+    /// New connections may fail until the move is made.
+    Urgent,
+}
+
+impl Haste {
+    fn keyword(self) -> &'static str {
+        match self {
+            Self::CanWait => "can-wait",
+            Self::Urgent => "urgent",
+        }
+    }
 }
 
 impl Draining {
     pub(super) fn parse(metadata: &Metadata) -> Self {
         let entries = || metadata.list(DRAINING_ANNOTATION);
+        let mut hastes = [Haste::CanWait, Haste::Urgent].into_iter();
         let mut record = Self {
             is_for_every_node: entries().contains(EVERY_NODE),
-            can_wait: entries().contains(CAN_WAIT),
+            pending_move: hastes.find(|haste| entries().contains(haste.keyword())),
             ..Self::default()
         };
         let named = entries().take(MAX_RING).filter_map(|entry| entry.split_once('='));
@@ -64,9 +81,7 @@ impl fmt::Display for Draining {
         if self.is_for_every_node {
             entries.push(EVERY_NODE.into());
         }
-        if self.can_wait {
-            entries.push(CAN_WAIT.into());
-        }
+        entries.extend(self.pending_move.map(|haste| haste.keyword().into()));
         f.write_str(&entries.join(","))
     }
 }

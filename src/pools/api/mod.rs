@@ -10,7 +10,7 @@ mod request;
 mod speaker_nodes;
 
 pub use self::antrea::{ExternalIpPool, SHARE_ACROSS_ANNOTATION};
-pub use self::draining::{DRAINING_ANNOTATION, Draining, MAX_RING};
+pub use self::draining::{DRAINING_ANNOTATION, Draining, Haste, MAX_RING};
 pub use self::grant::{GRANTED_ANNOTATION, GrantRecord};
 pub use self::password::{Password, PasswordSecret};
 pub use self::pool::{Pool, PoolApi, Range};

@@ -133,7 +133,7 @@ fn a_move_waits_for_each_node_that_is_slow_or_restarts() {
     // The rules of n2 do not lead to n3 yet.
     stale_rules.wait_for_runs(1);
     prefer(&lab, "n1");
-    until("the record", || lab.annotation("web", DRAINING).contains("can-wait"));
+    until("the record", || lab.annotation("web", DRAINING).ends_with("can-wait"));
     assert_eq!(announcer_after_a_decision(&lab), "n3");
     drop(stale_rules);
     assert_eq!(moved_from(&["n3"]), "n1");
