@@ -1,9 +1,7 @@
 //! Decides which nodes go on serving their connections after an address has moved, and for how long.
 //!
 //! The leader records a [`Draining`] on the Service. Each node that it names then passes the packets of connections
-//! that it does not have to the next, in a ring. `ring.rs` reads the record as a node does.
-
-mod ring;
+//! that it does not have to the next, in a ring. `node/passing/ring.rs` reads the record as a node does.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,7 +9,6 @@ use std::time::Duration;
 use itertools::{Itertools, chain};
 use k8s_openapi::jiff::Timestamp;
 
-pub use self::ring::{NextHop, Ring};
 use crate::cluster::{Node, Service, State, TrafficPolicy};
 use crate::ovnkube::GatewayMode;
 use crate::pools::api::{Draining, MAX_RING};

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::ring::Ring;
 use crate::cluster::State;
-use crate::failover::drains::Ring;
 use crate::node::plan::{Passing, Slot};
 use crate::services::direct::{Load, keep_common_nodes, rings};
 use crate::services::{HashOf, Inputs, Model, Resolved, StillAsked, resolve};

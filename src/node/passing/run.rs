@@ -10,10 +10,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::plan::Plan;
+use super::ring::Ring;
 use super::tracking::Tracking;
 use super::waiting::{Role, Waiting};
 use crate::cluster::{Changed, Node};
-use crate::failover::drains::Ring;
 use crate::failover::election::is_announcer;
 use crate::node::nft::PassingTable;
 use crate::node::plan::Passing;

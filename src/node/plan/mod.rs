@@ -9,4 +9,4 @@ mod passing;
 pub use self::frontends::{Forwarding, HostFrontend, NetworkId, SHARES};
 pub use self::keyed::Before;
 pub use self::node_plan::{Changes, NodePlan, Subnets};
-pub use self::passing::{Passing, Slot};
+pub use self::passing::{NextHop, Passing, Slot};

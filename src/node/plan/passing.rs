@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::failover::drains::NextHop;
 use crate::services::HashOf;
 use crate::util::ports::PortRanges;
 
@@ -13,6 +12,14 @@ use crate::util::ports::PortRanges;
 pub enum Passing {
     Drain(NextHop),
     Direct { ports: PortRanges, hash: HashOf, ring_length: usize, slots: Rc<[Slot]> },
+}
+
+/// Where one node sends the packets of connections that it does not have.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NextHop {
+    pub address: IpAddr,
+    /// How many hops a packet gets that enters at this node.
+    pub hops: usize,
 }
 
 /// One slot of direct server return, as this node sees it.

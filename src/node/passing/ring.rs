@@ -4,20 +4,12 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Service, State};
 use crate::failover::election::announcers_of;
+use crate::node::plan::NextHop;
 use crate::pools::api::{Haste, MAX_RING};
 use crate::util::net::Family;
-
-/// Where one node sends the packets of connections that it does not have.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct NextHop {
-    pub address: IpAddr,
-    /// How many hops a packet gets that enters at this node.
-    pub hops: usize,
-}
 
 /// The records of all Services that hold an address, taken together, because sharers' records are written one by one.
 pub struct Ring<'a> {
@@ -110,5 +102,88 @@ impl<'a> Ring<'a> {
             }
         }
         neighbours
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::FAILOVER_ANNOTATION;
+    use crate::pools::api::DRAINING_ANNOTATION;
+    use crate::testing::*;
+
+    const ADDRESS: &str = "198.51.100.1";
+
+    /// Five nodes on one link and n6 on another. In `entries`, a bare name stands for a member. The `succession` is the
+    /// announcer and then its standbys.
+    fn draining(entries: &str, succession: &[&str]) -> Cluster {
+        let with_end = |entry: &str| {
+            let is_member = entry.starts_with('n') && !entry.contains('=');
+            if is_member { format!("{entry}=2030-01-01T00:00:00Z") } else { entry.to_owned() }
+        };
+        let record = entries.split(',').map(with_end).join(",");
+        let mut service = web().assigned(ADDRESS).annotate(DRAINING_ANNOTATION, &record);
+        if let Some(announcer) = succession.first() {
+            service = service.annotate(ANNOUNCER, announcer);
+            service = service.annotate(FAILOVER_ANNOTATION, &succession.join(","));
+        }
+        let cluster = Cluster::new(all![nodes(5), node(6).addresses(&["203.0.113.6/24"]), service]);
+        let parsed = cluster.state.services.get(&name("web")).unwrap().draining().unwrap();
+        assert_eq!(parsed.to_string(), record);
+        cluster
+    }
+
+    #[test]
+    fn each_node_that_packets_may_reach_passes_to_the_next_member_that_lives_on_its_link() {
+        for (case, entries, succession, ejected, expected) in [
+            ("two", "n1,n3", &[][..], &[][..], "n1>n3/2 n3>n1/2"),
+            ("three", "n1,n2,n3", &[], &[], "n1>n2/3 n2>n3/3 n3>n1/3"),
+            ("one is dead", "n1,n2,n3", &[], &["n2"], "n1>n3/2 n3>n1/2"),
+            ("one is alone", "n1,n9", &[], &[], ""),
+            ("one is on another link", "n1,n2,n6", &[], &[], "n1>n2/2 n2>n1/2"),
+            ("every node takes part", "n3,*", &[], &[], "n1>n3/2 n2>n3/2 n4>n3/2 n5>n3/2"),
+            ("the first move", "n1,n2=joining,can-wait", &["n1"], &[], "n2>n1/2"),
+            ("of a route", "n1,n2=joining,can-wait", &[], &[], "n1>n2/2 n2>n1/2"),
+            ("one joins", "n1,n3,n2=joining", &[], &[], "n1>n3/2 n2>n3/3 n3>n1/2"),
+            (
+                "two join",
+                "n1,n4,n2=joining,n3=joining",
+                &[],
+                &[],
+                "n1>n4/3 n2>n4/3 n3>n4/3 n4>n1/3",
+            ),
+            ("a standby", "n1,n2", &["n2", "n4"], &[], "n1>n2/2 n2>n1/2 n4>n1/3"),
+            ("that takes over", "n1,n2", &["n2", "n4"], &["n2"], "n4>n1/2"),
+        ] {
+            let mut cluster = draining(entries, succession);
+            cluster.set_liveness(ejecting(ejected));
+            let state = &cluster.state;
+            let ring = Ring::for_address(ip(ADDRESS), state);
+            let living = state.linux_nodes().filter(|node| !ejected.contains(node));
+            let hops = living.filter(|node| ring.includes(node)).filter_map(|node| {
+                let hop = ring.next_hop(node)?;
+                Some(format!("{node}>{}/{}", state.node_at(hop.address)?, hop.hops))
+            });
+            assert_eq!(hops.format(" ").to_string(), expected, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_node_waits_for_conntrack_unless_other_nodes_packets_are_about_to_come() {
+        for (case, entries, succession, expected) in [
+            ("a move that can wait", "n1,n2,n3=joining,can-wait", &["n2"][..], "n3"),
+            ("one that cannot", "n1,n2,n3=joining,urgent", &["n2"], "n1 n2 n3"),
+            ("such a move back", "n1,n2,urgent", &["n2"], "n1 n2"),
+            ("the first move is made", "n1,n2", &["n2"], "n2"),
+            ("the second is", "n1,n2,n3", &["n3"], "n1 n2 n3"),
+            ("a route is about to go", "n1,n2,can-wait", &[], ""),
+            ("or has gone", "n1,n2", &[], "n1 n2"),
+        ] {
+            let cluster = draining(entries, succession);
+            let ring = Ring::for_address(ip(ADDRESS), &cluster.state);
+            let nodes = cluster.state.linux_nodes();
+            let mut urgent = nodes.filter(|node| ring.includes(node) && ring.is_urgent_for(node));
+            assert_eq!(urgent.join(" "), expected, "{case}");
+        }
     }
 }
