@@ -123,14 +123,20 @@ fn main() -> anyhow::Result<()> {
 }
 
 /// With PACE_MS, each connection sends a byte that often while it is held. REPLY_BYTES pads the reply, and
-/// TIMEOUT_MS is for opening each.
+/// TIMEOUT_MS is for opening each. With FIRST_PORT, the connections come from that port and the following ones.
 fn hold(targets: &[&str]) -> anyhow::Result<()> {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<usize>()).transpose();
     let kind = Kind { reply_padding: number("REPLY_BYTES")?.unwrap_or(0), ..TCP };
     let timeout = time_setting("TIMEOUT_MS").unwrap_or(TIMEOUT);
     let mut sockets = Vec::new();
-    for target in targets {
-        sockets.push(open(kind, target.parse()?, None, timeout)?);
+    for (place, target) in targets.iter().enumerate() {
+        let target = target.parse()?;
+        let mut source = None;
+        if let Some(first) = number("FIRST_PORT")? {
+            source =
+                Some(SocketAddr::new(source_towards(target)?.ip(), (first + place).try_into()?));
+        }
+        sockets.push(open(kind, target, source, timeout)?);
     }
     println!("open");
     let input = thread::spawn(wait_for_stdin);

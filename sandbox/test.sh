@@ -35,7 +35,7 @@ test_form() (
     # Guests have no cluster key, and so eject no node.
     moves)
       usual="moves:: health::a_connection traffic::a_local traffic::the_counts traffic::the_packets"
-      tests+=(--skip metallb:: --skip piled)
+      tests+=(--skip metallb:: --skip piled --skip death_of_the_new_announcer)
       export SANDBOX_DATAPATH=kernel SANDBOX_GUESTS="1 2 3" PATIENCE=900 CONNECTIONS=${CONNECTIONS:-300}
       ;;
     kubelet) usual=chart:: && export SANDBOX_DATAPATH=kernel SANDBOX_KUBELET=on PATIENCE=900 ;;

@@ -234,7 +234,17 @@ fn subjects<'a>(
     subjects
 }
 
+/// Whether a node may still have connections.
 fn is_alive(node: &str, inputs: DecisionInputs) -> bool {
-    inputs.state.node(node).is_some()
-        && !matches!(inputs.verdict(node), Verdict::Ejected | Verdict::Dead)
+    let liveness = &inputs.state.liveness;
+    if inputs.state.node(node).is_none() {
+        return false;
+    }
+    match inputs.verdict(node) {
+        Verdict::Dead => false,
+        Verdict::Ejected => {
+            liveness.returning.contains(node) && !liveness.reported_dead.contains(node)
+        }
+        Verdict::Serving | Verdict::Unprobed | Verdict::Faltering | Verdict::OutOfService => true,
+    }
 }

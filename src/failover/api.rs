@@ -20,6 +20,9 @@ pub struct Liveness {
     pub is_starting: bool,
     /// The nodes whose endpoints get no new connections, each with the time since when.
     pub ejected: BTreeMap<Text, Timestamp>,
+    /// The ejected nodes that answer again, and are waiting out their return. Other processes may have let them return
+    /// already, so they may have connections.
+    pub returning: BTreeSet<Text>,
     /// The nodes that were ejected with their watchers' agreement, and whose standbys act for them.
     pub passed_over: BTreeSet<Text>,
     /// The nodes that do not answer this process, or did not a moment ago.
@@ -66,6 +69,11 @@ pub struct Trouble {
 }
 
 impl Liveness {
+    /// Whether a node is ejected and does not answer, so that no connection is looked for there.
+    pub fn is_down(&self, node: &str) -> bool {
+        self.ejected.contains_key(node) && !self.returning.contains(node)
+    }
+
     /// Whether a node's standbys act in its place, here or elsewhere.
     pub fn is_replaced(&self, node: &str) -> bool {
         self.passed_over.contains(node) || self.reported_dead.contains(node)

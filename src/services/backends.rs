@@ -259,8 +259,11 @@ impl<'a> Candidates<'a> {
     pub(super) fn loads(&self, state: &State) -> Rc<[Load]> {
         let mut parts = shares_in(self.cluster().otherwise.slots());
         let mut by_node = BTreeMap::new();
-        for candidate in self.all.iter().filter(|candidate| !candidate.is_ejected) {
+        for candidate in &self.all {
             let Some(node) = &candidate.endpoint.node else { continue };
+            if candidate.is_ejected && state.liveness.is_down(node) {
+                continue;
+            }
             let load =
                 by_node.entry(node).or_insert(Load { node: node.clone(), part: 0.0, endpoints: 0 });
             load.part += parts.remove(&candidate.weighted.backend).unwrap_or(0.0);

@@ -105,6 +105,11 @@ pub fn ejecting(nodes: &[&str]) -> Liveness {
     }
 }
 
+/// The view of a process that has ejected a node, which answers again.
+pub fn returning(node: &str) -> Liveness {
+    Liveness { returning: [node.into()].into(), unreachable: [].into(), ..ejecting(&[node]) }
+}
+
 /// The view of a process that reaches both sides of a split.
 pub fn split_between(near: &[&str], far: &[&str]) -> Liveness {
     let sides = [near, far].map(|side| side.iter().map(|&node| node.into()).collect());

@@ -19,12 +19,12 @@ impl SlowCommand {
         Self::start(node, "conntrack", &before, "")
     }
 
-    /// Holds up the node's changes to its table for passing, before they are made.
+    /// Holds up the changes to where the node passes packets, before they are made.
     pub fn passing_rules(node: &'static str) -> Self {
         let before = r#"[ "$*" = "-f -" ] || exec /usr/sbin/nft "$@"
             script=$(cat)
             apply() { printf "%s\n" "$script" | /usr/sbin/nft -f -; }
-            case $script in *ovn-nb-agent-passing*) ;; *) apply; exit ;; esac"#;
+            case $script in *ovn-nb-agent-passing*targets4*) ;; *) apply; exit ;; esac"#;
         Self::start(node, "nft", before, "apply")
     }
 

@@ -205,14 +205,17 @@ impl State {
         changed.liveness = true;
         let may_have_other_standby = old.troubled != new.troubled && !new.passed_over.is_empty();
         if old.ejected == new.ejected
+            && old.returning == new.returning
             && old.passed_over == new.passed_over
             && old.ejected_by == new.ejected_by
             && !may_have_other_standby
         {
             return;
         }
-        let has_changed =
-            |node: &Text| old.ejected.contains_key(node) != new.ejected.contains_key(node);
+        let has_changed = |node: &Text| {
+            old.ejected.contains_key(node) != new.ejected.contains_key(node)
+                || old.is_down(node) != new.is_down(node)
+        };
         let affected =
             self.with_endpoint(|endpoint| endpoint.node.as_ref().is_some_and(has_changed));
         for name in chain(affected, self.egress_names()) {

@@ -18,7 +18,7 @@ mod tables;
 #[cfg(test)]
 pub use self::dnat::priority_id;
 pub use self::fixed_rules::{CLOSED_PORT, Layout};
-pub use self::passing::{MAX_CONNECTIONS, PassingTable};
+pub use self::passing::{Connections, MAX_CONNECTIONS, PassingTable};
 #[cfg(test)]
 pub use self::ruleset::Ruleset;
 pub use self::tables::{Nftables, remove_tables};

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use itertools::{Itertools, iproduct};
+use tokio::time::Instant;
 
 use super::fixed_rules::hex;
 use super::monitor::Monitor;
@@ -34,11 +35,20 @@ const LAST_TTL: usize = 20;
 const PATH_SETS: [&str; 4] = ["frontends", "by_flow", "by_client", "own_slots"];
 const PATH_MAPS: [&str; 2] = ["targets", "hops"];
 
+/// The two sets of recent connections, in the order in which a new table fills them.
+const RECENT_SETS: [&str; 2] = ["recent_a", "recent_b"];
+
 #[derive(Default)]
 pub struct PassingTable {
     /// This is `None` while the table's contents are unknown, or there is none.
     written: Option<Written>,
     is_absent: bool,
+}
+
+/// What one read of conntrack has found of this node's own connections.
+pub struct Connections {
+    pub open: Rc<BTreeSet<Tuple>>,
+    pub read_start: Instant,
 }
 
 struct Written {
@@ -48,6 +58,10 @@ struct Written {
     paths: Option<BTreeMap<IpAddr, Passing>>,
     /// The connections from conntrack. This is `None` until they are first written in this run.
     connections: Option<Rc<BTreeSet<Tuple>>>,
+    /// The set of recent connections that is being filled, and then the other one.
+    recent: [&'static str; 2],
+    /// When the two last changed places, unless the other one has been emptied since.
+    swapped: Option<Instant>,
     monitor: Monitor,
 }
 
@@ -103,7 +117,7 @@ impl PassingTable {
     pub async fn update(
         &mut self,
         addresses: &BTreeMap<IpAddr, Passing>,
-        connections: Option<&Rc<BTreeSet<Tuple>>>,
+        read: Option<&Connections>,
     ) -> anyhow::Result<()> {
         let Some(mut written) = self.written.take() else { return Ok(()) };
         let mut script = Script::default();
@@ -116,7 +130,7 @@ impl PassingTable {
         let present = written.paths.replace(addresses.clone()).unwrap_or_default();
         script.change_addresses(&present, addresses);
 
-        if let Some(connections) = connections {
+        if let Some(Connections { open: connections, read_start }) = read {
             if written.connections.is_none() {
                 script.flush_in_passing("set", &["tracked"]);
             }
@@ -124,8 +138,25 @@ impl PassingTable {
             if !Rc::ptr_eq(&present, connections) {
                 script.change_connections(&present, connections);
             }
+            // The read has found all that is still open of the set that was filled before it.
+            if written.swapped.take_if(|swapped| *swapped <= *read_start).is_some() {
+                script.flush_in_passing("set", &[written.recent[1]]);
+            }
         }
         self.written = Some(written.after(script).await?);
+        Ok(())
+    }
+
+    /// Has the rules note connections in the other set from now on. This comes just before a read of conntrack.
+    pub async fn swap_recent(&mut self) -> anyhow::Result<()> {
+        // If the last read was given up, the other set has yet to be emptied.
+        let is_due = |written: &mut Written| written.swapped.is_none();
+        let Some(mut written) = self.written.take_if(is_due) else { return Ok(()) };
+        written.recent.reverse();
+        let mut script = Script::default();
+        script.remember_in(written.recent[0]);
+        let written = written.after(script).await?;
+        self.written = Some(Written { swapped: Some(Instant::now()), ..written });
         Ok(())
     }
 
@@ -145,6 +176,7 @@ impl Written {
                 script.remove([PASSING]);
             }
             script.passing_table(bridge);
+            script.remember_in(RECENT_SETS[0]);
             script.add_elements(watched.iter().copied().map(address_element).collect());
             script.text
         };
@@ -153,7 +185,15 @@ impl Written {
             apply(&script(true)).await?;
         }
         let monitor = open_monitor().await?;
-        Ok(Self { bridge: bridge.into(), watched, paths: None, connections: None, monitor })
+        Ok(Self {
+            bridge: bridge.into(),
+            watched,
+            paths: None,
+            connections: None,
+            recent: RECENT_SETS,
+            swapped: None,
+            monitor,
+        })
     }
 
     async fn after(self, script: Script) -> anyhow::Result<Self> {
@@ -185,6 +225,7 @@ impl Script {
                 ("$V", family.version().to_string()),
                 ("$IP", keyword(family).into()),
                 ("$BRIDGE", bridge.into()),
+                ("$CONNECTION", connection_key(family).into()),
                 ("$MAX_CONNECTIONS", MAX_CONNECTIONS.to_string()),
                 ("$LAST_TTL", LAST_TTL.to_string()),
                 ("$MAX_PASSED_TTL", (LAST_TTL + MAX_RING).to_string()),
@@ -196,6 +237,19 @@ impl Script {
             ];
             values.extend(header_fields(family).map(|(name, field)| (name, field.into())));
             self.include(PASSING, include_str!("rules/passing.nft"), &values);
+        }
+    }
+
+    fn remember_in(&mut self, set: &str) {
+        for family in Family::BOTH {
+            let version = family.version();
+            let chain = format!("remember{version}");
+            self.line(format!("flush chain {PASSING} {chain}"));
+            self.rule(
+                PASSING,
+                &chain,
+                format_args!("update @{set}{version} {{ {} }}", connection_key(family)),
+            );
         }
     }
 
@@ -239,15 +293,20 @@ impl Script {
     }
 }
 
-/// How the rules name the fields that differ between the families. An ICMP error quotes a reply after its own 8 bytes.
-///
 /// A connection is the client's address, the frontend's address, and then their ports. The ports are read from after a
 /// plain IP header, because nft gives a type to any raw field that starts the transport header.
-fn header_fields(family: Family) -> [(&'static str, &'static str); 10] {
+fn connection_key(family: Family) -> &'static str {
+    match family {
+        Family::IPv4 => "@nh,96,32 . @nh,128,32 . @nh,160,16 . @nh,176,16",
+        Family::IPv6 => "@nh,64,128 . @nh,192,128 . @nh,320,16 . @nh,336,16",
+    }
+}
+
+/// How the rules name the fields that differ between the families. An ICMP error quotes a reply after its own 8 bytes.
+fn header_fields(family: Family) -> [(&'static str, &'static str); 9] {
     match family {
         Family::IPv4 => [
             ("$TTL", "ip ttl"),
-            ("$CONNECTION", "@nh,96,32 . @nh,128,32 . @nh,160,16 . @nh,176,16"),
             ("$QUOTED_CONNECTION", "@th,192,32 . @th,160,32 . @th,240,16 . @th,224,16"),
             ("$FIRST_FRAGMENT", "ip frag-off & 0x3fff == 0x2000"),
             ("$LATER_FRAGMENT", "ip frag-off & 0x1fff != 0"),
@@ -259,7 +318,6 @@ fn header_fields(family: Family) -> [(&'static str, &'static str); 10] {
         ],
         Family::IPv6 => [
             ("$TTL", "ip6 hoplimit"),
-            ("$CONNECTION", "@nh,64,128 . @nh,192,128 . @nh,320,16 . @nh,336,16"),
             ("$QUOTED_CONNECTION", "@th,256,128 . @th,128,128 . @th,400,16 . @th,384,16"),
             ("$FIRST_FRAGMENT", "frag frag-off 0"),
             ("$LATER_FRAGMENT", "frag frag-off != 0"),

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::ring::Ring;
 use crate::cluster::State;
 use crate::node::plan::{Passing, Slot};
+use crate::pools::api::Haste;
 use crate::services::direct::{Load, keep_common_nodes, rings};
 use crate::services::{HashOf, Inputs, Model, Resolved, StillAsked, resolve};
 use crate::util::Name;
@@ -21,6 +22,9 @@ use crate::util::ports::PortRange;
 pub struct Plan {
     #[serde(skip)]
     pub addresses: BTreeMap<IpAddr, Passing>,
+    /// Those of the addresses that are about to move.
+    #[serde(skip)]
+    pub moving: BTreeMap<IpAddr, Haste>,
     /// The addresses with direct server return.
     direct_by_service: BTreeMap<Name, Vec<(IpAddr, Passing)>>,
 }
@@ -69,6 +73,7 @@ impl Plan {
 
     fn update_drains(&mut self, node: &str, state: &State) {
         let former = std::mem::take(&mut self.addresses);
+        self.moving.clear();
         let services = state.pool_users().map(|(_, service)| service);
         let draining = services.filter(|service| service.draining().is_some());
         for address in draining.flat_map(|service| service.ingress_ips()).collect::<BTreeSet<_>>() {
@@ -79,6 +84,7 @@ impl Plan {
                 && let Some(hop) = ring.next_hop(node)
             {
                 self.addresses.insert(address, Passing::Drain(hop));
+                self.moving.extend(ring.pending_move.map(|haste| (address, haste)));
             }
         }
     }

@@ -20,7 +20,7 @@ pub struct Ring<'a> {
     /// The announcer and then its standbys. An address that only BGP advertises has none.
     succession: Vec<&'a str>,
     is_for_every_node: bool,
-    pending_move: Option<Haste>,
+    pub pending_move: Option<Haste>,
 }
 
 impl<'a> Ring<'a> {
@@ -93,8 +93,7 @@ impl<'a> Ring<'a> {
         let Some(own) = self.state.node(node) else { return Vec::new() };
         let mut neighbours = Vec::new();
         for &name in names.iter().take(MAX_RING).filter(|&&name| name != node) {
-            let is_ejected = self.state.liveness.ejected.contains_key(name);
-            if !is_ejected
+            if !self.state.liveness.is_down(name)
                 && let Some(other) = self.state.node(name)
                 && let Some(address) = own.neighbour_address(other, self.family)
             {
@@ -166,6 +165,14 @@ mod tests {
             });
             assert_eq!(hops.format(" ").to_string(), expected, "{case}");
         }
+    }
+
+    #[test]
+    fn an_ejected_member_that_answers_again_gets_its_packets() {
+        let mut cluster = draining("n1,n2", &["n2"]);
+        cluster.set_liveness(returning("n1"));
+        let hop = Ring::for_address(ip(ADDRESS), &cluster.state).next_hop("n2").unwrap();
+        assert_eq!(cluster.state.node_at(hop.address), Some("n1"));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Context;
-use itertools::chain;
+use itertools::{Itertools, chain};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -19,6 +19,7 @@ use crate::node::nft::PassingTable;
 use crate::node::plan::Passing;
 use crate::node::state_file::StateFile;
 use crate::node::status::NodeAgent;
+use crate::pools::api::Haste;
 use crate::services::Inputs;
 use crate::topology::ForeignVips;
 use crate::util::ovs::OpenVswitch;
@@ -129,10 +130,15 @@ impl Passer<'_> {
         let is_dirty = |name: &_| {
             changed.nodes || changed.services.contains(name) || changed.endpoints.contains_key(name)
         };
+        let was_moving = self.plan.moving.clone();
         if self.plan.update(node, Inputs { state, settings, foreign }, is_dirty) {
             self.file.mark_dirty();
         }
         self.file.save(&self.plan);
+        if self.plan.moving.keys().any(|address| !was_moving.contains_key(address)) {
+            self.waiting.begin_refresh(self.revision);
+            self.tracking.read_soon();
+        }
     }
 
     /// Tells the leader that the table follows this revision, so that it may make the moves that are recorded there.
@@ -158,8 +164,20 @@ impl Passer<'_> {
             self.tracking.read_soon();
         }
         self.waiting.begin(new, self.revision);
-        self.tracking.start_read_if_due(addresses.keys().copied());
+        self.write_ready().await?;
 
+        // A read starts after the last one's result is written, so that the table can empty a set for that one.
+        if self.tracking.is_read_due() {
+            self.table.swap_recent().await?;
+            let Plan { addresses, moving, .. } = &self.plan;
+            self.tracking
+                .start_read(addresses.keys().copied().collect(), moving.keys().copied().collect());
+        }
+        Ok(())
+    }
+
+    /// Writes the rules of the addresses that wait no longer.
+    async fn write_ready(&mut self) -> anyhow::Result<()> {
         let role = |address| role_for(address, &self.plan, self.agent);
         if self.table.knows_paths() {
             self.waiting.end_overdue(role);
@@ -169,7 +187,10 @@ impl Passer<'_> {
                 return Ok(());
             }
         }
-        let mut ready = addresses.clone();
+        if self.plan.moving.values().contains(&Haste::Urgent) {
+            self.waiting.end_overdue_refreshes();
+        }
+        let mut ready = self.plan.addresses.clone();
         ready.retain(|&address, _| !self.waiting.waits(address));
         self.table.update(&ready, self.tracking.connections.as_ref()).await
     }

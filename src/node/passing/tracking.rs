@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
 
-use crate::node::nft::MAX_CONNECTIONS;
+use crate::node::nft::{Connections, MAX_CONNECTIONS};
 use crate::util::conntrack::{self, Tuple};
 use crate::util::ovs::OpenVswitch;
 use crate::util::timing::Backoff;
@@ -20,7 +20,7 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_s
 pub struct Tracking {
     ovs: OpenVswitch,
     /// What the last read has found, if one has succeeded.
-    pub connections: Option<Rc<BTreeSet<Tuple>>>,
+    pub connections: Option<Connections>,
     next_read: Option<Instant>,
     read: Option<Read>,
     retry: Backoff,
@@ -55,13 +55,15 @@ impl Tracking {
         if self.read.is_some() { None } else { self.next_read }
     }
 
-    pub fn start_read_if_due(&mut self, addresses: impl Iterator<Item = IpAddr>) {
+    pub fn is_read_due(&self) -> bool {
+        self.next_read().is_some_and(|due| due <= Instant::now())
+    }
+
+    /// Reads the connections to `addresses`. The `moving` ones are about to move.
+    pub fn start_read(&mut self, addresses: BTreeSet<IpAddr>, moving: BTreeSet<IpAddr>) {
         let started = Instant::now();
-        if self.next_read().is_none_or(|due| started < due) {
-            return;
-        }
         self.next_read = Some(started + INTERVAL);
-        let task = tokio::spawn(own_connections(self.ovs.clone(), addresses.collect()));
+        let task = tokio::spawn(own_connections(self.ovs.clone(), addresses, moving));
         self.read = Some(Read { started, task: AbortOnDropHandle::new(task) });
     }
 
@@ -78,7 +80,7 @@ impl Tracking {
         } else {
             self.next_read = self.next_read.min(Some(Instant::now() + self.retry.next()));
         }
-        self.connections = Some(found?.into());
+        self.connections = Some(Connections { open: found?.into(), read_start: started });
         Ok(started)
     }
 }
@@ -86,6 +88,7 @@ impl Tracking {
 async fn own_connections(
     ovs: OpenVswitch,
     addresses: BTreeSet<IpAddr>,
+    moving: BTreeSet<IpAddr>,
 ) -> anyhow::Result<BTreeSet<Tuple>> {
     let mut found = BTreeSet::new();
     let note = |connection: conntrack::TcpConnection| {
@@ -96,6 +99,12 @@ async fn own_connections(
             found.insert(connection.original);
         }
     };
-    conntrack::for_each_tcp_connection(&ovs, note).await?;
+    // The gateway bridge would take a later connection with a closed one's ports for this node's, before any rule sees it.
+    let deletion = conntrack::delete_closed_from(&moving);
+    let (read, deletion) = tokio::join!(conntrack::for_each_tcp_connection(&ovs, note), deletion);
+    read?;
+    if let Err(error) = deletion {
+        warn!("cannot delete the conntrack entries of closed connections: {error:#}");
+    }
     Ok(found)
 }

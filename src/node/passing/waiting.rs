@@ -39,6 +39,14 @@ pub struct Waiting {
     addresses: BTreeMap<IpAddr, Watched>,
     /// When an urgent address's wait may end although nothing else has changed.
     deadline: Option<Instant>,
+    refreshes: Vec<Refresh>,
+}
+
+/// A read that a move waits for, although its addresses have their rules. It makes the node forget closed connections,
+/// whose ports the clients may since have used through other nodes.
+struct Refresh {
+    since: Instant,
+    revision_before: u64,
 }
 
 struct Watched {
@@ -89,6 +97,15 @@ impl Waiting {
         }
     }
 
+    pub fn begin_refresh(&mut self, revision_before: u64) {
+        self.refreshes.push(Refresh { since: Instant::now(), revision_before });
+    }
+
+    /// Ends the refreshes that have held up an urgent move for long enough.
+    pub fn end_overdue_refreshes(&mut self) {
+        self.refreshes.retain(|refresh| refresh.since.elapsed() < MAX_URGENT_WAIT);
+    }
+
     pub fn retain(&mut self, is_planned: impl Fn(&IpAddr) -> bool) {
         self.addresses.retain(|address, _| is_planned(address));
     }
@@ -101,10 +118,12 @@ impl Waiting {
         self.addresses.values().any(|watched| watched.is_waiting)
     }
 
-    /// The latest revision, up to `latest`, for which no address still waits for its rules.
+    /// The latest revision, up to `latest`, for which nothing is still waited for.
     pub fn written_revision(&self, latest: u64) -> u64 {
         let waiting = self.addresses.values().filter(|watched| watched.is_waiting);
-        waiting.map(|watched| watched.revision_before).min().unwrap_or(latest)
+        let for_addresses = waiting.map(|watched| watched.revision_before);
+        let for_refreshes = self.refreshes.iter().map(|refresh| refresh.revision_before);
+        for_addresses.chain(for_refreshes).min().unwrap_or(latest)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -112,6 +131,7 @@ impl Waiting {
     }
 
     pub fn end_for_read(&mut self, started: Instant) {
+        self.refreshes.retain(|refresh| refresh.since > started);
         for watched in self.addresses.values_mut().filter(|watched| watched.since <= started) {
             watched.is_waiting = false;
             watched.was_read = true;
@@ -121,6 +141,7 @@ impl Waiting {
     /// Ends the waits after a failed read, except the recent ones that [need their read](Need::Read). A drain can do
     /// without, because a packet of a connection that the node has missed goes round the ring and comes back.
     pub fn end_for_failed_read(&mut self, role: impl Fn(IpAddr) -> Role) {
+        self.refreshes.clear();
         for (&address, watched) in &mut self.addresses {
             watched.is_waiting = watched.is_waiting
                 && watched.need(role(address)) == Need::Read
@@ -159,7 +180,9 @@ impl Waiting {
     fn note_check(&mut self) -> Instant {
         let now = Instant::now();
         let waiting = self.addresses.values().filter(|watched| watched.is_waiting);
-        let ends = waiting.map(|watched| watched.since + MAX_URGENT_WAIT);
+        let starts = waiting.map(|watched| watched.since);
+        let starts = starts.chain(self.refreshes.iter().map(|refresh| refresh.since));
+        let ends = starts.map(|start| start + MAX_URGENT_WAIT);
         self.deadline = ends.filter(|&end| end > now).min();
         now
     }
@@ -218,6 +241,22 @@ mod tests {
             assert_eq!(still_waiting, expected, "{roles:?} {is_known} {waited}");
             assert_eq!(waiting.deadline().is_some(), waited < 500);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_refresh_ends_with_a_read_that_began_after_it_or_when_it_is_overdue() {
+        let mut waiting = Waiting::default();
+        waiting.begin_refresh(1);
+        let started = Instant::now();
+        advance(MAX_URGENT_WAIT).await;
+        waiting.begin_refresh(2);
+        assert_eq!(waiting.written_revision(3), 1);
+        waiting.end_for_read(started);
+        waiting.end_overdue_refreshes();
+        assert_eq!(waiting.written_revision(3), 2);
+        advance(MAX_URGENT_WAIT).await;
+        waiting.end_overdue_refreshes();
+        assert_eq!(waiting.written_revision(3), 3);
     }
 
     #[tokio::test(start_paused = true)]

@@ -59,20 +59,22 @@ fn a_node_that_takes_no_new_connections_stays_in_the_rings() {
     let pods = |first| slice("web", &[first, "10.244.2.3 n2", "10.244.2.4 n2"]);
     let drained = |n| node(n).set("spec.unschedulable", true).label(DRAINED_LABEL, "");
     let ready = "10.244.1.3 n1";
-    for (case, objects, ejected, expected) in [
-        ("all are ready", all![pods(ready)], &[][..], "n1=0.33 n2=0.67"),
+    let well = || ejecting(&[]);
+    for (case, objects, liveness, expected) in [
+        ("all are ready", all![pods(ready)], well(), "n1=0.33 n2=0.67"),
         (
             "one is not",
             all![pods(ready).set("endpoints.0.conditions.ready", false)],
-            &[],
+            well(),
             "n1=0.00 n2=1.00",
         ),
-        ("a drained node", all![pods(ready), drained(2)], &[], "n1=0.33 n2=0.00"),
-        ("all are drained", all![pods(ready), drained(1), drained(2)], &[], "n1=0.33 n2=0.67"),
-        ("a dead node", all![pods(ready)], &["n2"], "n1=1.00"),
+        ("a drained node", all![pods(ready), drained(2)], well(), "n1=0.33 n2=0.00"),
+        ("all are drained", all![pods(ready), drained(1), drained(2)], well(), "n1=0.33 n2=0.67"),
+        ("a dead node", all![pods(ready)], ejecting(&["n2"]), "n1=1.00"),
+        ("that answers again", all![pods(ready)], returning("n2"), "n1=1.00 n2=0.00"),
     ] {
         let mut cluster = Cluster::new(all![nodes(3), service(), objects]);
-        cluster.set_liveness(ejecting(ejected));
+        cluster.set_liveness(liveness);
         let model = cluster.model("web");
         let loads = model.frontends.iter().find_map(|served| served.direct.as_ref()).unwrap();
         let parts = loads.iter().map(|load| format!("{}={:.2}", load.node, load.part));

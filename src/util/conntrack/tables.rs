@@ -9,7 +9,7 @@ use crate::util::ovs::OpenVswitch;
 
 pub(super) const USERSPACE_DATAPATH: &str = "netdev@ovs-netdev";
 
-/// A TCP connection that has not been closed.
+/// One entry of a TCP connection.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct TcpConnection {
     pub original: Tuple,
@@ -33,11 +33,16 @@ impl TcpConnection {
         self.reply.destination.ip() != self.original.source.ip()
     }
 
+    /// Returns `None` for a closed connection too.
     pub(super) fn parse(line: &str) -> Option<Self> {
         // Most entries of a busy node are of closed connections, so those are not parsed.
-        if ["CLOSED", " CLOSE ", "TIME_WAIT"].iter().any(|state| line.contains(state)) {
+        if is_closed(line) {
             return None;
         }
+        Self::parse_in_any_state(line)
+    }
+
+    pub(super) fn parse_in_any_state(line: &str) -> Option<Self> {
         let mut words = words(line);
         if words.next() != Some("tcp") {
             return None;
@@ -67,7 +72,16 @@ pub fn words(line: &str) -> impl Iterator<Item = &str> {
     line.split([' ', ',', '(', ')'])
 }
 
-/// Goes through the connections of OVN and of the host. A connection comes once for each zone that it passes.
+pub(super) fn is_closed(line: &str) -> bool {
+    ["CLOSED", " CLOSE ", "TIME_WAIT"].iter().any(|state| line.contains(state))
+}
+
+/// Both programs leave zone 0 out.
+pub(super) fn zone_in(line: &str) -> u16 {
+    words(line).find_map(|word| word.strip_prefix("zone=")?.parse().ok()).unwrap_or(0)
+}
+
+/// Goes through the open connections of OVN and of the host. A connection comes once for each zone that it passes.
 pub async fn for_each_tcp_connection(
     ovs: &OpenVswitch,
     mut take: impl FnMut(TcpConnection),

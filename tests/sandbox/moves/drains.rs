@@ -174,6 +174,35 @@ fn old_connections_outlast_a_vacancy_and_the_death_of_the_new_announcer() {
 }
 
 #[test]
+fn a_node_does_not_take_a_connection_for_a_closed_one_that_had_the_same_port() {
+    let (lab, _undo) = (lab(), uncordoning());
+    prefer(&lab, "n2");
+    announce(&lab, web(), pods(&["p3a"]));
+    prefer(&lab, "n1");
+    assert_eq!(moved_from(&["n2"]), "n1");
+    // curl leaves the server to close first, so that the node's conntrack is in TIME_WAIT and the client's port is free.
+    let targets = FAMILIES.map(|family| family.at(FIRST, 80));
+    for (port, target) in (20001..).zip(&targets) {
+        sh("outside", &format!("curl -sf --local-port {port} {target}"));
+    }
+
+    prefer(&lab, "n2");
+    assert_eq!(moved_from(&["n1"]), "n2");
+    let line = format!("FIRST_PORT=20001 peer hold {}", targets.join(" "));
+    let mut client = Background::start("outside", &line);
+    assert_eq!(client.line(), "open");
+    // Where the host has seen the old connections close, it keeps them for their last packets.
+    for set in ["closing4", "closing6"] {
+        let list = format!("nft list set netdev ovn-nb-agent-passing {set}");
+        until("the last packets' time to pass", || !sh("n1", &list).contains("elements"));
+    }
+    prefer(&lab, "n1");
+    assert_eq!(moved_from(&["n2"]), "n1");
+    let answers = client.finish();
+    assert_eq!(answers.iter().filter_map(|answer| server_in(answer)).count(), 2, "{answers:?}");
+}
+
+#[test]
 fn the_drain_command_says_what_moves_and_waits_for_the_connections() {
     let (lab, _undo) = (lab(), uncordoning());
     register_agents(&lab);

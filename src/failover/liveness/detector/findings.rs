@@ -27,6 +27,7 @@ impl Detector {
         let mut view = Liveness {
             observer: Some(self.host.clone()),
             is_starting: self.is_starting(),
+            returning: self.names_where(|peer| peer.is_ejected && !peer.is_unreachable()),
             passed_over: self.names_where(|peer| peer.is_passed_over),
             unreachable: self.names_where(Peer::is_unreachable),
             suspected: self.names_where(|peer| self.is_suspected(peer)),
