@@ -128,11 +128,12 @@ fn hold(targets: &[&str]) -> anyhow::Result<()> {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<usize>()).transpose();
     let kind = Kind { reply_padding: number("REPLY_BYTES")?.unwrap_or(0), ..TCP };
     let timeout = time_setting("TIMEOUT_MS").unwrap_or(TIMEOUT);
+    let first_port = number("FIRST_PORT")?;
     let mut sockets = Vec::new();
     for (place, target) in targets.iter().enumerate() {
         let target = target.parse()?;
         let mut source = None;
-        if let Some(first) = number("FIRST_PORT")? {
+        if let Some(first) = first_port {
             source =
                 Some(SocketAddr::new(source_towards(target)?.ip(), (first + place).try_into()?));
         }

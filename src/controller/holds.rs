@@ -12,6 +12,7 @@ use crate::util::{Name, Text};
 
 /// How long a move that [can wait](Haste::CanWait) does so, before it counts as urgent.
 const MAX_PATIENT_HOLD: Duration = Duration::from_secs(20);
+/// How long an urgent move waits, before it is made without the missing confirmations.
 const MAX_URGENT_HOLD: Duration = Duration::from_secs(3);
 
 /// For each node, a `resourceVersion` of the Services.
@@ -38,6 +39,7 @@ struct Hold {
     first_revision: Option<u64>,
     /// The record that the nodes must follow, and a revision that has it.
     recorded: Option<(Draining, u64)>,
+    /// When the wait began, and when it became urgent. See [`Hold::start_clocks`].
     since: Option<Instant>,
     urgent_since: Option<Instant>,
     /// A move under BGP takes several patches, and is not stopped halfway.
@@ -95,11 +97,14 @@ impl Holds {
     /// Whether a move counts as urgent although its old nodes may serve.
     pub fn is_out_of_patience(&self, name: &Name) -> bool {
         let Some(hold) = self.by_service.get(name) else { return false };
-        let has_waited = hold.since.is_some_and(|since| since.elapsed() >= MAX_PATIENT_HOLD);
-        !self.can_ask || hold.urgent_since.is_some() || (has_waited && !hold.is_released)
+        if !self.can_ask || hold.urgent_since.is_some() {
+            return true;
+        }
+        // A released move keeps its haste, because a change would cost its Service another patch.
+        !hold.is_released && hold.since.is_some_and(|since| since.elapsed() >= MAX_PATIENT_HOLD)
     }
 
-    pub fn holds_urgent_move(&self) -> bool {
+    pub fn has_urgent_move(&self) -> bool {
         self.by_service.values().any(|hold| !hold.is_released && hold.urgent_since.is_some())
     }
 

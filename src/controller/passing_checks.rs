@@ -8,11 +8,9 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, select_all};
 use tokio::time::{sleep, timeout};
 use tonic::Code;
-use tonic::transport::Endpoint;
-use tonic_health::pb::HealthCheckRequest;
-use tonic_health::pb::health_client::HealthClient;
 
 use super::holds::Revisions;
+use super::probe::check_health;
 use crate::failover::drains::PASSING_CHECK;
 use crate::util::Text;
 
@@ -57,11 +55,9 @@ async fn until_confirmed(node_agent: SocketAddr, revision: u64) {
 }
 
 async fn confirms(node_agent: SocketAddr, revision: u64) -> bool {
-    let Ok(endpoint) = Endpoint::from_shared(format!("http://{node_agent}")) else { return false };
-    let request = HealthCheckRequest { service: format!("{PASSING_CHECK}{revision}") };
-    match HealthClient::new(endpoint.connect_lazy()).check(request).await {
+    match check_health(node_agent, format!("{PASSING_CHECK}{revision}")).await {
         Ok(_) => true,
-        // During an upgrade, a node agent may not know the check. It will write no rules to wait for.
-        Err(status) => status.code() == Code::NotFound,
+        // During an upgrade, an older node agent does not know the check. It has no rules for passing to wait for.
+        Err(code) => code == Code::NotFound,
     }
 }

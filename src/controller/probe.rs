@@ -9,6 +9,7 @@ use futures::future::BoxFuture;
 use nix::sys::socket::SockaddrStorage;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tonic::Code;
 use tonic::transport::Endpoint;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -59,7 +60,9 @@ impl Probing {
             Method::Tcp => DISCARD_PORT,
         };
         let socket = SocketAddr::new(address, self.port.unwrap_or(default_port));
-        if self.method == Method::Grpc && serves(socket).await == Some(true) {
+        if self.method == Method::Grpc
+            && check_health(socket, HEALTH_SERVICE.into()).await == Ok(ServingStatus::Serving)
+        {
             return Answer::Alive;
         }
         match TcpStream::connect(socket).await {
@@ -79,10 +82,11 @@ fn own_addresses() -> Vec<IpAddr> {
     sockets.filter_map(address).collect()
 }
 
-async fn serves(address: SocketAddr) -> Option<bool> {
-    let endpoint = Endpoint::from_shared(format!("http://{address}")).ok()?;
-    let channel = endpoint.connect().await.ok()?;
-    let request = HealthCheckRequest { service: HEALTH_SERVICE.into() };
-    let reply = HealthClient::new(channel).check(request).await.ok()?;
-    Some(reply.into_inner().status() == ServingStatus::Serving)
+/// Asks a node agent one check of gRPC's health protocol, on a connection of its own.
+pub async fn check_health(node_agent: SocketAddr, service: String) -> Result<ServingStatus, Code> {
+    let endpoint = Endpoint::from_shared(format!("http://{node_agent}"));
+    let endpoint = endpoint.map_err(|_| Code::InvalidArgument)?;
+    let channel = endpoint.connect().await.map_err(|_| Code::Unavailable)?;
+    let reply = HealthClient::new(channel).check(HealthCheckRequest { service }).await;
+    Ok(reply.map_err(|status| status.code())?.into_inner().status())
 }

@@ -30,7 +30,7 @@ use crate::util::{Deduper, Name};
 /// A decision looks at every pool user and egress service. The next one waits this many times as
 /// long as it took, so that a run of changes costs in proportion to its own length.
 const PAUSE_RATIO: u32 = 10;
-/// The same while an urgent move is held, which needs a further decision or two.
+/// The pause is shorter while an urgent move is held, because that move needs one or two more decisions.
 const URGENT_PAUSE_RATIO: u32 = 1;
 /// How many Services' warnings are looked at before other work may run.
 const MAX_SERVICES_IN_BATCH: usize = 100;
@@ -122,7 +122,7 @@ impl<'a> Term<'a> {
         if self.needs_decision && (is_urgent || start >= self.next_decision) {
             self.decide(state);
             self.needs_decision = false;
-            let is_hurried = self.decider.drains.holds.holds_urgent_move();
+            let is_hurried = self.decider.drains.holds.has_urgent_move();
             let ratio = if is_hurried { URGENT_PAUSE_RATIO } else { PAUSE_RATIO };
             self.next_decision = Instant::now() + start.elapsed() * ratio;
         }

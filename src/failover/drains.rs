@@ -16,8 +16,8 @@ use crate::services::{Endpoints, nodes_bypassing_ranges};
 use crate::settings::Settings;
 use crate::util::{Name, Text};
 
-/// The name of a gRPC health check, before a `resourceVersion` of the Services. A node agent answers it once its rules
-/// for passing follow that version.
+/// The leader appends a `resourceVersion` of the Services to this, to name a gRPC health check. A node agent answers
+/// the check once its rules for passing follow that version.
 pub const PASSING_CHECK: &str = "ovn-nb-agent/passing/";
 
 /// A move is seen until it has been carried out. So that it is not recorded again and again meanwhile, an end is

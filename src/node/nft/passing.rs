@@ -138,7 +138,7 @@ impl PassingTable {
             if !Rc::ptr_eq(&present, connections) {
                 script.change_connections(&present, connections);
             }
-            // The read has found all that is still open of the set that was filled before it.
+            // The idle set was filled before this read began, so `tracked` now has those of its connections that are open.
             if written.swapped.take_if(|swapped| *swapped <= *read_start).is_some() {
                 script.flush_in_passing("set", &[written.recent[1]]);
             }

@@ -41,9 +41,7 @@ impl<'a> Ring<'a> {
             ring.members.extend(record.ring.keys().map(|node| node.as_str()));
             ring.joining.extend(record.joining.iter().map(|node| node.as_str()));
             ring.is_for_every_node |= record.is_for_every_node;
-            if ring.pending_move != Some(Haste::Urgent) {
-                ring.pending_move = record.pending_move.or(ring.pending_move);
-            }
+            ring.pending_move = ring.pending_move.max(record.pending_move);
         }
         ring.joining.retain(|node| !ring.members.contains(node));
         ring

@@ -200,7 +200,7 @@ fn role_for(address: IpAddr, plan: &Plan, agent: &NodeAgent) -> Role {
     let state = agent.informer.state();
     Role {
         is_drain: matches!(plan.addresses[&address], Passing::Drain(_)),
-        gets_foreign_packets: Ring::for_address(address, &state).is_urgent_for(agent.node),
+        is_urgent: Ring::for_address(address, &state).is_urgent_for(agent.node),
         is_announcer: is_announcer(agent.node, address, &state),
     }
 }

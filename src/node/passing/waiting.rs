@@ -18,8 +18,8 @@ const MAX_FAILING_WAIT: Duration = Duration::from_secs(15);
 #[derive(Clone, Copy)]
 pub struct Role {
     pub is_drain: bool,
-    /// Whether a drain brings other nodes' packets to this node, or is about to.
-    pub gets_foreign_packets: bool,
+    /// Whether the drain needs this node's rules at once, as `Ring::is_urgent_for` decides.
+    pub is_urgent: bool,
     pub is_announcer: bool,
 }
 
@@ -63,7 +63,7 @@ impl Watched {
         if !role.is_drain && !self.was_read {
             return Need::Read;
         }
-        let is_urgent_drain = role.is_drain && role.gets_foreign_packets;
+        let is_urgent_drain = role.is_drain && role.is_urgent;
         // With its own connections known, an announcer loses more by waiting, because all clients' packets enter there.
         let has_lost_its_table = role.is_announcer && self.was_read;
         if is_urgent_drain || has_lost_its_table { Need::Urgent } else { Need::Patient }
@@ -118,7 +118,7 @@ impl Waiting {
         self.addresses.values().any(|watched| watched.is_waiting)
     }
 
-    /// The latest revision, up to `latest`, for which nothing is still waited for.
+    /// The revision to confirm. That is `latest`, or the one before the oldest wait that has not ended.
     pub fn written_revision(&self, latest: u64) -> u64 {
         let waiting = self.addresses.values().filter(|watched| watched.is_waiting);
         let for_addresses = waiting.map(|watched| watched.revision_before);
@@ -228,7 +228,7 @@ mod tests {
                 let place = places().position(|place| address(place) == asked).unwrap();
                 Role {
                     is_drain: has(place, "drain"),
-                    gets_foreign_packets: has(place, "foreign"),
+                    is_urgent: has(place, "foreign"),
                     is_announcer: has(place, "announcer"),
                 }
             };
@@ -261,11 +261,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn new_direct_server_return_waits_for_a_later_read_even_if_some_fail() {
-        let role = |asked| Role {
-            is_drain: asked == address(2),
-            gets_foreign_packets: false,
-            is_announcer: true,
-        };
+        let role =
+            |asked| Role { is_drain: asked == address(2), is_urgent: false, is_announcer: true };
         let mut waiting = Waiting::default();
         waiting.begin(vec![address(0)], 1);
         let started = Instant::now();

@@ -22,7 +22,7 @@ const EVERY_NODE: &str = "*";
 pub struct Draining {
     /// The nodes that pass packets to each other, each with the end of its drain time.
     pub ring: BTreeMap<Text, Timestamp>,
-    /// The nodes that are about to draw the traffic. They pass packets into the ring, and are passed none yet.
+    /// The nodes that are about to draw the traffic. They pass packets into the ring, but no node passes any to them.
     pub joining: BTreeSet<Text>,
     /// Whether the nodes that now draw the traffic were too many to name, so that every node passes packets into
     /// the ring.
@@ -31,7 +31,8 @@ pub struct Draining {
     pub pending_move: Option<Haste>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+/// How soon a move must be made, from the least urgent to the most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Haste {
     /// The nodes that draw the traffic still serve it, so waiting for a slow node costs nothing.
     CanWait,

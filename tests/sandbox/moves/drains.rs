@@ -38,6 +38,11 @@ fn a_cordon_and_a_changed_selector_reset_no_connection() {
     assert_eq!(answered, families_with_path_mtu().len());
 }
 
+fn turn_unready(lab: &Lab, pod: &str) {
+    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    lab.kubectl(&format!("patch pod web-{pod} --subresource status -p '{unready}'"));
+}
+
 /// Replaces a `Local` Service's pod twice. The first old pod fails its readiness probe as it terminates, and the
 /// second does not. Returns how many of the 100 connections to each were lost.
 pub fn lost_in_a_rolling_update(lab: &Lab) -> [usize; 2] {
@@ -53,8 +58,7 @@ pub fn lost_in_a_rolling_update(lab: &Lab) -> [usize; 2] {
         held
     };
     let on_first = replace("p1a", "p2a");
-    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
-    lab.kubectl(&format!("patch pod web-p1a --subresource status -p '{unready}'"));
+    turn_unready(lab, "p1a");
     let on_second = replace("p2a", "p3a");
     lab.sync();
     [on_first.lost(), on_second.lost()]
@@ -157,8 +161,7 @@ fn old_connections_outlast_a_vacancy_and_the_death_of_the_new_announcer() {
     let lab = lab();
     announce(&lab, web().local(), pods(&["p1a"]));
     let held = Held::to(FIRST);
-    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
-    lab.kubectl(&format!("patch pod web-p1a --subresource status -p '{unready}'"));
+    turn_unready(&lab, "p1a");
     becomes(String::new(), || lab.annotation("web", ANNOUNCER));
     lab.apply(pods(&["p2a"]));
     reaches_in_both_families(FIRST, "p2a");
